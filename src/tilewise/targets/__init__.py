@@ -1,0 +1,1 @@
+"""What each chip can do, read from one TOML file per chip."""

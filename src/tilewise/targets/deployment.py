@@ -1,0 +1,129 @@
+"""Where an op lands, given a target, a toolchain version and a quantized type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from tilewise._errors import BadValueError
+from tilewise.targets.catalog import TargetLike, load_target
+from tilewise.targets.limits import Argument
+from tilewise.targets.target import PROBLEM_STATUSES, Fact, Scheme, Target, Version
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A status (npu, cpu, unsupported, broken or unknown), why, and who says so."""
+
+    status: str
+    reason: str = ""
+    source: str = ""
+
+    @property
+    def is_problem(self) -> bool:
+        return self.status in PROBLEM_STATUSES
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A target with the user's choices. Make one with `deploy`."""
+
+    target: Target
+    version: Version | None
+    dtype: str
+    avoid: frozenset[str] = frozenset()
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.target.schemes[self.dtype]
+
+    @property
+    def toolchain(self) -> str:
+        """Its name and version, as in "Pulsar2 3.3"."""
+        name = self.target.toolchain.name
+        return name if self.version is None else f"{name} {self.version}"
+
+    def avoids(self, op: str) -> bool:
+        return any(op.lower() == avoided.lower() for avoided in self.avoid)
+
+    def runs(self, op: str, arguments: Mapping[str, Argument] | None = None) -> bool:
+        """Whether the op is known to run on the NPU, so that a rewrite may emit it."""
+        return self.judge(op, arguments).status == "npu"
+
+    def judge(self, op: str, arguments: Mapping[str, Argument] | None = None) -> Verdict:
+        """The verdict on a node. Without `arguments`, it is taken to keep within every limit."""
+        if self.avoids(op):
+            return Verdict("unsupported", "named by --avoid")
+        verdict = self._apply(self.target.ops.get(op.lower(), ()), arguments or {})
+        if verdict is not None:
+            return verdict
+        if self.target.unlisted == "unknown":
+            return Verdict("unknown", f"the target file of {self.target.name} has no fact on it")
+        return Verdict("unsupported", f"not among the ops listed for {self.target.name}")
+
+    def judge_pattern(self, pattern: str) -> Verdict | None:
+        """The verdict on a group of nodes, if the toolchain treats it as one op."""
+        return self._apply(self.target.patterns.get(pattern.lower(), ()), {})
+
+    def upgrade_for(self, op: str, arguments: Mapping[str, Argument]) -> Version | None:
+        """The first later version of the toolchain that runs the node."""
+        for version in self.target.toolchain.versions:
+            later = self.version is not None and version > self.version
+            if later and replace(self, version=version).runs(op, arguments):
+                return version
+        return None
+
+    def _apply(self, facts: tuple[Fact, ...], arguments: Mapping[str, Argument]) -> Verdict | None:
+        """The last fact that covers the node holds; a limit that it missed is the reason."""
+        missed: Verdict | None = None
+        for fact in reversed(facts):
+            if not fact.covers(self.version, self.dtype):
+                continue
+            broken = [str(limit) for limit in fact.limits if not limit.holds(arguments)]
+            if not broken:
+                reason = self._explain(fact)
+                if missed and fact.status != "npu":
+                    reason = f"{reason}; {missed.reason}"
+                return Verdict(fact.status, reason, self._source(fact))
+            if fact.status == "npu" and missed is None:
+                reason = f"to run on the NPU of {self.target.name}, {', and '.join(broken)}"
+                missed = Verdict("unsupported", reason, self._source(fact))
+        return missed
+
+    def _source(self, fact: Fact) -> str:
+        return self.target.sources.get(fact.source, fact.source)
+
+    def _explain(self, fact: Fact) -> str:
+        name = self.target.name
+        setting = f"{name} in {self.dtype}" if fact.dtypes else name
+        reason = {
+            "npu": f"runs on the NPU of {setting}",
+            "cpu": f"{self.toolchain} leaves it to the CPU on {setting}",
+            "unsupported": f"{self.toolchain} cannot build it for {setting}",
+            "broken": f"listed for {setting}, but {self.toolchain} fails to build it",
+            "unknown": f"not settled for {setting}",
+        }[fact.status]
+        return f"{reason} ({fact.note})" if fact.note else reason
+
+
+def deploy(
+    target: TargetLike,
+    *,
+    toolchain: str | None = None,
+    quantize: str | None = None,
+    avoid: Iterable[str] = (),
+) -> Deployment:
+    """Settle the user's options: by default the newest toolchain and the target's own type."""
+    chip = load_target(target)
+    if toolchain is None:
+        version = max(chip.toolchain.versions, default=None)
+    else:
+        version = Version.parse(str(toolchain))
+    dtype = chip.default_type if quantize is None else str(quantize).lower()
+    if dtype not in chip.schemes:
+        raise BadValueError(
+            f"{chip.name} cannot quantize to {quantize}. Choose from {', '.join(chip.schemes)}."
+        )
+    words = [avoid] if isinstance(avoid, str) else avoid
+    names = frozenset(name for word in words for name in word.replace(",", " ").split())
+    return Deployment(chip, version, dtype, names)

@@ -1,0 +1,123 @@
+"""Limits on an op's attributes and inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewise.targets.table import Table
+
+Scalar = str | int | float
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An attribute or an input of one node. What is not known is None, and breaks no limit."""
+
+    values: tuple[Scalar, ...] | None = None
+    shape: tuple[int | None, ...] | None = None
+    constant: bool = True
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What one attribute or input, named as in the ONNX schema, has to be."""
+
+    name: str
+    one_of: tuple[Scalar, ...] = ()
+    none_of: tuple[Scalar, ...] = ()
+    absent: bool = False
+    constant: bool = False
+    scalar: bool = False
+    per_channel: bool = False
+    max_rank: int | None = None
+    at_most: str | None = None
+
+    def __str__(self) -> str:
+        demands = (
+            (self.one_of, _either(self.one_of)),
+            (self.none_of, f"other than {_either(self.none_of)}"),
+            (self.absent, "left out"),
+            (self.constant, "constant"),
+            (self.scalar, "a scalar"),
+            (self.per_channel, "one value per channel"),
+            (self.max_rank is not None, f"of rank {self.max_rank} or less"),
+            (self.at_most, f"no more than the end of {self.at_most}"),
+        )
+        return f"{self.name} must be " + " and ".join(text for asked, text in demands if asked)
+
+    def holds(self, arguments: Mapping[str, Argument]) -> bool:
+        argument = arguments.get(self.name)
+        if argument is None:
+            return True
+        if self.absent or (self.constant and not argument.constant):
+            return False
+        if argument.shape is not None and not self._allows_shape(argument.shape):
+            return False
+        return argument.values is None or self._allows_values(argument.values, arguments)
+
+    def _allows_shape(self, shape: tuple[int | None, ...]) -> bool:
+        long_axes = [axis for axis, size in enumerate(shape) if size not in (1, None)]
+        if self.scalar and long_axes:
+            return False
+        # A vector holds the channels itself; otherwise they are third from last, as in NCHW.
+        if self.per_channel and long_axes not in ([], [max(len(shape) - 3, 0)]):
+            return False
+        return self.max_rank is None or len(shape) <= self.max_rank
+
+    def _allows_values(self, values: tuple[Scalar, ...], arguments: Mapping[str, Argument]) -> bool:
+        if self.one_of and not all(_among(value, self.one_of) for value in values):
+            return False
+        if any(_among(value, self.none_of) for value in values):
+            return False
+        if self.at_most is None:
+            return True
+        bounds = arguments.get(self.at_most, Argument()).values or (0,) * len(values)
+        return not any(
+            isinstance(value, int) and isinstance(bound, int) and value > bound
+            for value, bound in zip(reversed(values), reversed(bounds), strict=False)
+        )
+
+
+def _either(values: tuple[Scalar, ...]) -> str:
+    return " or ".join(map(str, values))
+
+
+def _among(value: Scalar, options: tuple[Scalar, ...]) -> bool:
+    if isinstance(value, str):
+        return value.lower() in (str(option).lower() for option in options)
+    # Models hold float32, and target files decimal text.
+    numbers = (option for option in options if not isinstance(option, str))
+    return any(math.isclose(value, number, rel_tol=1e-6) for number in numbers)
+
+
+def read_limits(limits: Table) -> tuple[Limit, ...]:
+    """Each key holds the allowed values, or a table of demands."""
+    return tuple(
+        _read_demands(name, limits.table(name))
+        if isinstance(entry, dict)
+        else Limit(name, one_of=_read_scalars(limits, name))
+        for name, entry in limits.entries.items()
+    )
+
+
+def _read_demands(name: str, demands: Table) -> Limit:
+    flags = ("absent", "constant", "scalar", "per_channel")
+    demands.allow_only("one_of", "none_of", "max_rank", "at_most", *flags)
+    return Limit(
+        name,
+        one_of=_read_scalars(demands, "one_of"),
+        none_of=_read_scalars(demands, "none_of"),
+        max_rank=demands.optional("max_rank", int),
+        at_most=demands.optional("at_most", str),
+        **{flag: demands.get(flag, bool, False) for flag in flags},
+    )
+
+
+def _read_scalars(table: Table, key: str) -> tuple[Scalar, ...]:
+    entry = table.entries.get(key, [])
+    values = entry if isinstance(entry, list) else [entry]
+    if not all(isinstance(value, Scalar) for value in values):
+        raise table.error(key, "must be a number, text in quotes, or a list of them.")
+    return tuple(values)

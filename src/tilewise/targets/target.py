@@ -1,0 +1,119 @@
+"""The facts that a target file holds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilewise._errors import BadValueError
+from tilewise.targets.limits import Limit
+
+QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16", "float16")
+PROBLEM_STATUSES = ("unsupported", "cpu", "broken")
+STATUSES = ("npu", *PROBLEM_STATUSES, "unknown")
+# Groups of nodes that a toolchain may treat as one op.
+PATTERNS = ("Gelu", "LayerNormalization", "RMSNormalization", "Mish", "Snake")
+
+
+@dataclass(frozen=True, order=True)
+class Version:
+    """A toolchain's version. 3.10 is after 3.4, and 3.4.0, v3.4 and 3.4-patch1 equal it."""
+
+    numbers: tuple[int, ...]
+    text: str = field(compare=False)
+
+    @classmethod
+    def parse(cls, text: str) -> Version:
+        found = re.fullmatch(r"[vV]?(\d{1,9}(?:\.\d{1,9})*)(?:[-+_a-zA-Z][\w.+-]*)?", text.strip())
+        if found is None:
+            raise BadValueError(f"{text!r} is not a toolchain version. Write it like 3.3 or 2.5.0.")
+        numbers = [int(part) for part in found[1].split(".")]
+        while numbers and numbers[-1] == 0:
+            numbers.pop()
+        return cls(tuple(numbers), text.strip().lstrip("vV"))
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Fact:
+    """An op's status, for the versions, types and arguments that the fact covers."""
+
+    op: str
+    status: str
+    source: str = ""
+    note: str = ""
+    dtypes: tuple[str, ...] = ()
+    since: Version | None = None
+    before: Version | None = None
+    limits: tuple[Limit, ...] = ()
+
+    def covers(self, version: Version | None, dtype: str) -> bool:
+        if self.dtypes and dtype not in self.dtypes:
+            return False
+        if version is None:
+            return self.before is None
+        started = self.since is None or self.since <= version
+        return started and (self.before is None or version < self.before)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a toolchain quantizes to one type. Activations are per tensor, by min-max with zero."""
+
+    activations: str
+    symmetric: bool = False
+    power_of_two: bool = False
+    weights: str = "int8"
+    weights_symmetric: bool = True
+    weights_per_channel: bool = True
+    # Whether a Clip is folded into the Conv before it ahead of quantization. None: not known.
+    fuses_conv_clip: bool | None = None
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """The vendor's compiler."""
+
+    name: str
+    versions: tuple[Version, ...] = ()  # oldest first
+    min_opset: int | None = None
+    max_opset: int | None = None
+    judged: str = ""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """On-chip memory, where it is known."""
+
+    bytes: int | None = None
+    workspace_bytes: int | None = None
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Target:
+    """One chip."""
+
+    name: str
+    argument: str  # what --target takes to get it: the name, or a user's path
+    kind: str  # npu, cpu or gpu
+    description: str
+    parts: tuple[str, ...]
+    toolchain: Toolchain
+    default_type: str
+    schemes: Mapping[str, Scheme]
+    memory: Memory
+    unlisted: str
+    # Keyed by the name in lower case. Of the facts that apply to a node, the last one holds.
+    ops: Mapping[str, tuple[Fact, ...]]
+    patterns: Mapping[str, tuple[Fact, ...]]
+    sources: Mapping[str, str]
+
+    @property
+    def takes_onnx(self) -> bool:
+        """Whether a vendor's compiler builds its models, rather than Tilewise itself."""
+        return bool(self.ops) or (self.kind == "npu" and self.unlisted == "unsupported")
