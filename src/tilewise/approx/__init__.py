@@ -1,0 +1,1 @@
+"""Approximations of unary functions that survive quantization."""

@@ -1,0 +1,5 @@
+"""The `tilewise` command. Each subcommand is one file, registered here."""
+
+from tilewise.cli.app import add_command, main
+
+__all__ = ["add_command", "main"]

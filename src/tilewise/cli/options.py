@@ -1,0 +1,105 @@
+"""Options that several commands share, and the parsing of their values."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tilewise._errors import BadValueError
+
+
+def _lower_case(value: str | None) -> str | None:
+    return value and value.lower()
+
+
+_MODEL = Argument(metavar="MODEL", help="An ONNX file.", show_default=False)
+_TARGET = Option("--target", metavar="T", help="A target's name or file. See: tilewise targets")
+
+Model = Annotated[Path, _MODEL]
+OptionalModel = Annotated[Path | None, _MODEL]
+Target = Annotated[str, _TARGET]
+OptionalTarget = Annotated[str | None, _TARGET]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Precision = Annotated[
+    str, Option("--precision", metavar="P", help="fast, high or exact.", callback=_lower_case)
+]
+InputShape = Annotated[
+    list[str] | None,
+    Option("--input-shape", metavar="NAME=1,3,224,224 ...", help="Fix a dynamic input shape."),
+]
+Toolchain = Annotated[
+    str | None,
+    Option("--toolchain", metavar="VERSION", help="The vendor's version. Default: the newest."),
+]
+Avoid = Annotated[
+    list[str] | None, Option("--avoid", metavar="OP ...", help="Treat these ONNX ops as missing.")
+]
+Config = Annotated[Path | None, Option("--config", metavar="FILE", help="A Pulsar2 build config.")]
+Quantize = Annotated[
+    str | None,
+    Option(
+        "--quantize",
+        metavar="TYPE",
+        help="The activations' type: uint8, int8, uint16, int16 or (legalize only) float16.",
+        callback=_lower_case,
+    ),
+]
+Calibration = Annotated[
+    Path | None,
+    Option(
+        "--calibration",
+        metavar="DATA",
+        help="Samples: a .npy, .npz, .bin or image, or a folder, tar, zip or dataset.txt of them.",
+    ),
+]
+Mean = Annotated[
+    list[str] | None,
+    Option("--mean", metavar="M ...", help="Subtracted from each channel of an image (0 to 255)."),
+]
+Std = Annotated[
+    list[str] | None,
+    Option("--std", metavar="S ...", help="Divides each channel of an image, after the mean."),
+]
+Report = Annotated[
+    Path | None, Option("--report", metavar="FILE.html", help="Also write an HTML report.")
+]
+
+
+def split_values(values: Sequence[str] | None) -> list[str]:
+    """The items of a repeatable option, which may also be joined by commas: `Sin,Cos`."""
+    return [item for value in values or () for item in re.findall(r"[^\s,\[\]()]+", value)]
+
+
+def parse_numbers(values: Sequence[str] | None, flag: str) -> list[float] | None:
+    """The numbers of `--mean` or `--std`, or None when the flag is absent."""
+    try:
+        return [float(item) for item in split_values(values)] or None
+    except ValueError:
+        raise BadValueError(
+            f"{flag} {' '.join(values or ())} is not a list of numbers. Write: {flag} 128,128,128"
+        ) from None
+
+
+def parse_sizes(text: str, flag: str) -> tuple[int, ...]:
+    """Positive sizes, written as `8,64`, `8x64` or `[8, 64]`."""
+    items = split_values([text.lower().replace("x", ",")])
+    if not items or not all(re.fullmatch(r"0*[1-9][0-9]{0,17}", item) for item in items):
+        raise BadValueError(f"{flag} needs positive whole numbers such as 8,64, not '{text}'.")
+    return tuple(int(item) for item in items)
+
+
+def parse_input_shapes(values: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    """The values of `--input-shape`, by input name."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for value in values or ():
+        name, _, sizes = value.rpartition("=")
+        if not name:
+            raise BadValueError(
+                f"--input-shape {value} names no input. Write: --input-shape NAME=1,3,224,224"
+            )
+        if name in shapes:
+            raise BadValueError(f"--input-shape names '{name}' twice. Give it once.")
+        shapes[name] = parse_sizes(sizes, "--input-shape")
+    return shapes

@@ -1,0 +1,1 @@
+"""Read, run, check and rewrite ONNX models."""

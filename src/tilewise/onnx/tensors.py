@@ -1,0 +1,136 @@
+"""What a model declares about a tensor, and fitting users' arrays to it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, NDArray
+
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+
+Array: TypeAlias = NDArray[Any]
+# A dynamic dimension is its name, or "?" when it has none.
+Shape: TypeAlias = tuple[int | str, ...]
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == _BFLOAT16
+
+
+def format_shape(shape: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def numpy_dtype(element_type: int, owner: str) -> np.dtype[Any]:
+    """The dtype for an ONNX element type."""
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(element_type)
+    except KeyError:
+        raise BadValueError(
+            f"{owner} has no valid element type ({element_type}). Export the model again."
+        ) from None
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor's name, dtype and shape. The shape is None when not even its rank is known."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape | None
+
+    @classmethod
+    def from_value_info(cls, info: onnx.ValueInfoProto) -> Self:
+        if not info.type.HasField("tensor_type"):
+            raise UnsupportedError(
+                f"'{info.name}' is a sequence, map or optional value. Only tensors are supported."
+            )
+        tensor = info.type.tensor_type
+        dtype = numpy_dtype(tensor.elem_type, f"'{info.name}'")
+        if not tensor.HasField("shape"):
+            return cls(info.name, dtype, None)
+        return cls(info.name, dtype, tuple(_dimension(dim) for dim in tensor.shape.dim))
+
+    def static_shape(self) -> tuple[int, ...]:
+        """The shape, which must have no dynamic dimension."""
+        if self.shape is not None and all(isinstance(size, int) for size in self.shape):
+            return tuple(int(size) for size in self.shape)
+        found = "no shape" if self.shape is None else f"the shape {format_shape(self.shape)}"
+        sizes = [str(size) if isinstance(size, int) else "N" for size in self.shape or "?"]
+        raise BadValueError(
+            f"Input '{self.name}' is dynamic: it has {found}. "
+            f"Fix it: --input-shape {self.name}={','.join(sizes)}"
+        )
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        """Whether an array of exactly this shape fits."""
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            isinstance(wanted, str) or wanted == size
+            for wanted, size in zip(self.shape, shape, strict=True)
+        )
+
+    def fit_shape(self, shape: tuple[int, ...], origin: str) -> tuple[int, ...]:
+        """`shape`, with leading axes of size 1 added or dropped to reach the declared rank."""
+        if self.shape is None:
+            return shape
+        fitted = (1,) * (len(self.shape) - len(shape)) + shape
+        while len(fitted) > len(self.shape) and fitted[0] == 1:
+            fitted = fitted[1:]
+        if self.accepts(fitted):
+            return fitted
+        if len(fitted) == 4 and self.accepts([fitted[axis] for axis in (0, 3, 1, 2)]):
+            advice = "It looks like NHWC: transpose it to NCHW."
+        elif self.accepts(fitted[1:]) or self.accepts((1, *fitted[1:])):
+            advice = "If it stacks several samples, give each one on its own."
+        else:
+            advice = "Give an array of that shape."
+        raise BadValueError(
+            f"{origin} has the shape {format_shape(shape)}, but input '{self.name}' needs "
+            f"{format_shape(self.shape)}. {advice}"
+        )
+
+    def fit(self, values: ArrayLike, origin: str) -> Array:
+        """`values` in the declared shape and dtype. Only a float input may round them."""
+        try:
+            array = np.asarray(values)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise BadTypeError(f"{origin} is not an array ({error}). Give a NumPy array.") from None
+        array = array.reshape(self.fit_shape(array.shape, origin))
+        if array.dtype == self.dtype:
+            return array
+        if array.dtype.kind in "biu" or is_float(array.dtype):
+            with np.errstate(all="ignore"):
+                converted = array.astype(self.dtype)
+            if is_float(self.dtype) or np.array_equal(converted, array):
+                return converted
+        raise BadTypeError(
+            f"{origin} holds {array.dtype} values that input '{self.name}' ({self.dtype}) "
+            f"can't hold. Convert it to {self.dtype}."
+        )
+
+
+def match_names(given: Iterable[str], inputs: Sequence[TensorSpec], origin: str) -> None:
+    """Refuse names that are not exactly the model's inputs."""
+    names = [spec.name for spec in inputs]
+    present = list(given)
+    listing = f"The model's inputs are: {', '.join(names) or 'none'}."
+    for name in present:
+        if name not in names:
+            raise BadValueError(f"{origin} names '{name}', which is not an input. {listing}")
+    for name in names:
+        if name not in present:
+            raise BadValueError(f"{origin} has no array for input '{name}'. {listing}")
+
+
+def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str:
+    # Some exporters write -1 for a dynamic dimension.
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return dim.dim_param or "?"
