@@ -1,0 +1,94 @@
+"""Find the cheapest approximation that meets the tolerance."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tilewise.approx.cost import cost_of
+from tilewise.approx.curve import Curve
+from tilewise.approx.layers import INPUT, Candidate, Layer
+from tilewise.approx.periodic import Reduction, reductions
+from tilewise.approx.ramps import clip_ramps, polylines, zoned_ramps
+from tilewise.approx.smooth import polynomials, sigmoid_sums
+from tilewise.approx.staircase import staircases
+from tilewise.approx.task import Task
+from tilewise.approx.trial import Approximation, try_candidate, within
+
+# A toolchain never rounds quite as the simulation does, so a rewrite that leaves room, and one
+# that holds on any input grid, are worth this many times the cost.
+_WORTH_OF_ROOM, _WORTH_OF_ANY_GRID = 3.0, 1.5
+_ZONE_SIZES = (2, 4, 12)
+
+
+@dataclass(frozen=True)
+class Miss:
+    """No candidate met the tolerance. `nearest` is None if none even followed the function."""
+
+    nearest: Approximation | None
+    missing_ops: frozenset[str]
+
+
+def approximate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss:
+    """The best network that uses only ops for which `runs` is true."""
+    best: Approximation | None = None
+    nearest: Approximation | None = None
+    missing_ops: set[str] = set()
+
+    def weight(candidate: Candidate) -> int:
+        return cost_of(candidate.output, task.scheme).weight
+
+    for candidate in heapq.merge(*_families(task), key=weight):
+        if best is not None and _rank(best, task) <= (False, False, weight(candidate)):
+            break
+        missing = {layer.op for layer in candidate.output.network() if not runs(layer.op)}
+        missing_ops |= missing
+        tried = None if missing else try_candidate(candidate, task)
+        if tried is None:
+            continue
+        if within(tried.error, task.tolerance):
+            best = min(best or tried, tried, key=lambda each: _rank(each, task))
+        else:
+            nearest = min(nearest or tried, tried, key=lambda each: each.error)
+    return best or Miss(nearest, frozenset(missing_ops))
+
+
+def needs_fusion(approximation: Approximation, task: Task) -> bool:
+    """Whether it holds only if a toolchain of unknown habits fuses Conv with Clip."""
+    unfused = approximation.unfused_error
+    return unfused is not None and not within(unfused, task.tolerance)
+
+
+def _rank(approximation: Approximation, task: Task) -> tuple[bool, bool, float]:
+    """Right between the codes comes first, then right with or without fusion, then cheap."""
+    strays = not within(approximation.float_error, task.tolerance)
+    weight = approximation.cost.weight * (1.0 if approximation.has_room else _WORTH_OF_ROOM)
+    if not within(approximation.regridded_error, task.tolerance):
+        weight *= _WORTH_OF_ANY_GRID
+    return strays, needs_fusion(approximation, task), weight
+
+
+def _families(task: Task) -> list[Iterator[Candidate]]:
+    """Streams of candidates, each in about rising order of cost, and made only when reached."""
+    if not task.fits_its_types or not task.curve.resolved or len(task.curve.x) < 2:
+        return []
+    families = _shapes(INPUT, task.curve, task)
+    for reduction in reductions(task):
+        shapes = _shapes(reduction.argument, reduction.curve, task)
+        families += [_after(reduction, shape) for shape in shapes]
+    return [*families, staircases(task, curved=False), staircases(task, curved=True)]
+
+
+def _shapes(x: Layer, curve: Curve, task: Task) -> list[Iterator[Candidate]]:
+    fits = polylines(curve, task)
+    zoned = [
+        zoned_ramps(x, fits, task, size=size, recentred=recentred)
+        for size in _ZONE_SIZES
+        for recentred in (False, True)
+    ]
+    smooth = [polynomials(x, curve, task), sigmoid_sums(x, curve, task)]
+    return [clip_ramps(x, fits, task), *smooth, *zoned]
+
+
+def _after(reduction: Reduction, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+    for candidate in candidates:
+        yield Candidate(f"{reduction.name}, then {candidate.strategy}", candidate.output)
