@@ -113,6 +113,21 @@ def _check_whole(model: onnx.ModelProto, label: str) -> None:
             f"{label} has {len(model.graph.node):,} nodes, over the limit of "
             f"{MAX_MODEL_NODES:,}. Split it with onnx.utils.extract_model."
         )
+    for name in _names(model.graph):
+        # Protobuf hands over a name that is not UTF-8 as bytes.
+        if not isinstance(name, str):
+            raise BadValueError(
+                f"{label} is damaged: the name {name!r} is not UTF-8. Export or download it again."
+            )
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[object]:
+    for info in (*graph.input, *graph.output):
+        yield info.name
+        yield from (dim.dim_param for dim in info.type.tensor_type.shape.dim)
+    for node in graph.node:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
 
 
 def _load_external_data(model: onnx.ModelProto, folder: Path | None, weights: bool) -> None:
