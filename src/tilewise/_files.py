@@ -38,7 +38,7 @@ def require_content(stream: IO[bytes], label: str) -> None:
     """Refuse an empty stream or a Git LFS pointer, and rewind any other."""
     start = stream.read(len(_LFS_POINTER))
     if not start:
-        raise BadValueError(f"The {label} is empty. Export or download it again.")
+        raise BadValueError(f"The {label} is empty. Create or download it again.")
     if start == _LFS_POINTER:
         raise BadValueError(
             f"The {label} is a Git LFS pointer, not the file itself. Fetch it: git lfs pull"

@@ -1,0 +1,114 @@
+"""`tilewise run`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from tilewise._errors import BadValueError
+from tilewise._files import check_output
+from tilewise.cli import options
+from tilewise.cli.output import note, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from tilewise.onnx.quantized_run import QuantizedRun
+
+EXAMPLES = (
+    "tilewise run sin.onnx --input x=x.npy -o out.npz",
+    "tilewise run sin.onnx --input x=x.npy -o out.npz --quantize uint8 --calibration data.tar",
+)
+
+_Inputs = Annotated[
+    list[str] | None,
+    Option("--input", metavar="NAME=FILE.npy ...", help="An array for each of the model's inputs."),
+]
+_Output = Annotated[
+    Path, Option("-o", "--output", metavar="OUT.npz", help="Where the outputs go, by name.")
+]
+
+
+def run(
+    model: options.Model,
+    output: _Output,
+    inputs: _Inputs = None,
+    target: options.Target = "cpu",
+    precision: options.Precision = "high",
+    quantize: options.Quantize = None,
+    calibration: options.Calibration = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    input_shape: options.InputShape = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run an element-wise ONNX model as one fused kernel, in float or quantized as on an NPU."""
+    from tilewise.onnx.execute import execute
+    from tilewise.onnx.images import ImageOptions
+    from tilewise.onnx.quantized_run import run_quantized
+    from tilewise.onnx.reader import read_program
+    from tilewise.onnx.run_files import input_paths, read_inputs, write_outputs
+    from tilewise.onnx.samples import Samples
+    from tilewise.targets.catalog import load_target
+
+    if quantize and calibration is None:
+        raise BadValueError("--quantize needs samples to find each range. Add --calibration DATA.")
+    chip = load_target(target)
+    shapes = options.parse_input_shapes(input_shape)
+    program = read_program(model, precision=precision, input_shape=shapes)
+    paths = input_paths(inputs or (), program.inputs)
+    check_output(output, model, calibration, *paths.values())
+    images = ImageOptions(
+        options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
+    )
+    feeds = read_inputs(paths, program.inputs, images)
+
+    quantized = None
+    if calibration is None:
+        results = execute(program, feeds, chip)
+    else:
+        samples = Samples(calibration, program.inputs, mean=images.mean, std=images.std)
+        quantized = run_quantized(program, feeds, samples, chip, quantize)
+        results = dict(quantized.outputs)
+    write_outputs(output, results)
+
+    if as_json:
+        print_json(_summary(output, results, quantized))
+        return
+    if quantized:
+        _print_quantization(quantized)
+    described = (f"{name} ({array.dtype} {list(array.shape)})" for name, array in results.items())
+    say(f"Wrote {', '.join(described)} to {output}")
+
+
+def _summary(
+    output: Path, results: Mapping[str, Any], quantized: "QuantizedRun | None"
+) -> dict[str, object]:
+    outputs = {name: {"dtype": a.dtype.name, "shape": a.shape} for name, a in results.items()}
+    summary: dict[str, object] = {"ok": True, "file": output, "outputs": outputs}
+    if quantized:
+        summary |= {
+            "tensors": quantized.tensors,
+            "errors": quantized.errors,
+            "notes": quantized.notes,
+        }
+    return summary
+
+
+def _print_quantization(quantized: "QuantizedRun") -> None:
+    print_table(
+        ["tensor", "type", "scale", "zero point"],
+        [
+            (name, grid.dtype, _format_scale(grid.scale), grid.zero_point)
+            for name, grid in quantized.tensors.items()
+        ],
+    )
+    say()
+    for name, error in quantized.errors.items():
+        say(f"{name}: error against float {error.max_error:.4g} at most, {error.rms_error:.4g} RMS")
+    for text in quantized.notes:
+        note(f"note: {text}")
+
+
+def _format_scale(scale: float) -> str:
+    """Eight decimals, as in Pulsar2's log, unless too few digits would be left."""
+    return f"{scale:.8f}" if 1e-3 <= scale < 1e6 else f"{scale:.6e}"

@@ -1,0 +1,150 @@
+"""An element-wise model as one kernel, with the list of its arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilewise._errors import BadTypeError, TilewiseError
+from tilewise.onnx.node_rules import Operand, apply_step, convert
+from tilewise.onnx.steps import Step
+from tilewise.onnx.tensors import Array, TensorSpec, match_names
+from tilewise.ops.tracing import as_traced
+from tilewise.runtime.kernel import Kernel
+
+# Sees each tensor by name as it is computed, and returns the value to go on with.
+Visitor = Callable[[str, Operand], Operand]
+
+
+@dataclass(frozen=True)
+class AxisView:
+    """A per-axis scale or zero point, with axes of size 1 appended so that it broadcasts."""
+
+    source: TensorSpec
+    trailing_axes: int
+
+    @property
+    def spec(self) -> TensorSpec:
+        name = f"{self.source.name}:axis{-1 - self.trailing_axes}"
+        shape = (*(self.source.shape or ("?",)), *(1,) * self.trailing_axes)
+        return TensorSpec(name, self.source.dtype, shape)
+
+    def apply(self, array: Any) -> Any:
+        return array.reshape((-1, *(1,) * self.trailing_axes))
+
+
+def _unchanged(name: str, value: Operand) -> Operand:
+    return value
+
+
+@dataclass(frozen=True)
+class Program:
+    """The kernel's arguments are the inputs, then the array constants, then views of inputs.
+
+    One-element constants are in `scalars`, and are compiled into the kernel.
+    """
+
+    inputs: Sequence[TensorSpec]
+    constants: Mapping[str, Array]
+    views: Sequence[AxisView]
+    scalars: Mapping[str, np.generic]
+    steps: Sequence[Step]
+    outputs: Sequence[TensorSpec]
+    precision: str
+    visit: Visitor = _unchanged
+
+    @cached_property
+    def arguments(self) -> list[TensorSpec]:
+        constants = [TensorSpec(name, a.dtype, a.shape) for name, a in self.constants.items()]
+        return [*self.inputs, *constants, *(view.spec for view in self.views)]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """It always returns a tuple."""
+
+        def model(*arguments: Operand) -> tuple[Operand, ...]:
+            scalars = {name: as_traced(value) for name, value in self.scalars.items()}
+            return self.evaluate(arguments, scalars)
+
+        return Kernel(model, precision=self.precision)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return self.name_results(self.kernel(*self.bind(feeds)))
+
+    def bind(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """The kernel's arguments for these inputs."""
+        if not isinstance(feeds, Mapping):
+            raise BadTypeError(
+                f"The inputs are given as {type(feeds).__name__}. Give {{input name: array}}."
+            )
+        match_names(feeds, self.inputs, "The call")
+        arrays = {spec.name: _fit(spec, feeds[spec.name]) for spec in self.inputs}
+        views = [view.apply(arrays[view.source.name]) for view in self.views]
+        return [*arrays.values(), *self.constants.values(), *views]
+
+    def placeholders(self) -> list[Array]:
+        """The kernel's arguments with inputs of the declared shapes that take no memory."""
+        return self.bind(
+            {
+                spec.name: np.broadcast_to(np.zeros((), spec.dtype), spec.static_shape())
+                for spec in self.inputs
+            }
+        )
+
+    def name_results(self, results: Sequence[Any]) -> dict[str, Any]:
+        """The kernel's results by output name."""
+        named = {}
+        for spec, result in zip(self.outputs, results, strict=True):
+            array = np.asarray(result) if isinstance(result, np.generic) else result
+            # A scalar of shape [1, 1, 1] adds axes, though it is no argument.
+            missing_axes = len(spec.shape or ()) - len(array.shape)
+            if missing_axes > 0:
+                array = array.reshape((*(1,) * missing_axes, *array.shape))
+            named[spec.name] = array
+        return named
+
+    def evaluate(
+        self, arguments: Sequence[Operand], scalars: Mapping[str, Operand]
+    ) -> tuple[Operand, ...]:
+        """Apply every step, to traced values or to arrays. Each is dropped after its last use."""
+        values: dict[str, Operand] = {"": None, **scalars}
+        for spec, argument in zip(self.arguments, arguments, strict=True):
+            values[spec.name] = self.visit(spec.name, argument)
+        for step, expired in zip(self.steps, self._expiring, strict=True):
+            try:
+                results = apply_step(step, [values[name] for name in step.inputs])
+            except TilewiseError as error:
+                raise type(error)(f"{step.label}: {error}") from None
+            for spec, result in zip(step.outputs, results, strict=True):
+                if spec.name:
+                    values[spec.name] = self.visit(spec.name, result)
+            for name in expired:
+                del values[name]
+        return tuple(convert(values[spec.name], spec.dtype) for spec in self.outputs)
+
+    @cached_property
+    def _expiring(self) -> list[set[str]]:
+        """For each step, the tensors that nothing needs after it."""
+        needed = {"", *self.output_names}
+        expiring = []
+        for step in reversed(self.steps):
+            expiring.append(set(step.inputs) - needed)
+            needed.update(step.inputs)
+        return expiring[::-1]
+
+
+def _fit(spec: TensorSpec, given: Any) -> Any:
+    origin = f"The array for '{spec.name}'"
+    if isinstance(given, np.ndarray | np.generic) or not hasattr(given, "dtype"):
+        return spec.fit(given, origin)
+    # A PyTorch, Dask or CUDA array stays what it is, so that the results are of its kind too.
+    if str(given.dtype).removeprefix("torch.") != spec.dtype.name:
+        raise BadTypeError(f"{origin} is {given.dtype}. Convert it to {spec.dtype}.")
+    shape = spec.fit_shape(tuple(given.shape), origin)
+    return given if len(shape) == len(given.shape) else given.reshape(shape)

@@ -1,0 +1,245 @@
+"""From an element-wise ONNX graph to a program."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.onnx.graph_order import needed_nodes
+from tilewise.onnx.model_file import (
+    InputShapes,
+    ModelSource,
+    default_opset,
+    model_inputs,
+    read_model,
+)
+from tilewise.onnx.node_rules import is_elementwise
+from tilewise.onnx.program import AxisView, Program
+from tilewise.onnx.steps import (
+    QUANTIZATION_OPS,
+    Step,
+    is_standard,
+    node_label,
+    read_step,
+    require_supported,
+)
+from tilewise.onnx.tensors import Array, TensorSpec, numpy_dtype
+
+_CONSTANT_DTYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+_OPS_NAMED_IN_AN_ERROR = 8
+
+
+class Model:
+    """An element-wise ONNX model, compiled to one fused kernel on its first run."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Compute every output, by name, from an array for each input."""
+        return self._program.run(inputs)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(spec.name for spec in self._program.inputs)
+        return f"<tilewise.onnx model: {inputs} -> {', '.join(self._program.output_names)}>"
+
+
+def load(
+    model: ModelSource, *, precision: str = "high", input_shape: InputShapes | None = None
+) -> Model:
+    """Read an element-wise ONNX model from a path or a `ModelProto`, which is left unchanged."""
+    return Model(read_program(model, precision=precision, input_shape=input_shape))
+
+
+def read_program(
+    source: ModelSource, *, precision: str = "high", input_shape: InputShapes | None = None
+) -> Program:
+    """Check a whole model, so that a program that is returned can be compiled."""
+    model = read_model(source, input_shape=input_shape)
+    nodes = needed_nodes(model)
+    _require_elementwise(nodes)
+    builder = _Builder(model)
+    for node in nodes:
+        builder.add(node)
+    program = builder.finish([info.name for info in model.graph.output], precision)
+    program.kernel  # noqa: B018 - refuses an unknown precision
+    return program
+
+
+def _require_elementwise(nodes: Sequence[onnx.NodeProto]) -> None:
+    foreign = [
+        node
+        for node in nodes
+        if not is_standard(node) or not (node.op_type == "Constant" or is_elementwise(node.op_type))
+    ]
+    if not foreign:
+        return
+    first = foreign[0]
+    cause = "is not an element-wise op"
+    if not is_standard(first):
+        cause = f"is from the domain '{first.domain}', not an element-wise op of standard ONNX"
+    counts = Counter(node.op_type for node in foreign[1:]).most_common(_OPS_NAMED_IN_AN_ERROR)
+    others = ", ".join(f"{count} {op}" for op, count in counts)
+    raise UnsupportedError(
+        f"{node_label(first)} {cause}{f'; nor are {others}' if others else ''}.\n"
+        "Only element-wise graphs compile: cut one out with onnx.utils.extract_model. "
+        "Whole models work with tilewise check and tilewise legalize."
+    )
+
+
+class _Builder:
+    """Collects a program's parts, node by node."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._opset = default_opset(model)
+        if self._opset > onnx.defs.onnx_opset_version():
+            raise UnsupportedError(
+                f"The model's opset {self._opset} is newer than onnx {onnx.__version__} knows. "
+                "Upgrade onnx, or export with an older opset."
+            )
+        self._inputs = model_inputs(model)
+        for spec in self._inputs:
+            require_supported(spec.dtype, f"Input '{spec.name}'")
+        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._known = {spec.name: spec for spec in self._inputs}
+        self._constants: dict[str, Array] = {}
+        self._views: dict[str, AxisView] = {}
+        self._steps: list[Step] = []
+
+    def add(self, node: onnx.NodeProto) -> None:
+        label = node_label(node)
+        if node.op_type == "Constant":
+            self._add_constant(node.output[0], _constant_value(node, label))
+            return
+        for name in filter(None, node.input):
+            self._require(name, label)
+        step = read_step(node, self._opset, self._known)
+        if step.op == "Identity" and step.inputs[0] in self._constants:
+            # Exporters share equal weights this way, and a per-axis scale must stay a constant.
+            self._add_constant(node.output[0], self._constants[step.inputs[0]])
+            return
+        if step.op in QUANTIZATION_OPS:
+            step = self._align_quantization(step)
+        elif step.op == "Pow" and step.inputs[1] in self._constants:
+            step = self._retype_exponent(step)
+        elif step.op == "Dropout":
+            self._require_inference(step)
+        self._steps.append(step)
+        self._known.update({spec.name: spec for spec in step.outputs})
+
+    def finish(self, output_names: Sequence[str], precision: str) -> Program:
+        outputs = [self._require(name, "The model's output") for name in output_names]
+        used = {*output_names, *(name for step in self._steps for name in step.inputs)}
+        arrays, scalars = {}, {}
+        for name, array in self._constants.items():
+            # A kernel needs at least one argument.
+            if name in used and array.size == 1 and self._inputs:
+                scalars[name] = array.flat[0]
+            elif name in used:
+                arrays[name] = array
+        views = list(self._views.values())
+        return Program(self._inputs, arrays, views, scalars, self._steps, outputs, precision)
+
+    def _require(self, name: str, user: str) -> TensorSpec:
+        if name not in self._known:
+            if name not in self._initializers:
+                raise BadValueError(
+                    f"{user} needs '{name}', which no node, input or dense initializer provides. "
+                    "Export the model again."
+                )
+            self._add_constant(name, _tensor_value(self._initializers[name], f"'{name}'"))
+        return self._known[name]
+
+    def _add_constant(self, name: str, array: Array) -> None:
+        self._constants[name] = array
+        self._known[name] = TensorSpec(name, array.dtype, array.shape)
+
+    def _require_inference(self, step: Step) -> None:
+        training = step.inputs[2] if len(step.inputs) > 2 else ""
+        if training and (training not in self._constants or self._constants[training].any()):
+            raise UnsupportedError(
+                f"{step.label} is random in training mode. Export the model for inference."
+            )
+
+    def _retype_exponent(self, step: Step) -> Step:
+        """Exporters write x ** 2 with an int64 2, which would make the power a float64 one."""
+        base, name = step.inputs
+        exponent = self._constants[name]
+        with np.errstate(all="ignore"):
+            converted = exponent.astype(step.dtype)
+        if exponent.dtype == step.dtype or not np.array_equal(converted, exponent):
+            return step
+        self._add_constant(f"{name}:{step.dtype}", converted)
+        return dataclasses.replace(step, inputs=(base, f"{name}:{step.dtype}"))
+
+    def _align_quantization(self, step: Step) -> Step:
+        """Make a per-axis scale and zero point broadcast along their axis."""
+        if step.attributes.get("block_size"):
+            raise UnsupportedError(
+                f"{step.label} uses blocked quantization. Quantize per tensor or per axis."
+            )
+        data, *parameters = step.inputs
+        aligned = [name and self._along_axis(step, self._known[name]) for name in parameters]
+        return dataclasses.replace(step, inputs=(data, *aligned))
+
+    def _along_axis(self, step: Step, parameter: TensorSpec) -> str:
+        if parameter.shape is None or all(size == 1 for size in parameter.shape):
+            return parameter.name
+        view = AxisView(parameter, _axes_after(step, parameter))
+        if not view.trailing_axes:
+            return parameter.name
+        if parameter.name in self._constants:
+            self._add_constant(view.spec.name, view.apply(self._constants[parameter.name]))
+        elif parameter in self._inputs:
+            self._views[view.spec.name] = view
+        else:
+            raise UnsupportedError(
+                f"{step.label} takes the per-axis '{parameter.name}' from another node. "
+                "Make it a constant or an input."
+            )
+        return view.spec.name
+
+
+def _axes_after(step: Step, parameter: TensorSpec) -> int:
+    """How many axes of the data follow the quantization axis."""
+    shape = step.outputs[0].shape
+    axis: int = step.attributes.get("axis", 1)
+    if shape is None:
+        raise BadValueError(
+            f"{step.label} is per-axis, but the rank of its data is unknown. Use --input-shape."
+        )
+    if not (-len(shape) <= axis < len(shape)) or not (
+        isinstance(shape[axis], str) or parameter.accepts([int(shape[axis])])
+    ):
+        raise BadValueError(
+            f"{step.label}: '{parameter.name}' does not have one value for each index of axis "
+            f"{axis} of the data. Check the axis and the shapes."
+        )
+    return len(shape) - 1 - axis % len(shape)
+
+
+def _constant_value(node: onnx.NodeProto, label: str) -> Array:
+    for attribute in node.attribute:
+        if attribute.name == "value":
+            return _tensor_value(attribute.t, label)
+        if attribute.name in _CONSTANT_DTYPES:
+            value = onnx.helper.get_attribute_value(attribute)
+            return np.array(value, _CONSTANT_DTYPES[attribute.name])
+    raise UnsupportedError(f"{label} has no dense numeric value. Give it one.")
+
+
+def _tensor_value(tensor: onnx.TensorProto, label: str) -> Array:
+    require_supported(numpy_dtype(tensor.data_type, label), label)
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise BadValueError(f"{label} is damaged ({error}). Export the model again.") from None
