@@ -1,8 +1,10 @@
 """The `tilewise` command. Each subcommand is one file, registered here."""
 
-from tilewise.cli import run
+from tilewise.cli import check, run, targets
 from tilewise.cli.app import add_command, main
 
 __all__ = ["add_command", "main"]
 
 add_command("run", run.run, run.EXAMPLES)
+add_command("check", check.check, check.EXAMPLES)
+add_command("targets", targets.targets, targets.EXAMPLES)

@@ -13,7 +13,7 @@ QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16", "float16")
 PROBLEM_STATUSES = ("unsupported", "cpu", "broken")
 STATUSES = ("npu", *PROBLEM_STATUSES, "unknown")
 # Groups of nodes that a toolchain may treat as one op.
-PATTERNS = ("Gelu", "LayerNormalization", "RMSNormalization", "Mish", "Snake")
+PATTERNS = ("Gelu", "LayerNormalization", "RMSNormalization", "Snake")
 
 
 @dataclass(frozen=True, order=True)

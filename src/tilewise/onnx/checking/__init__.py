@@ -1,0 +1,1 @@
+"""Find the nodes of a model that a target will not run."""

@@ -1,0 +1,66 @@
+"""What the user can do about a node that won't run."""
+
+import shlex
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from tilewise.onnx.build import Build
+from tilewise.onnx.checking.constants import Folding, is_standard
+from tilewise.onnx.checking.patterns import gelu_around
+from tilewise.onnx.checking.placement import Placement, judge_node
+from tilewise.onnx.legalize.exact import exact_rewrite
+from tilewise.onnx.node_rules import is_elementwise
+
+
+class Adviser:
+    """Words the fixes for one model."""
+
+    def __init__(self, build: Build, model: ir.Model) -> None:
+        self._deployment = build.deployment
+        self._folding = Folding(model)
+        data = [] if build.config and build.config.datasets else ["--calibration", "DATA"]
+        self.command = shlex.join(["tilewise", "legalize", *build.flags, *data, "-o", "OUT.onnx"])
+
+    def __call__(self, placement: Placement) -> str:
+        ways = []
+        if placement.upgrade is not None:
+            ways.append(f"upgrade to {placement.upgrade}")
+        if dtypes := self._types_that_run(placement.node):
+            ways.append(f"build it in {' or '.join(dtypes)}")
+        if self._is_rewritable(placement.node):
+            ways.append(f"rewrite it: {self.command}")
+        else:
+            ways.append("change the model, or run this part on the CPU. Tilewise has no rewrite.")
+        text = ", or ".join(ways)
+        return text[0].upper() + text[1:]
+
+    def _types_that_run(self, node: ir.Node) -> list[str]:
+        others = [
+            dtype for dtype in self._deployment.target.schemes if dtype != self._deployment.dtype
+        ]
+        verdicts = (
+            judge_node(node, replace(self._deployment, dtype=dtype), self._folding.is_constant)
+            for dtype in others
+        )
+        return [
+            dtype
+            for dtype, verdict in zip(others, verdicts, strict=True)
+            if verdict.status == "npu"
+        ]
+
+    def _is_rewritable(self, node: ir.Node) -> bool:
+        if gelu_around(node) is not None or self._can_be_approximated(node):
+            return True
+        rewrite = exact_rewrite(node, self._deployment)
+        if rewrite is not None:
+            rewrite.discard()
+        return rewrite is not None
+
+    def _can_be_approximated(self, node: ir.Node) -> bool:
+        """Whether it is a function from one float tensor to another, or divides by one."""
+        if not is_standard(node) or not is_elementwise(node.op_type):
+            return False
+        data = {v for v in node.inputs if v is not None and not self._folding.is_constant(v)}
+        floats = all(v.dtype is None or v.dtype.is_floating_point() for v in (*data, *node.outputs))
+        return floats and (len(data) == 1 or node.op_type == "Div")

@@ -1,0 +1,105 @@
+"""Rewrites that give the same result in float, up to rounding."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from tilewise.onnx.checking.constants import is_standard
+from tilewise.onnx.checking.patterns import gelu_around
+from tilewise.onnx.checking.placement import place
+from tilewise.onnx.legalize import exact_activations  # noqa: F401 - adds its rules
+from tilewise.onnx.legalize.exact_builder import Builder, NotApplicableError, detach
+from tilewise.onnx.legalize.exact_opset import fit_opset
+from tilewise.onnx.legalize.exact_rules import RULES
+from tilewise.targets.deployment import Deployment
+
+__all__ = ["ExactRewrite", "exact_rewrite", "fit_opset", "rewrite_exactly"]
+
+
+@dataclass(frozen=True)
+class ExactRewrite:
+    """A proposal to put `added` in the place of `nodes`. Apply or discard it before the next."""
+
+    nodes: tuple[ir.Node, ...]
+    strategy: str
+    added: tuple[ir.Node, ...]
+
+    @property
+    def output(self) -> ir.Value:
+        return self.nodes[-1].outputs[0]
+
+    @property
+    def new_output(self) -> ir.Value:
+        return self.added[-1].outputs[0]
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        """The model's values that the new nodes read."""
+        return [value for value in self._outside_values() if value.graph is not None]
+
+    def apply(self) -> None:
+        """Change the graph. The result keeps its name."""
+        graph = self.nodes[-1].graph
+        assert graph is not None
+        for value in self._outside_values():
+            if value.graph is None:
+                graph.register_initializer(value)
+        read = [value for node in self.nodes for value in node.inputs if value is not None]
+        ir.convenience.replace_nodes_and_values(
+            graph, self.nodes[-1], [], self.added, [self.output], [self.new_output]
+        )
+        for node in reversed(self.nodes):
+            _remove(node)
+        for value in read:
+            _drop_unused_constant(value)
+
+    def discard(self) -> None:
+        detach(self.added)
+
+    def _outside_values(self) -> list[ir.Value]:
+        values = (value for node in self.added for value in node.inputs if value is not None)
+        return [value for value in dict.fromkeys(values) if value.producer() not in self.added]
+
+
+def exact_rewrite(node: ir.Node, deployment: Deployment) -> ExactRewrite | None:
+    """A way to compute the node from ops that the target runs, if there is one."""
+    if not is_standard(node):
+        return None
+    builder = Builder(node, deployment, RULES)
+    try:
+        if (gelu := gelu_around(node)) is not None:
+            builder.op("Gelu", gelu.values["x"])
+            return ExactRewrite(gelu.nodes, "Erf pattern as Gelu", tuple(builder.nodes))
+        rule, result = builder.expand(node)
+        if not builder.nodes:
+            builder.op("Identity", result)
+    except NotApplicableError:
+        return None
+    return ExactRewrite((node,), f"{node.op_type}: {rule.strategy}", tuple(builder.nodes))
+
+
+def rewrite_exactly(model: ir.Model, deployment: Deployment) -> list[ExactRewrite]:
+    """Apply every exact rewrite that removes a problem."""
+    rewrites = []
+    for placement in place(model, deployment):
+        if placement.verdict.is_problem and placement.node.graph is not None:
+            rewrite = exact_rewrite(placement.node, deployment)
+            if rewrite is not None:
+                rewrite.apply()
+                rewrites.append(rewrite)
+    return rewrites
+
+
+def _remove(node: ir.Node) -> None:
+    if node.graph is not None:
+        node.graph.remove(node, safe=True)
+
+
+def _drop_unused_constant(value: ir.Value) -> None:
+    if value.uses() or value.is_graph_output() or value.is_graph_input():
+        return
+    producer = value.producer()
+    if producer is not None and is_standard(producer, "Constant"):
+        _remove(producer)
+    elif value.is_initializer() and value.graph is not None:
+        del value.graph.initializers[str(value.name)]
