@@ -42,7 +42,7 @@ Quantize = Annotated[
     Option(
         "--quantize",
         metavar="TYPE",
-        help="The activations' type: uint8, int8, uint16, int16 or (legalize only) float16.",
+        help="The activations' type: uint8, int8, uint16, int16 or (not for run) float16.",
         callback=_lower_case,
     ),
 ]

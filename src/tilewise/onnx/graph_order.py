@@ -6,6 +6,7 @@ import onnx
 import onnx.inliner
 
 from tilewise._errors import BadValueError
+from tilewise.onnx.model_file import inlined_size
 from tilewise.onnx.steps import node_label
 
 MAX_KERNEL_NODES = 20_000
@@ -13,7 +14,7 @@ MAX_KERNEL_NODES = 20_000
 
 def needed_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """Local functions are inlined. Each node comes after those that compute its inputs."""
-    size = _inlined_size(model)
+    size = inlined_size(model)
     if size > MAX_KERNEL_NODES:
         raise BadValueError(
             f"The model has {size:,} nodes, over the limit of {MAX_KERNEL_NODES:,} for one kernel. "
@@ -52,29 +53,6 @@ def _producers(graph: onnx.GraphProto) -> dict[str, int]:
                 )
             producers[name] = index
     return producers
-
-
-def _inlined_size(model: onnx.ModelProto) -> int:
-    """Counted before inlining, because nested functions can double it at each level."""
-    calls = {
-        (function.domain, function.name, function.overload): list(map(_callee, function.node))
-        for function in model.functions
-    }
-    sizes: dict[tuple[str, str, str], int] = {}
-    try:
-        for name in graphlib.TopologicalSorter(calls).static_order():
-            sizes[name] = sum(sizes[callee] for callee in calls.get(name, ())) or 1
-    except graphlib.CycleError as error:
-        raise BadValueError(
-            f"The function {error.args[1][0][1]} calls itself. Export the model again."
-        ) from None
-    if not sizes:
-        return len(model.graph.node)
-    return sum(sizes.get(_callee(node), 1) for node in model.graph.node)
-
-
-def _callee(node: onnx.NodeProto) -> tuple[str, str, str]:
-    return node.domain, node.op_type, node.overload
 
 
 def _inline(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -1,8 +1,9 @@
 """Reading a model from a path or a proto, with clear errors and fixed input shapes."""
 
+import graphlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -82,6 +83,27 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 if attribute.HasField("t"):
                     yield attribute.t
                 yield from attribute.tensors
+
+
+def inlined_size(model: onnx.ModelProto) -> int:
+    """The node count once local functions are inlined, which can double at each level of calls."""
+    bodies = {(f.domain, f.name, f.overload): list(_callees(f.node)) for f in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+    try:
+        for name in graphlib.TopologicalSorter(bodies).static_order():
+            sizes[name] = sum(sizes[callee] for callee in bodies.get(name, ())) or 1
+    except graphlib.CycleError as error:
+        raise BadValueError(
+            f"The model's local function {error.args[1][0][1]} calls itself. Export it again."
+        ) from None
+    return sum(sizes.get(callee, 1) for callee in _callees(model.graph.node))
+
+
+def _callees(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[str, str, str]]:
+    for node in nodes:
+        yield node.domain, node.op_type, node.overload
+        for graph in subgraphs(node):
+            yield from _callees(graph.node)
 
 
 def _parse(path: Path) -> onnx.ModelProto:
