@@ -1,0 +1,1 @@
+"""Internal: primitives to code. Nothing here knows a math op by name."""

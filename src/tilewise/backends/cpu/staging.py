@@ -1,0 +1,98 @@
+"""Copies between a strided array and a tile's contiguous buffer.
+
+Each is `void copy(void *array, void *buffer, int64_t count, int64_t *rows)`, where `rows` holds a
+row's length, its stride in bytes, and then each row's offset in bytes.
+"""
+
+from collections.abc import Iterator
+from enum import Enum
+from functools import lru_cache
+from typing import NamedTuple
+
+from tilewise.backends.builder import Function, Module
+from tilewise.backends.codegen import NativeFunction
+from tilewise.backends.machine import host
+
+# A copy into a buffer may write this many bytes past its end.
+SLACK_BYTES = 32
+# Rows up to this long get code for their very length.
+LONGEST_UNROLLED_ROW = 16
+
+
+class Run(Enum):
+    """How the elements of a row lie."""
+
+    CONTIGUOUS = "side by side"
+    REPEATED = "all in one place"
+    STRIDED = "any other way, or in the other byte order"
+
+
+class Copy(NamedTuple):
+    into_buffer: bool
+    run: Run
+    itemsize: int
+    swaps_bytes: bool
+    # None: read it from `rows`, and let the last row be cut short.
+    row_length: int | None
+
+
+@lru_cache(maxsize=256)
+def compiled_copy(copy: Copy) -> NativeFunction:
+    module = Module(host())
+    function = Function(module, "void @copy(ptr %array, ptr %buffer, i64 %count, ptr %rows)")
+    value = function.value
+    length = copy.row_length or function.load("i64", "%rows", 0)
+    stride = function.load("i64", "%rows", 1)
+    offsets = function.element("i64", "%rows", 2)
+    last_row = value(f"udiv i64 {value('sub i64 %count, 1')}, {length}")
+    with function.loop(0, value(f"add i64 {last_row}, 1")) as row:
+        done = value(f"mul i64 {row}, {length}")
+        array = function.element("i8", "%array", function.load("i64", offsets, row))
+        buffer = function.element(f"i{8 * copy.itemsize}", "%buffer", done)
+        if copy.row_length is None:
+            left = value(f"sub i64 %count, {done}")
+            operands = [("i64", left), ("i64", str(length))]
+            length = function.call_external("i64", "llvm.umin.i64", operands)
+        _copy_row(function, copy, array, buffer, length, stride)
+    function.do("ret void")
+    return NativeFunction(module.text(), "copy")
+
+
+def _copy_row(
+    function: Function, copy: Copy, array: str, buffer: str, length: str | int, stride: str
+) -> None:
+    type_ = f"i{8 * copy.itemsize}"
+    if copy.run is Run.CONTIGUOUS:
+        known = isinstance(length, int)
+        size = (
+            length * copy.itemsize
+            if known
+            else function.value(f"mul i64 {length}, {copy.itemsize}")
+        )
+        function.copy_bytes(*((buffer, array) if copy.into_buffer else (array, buffer)), size)
+    elif copy.run is Run.REPEATED:
+        lanes = SLACK_BYTES // copy.itemsize
+        if isinstance(length, int):
+            lanes = min(lanes, 1 << (length - 1).bit_length())
+        spread = function.splat(type_, function.load(type_, array), lanes)
+        # Whole vectors only: the next row overwrites what spills over.
+        for index in _indices(function, length, lanes):
+            function.store(f"<{lanes} x {type_}>", spread, function.element(type_, buffer, index))
+    else:
+        for index in _indices(function, length, 1):
+            scattered = function.element("i8", array, function.value(f"mul i64 {index}, {stride}"))
+            packed = function.element(type_, buffer, index)
+            source, destination = (scattered, packed) if copy.into_buffer else (packed, scattered)
+            item = function.load(type_, source)
+            if copy.swaps_bytes:
+                item = function.call_external(type_, f"llvm.bswap.{type_}", [(type_, item)])
+            function.store(type_, item, destination)
+
+
+def _indices(function: Function, stop: str | int, step: int) -> Iterator[str | int]:
+    """Each index, where the end is known; else the index of a loop around the caller's code."""
+    if isinstance(stop, int):
+        yield from range(0, stop, step)
+    else:
+        with function.loop(0, stop, step) as index:
+            yield index

@@ -1,0 +1,43 @@
+"""The processors that code is generated for."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    # LLVM's spelling: "+avx2,+fma,-avx512f". Name here every feature that the emitter asks about.
+    features: str = ""
+
+    @cached_property
+    def _enabled(self) -> frozenset[str]:
+        return frozenset(flag[1:] for flag in self.features.split(",") if flag.startswith("+"))
+
+    def has(self, feature: str) -> bool:
+        return feature in self._enabled
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+    @property
+    def converts_half(self) -> bool:
+        return not self.is_x86 or self.has("f16c")
+
+
+@cache
+def host() -> Machine:
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

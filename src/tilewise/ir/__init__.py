@@ -1,0 +1,1 @@
+"""Internal: dtypes, interned nodes, graphs and their printer."""

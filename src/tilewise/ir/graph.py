@@ -1,0 +1,72 @@
+"""Graphs of nodes, and walks over them. Nothing here recurses, so depth is no limit."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewise.ir.node import INPUT, Node, input_node
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A function from inputs to outputs. Each input node's attribute is its position."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every node that an output needs, each after its arguments."""
+        return tuple(topological_order(self.outputs))
+
+    @cached_property
+    def sources(self) -> Mapping[Node, int]:
+        """For each node, a bit mask of the input positions that it depends on."""
+        masks: dict[Node, int] = {}
+        for node in self.nodes:
+            mask = 1 << node.attribute if node.op == INPUT else 0
+            for arg in node.args:
+                mask |= masks[arg]
+            masks[node] = mask
+        return masks
+
+    def rewrite(self, rule: Callable[[Node, tuple[Node, ...]], Node]) -> "Graph":
+        """Replace each node by `rule(node, its rewritten arguments)`."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = rule(node, tuple(new[arg] for arg in node.args))
+        return Graph(self.inputs, tuple(new[output] for output in self.outputs))
+
+
+def topological_order(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+    """The nodes under `roots`, arguments first, stopping at and leaving out `known` ones."""
+    order: list[Node] = []
+    seen = set(known)
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, arguments_done = stack.pop()
+        if arguments_done:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return order
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    new = dict(replacements)
+    for node in topological_order(roots, known=replacements):
+        new[node] = node.with_args(tuple(new[arg] for arg in node.args))
+    return tuple(new[root] for root in roots)
+
+
+def subgraph(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
+    """The graph from any nodes to any later ones, its inputs numbered anew."""
+    numbered = tuple(input_node(position, node.dtype) for position, node in enumerate(inputs))
+    return Graph(numbered, substitute(outputs, dict(zip(inputs, numbered, strict=True))))
+
+
+def positions(mask: int) -> tuple[int, ...]:
+    """The input positions in a mask of `Graph.sources`."""
+    return tuple(position for position in range(mask.bit_length()) if mask >> position & 1)

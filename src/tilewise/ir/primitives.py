@@ -1,0 +1,49 @@
+"""The primitives: all that a back end must know.
+
+Each is exactly specified by IEEE 754 or by integer arithmetic, which is why every back end gives
+the same bits. LIBM, used for float64 only, is the one exception.
+"""
+
+from enum import StrEnum
+
+
+class Primitive(StrEnum):
+    ADD = "ADD"
+    SUBTRACT = "SUBTRACT"
+    MULTIPLY = "MULTIPLY"
+    DIVIDE = "DIVIDE"  # Integers truncate; the divisor must be safe.
+    FMA = "FMA"
+    SQRT = "SQRT"
+    NEGATE = "NEGATE"
+    ABS = "ABS"
+    FLOOR = "FLOOR"
+    CEIL = "CEIL"
+    TRUNC = "TRUNC"
+    RINT = "RINT"
+
+    LESS = "LESS"
+    LESS_EQUAL = "LESS_EQUAL"
+    EQUAL = "EQUAL"
+    SELECT = "SELECT"
+
+    AND = "AND"
+    OR = "OR"
+    XOR = "XOR"
+    SHIFT_LEFT = "SHIFT_LEFT"  # The distance must be below the width.
+    SHIFT_RIGHT = "SHIFT_RIGHT"
+
+    BITCAST = "BITCAST"
+    # To nearest even into a float; truncating, and only within range, from float to integer.
+    CONVERT = "CONVERT"
+    # (table, byte): the table is an input of 256 entries, indexed by the byte's bits.
+    LOOKUP = "LOOKUP"
+
+    # (ordinary, common, *arguments): SELECT between `common` and the attribute, a graph, applied
+    # to the arguments. A back end runs that graph only when some lane is not ordinary.
+    RARE = "RARE"
+    # The attribute, a graph, applied to the arguments. Keeps the code of huge kernels small.
+    CALL = "CALL"
+    # The C library's function that the attribute names.
+    LIBM = "LIBM"
+    # The identity. No pass looks through it.
+    HUB = "HUB"

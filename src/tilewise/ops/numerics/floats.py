@@ -1,0 +1,136 @@
+"""Small tools on floats: signs, clamps, exact sums, and powers of two."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise.ir.dtypes import DType, unsigned_like
+from tilewise.ops.numerics.value import Number, Term, Value, fma, select
+
+
+def fraction_bits(dtype: DType) -> int:
+    return int(np.finfo(dtype).nmant)
+
+
+def is_nan(x: Value) -> Value:
+    return x != x
+
+
+def is_negative(x: Value) -> Value:
+    """Whether the sign bit is set, as it is in -0.0."""
+    return x.bits < 0
+
+
+def sign_bit(x: Value) -> Value:
+    return x.bits & x.like(-0.0).bits
+
+
+def flip_sign(x: Value, sign: Value) -> Value:
+    """x, negated where `sign`, which has no other bit, is set."""
+    return (x.bits ^ sign).view(x.dtype)
+
+
+def with_sign_of(magnitude: Value, x: Value) -> Value:
+    """For odd functions: `magnitude` must not be negative."""
+    return flip_sign(magnitude, sign_bit(x))
+
+
+def copysign(x: Value, sign: Value) -> Value:
+    return with_sign_of(abs(x), sign)
+
+
+def at_most(x: Value, limit: Term) -> Value:
+    """The smaller of the two, in one instruction. A NaN in x passes."""
+    return select(x > limit, limit, x)
+
+
+def at_least(x: Value, limit: Term) -> Value:
+    return select(x < limit, limit, x)
+
+
+def is_within(x: Value, low: float, high: float) -> Value:
+    """low <= x < high, for limits that aren't negative, in one signed integer comparison."""
+    unsigned = unsigned_like(x.dtype)
+    start, stop = (x.like(limit).node.attribute for limit in (low, high))
+    half = 1 << (8 * x.dtype.itemsize - 1)
+    return (x.view(unsigned) + (half - start)).bits < stop - start - half
+
+
+def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """a + b, rounded, and the exact rounding error."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def ordered_two_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    total = larger + smaller
+    return total, smaller - (total - larger)
+
+
+def two_product(a: Value, b: Term) -> tuple[Value, Value]:
+    product = a * b
+    return product, fma(a, b, -product)
+
+
+def fma_with_error(a: Value, b: Term, c: Value) -> tuple[Value, Value]:
+    """a * b + c and its rounding error, provided that c minus the result is exact."""
+    total = fma(a, b, c)
+    return total, fma(a, b, c - total)
+
+
+def split_constant(number: Fraction, dtype: DType, count: int) -> list[float]:
+    """Floats that add up to the number, each the rounded remainder of those before."""
+    parts: list[float] = []
+    for _ in range(count):
+        parts.append(float(dtype.type(float(number))))
+        number -= Fraction(parts[-1])
+    return parts
+
+
+def subtract_multiple(x: Value, n: Value, number: Fraction, parts: int) -> Value:
+    """x - n * number. The first step cancels, and so is exact."""
+    for part in split_constant(number, x.dtype, parts):
+        x = fma(n, -part, x)
+    return x
+
+
+def horner(x: Value, coefficients: Sequence[Number]) -> Value:
+    """The polynomial with these coefficients, lowest degree first."""
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+class Integer(NamedTuple):
+    """A whole number n, as a float, and in the low bits of an integer."""
+
+    value: Value
+    low_bits: Value
+
+    @property
+    def exponent_field(self) -> Value:
+        """What to add to a float's bits to multiply it by 2**n."""
+        return self.low_bits << fraction_bits(self.value.dtype)
+
+    @property
+    def parity_sign(self) -> Value:
+        """A sign bit, set where n is odd."""
+        return self.low_bits << (8 * self.value.dtype.itemsize - 1)
+
+    def scale(self, x: Value) -> Value:
+        """x * 2**n, provided that both x and the result are normal."""
+        return (x.bits + self.exponent_field).view(x.dtype)
+
+    def power_of_two(self) -> Value:
+        return self.scale(self.value.like(1))
+
+
+def nearest_integer(x: Value, factor: Term = 1) -> Integer:
+    """round(x * factor): adding 1.5 * 2**p pushes the fraction off the end of the float."""
+    shifter = 1.5 * 2 ** fraction_bits(x.dtype)
+    shifted = x + shifter if isinstance(factor, int) and factor == 1 else fma(x, factor, shifter)
+    return Integer(shifted - shifter, shifted.bits)

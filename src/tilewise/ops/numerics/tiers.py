@@ -1,0 +1,89 @@
+"""How the algorithms of one transcendental op make up its three precisions.
+
+Every such op has one `general` algorithm in wide arithmetic that is right on every input. It may
+also have float32 algorithms for `high` and `fast`, which handle ordinary inputs only and leave the
+rest to the general one, on the rare path.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewise._errors import UnsupportedError
+from tilewise.ir.dtypes import FLOAT32, FLOAT64
+from tilewise.ops.numerics.floats import ordered_two_sum
+from tilewise.ops.numerics.rounding import convert, narrow, round_to_odd
+from tilewise.ops.numerics.value import Value, libm, rare
+from tilewise.ops.numerics.wide import Wide
+from tilewise.ops.registry import Goal
+
+# The bits of relative accuracy that each use asks of its polynomials.
+HALF_BITS = 13
+FAST_BITS = 23
+HIGH_BITS = 26
+SCREENING_BITS = 40
+DECIDING_BITS = 70
+
+# A general algorithm chains a few polynomials, so it may be this far off when screening.
+_SCREENING_ERROR = 2.0 ** (2 - SCREENING_BITS)
+# For 16-bit results the screen must also cover the rounding to float32.
+_HALF_SCREENING_ERROR = 2.0**-22
+
+
+class Estimate(NamedTuple):
+    """A float32 algorithm's result, and the lanes in which it holds (None: all of them)."""
+
+    value: Value
+    ordinary: Value | None = None
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """An op's expansion, given its algorithms."""
+
+    general: Callable[..., Wide]
+    # The name of a libm function, or an expansion built on some.
+    float64: str | Callable[..., Value]
+    # (*operands)
+    high: Callable[..., Estimate] | None = None
+    # (*operands, bits)
+    fast: Callable[..., Estimate] | None = None
+
+    def __call__(self, goal: Goal, *operands: Value) -> Value:
+        if goal.precision == "exact":
+            return self._exact(goal, *operands)
+        if goal.dtype == FLOAT64:
+            if isinstance(self.float64, str):
+                return libm(self.float64, *operands)
+            return self.float64(*operands)
+        if goal.precision == "fast" and self.fast:
+            estimate = self.fast(*operands, HALF_BITS if goal.is_half else FAST_BITS)
+        elif self.high:
+            estimate = self.high(*operands)
+        else:
+            return self._everywhere(*operands)
+        if estimate.ordinary is None:
+            return estimate.value
+        return rare(estimate.ordinary, estimate.value, self._everywhere, *operands)
+
+    def _everywhere(self, *operands: Value) -> Value:
+        return self.general(*(Wide.of(x, HIGH_BITS) for x in operands)).head.to(FLOAT32)
+
+    def _exact(self, goal: Goal, *operands: Value) -> Value:
+        """Round both ends of the error interval. Only where they differ are more bits needed."""
+        if goal.dtype == FLOAT64 or len(operands) > 1:
+            raise UnsupportedError(
+                f'has no precision="exact" in {goal.dtype.name}. Use "high" for it.'
+            )
+        y = self.general(Wide.of(*operands, bits=SCREENING_BITS)).head
+        error = _HALF_SCREENING_ERROR if goal.is_half else _SCREENING_ERROR
+        inner, outer = ((y * factor).to(FLOAT32) for factor in (1 - error, 1 + error))
+        settled = narrow(inner, goal.dtype).bits == narrow(outer, goal.dtype).bits
+
+        def decide(x: Value) -> Value:
+            result = self.general(Wide.of(x, DECIDING_BITS))
+            assert result.tail is not None
+            odd = round_to_odd(*ordered_two_sum(result.head, result.tail))
+            return convert(odd, FLOAT32, "odd" if goal.is_half else "rint")
+
+        return rare(settled, y.to(FLOAT32) if goal.is_half else inner, decide, *operands)

@@ -1,0 +1,1 @@
+"""Internal: pure functions from graph to graph."""

@@ -1,0 +1,71 @@
+"""Expansion: a graph of ops becomes a graph of primitives."""
+
+from functools import lru_cache
+
+from tilewise._errors import UnsupportedError
+from tilewise.ir.dtypes import DType, carrier
+from tilewise.ir.graph import Graph
+from tilewise.ir.node import CONSTANT, INPUT, Node
+from tilewise.ir.primitives import Primitive
+from tilewise.ops.numerics.rounding import convert, narrow, widen
+from tilewise.ops.numerics.value import Value, subroutine
+from tilewise.ops.registry import OPS, Goal, Precision
+from tilewise.ops.tracing import CAST, PROMOTE, REINTERPRET
+
+# Past this many long expansions, each op is compiled once and called, not copied in.
+_MOST_INLINED = 16
+_LONG_EXPANSION = 12
+
+
+def expand(graph: Graph, precision: Precision) -> Graph:
+    """Inputs are widened once, and outputs rounded once, to the dtypes that they are stored in."""
+    inlined = 0
+
+    def expand_node(node: Node, args: tuple[Node, ...]) -> Node:
+        nonlocal inlined
+        if node.op in (INPUT, CONSTANT):
+            return widen(Value(node)).node
+        if node.op == PROMOTE:
+            return convert(Value(*args), carrier(node.dtype), "rint").node
+        if node.op == CAST:
+            return convert(Value(*args), node.dtype, node.attribute).node
+        if node.op == REINTERPRET:
+            return widen(narrow(Value(*args), node.args[0].dtype).view(node.dtype)).node
+        goal = Goal(node.attribute or precision, node.dtype)
+        fixed = tuple(arg if arg.op == CONSTANT else arg.dtype for arg in args)
+        expansion = _expansion(node.op, goal, fixed)
+        variables = tuple(arg for arg in args if arg.op != CONSTANT)
+        if len(expansion.nodes) > _LONG_EXPANSION:
+            inlined += 1
+            if inlined > _MOST_INLINED:
+                return Node(Primitive.CALL, carrier(node.dtype), variables, expansion)
+        return _apply(expansion, variables)
+
+    carried = graph.rewrite(expand_node).outputs
+    stored = (
+        narrow(Value(new), old.dtype) for new, old in zip(carried, graph.outputs, strict=True)
+    )
+    return Graph(graph.inputs, tuple(value.node for value in stored))
+
+
+@lru_cache(maxsize=512)
+def _expansion(name: str, goal: Goal, operands: tuple[Node | DType, ...]) -> Graph:
+    """An op as a function of the operands that aren't constant, which are given as dtypes."""
+
+    def call(*variables: Value) -> Value:
+        remaining = iter(variables)
+        values = [Value(it) if isinstance(it, Node) else next(remaining) for it in operands]
+        return OPS[name].expand(goal, *values)
+
+    try:
+        return subroutine(call, *(it for it in operands if not isinstance(it, Node)))
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name} {error}") from None
+
+
+def _apply(function: Graph, arguments: tuple[Node, ...]) -> Node:
+    def place(node: Node, args: tuple[Node, ...]) -> Node:
+        argument: Node = arguments[node.attribute] if node.op == INPUT else node.with_args(args)
+        return argument
+
+    return function.rewrite(place).outputs[0]

@@ -1,0 +1,1 @@
+"""Internal: arrays in, signatures to compiled code, and threads."""

@@ -1,0 +1,120 @@
+"""The public op functions. Each works on arrays, and on traced values inside a kernel.
+
+Most are made from their records. functions.pyi shows them to editors and type checkers.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from tilewise._errors import BadValueError
+from tilewise.ir.dtypes import as_dtype
+from tilewise.ops import conversions, tracing
+from tilewise.ops.registry import OPS, Op
+from tilewise.ops.tracing import Traced, apply
+from tilewise.runtime.kernel import Kernel
+
+
+@cache
+def op_kernel(name: str, precision: str | None = None) -> Kernel:
+    """One op of the catalog as a kernel."""
+    return Kernel(partial(apply, name), precision=precision)
+
+
+def _standard_function(op: Op) -> Callable[..., Any]:
+    name = op.name
+
+    def unary(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+        return op_kernel(name, precision)(x, out=out)
+
+    def binary(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+        return op_kernel(name, precision)(x1, x2, out=out)
+
+    def ternary(
+        x1: Any, x2: Any, x3: Any, /, *, out: Any = None, precision: str | None = None
+    ) -> Any:
+        return op_kernel(name, precision)(x1, x2, x3, out=out)
+
+    function: Callable[..., Any] = (unary, binary, ternary)[op.arity - 1]
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = op.summary
+    return function
+
+
+@cache
+def _kernel_with(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
+    return Kernel(partial(build, **options), precision=precision)
+
+
+def hub(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """x itself, with no copy. No rewrite looks through it."""
+    if out is None and not isinstance(x, Traced):
+        return x
+    return op_kernel("hub", precision)(x, out=out)
+
+
+def gelu(
+    x: Any, /, *, approximate: str = "none", out: Any = None, precision: str | None = None
+) -> Any:
+    """x times the normal distribution function of x, or with approximate="tanh" its tanh form."""
+    if approximate not in ("none", "tanh"):
+        raise BadValueError(f'Unknown approximate={approximate!r}. Use "none" or "tanh".')
+    return op_kernel("gelu_tanh" if approximate == "tanh" else "gelu", precision)(x, out=out)
+
+
+def clip(
+    x: Any, /, min: Any = None, max: Any = None, *, out: Any = None, precision: str | None = None
+) -> Any:
+    """x limited to the range from min to max, either of which may be None. NaN passes on."""
+    if min is None and max is None:
+        return op_kernel("duplicate", precision)(x, out=out)
+    if min is None or max is None:
+        name, limit = ("minimum", max) if min is None else ("maximum", min)
+        return op_kernel(name, precision)(x, limit, out=out)
+    return _kernel_with(tracing.clip, precision)(x, min, max, out=out)
+
+
+def cast(
+    x: Any,
+    /,
+    dtype: Any,
+    *,
+    rounding: str | None = None,
+    out: Any = None,
+    precision: str | None = None,
+) -> Any:
+    """x in another dtype, rounded once by "rint", "round", "floor", "ceil", "trunc" or "odd".
+
+    The default is "trunc" from float to integer, else "rint". Float to integer saturates, and NaN
+    gives 0. Integer to integer wraps.
+    """
+    kernel = _kernel_with(conversions.cast, precision, dtype=as_dtype(dtype), rounding=rounding)
+    return kernel(x, out=out)
+
+
+def quantize(
+    x: Any,
+    /,
+    scale: Any,
+    zero_point: Any,
+    dtype: Any,
+    *,
+    out: Any = None,
+    precision: str | None = None,
+) -> Any:
+    """round(x / scale) + zero_point, in float32 with ties to even, saturated to an integer type."""
+    kernel = _kernel_with(conversions.quantize, precision, dtype=as_dtype(dtype))
+    return kernel(x, scale, zero_point, out=out)
+
+
+def dequantize(
+    q: Any, /, scale: Any, zero_point: Any, *, out: Any = None, precision: str | None = None
+) -> Any:
+    """(q - zero_point) * scale, in float32, or in the scale's dtype if that has 16 bits."""
+    return _kernel_with(conversions.dequantize, precision)(q, scale, zero_point, out=out)
+
+
+_STANDARD = {op.name: _standard_function(op) for op in OPS.values() if op.public}
+globals().update(_STANDARD)
+__all__ = ["cast", "clip", "dequantize", "gelu", "hub", "quantize"]
+__all__ += _STANDARD

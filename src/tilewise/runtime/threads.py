@@ -1,0 +1,92 @@
+"""The thread pool."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from numbers import Integral
+from queue import SimpleQueue
+
+from tilewise._errors import BadTypeError, BadValueError
+
+_VARIABLE = "TILEWISE_NUM_THREADS"
+_chosen_count: int | None = None
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads a large call may use, the caller's own included."""
+    global _chosen_count
+    if not isinstance(count, Integral):
+        raise BadTypeError(f"The thread count must be an integer, not {count!r}.")
+    if count < 1:
+        raise BadValueError(f"The thread count must be at least 1, not {count}.")
+    _chosen_count = int(count)
+
+
+def get_num_threads() -> int:
+    """The count last set, else TILEWISE_NUM_THREADS, else the CPUs that the process may use."""
+    if _chosen_count is not None:
+        return _chosen_count
+    if setting := os.environ.get(_VARIABLE, "").strip():
+        if not setting.isdecimal() or int(setting) < 1:
+            raise BadValueError(f"{_VARIABLE} is {setting!r}. Set it to a whole number from 1 up.")
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Pool:
+    """Daemon threads. Unlike ThreadPoolExecutor's, they still serve once the main thread ends."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Future[None], Callable[[], None]]] = SimpleQueue()
+        self._size = 0
+
+    def submit(self, job: Callable[[], None], copies: int) -> list[Future[None]]:
+        while self._size < copies:
+            self._size += 1
+            threading.Thread(target=self._serve, name="tilewise", daemon=True).start()
+        futures: list[Future[None]] = [Future() for _ in range(copies)]
+        for future in futures:
+            self._jobs.put((future, job))
+        return futures
+
+    def _serve(self) -> None:
+        while True:
+            future, job = self._jobs.get()
+            if future.set_running_or_notify_cancel():
+                job()
+                future.set_result(None)
+
+
+_pool = _Pool()
+
+
+def _forget_threads() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
+
+
+def run_pieces(work: Callable[[range], None], pieces: Sequence[range], threads: int) -> None:
+    """Do every piece once. The caller works too, and sees Ctrl-C between its pieces."""
+    waiting = deque((work, piece) for piece in pieces)
+
+    def drain() -> None:
+        with suppress(IndexError):
+            while True:
+                do, piece = waiting.popleft()
+                do(piece)
+
+    helpers = _pool.submit(drain, min(threads, len(pieces)) - 1)
+    try:
+        drain()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
