@@ -1,6 +1,6 @@
 """`tilewise run`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,10 +9,11 @@ from typer import Option
 from tilewise._errors import BadValueError
 from tilewise._files import check_output
 from tilewise.cli import options
-from tilewise.cli.output import note, print_json, print_table, say
+from tilewise.cli.output import note, print_json, print_table, progress_bar, say
 
 if TYPE_CHECKING:
     from tilewise.onnx.quantized_run import QuantizedRun
+    from tilewise.onnx.samples import Sample, Samples
 
 EXAMPLES = (
     "tilewise run sin.onnx --input x=x.npy -o out.npz",
@@ -67,7 +68,9 @@ def run(
         results = execute(program, feeds, chip)
     else:
         samples = Samples(calibration, program.inputs, mean=images.mean, std=images.std)
-        quantized = run_quantized(program, feeds, samples, chip, quantize)
+        with progress_bar() as update:
+            counted = _counted(samples, update)
+            quantized = run_quantized(program, feeds, counted, chip, quantize)
         results = dict(quantized.outputs)
     write_outputs(output, results)
 
@@ -78,6 +81,14 @@ def run(
         _print_quantization(quantized)
     described = (f"{name} ({array.dtype} {list(array.shape)})" for name, array in results.items())
     say(f"Wrote {', '.join(described)} to {output}")
+
+
+def _counted(
+    samples: "Samples", update: Callable[[str, int, int | None], None]
+) -> Iterator["Sample"]:
+    for done, sample in enumerate(samples):
+        update("Calibrating", done, samples.count)
+        yield sample
 
 
 def _summary(

@@ -1,1 +1,5 @@
 """Read, run, check and rewrite ONNX models."""
+
+from tilewise.onnx.reader import load
+
+__all__ = ["load"]

@@ -14,8 +14,10 @@ import numpy as np
 from tilewise._errors import BadValueError
 from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import is_float
+from tilewise.ops.conversions import reinterpret
 from tilewise.ops.registry import OPS
 from tilewise.runtime import functions as tw
+from tilewise.runtime.kernel import Kernel
 
 # A traced value, an array or a NumPy scalar.
 Operand: TypeAlias = Any
@@ -78,6 +80,16 @@ def _dropout(step: Step, x: Operand, ratio: Operand = None, training: Operand = 
 @_rule("Cast", "CastLike")
 def _cast(step: Step, x: Operand, like: Operand = None) -> Operand:
     return tw.not_equal(x, 0) if step.dtype == np.bool_ else tw.cast(x, step.dtype)
+
+
+@_rule("BitCast")
+def _bit_cast(step: Step, x: Operand) -> Operand:
+    return _reinterpretation(step.dtype)(x)
+
+
+@functools.cache
+def _reinterpretation(dtype: np.dtype[Any]) -> Kernel:
+    return Kernel(lambda x: reinterpret(x, dtype))
 
 
 @_rule("QuantizeLinear")

@@ -138,7 +138,7 @@ def _tensors_to_quantize(program: Program) -> list[str]:
                 f"{step.label} shows that the model is quantized already. "
                 "Run it without --quantize and --calibration."
             )
-        if exact.issuperset(step.inputs[:1] if step.op == "CastLike" else step.inputs):
+        if exact.issuperset(step.data_inputs):
             exact.update(spec.name for spec in step.outputs)
         elif step.op == "Pow" and step.inputs[1] in program.constants:
             exponents.add(step.inputs[1])

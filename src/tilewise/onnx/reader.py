@@ -139,13 +139,12 @@ class _Builder:
     def finish(self, output_names: Sequence[str], precision: str) -> Program:
         outputs = [self._require(name, "The model's output") for name in output_names]
         used = {*output_names, *(name for step in self._steps for name in step.inputs)}
-        arrays, scalars = {}, {}
-        for name, array in self._constants.items():
-            # A kernel needs at least one argument.
-            if name in used and array.size == 1 and self._inputs:
-                scalars[name] = array.flat[0]
-            elif name in used:
-                arrays[name] = array
+        constants = {name: array for name, array in self._constants.items() if name in used}
+        foldable = {name for name, array in constants.items() if array.size == 1}
+        # A kernel gives an output that depends on no argument the shape of all its arguments.
+        foldable -= _sole_sources(self._steps, output_names, foldable)
+        arrays = {name: array for name, array in constants.items() if name not in foldable}
+        scalars = {name: constants[name].flat[0] for name in foldable}
         views = list(self._views.values())
         return Program(self._inputs, arrays, views, scalars, self._steps, outputs, precision)
 
@@ -207,6 +206,19 @@ class _Builder:
                 "Make it a constant or an input."
             )
         return view.spec.name
+
+
+def _sole_sources(steps: Sequence[Step], outputs: Sequence[str], scalars: set[str]) -> set[str]:
+    """The tensors behind those outputs that are computed from `scalars` alone."""
+    fixed = {"", *scalars}
+    for step in steps:
+        if fixed.issuperset(step.data_inputs):
+            fixed.update(spec.name for spec in step.outputs)
+    sources = fixed.intersection(outputs)
+    for step in reversed(steps):
+        if any(spec.name in sources for spec in step.outputs if spec.name):
+            sources.update(step.data_inputs)
+    return sources
 
 
 def _axes_after(step: Step, parameter: TensorSpec) -> int:

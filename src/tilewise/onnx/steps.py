@@ -33,6 +33,11 @@ class Step:
     def dtype(self) -> np.dtype[Any]:
         return self.outputs[0].dtype
 
+    @property
+    def data_inputs(self) -> tuple[str, ...]:
+        """The inputs whose values reach the outputs."""
+        return self.inputs[:1] if self.op in ("CastLike", "Dropout") else self.inputs
+
 
 def node_label(node: onnx.NodeProto) -> str:
     return f"{node.name or next(iter(node.output), 'A node')} ({node.op_type})"
