@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tilewise._errors import BadValueError
 from tilewise.onnx.tensors import Array, TensorSpec, format_shape, is_float
@@ -55,7 +55,7 @@ def read_image(stream: IO[bytes], label: str, spec: TensorSpec, options: ImageOp
 def _decode(stream: IO[bytes], label: str) -> Image.Image:
     try:
         image = ImageOps.exif_transpose(Image.open(stream, formats=("JPEG", "PNG", "BMP", "WEBP")))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadValueError(f"{label} is not a JPEG or PNG image. Convert or remove it.") from None
     except Image.DecompressionBombError as error:
         raise BadValueError(f"{label} is too large: {error} Scale it down.") from None

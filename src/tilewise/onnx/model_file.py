@@ -58,7 +58,7 @@ def default_opset(model: onnx.ModelProto) -> int:
     """The version of the standard operator set."""
     for opset in model.opset_import:
         if opset.domain in DEFAULT_DOMAINS:
-            return opset.version
+            return int(opset.version)
     raise BadValueError("The model names no version of the ONNX operator set. Export it again.")
 
 

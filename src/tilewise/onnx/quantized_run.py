@@ -14,7 +14,7 @@ from tilewise.onnx.execute import execute
 from tilewise.onnx.node_rules import Operand, convert
 from tilewise.onnx.program import Program
 from tilewise.onnx.steps import QUANTIZATION_OPS
-from tilewise.onnx.tensors import Array, is_float
+from tilewise.onnx.tensors import Array, TensorSpec, is_float
 from tilewise.runtime import functions as tw
 from tilewise.targets.catalog import load_target
 from tilewise.targets.deployment import deploy
@@ -129,7 +129,7 @@ def _calibrate(program: Program, samples: Iterable[Mapping[str, Array]]) -> dict
 
 def _tensors_to_quantize(program: Program) -> list[str]:
     """Every float tensor but scalar constants and exponents, which an NPU builds into its ops."""
-    computed = []
+    computed: list[TensorSpec] = []
     exact = {"", *program.scalars}
     exponents = set()
     for step in program.steps:

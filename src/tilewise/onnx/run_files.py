@@ -41,7 +41,7 @@ def read_inputs(
     paths: Mapping[str, Path], inputs: Sequence[TensorSpec], images: ImageOptions
 ) -> dict[str, Array]:
     """An array for each input."""
-    feeds = {}
+    feeds: dict[str, Array] = {}
     for spec in inputs:
         feeds |= disk_file(paths[spec.name], "input file").read([spec], images)
     return feeds

@@ -115,12 +115,12 @@ def _attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema, label: str) ->
     values = {}
     for name, formal in schema.attributes.items():
         attribute = given.get(name, formal.default_value)
-        if attribute.type == formal.type.value:
+        if attribute.type == int(formal.type):
             value = onnx.helper.get_attribute_value(attribute)
             values[name] = value.decode(errors="replace") if isinstance(value, bytes) else value
         elif name in given or formal.required:
             raise BadValueError(
-                f"{label} needs the attribute '{name}' as {formal.type.name}. "
+                f"{label} lacks the attribute '{name}', or has it with a wrong type. "
                 "Export the model again."
             )
     return values
