@@ -36,7 +36,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is npu (wholly), cpu (in part), or unsupported (refused, or not lowered).
+    """`status` is npu (wholly), cpu (in part), unsupported (refused, or not lowered) or crashed.
 
     `layers` are (op, NPU or CPU, name) and come from Rockchip's compiler only. It simulates what
     it cannot lower, so `outputs` may be there whatever the status.
@@ -84,7 +84,7 @@ def _write(job: Job, target: str, folder: Path) -> Path:
 def _read(folder: Path) -> Outcome:
     if not (folder / "result.json").exists():
         log = (folder / "log").read_text(errors="replace")
-        return Outcome("unsupported", f"the compiler crashed: {log[-400:]}")
+        return Outcome("crashed", log[-400:])
     result = json.loads((folder / "result.json").read_text())
     names = json.loads((folder / "request.json").read_text())["outputs"]
     outputs: list[Sample] = []

@@ -5,12 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
 import onnxruntime_qnn
 from onnxruntime.quantization import QuantType, quantize
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 from worker_loop import Record, read_samples, serve, simulate
 
+WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 QUANT_TYPES = {
     "uint8": QuantType.QUInt8,
     "int8": QuantType.QInt8,
@@ -37,12 +39,14 @@ def quantized_model(folder: Path, request: Record) -> Path:
         return (
             source  # the HTP takes a float model as it is; its emulator does not round to float16
         )
+    # Asked for per-channel weights, the quantizer writes a LayerNormalization that the HTP refuses.
+    has_weights = any(node.op_type in WEIGHTED_OPS for node in onnx.load(source).graph.node)
     config = get_qnn_qdq_config(
         source,
         Calibration(folder, request["inputs"]),
         activation_type=QUANT_TYPES[request["dtype"]],
         weight_type=QuantType.QInt8,
-        per_channel=True,
+        per_channel=has_weights,
     )
     quantize(source, result, config)
     return result

@@ -1,5 +1,6 @@
 """Read, run, check and rewrite ONNX models."""
 
+from tilewise.onnx.checking.check import check
 from tilewise.onnx.reader import load
 
-__all__ = ["load"]
+__all__ = ["check", "load"]

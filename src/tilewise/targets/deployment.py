@@ -61,9 +61,12 @@ class Deployment:
             return Verdict("unknown", f"the target file of {self.target.name} has no fact on it")
         return Verdict("unsupported", f"not among the ops listed for {self.target.name}")
 
-    def judge_pattern(self, pattern: str) -> Verdict | None:
-        """The verdict on a group of nodes, if the toolchain treats it as one op."""
-        return self._apply(self.target.patterns.get(pattern.lower(), ()), {})
+    def judge_pattern(self, pattern: str, form: str) -> Verdict | None:
+        """The verdict on a group of nodes, if the toolchain treats this form of it as one op."""
+        arguments = {"form": Argument((form,))}
+        facts = self.target.patterns.get(pattern.lower(), ())
+        fitting = (fact for fact in facts if all(limit.holds(arguments) for limit in fact.limits))
+        return self._apply(tuple(fitting), arguments)
 
     def upgrade_for(self, op: str, arguments: Mapping[str, Argument]) -> Version | None:
         """The first later version of the toolchain that runs the node."""

@@ -33,6 +33,7 @@ class Limit:
     per_channel: bool = False
     max_rank: int | None = None
     at_most: str | None = None
+    shape_of: str | None = None
 
     def __str__(self) -> str:
         demands = (
@@ -44,6 +45,7 @@ class Limit:
             (self.per_channel, "one value per channel"),
             (self.max_rank is not None, f"of rank {self.max_rank} or less"),
             (self.at_most, f"no more than the end of {self.at_most}"),
+            (self.shape_of, f"of the same shape as {self.shape_of}"),
         )
         return f"{self.name} must be " + " and ".join(text for asked, text in demands if asked)
 
@@ -54,6 +56,9 @@ class Limit:
         if self.absent or (self.constant and not argument.constant):
             return False
         if argument.shape is not None and not self._allows_shape(argument.shape):
+            return False
+        wanted = arguments.get(self.shape_of or "", Argument()).shape
+        if None not in (wanted, argument.shape) and wanted != argument.shape:
             return False
         return argument.values is None or self._allows_values(argument.values, arguments)
 
@@ -81,7 +86,8 @@ class Limit:
 
 
 def _either(values: tuple[Scalar, ...]) -> str:
-    return " or ".join(map(str, values))
+    words = [str(value) for value in values]
+    return " or ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def _among(value: Scalar, options: tuple[Scalar, ...]) -> bool:
@@ -104,13 +110,14 @@ def read_limits(limits: Table) -> tuple[Limit, ...]:
 
 def _read_demands(name: str, demands: Table) -> Limit:
     flags = ("absent", "constant", "scalar", "per_channel")
-    demands.allow_only("one_of", "none_of", "max_rank", "at_most", *flags)
+    demands.allow_only("one_of", "none_of", "max_rank", "at_most", "shape_of", *flags)
     return Limit(
         name,
         one_of=_read_scalars(demands, "one_of"),
         none_of=_read_scalars(demands, "none_of"),
         max_rank=demands.optional("max_rank", int),
         at_most=demands.optional("at_most", str),
+        shape_of=demands.optional("shape_of", str),
         **{flag: demands.get(flag, bool, False) for flag in flags},
     )
 

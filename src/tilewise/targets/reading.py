@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilewise._errors import BadValueError
+from tilewise._files import read_text, require_file
 from tilewise.targets.limits import read_limits
 from tilewise.targets.table import Table
 from tilewise.targets.target import (
@@ -46,13 +47,15 @@ def read_target(path: Path) -> Target:
     root.allow_only(*_HEAD_KEYS, *_SECTIONS)
 
     name = root.get("name", str, path.stem)
+    kind = root.choice("kind", ("npu", "cpu", "gpu"), "npu")
     cited = root.table("sources")
     sources = {key: cited.get(key, str) for key in cited.entries}
     default_type, schemes = _read_quantization(root.table("quantization"))
     return Target(
         name=name,
         argument=str(path),
-        kind=root.choice("kind", ("npu", "cpu", "gpu"), "npu"),
+        kind=kind,
+        takes_onnx=kind == "npu" and ("ops" in root.entries or "tiles" not in root.entries),
         description=root.get("description", str, ""),
         parts=root.several("parts", str),
         toolchain=_read_toolchain(root.table("toolchain")),
@@ -67,14 +70,10 @@ def read_target(path: Path) -> Target:
 
 
 def _parse(path: Path) -> Table:
+    if require_file(path, "target file").stat().st_size > MAX_FILE_BYTES:
+        raise BadValueError(f"{path} is over 1 MiB, too large for a target file.")
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise BadValueError(f"{path} is over 1 MiB, too large for a target file.")
-        return Table(tomllib.loads(path.read_text(encoding="utf-8-sig")), str(path))
-    except OSError as error:
-        raise BadValueError(f"Cannot read the target file {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise BadValueError(f"{path} is not UTF-8 text. Save the target file as UTF-8.") from error
+        return Table(tomllib.loads(read_text(path, "target file")), str(path))
     except tomllib.TOMLDecodeError as error:
         raise BadValueError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError as error:

@@ -101,6 +101,7 @@ class Target:
     name: str
     argument: str  # what --target takes to get it: the name, or a user's path
     kind: str  # npu, cpu or gpu
+    takes_onnx: bool  # whether a vendor's compiler builds its models, rather than Tilewise
     description: str
     parts: tuple[str, ...]
     toolchain: Toolchain
@@ -112,8 +113,3 @@ class Target:
     ops: Mapping[str, tuple[Fact, ...]]
     patterns: Mapping[str, tuple[Fact, ...]]
     sources: Mapping[str, str]
-
-    @property
-    def takes_onnx(self) -> bool:
-        """Whether a vendor's compiler builds its models, rather than Tilewise itself."""
-        return bool(self.ops) or (self.kind == "npu" and self.unlisted == "unsupported")

@@ -12,20 +12,53 @@ from tilewise.onnx.checking.constants import constant_scalar, is_standard
 # A name stands for any value, a number for that constant, and (op, *inputs) for a node.
 Pattern: TypeAlias = "str | float | tuple[Pattern, ...]"
 
-# Exporters round √2 to float16, or write it as 1.414.
-_CONSTANT_TOLERANCE = 3e-4
+COMMUTATIVE = ("Add", "Mul")
+# What PyTorch writes, and what a rewrite emits for a toolchain to fuse.
+USUAL_GELU = "(x*(Erf(x/1.414214)+1))*0.5"
+
+# Exporters write √2 with six digits or more, unless the type holds fewer.
+_NARROW_TOLERANCE = {ir.DataType.FLOAT16: 5e-4, ir.DataType.BFLOAT16: 4e-3}
+_TOLERANCE = 1e-5
+_SIGNS = {"Add": "+", "Sub": "-", "Mul": "*", "Div": "/", "Pow": "^"}
 
 
 @dataclass(frozen=True)
 class Match:
     """The nodes of a pattern, the last of which gives its result, and its named values."""
 
-    pattern: str
     nodes: tuple[ir.Node, ...]
     values: Mapping[str, ir.Value]
 
+    @property
+    def form(self) -> str:
+        """The formula just as the model has it.
 
-def _gelu_forms() -> Iterator[Pattern]:
+        Rockchip's fusion hangs on the order of operands and of nodes, and on the digits of √2.
+        """
+        names = {value: name for name, value in self.values.items()}
+        visited: dict[ir.Node, None] = {}
+
+        def write(value: ir.Value | None, nested: bool) -> str:
+            node = value and value.producer()
+            if value in names:
+                return names[value]
+            if node is None or node not in self.nodes:
+                return f"{constant_scalar(value):.7g}"
+            if node.op_type in _SIGNS:
+                text = _SIGNS[node.op_type].join(write(operand, True) for operand in node.inputs)
+                text = f"({text})" if nested else text
+            else:
+                text = f"{node.op_type}({write(node.inputs[0], False)})"
+            visited[node] = None
+            return text
+
+        formula = write(self.nodes[-1].outputs[0], False)
+        readers = [node for node in self.values["x"].consumers() if node in visited]
+        in_order = readers == [node for node in visited if node in readers]
+        return formula if in_order else f"{formula},reordered"
+
+
+def _gelu_trees() -> Iterator[Pattern]:
     for scaled in (("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5))):
         gate = ("Add", ("Erf", scaled), 1.0)
         for halve, by in (("Mul", 0.5), ("Div", 2.0)):
@@ -46,27 +79,27 @@ def _normalized(value: Pattern) -> Iterator[Pattern]:
         yield ("Mul", value, ("Reciprocal", spread))
 
 
-def _snake_forms() -> Iterator[Pattern]:
+def _snake_trees() -> Iterator[Pattern]:
     for square in _squares(("Sin", ("Mul", "x", "alpha"))):
         yield ("Add", "x", ("Mul", square, "gain"))
         yield ("Add", "x", ("Div", square, "gain"))
 
 
-_FORMS: dict[str, list[Pattern]] = {
-    "Gelu": list(_gelu_forms()),
+TREES: dict[str, list[Pattern]] = {
+    "Gelu": list(_gelu_trees()),
     "LayerNormalization": list(_normalized(("Sub", "x", ("ReduceMean", "x")))),
     "RMSNormalization": list(_normalized("x")),
-    "Snake": list(_snake_forms()),
+    "Snake": list(_snake_trees()),
 }
 
 
 def match_at(last: ir.Node, pattern: str) -> Match | None:
     """The pattern that ends at this node, if nothing outside it reads the values on the way."""
-    for form in _FORMS[pattern] if last.outputs else ():
-        for found in _match(form, last.outputs[0], Match(pattern, (), {})):
+    for tree in TREES[pattern] if last.outputs else ():
+        for found in _match(tree, last.outputs[0], Match((), {})):
             nodes = tuple(dict.fromkeys(found.nodes))
             if all(_stays_inside(node, nodes) for node in nodes[:-1]):
-                return Match(pattern, nodes, found.values)
+                return Match(nodes, found.values)
     return None
 
 
@@ -88,30 +121,30 @@ def _stays_inside(node: ir.Node, nodes: tuple[ir.Node, ...]) -> bool:
     return not value.is_graph_output() and all(user in nodes for user in value.consumers())
 
 
-def _match(form: Pattern, value: ir.Value | None, so_far: Match) -> Iterator[Match]:
+def _match(tree: Pattern, value: ir.Value | None, so_far: Match) -> Iterator[Match]:
     if value is None:
         return
-    if isinstance(form, str):
-        if so_far.values.get(form, value) is value:
-            yield Match(so_far.pattern, so_far.nodes, {**so_far.values, form: value})
-    elif isinstance(form, tuple):
+    if isinstance(tree, str):
+        if so_far.values.get(tree, value) is value:
+            yield Match(so_far.nodes, {**so_far.values, tree: value})
+    elif isinstance(tree, tuple):
         node = value.producer()
-        if node is not None and is_standard(node, str(form[0])):
-            for found in _match_inputs(form[1:], node, so_far):
-                yield Match(found.pattern, (*found.nodes, node), found.values)
-    else:
-        number = constant_scalar(value)
-        if number is not None and math.isclose(number, form, rel_tol=_CONSTANT_TOLERANCE):
+        if node is not None and is_standard(node, str(tree[0])):
+            for found in _match_inputs(tree[1:], node, so_far):
+                yield Match((*found.nodes, node), found.values)
+    elif (number := constant_scalar(value)) is not None:
+        narrow = _NARROW_TOLERANCE.get(value.dtype or ir.DataType.FLOAT)
+        if math.isclose(number, tree, rel_tol=narrow or _TOLERANCE):
             yield so_far
 
 
-def _match_inputs(forms: tuple[Pattern, ...], node: ir.Node, so_far: Match) -> Iterator[Match]:
-    inputs = tuple(node.inputs[: len(forms)])
-    if len(inputs) < len(forms):
+def _match_inputs(trees: tuple[Pattern, ...], node: ir.Node, so_far: Match) -> Iterator[Match]:
+    inputs = tuple(node.inputs[: len(trees)])
+    if len(inputs) < len(trees):
         return
-    if len(forms) == 1:
-        yield from _match(forms[0], inputs[0], so_far)
+    if len(trees) == 1:
+        yield from _match(trees[0], inputs[0], so_far)
         return
-    for left, right in (inputs, inputs[::-1]) if node.op_type in ("Add", "Mul") else (inputs,):
-        for found in _match(forms[0], left, so_far):
-            yield from _match(forms[1], right, found)
+    for left, right in (inputs, inputs[::-1]) if node.op_type in COMMUTATIVE else (inputs,):
+        for found in _match(trees[0], left, so_far):
+            yield from _match(trees[1], right, found)

@@ -97,13 +97,14 @@ def _pattern_verdicts(nodes: list[ir.Node], deployment: Deployment) -> dict[ir.N
     """A fused group runs as a whole. Any other verdict on a group goes to its last node."""
     verdicts: dict[ir.Node, Verdict] = {}
     for pattern in PATTERNS:
-        verdict = deployment.judge_pattern(pattern)
-        for node in nodes if verdict else ():
-            found = match_at(node, pattern)
-            if verdict is None or found is None:
+        if pattern.lower() not in deployment.target.patterns:
+            continue
+        for found in filter(None, (match_at(node, pattern) for node in nodes)):
+            verdict = deployment.judge_pattern(pattern, found.form)
+            if verdict is None:
                 continue
             if verdict.status != "npu":
-                verdicts[node] = verdict
-            elif not any(deployment.avoids(member.op_type) for member in found.nodes):
+                verdicts[found.nodes[-1]] = verdict
+            elif not any(deployment.avoids(node.op_type) for node in found.nodes):
                 verdicts.update(dict.fromkeys(found.nodes, verdict))
     return verdicts

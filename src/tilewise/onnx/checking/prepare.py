@@ -1,17 +1,14 @@
 """Bring a model to the form that is checked and rewritten."""
 
-import graphlib
 import logging
-from collections.abc import Iterable
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.onnx.model_file import MAX_MODEL_NODES, default_opset, subgraphs
+from tilewise.onnx.model_file import MAX_MODEL_NODES, default_opset, inlined_size
 
-_FunctionId = tuple[str, str, str]
 _CALLER, _OWN_NAME = "tilewise.caller", "tilewise.name"
 
 # Shapes that can't be inferred are merely unknown, and need no traceback on the user's terminal.
@@ -24,7 +21,11 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
     It shares the weights of `proto`, which it does not change.
     """
     opset = default_opset(proto)
-    _refuse_endless_inlining(proto)
+    if proto.functions and inlined_size(proto) > MAX_MODEL_NODES:
+        raise BadValueError(
+            f"The model's local functions expand to over {MAX_MODEL_NODES:,} nodes, the limit. "
+            "Split the model."
+        )
     try:
         model = ir.from_proto(proto)
         model.graph.sort()
@@ -93,33 +94,6 @@ def _inline(model: ir.Model) -> None:
         if caller := node.metadata_props.pop(_CALLER, None):
             node.name = f"{caller}/{node.metadata_props.pop(_OWN_NAME).lstrip('/')}"
     name_nodes(model.graph)
-
-
-def _calls(nodes: Iterable[onnx.NodeProto]) -> list[_FunctionId]:
-    calls = []
-    for node in nodes:
-        calls.append((node.domain, node.op_type, node.overload))
-        for graph in subgraphs(node):
-            calls += _calls(graph.node)
-    return calls
-
-
-def _refuse_endless_inlining(proto: onnx.ModelProto) -> None:
-    """Functions that call each other twice over can stand for any number of nodes."""
-    bodies = {(f.domain, f.name, f.overload): _calls(f.node) for f in proto.functions}
-    if not bodies:
-        return
-    sizes: dict[_FunctionId, int] = {}
-    try:
-        for function in graphlib.TopologicalSorter(bodies).static_order():
-            sizes[function] = 1 + sum(sizes[call] for call in bodies.get(function, ()))
-    except graphlib.CycleError:
-        raise _broken("a local function calls itself") from None
-    if sum(sizes.get(call, 1) for call in _calls(proto.graph.node)) > MAX_MODEL_NODES:
-        raise BadValueError(
-            f"The model's local functions expand to over {MAX_MODEL_NODES:,} nodes, the limit. "
-            "Split the model."
-        )
 
 
 def _refuse_undefined_values(graph: ir.Graph) -> None:

@@ -1,19 +1,20 @@
 """Rewrites that give the same result in float, up to rounding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from tilewise.onnx.checking.constants import is_standard
-from tilewise.onnx.checking.patterns import gelu_around
+from tilewise.onnx.checking.patterns import Match, gelu_around
 from tilewise.onnx.checking.placement import place
-from tilewise.onnx.legalize import exact_activations  # noqa: F401 - adds its rules
+from tilewise.onnx.legalize.exact_activations import fused_gelu
 from tilewise.onnx.legalize.exact_builder import Builder, NotApplicableError, detach
 from tilewise.onnx.legalize.exact_opset import fit_opset
 from tilewise.onnx.legalize.exact_rules import RULES
 from tilewise.targets.deployment import Deployment
 
-__all__ = ["ExactRewrite", "exact_rewrite", "fit_opset", "rewrite_exactly"]
+__all__ = ["ExactRewrite", "exact_rewrite", "fit_opset", "replace_nodes", "rewrite_exactly"]
 
 
 @dataclass(frozen=True)
@@ -35,30 +36,36 @@ class ExactRewrite:
     @property
     def inputs(self) -> list[ir.Value]:
         """The model's values that the new nodes read."""
-        return [value for value in self._outside_values() if value.graph is not None]
+        return [value for value in _outside_values(self.added) if value.graph is not None]
 
     def apply(self) -> None:
-        """Change the graph. The result keeps its name."""
-        graph = self.nodes[-1].graph
-        assert graph is not None
-        for value in self._outside_values():
-            if value.graph is None:
-                graph.register_initializer(value)
-        read = [value for node in self.nodes for value in node.inputs if value is not None]
-        ir.convenience.replace_nodes_and_values(
-            graph, self.nodes[-1], [], self.added, [self.output], [self.new_output]
-        )
-        for node in reversed(self.nodes):
-            _remove(node)
-        for value in read:
-            _drop_unused_constant(value)
+        replace_nodes(self.nodes, self.added)
 
     def discard(self) -> None:
         detach(self.added)
 
-    def _outside_values(self) -> list[ir.Value]:
-        values = (value for node in self.added for value in node.inputs if value is not None)
-        return [value for value in dict.fromkeys(values) if value.producer() not in self.added]
+
+def replace_nodes(nodes: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
+    """Put `added` in the graph. The last node of each gives the result, which keeps its name."""
+    last = nodes[-1]
+    assert last.graph is not None
+    for value in _outside_values(added):
+        if value.graph is None:
+            last.graph.register_initializer(value)
+    read = [value for node in nodes for value in node.inputs if value is not None]
+    ir.convenience.replace_nodes_and_values(
+        last.graph, last, [], added, last.outputs[:1], added[-1].outputs[:1]
+    )
+    for node in reversed(nodes):
+        _remove(node)
+    for value in read:
+        _drop_unused_constant(value)
+
+
+def _outside_values(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    own = {value for node in nodes for value in node.outputs}
+    read = dict.fromkeys(value for node in nodes for value in node.inputs)
+    return [value for value in read if value is not None and value not in own]
 
 
 def exact_rewrite(node: ir.Node, deployment: Deployment) -> ExactRewrite | None:
@@ -68,14 +75,24 @@ def exact_rewrite(node: ir.Node, deployment: Deployment) -> ExactRewrite | None:
     builder = Builder(node, deployment, RULES)
     try:
         if (gelu := gelu_around(node)) is not None:
-            builder.op("Gelu", gelu.values["x"])
-            return ExactRewrite(gelu.nodes, "Erf pattern as Gelu", tuple(builder.nodes))
+            return _rewrite_gelu(gelu, builder)
         rule, result = builder.expand(node)
         if not builder.nodes:
             builder.op("Identity", result)
     except NotApplicableError:
+        detach(builder.nodes)
         return None
     return ExactRewrite((node,), f"{node.op_type}: {rule.strategy}", tuple(builder.nodes))
+
+
+def _rewrite_gelu(gelu: Match, builder: Builder) -> ExactRewrite:
+    try:
+        builder.op("Gelu", gelu.values["x"])
+        strategy = "Erf pattern as Gelu"
+    except NotApplicableError:
+        fused_gelu(builder, gelu.values["x"])
+        strategy = "Erf pattern in the form that the toolchain fuses"
+    return ExactRewrite(gelu.nodes, strategy, tuple(builder.nodes))
 
 
 def rewrite_exactly(model: ir.Model, deployment: Deployment) -> list[ExactRewrite]:

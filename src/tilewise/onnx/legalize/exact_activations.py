@@ -4,6 +4,7 @@ import math
 
 import onnx_ir as ir
 
+from tilewise.onnx.checking.patterns import USUAL_GELU
 from tilewise.onnx.legalize.exact_builder import Builder, NotApplicableError
 from tilewise.onnx.legalize.exact_rules import operands, rule
 
@@ -99,21 +100,30 @@ def _celu(b: Builder, node: ir.Node) -> ir.Value:
     return b.op("Mul", b.op("Elu", b.op("Mul", x, 1 / alpha)), alpha)
 
 
+def fused_gelu(b: Builder, x: ir.Value) -> ir.Value:
+    """GELU in the form that toolchains fuse."""
+    if x.dtype != ir.DataType.FLOAT:  # They don't know √2 once it is rounded to 16 bits.
+        raise NotApplicableError
+    with b.fused("Gelu", USUAL_GELU, "Div", "Erf", "Add", "Mul"):
+        return _gate(b, x, b.op("Erf", b.op("Div", x, math.sqrt(2))))
+
+
+def _gate(b: Builder, x: ir.Value, step: ir.Value) -> ir.Value:
+    return b.op("Mul", b.op("Mul", x, b.op("Add", step, 1)), 0.5)
+
+
 @rule("Gelu", "the Erf pattern, which the toolchain fuses")
 def _gelu_fused(b: Builder, node: ir.Node) -> ir.Value:
     if node.attributes.get_string("approximate", "none") != "none":
         raise NotApplicableError
-    with b.fused("Gelu", "Div", "Erf", "Add", "Mul"):
-        return _gelu(b, node)
+    return fused_gelu(b, *operands(node, 1))
 
 
 @rule("Gelu", "its definition")
 def _gelu(b: Builder, node: ir.Node) -> ir.Value:
     (x,) = operands(node, 1)
-    if node.attributes.get_string("approximate", "none") == "tanh":
-        cube = b.op("Mul", b.op("Mul", x, x), x)
-        inner = b.op("Add", x, b.op("Mul", cube, 0.044715))
-        step = b.op("Tanh", b.op("Mul", inner, math.sqrt(2 / math.pi)))
-    else:
-        step = b.op("Erf", b.op("Div", x, math.sqrt(2)))
-    return b.op("Mul", b.op("Mul", x, b.op("Add", step, 1)), 0.5)
+    if node.attributes.get_string("approximate", "none") == "none":
+        return _gate(b, x, b.op("Erf", b.op("Div", x, math.sqrt(2))))
+    cube = b.op("Mul", b.op("Mul", x, x), x)
+    inner = b.op("Add", x, b.op("Mul", cube, 0.044715))
+    return _gate(b, x, b.op("Tanh", b.op("Mul", inner, math.sqrt(2 / math.pi))))

@@ -104,9 +104,9 @@ class Builder:
         return self.op("Clip", value, **{k: float(v) for k, v in bounds.items() if v is not None})
 
     @contextmanager
-    def fused(self, pattern: str, *ops: str) -> Iterator[None]:
+    def fused(self, pattern: str, form: str, *ops: str) -> Iterator[None]:
         """Emit a pattern of `ops` that the toolchain runs as a whole, though not each by itself."""
-        verdict = self._deployment.judge_pattern(pattern)
+        verdict = self._deployment.judge_pattern(pattern, form)
         if verdict is None or verdict.status != "npu" or any(map(self._deployment.avoids, ops)):
             raise NotApplicableError
         self._fused = True

@@ -1,0 +1,80 @@
+import onnx
+import pytest
+
+from tilewise._errors import BadTypeError, BadValueError
+from tilewise.onnx.checking.patterns import TREES
+from tilewise.targets.catalog import load_target, target_names
+from tilewise.targets.deployment import deploy
+from tilewise.targets.target import PATTERNS
+
+NPUS = ["ax620e", "ax650", "ax615", "ax637", "m57", "rk3588", "rk3566", "rv1106", "qnn-htp"]
+AXERA_OWN_OPS = {"Silu", "InverseSigmoid", "SpatialTransformer", "Bevpool"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [("AX620E", "ax620e"), ("ax630c", "ax620e"), ("M76H", "ax650"), ("QNN_HTP", "qnn-htp")],
+)
+def test_names_and_parts_in_any_case(typed, name):
+    assert load_target(typed).name == name
+
+
+def test_each_file_is_named_after_its_target():
+    assert {*NPUS, "cpu", "cuda", "aarch64"} <= set(target_names())
+    assert [load_target(name).name for name in target_names()] == target_names()
+
+
+@pytest.mark.parametrize(("typed", "nearest"), [("ax620", "ax620e"), ("rk3858", "rk3588")])
+def test_an_unknown_target_gets_the_nearest(typed, nearest):
+    with pytest.raises(BadValueError, match=f"Did you mean {nearest}"):
+        load_target(typed)
+
+
+def test_bad_options():
+    with pytest.raises(BadValueError, match="does not exist"):
+        load_target("nowhere.toml")
+    with pytest.raises(BadTypeError):
+        load_target(3)
+    with pytest.raises(BadValueError, match="rv1106 cannot quantize to float16"):
+        deploy("rv1106", quantize="float16")
+    with pytest.raises(BadValueError, match="not a toolchain version"):
+        deploy("ax650", toolchain="newest")
+
+
+@pytest.mark.parametrize("name", NPUS)
+def test_every_fact_has_a_source_and_names_what_onnx_has(name):
+    target = load_target(name)
+    for fact in (fact for facts in target.ops.values() for fact in facts):
+        assert fact.source in target.sources
+        if fact.op not in AXERA_OWN_OPS:
+            schema = onnx.defs.get_schema(fact.op)
+            known = {*schema.attributes, *(formal.name for formal in schema.inputs), "data_1"}
+            assert {limit.name for limit in fact.limits} <= known
+    for fact in (fact for facts in target.patterns.values() for fact in facts):
+        assert fact.source in target.sources
+
+
+def test_every_pattern_that_a_file_may_name_can_be_matched():
+    assert set(PATTERNS) == TREES.keys()
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "op", "status"),
+    [
+        ("ax620e", {"toolchain": "3.3"}, "Sin", "broken"),
+        ("ax620e", {"toolchain": "3.4"}, "Sin", "npu"),
+        ("ax620e", {}, "Sin", "npu"),
+        ("ax620e", {}, "Cos", "unsupported"),
+        ("ax650", {"toolchain": "3.3"}, "Sin", "npu"),
+        ("ax650", {"toolchain": "6.0"}, "Squeeze", "broken"),
+        ("ax650", {}, "TopK", "npu"),
+        ("rk3588", {}, "Sqrt", "cpu"),
+        ("rk3588", {"quantize": "float16"}, "Sqrt", "npu"),
+        ("rv1106", {}, "Atan", "unsupported"),
+        ("rv1106", {}, "STFT", "unknown"),
+        ("qnn-htp", {}, "Erf", "unsupported"),
+        ("qnn-htp", {}, "Gelu", "npu"),
+    ],
+)
+def test_known_facts(target, options, op, status):
+    assert deploy(target, **options).judge(op).status == status

@@ -1,0 +1,251 @@
+"""The small models by which op support is measured, in ONNX's text syntax."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.parser
+from numpy.typing import NDArray
+
+from tilewise.onnx.checking.patterns import COMMUTATIVE, TREES, Pattern
+
+MAP = (1, 8, 16, 16)
+OPSET = 19
+
+# A probe's body may use any of these names. Inputs lie in 0.1..0.9, inside most ops' domains.
+INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
+    "x": ("float32", MAP),
+    "x2": ("float32", MAP),
+    "seq": ("float32", (1, 16, 32)),
+    "steps": ("float32", (16, 1, 32)),
+    "row": ("float32", (1, 32)),
+    "grid": ("float32", (1, 16, 16, 2)),
+    "mask": ("bool", MAP),
+    "ids": ("int64", (1, 8)),
+}
+WEIGHTS: dict[str, tuple[int, ...]] = {
+    "tensor": MAP,
+    "kernel": (8, 8, 3, 3),
+    "scale": (8,),
+    "bias": (8,),
+    "mean": (8,),
+    "variance": (8,),
+    "offsets": (32,),
+    "lstm_b": (1, 256),
+    "hidden": (1, 1, 32),
+    "cell": (1, 1, 32),
+    "slope": (8, 1, 1),
+    "matrix": (32, 32),
+    "vector": (32,),
+    "lstm_w": (1, 128, 32),
+    "lstm_r": (1, 128, 32),
+    "gru_w": (1, 96, 32),
+    "gru_r": (1, 96, 32),
+}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A model that computes y. With `limits` (TOML by name), it stands for that case of the op.
+
+    `helpers` are the other ops in it that may land on the CPU without counting against it.
+    """
+
+    op: str
+    body: str
+    limits: dict[str, str] = field(default_factory=dict)
+    opset: int = OPSET
+    helpers: tuple[str, ...] = ()
+    note: str = ""
+
+    def build(self) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
+        """The model, and one sample for it."""
+        random = np.random.default_rng(0)
+        body, constants = _lift_literals(self.body)
+        header = f'<ir_version: 9, opset_import: ["": {self.opset}]>'
+        model = onnx.parser.parse_model(f"{header} probe () => () {{ {body} }}")
+        graph = model.graph
+        used = {name for node in graph.node for name in node.input}
+        for name in sorted(used & WEIGHTS.keys()):
+            constants[name] = random.uniform(0.1, 0.9, WEIGHTS[name]).astype(np.float32)
+        graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in constants.items())
+        sample = {}
+        for name in sorted(used & INPUTS.keys()):
+            dtype, shape = INPUTS[name]
+            values = random.uniform(0.1, 0.9, shape)
+            sample[name] = (values if dtype == "float32" else values * 2).astype(dtype)
+            element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            graph.input.append(onnx.helper.make_tensor_value_info(name, element, shape))
+        inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True)
+        graph.output.extend(value for value in inferred.graph.value_info if value.name == "y")
+        return model, sample
+
+
+def _lift_literals(body: str) -> tuple[str, dict[str, NDArray[Any]]]:
+    """Turn each `literal` in backquotes into a named constant: float32 if it has a point."""
+    constants: dict[str, NDArray[Any]] = {}
+
+    def lift(found: re.Match[str]) -> str:
+        text = found[1]
+        numbers = np.array(text.strip("[]").split(","), np.float32 if "." in text else np.int64)
+        name = f"constant{len(constants)}"
+        constants[name] = numbers if text.startswith("[") else numbers.reshape(())
+        return name
+
+    return re.sub(r"`([^`]*)`", lift, body), constants
+
+
+def _each(ops: str, arguments: str) -> list[Probe]:
+    return [Probe(op, f"y = {op} {arguments}") for op in ops.split()]
+
+
+def _case(op: str, arguments: str, **limits: str) -> Probe:
+    return Probe(op, f"y = {op} {arguments}", limits)
+
+
+def _logic(op: str, arguments: str) -> Probe:
+    """Between comparisons and a Where, since a model's own inputs and outputs are seldom bool."""
+    tests = "above = Greater (x, x2) below = Less (x, tensor)"
+    body = f"{tests} chosen = {op} {arguments} y = Where (chosen, x, x2)"
+    return Probe(op, body, helpers=("Greater", "Less", "Where"))
+
+
+CONSTANT = "{ constant = true }"
+SCALAR = "{ constant = true, scalar = true }"
+
+ELEMENT_WISE = [
+    *_each("Abs Neg Sign Ceil Floor Round Reciprocal Sqrt Exp Log Erf IsNaN IsInf", "(x)"),
+    *_each("Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Atanh", "(x)"),
+    Probe("Acosh", "shifted = Add (x, `1.0`) y = Acosh (shifted)"),
+    *_each("Relu LeakyRelu Elu Selu Celu ThresholdedRelu Shrink Mish", "(x)"),
+    *_each("Sigmoid HardSigmoid HardSwish Softplus Softsign", "(x)"),
+    Probe("Gelu", "y = Gelu (x)", opset=20),
+    _case("Clip", "(x, `0.2`, `0.7`)"),
+    _case("PRelu", "(x, slope)"),
+    *_each("Add Sub Mul Sum Mean Equal Greater GreaterOrEqual Less LessOrEqual", "(x, x2)"),
+    *_each("Max Min", "(x, `0.5`)"),
+    *_each("Max Min", "(x, slope)"),
+    *(
+        _case(op, arguments, data_1='{ shape_of = "data_0" }')
+        for op in ("Max", "Min")
+        for arguments in ("(x, x2)", "(x, tensor)")
+    ),
+    _case("Div", "(x, x2)"),
+    _case("Div", "(`1.5`, x)", A=CONSTANT),
+    _case("Div", "(x, `1.5`)", B=CONSTANT),
+    _case("Mod", "<fmod = 1> (x, `0.3`)"),
+    _case("Pow", "(x, x2)"),
+    _case("Pow", "(x, `1.7`)", Y=SCALAR),
+    *(
+        _case("Pow", f"(x, `{power}`)", Y=f"{{ constant = true, one_of = {list(powers)} }}")
+        for powers in ((0.5,), (1.0, 2.0, 3.0))
+        for power in powers
+    ),
+    _logic("Not", "(above)"),
+    *(_logic(op, "(above, below)") for op in ("And", "Or", "Xor")),
+    _case("Where", "(mask, x, x2)"),
+    Probe("Where", "above = Greater (x, x2) y = Where (above, x, x2)", helpers=("Greater",)),
+    _case("Cast", "<to = 1> (mask)"),
+    _case("Cast", "<to = 7> (x)", to='["int32", "int64"]'),
+]
+
+LAYERS = [
+    _case("Conv", "<pads = [1, 1, 1, 1]> (x, kernel, bias)"),
+    _case("ConvTranspose", "<strides = [2, 2]> (x, kernel, bias)"),
+    _case("MatMul", "(seq, matrix)"),
+    _case("Gemm", "(row, matrix, vector)"),
+    *_each("MaxPool AveragePool", "<kernel_shape = [2, 2], strides = [2, 2]> (x)"),
+    *_each("GlobalAveragePool GlobalMaxPool", "(x)"),
+    _case("BatchNormalization", "(x, scale, bias, mean, variance)"),
+    _case("InstanceNormalization", "(x, scale, bias)"),
+    _case("LayerNormalization", "<axis = -1, epsilon = 0.00001> (seq, vector, offsets)"),
+    _case("LRN", "<size = 3> (x)"),
+    *_each("Softmax LogSoftmax LpNormalization", "<axis = 1> (x)"),
+    *_each("ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL2", "(x, `[1]`)"),
+    *_each("ArgMax ArgMin", "<axis = 1> (x)"),
+    Probe("TopK", "y, places = TopK (x, `[4]`)"),
+    _case("CumSum", "(x, `3`)"),
+    _case("LSTM", "<hidden_size = 32> (steps, lstm_w, lstm_r, lstm_b, , hidden, cell)"),
+    _case("GRU", "<hidden_size = 32, linear_before_reset = 1> (steps, gru_w, gru_r)"),
+    _case("GridSample", "(x, grid)"),
+    _case("Resize", '<mode = "nearest"> (x, , `[1.0, 1, 2, 2]`)'),
+    _case("Resize", '<mode = "linear"> (x, , `[1.0, 1, 2, 2]`)', mode='"linear"'),
+    _case("Resize", '<mode = "cubic"> (x, , `[1.0, 1, 2, 2]`)', mode='"cubic"'),
+]
+
+
+def _inside(op: str, arguments: str, **limits: str) -> Probe:
+    """Between two other ops: at a model's edge, moving data is the runtime's work."""
+    return Probe(op, f"t = Sigmoid (x) moved = {op} {arguments} y = Tanh (moved)", limits)
+
+
+DATA_MOVEMENT = [
+    _inside("Identity", "(t)"),
+    _inside("Dropout", "(t)"),
+    replace(_inside("Reshape", "(t, `[1, 16, 8, 16]`)"), note="measured on one shape only"),
+    _inside("Flatten", "(t)"),
+    _inside("Squeeze", "(t, `[0]`)"),
+    Probe("Unsqueeze", "t = Sigmoid (seq) moved = Unsqueeze (t, `[2]`) y = Tanh (moved)"),
+    _inside("Transpose", "<perm = [0, 2, 3, 1]> (t)"),
+    _inside("Concat", "<axis = 1> (t, x2)"),
+    Probe("Split", "a, b = Split <axis = 1, num_outputs = 2> (x) y = Mul (a, b)"),
+    _inside("Slice", "(t, `[2]`, `[10]`, `[2]`)"),
+    _inside("Pad", "(t, `[0, 0, 1, 1, 0, 0, 1, 1]`)"),
+    _inside("Pad", '<mode = "reflect"> (t, `[0, 0, 1, 1, 0, 0, 1, 1]`)', mode='"reflect"'),
+    _inside("Pad", '<mode = "edge"> (t, `[0, 0, 1, 1, 0, 0, 1, 1]`)', mode='"edge"'),
+    _inside("Tile", "(t, `[1, 2, 1, 1]`)"),
+    _inside("Expand", "(t, `[2, 8, 16, 16]`)"),
+    _inside("DepthToSpace", "<blocksize = 2> (t)"),
+    _inside("SpaceToDepth", "<blocksize = 2> (t)"),
+    _case("Gather", "(matrix, ids)"),
+    Probe("Gather", "t = Mul (x, `30.0`) places = Cast <to = 7> (t) y = Gather (vector, places)"),
+    _inside("Gather", "<axis = 1> (t, `[3, 1]`)", indices=CONSTANT),
+    _inside("Gather", "<axis = 1> (t, `3`)", indices=SCALAR),
+    _case("GatherElements", "<axis = 1> (row, ids)"),
+]
+
+# A probe with limits comes after its op's general one, as facts do in a target file.
+OP_PROBES = [*ELEMENT_WISE, *LAYERS, *DATA_MOVEMENT]
+
+
+def _operand_orders(tree: Pattern) -> Iterator[Pattern]:
+    if not isinstance(tree, tuple):
+        yield tree
+        return
+    op, *inputs = tree
+    for operands in itertools.product(*map(_operand_orders, inputs)):
+        yield (op, *operands)
+        if op in COMMUTATIVE and operands[0] != operands[1]:
+            yield (op, *reversed(operands))
+
+
+def _pattern_probe(pattern: str, tree: Pattern) -> Probe:
+    names: dict[Pattern, str] = {"x": "x" if pattern == "Gelu" else "seq", "epsilon": "`0.00001`"}
+    lines: list[str] = []
+
+    def write(part: Pattern, result: str = "") -> str:
+        if isinstance(part, float):
+            return f"`{part}`"
+        if isinstance(part, tuple) and part not in names:
+            op, *inputs = part
+            arguments = [*map(write, inputs), *(["`[-1]`"] if op == "ReduceMean" else [])]
+            names[part] = result or f"t{len(lines)}"
+            lines.append(f"{names[part]} = {op} ({', '.join(arguments)})")
+        return names[part]
+
+    write(tree, "y")
+    return Probe(pattern, " ".join(lines))
+
+
+PATTERN_PROBES = [
+    _pattern_probe(pattern, ordered)
+    for pattern in ("Gelu", "LayerNormalization", "RMSNormalization")
+    for tree in TREES[pattern]
+    for ordered in _operand_orders(tree)
+]
