@@ -115,7 +115,7 @@ def _attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema, label: str) ->
     values = {}
     for name, formal in schema.attributes.items():
         attribute = given.get(name, formal.default_value)
-        if attribute.type == int(formal.type):
+        if attribute.type == formal.type.value:  # type: ignore[attr-defined]
             value = onnx.helper.get_attribute_value(attribute)
             values[name] = value.decode(errors="replace") if isinstance(value, bytes) else value
         elif name in given or formal.required:
