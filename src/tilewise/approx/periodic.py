@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from tilewise.approx.curve import Curve, sample, scattered
 from tilewise.approx.layers import INPUT, Layer, apply, shift, spread, weighted_sum
@@ -50,6 +49,8 @@ def _find_mirrors(task: Task) -> _Mirrors | None:
     turns = curve.turning_points()
     if len(turns) < 2 or not curve.resolved:
         return None
+
+    from scipy.optimize import minimize_scalar  # Slow to import, and only fitting needs it.
 
     def refined(index: int) -> float:
         sign = 1.0 if curve.y[index] < curve.y[index + 1] else -1.0

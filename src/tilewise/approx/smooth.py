@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 from numpy.polynomial import chebyshev
-from scipy.optimize import least_squares
 
 from tilewise.approx.curve import Curve
 from tilewise.approx.layers import INPUT, Candidate, Layer, apply, shift, spread, weighted_sum
@@ -62,6 +61,8 @@ def sigmoid_sums(x: Layer, curve: Curve, task: Task) -> Iterator[Candidate]:
 
 def _fit(t: Floats, y: Floats, count: int) -> tuple[Floats, Floats, Floats]:
     """Slopes and offsets by nonlinear least squares; for each, the weights are a linear problem."""
+    from scipy.optimize import least_squares  # Slow to import, and only fitting needs it.
+
     penalty = _WEIGHT_PENALTY * np.eye(count, count + 1)
     wanted = np.concatenate([y, np.zeros(count)])
 

@@ -59,8 +59,8 @@ class Task:
         """The function, with its value at the range's edge where a code lies outside its domain."""
         with np.errstate(all="ignore"):
             y = np.asarray(self.function(x), np.float64)
-            if np.isnan(y).any():
-                y = np.where(np.isnan(y), self.function(np.clip(x, *self.input_range)), y)
+            if not np.isfinite(y).all():
+                y = np.where(np.isfinite(y), y, self.function(np.clip(x, *self.input_range)))
         # What is left are holes, such as sin(x) / x at zero. Quantizers turn NaN into zero too.
         return np.where(np.isnan(y), 0.0, y)
 
@@ -114,8 +114,8 @@ class Task:
 
     @cached_property
     def _output_limits(self) -> tuple[float, float]:
-        """The function's own extremes, or the calibrated ones where it has a pole."""
-        low, high = self.output_range
+        """The function's own extremes, or the quantized range's where it has a pole."""
+        low, high = min(self.output_range[0], 0.0), max(self.output_range[1], 0.0)
         y = self.exact(scattered(*self.input_range))
         if y.min() < low - self.span or y.max() > high + self.span:
             return low, high

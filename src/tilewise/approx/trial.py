@@ -12,6 +12,9 @@ from tilewise.approx.simulate import Ranges, run_float, run_quantized
 from tilewise.approx.task import Task
 from tilewise.targets.target import Scheme
 
+# An error leaves room up to this fraction of the tolerance.
+ROOMY_ERROR = 0.8
+
 # Errors of whole steps come out a few float32 roundings above a tolerance of whole steps.
 _ROUNDING_SLACK = 1 + 1e-4
 # A rewrite that strays in float, as beside a pole, must still follow this much of the range.
@@ -123,6 +126,6 @@ def _errors(
     has_room = (
         np.abs(own).max() <= _ROOMY_LARGEST * task.tolerance
         and np.sqrt(np.mean(own**2)) <= _ROOMY_RMS * task.tolerance
-        and error <= 0.8 * task.tolerance
+        and error <= ROOMY_ERROR * task.tolerance
     )
     return float(error), bool(has_room)
