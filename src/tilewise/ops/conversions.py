@@ -18,9 +18,10 @@ from tilewise.ir.dtypes import (
 )
 from tilewise.ir.node import Node
 from tilewise.ops.numerics.rounding import ROUNDINGS
-from tilewise.ops.tracing import CAST, REINTERPRET, Traced, apply, as_traced, promote
+from tilewise.ops.tracing import CAST, REINTERPRET, Traced, apply, as_traced, promote, recordable
 
 
+@recordable
 def cast(x: Any, dtype: DType, rounding: str | None = None) -> Traced:
     value = as_traced(x)
     source = value.dtype
@@ -41,6 +42,7 @@ def cast(x: Any, dtype: DType, rounding: str | None = None) -> Traced:
     return Traced(Node(CAST, dtype, (value.node,), rounding))
 
 
+@recordable
 def reinterpret(x: Any, dtype: DType) -> Traced:
     value = as_traced(x)
     if value.dtype.itemsize != dtype.itemsize:
@@ -61,6 +63,7 @@ def _zero_point(zero_point: Any, dtype: DType, caller: str) -> Traced:
     return _as(value, dtype) if value.weak else value
 
 
+@recordable
 def quantize(x: Any, scale: Any, zero_point: Any, dtype: DType) -> Traced:
     if dtype not in INTEGERS or dtype.itemsize > 4:
         raise BadTypeError(f"quantize gives integers of 8 to 32 bits, not {dtype.name}.")
@@ -70,6 +73,7 @@ def quantize(x: Any, scale: Any, zero_point: Any, dtype: DType) -> Traced:
     return cast(_as(steps, holds_every_code) + _as(offset, holds_every_code), dtype)
 
 
+@recordable
 def dequantize(q: Any, scale: Any, zero_point: Any) -> Traced:
     codes, step = as_traced(q), as_traced(scale)
     if codes.dtype not in INTEGERS:

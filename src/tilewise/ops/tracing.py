@@ -1,8 +1,8 @@
 """Tracing: a Python function, called on stand-in values, leaves a graph of ops."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import Any, ParamSpec, Protocol
 
 import numpy as np
 
@@ -34,14 +34,40 @@ REINTERPRET = "reinterpret"
 
 MAX_NODES = 100_000
 
+_Parameters = ParamSpec("_Parameters")
+
+
+class Recorder(Protocol):
+    """Notes what is done to values that have no dtype yet. See `ops.recording`."""
+
+    def add(self, step: Callable[..., "Traced"], /, *args: Any, **options: Any) -> "Traced": ...
+
+    def call(
+        self, function: Callable[..., Any], arguments: Sequence[Any], precision: Precision | None
+    ) -> Any: ...
+
+
+def recorder_of(values: Sequence[Any]) -> Recorder | None:
+    for value in values:
+        if isinstance(value, Traced) and value.recorder is not None:
+            return value.recorder
+    return None
+
+
+def recordable(step: Callable[_Parameters, "Traced"]) -> Callable[_Parameters, "Traced"]:
+    """Marks a function that makes nodes. It needs dtypes, so without them it is only noted."""
+
+    @wraps(step)
+    def run_or_note(*args: _Parameters.args, **options: _Parameters.kwargs) -> "Traced":
+        recorder = recorder_of(args)
+        return step(*args, **options) if recorder is None else recorder.add(step, *args, **options)
+
+    return run_or_note
+
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any) -> "Traced":
-        values = [as_traced(operand) for operand in (operands[::-1] if reflected else operands)]
-        result = apply(name, *values)
-        # As in Python itself, arithmetic on Python scalars gives a Python scalar.
-        weak = result.dtype != BOOL and all(value.weak for value in values)
-        return Traced(result.node, weak)
+        return apply_operator(name, *(operands[::-1] if reflected else operands))
 
     return method
 
@@ -50,6 +76,8 @@ class Traced:
     """One element of an array, inside a kernel."""
 
     __slots__ = ("node", "weak")
+
+    recorder: Recorder | None = None
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self.node = node
@@ -194,6 +222,7 @@ def _comparable(value: Traced, other: Traced) -> Traced:
     return value
 
 
+@recordable
 def apply(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
     """An op of the catalog on traced values and scalars. No precision means the kernel's."""
     op = OPS[name]
@@ -210,23 +239,37 @@ def apply(name: str, *operands: Any, precision: Precision | None = None) -> Trac
     return Traced(Node(name, typing.result, args, precision))
 
 
+@recordable
+def apply_operator(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
+    """As `apply`, but as in Python itself, arithmetic on Python scalars gives a Python scalar."""
+    values = [as_traced(operand) for operand in operands]
+    result = apply(name, *values, precision=precision)
+    return Traced(result.node, result.dtype != BOOL and all(value.weak for value in values))
+
+
 def clip(x: Any, low: Any, high: Any) -> Traced:
-    result = as_traced(x)
+    result = x
     if low is not None:
         result = apply("maximum", result, low)
     if high is not None:
         result = apply("minimum", result, high)
-    return result
+    return as_traced(result)
+
+
+def as_results(returned: Any) -> tuple[Sequence[Any], bool]:
+    """What a kernel's function returned, as a sequence, and whether it was one already."""
+    several = isinstance(returned, tuple | list)
+    results = returned if several else [returned]
+    if not results or any(value is None for value in results):
+        raise BadTypeError("The kernel returned nothing. Return a value, or a tuple of values.")
+    return results, several
 
 
 def trace(function: Callable[..., Any], operands: Sequence[Operand]) -> tuple[Graph, bool]:
     """The function's graph for these argument types, and whether it returned a tuple."""
     inputs = tuple(input_node(place, operand.dtype) for place, operand in enumerate(operands))
     result = function(*(Traced(node, it.weak) for node, it in zip(inputs, operands, strict=True)))
-    several = isinstance(result, tuple | list)
-    results = result if several else [result]
-    if not results or any(value is None for value in results):
-        raise BadTypeError("The kernel returned nothing. Return a value, or a tuple of values.")
+    results, several = as_results(result)
     graph = Graph(inputs, tuple(as_traced(value).node for value in results))
     if len(graph.nodes) > MAX_NODES:
         raise UnsupportedError(

@@ -18,14 +18,14 @@ from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal
 
 # The bits of relative accuracy that each use asks of its polynomials.
-HALF_BITS = 13
+HALF_BITS = 12
 FAST_BITS = 23
 HIGH_BITS = 26
 SCREENING_BITS = 40
 DECIDING_BITS = 70
 
-# A general algorithm chains a few polynomials, so it may be this far off when screening.
-_SCREENING_ERROR = 2.0 ** (2 - SCREENING_BITS)
+# The screening fits all have 3 bits to spare, which covers a chain of them.
+_SCREENING_ERROR = 2.0**-SCREENING_BITS
 # For 16-bit results the screen must also cover the rounding to float32.
 _HALF_SCREENING_ERROR = 2.0**-22
 

@@ -17,6 +17,8 @@ Term: TypeAlias = "Value | Number"
 
 # Enough folding that a constant operand picks its branch, as the 2 in pow(x, 2) does.
 _FOLDS: dict[str, Callable[..., Any]] = {
+    Primitive.ADD: operator.add,
+    Primitive.SUBTRACT: operator.sub,
     Primitive.LESS: operator.lt,
     Primitive.LESS_EQUAL: operator.le,
     Primitive.EQUAL: operator.eq,
@@ -119,7 +121,8 @@ def primitive_value(
 ) -> Value:
     args = tuple(operand.node for operand in operands)
     if primitive in _FOLDS and all(arg.op == CONSTANT for arg in args):
-        return Value(constant(_FOLDS[primitive](*map(constant_value, args)), dtype))
+        with np.errstate(all="ignore"):
+            return Value(constant(_FOLDS[primitive](*map(constant_value, args)), dtype))
     return Value(Node(primitive, dtype, args, attribute))
 
 

@@ -1,0 +1,76 @@
+"""erf and erfc."""
+
+from tilewise.ops import promotion
+from tilewise.ops.numerics import bell
+from tilewise.ops.numerics.exp import expm1_reduced
+from tilewise.ops.numerics.floats import at_most, nearest_integer, with_sign_of
+from tilewise.ops.numerics.special import special_function
+from tilewise.ops.numerics.tables import LN2, SQRT_PI, polynomial
+from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
+from tilewise.ops.numerics.value import Value, fma, select
+from tilewise.ops.numerics.wide import Wide
+from tilewise.ops.registry import Op, register
+from tilewise.ops.tracing import apply
+
+_ERF_IS_ONE = 4
+_ERFC_IS_NORMAL = 9.125
+
+
+def _wide_erf(x: Wide) -> Wide:
+    a = abs(x)
+    large = 1 - bell.wide_positive_erfc(a)
+    return large.where(a.head < bell.SMALL_ERF_LIMIT, bell.wide_small_erf(a)).times_sign_of(x)
+
+
+def _one_minus_exp(a: Value, fit: str, bits: int) -> Value:
+    """erf(a) = -expm1(-a - a * P(a)), reduced without rounding that argument first."""
+    a = at_most(a, _ERF_IS_ONE)
+    p = polynomial(a, fit, bits)
+    n = nearest_integer(fma(a, p, a), -1 / LN2)
+    r = fma(-a, p, fma(n.value, -LN2, -a))
+    scale = n.power_of_two()
+    return fma(-scale, expm1_reduced(r, bits), 1 - scale)
+
+
+def _high_erf(x: Value) -> Estimate:
+    a = abs(x)
+    small = fma(a, polynomial(a * a, "erf_small", HIGH_BITS), a)
+    result = select(a < 0.875, small, _one_minus_exp(a, "erf_large", HIGH_BITS))
+    return Estimate(with_sign_of(result, x))
+
+
+def _fast_erf(x: Value, bits: int) -> Estimate:
+    return Estimate(with_sign_of(_one_minus_exp(abs(x), "erf", bits), x))
+
+
+def _fast_erfc(x: Value, bits: int) -> Estimate:
+    a = at_most(abs(x), _ERFC_IS_NORMAL)
+    tail = bell.bell_tail(a, "erfc", bits, decay=1, slope=2, pole=2)
+    return Estimate(select(x < 0, 2 - tail, tail), x < _ERFC_IS_NORMAL)
+
+
+register(
+    Op(
+        "erf",
+        "The error function of x.",
+        arity=1,
+        rule=promotion.floating,
+        expand=Tiers(_wide_erf, "erf", high=_high_erf, fast=_fast_erf),
+        reference=special_function("erf"),
+        precise=lambda mp, x: mp.erf(x),
+        derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(2 / SQRT_PI)),
+        onnx="Erf",
+    )
+)
+register(
+    Op(
+        "erfc",
+        "1 - erf(x), accurate for large x.",
+        arity=1,
+        rule=promotion.floating,
+        expand=Tiers(bell.wide_erfc, "erfc", fast=_fast_erfc),
+        reference=special_function("erfc"),
+        precise=lambda mp, x: mp.erfc(x),
+        derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(-2 / SQRT_PI)),
+    )
+)

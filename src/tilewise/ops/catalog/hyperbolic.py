@@ -1,0 +1,145 @@
+"""sinh, cosh and tanh."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise.ops import promotion
+from tilewise.ops.numerics import exp
+from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, wide_exp, wide_expm1
+from tilewise.ops.numerics.floats import Integer, at_most, ordered_two_sum, with_sign_of
+from tilewise.ops.numerics.tables import polynomial
+from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
+from tilewise.ops.numerics.value import Value, fma
+from tilewise.ops.numerics.wide import Wide
+from tilewise.ops.registry import Op, register
+from tilewise.ops.tracing import apply
+
+_TANH_IS_ONE = 9.25
+
+
+def _wide_sinh(x: Wide) -> Wide:
+    excess = wide_expm1(abs(x))
+    return ((excess + excess / (excess + 1)) * 0.5).times_sign_of(x)
+
+
+def _wide_cosh(x: Wide) -> Wide:
+    growth = wide_exp(x)
+    return growth.times_plus(0.5, 0.5 / growth)
+
+
+def _wide_tanh(x: Wide) -> Wide:
+    excess = wide_expm1(abs(x) * 2)
+    return (excess / (excess + 2)).times_sign_of(x)
+
+
+class _Addition(NamedTuple):
+    """f(n ln 2 + r) = f(n ln 2) cosh(r) + f'(n ln 2) sinh(r), for f either sinh or cosh."""
+
+    level: Value
+    level_error: Value
+    slope: Value
+    slope_error: Value
+
+    @staticmethod
+    def at(n: Integer, is_sinh: bool) -> "_Addition":
+        half = n.value.like(0.5)
+        rising, falling = n.scale(half), (half.bits - n.exponent_field).view(half.dtype)
+        falling = -falling if is_sinh else falling
+        return _Addition(*ordered_two_sum(rising, falling), *ordered_two_sum(rising, -falling))
+
+
+def _high(a: Value, *, is_sinh: bool) -> Value:
+    n, r_head, r_tail = exp.reduce_exactly(a)
+    level, level_error, slope, slope_error = _Addition.at(n, is_sinh)
+    r = r_head + r_tail
+    z = r * r
+    rest = fma(slope_error, r, level_error)
+    rest = fma(slope, fma(r * z, polynomial(z, "sinh", HIGH_BITS), r_tail), rest)
+    rest = fma(level * z, polynomial(z, "cosh", HIGH_BITS), rest)
+    return level + fma(slope, r_head, rest)
+
+
+def _fast(a: Value, bits: int, *, is_sinh: bool) -> Value:
+    n, r = exp.reduce(a)
+    level, _, slope, _ = _Addition.at(n, is_sinh)
+    z = r * r
+    sinh_r = fma(r * z, polynomial(z, "sinh", bits), r)
+    return fma(level * z, polynomial(z, "cosh", bits), fma(slope, sinh_r, level))
+
+
+def _high_sinh(x: Value) -> Estimate:
+    return Estimate(with_sign_of(_high(abs(x), is_sinh=True), x), abs(x) < ORDINARY_EXPONENT)
+
+
+def _fast_sinh(x: Value, bits: int) -> Estimate:
+    return Estimate(with_sign_of(_fast(abs(x), bits, is_sinh=True), x), abs(x) < ORDINARY_EXPONENT)
+
+
+def _high_cosh(x: Value) -> Estimate:
+    return Estimate(_high(abs(x), is_sinh=False), abs(x) < ORDINARY_EXPONENT)
+
+
+def _fast_cosh(x: Value, bits: int) -> Estimate:
+    return Estimate(_fast(abs(x), bits, is_sinh=False), abs(x) < ORDINARY_EXPONENT)
+
+
+def _high_tanh(x: Value) -> Estimate:
+    """y = E / (E + 2) with E = expm1(2 a), mended by its residual E (1 - y) - 2 y."""
+    a = at_most(abs(x), _TANH_IS_ONE)
+    excess, excess_error = exp.expm1_as_sum(a + a, HIGH_BITS)
+    inverse = 1 / (excess + 2)
+    y = excess * inverse
+    rest, rest_error = ordered_two_sum(y.like(1), -y)
+    residual = fma(excess_error, rest, fma(excess, rest_error, fma(excess, rest, -(y + y))))
+    return Estimate(with_sign_of(fma(residual, inverse, y), x))
+
+
+def _fast_tanh(x: Value, bits: int) -> Estimate:
+    a = at_most(abs(x), _TANH_IS_ONE)
+    excess = exp.expm1(a + a, bits, parts=1)
+    return Estimate(with_sign_of(excess / (excess + 2), x))
+
+
+register(
+    Op(
+        "sinh",
+        "The hyperbolic sine of x.",
+        arity=1,
+        rule=promotion.floating,
+        expand=Tiers(_wide_sinh, "sinh", high=_high_sinh, fast=_fast_sinh),
+        reference=np.sinh,
+        precise=lambda mp, x: mp.sinh(x),
+        derivative=lambda g, y, x: g * apply("cosh", x),
+        onnx="Sinh",
+        ufunc="sinh",
+    )
+)
+register(
+    Op(
+        "cosh",
+        "The hyperbolic cosine of x.",
+        arity=1,
+        rule=promotion.floating,
+        expand=Tiers(_wide_cosh, "cosh", high=_high_cosh, fast=_fast_cosh),
+        reference=np.cosh,
+        precise=lambda mp, x: mp.cosh(x),
+        derivative=lambda g, y, x: g * apply("sinh", x),
+        onnx="Cosh",
+        ufunc="cosh",
+    )
+)
+register(
+    Op(
+        "tanh",
+        "The hyperbolic tangent of x.",
+        arity=1,
+        rule=promotion.floating,
+        expand=Tiers(_wide_tanh, "tanh", high=_high_tanh, fast=_fast_tanh),
+        reference=np.tanh,
+        precise=lambda mp, x: mp.tanh(x),
+        derivative=lambda g, y, x: g * (1 - y * y),
+        onnx="Tanh",
+        ufunc="tanh",
+    )
+)

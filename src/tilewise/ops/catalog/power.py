@@ -1,0 +1,162 @@
+"""pow, rsqrt and hypot."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewise.ir.dtypes import FLOAT32, FLOAT64
+from tilewise.ir.node import CONSTANT, constant_value
+from tilewise.ir.primitives import Primitive
+from tilewise.ops import promotion
+from tilewise.ops.numerics.exp import wide_exp
+from tilewise.ops.numerics.floats import flip_sign, is_within, sign_bit
+from tilewise.ops.numerics.log import wide_log
+from tilewise.ops.numerics.tiers import Estimate, Tiers
+from tilewise.ops.numerics.value import Value, fma, select, sqrt
+from tilewise.ops.numerics.wide import Wide
+from tilewise.ops.registry import Goal, Op, register
+from tilewise.ops.tracing import Traced, apply
+
+# Within these, a square root's residual is normal.
+_MODERATE = (2.0**-100, 2.0**100)
+# exp magnifies the relative error of its argument, which stays under 2**7, by that argument.
+_EXTRA_LOG_BITS = 9
+
+
+def _is_whole(y: Value) -> Value:
+    return y.unary(Primitive.TRUNC) == y
+
+
+def _wide_pow(x: Wide, y: Wide) -> Wide:
+    """exp(y * log|x|), with the signs and special cases of Annex F."""
+    base, power = x.head, y.head
+    argument = wide_log(abs(x).good_to(x.bits + _EXTRA_LOG_BITS)).head * power
+    is_one = (power == 0) | (base == 1) | ((base == -1) & (abs(power) == math.inf))
+    size = wide_exp(x.like(select(is_one, 0, argument))).head
+    is_odd = _is_whole(power) & ~_is_whole(power * 0.5)
+    is_complex = (base < 0) & (base > -math.inf) & ~_is_whole(power)
+    signed = select(is_odd, flip_sign(size, sign_bit(base)), size)
+    return x.like(select(is_complex, math.nan, signed))
+
+
+def _fast_pow(x: Value, y: Value, bits: int) -> Estimate:
+    return Estimate(_wide_pow(Wide.of(x, bits), Wide.of(y, bits)).head.to(x.dtype))
+
+
+_general_pow = Tiers(_wide_pow, "pow", fast=_fast_pow)
+
+
+def _simple_powers(goal: Goal) -> dict[float, Callable[[Value], Value]]:
+    """Exponents with cheaper ways, taken whether or not the exponent is a constant."""
+    powers: dict[float, Callable[[Value], Value]] = {
+        1: lambda x: x,
+        2: lambda x: x * x,
+        -1: lambda x: 1 / x,
+        0.5: lambda x: select(x == -math.inf, math.inf, abs(sqrt(x))),
+    }
+    if goal.dtype != FLOAT64 and goal.precision == "fast":
+        powers[3] = lambda x: x * x * x
+    elif goal.dtype != FLOAT64 and goal.precision == "high":
+        powers[3] = lambda x: (x.to(FLOAT64) * x.to(FLOAT64) * x.to(FLOAT64)).to(FLOAT32)
+    return powers
+
+
+def _integer_pow(x: Value, y: Value) -> Value:
+    """By squaring, wrapping around. A negative power is truncated: 0, unless x is 1 or -1."""
+    result, square = x.like(1), x
+    for bit in range(8 * x.dtype.itemsize):
+        mask = x.like(np.array(1 << bit, np.uint64).astype(x.dtype).item())
+        result = select(y & mask == 0, result, result * square)
+        square = square * square
+    return select((y < 0) & (abs(x) != 1), 0, result)
+
+
+def _pow(goal: Goal, x: Value, y: Value) -> Value:
+    if not x.is_float:
+        return _integer_pow(x, y)
+    simple = _simple_powers(goal)
+    if y.node.op == CONSTANT and (way := simple.get(float(constant_value(y.node)))):
+        return way(x)
+    result = _general_pow(goal, x, y)
+    for exponent, way in simple.items():
+        result = select(y == exponent, way(x), result)
+    return result
+
+
+def _pow_reference(x: Any, y: Any) -> Any:
+    if x.dtype.kind == "f":
+        # With one exponent for all, NumPy would take 0.5 as a square root, wrong at -0 and -inf.
+        return np.power(*map(np.array, np.broadcast_arrays(x, y)))
+    return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+def _pow_gradient(g: Traced, result: Traced, x: Traced, y: Traced) -> tuple[Traced, Traced]:
+    by_base = apply("where", y == 0, 0, g * (y * x ** (y - 1)))
+    by_power = apply("where", (x == 0) & (y >= 0), 0, g * (result * apply("log", x)))
+    return by_base, by_power
+
+
+def _high_rsqrt(x: Value) -> Estimate:
+    """1 / sqrt(x), mended by the exact residuals of the root and of the division."""
+    root = sqrt(x)
+    y = 1 / root
+    relative_error = fma(fma(-root, root, x) * y, y * -0.5, fma(-root, y, 1))
+    return Estimate(fma(y, relative_error, y), is_within(x, *_MODERATE))
+
+
+def _wide_hypot(x: Wide, y: Wide) -> Wide:
+    infinite = (abs(x.head) == math.inf) | (abs(y.head) == math.inf)
+    return x.times_plus(x, y * y).sqrt().where(infinite, math.inf)
+
+
+def _fast_hypot(x: Value, y: Value, _: int) -> Estimate:
+    total = fma(x, x, y * y)
+    return Estimate(sqrt(total), is_within(total, *_MODERATE))
+
+
+register(
+    Op(
+        "pow",
+        "x1 to the power x2.",
+        arity=2,
+        rule=promotion.arithmetic,
+        expand=_pow,
+        reference=_pow_reference,
+        precise=lambda mp, x, y: mp.power(x, y),
+        derivative=_pow_gradient,
+        onnx="Pow",
+        ufunc="power",
+    )
+)
+register(
+    Op(
+        "rsqrt",
+        "1 / sqrt(x).",
+        arity=1,
+        rule=promotion.floating,
+        expand=Tiers(
+            lambda x: 1 / x.sqrt(),
+            lambda x: 1 / sqrt(x),
+            high=_high_rsqrt,
+            fast=lambda x, _: Estimate(1 / sqrt(x)),
+        ),
+        reference=lambda x: 1 / np.sqrt(x),
+        precise=lambda mp, x: 1 / mp.sqrt(x),
+        derivative=lambda g, y, x: g * -0.5 * (y * y * y),
+    )
+)
+register(
+    Op(
+        "hypot",
+        "sqrt(x1**2 + x2**2), without overflow.",
+        arity=2,
+        rule=promotion.floating,
+        expand=Tiers(_wide_hypot, "hypot", fast=_fast_hypot),
+        reference=np.hypot,
+        precise=lambda mp, a, b: mp.hypot(a, b),
+        derivative=lambda g, y, a, b: (g * (a / y), g * (b / y)),
+        ufunc="hypot",
+    )
+)

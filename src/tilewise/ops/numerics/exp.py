@@ -1,0 +1,87 @@
+"""The exponential, in the pieces that other functions are built from.
+
+Everywhere, x = n * ln 2 + r with |r| <= ln(2) / 2, so that exp(x) = 2**n * (1 + expm1(r)).
+"""
+
+from tilewise.ops.numerics.floats import (
+    Integer,
+    fma_with_error,
+    nearest_integer,
+    ordered_two_sum,
+    split_constant,
+    subtract_multiple,
+)
+from tilewise.ops.numerics.tables import LN2, polynomial
+from tilewise.ops.numerics.value import Value, fma
+from tilewise.ops.numerics.wide import Wide
+
+# Within this, 2**n and 2**-n are normal in float32, and so is anything near them.
+ORDINARY_EXPONENT = 86
+# Past this, a float32 result has long been zero or infinite, and float64 is far from either.
+SATURATED_EXPONENT = 200
+
+
+def wide_expm1_reduced(r: Wide) -> Wide:
+    return (r * r).times_plus(r.polynomial("expm1"), r)
+
+
+def _wide_parts(x: Wide) -> tuple[Wide, Wide]:
+    x = x.at_most(SATURATED_EXPONENT).at_least(-SATURATED_EXPONENT)
+    n = nearest_integer(x.head, 1 / LN2)
+    return x.like(n.power_of_two()), wide_expm1_reduced(x.like(n.value).times_plus(-LN2, x))
+
+
+def wide_exp(x: Wide) -> Wide:
+    scale, excess = _wide_parts(x)
+    return scale.times_plus(excess, scale)
+
+
+def wide_expm1(x: Wide) -> Wide:
+    scale, excess = _wide_parts(x)
+    return scale.times_plus(excess, scale - 1)
+
+
+def reduce(x: Value, parts: int = 2) -> tuple[Integer, Value]:
+    """n and r. One part of ln 2 is enough where n is small, or where 2**n damps the error."""
+    n = nearest_integer(x, 1 / LN2)
+    return n, subtract_multiple(x, n.value, LN2, parts)
+
+
+def reduce_exactly(x: Value) -> tuple[Integer, Value, Value]:
+    """n, and r as an exact head and a small tail."""
+    n, head = reduce(x, parts=1)
+    return n, head, n.value * -split_constant(LN2, x.dtype, 2)[1]
+
+
+def exp_reduced(r: Value, bits: int) -> Value:
+    return fma(fma(polynomial(r, "exp", bits), r, 1), r, 1)
+
+
+def exp2_reduced(r: Value, bits: int) -> Value:
+    """2**r for |r| <= 1/2."""
+    return fma(polynomial(r, "exp2", bits), r, 1)
+
+
+def expm1_reduced(r: Value, bits: int) -> Value:
+    return fma(r * r, polynomial(r, "expm1", bits), r)
+
+
+def exp(x: Value, bits: int) -> Value:
+    n, r = reduce(x)
+    return n.scale(exp_reduced(r, bits))
+
+
+def expm1(x: Value, bits: int, parts: int = 2) -> Value:
+    n, r = reduce(x, parts)
+    scale = n.power_of_two()
+    return fma(scale, expm1_reduced(r, bits), scale - 1)
+
+
+def expm1_as_sum(x: Value, bits: int) -> tuple[Value, Value]:
+    """expm1(x) as a head and a tail, for |n| <= 24, where 2**n - 1 is exact."""
+    n, r_head, r_tail = reduce_exactly(x)
+    r = r_head + r_tail
+    scale = n.power_of_two()
+    head, error = fma_with_error(scale, r_head, scale - 1)
+    rest = fma(r * r, polynomial(r, "expm1", bits), r_tail)
+    return ordered_two_sum(head, fma(scale, rest, error))
