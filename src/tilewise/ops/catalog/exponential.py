@@ -84,6 +84,7 @@ register(
         reference=np.expm1,
         precise=lambda mp, x: mp.expm1(x),
         derivative=lambda g, y, x: g * apply("exp", x),
+        onnx="Expm1",
         ufunc="expm1",
     )
 )

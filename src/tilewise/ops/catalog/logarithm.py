@@ -118,6 +118,7 @@ register(
         reference=np.log1p,
         precise=lambda mp, x: mp.log1p(x),
         derivative=lambda g, y, x: g / (1 + x),
+        onnx="Log1p",
         ufunc="log1p",
     )
 )
