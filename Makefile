@@ -1,0 +1,56 @@
+# Each target installs what it needs into $(VENV). Only Python 3.11+ and make are required.
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON := $(BIN)/python
+DEMO := build/demo
+SIN_FOR_NPU := --target ax620e --toolchain 3.3
+
+.PHONY: demo test lint bench judges sweep coefficients
+.PRECIOUS: $(VENV)/.with-%
+
+$(PYTHON):
+	python3 -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.with-%: pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+demo: $(VENV)/.installed
+	$(PYTHON) examples/sin_model.py $(DEMO)
+	@printf '\n== The Sin model in float32, then as an 8-bit NPU would run it\n'
+	$(BIN)/tilewise run $(DEMO)/sin.onnx --input x=$(DEMO)/x.npy -o $(DEMO)/float.npz
+	$(BIN)/tilewise run $(DEMO)/sin.onnx --input x=$(DEMO)/x.npy -o $(DEMO)/uint8.npz \
+		--quantize uint8 --calibration $(DEMO)/input_data.tar
+	@printf '\n== A compiler that fails on this model, and a rewrite that passes the check\n'
+	$(BIN)/tilewise check $(DEMO)/sin.onnx $(SIN_FOR_NPU); test $$? = 1
+	$(BIN)/tilewise legalize $(DEMO)/sin.onnx $(SIN_FOR_NPU) --calibration $(DEMO)/input_data.tar \
+		-o $(DEMO)/legal.onnx --report $(DEMO)/report.html
+	$(BIN)/tilewise check $(DEMO)/legal.onnx $(SIN_FOR_NPU)
+	@printf '\n== A fused kernel beside NumPy\n'
+	$(PYTHON) examples/snake.py
+
+test: $(VENV)/.with-test
+	$(PYTHON) -m pytest --numprocesses auto --quiet
+
+lint: $(VENV)/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.with-bench
+	$(PYTHON) -m benchmarks.speed
+
+judges: $(VENV)/.installed
+	tools/vendor_envs.sh
+	$(PYTHON) -m tools.judge_rewrites
+
+sweep: $(VENV)/.installed
+	$(PYTHON) -m tools.sweep
+
+coefficients: $(VENV)/.installed
+	$(PYTHON) -m tools.fit_coefficients
