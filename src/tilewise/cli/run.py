@@ -115,7 +115,7 @@ def _print_quantization(quantized: "QuantizedRun") -> None:
     )
     say()
     for name, error in quantized.errors.items():
-        say(f"{name}: error against float {error.max_error:.4g} at most, {error.rms_error:.4g} RMS")
+        say(f"{name}: error against float {error.max_error:.2g} at most, {error.rms_error:.2g} RMS")
     for text in quantized.notes:
         note(f"note: {text}")
 
