@@ -10,7 +10,7 @@ from tilewise._errors import BadValueError
 from tilewise.backends.machine import Machine
 from tilewise.ir.dtypes import Array, as_dtype
 from tilewise.runtime.launch import Launch
-from tilewise.runtime.layout import Layout
+from tilewise.runtime.layout import Layout, check_distinct_elements
 from tilewise.runtime.signature import Signature
 
 
@@ -32,7 +32,7 @@ class HostCall:
         shapes = signature.output_shapes([layout.shape for layout in inputs])
         if out is not None:
             shapes = signature.check_out(shapes, [(as_dtype(it.dtype), it.shape) for it in out])
-            _check_distinct_elements(out)
+            check_distinct_elements([_layout(array) for array in out])
         self._parts = signature.parts(shapes)
         self.launches = [
             Launch(
@@ -99,10 +99,3 @@ class HostCall:
             (array.shape, array.strides, array.itemsize, array.ctypes.data)
             == (target.shape, target.strides, target.itemsize, target.ctypes.data)
         )
-
-
-def _check_distinct_elements(out: Sequence[Array]) -> None:
-    for array in out:
-        axes = zip(array.shape, array.strides, strict=True)
-        if array.size and any(extent > 1 and stride == 0 for extent, stride in axes):
-            raise BadValueError("out= is a broadcast view, whose elements overlap. Pass a copy.")

@@ -64,6 +64,10 @@ class Launch:
         walked = tuple(max(extent, 1) for extent in shape)
         self.traversal = Traversal(self.graph, operands, len(tables), walked, order)
 
+    def in_order(self) -> list["Launch"]:
+        """Every launch that a call runs. This one is the last."""
+        return [*(it for launch, _, _ in self._earlier for it in launch.in_order()), self]
+
     def compile(self, machine: Machine | None = None) -> None:
         if not self._is_empty:
             for launch, _, _ in self._earlier:

@@ -22,6 +22,13 @@ class Layout(NamedTuple):
         return (0,) * (len(shape) - len(own)) + tuple(own)
 
 
+def check_distinct_elements(out: Sequence[Layout]) -> None:
+    for _, shape, strides in out:
+        axes = zip(shape, strides, strict=True)
+        if 0 not in shape and any(extent > 1 and stride == 0 for extent, stride in axes):
+            raise BadValueError("out= is a broadcast view, whose elements overlap. Pass a copy.")
+
+
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes), default=0)
     result = []

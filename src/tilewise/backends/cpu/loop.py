@@ -15,11 +15,13 @@ from tilewise.backends.machine import Machine
 from tilewise.backends.operands import Mode, emit_invariants
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ir.graph import Graph
-from tilewise.ir.node import INPUT
+from tilewise.ir.node import INPUT, Node
 from tilewise.ir.primitives import Primitive
 from tilewise.passes.soften_half import soften_half
 
 LOOP_NAME = "tilewise_loop"
+_STEPS = "tilewise_steps"
+_VECTORS = "tilewise_vectors"
 
 
 class Width(NamedTuple):
@@ -57,60 +59,115 @@ def loop_module(
     if not machine.converts_half:
         graph = soften_half(graph)
     module = Module(machine)
-    _whole_steps(module, graph, modes, width)
-    _any_count(module, graph, modes, width.lanes * width.copies, linkage)
+    _vectors(module, graph, modes, width.lanes)
+    if width.copies > 1:
+        _steps(module, graph, modes, width)
+    _any_count(module, graph, modes, width, linkage)
     return module
 
 
-def _whole_steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) -> None:
-    header = "internal void @tilewise_steps(ptr %operands, i64 %count) noinline nounwind"
-    function = Function(module, header)
-    emitter = Emitter(function, *width)
-    operands = (*graph.inputs, *graph.outputs)
-    bases = [function.load("ptr", "%operands", place) for place in range(len(operands))]
-    emit_invariants(emitter, graph, modes, bases)
+class _Range:
+    """A function that runs the graph on the elements from `start` to `stop`."""
 
-    with function.loop(0, "%count", width.lanes * width.copies) as index:
+    def __init__(self, module: Module, name: str, graph: Graph, modes: Sequence[Mode], width: Width) -> None:
+        header = f"internal void @{name}(ptr %operands, i64 %start, i64 %stop) noinline nounwind"
+        self.function = Function(module, header)
+        self.emitter = Emitter(self.function, *width)
+        self._graph, self._modes, self._width = graph, modes, width
+        self._operands = (*graph.inputs, *graph.outputs)
+        self._bases = [self.function.load("ptr", "%operands", n) for n in range(len(self._operands))]
+        emit_invariants(self.emitter, graph, modes, self._bases)
 
-        def addresses(place: int) -> list[str]:
-            type_ = memory_type(operands[place].dtype)
-            first = function.element(type_, bases[place], index)
-            return [function.element(type_, first, n * width.lanes) for n in range(width.copies)]
+    def _addresses(self, place: int, index: str) -> list[str]:
+        type_, (lanes, copies) = memory_type(self._operands[place].dtype), self._width
+        first = self.function.element(type_, self._bases[place], index)
+        return [self.function.element(type_, first, copy * lanes) for copy in range(copies)]
 
+    def compute(self, node: Node, index: str) -> None:
+        if node.op == INPUT and self._modes[node.attribute] is Mode.STREAM:
+            addresses = self._addresses(node.attribute, index)
+            self.emitter.values[node] = [self.emitter.load(node.dtype, at) for at in addresses]
+        self.emitter.emit([node])
+
+    def store_outputs(self, index: str) -> None:
+        for place, node in enumerate(self._graph.outputs, len(self._modes)):
+            pairs = zip(self.emitter.values[node], self._addresses(place, index), strict=True)
+            for value, address in pairs:
+                self.emitter.store(node.dtype, value, address)
+
+
+def _run(function: Function, name: str, start: str | int, stop: str | int, operands: str = "%operands") -> None:
+    function.do(f"call void @{name}(ptr {operands}, i64 {start}, i64 {stop})")
+
+
+def _vectors(module: Module, graph: Graph, modes: Sequence[Mode], lanes: int) -> None:
+    """One vector at a time, taking rare paths as they come."""
+    body = _Range(module, _VECTORS, graph, modes, Width(lanes, 1))
+    with body.function.loop("%start", "%stop", lanes) as index:
         for node in graph.nodes:
-            if node.op == INPUT and modes[node.attribute] is Mode.STREAM:
-                loads = [emitter.load(node.dtype, at) for at in addresses(node.attribute)]
-                emitter.values[node] = loads
-            emitter.emit([node])
-        for place, node in enumerate(graph.outputs, len(graph.inputs)):
-            for value, address in zip(emitter.values[node], addresses(place), strict=True):
-                emitter.store(node.dtype, value, address)
+            body.compute(node, index)
+        body.store_outputs(index)
+    body.function.do("ret void")
+
+
+def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) -> None:
+    """Several vectors at a time, on the common paths alone.
+
+    A step with a rare lane is dropped before it stores anything, and done again by vectors. So the
+    hot loop has one branch, and keeps nothing in registers for the rare paths' sake.
+    """
+    body = _Range(module, _STEPS, graph, modes, width)
+    function, emitter = body.function, body.emitter
+    rares = {node for node in graph.nodes if node.op == Primitive.RARE} - emitter.values.keys()
+    conditions = {node.args[0] for node in rares}
+    step = width.lanes * width.copies
+    with function.loop("%start", "%stop", step) as index:
+        ordinary: dict[int, str] = {}
+        for node in graph.nodes:
+            if node in rares:
+                emitter.values[node] = emitter.values[node.args[1]]
+            body.compute(node, index)
+            if node in conditions:
+                bits = 8 * max(4, *(arg.dtype.itemsize for arg in node.args), 0)
+                ordinary[bits] = emitter.and_masks(emitter.values[node], bits, ordinary.get(bits))
+        redo = "false"
+        for bits, mask in ordinary.items():
+            redo = function.value(f"or i1 {redo}, {emitter.has_clear_lane(mask, bits)}")
+        function.branch(
+            redo,
+            rarely=lambda: _run(function, _VECTORS, index, function.value(f"add i64 {index}, {step}")),
+            usually=lambda: body.store_outputs(index),
+        )
     function.do("ret void")
 
 
 def _any_count(
-    module: Module, graph: Graph, modes: Sequence[Mode], step: int, linkage: str
+    module: Module, graph: Graph, modes: Sequence[Mode], width: Width, linkage: str
 ) -> None:
-    """The tail is copied into buffers of one step, and goes through the same vector code."""
+    """Whole steps, then whole vectors. The tail is copied into buffers of one vector."""
     function = Function(module, f"{linkage} void @{LOOP_NAME}(ptr %operands, i64 %count) nounwind")
-    value = function.value
+    value, lanes = function.value, width.lanes
     operands = (*graph.inputs, *graph.outputs)
     types = [memory_type(node.dtype) for node in operands]
     streams = [place for place, mode in enumerate(modes) if mode is Mode.STREAM]
     outputs = range(len(modes), len(operands))
     buffers = {
-        place: value(f"alloca <{step} x {types[place]}>, align 16")
+        place: value(f"alloca <{lanes} x {types[place]}>, align 16")
         for place in (*streams, *outputs)
     }
     padded = value(f"alloca ptr, i64 {len(operands)}")
 
-    rest = value(f"urem i64 %count, {step}")
-    whole = value(f"sub i64 %count, {rest}")
-    with function.when(value(f"icmp ne i64 {whole}, 0")):
-        function.do(f"call void @tilewise_steps(ptr %operands, i64 {whole})")
+    done = "0"
+    stages = [(_STEPS, lanes * width.copies)] * (width.copies > 1) + [(_VECTORS, lanes)]
+    for name, step in stages:
+        rest = value(f"urem i64 %count, {step}")
+        stop = value(f"sub i64 %count, {rest}")
+        with function.when(value(f"icmp ne i64 {stop}, {done}")):
+            _run(function, name, done, stop)
+        done = stop
 
     def tail(place: int) -> tuple[str, str]:
-        start = function.element(types[place], function.load("ptr", "%operands", place), whole)
+        start = function.element(types[place], function.load("ptr", "%operands", place), done)
         return start, value(f"mul i64 {rest}, {operands[place].dtype.itemsize}")
 
     with function.when(value(f"icmp ne i64 {rest}, 0")):
@@ -119,11 +176,11 @@ def _any_count(
             function.store("ptr", address, padded, place)
         for place in streams:
             start, size = tail(place)
-            # Spare lanes repeat a real element: any other might send the step down the rare path.
-            filler = function.splat(types[place], function.load(types[place], start), step)
-            function.store(f"<{step} x {types[place]}>", filler, buffers[place])
+            # Spare lanes repeat a real element: any other might send them down the rare path.
+            filler = function.splat(types[place], function.load(types[place], start), lanes)
+            function.store(f"<{lanes} x {types[place]}>", filler, buffers[place])
             function.copy_bytes(buffers[place], start, size)
-        function.do(f"call void @tilewise_steps(ptr {padded}, i64 {step})")
+        _run(function, _VECTORS, 0, lanes, padded)
         for place in outputs:
             start, size = tail(place)
             function.copy_bytes(start, buffers[place], size)
