@@ -1,6 +1,6 @@
 """The `tilewise` command. Each subcommand is one file, registered here."""
 
-from tilewise.cli import check, legalize, run, targets
+from tilewise.cli import check, legalize, run, targets, verify
 from tilewise.cli.app import add_command, main
 
 __all__ = ["add_command", "main"]
@@ -8,4 +8,5 @@ __all__ = ["add_command", "main"]
 add_command("run", run.run, run.EXAMPLES)
 add_command("check", check.check, check.EXAMPLES)
 add_command("legalize", legalize.legalize, legalize.EXAMPLES)
+add_command("verify", verify.verify, verify.EXAMPLES)
 add_command("targets", targets.targets, targets.EXAMPLES)

@@ -1,0 +1,1 @@
+"""Internal: measures each op's error against references that share no code with it."""

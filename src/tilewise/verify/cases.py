@@ -1,0 +1,132 @@
+"""What is verified: one op in one dtype, at one or more precisions."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, DType
+from tilewise.ir.graph import Graph
+from tilewise.ir.printer import format_graph
+from tilewise.ops.promotion import Operand
+from tilewise.ops.registry import OPS, PRECISIONS, Op, Precision, as_precision
+from tilewise.runtime.functions import op_kernel
+from tilewise.targets.table import did_you_mean
+from tilewise.verify.runners import RUNNERS
+
+BOUNDED_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
+_DTYPES = {dtype.name: dtype for dtype in (*BOUNDED_FLOATS, *INTEGERS)}
+_FOR_INTEGER_OPS = (_DTYPES["int32"], _DTYPES["int16"])
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    dtype: DType
+    precisions: tuple[Precision, ...] = PRECISIONS
+    target: str = "cpu"
+
+    @property
+    def op(self) -> Op:
+        return OPS[self.name]
+
+    @property
+    def _operands(self) -> tuple[Operand, ...]:
+        return (Operand(self.dtype),) * self.op.arity
+
+    @property
+    def result_dtype(self) -> DType:
+        return self.op.rule(self._operands).result
+
+    def expansion(self, precision: Precision) -> Graph:
+        return op_kernel(self.name, precision)._signature(self._operands).primitives
+
+    def fingerprint(self, precision: Precision) -> str:
+        """A hash of the algorithm, with every constant in it."""
+        return hashlib.sha256(format_graph(self.expansion(precision)).encode()).hexdigest()
+
+    def stand_in(self, precision: Precision) -> Precision:
+        """The last precision with the same code. Its bound is the tightest, so it speaks for all."""
+        expansion = self.expansion(precision)
+        return [other for other in self.precisions if self.expansion(other) == expansion][-1]
+
+    def run(self, precision: Precision, inputs: Sequence[Array], out: Array | None = None) -> Array:
+        if out is None:
+            out = np.empty(len(inputs[0]), self.result_dtype)
+        RUNNERS[self.target](op_kernel(self.name, precision), inputs, out)
+        return out
+
+    def reference(self, inputs: Sequence[Array]) -> Array:
+        """The op's value by NumPy or SciPy. Floats are float64, before and after."""
+        with np.errstate(all="ignore"):
+            if self.dtype in FLOATS:
+                inputs = [array.astype(FLOAT64) for array in inputs]
+            if self.dtype == FLOAT16:
+                # Only this conversion leaves a NaN signalling, and libm's pow(NaN, 0) minds.
+                inputs = [array * 1 for array in inputs]
+            return np.asarray(self.op.reference(*inputs))
+
+
+def select_cases(
+    names: Sequence[str] = (),
+    dtype: str | None = None,
+    precision: str | None = None,
+    target: str = "cpu",
+) -> list[Case]:
+    """What is left out stands for all that exist. An op that is named must have what is asked."""
+    chosen_dtype = None if dtype is None else _dtype_named(dtype)
+    precisions = PRECISIONS if precision is None else (as_precision(precision),)
+    cases = []
+    for name in dict.fromkeys(map(_op_named, names or sorted(OPS))):
+        for each in _default_dtypes(name) if chosen_dtype is None else (chosen_dtype,):
+            try:
+                cases.append(_offered(Case(name, each, precisions, target)))
+            except (BadTypeError, UnsupportedError):
+                if names:
+                    raise
+    return cases
+
+
+def _op_named(name: str) -> str:
+    wanted = name.lower()
+    if wanted not in OPS:
+        raise BadValueError(
+            f"verify knows no op {name!r}.{did_you_mean(wanted, list(OPS))} "
+            f"Use one of: {', '.join(sorted(OPS))}."
+        )
+    return wanted
+
+
+def _dtype_named(name: str) -> DType:
+    wanted = name.lower()
+    if wanted not in _DTYPES:
+        is_double = wanted == FLOAT64.name
+        cause = "float64 has no stated bound" if is_double else f"verify knows no dtype {name!r}"
+        raise BadTypeError(f"{cause}. Use one of: {', '.join(_DTYPES)}.")
+    return _DTYPES[wanted]
+
+
+def _default_dtypes(name: str) -> tuple[DType, ...]:
+    try:
+        OPS[name].rule([Operand(FLOAT32)] * OPS[name].arity)
+    except BadTypeError:
+        return _FOR_INTEGER_OPS
+    return BOUNDED_FLOATS
+
+
+def _offered(case: Case) -> Case:
+    """The case without the precisions that its op refuses, unless it refuses them all."""
+    offered = []
+    for precision in case.precisions:
+        with suppress(UnsupportedError):
+            case.expansion(precision)
+            offered.append(precision)
+    if not offered:
+        case.expansion(case.precisions[0])
+    if case.dtype in INTEGERS and case.result_dtype in FLOATS:
+        floats = ", ".join(dtype.name for dtype in BOUNDED_FLOATS)
+        raise BadTypeError(f"{case.name} turns integers into floats. Use one of: {floats}.")
+    return replace(case, precisions=tuple(offered))

@@ -1,0 +1,57 @@
+"""The promised bounds, and the error of a result in units in the last place (ULP)."""
+
+import ml_dtypes
+import numpy as np
+
+from tilewise.ir.dtypes import FLOAT64, FLOATS, HALVES, UINT64, Array, DType
+from tilewise.ops.registry import Op, Precision
+
+CORRECTLY_ROUNDED = 0.5
+FLOAT32_BOUNDS = {"fast": 3.5, "high": 1.0, "exact": CORRECTLY_ROUNDED}
+HALF_BOUNDS = {"fast": 1.0, "high": 0.501, "exact": CORRECTLY_ROUNDED}
+
+# Near its zero logaddexp cancels, so there its bound is absolute: in ULP of these values.
+ULP_FLOORS = {("logaddexp", "fast"): 2.0**-3, ("logaddexp", "high"): 2.0**-12}
+
+EXPONENT_MASK = np.uint64(0x7FF << 52)
+
+
+def bound_of(op: Op, dtype: DType, precision: Precision) -> float:
+    """The largest error allowed in a result of this dtype."""
+    if dtype not in FLOATS:
+        return 0.0
+    if op.precise is not None:
+        return (HALF_BOUNDS if dtype in HALVES else FLOAT32_BOUNDS)[precision]
+    if op.name == "fma" and dtype in HALVES and precision != "exact":
+        return HALF_BOUNDS["high"]  # It is rounded to float32 first.
+    return CORRECTLY_ROUNDED
+
+
+def ulp_of(values: Array, dtype: DType, floor: float = 0.0) -> Array:
+    """The spacing of `dtype` at each float64 value, or at `floor` if that is larger."""
+    format_ = ml_dtypes.finfo(dtype)
+    powers = (values.view(UINT64) & EXPONENT_MASK).view(FLOAT64)
+    lowest, highest = max(floor, 2.0**format_.minexp), 2.0 ** (format_.maxexp - 1)
+    spacing: Array = powers.clip(lowest, highest) * 2.0**-format_.nmant
+    return spacing
+
+
+@np.errstate(all="ignore")
+def ulp_errors(results: Array, reference: Array, floor: float = 0.0) -> Array:
+    """Each result's distance from its float64 reference.
+
+    It is infinite for a wrong sign (of zero too), a wrong or missing NaN, a missed zero or
+    infinity, and an overflow where the reference is in range.
+    """
+    format_ = ml_dtypes.finfo(results.dtype)
+    past_largest = 2.0**format_.maxexp
+    values, size = results.astype(FLOAT64), np.abs(reference)
+    distance = np.abs(values.clip(-past_largest, past_largest) - reference)
+    errors: Array = distance / ulp_of(reference, results.dtype, floor)
+
+    overflows = np.isinf(values)
+    errors[(overflows & (size >= past_largest)) | (np.isnan(values) & np.isnan(size))] = 0
+    wrong_kind = (np.signbit(values) != np.signbit(reference)) | ((size == 0) & (values != 0))
+    too_early = overflows & (size <= float(format_.max))
+    errors[np.isnan(errors) | too_early | (wrong_kind & (size >= floor))] = np.inf
+    return errors
