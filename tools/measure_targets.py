@@ -52,6 +52,8 @@ def op_findings(results: Iterable[tuple[Probe, str]]) -> list[Finding]:
         status, note = statuses[0], tried[0][0].note
         if "crashed" in statuses:
             status, note = "unknown", "the compiler crashed on the test model"
+        elif statuses == ["npu", "unsupported"]:
+            status, note = "broken", "in some test models; in others it builds"
         elif len(statuses) > 1 and "npu" in statuses:
             status, note = "unknown", "it ran on the NPU in some test models and not in others"
         earlier = findings.setdefault(op, [])

@@ -20,7 +20,7 @@ def test_one_target_shows_its_facts_and_their_sources():
     for fact in (
         "Sin broken before 3.4",
         "720,640",
-        "axis must be -1",
+        "axis is -1",
         "pulsar2-docs#9",
         "opset: 11",
     ):

@@ -15,11 +15,11 @@ from tilewise.onnx.tensors import TensorSpec
 AS_TYPED = """{
   // it's the model
   "input": "model#1.onnx",   # Python's kind of comment, with a "quote
-  "target_hardware": "AX620E", /* # */
+  "targetHardware": "AX620E", /* # */
   "input_shapes": "in:0:1x3x2x2; mask: 1X4;",
   "quant": {
     "input_configs": [{
-      "tensor_name": "DEFAULT", "calibration_dataset": "./images.tar", "calibration_size": 2,
+      "tensor_name": "DEFAULT", "calibration_dataset": "./images.tar", "calibration_size": 2.0,
       "calibration_mean": [10, 20.0, 30], "calibration_std": [2, 4, 5],
     },],
     "layer_configs": [

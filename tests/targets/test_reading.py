@@ -78,7 +78,7 @@ def test_status_depends_on_version_and_type(op, options, status):
 def test_limits(op, arguments, status):
     verdict = deploy(FORMAT_1).judge(op, arguments)
     assert verdict.status == status
-    assert status == "npu" or " must be " in verdict.reason
+    assert status == "npu" or any(f"{name} is " in verdict.reason for name in arguments)
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):

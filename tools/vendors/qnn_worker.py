@@ -39,13 +39,14 @@ def quantized_model(folder: Path, request: Record) -> Path:
         return (
             source  # the HTP takes a float model as it is; its emulator does not round to float16
         )
-    # Asked for per-channel weights, the quantizer writes a LayerNormalization that the HTP refuses.
+    # Per-channel int8 is for real weights. The HTP refuses a LayerNormalization with such a scale.
     has_weights = any(node.op_type in WEIGHTED_OPS for node in onnx.load(source).graph.node)
+    signed = request["dtype"].startswith("int")
     config = get_qnn_qdq_config(
         source,
         Calibration(folder, request["inputs"]),
         activation_type=QUANT_TYPES[request["dtype"]],
-        weight_type=QuantType.QInt8,
+        weight_type=QuantType.QInt8 if has_weights or signed else QuantType.QUInt8,
         per_channel=has_weights,
     )
     quantize(source, result, config)

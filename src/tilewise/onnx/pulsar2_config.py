@@ -1,9 +1,10 @@
 """Read the parts of a Pulsar2 build config that say what is built, and how it is quantized."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import json5
 import onnx_ir as ir
@@ -148,7 +149,7 @@ def _parse(file: Path) -> Table:
         raise UnsupportedError(f"The config {file} is not JSON, the only form read. Convert it.")
     text = _HASH_COMMENT.sub(lambda found: found[1] or "", read_text(file, "config"))
     try:
-        entries = json5.loads(text)
+        entries = json5.loads(text, object_hook=_as_protobuf_reads)
     except ValueError as error:
         place = str(error).replace("<string>:", "line ")
         raise BadValueError(f"The config {file} is not valid JSON: {place}.") from None
@@ -157,6 +158,15 @@ def _parse(file: Path) -> Table:
     if not isinstance(entries, dict):
         raise BadValueError(f"The config {file} must be one JSON object, in braces.")
     return Table(entries, str(file))
+
+
+def _as_protobuf_reads(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The config is a protobuf message, whose JSON takes targetHardware too, and 10.0 for 10."""
+    plain = {}
+    for key, value in entries.items():
+        whole = isinstance(value, float) and value.is_integer()
+        plain[re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()] = int(value) if whole else value
+    return plain
 
 
 def _locate(name: str, config: Path) -> Path:

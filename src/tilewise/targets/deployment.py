@@ -66,7 +66,7 @@ class Deployment:
         arguments = {"form": Argument((form,))}
         facts = self.target.patterns.get(pattern.lower(), ())
         fitting = (fact for fact in facts if all(limit.holds(arguments) for limit in fact.limits))
-        return self._apply(tuple(fitting), arguments)
+        return self._apply(tuple(replace(fact, limits=()) for fact in fitting), {})
 
     def upgrade_for(self, op: str, arguments: Mapping[str, Argument]) -> Version | None:
         """The first later version of the toolchain that runs the node."""
@@ -77,21 +77,26 @@ class Deployment:
         return None
 
     def _apply(self, facts: tuple[Fact, ...], arguments: Mapping[str, Argument]) -> Verdict | None:
-        """The last fact that covers the node holds; a limit that it missed is the reason."""
-        missed: Verdict | None = None
+        """The last fact that covers the node holds. The reason tells what would have run."""
+        held = None
+        missed: list[Fact] = []
         for fact in reversed(facts):
             if not fact.covers(self.version, self.dtype):
                 continue
-            broken = [str(limit) for limit in fact.limits if not limit.holds(arguments)]
+            broken = tuple(limit for limit in fact.limits if not limit.holds(arguments))
             if not broken:
-                reason = self._explain(fact)
-                if missed and fact.status != "npu":
-                    reason = f"{reason}; {missed.reason}"
-                return Verdict(fact.status, reason, self._source(fact))
-            if fact.status == "npu" and missed is None:
-                reason = f"to run on the NPU of {self.target.name}, {', and '.join(broken)}"
-                missed = Verdict("unsupported", reason, self._source(fact))
-        return missed
+                held = fact
+                break
+            if fact.status == "npu":
+                missed.insert(0, replace(fact, limits=broken))
+        conditions = ", or if ".join(_conditions(fact) for fact in missed)
+        if held is None:
+            reason = f"runs on the NPU of {self.target.name} only if {conditions}"
+            return Verdict("unsupported", reason, self._source(missed[0])) if missed else None
+        reason = self._explain(held)
+        if missed and held.status != "npu":
+            reason += f"; it runs on the NPU if {conditions}"
+        return Verdict(held.status, reason, self._source(held))
 
     def _source(self, fact: Fact) -> str:
         return self.target.sources.get(fact.source, fact.source)
@@ -106,7 +111,13 @@ class Deployment:
             "broken": f"listed for {setting}, but {self.toolchain} fails to build it",
             "unknown": f"not settled for {setting}",
         }[fact.status]
+        if fact.limits:
+            reason += f" when {_conditions(fact)}"
         return f"{reason} ({fact.note})" if fact.note else reason
+
+
+def _conditions(fact: Fact) -> str:
+    return " and ".join(map(str, fact.limits))
 
 
 def deploy(
@@ -128,5 +139,5 @@ def deploy(
             f"{chip.name} cannot quantize to {quantize}. Choose from {', '.join(chip.schemes)}."
         )
     words = [avoid] if isinstance(avoid, str) else avoid
-    names = frozenset(name for word in words for name in word.replace(",", " ").split())
+    names = frozenset(name for word in words for name in str(word).replace(",", " ").split())
     return Deployment(chip, version, dtype, names)

@@ -36,6 +36,10 @@ class Limit:
     shape_of: str | None = None
 
     def __str__(self) -> str:
+        return f"{self.name} is {self.demand}"
+
+    @property
+    def demand(self) -> str:
         demands = (
             (self.one_of, _either(self.one_of)),
             (self.none_of, f"other than {_either(self.none_of)}"),
@@ -47,7 +51,7 @@ class Limit:
             (self.at_most, f"no more than the end of {self.at_most}"),
             (self.shape_of, f"of the same shape as {self.shape_of}"),
         )
-        return f"{self.name} must be " + " and ".join(text for asked, text in demands if asked)
+        return " and ".join(text for asked, text in demands if asked)
 
     def holds(self, arguments: Mapping[str, Argument]) -> bool:
         argument = arguments.get(self.name)

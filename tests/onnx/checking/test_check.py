@@ -182,7 +182,17 @@ def test_nameless_repeated_and_unsorted_nodes():
     assert [problem.node for problem in report.problems] == ["Tan:a", "/Tan", "/Tan_2"]
 
 
-@pytest.mark.parametrize("body", ["y = Tan(lost)", "a = Tan(y) y = Tan(a)", "z = Tan(x)"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Tan(lost)",
+        "a = Tan(y) y = Tan(a)",
+        "z = Tan(x)",
+        "y = Pow(x)",
+        "y = If(x)",
+        "y = AveragePool<pads=3>(x)",
+    ],
+)
 def test_a_broken_graph_is_refused(body):
     with pytest.raises(BadValueError, match="not valid"):
         problem_ops(parse(body))

@@ -6,11 +6,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from tilewise.onnx.build import Build
-from tilewise.onnx.checking.constants import Folding, is_standard
+from tilewise.onnx.checking.constants import Folding
 from tilewise.onnx.checking.patterns import gelu_around
 from tilewise.onnx.checking.placement import Placement, judge_node
+from tilewise.onnx.legalize.chains import ChainFinder
 from tilewise.onnx.legalize.exact import exact_rewrite
-from tilewise.onnx.node_rules import is_elementwise
 
 
 class Adviser:
@@ -19,6 +19,7 @@ class Adviser:
     def __init__(self, build: Build, model: ir.Model) -> None:
         self._deployment = build.deployment
         self._folding = Folding(model)
+        self._chains = ChainFinder(model)
         data = [] if build.config and build.config.datasets else ["--calibration", "DATA"]
         self.command = shlex.join(["tilewise", "legalize", *build.flags, *data, "-o", "OUT.onnx"])
 
@@ -50,17 +51,9 @@ class Adviser:
         ]
 
     def _is_rewritable(self, node: ir.Node) -> bool:
-        if gelu_around(node) is not None or self._can_be_approximated(node):
+        if gelu_around(node) is not None or self._chains.around(node, ()):
             return True
         rewrite = exact_rewrite(node, self._deployment)
         if rewrite is not None:
             rewrite.discard()
         return rewrite is not None
-
-    def _can_be_approximated(self, node: ir.Node) -> bool:
-        """Whether it is a function from one float tensor to another, or divides by one."""
-        if not is_standard(node) or not is_elementwise(node.op_type):
-            return False
-        data = {v for v in node.inputs if v is not None and not self._folding.is_constant(v)}
-        floats = all(v.dtype is None or v.dtype.is_floating_point() for v in (*data, *node.outputs))
-        return floats and (len(data) == 1 or node.op_type == "Div")

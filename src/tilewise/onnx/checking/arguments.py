@@ -41,8 +41,9 @@ class NodeArguments(Mapping[str, Argument]):
         array = constant_value(value) if argument.constant else None
         if array is None:
             return argument
-        values = tuple(array.ravel().tolist()) if array.size <= _MAX_LISTED_VALUES else None
-        return replace(argument, shape=array.shape, values=values)
+        if array.size > _MAX_LISTED_VALUES:
+            return replace(argument, shape=array.shape)
+        return Argument(tuple(map(_scalar, array.ravel().tolist())), array.shape)
 
     @functools.cached_property
     def _schema(self) -> onnx.defs.OpSchema | None:

@@ -1,6 +1,7 @@
 """Bring a model to the form that is checked and rewritten."""
 
 import logging
+from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -37,6 +38,8 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
     if model.functions:
         _inline(model)
     _refuse_undefined_values(model.graph)
+    for node in model.graph.all_nodes():
+        _refuse_malformed(node, opset)
     annotate(model)
     return model
 
@@ -94,6 +97,22 @@ def _inline(model: ir.Model) -> None:
         if caller := node.metadata_props.pop(_CALLER, None):
             node.name = f"{caller}/{node.metadata_props.pop(_OWN_NAME).lstrip('/')}"
     name_nodes(model.graph)
+
+
+def _refuse_malformed(node: ir.Node, opset: int) -> None:
+    """Less strict than ONNX's checker, which refuses models that the vendors take."""
+    if node.domain != "" or not onnx.defs.has(node.op_type, opset):
+        return
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        raise _broken(f"{node.name} ({node.op_type}) can't have {len(node.inputs)} inputs")
+    for name, formal in schema.attributes.items():
+        wanted = ir.AttributeType(cast(int, formal.type))
+        found = node.attributes[name].type if name in node.attributes else None
+        if found is None and wanted != ir.AttributeType.GRAPH:
+            continue
+        if found != wanted and (found, wanted) != (ir.AttributeType.INT, ir.AttributeType.FLOAT):
+            raise _broken(f"{node.name} ({node.op_type}) needs {name} as {wanted.name}")
 
 
 def _refuse_undefined_values(graph: ir.Graph) -> None:

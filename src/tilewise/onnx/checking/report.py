@@ -53,7 +53,8 @@ def check_model(
     advise: Callable[[Placement], str] = lambda placement: "",
 ) -> CheckReport:
     """Check a prepared model. `advise` words the fix for a problem."""
-    problems, unknown = _opset_problems(model, deployment), []
+    problems = _opset_problems(model, deployment)
+    unknown: list[Problem] = []
     for placement in place(model, deployment):
         node, verdict = placement.node, placement.verdict
         fix = advise(placement) if verdict.is_problem else ""

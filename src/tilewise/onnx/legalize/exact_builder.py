@@ -129,7 +129,7 @@ class Builder:
         name = self._name("constant")
         tensor = ir.tensor(array, name=name)
         return ir.Value(
-            name=name, type=ir.TensorType(dtype), shape=tensor.shape, const_value=tensor
+            name=name, type=ir.TensorType(dtype), shape=ir.Shape(array.shape), const_value=tensor
         )
 
     def _is_defined(self, op_type: str, dtype: ir.DataType) -> bool:

@@ -188,7 +188,7 @@ def _relu_by_abs(b: Builder, node: ir.Node) -> ir.Value:
 
 @rule("Clip", "Max, then Min", integers=True)
 def _clip(b: Builder, node: ir.Node) -> ir.Value:
-    x, *bounds = (*node.inputs, None, None)
+    x, bounds = node.inputs[0], (*node.inputs[1:], None, None)
     if x is None:
         raise NotApplicableError
     for op, name, bound in zip(("Max", "Min"), ("min", "max"), bounds, strict=False):
