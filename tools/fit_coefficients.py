@@ -62,11 +62,9 @@ def even(f: Callable[[Real], Real], limit: float, terms: dict[int, int]) -> Fit:
     return Fit(lambda z: (f(sqrt(z)) - 1) / z, lambda z: z / f(sqrt(z)), 0, limit * limit, terms)
 
 
-def erf_exponent(low: float, terms: dict[int, int]) -> Fit:
-    """erf(a) = 1 - exp(-a - a * P(a))"""
-    return Fit(
-        lambda a: -mp.log(mp.erfc(a)) / a - 1, lambda a: a * mp.erfc(a) / mp.erf(a), low, 4, terms
-    )
+def erf_over_root(z: Real) -> Real:
+    """The u for which erf(sqrt(z)) = u / sqrt(1 + u**2)."""
+    return mp.tan(mp.asin(mp.erf(sqrt(z))))
 
 
 def bell_tail(
@@ -123,8 +121,22 @@ FITS = {
     "sinh/float32": odd(mp.sinh, 0.3467, {12: 1, 23: 2, 26: 3}),
     "cosh/float32": even(mp.cosh, 0.3467, {12: 1, 26: 3}),
     "erf_small/float32": odd_whole(mp.erf, 0.875, {26: 6}, lead=1),
-    "erf_large/float32": erf_exponent(0.875, {26: 7}),
-    "erf/float32": erf_exponent(0, {12: 4, 23: 8}),
+    # erf(a) = 1 - exp(-a - a * P(a))
+    "erf_large/float32": Fit(
+        lambda a: -mp.log(mp.erfc(a)) / a - 1,
+        lambda a: a * mp.erfc(a) / mp.erf(a),
+        0.875,
+        4,
+        {26: 6},
+    ),
+    # u = x + x * P(x**2). Past the fit, u only has to stay large.
+    "erf/float32": Fit(
+        lambda z: erf_over_root(z) / sqrt(z) - 1,
+        lambda z: sqrt(z) / erf_over_root(z) / (1 + erf_over_root(z) ** 2),
+        0,
+        14,
+        {12: 5, 23: 9},
+    ),
     "erfc/float32": bell_tail(lambda a: erfcx(a) * (1 + 2 * a), 2, 9.2, {12: 6, 23: 10}, lead=1),
     "gelu/float32": bell_tail(
         lambda a: erfcx(a / sqrt(2)) * (1 + a), 3, 13, {12: 6, 23: 10}, lead=1

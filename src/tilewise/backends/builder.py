@@ -1,11 +1,12 @@
 """Writing LLVM IR as text, which is several times quicker than llvmlite's object builder."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewise.backends.machine import Machine
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 10000}'
 _NAMED_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}
 
 
@@ -90,10 +91,22 @@ class Function:
             f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
         )
 
+    def branch(
+        self, condition: str, *, rarely: Callable[[], None], usually: Callable[[], None]
+    ) -> None:
+        """if condition: rarely(), else: usually()"""
+        then, otherwise, after = (self.fresh_name() for _ in range(3))
+        self.do(f"br i1 {condition}, label %{then}, label %{otherwise}{_RARELY}")
+        for block, write in ((otherwise, usually), (then, rarely)):
+            self.start(block)
+            write()
+            self.do(f"br label %{after}")
+        self.start(after)
+
     @contextmanager
     def when(self, condition: str, *, rarely: bool = False) -> Iterator[None]:
         then, after = self.fresh_name(), self.fresh_name()
-        weights = ', !prof !{!"branch_weights", i32 1, i32 10000}' if rarely else ""
+        weights = _RARELY if rarely else ""
         self.do(f"br i1 {condition}, label %{then}, label %{after}{weights}")
         self.start(then)
         yield

@@ -44,7 +44,13 @@ def _parsed(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
         module.triple = machine.triple
         with target.target_data as layout:
             module.data_layout = str(layout)
-        yield target, module
+        # On x86, LLVM's scheduler would undo the interleaving of independent vectors to save
+        # registers. The option belongs to the whole process, so it is put back.
+        llvm.set_option("", f"-enable-misched={int(not machine.is_x86)}")
+        try:
+            yield target, module
+        finally:
+            llvm.set_option("", "-enable-misched=1")
 
 
 def assembly(text: str, machine: Machine) -> str:

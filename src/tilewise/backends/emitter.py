@@ -182,25 +182,32 @@ class Emitter:
         arguments = self._typed(graph.inputs, operands)
         return self.function.value(f"call {result} @{module.subroutines[key]}({arguments})")
 
+    def and_masks(self, conditions: Sequence[str], bits: int, mask: str | None = None) -> str:
+        """Conditions as one vector of integers: as i1, LLVM would pack and unpack them."""
+        type_ = f"<{self.lanes} x i{bits}>"
+        for condition in conditions:
+            wide = self.function.value(f"sext {self.vector(BOOL)} {condition} to {type_}")
+            mask = wide if mask is None else self.function.value(f"and {type_} {mask}, {wide}")
+        assert mask is not None
+        return mask
+
+    def has_clear_lane(self, mask: str, bits: int) -> str:
+        value = self.function.value
+        signs = value(f"icmp slt <{self.lanes} x i{bits}> {mask}, zeroinitializer")
+        packed = value(f"bitcast {self.vector(BOOL)} {signs} to i{self.lanes}")
+        return value(f"icmp ne i{self.lanes} {packed}, -1")
+
     def _rare(self, node: Node, operands: Sequence[Sequence[str]]) -> list[str]:
         function, value = self.function, self.function.value
-        type_, flags = self.vector(node.dtype), self.vector(BOOL)
-        # A mask that crosses a branch as i1 gets packed and unpacked; as integers it doesn't.
-        mask = f"<{self.lanes} x i{8 * node.dtype.itemsize}>"
-        masks = [value(f"sext {flags} {ordinary} to {mask}") for ordinary, *_ in operands]
-        combined = masks[0]
-        for other in masks[1:]:
-            combined = value(f"and {mask} {combined}, {other}")
-        signs = value(f"icmp slt {mask} {combined}, zeroinitializer")
-        packed = value(f"bitcast {flags} {signs} to i{self.lanes}")
-        some_are_rare = value(f"icmp ne i{self.lanes} {packed}, -1")
+        type_, flags, bits = self.vector(node.dtype), self.vector(BOOL), 8 * node.dtype.itemsize
+        mask = self.and_masks([ordinary for ordinary, *_ in operands], bits)
+        some_are_rare = self.has_clear_lane(mask, bits)
 
         common_block = function.block
         with function.when(some_are_rare, rarely=True):
             mended = []
-            for lanes_mask, (_, common, *arguments) in zip(masks, operands, strict=True):
+            for ordinary, common, *arguments in operands:
                 general = self._call(node.attribute, arguments)
-                ordinary = value(f"icmp slt {mask} {lanes_mask}, zeroinitializer")
                 mended.append(
                     value(f"select {flags} {ordinary}, {type_} {common}, {type_} {general}")
                 )

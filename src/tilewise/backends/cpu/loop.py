@@ -39,8 +39,8 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
         return Width(min(lanes, shuffle_lanes(machine) or lanes), 2)
     if len(work) > 400 or any(node.op == Primitive.LIBM for node in work):
         return Width(lanes, 1)
-    # A vector of float64 is two registers, and so two chains already.
-    return Width(lanes, 2 if any(node.dtype == FLOAT64 for node in work) else 4)
+    # A vector of float64 takes two registers.
+    return Width(lanes, 3 if any(node.dtype == FLOAT64 for node in work) else 4)
 
 
 @lru_cache(maxsize=1024)
@@ -69,13 +69,17 @@ def loop_module(
 class _Range:
     """A function that runs the graph on the elements from `start` to `stop`."""
 
-    def __init__(self, module: Module, name: str, graph: Graph, modes: Sequence[Mode], width: Width) -> None:
+    def __init__(
+        self, module: Module, name: str, graph: Graph, modes: Sequence[Mode], width: Width
+    ) -> None:
         header = f"internal void @{name}(ptr %operands, i64 %start, i64 %stop) noinline nounwind"
         self.function = Function(module, header)
         self.emitter = Emitter(self.function, *width)
         self._graph, self._modes, self._width = graph, modes, width
         self._operands = (*graph.inputs, *graph.outputs)
-        self._bases = [self.function.load("ptr", "%operands", n) for n in range(len(self._operands))]
+        self._bases = [
+            self.function.load("ptr", "%operands", n) for n in range(len(self._operands))
+        ]
         emit_invariants(self.emitter, graph, modes, self._bases)
 
     def _addresses(self, place: int, index: str) -> list[str]:
@@ -96,7 +100,9 @@ class _Range:
                 self.emitter.store(node.dtype, value, address)
 
 
-def _run(function: Function, name: str, start: str | int, stop: str | int, operands: str = "%operands") -> None:
+def _run(
+    function: Function, name: str, start: str | int, stop: str | int, operands: str = "%operands"
+) -> None:
     function.do(f"call void @{name}(ptr {operands}, i64 {start}, i64 {stop})")
 
 
@@ -135,7 +141,9 @@ def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) ->
             redo = function.value(f"or i1 {redo}, {emitter.has_clear_lane(mask, bits)}")
         function.branch(
             redo,
-            rarely=lambda: _run(function, _VECTORS, index, function.value(f"add i64 {index}, {step}")),
+            rarely=lambda: _run(
+                function, _VECTORS, index, function.value(f"add i64 {index}, {step}")
+            ),
             usually=lambda: body.store_outputs(index),
         )
     function.do("ret void")

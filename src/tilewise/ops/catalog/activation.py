@@ -12,7 +12,7 @@ from tilewise.ops.numerics.floats import (
     at_least,
     at_most,
     fma_with_error,
-    nearest_integer,
+    nearest_power,
     split_constant,
     two_product,
 )
@@ -64,8 +64,8 @@ def _with_headroom(bits: int) -> int:
 
 def _over_one_plus_exp(numerator: Value, x: Value, bits: int) -> Estimate:
     """numerator / (1 + exp(-x))."""
-    n, r = exp.reduce(-at_most(x, ORDINARY_EXPONENT))
-    denominator = fma(exp.exp_reduced(r, _with_headroom(bits)), n.power_of_two(), 1)
+    scale, r = exp.reduce(-at_most(x, ORDINARY_EXPONENT))
+    denominator = fma(exp.exp_reduced(r, _with_headroom(bits)), scale, 1)
     return Estimate(numerator / denominator, x > -ORDINARY_EXPONENT)
 
 
@@ -97,9 +97,9 @@ def _cubic_as_sum(x: Value, linear: Fraction, cubic: Fraction) -> tuple[Value, V
 def _fast_tanh_gelu(x: Value, bits: int) -> Estimate:
     bounded = at_most(x, _TANH_GELU_IS_NORMAL)
     head, tail = _cubic_as_sum(bounded, -_LINEAR / LN2, -_CUBIC / LN2)
-    n = nearest_integer(bounded, head + tail)
-    r = fma(bounded, tail, fma(bounded, head, -n.value))
-    denominator = fma(exp.exp2_reduced(r, _with_headroom(bits)), n.power_of_two(), 1)
+    n, scale = nearest_power(bounded, head + tail)
+    r = fma(bounded, tail, fma(bounded, head, -n))
+    denominator = fma(exp.exp2_reduced(r, _with_headroom(bits)), scale, 1)
     return Estimate(x / denominator, x > -_TANH_GELU_IS_NORMAL)
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tilewise.ir.dtypes import FLOAT64
 from tilewise.ir.primitives import Primitive
 from tilewise.ops import promotion
 from tilewise.ops.numerics.floats import at_least, copysign, fraction_bits, with_sign_of
@@ -39,7 +40,7 @@ def _reduce_any(a: Value, b: Value) -> Value:
         multiple = (exponent | b_fraction).view(a.dtype) * 2.0 ** (2 - digits)
         rest = _reduce(rest, select(multiple > b, multiple, b))
     defined = (a < math.inf) & (b > 0)
-    return select(defined, select(a < b, a, rest), math.nan)
+    return select(defined, select(a < b, a, _reduce(rest, b)), math.nan)
 
 
 def _fmod(_: Goal, a: Value, b: Value) -> Value:
@@ -66,9 +67,9 @@ def _floor_divide(goal: Goal, a: Value, b: Value) -> Value:
     if not a.is_float:
         return _truncated_quotient(a, b) - borrow
     # The quotient is whole but for rounding; a tie goes down, as in NumPy and Python.
-    quotient = (a - rest) / b - borrow
+    quotient = (a.to(FLOAT64) - rest.to(FLOAT64)) / b.to(FLOAT64) - borrow.to(FLOAT64)
     whole = quotient.unary(Primitive.FLOOR)
-    whole = select(quotient - whole > 0.5, whole + 1, whole)
+    whole = select(quotient - whole > 0.5, whole + 1, whole).to(a.dtype)
     return select(b == 0, a / b, copysign(whole, a / b))
 
 

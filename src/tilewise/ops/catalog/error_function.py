@@ -3,16 +3,17 @@
 from tilewise.ops import promotion
 from tilewise.ops.numerics import bell
 from tilewise.ops.numerics.exp import expm1_reduced
-from tilewise.ops.numerics.floats import at_most, nearest_integer, with_sign_of
+from tilewise.ops.numerics.floats import at_least, at_most, nearest_power, with_sign_of
 from tilewise.ops.numerics.special import special_function
 from tilewise.ops.numerics.tables import LN2, SQRT_PI, polynomial
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
-from tilewise.ops.numerics.value import Value, fma, select
+from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
 from tilewise.ops.tracing import apply
 
 _ERF_IS_ONE = 4
+_FAST_ERF_IS_ONE = 6
 _ERFC_IS_NORMAL = 9.125
 
 
@@ -22,25 +23,25 @@ def _wide_erf(x: Wide) -> Wide:
     return large.where(a.head < bell.SMALL_ERF_LIMIT, bell.wide_small_erf(a)).times_sign_of(x)
 
 
-def _one_minus_exp(a: Value, fit: str, bits: int) -> Value:
+def _large_erf(a: Value) -> Value:
     """erf(a) = -expm1(-a - a * P(a)), reduced without rounding that argument first."""
-    a = at_most(a, _ERF_IS_ONE)
-    p = polynomial(a, fit, bits)
-    n = nearest_integer(fma(a, p, a), -1 / LN2)
-    r = fma(-a, p, fma(n.value, -LN2, -a))
-    scale = n.power_of_two()
-    return fma(-scale, expm1_reduced(r, bits), 1 - scale)
+    p = polynomial(a, "erf_large", HIGH_BITS)
+    n, scale = nearest_power(fma(a, p, a), -1 / LN2)
+    r = fma(-a, p, fma(n, -LN2, -a))
+    return fma(-scale, expm1_reduced(r, HIGH_BITS), 1 - scale)
 
 
 def _high_erf(x: Value) -> Estimate:
-    a = abs(x)
+    a = at_most(abs(x), _ERF_IS_ONE)
     small = fma(a, polynomial(a * a, "erf_small", HIGH_BITS), a)
-    result = select(a < 0.875, small, _one_minus_exp(a, "erf_large", HIGH_BITS))
-    return Estimate(with_sign_of(result, x))
+    return Estimate(with_sign_of(select(a < 0.875, small, _large_erf(a)), x))
 
 
 def _fast_erf(x: Value, bits: int) -> Estimate:
-    return Estimate(with_sign_of(_one_minus_exp(abs(x), "erf", bits), x))
+    """erf(x) = u / sqrt(1 + u**2), where the odd polynomial u matters less the more it grows."""
+    x = at_least(at_most(x, _FAST_ERF_IS_ONE), -_FAST_ERF_IS_ONE)
+    u = fma(x, polynomial(x * x, "erf", bits), x)
+    return Estimate(u / sqrt(fma(u, u, 1)))
 
 
 def _fast_erfc(x: Value, bits: int) -> Estimate:

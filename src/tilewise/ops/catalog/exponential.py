@@ -5,7 +5,7 @@ import numpy as np
 from tilewise.ops import promotion
 from tilewise.ops.numerics import exp
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, SATURATED_EXPONENT
-from tilewise.ops.numerics.floats import at_least, copysign, nearest_integer
+from tilewise.ops.numerics.floats import at_least, copysign, nearest_power
 from tilewise.ops.numerics.tables import LN2
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value
@@ -21,14 +21,13 @@ def _exp(x: Value, bits: int = HIGH_BITS) -> Estimate:
 def _wide_exp2(x: Wide) -> Wide:
     """Reduced before the change of base, so that a whole x gives its power exactly."""
     x = x.at_most(SATURATED_EXPONENT).at_least(-SATURATED_EXPONENT)
-    n = nearest_integer(x.head)
-    scale = x.like(n.power_of_two())
-    return scale.times_plus(exp.wide_expm1_reduced((x - n.value) * LN2), scale)
+    n, scale = nearest_power(x.head)
+    return exp.wide_expm1_reduced((x - n) * LN2).times_plus(scale, scale)
 
 
 def _exp2(x: Value, bits: int = HIGH_BITS) -> Estimate:
-    n = nearest_integer(x)
-    return Estimate(n.scale(exp.exp2_reduced(x - n.value, bits)), abs(x) < 125)
+    n, scale = nearest_power(x)
+    return Estimate(scale * exp.exp2_reduced(x - n, bits), abs(x) < 125)
 
 
 def _high_expm1(x: Value) -> Estimate:

@@ -7,8 +7,14 @@ import numpy as np
 from tilewise.ops import promotion
 from tilewise.ops.numerics import exp
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, wide_exp, wide_expm1
-from tilewise.ops.numerics.floats import Integer, at_most, ordered_two_sum, with_sign_of
-from tilewise.ops.numerics.tables import polynomial
+from tilewise.ops.numerics.floats import (
+    at_most,
+    horner,
+    nearest_power,
+    ordered_two_sum,
+    with_sign_of,
+)
+from tilewise.ops.numerics.tables import LN2, coefficients, polynomial
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
@@ -42,16 +48,17 @@ class _Addition(NamedTuple):
     slope_error: Value
 
     @staticmethod
-    def at(n: Integer, is_sinh: bool) -> "_Addition":
-        half = n.value.like(0.5)
-        rising, falling = n.scale(half), (half.bits - n.exponent_field).view(half.dtype)
+    def at(rising: Value, is_sinh: bool) -> "_Addition":
+        """Given 2**(n - 1), whose exponent mirrors that of 2**(-n - 1) around 1/2."""
+        half = rising.like(0.5).bits
+        falling = (half + half - rising.bits).view(rising.dtype)
         falling = -falling if is_sinh else falling
         return _Addition(*ordered_two_sum(rising, falling), *ordered_two_sum(rising, -falling))
 
 
 def _high(a: Value, *, is_sinh: bool) -> Value:
-    n, r_head, r_tail = exp.reduce_exactly(a)
-    level, level_error, slope, slope_error = _Addition.at(n, is_sinh)
+    rising, r_head, r_tail = exp.reduce_exactly(a, offset=-1)
+    level, level_error, slope, slope_error = _Addition.at(rising, is_sinh)
     r = r_head + r_tail
     z = r * r
     rest = fma(slope_error, r, level_error)
@@ -61,8 +68,8 @@ def _high(a: Value, *, is_sinh: bool) -> Value:
 
 
 def _fast(a: Value, bits: int, *, is_sinh: bool) -> Value:
-    n, r = exp.reduce(a)
-    level, _, slope, _ = _Addition.at(n, is_sinh)
+    rising, r = exp.reduce(a, offset=-1)
+    level, _, slope, _ = _Addition.at(rising, is_sinh)
     z = r * r
     sinh_r = fma(r * z, polynomial(z, "sinh", bits), r)
     return fma(level * z, polynomial(z, "cosh", bits), fma(slope, sinh_r, level))
@@ -96,9 +103,13 @@ def _high_tanh(x: Value) -> Estimate:
 
 
 def _fast_tanh(x: Value, bits: int) -> Estimate:
+    """E / (E + 1) with E = expm1(2 a) / 2. A large E damps the error of a one-part ln 2."""
     a = at_most(abs(x), _TANH_IS_ONE)
-    excess = exp.expm1(a + a, bits, parts=1)
-    return Estimate(with_sign_of(excess / (excess + 2), x))
+    n, scale = nearest_power(a, 2 / LN2)
+    r = fma(n, -LN2 / 2, a)
+    at_twice_r = [term * 2 ** (k + 1) for k, term in enumerate(coefficients("expm1/float32", bits))]
+    excess = fma(scale, fma(r * r, horner(r, at_twice_r), r), fma(scale, 0.5, -0.5))
+    return Estimate(with_sign_of(excess / (excess + 1), x))
 
 
 register(

@@ -60,7 +60,7 @@ def _wide_atan2(y: Wide, x: Wide) -> Wide:
 
 
 def _plus_eighth_turns(head: Value, tail: Value, count: Value) -> Value:
-    """count * pi / 4 + head + tail, rounded about once. Where count isn't 0, its term is largest."""
+    """count * pi / 4 + head + tail, rounded about once. The first is 0, or the largest."""
     turn_head, turn_tail = split_constant(PI / 4, head.dtype, 2)
     total = fma(count, turn_head, head)
     error = fma(count, turn_head, -total) + head

@@ -17,7 +17,7 @@ from tilewise.ops.numerics.tiers import Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal, Op, register
-from tilewise.ops.tracing import Traced, apply
+from tilewise.ops.tracing import PROMOTE, Traced, apply
 
 # Within these, a square root's residual is normal.
 _MODERATE = (2.0**-100, 2.0**100)
@@ -93,7 +93,10 @@ def _pow_reference(x: Any, y: Any) -> Any:
 
 
 def _pow_gradient(g: Traced, result: Traced, x: Traced, y: Traced) -> tuple[Traced, Traced]:
-    by_base = apply("where", y == 0, 0, g * (y * x ** (y - 1)))
+    # A constant exponent must stay one, or the slope of x**2 would take a general power.
+    exponent = y.node.args[0] if y.node.op == PROMOTE else y.node
+    lowered = float(constant_value(exponent)) - 1 if exponent.op == CONSTANT else y - 1
+    by_base = apply("where", y == 0, 0, g * (y * x**lowered))
     by_power = apply("where", (x == 0) & (y >= 0), 0, g * (result * apply("log", x)))
     return by_base, by_power
 

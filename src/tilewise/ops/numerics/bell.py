@@ -33,7 +33,7 @@ def wide_erfc(x: Wide) -> Wide:
 def bell_tail(a: Value, fit: str, bits: int, *, decay: float, slope: int, pole: int) -> Value:
     """exp(-decay * a**2) * (1 + P) / (1 + slope * a) in float32, while that is normal."""
     square, square_error = two_product(a * -decay, a)
-    n, r_head, r_tail = reduce_exactly(square)
+    scale, r_head, r_tail = reduce_exactly(square)
     from_exp = expm1_reduced(r_head + (r_tail + square_error), bits)
     from_fit = polynomial((a - pole) / (a + pole), fit, bits)
     # The numerator is 1 + excess. Neither it nor the denominator is ever rounded for good.
@@ -42,4 +42,4 @@ def bell_tail(a: Value, fit: str, bits: int, *, decay: float, slope: int, pole: 
     inverse = 1 / (line + 1)
     quotient = fma(excess, inverse, inverse)
     residual = fma(-line, quotient, 1) + (excess - quotient)
-    return n.scale(fma(residual, inverse, quotient))
+    return scale * fma(residual, inverse, quotient)

@@ -4,9 +4,8 @@ Everywhere, x = n * ln 2 + r with |r| <= ln(2) / 2, so that exp(x) = 2**n * (1 +
 """
 
 from tilewise.ops.numerics.floats import (
-    Integer,
     fma_with_error,
-    nearest_integer,
+    nearest_power,
     ordered_two_sum,
     split_constant,
     subtract_multiple,
@@ -27,8 +26,8 @@ def wide_expm1_reduced(r: Wide) -> Wide:
 
 def _wide_parts(x: Wide) -> tuple[Wide, Wide]:
     x = x.at_most(SATURATED_EXPONENT).at_least(-SATURATED_EXPONENT)
-    n = nearest_integer(x.head, 1 / LN2)
-    return x.like(n.power_of_two()), wide_expm1_reduced(x.like(n.value).times_plus(-LN2, x))
+    n, scale = nearest_power(x.head, 1 / LN2)
+    return x.like(scale), wide_expm1_reduced(x.like(n).times_plus(-LN2, x))
 
 
 def wide_exp(x: Wide) -> Wide:
@@ -41,16 +40,17 @@ def wide_expm1(x: Wide) -> Wide:
     return scale.times_plus(excess, scale - 1)
 
 
-def reduce(x: Value, parts: int = 2) -> tuple[Integer, Value]:
-    """n and r. One part of ln 2 is enough where n is small, or where 2**n damps the error."""
-    n = nearest_integer(x, 1 / LN2)
-    return n, subtract_multiple(x, n.value, LN2, parts)
+def reduce(x: Value, offset: int = 0) -> tuple[Value, Value]:
+    """2**(n + offset), and r."""
+    n, scale = nearest_power(x, 1 / LN2, offset)
+    return scale, subtract_multiple(x, n, LN2, parts=2)
 
 
-def reduce_exactly(x: Value) -> tuple[Integer, Value, Value]:
-    """n, and r as an exact head and a small tail."""
-    n, head = reduce(x, parts=1)
-    return n, head, n.value * -split_constant(LN2, x.dtype, 2)[1]
+def reduce_exactly(x: Value, offset: int = 0) -> tuple[Value, Value, Value]:
+    """2**(n + offset), and r as an exact head and a small tail."""
+    n, scale = nearest_power(x, 1 / LN2, offset)
+    ln2_head, ln2_tail = split_constant(LN2, x.dtype, 2)
+    return scale, fma(n, -ln2_head, x), n * -ln2_tail
 
 
 def exp_reduced(r: Value, bits: int) -> Value:
@@ -67,21 +67,19 @@ def expm1_reduced(r: Value, bits: int) -> Value:
 
 
 def exp(x: Value, bits: int) -> Value:
-    n, r = reduce(x)
-    return n.scale(exp_reduced(r, bits))
+    scale, r = reduce(x)
+    return scale * exp_reduced(r, bits)
 
 
-def expm1(x: Value, bits: int, parts: int = 2) -> Value:
-    n, r = reduce(x, parts)
-    scale = n.power_of_two()
+def expm1(x: Value, bits: int) -> Value:
+    scale, r = reduce(x)
     return fma(scale, expm1_reduced(r, bits), scale - 1)
 
 
 def expm1_as_sum(x: Value, bits: int) -> tuple[Value, Value]:
     """expm1(x) as a head and a tail, for |n| <= 24, where 2**n - 1 is exact."""
-    n, r_head, r_tail = reduce_exactly(x)
+    scale, r_head, r_tail = reduce_exactly(x)
     r = r_head + r_tail
-    scale = n.power_of_two()
     head, error = fma_with_error(scale, r_head, scale - 1)
     rest = fma(r * r, polynomial(r, "expm1", bits), r_tail)
     return ordered_two_sum(head, fma(scale, rest, error))

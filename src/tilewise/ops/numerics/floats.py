@@ -112,25 +112,24 @@ class Integer(NamedTuple):
     low_bits: Value
 
     @property
-    def exponent_field(self) -> Value:
-        """What to add to a float's bits to multiply it by 2**n."""
-        return self.low_bits << fraction_bits(self.value.dtype)
-
-    @property
     def parity_sign(self) -> Value:
         """A sign bit, set where n is odd."""
         return self.low_bits << (8 * self.value.dtype.itemsize - 1)
 
-    def scale(self, x: Value) -> Value:
-        """x * 2**n, provided that both x and the result are normal."""
-        return (x.bits + self.exponent_field).view(x.dtype)
 
-    def power_of_two(self) -> Value:
-        return self.scale(self.value.like(1))
+def nearest_integer(x: Value, factor: Value | Number | None = None, bias: int = 0) -> Integer:
+    """round(x * factor): adding 1.5 * 2**p pushes the fraction off the end of the float.
 
-
-def nearest_integer(x: Value, factor: Term = 1) -> Integer:
-    """round(x * factor): adding 1.5 * 2**p pushes the fraction off the end of the float."""
-    shifter = 1.5 * 2 ** fraction_bits(x.dtype)
-    shifted = x + shifter if isinstance(factor, int) and factor == 1 else fma(x, factor, shifter)
+    The bias is added to the low bits alone, at no cost.
+    """
+    shifter = 1.5 * 2 ** fraction_bits(x.dtype) + bias
+    shifted = x + shifter if factor is None else fma(x, factor, shifter)
     return Integer(shifted - shifter, shifted.bits)
+
+
+def nearest_power(
+    x: Value, factor: Value | Number | None = None, offset: int = 0
+) -> tuple[Value, Value]:
+    """n = round(x * factor), and 2**(n + offset), provided that this is normal."""
+    n = nearest_integer(x, factor, bias=int(np.finfo(x.dtype).maxexp) - 1 + offset)
+    return n.value, (n.low_bits << fraction_bits(x.dtype)).view(x.dtype)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import FLOAT32, FLOAT64
 from tilewise.ops.numerics.floats import ordered_two_sum
-from tilewise.ops.numerics.rounding import convert, narrow, round_to_odd
+from tilewise.ops.numerics.rounding import convert, narrow, round_to_odd, widen
 from tilewise.ops.numerics.value import Value, libm, rare
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal
@@ -26,8 +26,6 @@ DECIDING_BITS = 70
 
 # The screening fits all have 3 bits to spare, which covers a chain of them.
 _SCREENING_ERROR = 2.0**-SCREENING_BITS
-# For 16-bit results the screen must also cover the rounding to float32.
-_HALF_SCREENING_ERROR = 2.0**-22
 
 
 class Estimate(NamedTuple):
@@ -70,15 +68,13 @@ class Tiers:
         return self.general(*(Wide.of(x, HIGH_BITS) for x in operands)).head.to(FLOAT32)
 
     def _exact(self, goal: Goal, *operands: Value) -> Value:
-        """Round both ends of the error interval. Only where they differ are more bits needed."""
+        """Evaluate in float64, and again in double words where the rounding is in doubt."""
         if goal.dtype == FLOAT64 or len(operands) > 1:
             raise UnsupportedError(
                 f'has no precision="exact" in {goal.dtype.name}. Use "high" for it.'
             )
         y = self.general(Wide.of(*operands, bits=SCREENING_BITS)).head
-        error = _HALF_SCREENING_ERROR if goal.is_half else _SCREENING_ERROR
-        inner, outer = ((y * factor).to(FLOAT32) for factor in (1 - error, 1 + error))
-        settled = narrow(inner, goal.dtype).bits == narrow(outer, goal.dtype).bits
+        rounded, settled = _screen_half(y, goal) if goal.is_half else _screen(y)
 
         def decide(x: Value) -> Value:
             result = self.general(Wide.of(x, DECIDING_BITS))
@@ -86,4 +82,17 @@ class Tiers:
             odd = round_to_odd(*ordered_two_sum(result.head, result.tail))
             return convert(odd, FLOAT32, "odd" if goal.is_half else "rint")
 
-        return rare(settled, y.to(FLOAT32) if goal.is_half else inner, decide, *operands)
+        return rare(settled, rounded, decide, *operands)
+
+
+def _screen(y: Value) -> tuple[Value, Value]:
+    """y in float32, and whether both ends of its error interval round alike."""
+    inner, outer = ((y * (1 + side * _SCREENING_ERROR)).to(FLOAT32) for side in (-1, 1))
+    return inner, inner.bits == outer.bits
+
+
+def _screen_half(y: Value, goal: Goal) -> tuple[Value, Value]:
+    """Going through float32 is harmless unless it lands on a 16-bit tie, which ends in zeros."""
+    rounded = y.to(FLOAT32)
+    is_inexact = abs(widen(narrow(rounded, goal.dtype)) - rounded) > 0
+    return rounded, ~(is_inexact & (rounded.bits & 0xFFF == 0))
