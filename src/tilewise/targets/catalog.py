@@ -8,23 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.targets.reading import read_target
+from tilewise.targets.reading import BUNDLED_FOLDER, read_target
 from tilewise.targets.table import did_you_mean
 from tilewise.targets.target import Target
 
 TargetLike = str | os.PathLike[str] | Target
 
-_DATA = Path(__file__).parent / "data"
-
 
 def target_names() -> list[str]:
     """The names of the targets that come with Tilewise."""
-    return sorted(path.stem for path in _DATA.glob("*.toml"))
+    return sorted(path.stem for path in BUNDLED_FOLDER.glob("*.toml"))
 
 
 @functools.cache
 def _bundled(name: str) -> Target:
-    return replace(read_target(_DATA / f"{name}.toml"), argument=name)
+    return replace(read_target(BUNDLED_FOLDER / f"{name}.toml"), argument=name)
 
 
 def load_target(target: TargetLike) -> Target:

@@ -31,7 +31,7 @@ def describe(target: Target) -> dict[str, Any]:
         "unlisted": target.unlisted if vendor else None,
         "ops": _rows(target.ops),
         "patterns": _rows(target.patterns),
-        "tiles": tiles.summary() if (tiles := getattr(target, "tiles", None)) else {},
+        "tiles": target.tiles.summary() if target.tiles else {},
         "sources": dict(target.sources),
     }
 

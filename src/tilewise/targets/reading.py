@@ -22,8 +22,10 @@ from tilewise.targets.target import (
     Toolchain,
     Version,
 )
+from tilewise.targets.tile_rules import TileRules, read_tiles
 
 FORMAT = 1
+BUNDLED_FOLDER = Path(__file__).parent / "data"
 MAX_FILE_BYTES = 1 << 20
 
 _HEAD_KEYS = ("format", "name", "kind", "description", "parts", "unlisted")
@@ -66,7 +68,16 @@ def read_target(path: Path) -> Target:
         ops=_read_facts(root.tables("ops")),
         patterns=_read_facts(root.tables("patterns"), only=PATTERNS),
         sources=sources,
+        tiles=read_tiles(root.table("tiles"), _inherited_tiles),
     )
+
+
+def _inherited_tiles(table: Table) -> TileRules:
+    bundled = {path.stem: path for path in sorted(BUNDLED_FOLDER.glob("*.toml"))}
+    tiles = read_target(bundled[table.choice("like", bundled)]).tiles
+    if tiles is None:
+        raise table.error("like", "names a target with no [tiles] table. Try ascend-a2.")
+    return tiles
 
 
 def _parse(path: Path) -> Table:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tilewise._errors import BadValueError
 from tilewise.targets.limits import Limit
+from tilewise.targets.tile_rules import TileRules
 
 QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16", "float16")
 PROBLEM_STATUSES = ("unsupported", "cpu", "broken")
@@ -113,3 +114,4 @@ class Target:
     ops: Mapping[str, tuple[Fact, ...]]
     patterns: Mapping[str, tuple[Fact, ...]]
     sources: Mapping[str, str]
+    tiles: TileRules | None = None

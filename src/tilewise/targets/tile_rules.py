@@ -1,0 +1,177 @@
+"""The [tiles] table of a target file: what a chip's vector cores can do to a tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewise.ir.dtypes import BY_NAME, FLOAT32, HALVES, INTEGERS, DType, Shape
+from tilewise.targets.table import Table
+
+_DTYPE_GROUPS = {
+    "floats": (*HALVES, FLOAT32),
+    "integers": INTEGERS,
+    "any": tuple(BY_NAME.values()),
+    **{name: (dtype,) for name, dtype in BY_NAME.items()},
+}
+_SIZES = ("cores", "alignment", "repeat_bytes", "max_rank", "max_elements")
+_OP_FLAGS = ("float32", "precision_flag", "aligned_rows", "composed", "pypto")
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The scratch area that an op needs while it runs."""
+
+    fixed_bytes: int = 0
+    bytes_per_element: int = 0
+    row_multiple: int = 1
+    # How many of the tile's last axes count. None: all of them.
+    last_axes: int | None = None
+
+    def bytes_for(self, tile: Shape) -> int:
+        *outer, row = tile[-self.last_axes :] if self.last_axes else tile
+        elements = math.prod(outer) * round_up(row, self.row_multiple)
+        return self.fixed_bytes + self.bytes_per_element * elements
+
+    def __str__(self) -> str:
+        terms = [f"{self.fixed_bytes:,} bytes"] if self.fixed_bytes else []
+        if self.bytes_per_element:
+            terms.append(f"{self.bytes_per_element} bytes an element")
+        if self.last_axes:
+            terms.append(f"last {self.last_axes} axes only")
+        if self.row_multiple > 1:
+            terms.append(f"rows rounded up to {self.row_multiple}")
+        return ", ".join(terms) or "none"
+
+
+@dataclass(frozen=True)
+class TileOp:
+    """How the chip runs some ops on some dtypes."""
+
+    names: tuple[str, ...] = ()
+    dtypes: tuple[DType, ...] = ()
+    # Whether other dtypes are cast to float32 and back.
+    float32: bool = False
+    # Whether it has a bare and a high-precision form.
+    precision_flag: bool = False
+    aligned_rows: bool = False
+    # Whether it is a sequence of the chip's other ops.
+    composed: bool = False
+    # Whether PyPTO can express it.
+    pypto: bool = True
+    workspace: Workspace | None = None
+    # Set aside for the whole kernel, and shared with nothing else.
+    reserved_bytes: int = 0
+    accurate_within: float | None = None
+    caveat: str = ""
+
+    @property
+    def works_in_place(self) -> bool:
+        """An op with scratch memory makes several passes, and may read its operand again."""
+        return self.workspace is None and not self.reserved_bytes
+
+    def __str__(self) -> str:
+        facts = [" ".join(dtype.name for dtype in self.dtypes)]
+        facts += [flag.replace("_", " ") for flag in _OP_FLAGS[1:-1] if getattr(self, flag)]
+        optional = (
+            (self.float32, "computed in float32"),
+            (self.workspace, f"workspace {self.workspace}"),
+            (self.reserved_bytes, f"{self.reserved_bytes:,} bytes set aside"),
+            (self.accurate_within, f"accurate within ±{self.accurate_within or 0:,.0f}"),
+            (not self.pypto, "not in PyPTO"),
+        )
+        return "; ".join(facts + [text for present, text in optional if present])
+
+
+@dataclass(frozen=True)
+class TileRules:
+    cores: int = 1
+    alignment: int = 32
+    repeat_bytes: int = 256
+    max_rank: int = 4
+    max_elements: int = 2**31 - 1
+    # Whether ops with a precision flag have their high-precision form here.
+    high_precision: bool = False
+    # The integer type that holds every float tensor, on a chip that computes by tables.
+    codes: DType | None = None
+    pypto: bool = False
+    source: str = ""
+    # Of the entries for an op and a dtype, the last one holds.
+    ops: tuple[TileOp, ...] = ()
+
+    @cached_property
+    def _by_name_and_dtype(self) -> dict[tuple[str, DType], TileOp]:
+        return {(name, dtype): op for op in self.ops for name in op.names for dtype in op.dtypes}
+
+    def find(self, name: str, dtype: DType) -> TileOp | None:
+        return self._by_name_and_dtype.get((name, dtype))
+
+    def for_pypto(self) -> TileRules:
+        return replace(self, ops=tuple(op for op in self.ops if op.pypto))
+
+    def summary(self) -> dict[str, object]:
+        facts: dict[str, object] = {key: getattr(self, key) for key in _SIZES}
+        facts |= {"high_precision": self.high_precision, "pypto": self.pypto}
+        if self.codes is not None:
+            facts["codes"] = self.codes.name
+        entries: dict[str, list[str]] = {}
+        for op in self.ops:
+            entries.setdefault(" ".join(op.names), []).append(str(op))
+        ops = {names: " | ".join(texts) for names, texts in entries.items()}
+        return {**facts, "source": self.source, **ops}
+
+
+def read_tiles(table: Table, inherit: Callable[[Table], TileRules]) -> TileRules | None:
+    """`inherit` gives the rules of the target that the table's `like` names."""
+    if not table.entries:
+        return None
+    table.allow_only("like", *_SIZES, "high_precision", "codes", "pypto", "source", "ops")
+    base = inherit(table) if "like" in table.entries else TileRules()
+    codes = base.codes
+    if "codes" in table.entries:
+        codes = BY_NAME[table.choice("codes", ("uint8", "int8", "uint16", "int16"))]
+    return TileRules(
+        **{key: table.positive(key) or getattr(base, key) for key in _SIZES},
+        high_precision=table.get("high_precision", bool, base.high_precision),
+        codes=codes,
+        pypto=table.get("pypto", bool, base.pypto),
+        source=table.get("source", str, base.source),
+        ops=(*base.ops, *map(_read_op, table.tables("ops"))),
+    )
+
+
+def _read_op(table: Table) -> TileOp:
+    others = ("workspace", "reserved_bytes", "accurate_within", "caveat")
+    table.allow_only("names", "dtypes", *_OP_FLAGS, *others)
+    names, groups = table.several("names", str), table.choices("dtypes", _DTYPE_GROUPS)
+    if not names:
+        raise table.error("names", 'is missing. List the ops, like ["sin", "cos"].')
+    if not groups:
+        raise table.error("dtypes", 'is missing. List them, like ["floats", "int32"].')
+    return TileOp(
+        names=tuple(name.strip().lower() for name in names),
+        dtypes=tuple(dtype for group in groups for dtype in _DTYPE_GROUPS[group]),
+        **{flag: table.get(flag, bool, getattr(TileOp, flag)) for flag in _OP_FLAGS},
+        workspace=_read_workspace(table.table("workspace")),
+        reserved_bytes=table.positive("reserved_bytes") or 0,
+        accurate_within=table.optional("accurate_within", float),
+        caveat=table.get("caveat", str, ""),
+    )
+
+
+def _read_workspace(table: Table) -> Workspace | None:
+    if not table.entries:
+        return None
+    table.allow_only("fixed_bytes", "bytes_per_element", "row_multiple", "last_axes")
+    return Workspace(
+        fixed_bytes=table.positive("fixed_bytes") or 0,
+        bytes_per_element=table.positive("bytes_per_element") or 0,
+        row_multiple=table.positive("row_multiple") or 1,
+        last_axes=table.positive("last_axes"),
+    )
