@@ -286,6 +286,9 @@ def inline(graph: Graph, arguments: Sequence[Traced], precision: Precision | Non
         if node.op == INPUT:
             argument: Node = arguments[node.attribute].node
             return argument
+        if node.op == PROMOTE and node.args[0].op == INPUT:
+            # A Python constant is checked and converted here, as it is beside an operator.
+            return promote(arguments[node.args[0].attribute], node.dtype)
         if node.op in OPS:
             return Node(node.op, node.dtype, args, node.attribute or precision)
         return node.with_args(args)

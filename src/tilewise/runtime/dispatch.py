@@ -1,67 +1,66 @@
-"""Calls whose arguments are not all NumPy arrays and Python scalars."""
+"""Calls whose arguments are not all NumPy arrays and Python scalars, each sent to its adapter.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+No framework is imported here: whoever holds one's arrays has imported it already.
+"""
 
-import numpy as np
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
 
-from tilewise._errors import BadTypeError, BadValueError
-from tilewise.ir.dtypes import as_dtype
-from tilewise.ops.promotion import Operand
-from tilewise.ops.tracing import Traced, as_traced, inline, scalar_operand
+from tilewise._errors import BadTypeError
+from tilewise.ops.tracing import Traced, as_traced, inline, recorder_of
+from tilewise.runtime.array_likes import call_on_array_likes
+from tilewise.runtime.cuda.arrays import is_cuda_array
+from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.torch_hints import constant_when_compiling
 
-if TYPE_CHECKING:
-    from tilewise.runtime.kernel import Kernel
-
-
-def is_python_scalar(value: object) -> bool:
-    # NumPy's float64 is a subclass of float, yet it is not weak.
-    return isinstance(value, int | float) and not isinstance(value, np.generic)
-
-
-def operand_of(value: Any) -> Operand:
-    """The type of a Python scalar, a traced value, or an array of any kind."""
-    if is_python_scalar(value):
-        return scalar_operand(value)
-    if isinstance(value, Traced):
-        return Operand(value.dtype, value.weak)
-    return Operand(as_dtype(value.dtype))
+Adapter: TypeAlias = Callable[[HostKernel, Sequence[Any], tuple[Any, ...] | None], Any]
 
 
-def as_host_argument(value: Any) -> Any:
-    """A plain NumPy array, or a plain Python scalar."""
-    if is_python_scalar(value):
-        return (
-            value if type(value) is bool else int(value) if isinstance(value, int) else float(value)
-        )
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise BadValueError(f"An argument is not a rectangular array: {error}") from None
+@constant_when_compiling
+def adapter_for(kinds: tuple[type, ...]) -> Adapter:
+    """The adapter for the types of a call's arguments and `out`."""
+    return _choose_adapter(kinds)
 
 
-def call_with_other_kinds(
-    kernel: "Kernel", arguments: Sequence[Any], out: tuple[Any, ...] | None
+@lru_cache(maxsize=256)
+def _choose_adapter(kinds: tuple[type, ...]) -> Adapter:
+    if any(issubclass(kind, Traced) for kind in kinds):
+        return _call_inside_kernel
+    if _includes(kinds, "dask.array", "Array"):
+        from tilewise.runtime.dask_arrays import call_on_dask_arrays
+
+        return call_on_dask_arrays
+    if _includes(kinds, "torch", "Tensor"):
+        from tilewise.runtime.pytorch.calling import call_on_tensors
+
+        return call_on_tensors
+    return _call_on_device_or_host
+
+
+def _includes(kinds: Sequence[type], module: str, name: str) -> bool:
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and any(issubclass(kind, base) for kind in kinds)
+
+
+def _call_on_device_or_host(
+    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
-    if any(isinstance(argument, Traced) for argument in arguments):
-        return _call_inside_kernel(kernel, arguments, out)
-    for target in out or ():
-        if not isinstance(target, np.ndarray):
-            raise BadTypeError(f"out= must be an array, not a {type(target).__name__}.")
-    plain_out = None if out is None else tuple(map(np.asarray, out))
-    results = kernel(*map(as_host_argument, arguments), out=plain_out)
-    if out is not None:
-        return out if isinstance(results, tuple) else out[0]
-    if all(map(np.isscalar, arguments)):
-        return tuple(it[()] for it in results) if isinstance(results, tuple) else results[()]
-    return results
+    if any(map(is_cuda_array, (*arguments, *(out or ())))):
+        from tilewise.runtime.cuda.call import call_on_device
+
+        return call_on_device(kernel, arguments, out)
+    return call_on_array_likes(kernel, arguments, out)
 
 
 def _call_inside_kernel(
-    kernel: "Kernel", arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     if out is not None:
         raise BadTypeError("out= can't be used inside a kernel. Return the value instead.")
+    if recorder := recorder_of(arguments):
+        return recorder.call(kernel._call_function, arguments, kernel._precision)
     values = [as_traced(argument) for argument in arguments]
     signature = kernel._signature_for(values)
     results = inline(signature.graph, values, kernel._precision)

@@ -13,11 +13,18 @@ from tilewise.ops import conversions, tracing
 from tilewise.ops.registry import OPS, Op
 from tilewise.ops.tracing import Traced, apply
 from tilewise.runtime.kernel import Kernel
+from tilewise.runtime.torch_hints import constant_when_compiling
+
+
+# torch.compile traces through a cache, so each cached function has a plain one in front of it.
+@constant_when_compiling
+def op_kernel(name: str, precision: str | None = None) -> Kernel:
+    """One op of the catalog as a kernel."""
+    return _cached_op_kernel(name, precision)
 
 
 @cache
-def op_kernel(name: str, precision: str | None = None) -> Kernel:
-    """One op of the catalog as a kernel."""
+def _cached_op_kernel(name: str, precision: str | None) -> Kernel:
     return Kernel(partial(apply, name), precision=precision)
 
 
@@ -41,8 +48,17 @@ def _standard_function(op: Op) -> Callable[..., Any]:
     return function
 
 
-@cache
+@constant_when_compiling
 def _kernel_with(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
+    if "dtype" in options:
+        options["dtype"] = as_dtype(options["dtype"])
+    return _cached_kernel_with(build, precision, **options)
+
+
+@cache
+def _cached_kernel_with(
+    build: Callable[..., Traced], precision: str | None, **options: Any
+) -> Kernel:
     return Kernel(partial(build, **options), precision=precision)
 
 
@@ -88,7 +104,7 @@ def cast(
     The default is "trunc" from float to integer, else "rint". Float to integer saturates, and NaN
     gives 0. Integer to integer wraps.
     """
-    kernel = _kernel_with(conversions.cast, precision, dtype=as_dtype(dtype), rounding=rounding)
+    kernel = _kernel_with(conversions.cast, precision, dtype=dtype, rounding=rounding)
     return kernel(x, out=out)
 
 
@@ -103,7 +119,7 @@ def quantize(
     precision: str | None = None,
 ) -> Any:
     """round(x / scale) + zero_point, in float32 with ties to even, saturated to an integer type."""
-    kernel = _kernel_with(conversions.quantize, precision, dtype=as_dtype(dtype))
+    kernel = _kernel_with(conversions.quantize, precision, dtype=dtype)
     return kernel(x, scale, zero_point, out=out)
 
 
@@ -118,3 +134,6 @@ _STANDARD = {op.name: _standard_function(op) for op in OPS.values() if op.public
 globals().update(_STANDARD)
 __all__ = ["cast", "clip", "dequantize", "gelu", "hub", "quantize"]
 __all__ += _STANDARD
+# A function is pickled by name, and only its public name is there for good.
+for _name in __all__:
+    globals()[_name].__module__ = "tilewise"

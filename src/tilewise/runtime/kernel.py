@@ -1,101 +1,36 @@
 """`kernel`: a Python function, traced once per signature and run as one fused pass."""
 
 import functools
-import inspect
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Self, overload
 
-import numpy as np
-
-from tilewise._errors import BadTypeError
-from tilewise.ops.promotion import Operand
-from tilewise.ops.registry import DEFAULT_PRECISION, as_precision
-from tilewise.ops.tracing import scalar_operand, trace
-from tilewise.runtime.dispatch import call_with_other_kinds, operand_of
-from tilewise.runtime.host_call import HostCall
-from tilewise.runtime.signature import Signature
-
-_MOST_PREPARED_CALLS = 256
+from tilewise.ops.registry import as_precision
+from tilewise.runtime.dispatch import adapter_for
+from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.pickling import restore_kernel, save_kernel
 
 
-class Kernel:
+class Kernel(HostKernel):
     """An element-wise function of arrays. Make one with `tilewise.kernel`."""
 
-    def __init__(self, function: Callable[..., Any], *, precision: str | None = None) -> None:
-        if not callable(function):
-            raise BadTypeError(
-                f"kernel takes a function, not {function!r}. Name options: precision=..."
-            )
-        functools.update_wrapper(self, function, updated=())
-        self._function = function
-        # None: the default, or inside another kernel that kernel's.
-        self._precision = None if precision is None else as_precision(precision)
-        self._signatures: dict[tuple[Operand, ...], Signature] = {}
-        self._calls: dict[Hashable, HostCall] = {}
-        self._by_keywords: dict[tuple[str, ...], Kernel] = {}
+    def _call_with_other_kinds(self, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
+        values = arguments if out is None else (*arguments, *out)
+        return adapter_for(tuple(map(type, values)))(self, arguments, out)
 
-    def __repr__(self) -> str:
-        return f"<tilewise kernel {getattr(self, '__name__', self._function)}>"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpickle_kernel, (save_kernel(self),)
 
-    def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
-        """Run on arrays and scalars. `out` is an array, or a tuple with one for each result."""
-        if named:
-            return self._taking(tuple(named))(*arguments, *named.values(), out=out)
-        outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
+    # Like a function, a kernel is its own copy.
+    def __copy__(self) -> Self:
+        return self
 
-        # Every small call pays for these lines, so they test exact types and build one key.
-        key: list[Hashable] = []
-        for argument in arguments:
-            kind = type(argument)
-            if kind is np.ndarray:
-                key.append((argument.dtype, argument.shape, argument.strides))
-            elif kind is float or kind is int or kind is bool:
-                key.append(scalar_operand(argument))
-            else:
-                return call_with_other_kinds(self, arguments, outs)
-        if outs is not None:
-            key.append(None)
-            for array in outs:
-                if type(array) is not np.ndarray:
-                    return call_with_other_kinds(self, arguments, outs)
-                key.append((array.dtype, array.shape, array.strides))
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
-        call = self._calls.get(tuple(key))
-        if call is None:
-            call = HostCall(self._signature_for(arguments), arguments, outs).compile()
-            if len(self._calls) >= _MOST_PREPARED_CALLS:
-                self._calls.clear()
-            self._calls[tuple(key)] = call
-        return call(arguments, outs)
 
-    def _signature_for(self, arguments: Sequence[Any]) -> Signature:
-        return self._signature(tuple(map(operand_of, arguments)))
-
-    def _signature(self, operands: tuple[Operand, ...]) -> Signature:
-        if operands not in self._signatures:
-            graph, returns_tuple = trace(self._call_function, operands)
-            precision = self._precision or DEFAULT_PRECISION
-            self._signatures[operands] = Signature(operands, graph, returns_tuple, precision)
-        return self._signatures[operands]
-
-    def _call_function(self, /, *values: Any, **named: Any) -> Any:
-        if inspect.isfunction(self._function):
-            try:
-                inspect.signature(self._function, follow_wrapped=False).bind(*values, **named)
-            except TypeError as error:
-                raise BadTypeError(f"Wrong arguments for {self!r}: {error}.") from None
-        return self._function(*values, **named)
-
-    def _taking(self, names: tuple[str, ...]) -> "Kernel":
-        """This kernel, with these keywords as its last positional arguments."""
-
-        def positional(*values: Any) -> Any:
-            named = dict(zip(names, values[-len(names) :], strict=True))
-            return self._call_function(*values[: -len(names)], **named)
-
-        if names not in self._by_keywords:
-            self._by_keywords[names] = Kernel(positional, precision=self._precision)
-        return self._by_keywords[names]
+def unpickle_kernel(text: str) -> Kernel:
+    """Pickles hold this function's name and module, so neither may ever change."""
+    return restore_kernel(Kernel, text)
 
 
 @overload

@@ -1,11 +1,13 @@
 """The thread pool."""
 
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from numbers import Integral
 from queue import SimpleQueue
 
@@ -13,6 +15,7 @@ from tilewise._errors import BadTypeError, BadValueError
 
 _VARIABLE = "TILEWISE_NUM_THREADS"
 _chosen_count: int | None = None
+_is_confined = ContextVar("is_confined", default=False)
 
 
 def set_num_threads(count: int) -> None:
@@ -26,14 +29,41 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The count last set, else TILEWISE_NUM_THREADS, else the CPUs that the process may use."""
+    """The count last set, else TILEWISE_NUM_THREADS, else the CPUs that the process may use.
+
+    With neither set, it is 1 in a worker of Dask or of PyTorch's DataLoader.
+    """
+    if _is_confined.get():
+        return 1
     if _chosen_count is not None:
         return _chosen_count
     if setting := os.environ.get(_VARIABLE, "").strip():
         if not setting.isdecimal() or int(setting) < 1:
             raise BadValueError(f"{_VARIABLE} is {setting!r}. Set it to a whole number from 1 up.")
         return int(setting)
+    if _is_in_worker():
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep the calls that this thread makes to this thread."""
+    token = _is_confined.set(True)
+    try:
+        yield
+    finally:
+        _is_confined.reset(token)
+
+
+def _is_in_worker() -> bool:
+    """Whether this is one of several workers that share the cores among them already."""
+    if (loading := sys.modules.get("torch.utils.data")) and loading.get_worker_info():
+        return True
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError):
+            return distributed.get_worker() is not None
+    return False
 
 
 class _Pool:

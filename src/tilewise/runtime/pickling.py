@@ -1,0 +1,243 @@
+"""A kernel as JSON text, and back. Pickles, Dask's tasks and torch.compile's graphs hold it.
+
+Every release must read all earlier formats. Format 1 has, beside the name and the precision:
+
+- "parameters": the names by which the positional arguments may be given too;
+- "graphs": the graph for each set of argument types that the kernel has been called with;
+- "recordings": for each way to call it, what its function does at any dtype.
+"""
+
+import inspect
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise.ir.dtypes import as_dtype
+from tilewise.ir.graph import Graph
+from tilewise.ir.node import Node, input_node
+from tilewise.ops.recording import Recording, play, record
+from tilewise.ops.tracing import Traced, inline, recorder_of
+from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.signature import Signature
+
+_FORMAT = 1
+# Each optional parameter doubles the ways to call a function, and each dtype that it reads
+# multiplies its recordings by 14.
+_MOST_RECORDED_STEPS = 250_000
+_STEPS_PER_RUN = 70
+_MOST_STARRED_ARGUMENTS = 32
+
+_KernelType = TypeVar("_KernelType", bound=HostKernel)
+_Parameter = inspect.Parameter
+
+
+class _Form(NamedTuple):
+    """A way to call a function."""
+
+    positional: int
+    keywords: tuple[str, ...]
+
+
+def _usual_form(parameters: Sequence[str | None], form: _Form) -> tuple[_Form, list[int]]:
+    """The same call with the fewest keywords, sorted, and where each of its values was."""
+    places = {name: form.positional + place for place, name in enumerate(form.keywords)}
+    order = list(range(form.positional))
+    for name in parameters[form.positional :]:
+        if name not in places:
+            break
+        order.append(places.pop(name))
+    keywords = tuple(sorted(places))
+    return _Form(len(order), keywords), [*order, *(places[name] for name in keywords)]
+
+
+def save_kernel(kernel: HostKernel) -> str:
+    """The kernel, for every dtype."""
+    if isinstance(kernel._function, _SavedFunction):
+        return _text({**kernel._function.saved, "precision": kernel._precision})
+    declared = _declared_parameters(kernel)
+    parameters = _positional_names(declared)
+    graphs = [
+        _encode_graph(signature, _Form(len(signature.operands) - len(keywords), keywords))
+        for keywords, variant in [((), kernel), *list(kernel._by_keywords.items())]
+        for signature in list(variant._signatures.values())
+    ]
+    used = [_Form(graph["positional"], tuple(graph["keywords"])) for graph in graphs]
+    forms = (_usual_form(parameters, it)[0] for it in itertools.chain(used, _forms(declared)))
+    recordings, failure = _record_forms(kernel, forms)
+    if failure is not None and not recordings and not graphs:
+        raise failure
+    return _text(
+        {
+            "name": getattr(kernel, "__name__", "kernel"),
+            "precision": kernel._precision,
+            "parameters": parameters,
+            "graphs": graphs,
+            "recordings": recordings,
+        }
+    )
+
+
+@lru_cache(maxsize=256)
+def save_signature(signature: Signature) -> str:
+    """A kernel for one set of argument types only."""
+    graph = _encode_graph(signature, _Form(len(signature.operands), ()))
+    empty: dict[str, Any] = {"name": "kernel", "parameters": [], "recordings": []}
+    return _text({**empty, "precision": signature.precision, "graphs": [graph]})
+
+
+def _text(saved: dict[str, Any]) -> str:
+    return json.dumps({"format": _FORMAT, **saved}, separators=(",", ":"))
+
+
+# A worker that gets the same kernel with each task compiles it once.
+@lru_cache(maxsize=256)
+def _restore(kernel_type: type[HostKernel], text: str) -> Any:
+    saved = json.loads(text)
+    if saved["format"] > _FORMAT:
+        raise UnsupportedError(
+            f"This kernel was saved in format {saved['format']} by a newer Tilewise; this one "
+            f"reads up to format {_FORMAT}. Upgrade Tilewise."
+        )
+    return kernel_type(_SavedFunction(saved), precision=saved["precision"])
+
+
+def restore_kernel(kernel_type: type[_KernelType], text: str) -> _KernelType:
+    kernel: _KernelType = _restore(kernel_type, text)
+    return kernel
+
+
+def _declared_parameters(kernel: HostKernel) -> list[_Parameter]:
+    try:
+        own = inspect.signature(kernel._function, follow_wrapped=False).parameters.values()
+        if any(it.kind is it.VAR_POSITIONAL for it in own):
+            # A decorator that hands everything on takes what the function under it takes.
+            return list(inspect.signature(kernel._function).parameters.values())
+    except ValueError:
+        return [_Parameter("arguments", _Parameter.VAR_POSITIONAL)]
+    return list(own)
+
+
+def _positional_names(declared: Sequence[_Parameter]) -> list[str | None]:
+    return [
+        it.name if it.kind is it.POSITIONAL_OR_KEYWORD else None
+        for it in declared
+        if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
+    ]
+
+
+def _forms(declared: Sequence[_Parameter]) -> Iterator[_Form]:
+    """The ways to call a function, the plainest first."""
+    positional = len(_positional_names(declared))
+    if any(it.kind is it.VAR_POSITIONAL for it in declared):
+        positional += _MOST_STARRED_ARGUMENTS
+    least = sum(it.kind is it.POSITIONAL_ONLY and it.default is it.empty for it in declared)
+    named = [it for it in declared if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
+    required = [it.name for it in named if it.default is it.empty]
+    optional = [it.name for it in named if it.default is not it.empty]
+    names = _positional_names(declared)
+    for size in range(len(optional) + 1):
+        for chosen in itertools.combinations(optional, size):
+            for count in range(least, positional + 1):
+                left = (name for name in (*required, *chosen) if name not in names[:count])
+                yield _Form(count, tuple(left))
+
+
+def _call_in_form(kernel: HostKernel, form: _Form, *values: Traced) -> Any:
+    named = dict(zip(form.keywords, values[form.positional :], strict=True))
+    return kernel._call_function(*values[: form.positional], **named)
+
+
+def _record_forms(kernel: HostKernel, forms: Iterator[_Form]) -> tuple[list[Any], Exception | None]:
+    """The recordings of as many whole forms as the limit allows, and the first failure."""
+    recordings: list[Any] = []
+    failure: Exception | None = None
+    seen: set[_Form] = set()
+    spent = 0
+    for form in forms:
+        if form in seen:
+            continue
+        seen.add(form)
+        found = []
+        count = form.positional + len(form.keywords)
+        for outcome in record(partial(_call_in_form, kernel, form), count):
+            spent += _STEPS_PER_RUN
+            if isinstance(outcome, Exception):
+                failure = failure or outcome
+            else:
+                spent += len(outcome.steps)
+                found.append({**form._asdict(), **outcome._asdict()})
+            if spent > _MOST_RECORDED_STEPS:
+                return recordings, UnsupportedError(
+                    f"{kernel!r} reads the dtype of too many values to be pickled for every "
+                    "dtype. Call it once with each set of dtypes that you need, then pickle it."
+                )
+        recordings += found
+    return recordings, failure
+
+
+def _encode_graph(signature: Signature, form: _Form) -> dict[str, Any]:
+    graph = signature.graph
+    numbers = {node: number for number, node in enumerate(graph.inputs)}
+    nodes = []
+    for node in graph.nodes:
+        if node not in numbers:
+            nodes.append(
+                [node.op, node.dtype.name, [numbers[it] for it in node.args], node.attribute]
+            )
+            numbers[node] = len(numbers)
+    return {
+        **form._asdict(),
+        "operands": [[it.dtype.name, it.weak] for it in signature.operands],
+        "nodes": nodes,
+        "results": [numbers[node] for node in graph.outputs],
+        "returns_tuple": signature.returns_tuple,
+    }
+
+
+def _decode_graph(saved: dict[str, Any]) -> Graph:
+    inputs = [input_node(place, as_dtype(it[0])) for place, it in enumerate(saved["operands"])]
+    nodes = list(inputs)
+    for op, dtype, args, attribute in saved["nodes"]:
+        nodes.append(Node(op, as_dtype(dtype), tuple(nodes[it] for it in args), attribute))
+    return Graph(tuple(inputs), tuple(nodes[number] for number in saved["results"]))
+
+
+class _SavedFunction:
+    """Stands in for the function of a kernel that was saved."""
+
+    def __init__(self, saved: dict[str, Any]) -> None:
+        self.saved = saved
+        self.__name__ = saved["name"]
+
+    def __call__(self, /, *positional: Traced, **named: Traced) -> Any:
+        given = [*positional, *named.values()]
+        form, order = _usual_form(self.saved["parameters"], _Form(len(positional), tuple(named)))
+        values = [given[place] for place in order]
+        if recorder_of(values) is None and (results := self._from_graphs(form, values)) is not None:
+            return results
+        for saved in self.saved["recordings"]:
+            if _Form(saved["positional"], tuple(saved["keywords"])) == form:
+                recording = Recording(saved["steps"], saved["results"], saved["returns_tuple"])
+                if (results := play(recording, values)) is not None:
+                    return results
+        types = [it.dtype.name for it in positional]
+        types += [f"{name}={it.dtype.name}" for name, it in named.items()]
+        raise BadTypeError(
+            f"The saved kernel {self.__name__} does not take ({', '.join(types)}). If the original "
+            "does, call it so once before you pickle it."
+        )
+
+    def _from_graphs(self, form: _Form, values: Sequence[Traced]) -> Any:
+        for saved in self.saved["graphs"]:
+            own = _Form(saved["positional"], tuple(saved["keywords"]))
+            usual, order = _usual_form(self.saved["parameters"], own)
+            types = [saved["operands"][place] for place in order]
+            if usual == form and types == [[it.dtype.name, it.weak] for it in values]:
+                by_place = dict(zip(order, values, strict=True))
+                arguments = [by_place[place] for place in range(len(order))]
+                results = inline(_decode_graph(saved), arguments, None)
+                return tuple(results) if saved["returns_tuple"] else results[0]
+        return None

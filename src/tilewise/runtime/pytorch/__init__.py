@@ -1,0 +1,1 @@
+"""Calls on PyTorch tensors. Imported only once a tensor has been seen."""

@@ -1,0 +1,126 @@
+"""Running a kernel on the memory of tensors. Nothing here knows of autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.ir.dtypes import BFLOAT16, BY_NAME, INT4, INT16, Array, as_dtype
+from tilewise.runtime.arguments import as_host_argument, is_python_scalar
+from tilewise.runtime.cuda.arrays import is_cuda_array
+from tilewise.runtime.cuda.call import call_on_device
+from tilewise.runtime.host_kernel import HostKernel
+
+TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if dtype != INT4}
+_HANDLED = tuple(TORCH_DTYPES.values())
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def check_tensor(tensor: Any) -> None:
+    if tensor.is_nested:
+        raise BadTypeError("Tilewise takes dense tensors, not nested ones. Pass .values().")
+    if tensor.layout != torch.strided:
+        raise BadTypeError(
+            f"Tilewise takes dense tensors, not sparse or packed ones ({tensor.layout}). "
+            "Call .to_dense() first."
+        )
+    if tensor.dtype not in _HANDLED:
+        raise BadTypeError(
+            f"Tilewise does not handle {tensor.dtype} tensors. Convert to a real float of 16 to "
+            "64 bits, an integer or bool."
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise UnsupportedError(
+            f"Tilewise can't compute on a {tensor.device.type} tensor. It needs data on the CPU "
+            "or on a CUDA device."
+        )
+
+
+def as_tensor_argument(value: Any) -> Any:
+    """A tensor or a Python scalar. Other data is copied: autograd could not see it change."""
+    if isinstance(value, torch.Tensor):
+        check_tensor(value)
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise BadTypeError("A tensor can't hold the mask of a masked array. Pass its .filled().")
+    if is_python_scalar(value):
+        return value
+    if is_cuda_array(value):
+        return torch.as_tensor(value, device="cuda")
+    array = as_host_argument(value)
+    return as_tensor(array.astype(as_dtype(array.dtype)))
+
+
+def as_tensor(array: Array) -> Any:
+    if array.dtype is BFLOAT16:
+        return torch.from_numpy(array.view(INT16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _as_array(tensor: Any) -> Any:
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy()
+
+
+def _as_plain(value: Any) -> Any:
+    """What the CPU's or the GPU's runtime takes for an argument."""
+    if not isinstance(value, torch.Tensor):
+        return as_host_argument(value)
+    # Autograd has a kind of zero tensor that owns no memory.
+    tensor = value.clone() if value._is_zerotensor() else value.resolve_neg()
+    return tensor if tensor.is_cuda else _as_array(tensor.detach())
+
+
+def compute_if_ordinary(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
+    """The short way, for plain tensors that need no gradient and Python scalars. Else None."""
+    plain = []
+    on_device = False
+    for value in arguments:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            if value.requires_grad and torch.is_grad_enabled():
+                return None
+            if value.is_cuda:
+                if value.layout is not torch.strided or value.is_nested or value.is_neg():
+                    return None
+                on_device = True
+            else:
+                try:
+                    value = _as_array(value)
+                except (RuntimeError, TypeError):
+                    return None  # Sparse, negated or the like, which the long way sorts out.
+        elif kind is not float and kind is not int:
+            return None
+        plain.append(value)
+    if on_device:
+        return call_on_device(kernel, plain, None)
+    results = kernel(*plain)
+    return tuple(map(as_tensor, results)) if type(results) is tuple else as_tensor(results)
+
+
+def compute(kernel: HostKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The results, as a tuple of new tensors."""
+    plain = [_as_plain(argument) for argument in arguments]
+    if _any_on_device(plain):
+        results = call_on_device(kernel, plain, None)
+        return results if isinstance(results, tuple) else (results,)
+    results = kernel(*plain)
+    return tuple(map(as_tensor, results if isinstance(results, tuple) else (results,)))
+
+
+def compute_into(kernel: HostKernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
+    if any(isinstance(target, torch.Tensor) and target.is_neg() for target in out):
+        raise BadValueError("out= is a negated view of another tensor. Pass a plain tensor.")
+    plain = [_as_plain(argument) for argument in arguments]
+    targets = tuple(map(_as_plain, out))
+    if _any_on_device([*plain, *targets]):
+        call_on_device(kernel, plain, targets)
+    else:
+        kernel(*plain, out=targets)
+
+
+def _any_on_device(plain: Sequence[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) for value in plain)
