@@ -7,6 +7,7 @@ from typing import Any
 from tilewise._errors import UnsupportedError
 from tilewise.onnx.program import Program
 from tilewise.onnx.tensors import Array
+from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.targets.target import Target
 
 
@@ -24,6 +25,8 @@ def _execute(program: Program, arguments: list[Array], target: Target) -> Sequen
     if target.kind == "cpu":
         results: Sequence[Any] = program.kernel(*arguments)
         return results
+    if target.kind == "gpu":
+        return run_on_gpu(program.kernel, arguments)
     raise UnsupportedError(
         f"Only the vendor's toolchain runs models on {target.name}. To see its numbers, "
         "simulate its quantization: add --calibration DATA."

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import Array
+from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.runtime.kernel import Kernel
 from tilewise.targets.catalog import TargetLike, load_target
 
@@ -16,7 +17,11 @@ def _run_on_cpu(kernel: Kernel, inputs: Sequence[Array], out: Array) -> None:
     kernel(*inputs, out=out)
 
 
-RUNNERS: dict[str, Runner] = {"cpu": _run_on_cpu}
+def _run_on_gpu(kernel: Kernel, inputs: Sequence[Array], out: Array) -> None:
+    [out[...]] = run_on_gpu(kernel, inputs)
+
+
+RUNNERS: dict[str, Runner] = {"cpu": _run_on_cpu, "cuda": _run_on_gpu}
 
 
 def runner_name(target: TargetLike) -> str:

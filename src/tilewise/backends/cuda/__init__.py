@@ -1,0 +1,1 @@
+"""The CUDA back end: a grid-stride loop around the shared emitter, as PTX."""

@@ -1,0 +1,175 @@
+"""The GPU kernel: blocks stride over whole chunks by vectors, then threads over the tail.
+
+The emitter sees each of a thread's elements as a vector of one lane. That keeps the rare path's
+subroutines scalar, and so the kernel's register count low.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewise.backends.builder import Function, Module, memory_type
+from tilewise.backends.cuda.indexing import WORD_BYTES, Access, Indexer, word_count
+from tilewise.backends.emitter import Emitter
+from tilewise.ir.graph import Graph
+from tilewise.ir.node import Node
+from tilewise.passes.tabulate import Table, tabulate
+
+# One thread for each entry of a table.
+THREADS = 256
+_SHARED_MEMORY_BYTES = 48 * 1024
+
+
+class Variant(NamedTuple):
+    """All that a kernel's code depends on."""
+
+    graph: Graph
+    # For the graph's inputs, then its outputs.
+    accesses: tuple[Access, ...]
+    rank: int
+    # In one step, a thread takes this many vectors of this many elements.
+    vectors: int
+    lanes: int
+
+    @property
+    def chunk(self) -> int:
+        """The elements that a block takes in one step."""
+        return THREADS * self.vectors * self.lanes
+
+
+def with_tables(graph: Graph, accesses: Sequence[Access]) -> tuple[Graph, tuple[Table, ...]]:
+    """The graph with its 8-bit chains as look-ups, provided that the tables fit shared memory."""
+    scalars = sum(1 << place for place, access in enumerate(accesses) if access.is_scalar)
+    tabulated = tabulate(graph, scalars)
+    entry_bytes = sum(table.function.outputs[0].dtype.itemsize for table in tabulated.tables)
+    return tabulated if THREADS * entry_bytes <= _SHARED_MEMORY_BYTES else (graph, ())
+
+
+def add_kernel(module: Module, name: str, variant: Variant) -> None:
+    """Define a kernel, to be launched with THREADS threads in each of any number of blocks."""
+    _KernelWriter(module, name, variant).write()
+
+
+class _KernelWriter:
+    def __init__(self, module: Module, name: str, variant: Variant) -> None:
+        self.name = name
+        self.variant = variant
+        words = word_count(variant.rank, variant.accesses)
+        parameter = f"ptr byval([{words} x i64]) align {WORD_BYTES} %parameters"
+        self.function = Function(module, f"ptx_kernel void @{name}({parameter}) nounwind")
+        self.indexer = Indexer(self.function, "%parameters", variant.rank, variant.accesses)
+        self.operands = (*variant.graph.inputs, *variant.graph.outputs)
+        self.graph, self.tables = with_tables(variant.graph, variant.accesses)
+        # The value of every node that is the same for all elements, and each table's address.
+        self.invariants: dict[Node, str] = {}
+        self.table_addresses: dict[Node, str] = {}
+
+    def write(self) -> None:
+        function, value, variant = self.function, self.function.value, self.variant
+        thread, block, blocks = map(self._special_register, ("tid", "ctaid", "nctaid"))
+        self._emit_invariants()
+        self._fill_tables(thread)
+
+        def first_index(per_block: int, per_thread: int) -> str:
+            of_block = value(f"mul i64 {block}, {per_block}")
+            return value(f"add i64 {of_block}, {value(f'mul i64 {thread}, {per_thread}')}")
+
+        count = self.indexer.count
+        whole = value(f"sub i64 {count}, {value(f'urem i64 {count}, {variant.chunk}')}")
+        start = first_index(variant.chunk, variant.lanes)
+        with function.loop(start, whole, value(f"mul i64 {blocks}, {variant.chunk}")) as index:
+            # Neighbouring threads take neighbouring vectors, so that a warp's accesses coalesce.
+            distances = range(0, variant.chunk, THREADS * variant.lanes)
+            self._step([value(f"add i64 {index}, {it}") for it in distances], variant.lanes)
+
+        start = value(f"add i64 {whole}, {first_index(THREADS, 1)}")
+        with function.loop(start, count, value(f"mul i64 {blocks}, {THREADS}")) as index:
+            self._step([index], 1)
+        function.do("ret void")
+
+    def _special_register(self, name: str) -> str:
+        narrow = self.function.call_external("i32", f"llvm.nvvm.read.ptx.sreg.{name}.x", [])
+        return self.function.value(f"zext i32 {narrow} to i64")
+
+    def _emit_invariants(self) -> None:
+        emitter = Emitter(self.function, 1)
+        varying = -1
+        for place, node in enumerate(self.variant.graph.inputs):
+            if self.variant.accesses[place].is_scalar:
+                varying &= ~(1 << place)
+                address = self.indexer.bases[place]
+                emitter.values[node] = [emitter.load(node.dtype, address, node.dtype.itemsize)]
+        emitter.emit(node for node in self.graph.nodes if not self.graph.sources[node] & varying)
+        self.invariants = {node: only for node, [only] in emitter.values.items()}
+
+    def _fill_tables(self, thread: str) -> None:
+        """Each block fills its own tables, so scalars on the device need no trip to the host."""
+        function, inputs = self.function, self.variant.graph.inputs
+        for node, table in zip(self.graph.inputs[len(inputs) :], self.tables, strict=True):
+            emitter = Emitter(function, 1)
+            code = function.splat("i8", function.value(f"trunc i64 {thread} to i8"), 1)
+            values = [code, *(self.invariants[inputs[place]] for place in table.scalar_inputs)]
+            emitter.values.update(zip(table.function.inputs, ([it] for it in values), strict=True))
+            emitter.emit(table.function.nodes)
+
+            type_, symbol = memory_type(node.dtype), f"@{self.name}_table{node.attribute}"
+            definition = f"{symbol} = internal addrspace(3) global [{THREADS} x {type_}] undef"
+            function.module.preamble[definition] = None
+            address = function.value(f"addrspacecast ptr addrspace(3) {symbol} to ptr")
+            [entry] = emitter.values[table.function.outputs[0]]
+            slot = function.element(type_, address, thread)
+            emitter.store(node.dtype, entry, slot, node.dtype.itemsize)
+            self.table_addresses[node] = address
+        if self.tables:
+            function.call_external("void", "llvm.nvvm.barrier0", [])
+
+    def _step(self, starts: Sequence[str], lanes: int) -> None:
+        """Compute the vectors that start at these indices. All loads come before any store."""
+        value = self.function.value
+        vectors = [[value(f"add i64 {it}, {lane}") for lane in range(lanes)] for it in starts]
+        emitter = Emitter(self.function, 1, len(starts) * lanes)
+        emitter.values = {node: [it] * emitter.copies for node, it in self.invariants.items()}
+        for node, address in self.table_addresses.items():
+            emitter.bind_table(node, address)
+
+        inputs = self.variant.graph.inputs
+        for place, node in enumerate(inputs):
+            if node not in self.invariants:
+                loaded = [it for indices in vectors for it in self._load(place, indices)]
+                emitter.values[node] = [emitter.from_memory(node.dtype, it) for it in loaded]
+        emitter.emit(self.graph.nodes)
+        for place, node in enumerate(self.graph.outputs, len(inputs)):
+            stored = [emitter.to_memory(node.dtype, it) for it in emitter.values[node]]
+            for number, indices in enumerate(vectors):
+                self._store(place, indices, stored[number * lanes : (number + 1) * lanes])
+
+    def _memory(self, place: int, index: str, lanes: int) -> tuple[str, str]:
+        """The type of `lanes` elements, and their aligned address as an instruction spells it."""
+        dtype = self.operands[place].dtype
+        address = self.indexer.address(place, memory_type(dtype), index)
+        return f"<{lanes} x {memory_type(dtype)}>", f"ptr {address}, align {lanes * dtype.itemsize}"
+
+    def _load(self, place: int, indices: Sequence[str]) -> list[str]:
+        value, access = self.function.value, self.variant.accesses[place]
+        if len(indices) > 1 and access is Access.REPEATED:
+            return self._load(place, indices[:1]) * len(indices)
+        if len(indices) > 1 and access is Access.SCATTERED:
+            return [it for index in indices for it in self._load(place, [index])]
+        type_, memory = self._memory(place, indices[0], len(indices))
+        vector = value(f"load {type_}, {memory}")
+        return [
+            value(f"shufflevector {type_} {vector}, {type_} poison, <1 x i32> <i32 {lane}>")
+            for lane in range(len(indices))
+        ]
+
+    def _store(self, place: int, indices: Sequence[str], elements: Sequence[str]) -> None:
+        if len(indices) > 1 and self.variant.accesses[place] is Access.SCATTERED:
+            for index, element in zip(indices, elements, strict=True):
+                self._store(place, [index], [element])
+            return
+        value, scalar = self.function.value, memory_type(self.operands[place].dtype)
+        type_, memory = self._memory(place, indices[0], len(indices))
+        vector = "poison"
+        for lane, element in enumerate(elements):
+            item = value(f"extractelement <1 x {scalar}> {element}, i32 0")
+            vector = value(f"insertelement {type_} {vector}, {scalar} {item}, i32 {lane}")
+        self.function.do(f"store {type_} {vector}, {memory}")
