@@ -33,8 +33,17 @@ class Machine:
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 
     @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and not self.has("avx512bw") else 32
+
+    @property
     def converts_half(self) -> bool:
         return not self.is_x86 or self.has("f16c")
+
+
+# What exported code may assume. Below x86-64-v3, fma and floor would be calls into libm.
+X86_64_V3 = Machine("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2,+fma,+f16c")
+CORTEX_A53 = Machine("aarch64-unknown-linux-gnu", "cortex-a53", "+neon,+fix-cortex-a53-835769")
 
 
 @cache

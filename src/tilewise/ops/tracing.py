@@ -34,6 +34,8 @@ REINTERPRET = "reinterpret"
 
 MAX_NODES = 100_000
 
+_VALUES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype in INTEGERS}
+
 _Parameters = ParamSpec("_Parameters")
 
 
@@ -189,8 +191,7 @@ def as_traced(value: Any) -> Traced:
 
 
 def fits(value: int, dtype: DType) -> bool:
-    limits = np.iinfo(dtype)
-    return limits.min <= value <= limits.max
+    return int(value) in _VALUES[dtype]
 
 
 def check_fits(value: int, dtype: DType) -> None:

@@ -14,7 +14,7 @@ from tilewise.ops.tracing import scalar_operand, trace
 from tilewise.runtime.arguments import operand_of
 from tilewise.runtime.host_call import HostCall
 from tilewise.runtime.signature import Signature
-from tilewise.runtime.torch_hints import constant_when_compiling
+from tilewise.runtime.torch_hints import object_when_compiling
 
 _MOST_PREPARED_CALLS = 256
 
@@ -32,7 +32,7 @@ class HostKernel:
         # None: the default, or inside another kernel that kernel's.
         self._precision = None if precision is None else as_precision(precision)
         self._signatures: dict[tuple[Operand, ...], Signature] = {}
-        self._calls: dict[Hashable, HostCall] = {}
+        self._calls: dict[Hashable, Callable[..., Any]] = {}
         self._by_keywords: dict[tuple[str, ...], Self] = {}
 
     def __repr__(self) -> str:
@@ -50,8 +50,10 @@ class HostKernel:
             kind = type(argument)
             if kind is np.ndarray:
                 key.append((argument.dtype, argument.shape, argument.strides))
-            elif kind is float or kind is int or kind is bool:
-                key.append(scalar_operand(argument))
+            elif kind is float or kind is bool:
+                key.append(kind)
+            elif kind is int:
+                key.append(kind if -(2**63) <= argument < 2**63 else scalar_operand(argument))
             else:
                 return self._call_with_other_kinds(arguments, outs)
         if outs is not None:
@@ -63,7 +65,9 @@ class HostKernel:
 
         call = self._calls.get(tuple(key))
         if call is None:
-            call = HostCall(self._signature_for(arguments), arguments, outs).compile()
+            call = (
+                HostCall(self._signature_for(arguments), arguments, outs).compile().quickest_form()
+            )
             if len(self._calls) >= _MOST_PREPARED_CALLS:
                 self._calls.clear()
             self._calls[tuple(key)] = call
@@ -90,7 +94,7 @@ class HostKernel:
                 raise BadTypeError(f"Wrong arguments for {self!r}: {error}.") from None
         return self._function(*values, **named)
 
-    @constant_when_compiling
+    @object_when_compiling
     def _taking(self, names: tuple[str, ...]) -> Self:
         """This kernel, with these keywords as its last positional arguments."""
 

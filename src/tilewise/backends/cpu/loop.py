@@ -5,15 +5,13 @@ The operands are the graph's inputs, then its outputs. An output may be the very
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 from tilewise.backends.builder import Function, Module, memory_type
 from tilewise.backends.codegen import NativeFunction
+from tilewise.backends.cpu.width import Width, choose_width
 from tilewise.backends.emitter import Emitter
-from tilewise.backends.lookup import shuffle_lanes
 from tilewise.backends.machine import Machine
 from tilewise.backends.operands import Mode, emit_invariants
-from tilewise.ir.dtypes import FLOAT64
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import INPUT, Node
 from tilewise.ir.primitives import Primitive
@@ -22,25 +20,6 @@ from tilewise.passes.soften_half import soften_half
 LOOP_NAME = "tilewise_loop"
 _STEPS = "tilewise_steps"
 _VECTORS = "tilewise_vectors"
-
-
-class Width(NamedTuple):
-    """One step of the loop: `copies` independent vectors, which hide each other's latency."""
-
-    lanes: int
-    copies: int
-
-
-def choose_width(graph: Graph, machine: Machine) -> Width:
-    work = [node for node in graph.nodes if node.args]
-    sizes = [node.dtype.itemsize for node in graph.nodes]
-    lanes = machine.vector_bytes // min(max(sizes), 4)
-    if any(node.op == Primitive.LOOKUP for node in work):
-        return Width(min(lanes, shuffle_lanes(machine) or lanes), 2)
-    if len(work) > 400 or any(node.op == Primitive.LIBM for node in work):
-        return Width(lanes, 1)
-    # A vector of float64 takes two registers.
-    return Width(lanes, 3 if any(node.dtype == FLOAT64 for node in work) else 4)
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,45 @@
+"""How many elements one step of the vector loop takes."""
+
+from typing import NamedTuple
+
+from tilewise.backends.lookup import shuffle_lanes
+from tilewise.backends.machine import Machine
+from tilewise.ir.graph import Graph
+from tilewise.ir.node import CONSTANT, Node
+from tilewise.ir.primitives import Primitive
+
+# A longer body has enough independent work of its own, and is slow to compile twice.
+_MOST_NODES_TO_COPY = 400
+_FEWEST_COPIES, _MOST_COPIES = 2, 4
+
+
+class Width(NamedTuple):
+    """`copies` independent vectors, which hide each other's latency."""
+
+    lanes: int
+    copies: int
+
+
+def choose_width(graph: Graph, machine: Machine) -> Width:
+    ops = {node.op for node in graph.nodes}
+    lane_bytes = min(max(node.dtype.itemsize for node in graph.nodes), 4)
+    lanes = machine.vector_bytes // lane_bytes
+    if Primitive.LOOKUP in ops:
+        return Width(min(lanes, shuffle_lanes(machine) or lanes), _FEWEST_COPIES)
+    if len(graph.nodes) > _MOST_NODES_TO_COPY or Primitive.LIBM in ops:
+        return Width(lanes, 1)
+    # The peak is brief, and a few spills cost less than a copy fewer does.
+    fitting = int(1.75 * machine.vector_registers / _peak_registers(graph))
+    return Width(lanes, max(_FEWEST_COPIES, min(fitting, _MOST_COPIES)))
+
+
+def _peak_registers(graph: Graph) -> int:
+    """The most registers that one copy of the common path holds at once, constants aside."""
+    live: set[Node] = set(graph.outputs)
+    peak = 1
+    for node in reversed(graph.nodes):
+        peak = max(peak, sum(2 if value.dtype.itemsize == 8 else 1 for value in live))
+        live.discard(node)
+        needed = node.args[1:2] if node.op == Primitive.RARE else node.args
+        live.update(arg for arg in needed if arg.op != CONSTANT)
+    return peak
