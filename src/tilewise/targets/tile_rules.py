@@ -70,6 +70,8 @@ class TileOp:
     reserved_bytes: int = 0
     accurate_within: float | None = None
     caveat: str = ""
+    # Whether it looks its operand's codes up in a table, which the workspace holds.
+    is_table: bool = False
 
     @property
     def works_in_place(self) -> bool:

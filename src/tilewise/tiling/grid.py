@@ -1,5 +1,6 @@
 """The one way to cut an index space: row-major tiles, cut short at the edges."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -19,6 +20,27 @@ class TileGrid:
     @property
     def tile_count(self) -> int:
         return math.prod(self.counts)
+
+    def region(self, index: int) -> tuple[slice, ...]:
+        """The elements of the tile with this number."""
+        cuts = []
+        for extent, step, count in zip(
+            self.shape[::-1], self.tile[::-1], self.counts[::-1], strict=True
+        ):
+            index, place = divmod(index, count)
+            cuts.append(slice(place * step, min(extent, (place + 1) * step)))
+        return tuple(reversed(cuts))
+
+    def census(self) -> dict[Shape, int]:
+        """How many tiles there are of each shape, full ones first."""
+        lengths_by_axis = []
+        for extent, step in zip(self.shape, self.tile, strict=True):
+            full, rest = divmod(extent, step)
+            lengths_by_axis.append([it for it in ((step, full), (rest, 1)) if all(it)])
+        return {
+            tuple(length for length, _ in choice): math.prod(count for _, count in choice)
+            for choice in itertools.product(*lengths_by_axis)
+        }
 
 
 def leading_tile(shape: Shape, most_elements: int) -> Shape:

@@ -1,0 +1,1 @@
+"""Internal: a plan as the source of a PyPTO kernel."""
