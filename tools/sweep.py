@@ -3,65 +3,21 @@
     python -m tools.sweep [OP ...] [--workers N] [--again] [--list]
 
 Results are saved after each op and dtype, so a run that is stopped carries on where it was.
+The tables of docs/accuracy.md are written anew at the end.
 """
 
 import argparse
-import json
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from tilewise._errors import TilewiseError
-from tilewise._files import write_file
-from tilewise.ops.registry import OPS
 from tilewise.runtime.threads import get_num_threads
 from tilewise.verify.cases import Case, select_cases
 from tilewise.verify.measure import Result, measure, worker_pool
-
-RECORD = Path(__file__).with_name("sweeps.jsonl")
-
-# By op, dtype and precision.
-Record: TypeAlias = dict[tuple[str, str, str], Result]
-
-
-def read_record(path: Path = RECORD) -> Record:
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    results = []
-    for row in map(json.loads, lines):
-        is_whole = "int" in row["dtype"]
-        row["worst_input"] = tuple(map(int if is_whole else float.fromhex, row["worst_input"]))
-        results.append(Result(**row))
-    return _keyed(results)
-
-
-def _keyed(results: Iterable[Result]) -> Record:
-    return {(result.op, result.dtype, result.precision): result for result in results}
-
-
-def add_to_record(results: Iterable[Result], path: Path = RECORD) -> None:
-    lines = []
-    for _, result in sorted((read_record(path) | _keyed(results)).items()):
-        if result.op in OPS:
-            worst = [it.hex() if isinstance(it, float) else it for it in result.worst_input]
-            lines.append(json.dumps(vars(result) | {"worst_input": worst}) + "\n")
-    write_file(path, "".join(lines))
-
-
-def stale_cases(cases: Iterable[Case], record: Record) -> list[Case]:
-    """The cases, cut down to the precisions whose present code has not been swept."""
-    stale = []
-    for case in cases:
-        precisions = []
-        for precision in case.precisions:
-            result = record.get((case.name, case.dtype.name, precision))
-            if result is None or result.fingerprint != case.fingerprint(precision):
-                precisions.append(precision)
-        if precisions:
-            stale.append(replace(case, precisions=tuple(precisions)))
-    return stale
+from tools.accuracy_tables import update_page
+from tools.sweep_record import RECORD, add_to_record, read_record, stale_cases
 
 
 def _describe(result: Result) -> str:
@@ -79,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--list", action="store_true", help="only list what is stale or failed")
     parser.add_argument("--record", type=Path, default=RECORD, help="the results file")
     options = parser.parse_args(arguments)
+    if options.workers < 1:
+        parser.error("--workers must be at least 1.")
     try:
         cases = select_cases(options.ops)
     except TilewiseError as error:
@@ -90,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("stale:", case.name, case.dtype.name, *case.precisions)
     else:
         _sweep(stale, options.workers, options.record)
+        if options.record == RECORD:
+            update_page()
 
     names = {case.name for case in cases}
     failed = [it for it in read_record(options.record).values() if it.op in names and not it.ok]

@@ -49,7 +49,7 @@ class Case:
         return hashlib.sha256(format_graph(self.expansion(precision)).encode()).hexdigest()
 
     def stand_in(self, precision: Precision) -> Precision:
-        """The last precision with the same code. Its bound is the tightest, so it speaks for all."""
+        """The last precision with the same code. It has the tightest bound, so speaks for all."""
         expansion = self.expansion(precision)
         return [other for other in self.precisions if self.expansion(other) == expansion][-1]
 

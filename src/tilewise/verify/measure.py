@@ -62,7 +62,7 @@ class Result:
 
 @contextmanager
 def worker_pool(count: int) -> Iterator[Executor | None]:
-    """Processes, not threads: a sweep makes many short NumPy calls, which would queue for the GIL."""
+    """Processes, not threads: a sweep's many short NumPy calls would queue for the GIL."""
     if count == 1:
         yield None
         return
@@ -150,10 +150,11 @@ def _parts(case: Case, thorough: bool) -> list[_Part]:
         count //= _NARROW_SHARE
     size = min(_BATCH, count // samples.PAIR_FAMILIES)
     seeds = range(math.ceil(count / size))
-    return [_check_structured] + [
+    random = [
         partial(_check_random, seeds=seeds[first : first + _BATCHES_IN_A_PART], size=size)
         for first in seeds[::_BATCHES_IN_A_PART]
     ]
+    return [_check_structured, *random]
 
 
 def _check_every_value(case: Case) -> dict[Precision, Tally]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, FLOATS, UINT32, Array, DType, unsigned_like
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, constant_value
 from tilewise.verify.cases import Case
+from tilewise.verify.ulps import format_of
 
 _NEIGHBOURS = 4
 
@@ -24,7 +24,7 @@ def special_values(dtype: DType) -> Array:
         limits = np.iinfo(dtype)
         near_ends = [limits.min, limits.min + 1, limits.max - 1, limits.max]
         return np.append(np.arange(-3, 66).astype(dtype), np.array(near_ends, dtype))
-    format_ = ml_dtypes.finfo(dtype)
+    format_ = format_of(dtype)
     ends = [format_.smallest_subnormal, format_.smallest_normal, format_.max]
     whole = 2.0**format_.nmant
     sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 10, whole, 2 * whole, *map(float, ends), np.inf, np.nan]
@@ -60,17 +60,17 @@ def _constants(graph: Graph) -> Iterator[float]:
 
 def _changes_of_kind(case: Case) -> Array:
     """The float32 inputs at which the result becomes zero, subnormal, one, infinite or NaN."""
-    format_ = ml_dtypes.finfo(case.dtype)
+    format_ = format_of(case.dtype)
     tiniest = float(format_.smallest_subnormal)
     edges = [tiniest / 2, float(format_.smallest_normal), 1.0, float(format_.max), np.inf]
 
     def kinds(bits: Array) -> Array:
         reference = case.reference([bits.astype(UINT32).view(FLOAT32)])
-        return np.searchsorted(edges, np.abs(reference.astype(FLOAT64)))
+        return np.asarray(np.searchsorted(edges, np.abs(reference.astype(FLOAT64))))
 
     step = 2**23
     grid = np.arange(0, 2**32, step)
-    below = grid[:-1][np.diff(kinds(grid)) != 0]
+    below: Array = grid[:-1][np.diff(kinds(grid)) != 0]
     while step := step // 2:
         below = np.where(kinds(below + step) == kinds(below), below + step, below)
     return below.astype(UINT32).view(FLOAT32).astype(FLOAT64)
@@ -117,10 +117,7 @@ class _Draw:
         self._dtype, self._size = dtype, size
         self._unsigned = unsigned_like(dtype)
         self._random = np.random.default_rng(seed)
-
-    @property
-    def format(self) -> Any:
-        return ml_dtypes.finfo(self._dtype)
+        self.format: Any = format_of(dtype) if dtype in FLOATS else None
 
     def uniform(self, low: float, high: float) -> Array:
         return self._random.uniform(low, high, self._size)
@@ -135,7 +132,8 @@ class _Draw:
     def integers(self) -> Array:
         """Of every length in bits."""
         shifts = self._random.integers(8 * self._dtype.itemsize, size=self._size)
-        return self.any_bits() >> shifts.astype(self._dtype)
+        values: Array = self.any_bits() >> shifts.astype(self._dtype)
+        return values
 
     def sized(self, low: float, high: float) -> Array:
         """Of either sign, with exponents spread evenly over a range."""

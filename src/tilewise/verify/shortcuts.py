@@ -1,5 +1,6 @@
 """Facts about a reference that spare a sweep from evaluating it on every input."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,15 @@ class PlainAnswer(NamedTuple):
     is_slope: bool = False
 
 
+def ever_rounds(case: Case) -> bool:
+    """Whether an exact op has rounding errors to report, as sqrt has and floor has not."""
+    if case.result_dtype != FLOAT32:
+        return False
+    reference = case.reference([np.linspace(1, 2, 100, dtype=FLOAT32)])
+    return not np.array_equal(reference, reference.astype(FLOAT32))
+
+
+@cache
 def parity(case: Case) -> int:
     """1 if the reference is even, -1 if it is odd, else 0.
 

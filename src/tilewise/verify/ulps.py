@@ -1,5 +1,7 @@
 """The promised bounds, and the error of a result in units in the last place (ULP)."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
@@ -16,6 +18,11 @@ ULP_FLOORS = {("logaddexp", "fast"): 2.0**-3, ("logaddexp", "high"): 2.0**-12}
 EXPONENT_MASK = np.uint64(0x7FF << 52)
 
 
+def format_of(dtype: DType) -> Any:
+    """NumPy's finfo, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def bound_of(op: Op, dtype: DType, precision: Precision) -> float:
     """The largest error allowed in a result of this dtype."""
     if dtype not in FLOATS:
@@ -29,7 +36,7 @@ def bound_of(op: Op, dtype: DType, precision: Precision) -> float:
 
 def ulp_of(values: Array, dtype: DType, floor: float = 0.0) -> Array:
     """The spacing of `dtype` at each float64 value, or at `floor` if that is larger."""
-    format_ = ml_dtypes.finfo(dtype)
+    format_ = format_of(dtype)
     powers = (values.view(UINT64) & EXPONENT_MASK).view(FLOAT64)
     lowest, highest = max(floor, 2.0**format_.minexp), 2.0 ** (format_.maxexp - 1)
     spacing: Array = powers.clip(lowest, highest) * 2.0**-format_.nmant
@@ -43,7 +50,7 @@ def ulp_errors(results: Array, reference: Array, floor: float = 0.0) -> Array:
     It is infinite for a wrong sign (of zero too), a wrong or missing NaN, a missed zero or
     infinity, and an overflow where the reference is in range.
     """
-    format_ = ml_dtypes.finfo(results.dtype)
+    format_ = format_of(results.dtype)
     past_largest = 2.0**format_.maxexp
     values, size = results.astype(FLOAT64), np.abs(reference)
     distance = np.abs(values.clip(-past_largest, past_largest) - reference)
