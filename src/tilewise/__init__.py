@@ -3,11 +3,18 @@
 The names in `__all__`, here and in `tilewise.onnx`, are public. All else is internal.
 """
 
-from tilewise._errors import TilewiseError, UnsupportedError
-from tilewise.runtime import functions as _functions
-from tilewise.runtime.functions import *  # noqa: F403
-from tilewise.runtime.kernel import kernel
-from tilewise.runtime.threads import get_num_threads, set_num_threads
+import typing as _typing
 
-__all__ = ["TilewiseError", "UnsupportedError", "get_num_threads", "kernel", "set_num_threads"]
-__all__ += _functions.__all__
+from tilewise._errors import TilewiseError as TilewiseError
+from tilewise._errors import UnsupportedError as UnsupportedError
+from tilewise.runtime.functions import *  # noqa: F403
+from tilewise.runtime.kernel import kernel as kernel
+from tilewise.runtime.threads import get_num_threads as get_num_threads
+from tilewise.runtime.threads import set_num_threads as set_num_threads
+
+# A type checker would take a computed `__all__` for the part of it that it can read.
+if not _typing.TYPE_CHECKING:
+    from tilewise.runtime.functions import __all__ as _op_names
+
+    __all__ = ["TilewiseError", "UnsupportedError", "get_num_threads", "kernel", "set_num_threads"]
+    __all__ += _op_names

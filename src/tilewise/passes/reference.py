@@ -1,6 +1,6 @@
 """A graph's mathematical meaning, from its ops' references and not from their expansions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
 from tilewise.ops.registry import OPS
 from tilewise.ops.tracing import CAST, PROMOTE, REINTERPRET
 
-_TO_WHOLE = {
+_TO_WHOLE: dict[str, Callable[[Array], Array]] = {
     "rint": np.rint,
     "round": lambda x: np.trunc(x) + np.trunc(2 * np.fmod(x, 1)),
     "floor": np.floor,
@@ -46,4 +46,4 @@ def evaluate_reference(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
 def _saturated(whole: Array, dtype: DType) -> Array:
     limits = np.iinfo(dtype)
     in_range = np.maximum(np.nan_to_num(whole), limits.min).astype(dtype)
-    return np.where(whole >= float(limits.max), dtype.type(limits.max), in_range)
+    return np.asarray(np.where(whole >= float(limits.max), limits.max, in_range), dtype)

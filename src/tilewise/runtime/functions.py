@@ -1,11 +1,11 @@
 """The public op functions. Each works on arrays, and on traced values inside a kernel.
 
-Most are made from their records. functions.pyi shows them to editors and type checkers.
+Most are made from their records. declarations.pyi shows them to editors and type checkers.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import as_dtype
@@ -13,19 +13,18 @@ from tilewise.ops import conversions, tracing
 from tilewise.ops.registry import OPS, Op
 from tilewise.ops.tracing import Traced, apply
 from tilewise.runtime.kernel import Kernel
-from tilewise.runtime.torch_hints import constant_when_compiling
+from tilewise.runtime.torch_hints import object_when_compiling
+
+_op_kernels: dict[tuple[str, str | None], Kernel] = {}
 
 
-# torch.compile traces through a cache, so each cached function has a plain one in front of it.
-@constant_when_compiling
+@object_when_compiling
 def op_kernel(name: str, precision: str | None = None) -> Kernel:
     """One op of the catalog as a kernel."""
-    return _cached_op_kernel(name, precision)
-
-
-@cache
-def _cached_op_kernel(name: str, precision: str | None) -> Kernel:
-    return Kernel(partial(apply, name), precision=precision)
+    kernel = _op_kernels.get((name, precision))
+    if kernel is None:
+        kernel = _op_kernels[name, precision] = Kernel(partial(apply, name), precision=precision)
+    return kernel
 
 
 def _standard_function(op: Op) -> Callable[..., Any]:
@@ -48,18 +47,16 @@ def _standard_function(op: Op) -> Callable[..., Any]:
     return function
 
 
-@constant_when_compiling
+@cache
+def _cached_kernel(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
+    return Kernel(partial(build, **options), precision=precision)
+
+
+@object_when_compiling
 def _kernel_with(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
     if "dtype" in options:
         options["dtype"] = as_dtype(options["dtype"])
-    return _cached_kernel_with(build, precision, **options)
-
-
-@cache
-def _cached_kernel_with(
-    build: Callable[..., Traced], precision: str | None, **options: Any
-) -> Kernel:
-    return Kernel(partial(build, **options), precision=precision)
+    return _cached_kernel(build, precision, **options)
 
 
 def hub(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
@@ -130,10 +127,13 @@ def dequantize(
     return _kernel_with(conversions.dequantize, precision)(q, scale, zero_point, out=out)
 
 
-_STANDARD = {op.name: _standard_function(op) for op in OPS.values() if op.public}
-globals().update(_STANDARD)
-__all__ = ["cast", "clip", "dequantize", "gelu", "hub", "quantize"]
-__all__ += _STANDARD
-# A function is pickled by name, and only its public name is there for good.
-for _name in __all__:
-    globals()[_name].__module__ = "tilewise"
+if TYPE_CHECKING:
+    from tilewise.runtime.declarations import *  # noqa: F403
+else:
+    _standard = {op.name: _standard_function(op) for op in OPS.values() if op.public}
+    globals().update(_standard)
+    __all__ = ["cast", "clip", "dequantize", "gelu", "hub", "quantize"]
+    __all__ += _standard
+    # A function is pickled by name, and only its public name is there for good.
+    for _name in __all__:
+        globals()[_name].__module__ = "tilewise"

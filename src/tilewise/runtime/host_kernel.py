@@ -14,7 +14,6 @@ from tilewise.ops.tracing import scalar_operand, trace
 from tilewise.runtime.arguments import operand_of
 from tilewise.runtime.host_call import HostCall
 from tilewise.runtime.signature import Signature
-from tilewise.runtime.torch_hints import object_when_compiling
 
 _MOST_PREPARED_CALLS = 256
 
@@ -45,7 +44,7 @@ class HostKernel:
         outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
 
         # Every small call pays for these lines, so they test exact types and build one key.
-        key: list[Hashable] = []
+        key: list[object] = []
         for argument in arguments:
             kind = type(argument)
             if kind is np.ndarray:
@@ -68,10 +67,14 @@ class HostKernel:
             call = (
                 HostCall(self._signature_for(arguments), arguments, outs).compile().quickest_form()
             )
-            if len(self._calls) >= _MOST_PREPARED_CALLS:
-                self._calls.clear()
-            self._calls[tuple(key)] = call
+            self._remember(key, call)
         return call(arguments, outs)
+
+    def _remember(self, key: list[Hashable], call: Callable[..., Any]) -> Callable[..., Any]:
+        if len(self._calls) >= _MOST_PREPARED_CALLS:
+            self._calls.clear()
+        self._calls[tuple(key)] = call
+        return call
 
     def _call_with_other_kinds(self, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
         raise NotImplementedError("An adapter must pass plain NumPy arrays and Python scalars.")
@@ -94,7 +97,6 @@ class HostKernel:
                 raise BadTypeError(f"Wrong arguments for {self!r}: {error}.") from None
         return self._function(*values, **named)
 
-    @object_when_compiling
     def _taking(self, names: tuple[str, ...]) -> Self:
         """This kernel, with these keywords as its last positional arguments."""
 

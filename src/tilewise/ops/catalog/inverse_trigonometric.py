@@ -151,9 +151,8 @@ def _fast_atan2(y: Value, x: Value, bits: int) -> Estimate:
 
 def _atan2_gradient(g: Traced, _: Traced, y: Traced, x: Traced) -> tuple[Traced, Traced]:
     radius = apply("hypot", x, y)
-    return tuple(  # type: ignore[return-value]
-        apply("where", radius == 0, 0, g * (side / radius) / radius) for side in (x, -y)
-    )
+    by_y, by_x = (apply("where", radius == 0, 0, g * (it / radius) / radius) for it in (x, -y))
+    return by_y, by_x
 
 
 register(

@@ -47,8 +47,9 @@ def _maximum(goal: Goal, a: Value, b: Value) -> Value:
     return -_minimum(goal, -a, -b) if a.is_float else at_least(a, b)
 
 
-def _shared_gradient(g: Traced, a_loses: Traced, b_loses: Traced, tie: Traced) -> Any:
-    share = apply("where", tie, g / 2, g)
+def _shared_gradient(g: Traced, a: Traced, b: Traced, a_loses: Traced, b_loses: Traced) -> Any:
+    """As in PyTorch, two arrays share a tie, and an array on a scalar bound takes it all."""
+    share = g if a.weak or b.weak else apply("where", a == b, g / 2, g)
     return apply("where", a_loses, 0, share), apply("where", b_loses, 0, share)
 
 
@@ -62,7 +63,7 @@ register(
         reference=lambda a, b: np.where(
             (a == b) & np.signbit(a), a, np.where(a == b, b, np.minimum(a, b))
         ),
-        derivative=lambda g, y, a, b: _shared_gradient(g, a > b, a < b, a == b),
+        derivative=lambda g, y, a, b: _shared_gradient(g, a, b, a > b, a < b),
         ufunc="minimum",
     )
 )
@@ -76,7 +77,7 @@ register(
         reference=lambda a, b: np.where(
             (a == b) & np.signbit(a), b, np.where(a == b, a, np.maximum(a, b))
         ),
-        derivative=lambda g, y, a, b: _shared_gradient(g, a < b, a > b, a == b),
+        derivative=lambda g, y, a, b: _shared_gradient(g, a, b, a < b, a > b),
         ufunc="maximum",
     )
 )

@@ -53,8 +53,8 @@ def at_least(x: Value, limit: Term) -> Value:
 def is_within(x: Value, low: float, high: float) -> Value:
     """low <= x < high, for limits that aren't negative, in one signed integer comparison."""
     unsigned = unsigned_like(x.dtype)
-    start, stop = (x.like(limit).node.attribute for limit in (low, high))
-    half = 1 << (8 * x.dtype.itemsize - 1)
+    start, stop = (int(x.like(limit).node.attribute) for limit in (low, high))
+    half: int = 1 << (8 * x.dtype.itemsize - 1)
     return (x.view(unsigned) + (half - start)).bits < stop - start - half
 
 

@@ -73,7 +73,7 @@ class Tiers:
             raise UnsupportedError(
                 f'has no precision="exact" in {goal.dtype.name}. Use "high" for it.'
             )
-        y = self.general(Wide.of(*operands, bits=SCREENING_BITS)).head
+        y = self.general(Wide.of(operands[0], SCREENING_BITS)).head
         rounded, settled = _screen_half(y, goal) if goal.is_half else _screen(y)
 
         def decide(x: Value) -> Value:
