@@ -11,6 +11,9 @@ from tilewise.approx.layers import INPUT, Layer, apply, shift, spread, weighted_
 from tilewise.approx.ramps import MAX_RAMPS
 from tilewise.approx.task import Task
 
+# The function counts as flat within this fraction of the tolerance of an extreme.
+_FLAT = 0.2
+
 
 @dataclass(frozen=True)
 class Reduction:
@@ -65,7 +68,7 @@ def _find_mirrors(task: Task) -> _Mirrors | None:
         return float(near + found.x)
 
     first, last = refined(turns[0]), refined(turns[-1])
-    if last <= first:
+    if last <= first or np.ptp(curve.y) < task.tolerance * task.span:
         return None
     mirrors = _Mirrors(first, (last - first) / (len(turns) - 1))
     folded = mirrors.spacing - np.abs((curve.x - first) % (2 * mirrors.spacing) - mirrors.spacing)
@@ -106,10 +109,20 @@ def _triangle_wave(task: Task, mirrors: _Mirrors) -> Reduction:
     """
     start = math.floor(mirrors.position(task.curve.low) + 1e-3)
     count = math.ceil(mirrors.position(task.curve.high) - 1e-3) - start
+    curve = _half_period(task, mirrors, start, 1.0)
+    # The ramps rest where the function is flat. Then even sparse data takes the wave to exactly
+    # 0 and 1, which gives it the ramps' own scale, and spares it a second rounding.
+    flat = _FLAT * task.tolerance * task.span
+    first = max(int(np.argmax(np.abs(curve.y - curve.y[0]) > flat)) - 1, 0)
+    last = len(curve.x) - 1 - max(int(np.argmax(np.abs(curve.y[::-1] - curve.y[-1]) > flat)) - 1, 0)
+    foot, width = curve.x[first], curve.x[last] - curve.x[first]
+    y = np.concatenate([curve.y[:1], curve.y[first + 1 : last], curve.y[-1:]])
+    moving = Curve((curve.x[first : last + 1] - foot) / width, y)
+
     falling = np.arange(count) % 2 == 1
-    slopes = np.where(falling, -1.0, 1.0) / mirrors.spacing
-    feet = mirrors.at(start) + (np.arange(count) + falling) * mirrors.spacing
+    directions = np.where(falling, -1.0, 1.0)
+    feet = mirrors.at(start) + (np.arange(count) + falling + directions * foot) * mirrors.spacing
+    slopes = directions / (width * mirrors.spacing)
     ramps = apply("Clip", spread(INPUT, slopes, -slopes * feet), 0.0, 1.0)
     argument = weighted_sum(ramps, np.ones(count), -float(falling.sum()))
-    name = f"triangle wave of {count} ramps"
-    return Reduction(name, argument, _half_period(task, mirrors, start, 1.0))
+    return Reduction(f"triangle wave of {count} ramps", argument, moving)

@@ -1,5 +1,6 @@
 """Per-tensor min-max quantization, as edge NPUs apply it to activations."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,6 +15,7 @@ INTEGER_TYPES = ("uint8", "int8", "uint16", "int16")
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
 
 
+@functools.cache
 def code_range(dtype: str) -> tuple[int, int]:
     """The lowest and the highest code of a quantized type."""
     if dtype not in INTEGER_TYPES:
@@ -46,9 +48,9 @@ class Quantizer:
     def quantize(self, values: ArrayLike) -> NDArray[Any]:
         """Divide in float32, round ties to even, add the zero point and saturate."""
         with np.errstate(over="ignore"):
-            steps = np.rint(np.asarray(values, np.float32) / np.float32(self.scale))
-        codes = np.clip(np.nan_to_num(steps + self.zero_point), *code_range(self.dtype))
-        return np.asarray(codes, self.dtype)
+            codes = np.rint(np.asarray(values, np.float32) / np.float32(self.scale))
+        codes = np.clip(codes + self.zero_point, *code_range(self.dtype))
+        return np.where(np.isnan(codes), 0, codes).astype(self.dtype)
 
     def dequantize(self, codes: ArrayLike) -> NDArray[np.float32]:
         """The float32 values that the codes stand for."""

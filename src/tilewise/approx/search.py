@@ -12,11 +12,13 @@ from tilewise.approx.ramps import clip_ramps, polylines, zoned_ramps
 from tilewise.approx.smooth import polynomials, sigmoid_sums
 from tilewise.approx.staircase import staircases
 from tilewise.approx.task import Task
-from tilewise.approx.trial import Approximation, try_candidate, within
+from tilewise.approx.trial import Approximation, on_every_code, try_candidate, within
 
-# A toolchain never rounds quite as the simulation does, so a rewrite that leaves room, and one
-# that holds on any input grid, are worth this many times the cost.
-_WORTH_OF_ROOM, _WORTH_OF_ANY_GRID = 3.0, 1.5
+# A toolchain never rounds quite as the simulation does. So the cost is weighed by this power of
+# the tightness, which makes an error right at the tolerance count six times over.
+_TIGHTNESS_POWER = 8
+# The same for a rewrite that holds only on the calibrated input scale.
+_ONE_GRID_PENALTY = 1.5
 _ZONE_SIZES = (2, 4, 12)
 
 
@@ -46,6 +48,10 @@ def approximate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss
         if tried is None:
             continue
         if within(tried.error, task.tolerance):
+            if best is not None and _rank(best, task) <= _rank(tried, task):
+                continue
+            tried = on_every_code(tried, task)
+        if within(tried.error, task.tolerance):
             best = min(best or tried, tried, key=lambda each: _rank(each, task))
         else:
             nearest = min(nearest or tried, tried, key=lambda each: each.error)
@@ -61,9 +67,9 @@ def needs_fusion(approximation: Approximation, task: Task) -> bool:
 def _rank(approximation: Approximation, task: Task) -> tuple[bool, bool, float]:
     """Right between the codes comes first, then right with or without fusion, then cheap."""
     strays = not within(approximation.float_error, task.tolerance)
-    weight = approximation.cost.weight * (1.0 if approximation.has_room else _WORTH_OF_ROOM)
+    weight = approximation.cost.weight * max(1.0, approximation.tightness) ** _TIGHTNESS_POWER
     if not within(approximation.regridded_error, task.tolerance):
-        weight *= _WORTH_OF_ANY_GRID
+        weight *= _ONE_GRID_PENALTY
     return strays, needs_fusion(approximation, task), weight
 
 

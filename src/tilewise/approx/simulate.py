@@ -8,11 +8,17 @@ from tilewise.approx.layers import INPUT, Layer
 from tilewise.approx.rounding import Floats, Grid, activation_grid, round_convolution
 from tilewise.targets.target import Scheme
 
+
+def _convolve(x: Floats, weights: Floats, bias: Floats) -> Floats:
+    # With one input it is an outer product, which BLAS is slow at.
+    return (x * weights.T if x.shape[1] == 1 else x @ weights.T) + bias
+
+
 _OPS: dict[str, Callable[..., Floats]] = {
     "Abs": np.abs,
     "Add": np.add,
     "Clip": np.clip,
-    "Conv": lambda x, weights, bias: np.einsum("pi,oi->po", x, weights) + bias,
+    "Conv": _convolve,
     "Mul": np.multiply,
     "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
     "Sub": np.subtract,
@@ -24,11 +30,10 @@ Ranges = Mapping[Layer, tuple[float, float]]
 
 
 def run_float(
-    output: Layer, x: Floats, storage: str, calibrating: slice | np.ndarray
+    output: Layer, x: Floats, storage: str, calibrating: np.ndarray | None = None
 ) -> tuple[Floats, Ranges]:
-    """The results in the model's own float type, and each layer's range over `x[calibrating]`."""
-    counted = np.zeros(len(x), bool)
-    counted[calibrating] = True
+    """The results in the model's own float type, and each layer's range where `calibrating`."""
+    counted = np.ones(len(x), bool) if calibrating is None else calibrating
     ranges: dict[Layer, tuple[float, float]] = {}
     results = []
     for start in range(0, len(x), _BATCH):
@@ -37,7 +42,7 @@ def run_float(
         for layer in output.network():
             constants = [_stored(constant, storage) for constant in layer.constants]
             values[layer] = _stored(_compute(layer, values, constants), storage)
-            seen = values[layer][rows]
+            seen = values[layer] if rows.all() else values[layer][rows]
             low, high = ranges.get(layer, (np.inf, -np.inf))
             ranges[layer] = float(seen.min(initial=low)), float(seen.max(initial=high))
         results.append(values[output][:, 0])

@@ -16,6 +16,8 @@ _SAMPLING = 1 / 32
 _CLEARANCE = 1 / 64
 # A narrower ramp would need a weight that float16 cannot hold.
 _NARROWEST_IN_FLOAT16 = 2.0**-15
+# Knots have this many of float32's 24 bits, and the rest place a value on the ramp between two.
+_RAMP_BITS = 15
 
 
 def default_tolerance(scheme: Scheme) -> float:
@@ -36,6 +38,7 @@ class Task:
     scheme: Scheme
     tolerance: float
     storage: str = "float32"
+    values_per_sample: int = 2**20
 
     @cached_property
     def input_grid(self) -> Grid:
@@ -129,10 +132,14 @@ class Task:
         """Move points to where a ramp between two neighbours is not too steep to be stored."""
         if self._in_float16:
             x = np.rint(x / _NARROWEST_IN_FLOAT16) * _NARROWEST_IN_FLOAT16
+        elif has_8_bits(self.scheme):
+            fraction, exponent = np.frexp(x)
+            x = np.ldexp(np.rint(np.ldexp(fraction, _RAMP_BITS)), exponent - _RAMP_BITS)
         elif isinstance(self.input_grid, Quantizer):
             far_from_zero = np.abs(x) > 256 * self.input_grid.scale
             x = np.where(far_from_zero, self.input_grid.snap(x), x)
-        return self.stored(x)
+        # Beyond the range, only an edge code is ever seen.
+        return self.stored(np.clip(x, *self.input_range))
 
     def _clear_of_codes(self, x: Floats) -> Floats:
         """The function, with any jump moved off a code, where a rounded bias could cross it.

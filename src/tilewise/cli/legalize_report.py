@@ -56,9 +56,12 @@ def report_page(report: LegalizeReport, model_name: str, progress: Progress) -> 
         title=printable(f"{model_name}, legalized for {report.target}"),
         ok=report.ok,
         verdict=_verdict(report),
-        snr=_snr_lines(report),
-        notes=_notes(report),
-        problems=report.problems,
+        snr=[printable(line) for line in _snr_lines(report)],
+        notes=[printable(text) for text in _notes(report)],
+        problems=[
+            {key: printable(text) for key, text in vars(problem).items()}
+            for problem in report.problems
+        ],
         config_advice=_CONFIG_ADVICE,
         layer_configs=_layer_configs(report) if report.layer_configs else "",
         sections=sections,

@@ -74,7 +74,8 @@ def _task(chain: Chain, setting: Setting) -> Task | Refusal:
         function, output_range = (lambda x: 1 / before(x)), (1 / divisor.high, 1 / divisor.low)
     scheme = setting.scheme(chain.nodes[-1])
     tolerance = setting.tolerance(scheme)
-    return Task(function, source.range, output_range, scheme, tolerance, dtype.numpy().name)
+    storage = dtype.numpy().name
+    return Task(function, source.range, output_range, scheme, tolerance, storage, source.size)
 
 
 def _approximate_quotient(chain: Chain, task: Task, setting: Setting) -> Rewrite | Refusal:
@@ -226,5 +227,5 @@ def _other_types(task: Task, setting: Setting) -> str:
 def _plot(found: Approximation, task: Task) -> Plot:
     bends = np.clip(task.curve.thinned(_PLOT_POINTS // 2).x, *task.input_range)
     x = np.unique(task.stored(np.append(bends, scattered(*task.input_range, _PLOT_POINTS // 2))))
-    in_float = run_float(found.output, x, task.storage, slice(0))[0]
+    in_float = run_float(found.output, x, task.storage)[0]
     return Plot(x, task.saturated(x), in_float, task.native(x), on_chip(found, task, x))

@@ -1,0 +1,105 @@
+import json
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.helpers import cli, make_model, node, save_model, sin_case, unary_model
+from tests.ort_judge import ops, run
+from tools import judge_cases as cases
+
+OLD_AX620E = ("--target", "ax620e", "--toolchain", "3.3")
+
+
+def save_sample(folder, x):
+    np.save(folder / "x.npy", x)
+    return folder / "x.npy"
+
+
+def test_the_sin_case_from_check_to_16_bits(tmp_path):
+    model, data = sin_case(tmp_path)
+    out, page = tmp_path / "out.onnx", tmp_path / "report.html"
+    assert cli("check", model, *OLD_AX620E).status == 1
+    result = cli("legalize", model, *OLD_AX620E, "--calibration", data, "-o", out, "--report", page)
+    assert result.status == 0
+    assert cli("check", out, *OLD_AX620E).status == 0
+    for text in (result.stdout, page.read_text()):
+        for fact in ("0.49", "MACs", "needs 16 bits", "SNR", "layer_configs", "fuses Conv"):
+            assert fact in text
+    assert page.read_text().count("<svg") == 1
+
+    # The printed advice, pasted into a config, is honoured.
+    advice = re.search(r'"layer_configs": \[\n.*?\n\]', result.stdout, re.DOTALL)[0]
+    dataset = {"tensor_name": "x", "calibration_dataset": str(data), "calibration_format": "Numpy"}
+    quant = {"input_configs": [dataset], **json.loads(f"{{{advice}}}")}
+    config = tmp_path / "config.json"
+    config.write_text(
+        json.dumps({"input": str(model), "target_hardware": "AX620E", "quant": quant})
+    )
+    wide = cli("legalize", "--config", config, "--toolchain", "3.3", "-o", out, "--json").json
+    assert wide["ok"] and not wide["layer_configs"]
+    assert wide["rewrites"][0]["error_floor"] < 0.002
+
+
+def test_a_sin_that_reaches_20000_stays_and_exits_1(tmp_path):
+    model, out = save_model(unary_model("Sin"), tmp_path / "sin.onnx"), tmp_path / "out.onnx"
+    data = save_sample(tmp_path, np.linspace(0, 20_000, 255))
+    result = cli("legalize", model, *OLD_AX620E, "--calibration", data, "-o", out, "--json")
+    assert (result.status, result.json["ok"], result.json["rewrites"]) == (1, False, [])
+    (problem,) = result.json["problems"]
+    assert (problem["node"], problem["op"], problem["status"]) == ("/Sin", "Sin", "broken")
+    assert "no rewrite meets the tolerance" in problem["reason"]
+    assert ops(onnx.load(out)) == ["Sin"]
+
+
+def test_names_stay_text_and_the_page_needs_no_other_file(tmp_path):
+    name = "<script>alert(1)</script>[bold]$x^$\x1b[2J"
+    nodes = [node("Log", [name], "y", name=name), node("Det", "y", "d", name=f"{name}2")]
+    model = make_model(nodes, {name: [16, 16]}, {"d": []})
+    path, page = save_model(model, tmp_path / "m.onnx"), tmp_path / "report.html"
+    data = save_sample(tmp_path, cases.sweep(0.01, 9, (16, 16)))
+    options = ("--calibration", data, "-o", tmp_path / "out.onnx", "--report", page)
+    result = cli("legalize", path, "--target", "ax650", *options)
+    assert "[bold]$x^$" in result.stdout and "\x1b" not in result.stdout
+    html = page.read_text()
+    assert "&lt;script&gt;" in html and "<script" not in html and "\x1b" not in html
+    assert not re.search(r'(src|href)="(?!#)', html)
+
+
+@pytest.fixture
+def external(tmp_path):
+    """A network whose weights are in weights.bin, and the options to legalize it."""
+    path = tmp_path / "model.onnx"
+    network = cases.conv_network("log")
+    onnx.save(network, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    data = save_sample(tmp_path, cases.noise_samples(1, seed=0)[0]["x"])
+    return path, "--target", "rk3588", "--calibration", data
+
+
+def test_external_data_works_from_another_folder(tmp_path, external):
+    out = tmp_path / "elsewhere" / "out.onnx"
+    assert cli("legalize", *external, "-o", out).status == 0
+    x = np.load(external[-1])
+    assert cases.snr(run(cases.conv_network("log"), x=x), run(onnx.load(out), x=x)) > 35
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        ("-o", "model.onnx"),
+        ("-o", "weights.bin"),
+        ("-o", "x.npy"),
+        ("-o", "old.onnx", "--report", "model.onnx"),
+        ("-o", "old.onnx", "--report", "old.onnx"),
+        ("-o", "old.onnx", "--report", "x.npy/report.html"),
+        ("-o", "old.onnx", "--tolerance", "-1"),
+    ],
+)
+def test_a_refusal_harms_no_file(tmp_path, monkeypatch, external, outputs):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.onnx").write_text("earlier result")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    result = cli("legalize", *external, *outputs, "--json")
+    assert (result.status, result.json["ok"]) == (2, False)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,72 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+from tests.helpers import make_model, node, unary_model
+from tilewise.onnx import legalize
+
+X = np.linspace(-3, 3, 255, dtype=np.float32)[None]
+
+
+def test_the_given_model_is_not_changed_and_the_result_is_repeatable():
+    model = unary_model("Atan")
+    before = model.SerializeToString()
+    first, second = (legalize(model, target="rk3588", calibration=[{"x": X}]) for _ in range(2))
+    assert model.SerializeToString() == before
+    assert first.model == second.model
+    assert first.rewrites[0]["nodes"] == first.rewrites[0].nodes == ["/Atan"]
+
+
+def test_every_sample_of_a_generator_counts_and_none_is_kept():
+    model = unary_model("Atan", (1, 50_000))
+
+    def peak_and_range(count):
+        samples = ({"x": np.full((1, 50_000), index, np.float32)} for index in range(count))
+        tracemalloc.start()
+        try:
+            report = legalize(model, target="rk3588", calibration=samples, tolerance=0.1)
+            return tracemalloc.get_traced_memory()[1], report.rewrites[0].input_range
+        finally:
+            tracemalloc.stop()
+
+    (few, _), (many, seen) = peak_and_range(10), peak_and_range(100)
+    assert seen == (0, 99)
+    assert many < few + 2_000_000  # The 90 further samples hold 18 MB.
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"calibration": []}, "empty"),
+        ({"calibration": [{"x": X * np.nan}]}, "NaN"),
+        ({"calibration": [{"x": X[:, :9]}]}, "shape"),
+        ({"calibration": None}, "--calibration"),
+        ({"calibration": [], "target": "ax650"}, "empty"),
+        ({"tolerance": 0}, "tolerance"),
+        ({"tolerance": float("nan")}, "tolerance"),
+        ({"tolerance": "0.01"}, "tolerance"),
+        ({"target": "rk3599"}, "rk3588"),
+        ({"target": "cpu"}, "nothing to legalize"),
+        ({"target": "rv1106", "quantize": "float16"}, "int8"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(tw.TilewiseError, match=message):
+        legalize(unary_model("Sin"), **{"target": "rk3588", "calibration": [{"x": X}], **options})
+
+
+def test_a_sample_that_the_model_cannot_run_is_named():
+    nodes = [node("Gather", "table i", "g"), node("Sin", "g", "y")]
+    model = make_model(nodes, {"i": ("int64", [1])}, {"y": [1]}, {"table": X[0]})
+    with pytest.raises(ValueError, match="calibration sample 1"):
+        legalize(model, target="rk3588", calibration=[{"i": [3]}, {"i": [999]}])
+
+
+def test_a_model_that_onnxruntime_cannot_load_is_refused():
+    nodes = [node("Sin", "x", "s"), node("Mystery", "s", "y", domain="vendor")]
+    model = make_model(nodes, {"x": [1, 255]}, {"y": [1, 255]})
+    model.opset_import.add(domain="vendor", version=1)
+    with pytest.raises(tw.UnsupportedError, match="Mystery"):
+        legalize(model, target="rk3588", calibration=[{"x": X}])
