@@ -46,7 +46,7 @@ def _ops() -> str:
 
 
 def _takes(op: Op) -> str:
-    kinds = []
+    kinds: list[str] = []
     for label, dtype in (("floats", FLOAT32), ("integers", INT32), ("bool", BOOL)):
         with suppress(BadTypeError):
             result = op.rule([Operand(dtype)] * op.arity).result

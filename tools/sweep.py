@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilewise._errors import TilewiseError
-from tilewise.runtime.threads import get_num_threads
+from tilewise.runtime.threads import get_num_threads, set_num_threads
 from tilewise.verify.cases import Case, select_cases
 from tilewise.verify.measure import Result, measure, worker_pool
 from tools.accuracy_tables import update_page
@@ -27,10 +27,10 @@ def _describe(result: Result) -> str:
     return f"{name:32} {result.max_ulp:9.6f} ULP at {worst}: {verdict}"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, cpus: int = 1) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
-    parser.add_argument("--workers", type=int, default=get_num_threads(), help="processes")
+    parser.add_argument("--workers", type=int, default=cpus, help="processes")
     parser.add_argument("--again", action="store_true", help="sweep unchanged ops too")
     parser.add_argument("--list", action="store_true", help="only list what is stale or failed")
     parser.add_argument("--record", type=Path, default=RECORD, help="the results file")
@@ -69,4 +69,6 @@ def _sweep(cases: Sequence[Case], workers: int, record: Path) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    available = get_num_threads()
+    set_num_threads(1)  # The workers are the only parallelism.
+    sys.exit(main(cpus=available))

@@ -1,7 +1,6 @@
 """Results are the same bits at every vector width, and on a baseline x86-64 as on the host."""
 
 import ctypes
-import itertools
 
 import numpy as np
 import pytest
@@ -41,7 +40,7 @@ def distinct_precisions(case):
 
 @on_x86
 @pytest.mark.parametrize("name", sorted(OPS))
-def test_baseline_x86_gives_the_same_bits(name):
+def test_baseline_x86_at_another_width_gives_the_same_bits(name):
     case = select_cases([name])[0]
     for precision in distinct_precisions(case):
         assert_same_as_host(case, precision, BASELINE, Width(2, 1))
@@ -70,8 +69,3 @@ def test_baseline_code_has_no_newer_instructions():
 def test_every_width_gives_the_same_bits(name, dtype, precision, width):
     (case,) = select_cases([name], dtype)
     assert_same_as_host(case, precision, host(), width)
-
-
-@pytest.mark.parametrize(("name", "width"), list(zip(sorted(OPS), itertools.cycle(WIDTHS))))
-def test_every_op_gives_the_same_bits_at_another_width(name, width):
-    assert_same_as_host(select_cases([name])[0], "high", host(), width)

@@ -33,7 +33,7 @@ def test_what_is_left_out_means_all_that_the_op_has():
 def test_the_table_tells_samples_from_sweeps():
     outcome = cli("verify", "sqrt", "add", "--dtype", "float16", "--precision", "high")
     rows = {line.split()[0]: line for line in outcome.stdout.splitlines() if line}
-    assert "all 65,536" in rows["sqrt"] and "sampled" in rows["add"]
+    assert "all 2^16" in rows["sqrt"] and "sampled" in rows["add"]
 
 
 @pytest.mark.parametrize(

@@ -69,13 +69,16 @@ def verify(
 
 
 def _row(result: "Result") -> tuple[str, ...]:
+    every_input = f"all 2^{result.inputs.bit_length() - 1}"
+    # Nine digits tell any two float32 values apart.
+    worst = [f"{it:.9g}" if isinstance(it, float) else str(it) for it in result.worst_input]
     return (
         result.op,
         result.dtype,
         result.precision,
-        f"all {result.inputs:,}" if result.exhaustive else f"{result.inputs:,} sampled",
+        every_input if result.exhaustive else f"{result.inputs:,} sampled",
         f"{result.max_ulp:.4f}",
         f"{result.bound:g}",
-        ", ".join(f"{number:.9g}" for number in result.worst_input) if result.max_ulp else "",
+        ", ".join(worst) if result.max_ulp else "",
         "ok" if result.ok else f"{result.failures:,} FAILED",
     )

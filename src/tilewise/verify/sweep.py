@@ -96,11 +96,12 @@ def _sweep_approximation(case: Case, starts: Array, suspects: dict[Precision, _S
     for block, start in enumerate(starts):
         # Where results mirror those at the positive inputs, so do their errors.
         mirrored_places: dict[Precision, Array] = {}
-        reference = None
+        reference: Array | None = None
         for sign in (0, _SIGN):
             _fill_block(x, start | sign)
             answer = answers[sign][block]
-            at_minus_x, reference = (reference if symmetry else None), None
+            at_minus_x = reference if symmetry else None
+            reference = None
             for precision in case.precisions:
                 results = case.run(precision, [x], outputs[precision, sign])
                 if answer is not None and screen.is_plain(results, answer, x):
