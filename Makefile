@@ -5,7 +5,7 @@ PYTHON := $(BIN)/python
 DEMO := build/demo
 SIN_FOR_NPU := --target ax620e --toolchain 3.3
 
-.PHONY: demo test lint bench judges sweep coefficients
+.PHONY: demo test lint bench gpu judges sweep coefficients
 .PRECIOUS: $(VENV)/.with-%
 
 $(PYTHON):
@@ -44,6 +44,11 @@ lint: $(VENV)/.with-lint
 
 bench: $(VENV)/.with-bench
 	$(PYTHON) -m benchmarks.speed
+
+# The exception: it runs from a bare checkout, in a Python that has PyTorch for CUDA already.
+GPU_PYTHON ?= python3
+gpu:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m tools.gpu
 
 judges: $(VENV)/.installed
 	tools/vendor_envs.sh

@@ -1,4 +1,4 @@
-"""Stand-ins for the CUDA driver and CuPy. Device memory is host memory, and kernels are emulated."""
+"""Stand-ins for the CUDA driver and CuPy: device memory is host memory, kernels are emulated."""
 
 import ctypes
 import enum
@@ -60,6 +60,7 @@ class FakeDriver:
         self.context_stack = []
         self.memory = {}
         self.ir_by_ptx = {}
+        self.runs_last_block_only = False
 
     @_driver_function
     def cuInit(self, flags):
@@ -105,7 +106,8 @@ class FakeDriver:
         assert 0 < blocks < 2**31
         assert (grid_y, grid_z, block_y, block_z, shared, extra) == (1, 1, 1, 1, 0, 0)
         address = ctypes.c_void_p.from_buffer(pointers).value
-        kernel.launch(ctypes.string_at(address, kernel.parameter_bytes), blocks, threads)
+        parameters = ctypes.string_at(address, kernel.parameter_bytes)
+        kernel.launch(parameters, blocks, threads, last_only=self.runs_last_block_only)
         self.launches.append(Launched(module.context - _FIRST_CONTEXT, stream, blocks, module.ptx))
 
     @_driver_function

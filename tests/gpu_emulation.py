@@ -85,10 +85,10 @@ class EmulatedKernel:
         types = (ctypes.c_char_p, *[ctypes.c_int32] * 3, ctypes.c_bool)
         self._run_block = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(self._code.address)
 
-    def launch(self, parameters, blocks, threads):
+    def launch(self, parameters, blocks, threads, *, last_only=False):
         """Blocks run last to first, since a GPU promises no order."""
         assert len(parameters) == self.parameter_bytes
-        for block in reversed(range(blocks)):
+        for block in [blocks - 1] if last_only else reversed(range(blocks)):
             # All threads run up to the barrier, and then each runs again from the start.
             for stop in (True, False) if self._has_barrier else (False,):
                 misaligned = self._run_block(parameters, block, blocks, threads, stop)

@@ -1,6 +1,6 @@
 """Every op in every dtype and precision, as a few fused kernels, for comparing back ends."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -38,13 +38,13 @@ class Batch(NamedTuple):
     kernel: Kernel
 
 
-def op_entries(dtype: DType) -> list[Entry]:
+def op_entries(dtype: DType, names: Iterable[str] = OPS) -> list[Entry]:
     """Each op at each precision that has code of its own."""
     return _distinct(
         dtype,
         [
             Entry(f"{name} {dtype} {precision}", partial(_apply, name, precision))
-            for name in OPS
+            for name in names
             for precision in PRECISIONS
         ],
     )

@@ -61,7 +61,9 @@ def word_count(rank: int, accesses: Sequence[Access]) -> int:
 class Indexer:
     """Reads the parameter block on entry, and then emits addresses."""
 
-    def __init__(self, function: Function, block: str, rank: int, accesses: Sequence[Access]):
+    def __init__(
+        self, function: Function, block: str, rank: int, accesses: Sequence[Access]
+    ) -> None:
         self._function = function
         self._accesses = accesses
         self._positions: dict[str, list[str]] = {}

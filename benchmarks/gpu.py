@@ -1,0 +1,101 @@
+"""Speed on a GPU, beside PyTorch eager, torch.compile and a copy. `make gpu` runs it."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import tilewise as tw
+from benchmarks.timing import fastest_seconds
+
+# 2**28 elements.
+SHAPE = (16, 512, 2**15)
+_ROUNDS = 20
+_LAUNCHES = 200
+
+
+def _snake(library: Any, x: Any, alpha: Any) -> Any:
+    return x + library.sin(alpha * x) ** 2 / alpha
+
+
+def _torch_snake(x: Any, alpha: Any) -> Any:
+    return _snake(torch, x, alpha)
+
+
+class Workload(NamedTuple):
+    label: str
+    ours: Callable[..., Any]
+    theirs: Callable[..., Any]
+    dtype: Any = torch.float32
+    takes_alpha: bool = False
+
+
+_FAST_SNAKE = tw.kernel(partial(_snake, tw), precision="fast")
+WORKLOADS = (
+    Workload("sin float32 high", tw.sin, torch.sin),
+    Workload("exp float32 high", tw.exp, torch.exp),
+    Workload("erf float32 high", tw.erf, torch.erf),
+    Workload("Snake float32 fast", _FAST_SNAKE, _torch_snake, torch.float32, True),
+    Workload("Snake bfloat16 fast", _FAST_SNAKE, _torch_snake, torch.bfloat16, True),
+)
+
+
+def _median_milliseconds(run: Callable[[], object]) -> float:
+    """By CUDA events. Calls queue up behind each other, so the host's time is left out."""
+    run()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS + 1)]
+    run()
+    events[0].record()
+    for event in events[1:]:
+        run()
+        event.record()
+    torch.cuda.synchronize()
+    times: list[float] = [events[n].elapsed_time(events[n + 1]) for n in range(_ROUNDS)]
+    return statistics.median(times)
+
+
+def _arguments(workload: Workload, shape: tuple[int, ...]) -> list[Any]:
+    x = (3 * torch.randn(shape, device="cuda")).to(workload.dtype)
+    alpha = (0.5 + torch.rand(shape[1], 1, device="cuda")).to(workload.dtype)
+    return [x, alpha] if workload.takes_alpha else [x]
+
+
+def _report_throughput(workload: Workload) -> None:
+    arguments = _arguments(workload, SHAPE)
+    x = arguments[0]
+    peers = {
+        "copy": partial(torch.empty_like(x).copy_, x),
+        "eager": partial(workload.theirs, *arguments),
+        "torch.compile": partial(torch.compile(workload.theirs, dynamic=False), *arguments),
+    }
+    ours = _median_milliseconds(partial(workload.ours, *arguments))
+    ratios = [f"{_median_milliseconds(run) / ours:.2f}x {name}" for name, run in peers.items()]
+    bandwidth = 2 * x.nbytes / ours / 1e6
+    print(f"{workload.label:20} {ours:6.3f} ms {bandwidth:5.0f} GB/s  {'  '.join(ratios)}")
+
+
+def _report_launch(workload: Workload) -> None:
+    arguments = _arguments(workload, (1, 4, 64))
+    contenders = {
+        "ours": partial(workload.ours, *arguments),
+        "theirs": partial(workload.theirs, *arguments),
+    }
+    ours, theirs = fastest_seconds(contenders, calls=_LAUNCHES).values()
+    torch.cuda.synchronize()
+    print(f"{workload.label:20} {ours * 1e6:5.1f} us, {ours / theirs:.2f} times PyTorch eager's")
+
+
+def main() -> None:
+    print(f"\nSpeed on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}, at {SHAPE}.")
+    print("A ratio above 1 means that Tilewise is faster.")
+    for workload in WORKLOADS:
+        _report_throughput(workload)
+    print("\nThe host's time for one call on 256 elements:")
+    for workload in (WORKLOADS[0], WORKLOADS[3]):
+        _report_launch(workload)
+
+
+if __name__ == "__main__":
+    main()

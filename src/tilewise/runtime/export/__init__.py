@@ -1,0 +1,1 @@
+"""Kernels as text and as files: assembly, PTX, an object with its C header, or PyPTO source."""

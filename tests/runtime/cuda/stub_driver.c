@@ -1,0 +1,58 @@
+/* A libcuda that prints what reaches it, to show how cuda-bindings passes our arguments on. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CONTEXT ((void *)0xC0)
+#define MODULE ((void *)0xA0)
+#define FUNCTION ((void *)0xF0)
+#define INVALID_VALUE 1
+
+static void *current;
+
+static int init(unsigned flags) { return flags != 0; }
+static int device_get(int *device, int ordinal) { *device = ordinal; return 0; }
+static int retain(void **context, int device) { *context = CONTEXT; return device; }
+static int get_current(void **context) { *context = current; return 0; }
+static int push(void *context) { current = context; return 0; }
+static int pop(void **context) { *context = current; current = NULL; return 0; }
+static int allocate(void **memory, size_t size) { return posix_memalign(memory, 256, size); }
+static int release(void *memory) { free(memory); return 0; }
+static int copy(void *to, const void *from, size_t size) { memcpy(to, from, size); return 0; }
+
+static int load(void **module, const char *ptx) {
+    *module = MODULE;
+    return current == CONTEXT && strstr(ptx, ".entry tilewise_kernel0(") ? 0 : INVALID_VALUE;
+}
+
+static int get_function(void **function, void *module, const char *name) {
+    *function = FUNCTION;
+    return module == MODULE && !strcmp(name, "tilewise_kernel0") ? 0 : INVALID_VALUE;
+}
+
+/* Whatever the PTX says, it negates a contiguous float32 array. */
+static int launch(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                  unsigned bz, unsigned shared, void *stream, void **parameters, void **extra) {
+    if (function != FUNCTION || current != CONTEXT || extra) return INVALID_VALUE;
+    struct { const float *x; float *y; uint64_t count; } *block = parameters[0];
+    for (uint64_t i = 0; i < block->count; i++) block->y[i] = -block->x[i];
+    printf("grid %u %u %u block %u %u %u shared %u stream %p\n", gx, gy, gz, bx, by, bz, shared, stream);
+    fflush(stdout);
+    return 0;
+}
+
+static const struct { const char *name; void *function; } exports[] = {
+    {"cuInit", init}, {"cuDeviceGet", device_get}, {"cuDevicePrimaryCtxRetain", retain},
+    {"cuCtxGetCurrent", get_current}, {"cuCtxPushCurrent", push}, {"cuCtxPopCurrent", pop},
+    {"cuMemAlloc", allocate}, {"cuMemFree", release}, {"cuMemcpyHtoD", copy},
+    {"cuMemcpyDtoH", copy}, {"cuModuleLoadData", load}, {"cuModuleGetFunction", get_function},
+    {"cuLaunchKernel", launch},
+};
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {
+    *function = NULL;
+    for (size_t i = 0; i < sizeof exports / sizeof *exports; i++)
+        if (!strcmp(name, exports[i].name)) *function = exports[i].function;
+    return 0;
+}

@@ -1,0 +1,36 @@
+"""The script behind `make gpu`, as far as it can run without a GPU."""
+
+import ctypes
+
+import numpy as np
+
+from tests.fake_gpu import Status, gpu  # noqa: F401
+from tools import gpu as script
+from tools.op_matrix import differences
+
+FLOAT32_FIRST_KERNEL = (2, 0)
+
+
+def test_equal_bits_pass_and_one_flipped_bit_is_reported(gpu, monkeypatch):  # noqa: F811
+    assert script.compare(FLOAT32_FIRST_KERNEL) == []
+    copy_back = gpu.cuMemcpyDtoH
+
+    def corrupt(host, device, size):
+        status = copy_back(host, device, size)
+        ctypes.c_uint8.from_address(host).value ^= 1
+        return status
+
+    monkeypatch.setattr(gpu, "cuMemcpyDtoH", corrupt)
+    [line] = script.compare(FLOAT32_FIRST_KERNEL)
+    assert "float32" in line and "1 differ" in line
+
+
+def test_zeros_differ_by_sign_and_nans_do_not():
+    left, right = np.array([0.0, np.nan, np.nan, 1]), np.array([-0.0, -np.nan, 1, 1])
+    assert differences(left, right).tolist() == [0, 2]
+
+
+def test_without_a_gpu_it_says_so(gpu, capsys):  # noqa: F811
+    gpu.failures["cuInit"] = Status.CUDA_ERROR_NO_DEVICE
+    assert script.main() == 2
+    assert "no GPU" in capsys.readouterr().err
