@@ -13,19 +13,13 @@ from tilewise.ops.tracing import Traced, as_traced, inline, recorder_of
 from tilewise.runtime.array_likes import call_on_array_likes
 from tilewise.runtime.cuda.arrays import is_cuda_array
 from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.torch_hints import constant_when_compiling
 
 Adapter: TypeAlias = Callable[[HostKernel, Sequence[Any], tuple[Any, ...] | None], Any]
 
 
-@constant_when_compiling
-def adapter_for(kinds: tuple[type, ...]) -> Adapter:
-    """The adapter for the types of a call's arguments and `out`."""
-    return _choose_adapter(kinds)
-
-
 @lru_cache(maxsize=256)
-def _choose_adapter(kinds: tuple[type, ...]) -> Adapter:
+def adapter_for(*kinds: type) -> Adapter:
+    """The adapter for the types of a call's arguments and `out`."""
     if any(issubclass(kind, Traced) for kind in kinds):
         return _call_inside_kernel
     if _includes(kinds, "dask.array", "Array"):
@@ -37,6 +31,13 @@ def _choose_adapter(kinds: tuple[type, ...]) -> Adapter:
 
         return call_on_tensors
     return _call_on_device_or_host
+
+
+def call_when_compiling(kernel: HostKernel, /, *arguments: Any, **named: Any) -> Any:
+    """What torch.compile traces in place of a kernel's call."""
+    from tilewise.runtime.pytorch.compiling import call_in_graph
+
+    return call_in_graph(kernel, arguments, named)
 
 
 def _includes(kinds: Sequence[type], module: str, name: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -17,13 +18,14 @@ from tilewise.runtime.pytorch.derivatives import (
     output_tangents,
 )
 from tilewise.runtime.pytorch.operators import returns_tuple, run_operator, run_operator_into
+from tilewise.runtime.pytorch.short_call import call_if_ordinary
 from tilewise.runtime.pytorch.tensors import (
     PLAIN_TYPES,
     as_tensor_argument,
     check_tensor,
     compute,
-    compute_if_ordinary,
     compute_into,
+    signature_for,
 )
 from tilewise.runtime.restriction import shaping_inputs
 
@@ -35,34 +37,42 @@ class InPlaceError(UnsupportedError, RuntimeError):
 def call_on_tensors(
     kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
-    if out is None and not (_is_intercepted() or _is_transformed()):
-        results = compute_if_ordinary(kernel, arguments)
-        if results is not None:
-            return results
+    # What `_is_recorded` and `is_transformed` ask, without the cost of calling them.
+    is_watched = (
+        _is_tracing()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+    results = None if is_watched or out is not None else call_if_ordinary(kernel, arguments)
+    return call_through_torch(kernel, arguments, out) if results is None else results
+
+
+def call_through_torch(
+    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+) -> Any:
     values = [as_tensor_argument(argument) for argument in arguments]
     if out is None:
         results = _run(kernel, values)
     else:
         _write(kernel, values, out)
         results = out
-    return results if len(results) > 1 or returns_tuple(kernel, values) else results[0]
+    if is_dynamo_compiling():
+        return results if returns_tuple(kernel, values) else results[0]
+    return results if signature_for(kernel, values).returns_tuple else results[0]
 
 
 def _tensors(values: Sequence[Any]) -> list[Any]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _is_intercepted() -> Any:
-    """Whether something, such as a compiler, watches every operator."""
-    return is_dynamo_compiling() or _is_tracing() or _len_torch_dispatch_stack()
-
-
 def _is_recorded(tensors: Sequence[Any]) -> Any:
-    """Whether the call must be an operator. A subclass of Tensor may hold no plain memory."""
-    return _is_intercepted() or any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
+    """Whether a compiler or a mode watches every operator, or a subclass of Tensor may."""
+    is_watched = is_dynamo_compiling() or _is_tracing() or _len_torch_dispatch_stack()
+    return is_watched or any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
 
 
-def _is_transformed() -> Any:
+def is_transformed() -> Any:
     """Whether forward-mode autograd, or a transform of torch.func, is at work."""
     return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
@@ -73,7 +83,7 @@ def _needs_gradient(tensors: Sequence[Any]) -> bool:
 
 def _run(kernel: HostKernel, values: Sequence[Any]) -> Any:
     tensors = _tensors(values)
-    if _is_transformed():
+    if is_transformed():
         return _TransformedCall.apply(kernel, *values)
     if _is_recorded(tensors):
         return run_operator(kernel, values)
@@ -89,7 +99,7 @@ def _write(kernel: HostKernel, values: Sequence[Any], out: Sequence[Any]) -> Non
         elif not isinstance(target, np.ndarray):
             raise BadTypeError(f"out= must be a tensor, not a {type(target).__name__}.")
     tensors = _tensors([*values, *out])
-    if _needs_gradient(tensors) or _is_transformed():
+    if _needs_gradient(tensors) or is_transformed():
         raise InPlaceError(
             "out= does not support automatic differentiation, but a tensor here requires grad or "
             "is under a transform. Use the returned result, or call under torch.no_grad()."
@@ -108,7 +118,7 @@ def _write(kernel: HostKernel, values: Sequence[Any], out: Sequence[Any]) -> Non
 
 
 def _save(ctx: Any, kernel: HostKernel, values: Sequence[Any]) -> None:
-    ctx.signature = kernel._signature_for(values)
+    ctx.signature = signature_for(kernel, values)
     ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
     ctx.save_for_backward(*_tensors(values))
     ctx.set_materialize_grads(False)
@@ -170,7 +180,7 @@ class _TransformedCall(_Call):
             value if axis is None else value.movedim(axis, 0)[:, *(None,) * (max(ranks) - rank)]
             for value, axis, rank in zip(values, axes, ranks, strict=True)
         ]
-        signature = kernel._signature_for(values)
+        signature = signature_for(kernel, values)
         results, result_axes = [], []
         for output, result in enumerate(_run(kernel, aligned)):
             sources = shaping_inputs(signature, output)
@@ -179,3 +189,11 @@ class _TransformedCall(_Call):
             results.append(result.flatten(0, padding) if is_batched else result)
             result_axes.append(0 if is_batched else None)
         return tuple(results), tuple(result_axes)
+
+
+# Between its graphs, torch.compile takes up each function that runs. It must leave these alone,
+# with all that they call, or it would turn our NumPy arrays into tensors.
+for _entry in (HostKernel.__call__, _Call.backward, _TransformedCall.jvp, _TransformedCall.vmap):
+    set_code_exec_strategy(
+        _entry.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    )

@@ -41,7 +41,8 @@ def _gradient_kernel(
     arguments = [Traced(node) for node in restricted.graph.inputs]
     results = inline(restricted.graph, arguments, signature.precision)
     forward = Graph(restricted.graph.inputs, tuple(result.node for result in results))
-    backward = gradient(forward, [inputs.index(place) for place in wanted])
+    scalars = [place for place, operand in enumerate(restricted.operands) if operand.weak]
+    backward = gradient(forward, [inputs.index(place) for place in wanted], scalars)
     stored = tuple(
         promote(Traced(node), carrier(node.dtype)) if place in wide else node
         for place, node in zip(wanted, backward.outputs, strict=True)

@@ -121,7 +121,9 @@ def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
         return torch.ops.tilewise.run(text, list(arguments), places)
 
     needed = ctx.needs_input_grad[1]
-    return None, input_gradients(run, signature, tensors, output_gradients, needed), None
+    gradients = input_gradients(run, signature, tensors, output_gradients, needed)
+    # PyTorch takes an empty list for a list of tensors, and wants the same back.
+    return None, gradients, None if scalars else []
 
 
 _ARGUMENTS = "str kernel, Tensor[] arguments, int[] scalars"

@@ -8,14 +8,25 @@ import torch
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import BFLOAT16, BY_NAME, INT4, INT16, Array, as_dtype
-from tilewise.runtime.arguments import as_host_argument, is_python_scalar
+from tilewise.ops.promotion import Operand
+from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
 from tilewise.runtime.cuda.arrays import is_cuda_array
 from tilewise.runtime.cuda.call import call_on_device
 from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.signature import Signature
 
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if dtype != INT4}
-_HANDLED = tuple(TORCH_DTYPES.values())
+_OPERANDS = {theirs: Operand(ours) for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def signature_for(kernel: HostKernel, values: Sequence[Any]) -> Signature:
+    """As the kernel's own method, which takes several microseconds to read a tensor's dtype."""
+    operands = (
+        _OPERANDS[value.dtype] if isinstance(value, torch.Tensor) else operand_of(value)
+        for value in values
+    )
+    return kernel._signature(tuple(operands))
 
 
 def check_tensor(tensor: Any) -> None:
@@ -26,7 +37,7 @@ def check_tensor(tensor: Any) -> None:
             f"Tilewise takes dense tensors, not sparse or packed ones ({tensor.layout}). "
             "Call .to_dense() first."
         )
-    if tensor.dtype not in _HANDLED:
+    if tensor.dtype not in _OPERANDS:
         raise BadTypeError(
             f"Tilewise does not handle {tensor.dtype} tensors. Convert to a real float of 16 to "
             "64 bits, an integer or bool."
@@ -72,33 +83,6 @@ def _as_plain(value: Any) -> Any:
     # Autograd has a kind of zero tensor that owns no memory.
     tensor = value.clone() if value._is_zerotensor() else value.resolve_neg()
     return tensor if tensor.is_cuda else _as_array(tensor.detach())
-
-
-def compute_if_ordinary(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
-    """The short way, for plain tensors that need no gradient and Python scalars. Else None."""
-    plain = []
-    on_device = False
-    for value in arguments:
-        kind = type(value)
-        if kind in PLAIN_TYPES:
-            if value.requires_grad and torch.is_grad_enabled():
-                return None
-            if value.is_cuda:
-                if value.layout is not torch.strided or value.is_nested or value.is_neg():
-                    return None
-                on_device = True
-            else:
-                try:
-                    value = _as_array(value)
-                except (RuntimeError, TypeError):
-                    return None  # Sparse, negated or the like, which the long way sorts out.
-        elif kind is not float and kind is not int:
-            return None
-        plain.append(value)
-    if on_device:
-        return call_on_device(kernel, plain, None)
-    results = kernel(*plain)
-    return tuple(map(as_tensor, results)) if type(results) is tuple else as_tensor(results)
 
 
 def compute(kernel: HostKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
