@@ -6,13 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewise.backends.cpu.loop import compiled_loop
-from tilewise.backends.cpu.staging import (
-    LONGEST_UNROLLED_ROW,
-    SLACK_BYTES,
-    Copy,
-    Run,
-    compiled_copy,
-)
+from tilewise.backends.cpu.staging import SLACK_BYTES, choose_copy, compiled_copy
 from tilewise.backends.cpu.walker import Header, Staging, compiled_walk
 from tilewise.backends.machine import Machine
 from tilewise.backends.operands import Mode
@@ -27,9 +21,12 @@ from tilewise.tiling.grid import TileGrid, deal, leading_tile
 _LONG_ROW = 1024
 _DIRECT_TILE = 16384
 _STAGED_TILE = 4096
-_SCRATCH_BYTES = 65536
+_SCRATCH_BYTES = 2**17
+# A transposing copy takes this many rows at a time.
+_FEWEST_ROWS = 8
 _WHOLE_STEPS = 32
 _CACHE_LINE = 64
+_BLOCK_WIDTHS = range(256, 15, -1)
 
 # Work is counted in primitives times elements; a million take some 15 microseconds.
 _MEMORY_COST = 4
@@ -54,12 +51,13 @@ class Traversal:
             (0,) * len(shape) if place in table_places else operand.strides_over(shape)
             for place, operand in enumerate(operands)
         ]
-        extents, self._strides = collapse(
+        extents, strides = collapse(
             tuple(shape[axis] for axis in order),
-            [tuple(strides[axis] for axis in order) for strides in spread],
+            [tuple(steps[axis] for axis in order) for steps in spread],
         )
         self._graph = graph
         self._dtypes = [operand.dtype for operand in operands]
+        extents, self._strides = _block_transposes(extents, strides, self._dtypes)
         self._grid = TileGrid(extents, self._choose_tile(extents))
         self.modes = tuple(
             Mode.TABLE if place in table_places else self._input_mode(operands[place], place)
@@ -70,14 +68,13 @@ class Traversal:
         self._work = math.prod(shape) * per_element
 
     def _choose_tile(self, extents: Shape) -> Shape:
-        bytes_per_element = sum(dtype.itemsize for dtype in self._dtypes)
-        staged = max(_WHOLE_STEPS, min(_STAGED_TILE, _SCRATCH_BYTES // bytes_per_element))
-        if extents[-1] >= _LONG_ROW:
-            pairs = zip(self._dtypes, self._strides, strict=True)
-            direct = all(it.isnative and steps[-1] in (0, it.itemsize) for it, steps in pairs)
-            most = min(extents[-1], _DIRECT_TILE if direct else staged)
+        pairs = zip(self._dtypes, self._strides, strict=True)
+        direct = all(it.isnative and steps[-1] in (0, it.itemsize) for it, steps in pairs)
+        room = max(_WHOLE_STEPS, _SCRATCH_BYTES // sum(dtype.itemsize for dtype in self._dtypes))
+        if extents[-1] < _LONG_ROW:
+            most = min(room, max(_STAGED_TILE, _FEWEST_ROWS * extents[-1]))
         else:
-            most = staged
+            most = min(extents[-1], _DIRECT_TILE if direct else min(room, _STAGED_TILE))
         tile = list(leading_tile(extents, most))
         # Where it can, make a tile a whole number of the loop's steps, so that it has no tail.
         axis = _cut_axis(extents, tuple(tile))
@@ -133,27 +130,17 @@ class Traversal:
 
     def _staging(self, place: int, dtype: DType, scratch_offset: int) -> Staging:
         shape, strides = self._within_tile(place)
-        length, stride = shape[-1], strides[-1]
         is_input = place < len(self.modes)
         is_stream = not is_input or self.modes[place] is Mode.STREAM
-        in_one_run = len(shape) == 1 and (stride == dtype.itemsize or length == 1)
+        in_one_run = strides == (dtype.itemsize,) or shape == (1,)
         if dtype.isnative and (in_one_run or not is_stream):
             return Staging()
 
-        run = {dtype.itemsize: Run.CONTIGUOUS, 0: Run.REPEATED}.get(stride, Run.STRIDED)
-        # An edge tile cuts the outermost axis short, so only inner rows have one length.
-        unrolled = len(shape) > 1 and length <= LONGEST_UNROLLED_ROW
-        copy = compiled_copy(
-            Copy(
-                into_buffer=is_input,
-                run=run if dtype.isnative else Run.STRIDED,
-                itemsize=dtype.itemsize,
-                swaps_bytes=not dtype.isnative,
-                row_length=length if unrolled else None,
-            )
-        )
+        way, shape, strides = choose_copy(dtype, shape, strides, into_buffer=is_input)
+        copy = compiled_copy(way)
         self._kept.append(copy)
-        rows = self._keep(np.append([length, stride], row_offsets(shape[:-1], strides[:-1])))
+        offsets = row_offsets(shape[:-1], strides[:-1])
+        rows = self._keep(np.append([shape[-1], strides[-1]], offsets))
         if is_input:
             return Staging(copy_in=copy.address, scratch_offset=scratch_offset, rows=rows)
         return Staging(copy_out=copy.address, scratch_offset=scratch_offset, rows=rows)
@@ -174,3 +161,33 @@ class Traversal:
 def _cut_axis(shape: Shape, tile: Shape) -> int:
     """The innermost axis that takes several tiles, else the first."""
     return max((axis for axis, size in enumerate(shape) if tile[axis] < size), default=0)
+
+
+def _block_transposes(
+    extents: Shape, strides: list[Shape], dtypes: Sequence[DType]
+) -> tuple[Shape, list[Shape]]:
+    """Where an operand lies across the rows, walk so that a tile has whole cache lines of it.
+
+    Its own innermost axis goes next to last, and long rows are cut into equal blocks.
+    """
+    *outer, last = range(len(extents))
+    across = (
+        axis
+        for dtype, steps in zip(dtypes, strides, strict=True)
+        for axis in outer
+        if steps[axis] == dtype.itemsize and abs(steps[last]) >= _CACHE_LINE
+    )
+    axis = next(across, None)
+    if axis is None:
+        return extents, strides
+    outer.remove(axis)
+    widths = _BLOCK_WIDTHS if extents[last] >= _LONG_ROW else ()
+    width = next((it for it in widths if extents[last] % it == 0), extents[last])
+
+    def arranged(values: Shape, blocks: int, within_block: int) -> Shape:
+        return (*(values[it] for it in outer), blocks, values[axis], within_block)
+
+    return collapse(
+        arranged(extents, extents[last] // width, width),
+        [arranged(steps, steps[last] * width, steps[last]) for steps in strides],
+    )

@@ -20,6 +20,10 @@ from tilewise.passes.soften_half import soften_half
 LOOP_NAME = "tilewise_loop"
 _STEPS = "tilewise_steps"
 _VECTORS = "tilewise_vectors"
+_ONE_VECTOR = "tilewise_one_vector"
+
+# LLVM takes quadratic time to lift constants out of a loop, so a larger body is called from it.
+_MOST_NODES_IN_A_LOOP = 2000
 
 
 @lru_cache(maxsize=1024)
@@ -45,14 +49,17 @@ def loop_module(
     return module
 
 
+def _range_header(name: str) -> str:
+    return f"internal void @{name}(ptr %operands, i64 %start, i64 %stop) noinline nounwind"
+
+
 class _Range:
     """A function that runs the graph on the elements from `start` to `stop`."""
 
     def __init__(
         self, module: Module, name: str, graph: Graph, modes: Sequence[Mode], width: Width
     ) -> None:
-        header = f"internal void @{name}(ptr %operands, i64 %start, i64 %stop) noinline nounwind"
-        self.function = Function(module, header)
+        self.function = Function(module, _range_header(name))
         self.emitter = Emitter(self.function, *width)
         self._graph, self._modes, self._width = graph, modes, width
         self._operands = (*graph.inputs, *graph.outputs)
@@ -87,12 +94,18 @@ def _run(
 
 def _vectors(module: Module, graph: Graph, modes: Sequence[Mode], lanes: int) -> None:
     """One vector at a time, taking rare paths as they come."""
-    body = _Range(module, _VECTORS, graph, modes, Width(lanes, 1))
-    with body.function.loop("%start", "%stop", lanes) as index:
+    is_huge = len(graph.nodes) > _MOST_NODES_IN_A_LOOP
+    body = _Range(module, _ONE_VECTOR if is_huge else _VECTORS, graph, modes, Width(lanes, 1))
+    looping = Function(module, _range_header(_VECTORS)) if is_huge else body.function
+    with looping.loop("%start", "%stop", lanes) as index:
+        if is_huge:
+            _run(looping, _ONE_VECTOR, index, "%stop")
+            index = "%start"
         for node in graph.nodes:
             body.compute(node, index)
         body.store_outputs(index)
-    body.function.do("ret void")
+    for function in {looping, body.function}:
+        function.do("ret void")
 
 
 def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) -> None:

@@ -11,12 +11,16 @@ from typing import NamedTuple
 
 from tilewise.backends.builder import Function, Module
 from tilewise.backends.codegen import NativeFunction
+from tilewise.backends.cpu.block_copies import copy_close_rows, copy_transposed, transposed_block
 from tilewise.backends.machine import host
+from tilewise.ir.dtypes import DType, Shape
 
 # A copy into a buffer may write this many bytes past its end.
 SLACK_BYTES = 32
 # Rows up to this long get code for their very length.
-LONGEST_UNROLLED_ROW = 16
+_LONGEST_UNROLLED_ROW = 16
+# Rows whose steps are at most this many elements are shuffled out of whole vectors.
+_LONGEST_CLOSE_STEP = 4
 
 
 class Run(Enum):
@@ -34,6 +38,32 @@ class Copy(NamedTuple):
     swaps_bytes: bool
     # None: read it from `rows`, and let the last row be cut short.
     row_length: int | None
+    # In elements, from row to row and within a row, where the rows lie close together.
+    close_steps: tuple[int, int] | None = None
+    transposes: bool = False
+
+
+def choose_copy(
+    dtype: DType, shape: Shape, strides: Shape, into_buffer: bool
+) -> tuple[Copy, Shape, Shape]:
+    """The copy for a tile, and the tile's shape and strides as that copy sees them."""
+    size = dtype.itemsize
+    may_shuffle = into_buffer and dtype.isnative
+    is_close = all(step % size == 0 and abs(step) <= _LONGEST_CLOSE_STEP * size for step in strides)
+    if may_shuffle and is_close and len(shape) == 1:
+        shape, strides = (*shape, 1), (*strides, size)
+
+    length = shape[-1]
+    run = {size: Run.CONTIGUOUS, 0: Run.REPEATED}.get(strides[-1]) if dtype.isnative else None
+    # An edge tile cuts the outermost axis short, so only inner rows have one length.
+    row_length = length if len(shape) > 1 and length <= _LONGEST_UNROLLED_ROW else None
+    copy = Copy(into_buffer, run or Run.STRIDED, size, not dtype.isnative, row_length)
+    if may_shuffle and len(shape) == 2:
+        if is_close and length <= _LONGEST_CLOSE_STEP:
+            copy = copy._replace(close_steps=(strides[0] // size, strides[1] // size))
+        elif run is None and strides[0] == size and length >= transposed_block(size):
+            copy = copy._replace(transposes=True)
+    return copy, shape, strides
 
 
 @lru_cache(maxsize=256)
@@ -45,7 +75,16 @@ def compiled_copy(copy: Copy) -> NativeFunction:
     stride = function.load("i64", "%rows", 1)
     offsets = function.element("i64", "%rows", 2)
     last_row = value(f"udiv i64 {value('sub i64 %count, 1')}, {length}")
-    with function.loop(0, value(f"add i64 {last_row}, 1")) as row:
+    row_count = value(f"add i64 {last_row}, 1")
+
+    first_row = "0"
+    if copy.close_steps:
+        first_row = copy_close_rows(
+            function, copy.itemsize, row_count, int(length), *copy.close_steps
+        )
+    elif copy.transposes:
+        first_row = copy_transposed(function, copy.itemsize, row_count, str(length), stride)
+    with function.loop(first_row, row_count) as row:
         done = value(f"mul i64 {row}, {length}")
         array = function.element("i8", "%array", function.load("i64", offsets, row))
         buffer = function.element(f"i{8 * copy.itemsize}", "%buffer", done)
@@ -63,12 +102,11 @@ def _copy_row(
 ) -> None:
     type_ = f"i{8 * copy.itemsize}"
     if copy.run is Run.CONTIGUOUS:
-        known = isinstance(length, int)
-        size = (
-            length * copy.itemsize
-            if known
-            else function.value(f"mul i64 {length}, {copy.itemsize}")
-        )
+        size: str | int
+        if isinstance(length, int):
+            size = length * copy.itemsize
+        else:
+            size = function.value(f"mul i64 {length}, {copy.itemsize}")
         function.copy_bytes(*((buffer, array) if copy.into_buffer else (array, buffer)), size)
     elif copy.run is Run.REPEATED:
         lanes = SLACK_BYTES // copy.itemsize
