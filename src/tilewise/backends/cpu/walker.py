@@ -6,7 +6,8 @@ each axis. Axes go from the innermost out.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ from tilewise.backends.machine import host
 # small kernel. These offsets are fixed by the C ABIs of CPython and NumPy.
 _TUPLE_ITEMS = tuple.__basicsize__
 _ARRAY_DATA = object.__basicsize__
+
+_DEFAULT_MXCSR = 0x1F80
+_MXCSR_MODE_BITS = 0xFFC0
 
 
 class Header(NamedTuple):
@@ -51,6 +55,24 @@ class Walk:
 compiled_walk = cache(Walk)
 
 
+@contextmanager
+def _default_float_mode(function: Function) -> Iterator[None]:
+    """Keep subnormals and round to nearest, whatever another library has set for this thread."""
+    if not function.module.machine.is_x86:
+        yield
+        return
+    saved, default = function.value("alloca i32"), function.value("alloca i32")
+    function.call_external("void", "llvm.x86.sse.stmxcsr", [("ptr", saved)])
+    function.store("i32", str(_DEFAULT_MXCSR), default)
+    mode = function.value(f"and i32 {function.load('i32', saved)}, {_MXCSR_MODE_BITS}")
+    differs = function.value(f"icmp ne i32 {mode}, {_DEFAULT_MXCSR}")
+    with function.when(differs, rarely=True):
+        function.call_external("void", "llvm.x86.sse.ldmxcsr", [("ptr", default)])
+    yield
+    with function.when(differs, rarely=True):
+        function.call_external("void", "llvm.x86.sse.ldmxcsr", [("ptr", saved)])
+
+
 class _Walker:
     def __init__(self) -> None:
         self.module = Module(host())
@@ -76,7 +98,7 @@ class _Walker:
             function.store("i64", "0", self.staged_count, operand)
             function.store("ptr", "null", self.staged_from, operand)
 
-        with function.loop("%first", "%stop") as tile:
+        with _default_float_mode(function), function.loop("%first", "%stop") as tile:
             count = self._locate(tile)
             with function.loop(0, operand_count) as operand:
                 self._prepare(operand, count)
