@@ -1,4 +1,4 @@
-"""Gradients against central differences of the ops' references. PyTorch's are compared elsewhere."""
+"""Gradients against central differences of the ops' references."""
 
 import numpy as np
 import pytest

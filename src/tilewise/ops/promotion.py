@@ -76,7 +76,9 @@ def floating(operands: Sequence[Operand]) -> Typing:
         for operand in operands
     ]
     dtype = promoted(operands)
-    if dtype not in FLOATS:
+    if dtype == INT64:  # Also bool beside a Python integer.
+        dtype = FLOAT64
+    elif dtype not in FLOATS:
         dtype = common_dtype([promoted(as_floats), FLOAT16])
     return _all(dtype, operands)
 

@@ -149,6 +149,13 @@ class Traced:
             )
         return apply(name, *operands)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> Any:
+        raise BadTypeError(
+            f"PyTorch's {function.__name__} can't be used inside a kernel. Use Tilewise's ops "
+            "there (tw.sin, not torch.sin), and pass tensors in as arguments."
+        )
+
     def __array_function__(self, function: Any, _: object, operands: Any, options: Any) -> Any:
         name = function.__name__
         if name == "clip" and len(operands) == 3 and not options:

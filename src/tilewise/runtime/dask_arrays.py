@@ -30,10 +30,12 @@ def call_on_dask_arrays(
     values = [_as_dask_argument(argument) for argument in arguments]
     signature = kernel._signature_for(values)
     signature.check_scalars(values)
+    # The caller's own class, which can be pickled and takes blocks of any kind.
+    make_kernel: Any = type(kernel)
     results: dict[int, Any] = {}
     for _, outputs in group_by_shape(enumerate(signature.output_shapes(_shapes(values)))):
         restricted, inputs = restrict(signature, outputs)
-        fused = restore_kernel(type(kernel), save_signature(restricted))
+        fused = restore_kernel(make_kernel, save_signature(restricted))
         computed = _map_blocks(fused, [values[place] for place in inputs])
         results.update(zip(outputs, computed, strict=True))
     ordered = tuple(results[output] for output in range(len(results)))

@@ -18,7 +18,7 @@ Adapter: TypeAlias = Callable[[HostKernel, Sequence[Any], tuple[Any, ...] | None
 
 
 @lru_cache(maxsize=256)
-def adapter_for(*kinds: type) -> Adapter:
+def adapter_for(*kinds: Any) -> Adapter:
     """The adapter for the types of a call's arguments and `out`."""
     if any(issubclass(kind, Traced) for kind in kinds):
         return _call_inside_kernel

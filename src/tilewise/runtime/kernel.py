@@ -22,7 +22,7 @@ class Kernel(HostKernel):
 
     def _call_with_other_kinds(self, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
         if out is None and len(arguments) == 1:  # Spelled out, since small calls feel it.
-            return adapter_for(type(arguments[0]))(self, arguments, out)
+            return adapter_for(arguments[0].__class__)(self, arguments, out)
         return adapter_for(*map(type, (*arguments, *(out or ()))))(self, arguments, out)
 
     def plan(
@@ -95,7 +95,7 @@ class Kernel(HostKernel):
 replace_when_compiling(Kernel.__call__, call_when_compiling)
 
 
-def unpickle_kernel(text: str) -> Kernel:
+def unpickle_kernel(text: str) -> Any:
     """Pickles hold this function's name and module, so neither may ever change."""
     return restore_kernel(Kernel, text)
 

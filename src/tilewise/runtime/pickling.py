@@ -10,9 +10,9 @@ Every release must read all earlier formats. Format 1 has, beside the name and t
 import inspect
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.dtypes import as_dtype
@@ -30,7 +30,6 @@ _MOST_RECORDED_STEPS = 250_000
 _STEPS_PER_RUN = 70
 _MOST_STARRED_ARGUMENTS = 32
 
-_KernelType = TypeVar("_KernelType", bound=HostKernel)
 _Parameter = inspect.Parameter
 
 
@@ -94,19 +93,15 @@ def _text(saved: dict[str, Any]) -> str:
 
 # A worker that gets the same kernel with each task compiles it once.
 @lru_cache(maxsize=256)
-def _restore(kernel_type: type[HostKernel], text: str) -> Any:
+def restore_kernel(make: Callable[..., HostKernel], text: str) -> Any:
+    """`make` is the class of kernel that is wanted."""
     saved = json.loads(text)
     if saved["format"] > _FORMAT:
         raise UnsupportedError(
             f"This kernel was saved in format {saved['format']} by a newer Tilewise; this one "
             f"reads up to format {_FORMAT}. Upgrade Tilewise."
         )
-    return kernel_type(_SavedFunction(saved), precision=saved["precision"])
-
-
-def restore_kernel(kernel_type: type[_KernelType], text: str) -> _KernelType:
-    kernel: _KernelType = _restore(kernel_type, text)
-    return kernel
+    return make(_SavedFunction(saved), precision=saved["precision"])
 
 
 def _declared_parameters(kernel: HostKernel) -> list[_Parameter]:

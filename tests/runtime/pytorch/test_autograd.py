@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -149,6 +152,11 @@ def test_the_transforms_of_torch_func():
         torch.testing.assert_close(transform(ours), transform(peer))
 
 
+def test_the_old_batching_of_gradients_is_refused():
+    with pytest.raises(tw.UnsupportedError, match="jacrev"):
+        torch.autograd.functional.jacobian(tw.sin, torch.ones(2), vectorize=True)
+
+
 def test_checkpointing_recomputes_a_kernel():
     from torch.utils.checkpoint import checkpoint
 
@@ -225,3 +233,9 @@ def test_a_gradient_is_not_lost_in_a_list_a_closure_or_dask():
         tw.add(da.ones(2), x)
     with pytest.raises(tw.TilewiseError, match="not one of its arguments"):
         tw.kernel(lambda y: y * x)(torch.ones(2))
+
+
+def test_the_example_module_learns(capsys):
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/snake_module.py"), run_name="__main__")
+    first, *_, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert last < first / 50

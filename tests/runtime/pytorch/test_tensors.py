@@ -119,6 +119,11 @@ def test_tensors_that_we_do_not_handle_are_named(make, word):
         tw.sin(torch.ones(2), out=make())
 
 
+def test_pytorchs_functions_inside_a_kernel_point_to_ours():
+    with pytest.raises(tw.TilewiseError, match=r"tw\.sin"):
+        tw.kernel(lambda x: torch.sin(x))(torch.ones(2))
+
+
 def test_a_mask_is_not_lost_in_a_tensor():
     masked = np.ma.array([1.0, 2.0], mask=[0, 1])
     with pytest.raises(tw.TilewiseError, match="mask"):

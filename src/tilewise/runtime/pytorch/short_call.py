@@ -6,7 +6,7 @@ call is prepared once for its layouts, and then handed bare addresses.
 
 import ctypes
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -24,7 +24,7 @@ _MOST_ELEMENTS = 2**16
 
 # Compiled code reads an array's address from the first word after the object's header. A ctypes
 # object keeps its address in that place too, so it can stand in for an array.
-_at_address = ctypes.c_char.from_address
+_at_address: Callable[[int], Any] = ctypes.c_char.from_address
 _probe = _at_address(id(None))
 _CAN_STAND_IN = ctypes.c_void_p.from_address(id(_probe) + object.__basicsize__).value == id(None)
 
@@ -34,7 +34,7 @@ _Prepared: TypeAlias = Callable[[Sequence[Any], list[Any]], Any]
 
 def call_if_ordinary(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
     """The result, or None if the call must take the long way."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     operands = []
     for value in arguments:
         kind = type(value)

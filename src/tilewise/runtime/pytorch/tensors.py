@@ -80,6 +80,11 @@ def _as_plain(value: Any) -> Any:
     """What the CPU's or the GPU's runtime takes for an argument."""
     if not isinstance(value, torch.Tensor):
         return as_host_argument(value)
+    if torch._C._functorch.is_legacy_batchedtensor(value):
+        raise UnsupportedError(
+            "Tilewise does not take the batches of vectorize=True or is_grads_batched=True. Use "
+            "torch.func.jacrev or torch.func.vmap."
+        )
     # Autograd has a kind of zero tensor that owns no memory.
     tensor = value.clone() if value._is_zerotensor() else value.resolve_neg()
     return tensor if tensor.is_cuda else _as_array(tensor.detach())
