@@ -71,6 +71,11 @@ def test_single_and_empty_arrays(gpu, shape):
     assert len(gpu.launches) == y.host.size
 
 
+def test_an_empty_out_may_have_any_strides(gpu):
+    empty = CuPyArray(np.broadcast_to(np.float32(0), (0, 5)))
+    assert tw.negative(empty, out=empty) is empty and gpu.launches == []
+
+
 def test_scalars_alone_fill_a_device_array(gpu):
     out = to_gpu(np.zeros(3000))
     assert tw.add(1.5, 2, out=out) is out
@@ -130,7 +135,7 @@ def misaligned():
     ("call", "error", "message"),
     [
         (lambda x: tw.add(x, X), ValueError, r"mixes CUDA arrays with .* host.*cupy\.asarray"),
-        (lambda x: tw.add(x, [1.0]), ValueError, "list on the host"),
+        (lambda x: tw.add(x, [1.0]), ValueError, "on the host"),
         (lambda x: tw.add(x, np.ma.masked), ValueError, "on the host"),
         (lambda x: tw.negative(X, out=x), ValueError, "on the host"),
         (lambda x: tw.negative(x, out=X.copy()), ValueError, "on the host"),

@@ -61,9 +61,8 @@ def test_gradients_are_computed_on_the_gpu_too(gpu, streams):
 def test_a_host_tensor_may_join_only_as_a_scalar(streams):
     x = torch.ones(5)
     assert tw.add(x, on_host(torch.tensor(0.5, dtype=torch.bfloat16))).tolist() == [1.5] * 5
-    for host_array in (on_host(torch.ones(5)), np.ones(5, np.float32)):
-        with pytest.raises(ValueError, match=r"on the host.*\.cuda\(\)"):
-            call_on_device(op_kernel("add"), (x, host_array), None)
+    with pytest.raises(ValueError, match=r"on the host.*\.cuda\(\)"):
+        tw.add(x, on_host(torch.ones(5)))
 
 
 def test_two_libraries_in_one_launch_are_refused(streams):

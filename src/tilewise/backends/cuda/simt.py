@@ -112,8 +112,8 @@ class _KernelWriter:
             emitter.emit(table.function.nodes)
 
             type_, symbol = memory_type(node.dtype), f"@{self.name}_table{node.attribute}"
-            definition = f"{symbol} = internal addrspace(3) global [{THREADS} x {type_}] undef"
-            function.module.preamble[definition] = None
+            entries = f"[{THREADS} x {type_}] undef, align {node.dtype.itemsize}"
+            function.module.preamble[f"{symbol} = internal addrspace(3) global {entries}"] = None
             address = function.value(f"addrspacecast ptr addrspace(3) {symbol} to ptr")
             [entry] = emitter.values[table.function.outputs[0]]
             slot = function.element(type_, address, thread)

@@ -16,7 +16,7 @@ from tilewise.runtime.cuda.driver import open_device
 from tilewise.runtime.cuda.grid import Placed, plan_grid
 from tilewise.runtime.cuda.overlap import Overlaps
 from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.layout import check_distinct_elements
+from tilewise.runtime.layout import Layout, check_distinct_elements
 from tilewise.runtime.signature import Signature
 
 _MOST_PREPARED_CALLS = 4096
@@ -65,15 +65,15 @@ def call_on_device(
 
 def _as_host_scalar(value: Any) -> np.ndarray[Any, Any]:
     """As in PyTorch, a host array of no dimensions may stand beside CUDA arrays."""
-    name = type(value).__name__
     if is_cuda_array(value):
+        name = type(value).__name__
         raise BadTypeError(
             f"Tilewise knows no stream or allocator for a CUDA array of type {name}. Wrap it, "
             "with no copy, in cupy.asarray or torch.as_tensor."
         )
     if getattr(value, "ndim", None) != 0 or np.ma.isMaskedArray(value):
         raise BadValueError(
-            f"The call mixes CUDA arrays with a {name} on the host, and Tilewise copies nothing "
+            "The call mixes CUDA arrays with an array on the host, and Tilewise copies nothing "
             "by itself. Move them all to one side, with .cuda() or cupy.asarray, or with .cpu() "
             "or .get()."
         )
@@ -135,7 +135,7 @@ class _DeviceCall:
 
         self._device = open_device(self._ordinal)
         formats = [*map(_word_format, values), *[_ADDRESS_FORMAT] * len(shapes)]
-        layouts = {}
+        layouts: dict[int, Layout] = {}
         self._launches = []
         for part in parts:
             grid = plan_grid(part, arguments, out)

@@ -53,11 +53,12 @@ def plan_grid(part: Part, arguments: Sequence[Placed], out: Sequence[Placed] | N
     operands = [*inputs, *outputs]
     spread = [operand.layout.strides_over(shape) for operand in operands]
     extents, strides = collapse(
-        tuple(max(shape[axis], 1) for axis in order),
+        tuple(shape[axis] for axis in order),
         [tuple(steps[axis] for axis in order) for steps in spread],
     )
-    if math.prod(extents) == 1:
-        # No new code for one element: step through it as through a longer array.
+    if math.prod(shape) <= 1:
+        # No new code for one element or none: step through it as through a longer array.
+        extents = (1,)
         strides = [
             (it.layout.dtype.itemsize if it.layout.shape or place >= len(inputs) else 0,)
             for place, it in enumerate(operands)

@@ -41,7 +41,8 @@ class Overlaps:
     def endangered_inputs(self, addresses: Sequence[Any]) -> set[int]:
         """The inputs that writing `out` could change before they are read."""
         for pair in self._output_pairs:
-            if np.shares_memory(*(_ghost(self._layouts[it], addresses[it]) for it in pair)):
+            first, second = (_ghost(self._layouts[place], addresses[place]) for place in pair)
+            if np.shares_memory(first, second):
                 raise BadValueError("Two arrays of out= overlap. Give each result its own memory.")
         endangered = set()
         for source, target, touching, reads_first in self._input_pairs:
