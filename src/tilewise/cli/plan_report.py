@@ -19,7 +19,7 @@ _LINE_HEIGHT = 14
 _MEMORY_HEIGHT = 400
 _MOST_STEP_LABELS = 14
 _GRID_HEIGHT = 320
-_MOST_CELLS = 32
+_MOST_CELLS = 16
 _LANE_HEIGHT = 34
 _MOST_TILES_IN_LANES = 6
 
@@ -35,8 +35,11 @@ class Box(NamedTuple):
     tooltip: str = ""
 
     @property
-    def has_room_for_label(self) -> bool:
-        return self.height >= _LINE_HEIGHT and self.width >= _LETTER_WIDTH * len(self.label) + 4
+    def shown_label(self) -> str:
+        """The label, or else its first word, if there is room."""
+        letters = (self.width - 4) / _LETTER_WIDTH if self.height >= _LINE_HEIGHT else 0
+        choices = (self.label, self.label.partition(" ")[0])
+        return next((text for text in choices if len(text) <= letters), "")
 
 
 class Text(NamedTuple):
@@ -86,10 +89,11 @@ def _lifetimes(listing: Listing) -> Drawing | None:
     drawing = Drawing(
         _MEMORY_HEIGHT + 52,
         f"Addresses run down, to the peak of {planned.peak_bytes:,} of {listing.memory_bytes:,} "
-        "bytes. One tile's steps run across. Hover over a buffer for its figures.",
+        "bytes. One tile's steps run across. Inputs are blue, temporaries violet, outputs green "
+        "and workspaces orange. Hover over a buffer for its figures.",
     )
 
-    def add(first: int, last: int, offset: int, size: int, style: str, label: str) -> None:
+    def add(first: float, last: float, offset: int, size: int, style: str, label: str) -> None:
         x, width = _MARGIN + first * step_width, (last - first + 1) * step_width
         tooltip = f"{label}: {size:,} bytes at {offset:,}"
         drawing.boxes.append(
@@ -100,11 +104,13 @@ def _lifetimes(listing: Listing) -> Drawing | None:
     for region in planned.regions:
         is_other_copy = region.use.endswith(" B")
         if is_other_copy and region.use.startswith("input"):
-            add(0, end, region.offset, region.size, "input other", "the next tile loads")
+            start = planned.allocation.late_loads.get(region.values[0], -1) + 1
+            add(0, end, region.offset, region.size, "idle", "")
+            add(start, end, region.offset, region.size, "input other", "the next tile loads")
         elif is_other_copy:
-            add(0, end, region.offset, region.size, "output other", "the last tile is stored")
+            add(0, end, region.offset, region.size, "output other", "the previous tile is stored")
         elif region.use == "set aside":
-            add(0, end, region.offset, region.size, "workspace other", "set aside")
+            add(0, end, region.offset, region.size, "workspace other", "")
         else:
             add(0, end, region.offset, region.size, "idle", "")
         if region.offset * scale - labelled >= _LINE_HEIGHT:
@@ -115,13 +121,18 @@ def _lifetimes(listing: Listing) -> Drawing | None:
         drawing.texts.append(bottom)
 
     outputs = set(planned.program.stores.values())
+    starts = {(buffer.first, buffer.offsets) for buffer in planned.buffers.values()}
+    ends = {(buffer.last, buffer.offsets) for buffer in planned.buffers.values()}
     for node, buffer in planned.buffers.items():
         style = "output" if node in outputs else "temporary" if node.args else "input"
         label = f"{listing.name(node)} {buffer.dtype.name}"
-        add(buffer.first, buffer.last, buffer.offsets[0], buffer.size, style, label)
+        # An op that works in place takes its operand's buffer over in mid-step.
+        first = buffer.first + 0.5 * ((buffer.first, buffer.offsets) in ends)
+        last = buffer.last - 0.5 * ((buffer.last, buffer.offsets) in starts)
+        add(first, last, buffer.offsets[0], buffer.size, style, label)
     for node, area in planned.workspaces.items():
         step = planned.buffers[node].first
-        add(step, step, area.offset, area.size, "workspace", f"{node.op} scratch")
+        add(step, step, area.offset, area.size, "workspace", node.op)
 
     every = math.ceil(len(steps) / _MOST_STEP_LABELS)
     for number in range(0, len(steps), every):
@@ -184,7 +195,8 @@ def _lanes(listing: Listing) -> Drawing | None:
     beats = beats_per_tile * (len(tiles) - 1) + 3
     drawing = Drawing(
         3 * _LANE_HEIGHT + 8,
-        f"Core {planned.tiles_by_core.index(share)}, {len(tiles)} of its {len(share):,} tiles. "
+        f"The busiest core, number {planned.tiles_by_core.index(share)}. Tiles shown: "
+        f"{len(tiles)} of {len(share):,}. "
         + ("A and B are the two copies of each buffer. " if planned.level else "")
         + "It shows the order only: how long each part takes is not modelled.",
     )

@@ -64,8 +64,9 @@ def run(
     feeds = read_inputs(paths, program.inputs, images)
 
     quantized = None
+    notes: list[str] = []
     if calibration is None:
-        results = execute(program, feeds, chip)
+        results = execute(program, feeds, chip, notes)
     else:
         samples = Samples(calibration, program.inputs, mean=images.mean, std=images.std)
         with progress_bar() as update:
@@ -74,8 +75,10 @@ def run(
         results = dict(quantized.outputs)
     write_outputs(output, results)
 
+    for text in notes:
+        note(f"note: {text}")
     if as_json:
-        print_json(_summary(output, results, quantized))
+        print_json({"notes": notes, **_summary(output, results, quantized)})
         return
     if quantized:
         _print_quantization(quantized)

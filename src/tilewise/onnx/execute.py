@@ -5,14 +5,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewise._errors import UnsupportedError
+from tilewise.onnx.plan import plan_program
 from tilewise.onnx.program import Program
 from tilewise.onnx.tensors import Array
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.targets.target import Target
+from tilewise.tiling.machine import NOTICE
 
 
-def execute(program: Program, feeds: Mapping[str, Array], target: Target) -> dict[str, Array]:
-    """The outputs by name, as NumPy arrays."""
+def execute(
+    program: Program,
+    feeds: Mapping[str, Array],
+    target: Target,
+    notes: list[str] | None = None,
+) -> dict[str, Array]:
+    """The outputs by name, as NumPy arrays. What a user should know of them is added to `notes`."""
+    if target.tiles is not None and target.tiles.codes is None:
+        arguments = program.bind(feeds)
+        plan = plan_program(program, target, arguments)
+        if notes is not None:
+            notes += [NOTICE, *plan.warnings]
+        return program.name_results(plan.run(*arguments))
     return program.name_results(_execute(program, program.bind(feeds), target))
 
 

@@ -106,6 +106,8 @@ class TileRules:
     source: str = ""
     # Of the entries for an op and a dtype, the last one holds.
     ops: tuple[TileOp, ...] = ()
+    # Codes have none to read, and PyPTO 0.2 can't view float32 as int32.
+    reads_float_bits: bool = True
 
     @cached_property
     def _by_name_and_dtype(self) -> dict[tuple[str, DType], TileOp]:
@@ -115,7 +117,7 @@ class TileRules:
         return self._by_name_and_dtype.get((name, dtype))
 
     def for_pypto(self) -> TileRules:
-        return replace(self, ops=tuple(op for op in self.ops if op.pypto))
+        return replace(self, ops=tuple(op for op in self.ops if op.pypto), reads_float_bits=False)
 
     def summary(self) -> dict[str, object]:
         facts: dict[str, object] = {key: getattr(self, key) for key in _SIZES}
@@ -142,6 +144,7 @@ def read_tiles(table: Table, inherit: Callable[[Table], TileRules]) -> TileRules
         **{key: table.positive(key) or getattr(base, key) for key in _SIZES},
         high_precision=table.get("high_precision", bool, base.high_precision),
         codes=codes,
+        reads_float_bits=codes is None,
         pypto=table.get("pypto", bool, base.pypto),
         source=table.get("source", str, base.source),
         ops=(*base.ops, *map(_read_op, table.tables("ops"))),

@@ -1,34 +1,19 @@
-"""Buffer planning by liveness: values that are never live together share a slot.
+"""An order of steps with a slot for every value: its size at any tile, and the best of them."""
 
-A slot's size is a `Form`, not a number, so one allocation serves every tile shape.
-"""
-
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.node import Node
 from tilewise.targets.tile_rules import Workspace, round_up
 from tilewise.tiling.ordering import Step, candidate_orders, steps_for
 from tilewise.tiling.program import Form, TileProgram
+from tilewise.tiling.slots import Loan, Slot, assign_slots
 
 MEMORY_LEVELS = (2, 1, 0)
-
-Pool = Literal["input", "output", "temporary", "shared"]
-
-
-@dataclass(eq=False)
-class Slot:
-    pool: Pool
-    form: Form
-
-    @property
-    def copies(self) -> int:
-        """One copy is loaded or stored while the core computes in the other."""
-        return 2 if self.pool in ("input", "output") else 1
 
 
 @dataclass(frozen=True)
@@ -37,9 +22,36 @@ class Allocation:
     level: int
     steps: Sequence[Step]
     slots: Sequence[Slot]
-    slot_of: Mapping[Node, Slot]
+    slot_of: Mapping[Node, Slot | Loan]
     # The number of the last step that reads each value.
     last_read: Mapping[Node, int]
+
+    @cached_property
+    def late_loads(self) -> dict[Node, int]:
+        """The inputs whose spare copy holds temporaries, and the step that frees it to load."""
+        lent_until: dict[Slot, int] = {}
+        for node, loan in self.slot_of.items():
+            if isinstance(loan, Loan) and loan.lender.pool == "input":
+                lent_until[loan.lender] = max(lent_until.get(loan.lender, 0), self.last_read[node])
+        slots = ((node, self.slot_of[node]) for node in self.program.loads)
+        return {node: lent_until[slot] for node, slot in slots if slot in lent_until}
+
+    @cached_property
+    def beat(self) -> list[tuple[int, int]]:
+        """What a core repeats: each step, and its tile (1 the next, 0 this one, -1 the last).
+
+        It is the hardest order that the pipeline allows: loads early, and stores late.
+        """
+        if self.level == 0:
+            return [(number, 0) for number in range(len(self.steps))]
+        lead = {"load": 1, "compute": 0, "store": -1}
+
+        def moment(number: int) -> float:
+            kind, node, _, _ = self.steps[number]
+            is_late = kind == "load" and node in self.late_loads
+            return self.late_loads[node] + 0.5 if is_late else number
+
+        return [(n, lead[self.steps[n].kind]) for n in sorted(range(len(self.steps)), key=moment)]
 
     @cached_property
     def _copies_by_form(self) -> Counter[Form]:
@@ -78,78 +90,17 @@ class Allocator:
 
     def at(self, level: int) -> Allocation:
         if level not in self._best:
-            program = self._program
-            mixings = (True, False) if len(set(program.forms.values())) > 1 else (True,)
-            schedules = [steps_for(program, order, pipelined=level > 0) for order in self._orders]
-            tried = [
-                _allocate(program, steps, level, mixed) for steps in schedules for mixed in mixings
-            ]
-            self._best[level] = min(tried, key=lambda it: it.buffer_bytes(self._tile))
+            self._best[level] = min(self._tries(level), key=lambda it: it.buffer_bytes(self._tile))
         return self._best[level]
 
-
-def _allocate(program: TileProgram, steps: Sequence[Step], level: int, mixed: bool) -> Allocation:
-    """With `mixed`, a slot may hold values of several sizes: fewest slots, not always bytes."""
-    last_read = {node: number for number, step in enumerate(steps) for node in step.reads}
-    reusable = ("temporary", "shared", "input") if level == 1 else ("temporary", "shared")
-    outputs = set(program.stores.values())
-    free = _FreeSlots(mixed)
-    slots: list[Slot] = []
-    slot_of: dict[Node, Slot] = {}
-
-    for number, (kind, node, reads, _) in enumerate(steps):
-        dying = [it for it in reads if last_read[it] == number and slot_of[it].pool in reusable]
-        if kind != "store":
-            form = program.forms[node]
-            is_doubled = level > 0 and (kind == "load" or node in outputs)
-            slot = None
-            if not is_doubled:
-                in_place = [it for it in dying if program.forms[it] == form]
-                if in_place and program.work[node].works_in_place:
-                    dying.remove(in_place[0])
-                    slot = slot_of[in_place[0]]
-                else:
-                    slot = free.take(form)
-            if slot is None:
-                slot = Slot(_pool(level, is_doubled, kind), form)
-                slots.append(slot)
-            slot_of[node] = slot
-        for it in dying:
-            free.give(slot_of[it])
-    return Allocation(program, level, steps, slots, slot_of, last_read)
-
-
-def _pool(level: int, is_doubled: bool, kind: str) -> Pool:
-    if is_doubled:
-        return "input" if kind == "load" else "output"
-    return "temporary" if level else "shared"
-
-
-class _FreeSlots:
-    def __init__(self, mixed: bool) -> None:
-        self._mixed = mixed
-        self._by_form: dict[Form, list[Slot]] = {}
-
-    def give(self, slot: Slot) -> None:
-        self._by_form.setdefault(slot.form, []).append(slot)
-
-    def take(self, form: Form) -> Slot | None:
-        """A slot of this form, else the smallest that holds it, else the largest, grown."""
-        if self._by_form.get(form):
-            return self._by_form[form].pop()
-        if not self._mixed:
-            return None
-        stocked = sorted(
-            (it for it, slots in self._by_form.items() if slots),
-            key=lambda it: (it.axes.bit_count(), it.itemsize),
-        )
-        for held in stocked:
-            if held.joined(form) == held:
-                return self._by_form[held].pop()
-        for held in reversed(stocked):
-            # To grow an input's slot would cost twice.
-            for slot in (slot for slot in self._by_form[held] if slot.copies == 1):
-                self._by_form[held].remove(slot)
-                slot.form = held.joined(form)
-                return slot
-        return None
+    def _tries(self, level: int) -> Iterator[Allocation]:
+        """The plainest first, since it wins a tie."""
+        program = self._program
+        mixings = (False, True) if len(set(program.forms.values())) > 1 else (False,)
+        lendings = (False, True) if level == 1 else (False,)
+        for order in self._orders:
+            steps = steps_for(program, order, pipelined=level > 0)
+            last_read = {node: number for number, step in enumerate(steps) for node in step.reads}
+            for lends, mixes in itertools.product(lendings, mixings):
+                slots, slot_of = assign_slots(program, steps, last_read, level, mixes, lends)
+                yield Allocation(program, level, steps, slots, slot_of, last_read)

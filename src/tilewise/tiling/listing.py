@@ -13,7 +13,7 @@ from tilewise.tiling.space import format_shape
 
 LEVELS = {
     2: "inputs, outputs and temporaries apart; loads and stores overlap the computing",
-    1: "temporaries reuse input buffers; loads and stores overlap the computing",
+    1: "temporaries use idle input and output buffers; loads and stores overlap the computing",
     0: "all buffers shared, none doubled; loads and stores do not overlap the computing",
 }
 _MOST_NAMES = 6
@@ -94,6 +94,10 @@ class Listing:
             text = self._call(node)
         offsets = "at " + " | ".join(map(str, buffer.offsets))
         remark = self._remark(node) if step.kind == "compute" else ""
+        allocation = self.planned.allocation
+        if node in allocation.late_loads:
+            after = allocation.steps[allocation.late_loads[node]].node
+            remark = f"the next tile's starts after {self.name(after)}"
         return Line(step.kind, text, buffer.dtype.name, format_shape(buffer.shape), offsets, remark)
 
     def _remark(self, node: Node) -> str:
@@ -153,6 +157,9 @@ class Listing:
                 f"Rows of {tile[-1]:,} are padded to a multiple of {rules.alignment} bytes, which "
                 f"takes {1 - used / taken:.1%} of the buffers."
             )
+            strict = {node.op for node, rule in planned.program.work.items() if rule.aligned_rows}
+            if strict:
+                notes[-1] += f" The chip requires that for {', '.join(sorted(strict))}."
             if 2 * used < taken and planned.grid.tile_count > 1:
                 notes[-1] += " A tensor reshaped to longer rows would waste less."
         if len(tile) > rules.max_rank:

@@ -43,22 +43,11 @@ def run_pass(
 
 
 def _pipelined_order(planned: Pass, tiles: range) -> Iterator[tuple[int, int]]:
-    """(step, tile) pairs in the hardest order that the pipeline allows.
-
-    The next tile is loaded before this one is computed, and the last one is stored after.
-    """
-    steps = planned.allocation.steps
-    if planned.level == 0:
-        yield from ((number, tile) for tile in tiles for number in range(len(steps)))
-        return
-    lanes = [
-        (lead, [number for number, step in enumerate(steps) if step.kind == kind])
-        for kind, lead in (("load", 1), ("compute", 0), ("store", -1))
-    ]
-    for beat in range(tiles.start - 1, tiles.stop + 1):
-        for lead, numbers in lanes:
-            if beat + lead in tiles:
-                yield from ((number, beat + lead) for number in numbers)
+    """(step, tile) pairs. The beats before the first tile and after the last are partly empty."""
+    for current in range(tiles.start - 1, tiles.stop + 1):
+        for number, lead in planned.allocation.beat:
+            if current + lead in tiles:
+                yield number, current + lead
 
 
 class _Core:

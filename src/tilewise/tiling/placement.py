@@ -11,6 +11,7 @@ from tilewise.targets.tile_rules import round_up
 from tilewise.tiling.allocation import Allocation
 from tilewise.tiling.grid import TileGrid, deal
 from tilewise.tiling.program import TileProgram, buffer_dtype
+from tilewise.tiling.slots import Loan, Slot
 from tilewise.tiling.space import Space
 
 _POOL_ORDER = ("input", "output", "temporary", "shared")
@@ -72,9 +73,13 @@ def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
     program = allocation.program
     alignment = program.rules.alignment
     written = {step.node: n for n, step in enumerate(allocation.steps) if step.kind != "store"}
-    tenants: dict[object, list[Node]] = {}
+    tenants: dict[Slot, list[Node]] = {slot: [] for slot in allocation.slots}
+    in_spare_copy = set()
     for node in written:
-        tenants.setdefault(allocation.slot_of[node], []).append(node)
+        home = allocation.slot_of[node]
+        tenants[home.lender if isinstance(home, Loan) else home].append(node)
+        if isinstance(home, Loan) and home.lender.pool == "input":
+            in_spare_copy.add(node)
 
     regions: list[Region] = []
     buffers: dict[Node, Buffer] = {}
@@ -93,7 +98,7 @@ def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
                 form.shape(tile),
                 form.pitch(tile, alignment),
                 form.size(tile, alignment),
-                offsets,
+                offsets[::-1] if node in in_spare_copy else offsets,
                 written[node],
                 allocation.last_read[node],
             )

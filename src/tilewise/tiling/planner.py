@@ -212,11 +212,10 @@ def _does_not_fit(chip: Chip, rooms: Sequence[Room], tile: Shape, limit: Shape) 
     if largest is None:
         lines.append("No tile fits. Plan with more memory or a lower level, or split the kernel.")
     else:
-        lines.append(f"The largest tile that fits is {','.join(map(str, largest))}.")
-        if (overlapped := rooms[0].largest_tile(*limits)) not in (None, largest):
-            assert overlapped is not None
+        flag = f"--tile {','.join(map(str, largest))}"
+        lines.append(f"The largest tile that fits is {format_shape(largest)} ({flag}).")
+        overlapped = rooms[0].largest_tile(*limits)
+        if overlapped is not None and overlapped != largest:
             level = rooms[0].allocation.level
-            lines[-1] += (
-                f" At level {level}, double-buffered, it is {','.join(map(str, overlapped))}."
-            )
+            lines[-1] += f" At level {level}, double-buffered, it is {format_shape(overlapped)}."
     return DoesNotFitError("\n".join(lines), needed, chip.memory_bytes, largest)

@@ -38,6 +38,9 @@ class Form(NamedTuple):
                 size *= tile[axis]
         return size
 
+    def holds(self, other: "Form") -> bool:
+        return self.itemsize >= other.itemsize and not other.axes & ~self.axes
+
     def joined(self, other: "Form") -> "Form":
         """The smallest form that holds either."""
         return Form(max(self.itemsize, other.itemsize), self.axes | other.axes)

@@ -11,18 +11,21 @@ from typing import Any
 import numpy as np
 
 from tilewise.ir.node import CONSTANT, Node, constant_value
-from tilewise.ops.conversions import cast, reinterpret
 from tilewise.ops.tracing import Traced, apply, as_traced, clip
 
 # (a scalar, a tile): a tile of that shape, filled with the scalar.
 FILL_LIKE = "fill_like"
 
 _ONE = np.float32(1)
+# So few bits that its product with any exponent is a float32.
+_LN2_HEAD = math.floor(math.log(2) * 2**15) / 2**15
 _LARGEST_UNROLLED_POWER = 8
 # Below this, sigmoid and erfc are zero in float32. Clamping keeps -inf * 0 out.
 _UNDERFLOWED = -200.0
 
 COMPOSITIONS: dict[str, Callable[..., Traced]] = {}
+# Their expansions are exact, and are preferred wherever a float's bits can be read.
+WITHOUT_BITS_ONLY = ("copysign", "fmod", "remainder")
 
 
 def _composition(function: Callable[..., Traced]) -> Callable[..., Traced]:
@@ -36,7 +39,7 @@ def _where(condition: Traced, chosen: Any, otherwise: Any) -> Traced:
 
 def _is_negative(x: Traced) -> Traced:
     """The sign bit of anything but NaN, without integer ops: 1 / -0 is -inf."""
-    return x + apply("reciprocal", x) < 0
+    return (x < 0) | (apply("reciprocal", x) < 0)
 
 
 @_composition
@@ -63,16 +66,11 @@ def _log1p(x: Traced) -> Traced:
 
 @_composition
 def _exp2(x: Traced) -> Traced:
-    """exp(f ln 2) * 2**n, with 2**n in two halves so that each is a normal float."""
-
-    def power_of_two(n: Traced) -> Traced:
-        return reinterpret(cast((n + 127) * 2.0**23, np.dtype(np.int32)), x.dtype)
-
+    """exp(x ln 2) in two factors. The first has the large part of the exponent, and no rounding."""
     x = clip(x, -160, 160)
-    whole = apply("round", x)
-    half = apply("floor", whole * 0.5)
-    fraction = apply("exp", (x - whole) * math.log(2))
-    return fraction * power_of_two(half) * power_of_two(whole - half)
+    whole = apply("trunc", x)
+    rest = (x - whole) * math.log(2) + whole * (math.log(2) - _LN2_HEAD)
+    return apply("exp", whole * _LN2_HEAD) * apply("exp", rest)
 
 
 @_composition
@@ -181,3 +179,18 @@ def _fma(a: Traced, b: Traced, c: Traced) -> Traced:
 def _floor_divide(a: Traced, b: Traced) -> Traced:
     quotient = apply("round", (a - a % b) / b)
     return _where((b == 0) | (abs(b) == math.inf), apply("floor", a / b), quotient)
+
+
+@_composition
+def _copysign(a: Traced, b: Traced) -> Traced:
+    return _where(_is_negative(b), -abs(a), abs(a))
+
+
+@_composition
+def _fmod(a: Traced, b: Traced) -> Traced:
+    return a - apply("trunc", a / b) * b
+
+
+@_composition
+def _remainder(a: Traced, b: Traced) -> Traced:
+    return a - apply("floor", a / b) * b

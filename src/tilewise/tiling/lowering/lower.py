@@ -13,7 +13,7 @@ from tilewise.targets.table import did_you_mean
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileOp, TileRules, Workspace
 from tilewise.tiling.lowering.accuracy import Accuracy
-from tilewise.tiling.lowering.compositions import COMPOSITIONS, FILL_LIKE
+from tilewise.tiling.lowering.compositions import COMPOSITIONS, FILL_LIKE, WITHOUT_BITS_ONLY
 from tilewise.tiling.lowering.substitutes import Operands, composition, expansion
 from tilewise.tiling.program import FILL, Evaluate, Form, TileProgram, buffer_dtype
 
@@ -262,7 +262,8 @@ class _Lowering:
     def _substitute(self, node: Node, rule: TileOp | None) -> Graph:
         name, dtype, precision = node.op, node.args[-1].dtype, node.attribute
         operands: Operands = tuple(arg if arg.op == CONSTANT else arg.dtype for arg in node.args)
-        if name in COMPOSITIONS and dtype == FLOAT32:
+        suits_chip = not (self._rules.reads_float_bits and name in WITHOUT_BITS_ONLY)
+        if name in COMPOSITIONS and dtype == FLOAT32 and suits_chip:
             graph = composition(name, operands)
             if rule:
                 self._accuracy.native(name, rule, node.args, precision)

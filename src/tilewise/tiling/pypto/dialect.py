@@ -24,7 +24,7 @@ from tilewise.ir.dtypes import (
     DType,
 )
 from tilewise.ir.node import CONSTANT, Node, constant, constant_value
-from tilewise.ops.tracing import CAST
+from tilewise.ops.tracing import CAST, REINTERPRET
 from tilewise.tiling.program import FILL, TileProgram
 
 _MIRRORED = {
@@ -46,6 +46,7 @@ _LISTED: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(("add", "subtract", "multiply", "minimum", "maximum", "where"), _NUMBERS),
     **dict.fromkeys(_MIRRORED, (FLOAT16, FLOAT32)),
     **dict.fromkeys(("bitwise_left_shift", "bitwise_right_shift"), (INT16, UINT16)),
+    REINTERPRET: (),
     CAST: (*_NUMBERS, *_BYTES, INT4, INT64),
 }
 

@@ -60,7 +60,8 @@ class Writer:
         """Of `inputs`, only the scalars are read."""
         self._job = job
         self._inputs = inputs
-        [self._function] = safe_identifiers([name], _RESERVED)
+        is_usable = name.isascii() and name.isidentifier() and name not in _RESERVED
+        self._function = name if is_usable else safe_identifiers([name], _RESERVED)[0]
         tensors = [*job.inputs, *job.outputs]
         names = safe_identifiers((it.name for it in tensors), {*_RESERVED, self._function})
         self._input_names, self._output_names = names[: len(job.inputs)], names[len(job.inputs) :]
