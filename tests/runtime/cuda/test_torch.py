@@ -15,8 +15,8 @@ torch = pytest.importorskip("torch")
 def streams(gpu, monkeypatch):
     """Every tensor is on GPU 1, unless it is marked `on_host`. Yields each device's stream."""
     current = {1: 0x900}
-    on_gpu = property(lambda tensor: not getattr(tensor, "on_host", False))
-    monkeypatch.setattr(torch.Tensor, "is_cuda", on_gpu)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda it: hasattr(it, "on_host")))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda it: not it.is_cpu))
     monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 1)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", current.get, raising=False)
     return current
