@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilewise.approx.curve import Curve
-from tilewise.approx.layers import INPUT, Candidate, apply, weighted_sum
-from tilewise.approx.ramps import MAX_RAMPS, away_from, bank
-from tilewise.approx.rounding import has_8_bits
+from tilewise.approx.layers import INPUT, Candidate, Layer, apply, weighted_sum
+from tilewise.approx.ramps import MAX_RAMPS, Bank, away_from, bank
+from tilewise.approx.rounding import Floats, has_8_bits
 from tilewise.approx.task import Task
 
 # Of the weights, as fractions of the tolerance.
@@ -19,10 +19,7 @@ _RESOLUTIONS = (1.0, 0.5, 0.25, 0.12)
 
 
 def staircases(task: Task, *, curved: bool) -> Iterator[Candidate]:
-    """Straight between the codes, or `curved`: bent through the function's midway values.
-
-    The bend is a sum of r * (1 - r) over the ramps r, which vanishes at every code.
-    """
+    """Straight between the codes, or `curved` to follow the function there too."""
     if not has_8_bits(task.scheme) or len(task.codes) < 2:
         return
     # The range can end up to half a step beyond its last code.
@@ -31,8 +28,6 @@ def staircases(task: Task, *, curved: bool) -> Iterator[Candidate]:
     after = [task.codes[-1] + step] if high > task.codes[-1] + step / 100 else []
     x = np.concatenate([before, task.codes, after])
     knots = Curve(x, task.saturated(x))
-    midway = task.saturated((knots.x[:-1] + knots.x[1:]) / 2)
-    bends = 4 * midway - 2 * (knots.y[:-1] + knots.y[1:])
     # Mirroring half of the ramps narrows the first Conv's range from 2 input steps to 1.5.
     falling = away_from(knots, (knots.low + knots.high) / 2)
     for fraction in _RESOLUTIONS:
@@ -41,10 +36,26 @@ def staircases(task: Task, *, curved: bool) -> Iterator[Candidate]:
         ramps = stairs.ramps
         if ramps.width > MAX_RAMPS:
             return
-        if not curved:
+        if curved:
+            output = apply("Add", stairs.output, _bends(stairs, knots, falling, task))
+            yield Candidate(f"curved staircase of {ramps.width} steps", output)
+        else:
             yield Candidate(f"staircase of {ramps.width} steps", stairs.output)
-            continue
-        shares = (bends / np.bincount(stairs.segments))[stairs.segments]
-        bumps = apply("Sub", ramps, apply("Mul", ramps, ramps))
-        output = apply("Add", stairs.output, weighted_sum(bumps, shares, 0.0))
-        yield Candidate(f"curved staircase of {ramps.width} steps", output)
+
+
+def _bends(stairs: Bank, knots: Curve, falling: np.ndarray, task: Task) -> Layer:
+    """The sum of r (1 - r) (a + b r) over the ramps r, which vanishes at every code.
+
+    With it, each step meets the function at r = 1/3 and r = 2/3 as well.
+    """
+
+    def needed(r: float) -> Floats:
+        x = knots.x[:-1] + np.where(falling, 1 - r, r) * np.diff(knots.x)
+        gaps = (task.saturated(x) - np.interp(x, knots.x, knots.y)) / (r * (1 - r))
+        return np.asarray((gaps / np.bincount(stairs.segments))[stairs.segments])
+
+    first, second = needed(1 / 3), needed(2 / 3)
+    bumps = apply("Sub", stairs.ramps, apply("Mul", stairs.ramps, stairs.ramps))
+    even = weighted_sum(bumps, 2 * first - second, 0.0)
+    skewed = weighted_sum(apply("Mul", bumps, stairs.ramps), 3 * (second - first), 0.0)
+    return apply("Add", even, skewed)

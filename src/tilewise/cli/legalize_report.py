@@ -156,7 +156,7 @@ def _draw(plot: Plot) -> Markup:
     errors.plot(plot.x, floor, color=_FLOOR, linewidth=0.7, label="floor: native op - function")
     errors.plot(plot.x, own, color=_REWRITE, linewidth=0.9, label="error: rewrite - native op")
     for axes, label in ((values, "output"), (errors, "once quantized")):
-        axes.set(xlabel="input", ylabel=label)
+        axes.set(xlabel=plot.x_label, ylabel=label)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=8.5)
         axes.spines[["top", "right"]].set_visible(False)
     return inline_svg(figure)

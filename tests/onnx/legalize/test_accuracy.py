@@ -63,15 +63,16 @@ def test_the_sin_case_at_8_bits():
     assert steps("Sin", report, SIN_INPUT, "uint8") <= TWO_STEPS
     assert steps("Sin", report, SIN_INPUT, "uint8", fused=False) <= TWO_STEPS
     between = SIN_INPUT[:, ::-1] * np.float32(0.9871)
-    assert np.abs(run(report.model, x=between) - np.sin(between)).max() <= 4 / 255
+    for model in (report.model, quantized(report.model, [{"x": SIN_INPUT}], "uint16")):
+        assert np.abs(run(model, x=between) - np.sin(between)).max() <= 0.01
 
 
-@pytest.mark.parametrize("fused", [True, False])
-def test_the_sin_case_at_16_bits_is_near_the_true_sine(fused):
+def test_the_sin_case_at_16_bits_is_near_the_true_sine():
     report = legalize_sin_case(quantize="uint16")
-    model = quantized(report.model, [{"x": SIN_INPUT}], "uint16", fused=fused)
-    for x in (SIN_INPUT, SIN_INPUT * np.float32(0.9871)):
-        assert np.abs(run(model, x=x) - np.sin(x)).max() <= 0.01
+    for fused in (True, False):
+        model = quantized(report.model, [{"x": SIN_INPUT}], "uint16", fused=fused)
+        for x in (SIN_INPUT, SIN_INPUT * np.float32(0.9871)):
+            assert np.abs(run(model, x=x) - np.sin(x)).max() <= 0.01
     assert report.rewrites[0].needs_16_bits is None
 
 

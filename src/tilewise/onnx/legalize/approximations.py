@@ -10,7 +10,7 @@ from tilewise.approx.layers import Layer
 from tilewise.approx.rounding import has_8_bits
 from tilewise.approx.search import Miss, approximate, needs_fusion
 from tilewise.approx.simulate import run_float
-from tilewise.approx.task import Task
+from tilewise.approx.task import Task, default_tolerance
 from tilewise.approx.trial import Approximation, on_chip, within
 from tilewise.onnx.legalize.building import Builder
 from tilewise.onnx.legalize.chains import Chain
@@ -154,18 +154,20 @@ def _caveats(chain: Chain, found: Approximation, task: Task, setting: Setting) -
 
     notes, toolchain = [], setting.deployment.target.toolchain.name
     layers = found.output.network()
+    is_open = found.unfused_error is not None and any(map(Layer.is_clipped_convolution, layers))
+    either_way = is_open and not needs_fusion(found, task)
     if needs_fusion(found, task):
         notes.append(
             f"It holds only if {toolchain} fuses Conv with Clip before it quantizes, which is not "
             f"known; unfused, the error is {size(found.unfused_error or 0)}. "
             "No rewrite was found that holds either way."
         )
-    elif found.unfused_error is not None and any(map(Layer.is_clipped_convolution, layers)):
+    if either_way:
         notes.append(f"It holds whether or not {toolchain} fuses Conv with Clip.")
     if not within(found.regridded_error, 1.5 * task.tolerance):
         notes.append(
-            "Build with the same calibration data, by min-max: on another input scale, "
-            f"the error can reach {size(found.regridded_error)}."
+            "Build with the same calibration data, by min-max: on another input scale, the error "
+            f"can reach {size(found.regridded_error)}{' if nothing is fused' * either_way}."
         )
     if not within(found.float_error, task.tolerance):
         notes.append(
@@ -208,7 +210,7 @@ def _explain_miss(miss: Miss, task: Task, chain: Chain, setting: Setting) -> Ref
     if task.fits_its_types and task.error_floor > task.tolerance:
         floor = describe_error(task.error_floor, dtype)
         reason += f"; in {dtype} even a native op would be off by {floor}"
-    if miss.nearest is not None:
+    if miss.nearest is not None or task.tolerance < default_tolerance(task.scheme):
         return Refusal(reason, _other_types(task, setting))
     return Refusal(
         reason, f"Narrow the range of '{chain.source.name}' in the model, or run this on the CPU."

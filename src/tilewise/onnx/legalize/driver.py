@@ -96,6 +96,7 @@ def legalize_build(
         model = fit_opset(model, deployment)
         snr = {}
         if rewrites:
+            original.limit(sum(rewrite.macs for rewrite in rewrites))
             snr = original.snr(model, lambda done: progress("Comparing", done, original.count))
 
     progress("Checking the result", 0, None)

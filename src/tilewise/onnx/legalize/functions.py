@@ -21,7 +21,7 @@ def has_reference(node: ir.Node) -> bool:
     return (
         is_standard(node)
         and is_elementwise(node.op_type)
-        and node.op_type not in QUANTIZATION_OPS
+        and node.op_type not in (*QUANTIZATION_OPS, "BitCast")
         and len(node.outputs) == 1
         and all(value.dtype is not None for value in operands(node))
     )

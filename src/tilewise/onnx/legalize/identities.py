@@ -1,6 +1,6 @@
 """Measure an exact rewrite under quantization, where each of its tensors is rounded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -36,6 +36,10 @@ _WORTH_OF_EXACTNESS = 4
 _CANCELLING = frozenset(("Tan", "Sinh", "Cosh"))
 # Beside a jump, any rounding gives an error of the jump's size, which says nothing of the rewrite.
 _JUMPING = frozenset(("Floor", "Ceil", "Cast"))
+_OVER_TOLERANCE = (
+    "It is exact in float, but rounding its tensors takes it over the tolerance. "
+    "If that matters, give them more bits."
+)
 
 
 def measure_exact(proposal: ExactRewrite, setting: Setting) -> Rewrite:
@@ -57,7 +61,6 @@ def measure_exact(proposal: ExactRewrite, setting: Setting) -> Rewrite:
     if points is None or seen is None or not all(map(has_reference, proposal.added)):
         return replace(rewrite, notes=["Calibration gave it no range, so its error is unknown."])
 
-    varying = [value for value in proposal.inputs if constant_value(value) is None]
     grids = {
         value: _grid(scheme, values) for value, values in points.items() if holds_floats(value)
     }
@@ -90,20 +93,20 @@ def measure_exact(proposal: ExactRewrite, setting: Setting) -> Rewrite:
         memory_bytes=size * element_bytes(scheme) * len(proposal.added),
         native_memory_bytes=size * element_bytes(scheme) * len(proposal.nodes),
     )
-    if len(varying) == 1 and all(not points[v].ndim for v in points if v is not varying[0]):
-        source = varying[0]
-        curves = (points[source], true, in_float[proposal.new_output], native, on_chip)
+    curves = [true, in_float[proposal.new_output], native, on_chip]
+    source, *others = [value for value, values in points.items() if values.ndim]
+    if others or source not in setting.observed:
+        order = np.argsort(true[kept])[_PLOTTED]
+        plot = _plot(curve[kept][order] for curve in (true, *curves))
+        rewrite = replace(rewrite, plot=replace(plot, x_label="true result, for random inputs"))
+    else:
         ranges = setting.observed[source].range, seen.range
         task = Task(chain_function(proposal.nodes, source), *ranges, scheme, rewrite.tolerance)
-        rewrite = replace(
-            rewrite,
-            input_range=ranges[0],
-            needs_16_bits=setting.widening(task, source, proposal.output),
-            plot=Plot(*(np.where(kept, curve, np.nan)[_PLOTTED] for curve in curves)),
-        )
+        plot = _plot(np.where(kept, curve, np.nan)[_PLOTTED] for curve in (points[source], *curves))
+        widening = setting.widening(task, source, proposal.output)
+        rewrite = replace(rewrite, input_range=ranges[0], needs_16_bits=widening, plot=plot)
     if not within(rewrite.error or 0.0, rewrite.tolerance):
-        warning = "It is exact in float, but rounding its tensors takes it over the tolerance."
-        rewrite = replace(rewrite, notes=[warning])
+        rewrite = replace(rewrite, notes=[_OVER_TOLERANCE])
     return rewrite
 
 
@@ -143,7 +146,12 @@ def _points(proposal: ExactRewrite, setting: Setting) -> dict[ir.Value, Array] |
         points[value] = widened(
             array.flat[np.random.default_rng(1).integers(0, array.size, _POINTS)]
         )
-    return points
+    return points if any(values.ndim for values in points.values()) else None
+
+
+def _plot(curves: Iterable[Array]) -> Plot:
+    x, function, rewrite, native_on_chip, rewrite_on_chip = curves
+    return Plot(x, function, rewrite, native_on_chip, rewrite_on_chip)
 
 
 def _grid(scheme: Scheme, values: Array) -> Grid:

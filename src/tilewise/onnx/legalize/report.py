@@ -18,6 +18,7 @@ class Plot:
     rewrite: Floats
     native_on_chip: Floats
     rewrite_on_chip: Floats
+    x_label: str = "input"
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ def open_session(model: ir.Model) -> Iterator[Callable[[Sample, str], list[Any]]
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+    options.enable_mem_reuse = False
+    options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of each weight
     with tempfile.TemporaryDirectory(prefix="tilewise-") as folder:
         path = Path(folder, "model.onnx")
         _save(model, path)

@@ -16,6 +16,9 @@ from tilewise.onnx.tensors import Array
 
 MAX_SAMPLES = 8
 
+# Wide rewrites are slow on a CPU, so fewer samples are compared once they add this much work.
+_MAX_ADDED_MACS = 3 * 10**11
+
 
 class Comparison:
     """Keeps the first samples and the original's outputs on disk, until the rewrite is ready."""
@@ -30,6 +33,9 @@ class Comparison:
             arrays |= {f"output {i}": out for i, out in enumerate(outputs) if _is_numeric(out)}
             np.savez(self._folder / f"{self.count}.npz", allow_pickle=False, **arrays)
             self.count += 1
+
+    def limit(self, added_macs: int) -> None:
+        self.count = min(self.count, max(1, _MAX_ADDED_MACS // max(added_macs, 1)))
 
     def snr(self, model: ir.Model, on_sample: Callable[[int], None]) -> dict[str, float | None]:
         """Each numeric output's SNR in dB: infinite if unchanged, None if its shape differs."""
