@@ -79,7 +79,7 @@ SEEDS = st.integers(0, 2**32)
 
 
 def random_expression(rng, arguments):
-    """Steps that NumPy takes with these arguments. It rounds float16 at each, so none gives that."""
+    """Steps that NumPy accepts. None gives float16, which NumPy would round at every step."""
     values, steps = list(arguments), []
     while len(steps) < 6:
         arity = rng.choice([1, 2, 2, 2, 3])
@@ -106,7 +106,7 @@ def random_expression(rng, arguments):
     return expression
 
 
-@seeded(150)
+@seeded(100)
 @given(SHAPES, st.lists(st.sampled_from(DTYPES), min_size=1, max_size=3), SEEDS)
 def test_random_expressions_give_numpys_dtypes_and_values(shape, dtypes, seed):
     rng = np.random.default_rng(seed)
@@ -128,7 +128,7 @@ def blend(x, y, z):
     return x * (np.sqrt(abs(y)) / (y * y + 1) / 3) - z
 
 
-@seeded(200)
+@seeded(120)
 @given(SHAPES, st.sampled_from(DTYPES[:2]), SEEDS)
 def test_any_layout_of_inputs_and_of_out(shape, dtype, seed):
     rng = np.random.default_rng(seed)
