@@ -106,9 +106,9 @@ def _lifetimes(listing: Listing) -> Drawing | None:
         if is_other_copy and region.use.startswith("input"):
             start = planned.allocation.late_loads.get(region.values[0], -1) + 1
             add(0, end, region.offset, region.size, "idle", "")
-            add(start, end, region.offset, region.size, "input other", "the next tile loads")
+            add(start, end, region.offset, region.size, "input other", "next tile loads")
         elif is_other_copy:
-            add(0, end, region.offset, region.size, "output other", "the previous tile is stored")
+            add(0, end, region.offset, region.size, "output other", "previous tile is stored")
         elif region.use == "set aside":
             add(0, end, region.offset, region.size, "workspace other", "")
         else:
