@@ -109,7 +109,8 @@ def benchmark(path: Path, target: str, samples: int, scratch: Path) -> None:
     left = Counter(problem["op"] for problem in after["problems"])
     ratio = legalize.megabytes / peer.megabytes
     print(f"{path.stem} for {target}, on {samples} samples")
-    print(f"  check     {check.seconds:.1f} s, {len(before['problems'])} problems")
+    found = len(before["problems"])
+    print(f"  check     {check.seconds:.1f} s ({check.cpu_seconds:.1f} s of CPU), {found} problems")
     print(f"  legalize  {legalize.seconds:.1f} s ({legalize.cpu_seconds:.1f} s of CPU)")
     print(f"  memory    {legalize.megabytes:.0f} MB, {ratio:.2f} times {peer.megabytes:.0f} MB")
     print(f"  rewrote   {dict(rewritten)}")

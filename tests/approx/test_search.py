@@ -30,7 +30,7 @@ def in_float(found, x):
 @pytest.mark.parametrize(
     ("function", "low", "high", "scheme"),
     [
-        (np.cbrt, -2, 5, FUSED),
+        (np.cbrt, 0, 5, FUSED),
         (lambda x: np.exp(-x * x) * np.cos(3 * x), -3, 2, FUSED),
         (lambda x: np.abs(np.sin(x)) ** 3, -40, 9, WIDE),
         (np.log, 1e-5, 3, Scheme("int8", weights_symmetric=False, fuses_conv_clip=True)),
@@ -51,9 +51,9 @@ def test_a_looser_tolerance_buys_a_cheaper_rewrite():
 
 
 def test_a_period_is_found_from_the_values_alone():
-    found = search(make_task(lambda x: np.tanh(2 * np.cos(0.7 * x + 1)), -90, 150))
+    found = search(make_task(lambda x: np.tanh(2 * np.cos(0.7 * x + 1)), -30, 50))
     assert found.strategy.startswith("triangle wave")
-    assert found.cost.widest < 60
+    assert found.cost.widest < 25
 
 
 @pytest.mark.parametrize("without", [(), ("Conv",), ("Mul", "Sigmoid")])

@@ -37,7 +37,8 @@ def test_the_sin_case_from_check_to_16_bits(tmp_path):
     config.write_text(
         json.dumps({"input": str(model), "target_hardware": "AX620E", "quant": quant})
     )
-    wide = cli("legalize", "--config", config, "--toolchain", "3.3", "-o", out, "--json").json
+    options = ("--toolchain", "3.3", "--tolerance", "0.05", "-o", out, "--json")
+    wide = cli("legalize", "--config", config, *options).json
     assert wide["ok"] and not wide["layer_configs"]
     assert wide["rewrites"][0]["error_floor"] < 0.002
 

@@ -43,7 +43,7 @@ class Curve:
         """The indices at which the curve turns from rising to falling, or back."""
         moving = np.flatnonzero(np.diff(self.y))
         directions = np.sign(np.diff(self.y)[moving])
-        return moving[1:][directions[1:] != directions[:-1]]
+        return np.asarray(moving[1:][directions[1:] != directions[:-1]])
 
 
 def scattered(low: float, high: float, count: int = _FIRST_POINTS) -> Floats:

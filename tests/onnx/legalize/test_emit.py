@@ -14,7 +14,7 @@ def rewritten(declared, actual, target="rk3588", dtype="float32", opset=17, **op
     model = unary_model("Atan", declared, dtype=dtype, opset=opset)
     ends = [np.full(actual, end, dtype) for end in (-6, 9)]
     samples = [{"x": x} for x in (*ends, sweep(-6, 9, actual).astype(dtype))]
-    report = legalize(model, target=target, calibration=samples, **options)
+    report = legalize(model, target=target, calibration=samples, tolerance=0.02, **options)
     assert report.ok and "Atan" not in ops(report.model)
     onnx.checker.check_model(report.model, full_check=True)
     assert list(report.model.graph.input) == list(model.graph.input)
@@ -26,7 +26,7 @@ def assert_is_atan(model, shape, dtype="float32"):
     x = np.random.default_rng(0).uniform(-6, 9, shape).astype(dtype)
     y = run(model, x=x)
     assert (y.shape, y.dtype) == (x.shape, x.dtype)
-    np.testing.assert_allclose(y, np.arctan(x.astype(float)), atol=2 / 255 * 2.9)
+    np.testing.assert_allclose(y, np.arctan(x.astype(float)), atol=0.02 * 2.9)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class Builder:
     def constant(self, array: ArrayLike, dtype: DTypeLike) -> ir.Value:
         name = self._names.fresh(f"{self._prefix}/constant")
         tensor = ir.tensor(np.asarray(array, dtype), name=name)
-        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

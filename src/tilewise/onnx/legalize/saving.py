@@ -63,7 +63,7 @@ def _pieces(model: onnx.ModelProto) -> Iterator[bytes]:
 
 def _header(field: int, size: int) -> bytes:
     """What protobuf writes before a nested message: its field's tag, and its size as a varint."""
-    varint = UInt64Value(value=size).SerializeToString()[1:]
+    varint: bytes = UInt64Value(value=size).SerializeToString()[1:]
     return bytes([field << 3 | _LENGTH_DELIMITED]) + varint
 
 
