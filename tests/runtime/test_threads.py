@@ -127,3 +127,34 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
     """)
         == ["True"] * 3
     )
+
+
+@only_posix
+def test_a_child_forked_while_another_thread_expands_a_kernel_can_compile():
+    assert output_of("""
+        from tilewise.runtime import signature
+
+        expand, begun = signature.expand, threading.Event()
+
+        def stall(*_):
+            signature.expand = expand
+            begun.set()
+            time.sleep(100)
+
+        signature.expand = stall
+        threading.Thread(target=tw.abs, args=[1.0], daemon=True).start()
+        begun.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(int(tw.sqrt(4.0) != 2))
+        print(os.waitpid(child, 0)[1])
+    """) == ["0"]
+
+
+def test_the_caller_does_all_the_work_if_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    tw.set_num_threads(64)
+    assert (tw.sqrt(np.full(2**23, 4, np.float32)) == 2).all()

@@ -1,9 +1,11 @@
 """The processors that code is generated for."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import llvmlite.binding as llvm
+
+from tilewise.ir.lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class Machine:
     # LLVM's spelling: "+avx2,+fma,-avx512f". Name here every feature that the emitter asks about.
     features: str = ""
 
-    @cached_property
+    @lazy
     def _enabled(self) -> frozenset[str]:
         return frozenset(flag[1:] for flag in self.features.split(",") if flag.startswith("+"))
 

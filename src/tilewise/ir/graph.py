@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from tilewise.ir.lazy import lazy
 from tilewise.ir.node import INPUT, Node, input_node
 
 
@@ -14,12 +14,12 @@ class Graph:
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
 
-    @cached_property
+    @lazy
     def nodes(self) -> tuple[Node, ...]:
         """Every node that an output needs, each after its arguments."""
         return tuple(topological_order(self.outputs))
 
-    @cached_property
+    @lazy
     def sources(self) -> Mapping[Node, int]:
         """For each node, a bit mask of the input positions that it depends on."""
         masks: dict[Node, int] = {}

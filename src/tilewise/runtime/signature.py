@@ -1,17 +1,16 @@
 """A kernel at one set of argument types: its graphs, and what they ask of the arguments."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.ir.dtypes import INTEGERS, DType, Shape
+from tilewise.ir.dtypes import DType, Shape
 from tilewise.ir.graph import Graph, positions, subgraph
-from tilewise.ir.node import INPUT
+from tilewise.ir.lazy import lazy
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import Precision
-from tilewise.ops.tracing import PROMOTE, check_fits
 from tilewise.passes.expand import expand
+from tilewise.runtime.integer_scalars import check_integer_steps, integer_steps
 from tilewise.runtime.layout import broadcast_shape
 
 
@@ -32,23 +31,16 @@ class Signature:
         self.graph = graph
         self.returns_tuple = returns_tuple
         self.precision = precision
-        # Python integers that must fit the dtype of the array beside them.
-        self.narrowed: list[tuple[int, DType]] = [
-            (node.args[0].attribute, node.dtype)
-            for node in graph.nodes
-            if node.op == PROMOTE
-            and node.dtype in INTEGERS
-            and node.args[0].op == INPUT
-            and operands[node.args[0].attribute].weak
-        ]
+        # The steps at which a Python integer must fit a dtype.
+        self.narrowed = integer_steps(graph, operands)
 
-    @cached_property
+    @lazy
     def primitives(self) -> Graph:
         return expand(self.graph, self.precision)
 
     def check_scalars(self, arguments: Sequence[Any]) -> None:
-        for place, dtype in self.narrowed:
-            check_fits(arguments[place], dtype)
+        if self.narrowed:
+            check_integer_steps(self.narrowed, arguments)
 
     def _needs(self, output: int) -> int:
         return self.graph.sources[self.graph.outputs[output]]

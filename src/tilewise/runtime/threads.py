@@ -74,10 +74,12 @@ class _Pool:
         self._size = 0
 
     def submit(self, job: Callable[[], None], copies: int) -> list[Future[None]]:
-        while self._size < copies:
-            self._size += 1
-            threading.Thread(target=self._serve, name="tilewise", daemon=True).start()
-        futures: list[Future[None]] = [Future() for _ in range(copies)]
+        # At the system's limit, or during shutdown, no thread starts. Fewer then do the work.
+        with suppress(RuntimeError):
+            while self._size < copies:
+                threading.Thread(target=self._serve, name="tilewise", daemon=True).start()
+                self._size += 1
+        futures: list[Future[None]] = [Future() for _ in range(min(copies, self._size))]
         for future in futures:
             self._jobs.put((future, job))
         return futures

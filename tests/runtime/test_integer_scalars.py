@@ -1,0 +1,40 @@
+"""Arithmetic on a kernel's Python integers gives Python's answer, or an error."""
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+
+X = np.float32([1, 2, 3])
+BYTES = np.uint8([1, 100])
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "good", "bad", "words"),
+    [
+        (lambda x, n: x * 2**-n, X, -3, 3, r"pow\(2, -3\).*2\.0\*\*n"),
+        (lambda x, n: x * 10**n, X, 18, 10**18, r"pow\(10, 10+\)"),
+        (lambda x, n: x / (1 << n), X, 62, 63, "left_shift"),
+        (lambda x, n: x * (n * n // 7), X, 2**31, 2**32, "multiply"),
+        (lambda x, n: x + 2 * n, BYTES, 50, 150, "300 does not fit uint8"),
+        (lambda x, n: x + -n, BYTES, -1, 1, "-1 does not fit uint8"),
+        (lambda x, n: x & (2**n - 1), BYTES, 4, 9, "511 does not fit uint8"),
+    ],
+)
+def test_a_result_that_would_wrap_around_is_refused(function, x, good, bad, words):
+    kernel = tw.kernel(function)
+    np.testing.assert_array_equal(kernel(x, good), function(x, good), strict=True)
+    with pytest.raises(ValueError, match=words):
+        kernel(x, bad)
+    with pytest.raises(ValueError, match=words):
+        tw.kernel(lambda x: kernel(x, bad))(x)
+
+
+def test_an_op_on_scalars_alone_wraps_as_numpys_does():
+    assert tw.multiply(2**62, 6) == np.multiply(2**62, 6)
+
+
+def test_a_constant_is_rounded_once_like_an_argument():
+    just_past_a_tie = 2**62 + 2**38 + 1
+    constant = tw.kernel(lambda x: x * just_past_a_tie)(X)
+    assert constant[0] == tw.multiply(X, just_past_a_tie)[0] == 2.0**62 + 2.0**39
