@@ -65,6 +65,20 @@ def test_a_graph_past_the_limit_is_refused(monkeypatch):
         tw.kernel(lambda x: sum(x * n for n in range(50)))(X)
 
 
+def test_a_value_from_another_kernel_is_not_taken_for_an_argument():
+    with pytest.raises(TypeError, match="inside another kernel"):
+        tw.kernel(lambda a, b: tw.kernel(lambda z: z + a)(b))(X, X * 10)
+    kept = []
+    tw.kernel(lambda x: kept.append(x) or x)(X)
+    with pytest.raises(TypeError, match="earlier call"):
+        tw.kernel(lambda y: y + kept[0])(X)
+
+
+def test_divmod_is_numpys():
+    np.testing.assert_array_equal(tw.kernel(lambda x: divmod(x, -2))(X), divmod(X, -2))
+    np.testing.assert_array_equal(tw.kernel(lambda x: divmod(7, x))(X), divmod(7, X))
+
+
 def inside(function, *arguments):
     return lambda: tw.kernel(function)(*arguments or [X])
 
@@ -95,6 +109,12 @@ def inside(function, *arguments):
         (inside(lambda x: max(x, 0)), TypeError, r"tw\.maximum"),
         (inside(math.sin), TypeError, r"tw\.sin"),
         (inside(lambda x: x[0]), TypeError, "index"),
+        (inside(lambda x: x.astype("f2")), AttributeError, r"no \.astype.*tw\.cast"),
+        (lambda: tw.kernel(lambda x: x)(X, precision="fast"), TypeError, "when it is made"),
+        (lambda: tw.multiply(X, 10**400), ValueError, "fits no dtype"),
+        (inside(lambda x: x * -(10**400)), ValueError, "fits no dtype"),
+        (lambda: tw.quantize(np.zeros(2, ml_dtypes.int4), 1, 0, "int8"), TypeError, "int4"),
+        (lambda: tw.dequantize(BYTES, ml_dtypes.int4(-1), 0), TypeError, "int4"),
         (inside(lambda x: np.sum(x)), tw.UnsupportedError, r"np\.sum"),
         (inside(lambda x: x + X), TypeError, "Pass arrays in as arguments"),
         (inside(lambda x: None), TypeError, "returned nothing"),

@@ -53,6 +53,8 @@ def reinterpret(x: Any, dtype: DType) -> Traced:
 
 
 def _as(value: Traced, dtype: DType) -> Traced:
+    if value.dtype == INT4:
+        raise BadTypeError("Quantization does not take int4; only isfinite does. Convert to int8.")
     return Traced(promote(value, dtype))
 
 

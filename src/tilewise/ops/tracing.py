@@ -1,8 +1,9 @@
 """Tracing: a Python function, called on stand-in values, leaves a graph of ops."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import Any, ParamSpec, Protocol
+from typing import Any, NoReturn, ParamSpec, Protocol
 
 import numpy as np
 
@@ -19,8 +20,8 @@ from tilewise.ir.dtypes import (
     as_dtype,
     carrier,
 )
-from tilewise.ir.graph import Graph
-from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value, input_node
+from tilewise.ir.graph import Graph, subgraph, topological_order
+from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops import promotion
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, Precision
@@ -37,6 +38,10 @@ MAX_NODES = 100_000
 _VALUES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype in INTEGERS}
 
 _Parameters = ParamSpec("_Parameters")
+
+
+class _NoSuchAttributeError(BadTypeError, AttributeError):
+    """An array's attribute or method, asked of a traced value."""
 
 
 class Recorder(Protocol):
@@ -117,6 +122,18 @@ class Traced:
     def __pos__(self) -> "Traced":
         return self
 
+    def __divmod__(self, other: Any) -> tuple["Traced", "Traced"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple["Traced", "Traced"]:
+        return other // self, other % self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchAttributeError(
+            f"A value inside a kernel is one element, and has no .{name}. Use Tilewise's ops on it "
+            "(tw.cast, not .astype), and work with shapes and sums outside."
+        )
+
     def __bool__(self) -> bool:
         raise BadTypeError(
             "A value inside a kernel stands for every element at once, so Python's if, and, or, "
@@ -179,6 +196,10 @@ def scalar_operand(value: bool | int | float) -> Operand:
         return Operand(BOOL)
     if isinstance(value, int) and -(2**63) <= value < 2**64:
         return Operand(INT64 if value < 2**63 else UINT64, weak=True)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise BadValueError(
+            f"An integer of {value.bit_length():,} bits fits no dtype. Use math.inf for infinity."
+        )
     return Operand(FLOAT64, weak=True)
 
 
@@ -211,7 +232,7 @@ def promote(value: Traced, dtype: DType) -> Node:
     if node.dtype == dtype:
         return node
     if node.op == CONSTANT and value.weak:
-        number = constant_value(node).item()
+        number = constant_value(node)
         if dtype in INTEGERS:
             check_fits(number, dtype)
         node = constant(number, carrier(dtype))
@@ -275,16 +296,23 @@ def as_results(returned: Any) -> tuple[Sequence[Any], bool]:
 
 def trace(function: Callable[..., Any], operands: Sequence[Operand]) -> tuple[Graph, bool]:
     """The function's graph for these argument types, and whether it returned a tuple."""
-    inputs = tuple(input_node(place, operand.dtype) for place, operand in enumerate(operands))
+    # Each trace has inputs of its own, or a value left from another would pass for one of them.
+    inputs = [Node(INPUT, operand.dtype, attribute=object()) for operand in operands]
     result = function(*(Traced(node, it.weak) for node, it in zip(inputs, operands, strict=True)))
     results, several = as_results(result)
-    graph = Graph(inputs, tuple(as_traced(value).node for value in results))
-    if len(graph.nodes) > MAX_NODES:
+    outputs = [as_traced(value).node for value in results]
+    nodes = topological_order(outputs, known=inputs)
+    if any(node.op == INPUT for node in nodes):
+        raise BadTypeError(
+            "The kernel uses a value from inside another kernel, or from an earlier call. Pass "
+            "it in as an argument, or make the inner function a plain one, without tw.kernel."
+        )
+    if len(nodes) > MAX_NODES:
         raise UnsupportedError(
-            f"The kernel has {len(graph.nodes):,} nodes and the limit is {MAX_NODES:,}. "
+            f"The kernel has {len(nodes):,} nodes and the limit is {MAX_NODES:,}. "
             "Split it into several kernels."
         )
-    return graph, several
+    return subgraph(inputs, outputs), several
 
 
 def inline(graph: Graph, arguments: Sequence[Traced], precision: Precision | None) -> list[Traced]:

@@ -40,6 +40,11 @@ class HostKernel:
     def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
         """Run on arrays and scalars. `out` is an array, or a tuple with one for each result."""
         if named:
+            if isinstance(named.get("precision"), str):
+                raise BadTypeError(
+                    "A kernel's precision is chosen when it is made, not when it is called. "
+                    f"Write tw.kernel(function, precision={named['precision']!r})."
+                )
             return self._taking(tuple(named))(*arguments, *named.values(), out=out)
         outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
 
