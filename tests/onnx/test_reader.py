@@ -1,3 +1,5 @@
+import pickle
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -261,3 +263,26 @@ def test_placeholders_need_a_fixed_shape():
         read_program(model).placeholders()
     (placeholder,) = read_program(model, input_shape={"x": (2**40, 8)}).placeholders()
     assert placeholder.shape == (2**40, 8)
+
+
+def test_a_masked_input_keeps_its_mask():
+    model = from_x([node("Neg", "x", "y")])
+    masked = np.ma.masked_less(X.astype(np.float64), 0)
+    y = run(model, x=masked)["y"]
+    assert y.dtype == f32 and y.tolist() == (-masked).tolist()
+    with pytest.raises(TypeError, match="masks would be lost"):
+        run(model, x=list(masked))
+
+
+def test_a_loaded_model_can_be_sent_to_another_process():
+    model = tilewise.onnx.load(from_x([node("Mul", "x c", "y")], {"c": X[0]}))
+    for _ in ("before its first run", "after it"):
+        copy = pickle.loads(pickle.dumps(model))
+        np.testing.assert_array_equal(copy.run({"x": X})["y"], X * X[0])
+        model.run({"x": X})
+
+
+def test_a_constant_of_one_element_adds_axes_to_an_input_of_unknown_rank():
+    constants = {"c": np.ones((1, 1, 1), f32)}
+    model = make_model([node("Add", "x c", "y")], {"x": None}, {"y": None}, constants)
+    assert_like_onnxruntime(model, x=X[0])

@@ -1,17 +1,18 @@
 """An element-wise model as one kernel, with the list of its arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from tilewise._errors import BadTypeError, TilewiseError
+from tilewise.ir.lazy import lazy
 from tilewise.onnx.node_rules import Operand, apply_step, convert
 from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import Array, TensorSpec, match_names
 from tilewise.ops.tracing import as_traced
+from tilewise.runtime.arguments import as_host_argument
 from tilewise.runtime.kernel import Kernel
 
 # Sees each tensor by name as it is computed, and returns the value to go on with.
@@ -55,7 +56,11 @@ class Program:
     precision: str
     visit: Visitor = _unchanged
 
-    @cached_property
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the kernel, which is made again from the steps.
+        return Program, tuple(getattr(self, field.name) for field in fields(self))
+
+    @lazy
     def arguments(self) -> list[TensorSpec]:
         constants = [TensorSpec(name, a.dtype, a.shape) for name, a in self.constants.items()]
         return [*self.inputs, *constants, *(view.spec for view in self.views)]
@@ -64,7 +69,7 @@ class Program:
     def output_names(self) -> list[str]:
         return [spec.name for spec in self.outputs]
 
-    @cached_property
+    @lazy
     def kernel(self) -> Kernel:
         """It always returns a tuple."""
 
@@ -128,7 +133,7 @@ class Program:
                 del values[name]
         return tuple(convert(values[spec.name], spec.dtype) for spec in self.outputs)
 
-    @cached_property
+    @lazy
     def _expiring(self) -> list[set[str]]:
         """For each step, the tensors that nothing needs after it."""
         needed = {"", *self.output_names}
@@ -141,8 +146,11 @@ class Program:
 
 def _fit(spec: TensorSpec, given: Any) -> Any:
     origin = f"The array for '{spec.name}'"
+    if isinstance(given, np.ma.MaskedArray):
+        fitted = spec.fit(given.data, origin)
+        return np.ma.MaskedArray(fitted, np.ma.getmaskarray(given).reshape(fitted.shape))
     if isinstance(given, np.ndarray | np.generic) or not hasattr(given, "dtype"):
-        return spec.fit(given, origin)
+        return spec.fit(as_host_argument(given), origin)
     # A PyTorch, Dask or CUDA array stays what it is, so that the results are of its kind too.
     if str(given.dtype).removeprefix("torch.") != spec.dtype.name:
         raise BadTypeError(f"{origin} is {given.dtype}. Convert it to {spec.dtype}.")

@@ -141,6 +141,9 @@ class _Builder:
         used = {*output_names, *(name for step in self._steps for name in step.inputs)}
         constants = {name: array for name, array in self._constants.items() if name in used}
         foldable = {name for name, array in constants.items() if array.size == 1}
+        if any(spec.shape is None for spec in outputs):
+            # The axes that such a constant adds can't be put back from the output's declared rank.
+            foldable = {name for name in foldable if constants[name].ndim <= 1}
         # A kernel gives an output that depends on no argument the shape of all its arguments.
         foldable -= _sole_sources(self._steps, output_names, foldable)
         arrays = {name: array for name, array in constants.items() if name not in foldable}
