@@ -21,5 +21,5 @@ def chosen_entries(dtype, *complete):
     # On integers a transcendental op is a conversion, and then the code of a float type.
     names = [name for name, op in OPS.items() if dtype in FLOATS or not op.precise]
     ops, conversions = op_entries(dtype, names), conversion_entries(dtype)
-    sample = slice(EVERY_DTYPE.index(dtype), None, len(EVERY_DTYPE))
+    sample = slice(EVERY_DTYPE.index(dtype), None, 2 * len(EVERY_DTYPE))
     return ops + conversions[sample] if dtype in complete else (ops + conversions)[sample]

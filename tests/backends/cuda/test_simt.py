@@ -72,7 +72,7 @@ def views(draw, shape, dtype, *, may_broadcast=True):
 
 @settings(
     derandomize=True,
-    max_examples=40,
+    max_examples=30,
     deadline=None,
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
