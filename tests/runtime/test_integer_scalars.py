@@ -38,3 +38,20 @@ def test_a_constant_is_rounded_once_like_an_argument():
     just_past_a_tie = 2**62 + 2**38 + 1
     constant = tw.kernel(lambda x: x * just_past_a_tie)(X)
     assert constant[0] == tw.multiply(X, just_past_a_tie)[0] == 2.0**62 + 2.0**39
+
+
+@pytest.mark.parametrize("flag", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, flag: x * (1 - flag),
+        lambda x, flag: x * (flag + flag - -flag),
+        lambda x, flag: x * (0.5 * (flag + 1 > 1)),
+        lambda x, flag: (x > 1) & flag,
+        lambda x, flag: (x > 1) + flag,
+        lambda x, flag: (x > 1) ^ (flag | (flag == 0)),
+    ],
+)
+def test_python_bools_are_weak_and_add_up_as_integers(function, flag):
+    for x in (X, BYTES):
+        np.testing.assert_array_equal(tw.kernel(function)(x, flag), function(x, flag), strict=True)

@@ -42,7 +42,7 @@ def promoted(operands: Sequence[Operand]) -> DType:
     dtype = common_dtype(strong)
     if FLOAT64 in weak and dtype not in FLOATS:
         return FLOAT64
-    return INT64 if weak and dtype == BOOL else dtype
+    return INT64 if dtype == BOOL and any(it != BOOL for it in weak) else dtype
 
 
 def _all(dtype: DType, operands: Sequence[Operand]) -> Typing:

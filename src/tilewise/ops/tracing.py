@@ -193,7 +193,7 @@ def _ops_by_ufunc() -> dict[str, str]:
 def scalar_operand(value: bool | int | float) -> Operand:
     """The type of a Python scalar."""
     if isinstance(value, bool):
-        return Operand(BOOL)
+        return Operand(BOOL, weak=True)
     if isinstance(value, int) and -(2**63) <= value < 2**64:
         return Operand(INT64 if value < 2**63 else UINT64, weak=True)
     if isinstance(value, int) and abs(value) > sys.float_info.max:
@@ -272,8 +272,11 @@ def apply(name: str, *operands: Any, precision: Precision | None = None) -> Trac
 def apply_operator(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
     """As `apply`, but as in Python itself, arithmetic on Python scalars gives a Python scalar."""
     values = [as_traced(operand) for operand in operands]
-    result = apply(name, *values, precision=precision)
-    return Traced(result.node, result.dtype != BOOL and all(value.weak for value in values))
+    weak = all(value.weak for value in values)
+    if weak and OPS[name].rule not in (promotion.bitwise, promotion.comparison):
+        # True + True is 2.
+        values = [Traced(promote(it, INT64), weak) if it.dtype == BOOL else it for it in values]
+    return Traced(apply(name, *values, precision=precision).node, weak)
 
 
 def clip(x: Any, low: Any, high: Any) -> Traced:

@@ -58,8 +58,7 @@ def _dtype(value: Any) -> Any:
 
 def _signature(kernel: HostKernel, dtypes: Sequence[Any], scalars: Sequence[int]) -> Signature:
     operands = (
-        Operand(as_dtype(dtype), weak=place in scalars and dtype != torch.bool)
-        for place, dtype in enumerate(dtypes)
+        Operand(as_dtype(dtype), weak=place in scalars) for place, dtype in enumerate(dtypes)
     )
     return kernel._signature(tuple(operands))
 
