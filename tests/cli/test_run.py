@@ -173,3 +173,8 @@ def test_bad_input_exits_2_and_harms_no_file(folder, files, flags, cause):
     assert cause in plain.stderr
     assert as_json.json == {"ok": False, "error": plain.stderr.removeprefix("error: ").strip()}
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_path_under_the_home_of_no_user_is_a_missing_file():
+    outcome = cli("run", "sin.onnx", "--input", "x=~no-such-user/x.npy", "-o", "out.npz")
+    assert outcome.status == 2 and "does not exist" in outcome.stderr

@@ -40,6 +40,7 @@ def test_the_table_tells_samples_from_sweeps():
     ("arguments", "words"),
     [
         ("sine", ["'sine'", "acos, acosh"]),
+        ("cast", ["approximates nothing", "acos, acosh"]),
         ("sin --dtype float8", ["float8", "float32, float16, bfloat16"]),
         ("sin --dtype float64", ["no stated bound", "float32"]),
         ("sin --dtype int8", ["integers into floats", "float32"]),

@@ -58,6 +58,8 @@ def test_unknown_sizes_and_no_dimensions():
     x = da.from_array(X.ravel(), 50)
     assert_same(tw.sqrt(x[x > 0]), np.sqrt(X[X > 0]))
     assert_same(tw.square(x.max()), np.float32(9))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        tw.add(x[x > 0], x[:60])
 
 
 def test_masked_blocks_keep_their_masks():

@@ -1,5 +1,6 @@
 """The input and output files of a run."""
 
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,8 +32,8 @@ def input_paths(assignments: Sequence[str], inputs: Sequence[TensorSpec]) -> dic
         name = max(matches, key=len, default=assignment.partition("=")[0])
         if name in paths:
             raise BadValueError(f"--input names '{name}' twice. Give it once.")
-        # Shells leave the tilde in NAME=~/x.npy alone.
-        paths[name] = Path(assignment[len(name) + 1 :]).expanduser()
+        # Shells leave the tilde in NAME=~/x.npy alone. Path.expanduser fails on an unknown user.
+        paths[name] = Path(os.path.expanduser(assignment[len(name) + 1 :]))  # noqa: PTH111
     match_names(paths, inputs, "--input")
     return paths
 

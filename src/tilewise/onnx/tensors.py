@@ -4,22 +4,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, NDArray
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.ir.dtypes import BFLOAT16
 
 Array: TypeAlias = NDArray[Any]
 # A dynamic dimension is its name, or "?" when it has none.
 Shape: TypeAlias = tuple[int | str, ...]
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype == _BFLOAT16
+    return dtype.kind == "f" or dtype == BFLOAT16
 
 
 def format_shape(shape: Iterable[int | str]) -> str:

@@ -9,11 +9,12 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from tilewise._errors import UnsupportedError
+from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar
 from tilewise.runtime.host_kernel import HostKernel
 from tilewise.runtime.pickling import restore_kernel, save_signature
 from tilewise.runtime.restriction import group_by_shape, restrict
+from tilewise.runtime.signature import Signature
 from tilewise.runtime.threads import one_thread
 
 # Stands for a size that Dask does not know yet, since NaN is not equal to itself.
@@ -33,7 +34,7 @@ def call_on_dask_arrays(
     # The caller's own class, which can be pickled and takes blocks of any kind.
     make_kernel: Any = type(kernel)
     results: dict[int, Any] = {}
-    for _, outputs in group_by_shape(enumerate(signature.output_shapes(_shapes(values)))):
+    for _, outputs in group_by_shape(enumerate(_output_shapes(signature, values))):
         restricted, inputs = restrict(signature, outputs)
         fused = restore_kernel(make_kernel, save_signature(restricted))
         computed = _map_blocks(fused, [values[place] for place in inputs])
@@ -49,9 +50,18 @@ def _as_dask_argument(value: Any) -> Any:
     return plain if is_python_scalar(plain) else da.from_array(plain, asarray=False)
 
 
-def _shapes(values: Sequence[Any]) -> list[tuple[int, ...]]:
+def _output_shapes(signature: Signature, values: Sequence[Any]) -> list[tuple[int, ...]]:
     shapes = [getattr(value, "shape", ()) for value in values]
-    return [tuple(_UNKNOWN if math.isnan(size) else size for size in shape) for shape in shapes]
+    known = [tuple(_UNKNOWN if math.isnan(size) else size for size in shape) for shape in shapes]
+    try:
+        return signature.output_shapes(known)
+    except BadValueError:
+        if not any(_UNKNOWN in shape for shape in known):
+            raise
+        raise BadValueError(
+            f"Shapes {', '.join(map(str, shapes))} can't be matched while Dask does not know "
+            "their sizes. Call .compute_chunk_sizes() first."
+        ) from None
 
 
 def _map_blocks(kernel: HostKernel, values: Sequence[Any]) -> list[Any]:

@@ -19,6 +19,7 @@ from tilewise.verify.runners import RUNNERS
 
 BOUNDED_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _DTYPES = {dtype.name: dtype for dtype in (*BOUNDED_FLOATS, *INTEGERS)}
+_WITHOUT_A_RECORD = ("cast", "clip", "dequantize", "quantize")
 _FOR_INTEGER_OPS = (_DTYPES["int32"], _DTYPES["int16"])
 
 
@@ -93,10 +94,10 @@ def select_cases(
 def _op_named(name: str) -> str:
     wanted = name.lower()
     if wanted not in OPS:
-        raise BadValueError(
-            f"verify knows no op {name!r}.{did_you_mean(wanted, list(OPS))} "
-            f"Use one of: {', '.join(sorted(OPS))}."
-        )
+        cause = f"verify knows no op {name!r}.{did_you_mean(wanted, list(OPS))}"
+        if wanted in _WITHOUT_A_RECORD:
+            cause = f"{wanted} approximates nothing, so verify does not measure it."
+        raise BadValueError(f"{cause} Use one of: {', '.join(sorted(OPS))}.")
     return wanted
 
 
