@@ -30,6 +30,8 @@ demo: $(VENV)/.installed
 	$(BIN)/tilewise legalize $(DEMO)/sin.onnx $(SIN_FOR_NPU) --calibration $(DEMO)/input_data.tar \
 		-o $(DEMO)/legal.onnx --report $(DEMO)/report.html
 	$(BIN)/tilewise check $(DEMO)/legal.onnx $(SIN_FOR_NPU)
+	@printf '\n== The same model, tiled for an Ascend core\n'
+	$(BIN)/tilewise plan $(DEMO)/sin.onnx --target ascend-a2 --report $(DEMO)/plan.html
 	@printf '\n== A fused kernel beside NumPy\n'
 	$(PYTHON) examples/snake.py
 

@@ -75,3 +75,9 @@ def test_the_slope_of_a_square_takes_no_general_power(dtype):
         return len(expand(gradient(graph_of(function, dtype), [0]), "high").nodes)
 
     assert size(lambda x: x**2) == size(lambda x: tw.pow(x, 2)) < size(lambda x: x**2.25) / 2
+
+
+def test_tanh_gelu_keeps_its_slope_where_its_cubic_overflows():
+    graph = graph_of(lambda x: tw.gelu(x, approximate="tanh"), FLOAT64)
+    [slope] = evaluate_reference(gradient(graph, [0]), [np.array([-1e200, 1e200]), np.ones(2)])
+    assert slope.tolist() == [0, 1]

@@ -78,3 +78,8 @@ def test_every_pattern_that_a_file_may_name_can_be_matched():
 )
 def test_known_facts(target, options, op, status):
     assert deploy(target, **options).judge(op).status == status
+
+
+def test_a_path_under_an_unknown_users_home_is_a_missing_file():
+    with pytest.raises(ValueError, match="chip"):
+        load_target("~no-such-user/chip.toml")

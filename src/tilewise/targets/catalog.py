@@ -42,7 +42,7 @@ def load_target(target: TargetLike) -> Target:
     if wanted in parts:
         return _bundled(parts[wanted])
     if wanted.endswith(".toml") or os.sep in target or os.path.isfile(target):  # noqa: PTH113
-        return read_target(Path(target).expanduser())
+        return read_target(Path(os.path.expanduser(target)))  # noqa: PTH111
     raise BadValueError(
         f"Unknown target {target!r}.{did_you_mean(wanted, [*names, *parts])} "
         f"The targets are {', '.join(names)}, or the path of your own target file."

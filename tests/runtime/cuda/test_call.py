@@ -166,7 +166,7 @@ def test_bad_calls_say_what_to_do_and_launch_nothing(gpu, call, error, message):
 
 def test_a_missing_extra_is_named(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(tw.UnsupportedError, match=r"tilewise\[cuda\]"):
+    with pytest.raises(tw.UnsupportedError, match="cuda extra"):
         tw.negative(to_gpu(X))
 
 

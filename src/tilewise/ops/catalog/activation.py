@@ -23,7 +23,7 @@ from tilewise.ops.numerics.tiers import FAST_BITS, HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, libm, rare, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import Traced, apply
+from tilewise.ops.tracing import Traced, apply, clip
 
 # The tanh form of gelu is x * sigmoid(x * (_LINEAR + _CUBIC * x**2)).
 _LINEAR = 2 * SQRT2 / SQRT_PI
@@ -156,6 +156,8 @@ def _gelu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
 
 
 def _tanh_gelu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
+    # Far out, the slope is 0 or 1, but the cubic would overflow.
+    x = clip(x, _FAR_LEFT, -_FAR_LEFT)
     argument = _tanh_gelu_argument(x)
     steepness = float(_LINEAR) + float(3 * _CUBIC) * (x * x)
     return g * (apply("sigmoid", argument) + x * _sigmoid_slope(argument) * steepness)

@@ -27,7 +27,7 @@ def _start_driver() -> Any:
     except ImportError:
         raise UnsupportedError(
             "Running on a GPU needs NVIDIA's Python packages. Install Tilewise with its cuda "
-            "extra: pip install 'tilewise[cuda]'"
+            "extra (pip install '.[cuda]' in its checkout), or pip install cuda-bindings."
         ) from None
     try:
         [status] = api.cuInit(0)
