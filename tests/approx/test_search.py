@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from tilewise.approx.curve import Curve
+from tilewise.approx.layers import INPUT
+from tilewise.approx.ramps import bank
 from tilewise.approx.search import Miss, approximate, needs_fusion
 from tilewise.approx.simulate import run_float
 from tilewise.approx.task import Task, default_tolerance
@@ -100,3 +103,12 @@ def test_an_edge_code_outside_the_domain_takes_the_value_at_the_edge():
 
 def test_an_edge_code_inside_the_domain_takes_its_own_value():
     assert make_task(np.sqrt, 0.5, 400).native(np.array([0.5])) == 0
+
+
+def test_asymmetric_weights_never_put_their_zero_point_on_a_tie():
+    task = make_task(np.cos, -3, 3, Scheme("int8", weights_symmetric=False))
+    peak = Curve(np.array([-1.0, 0.0, 1.0]), np.array([0.0, 1.0, 0.0]))
+    weights = bank(INPUT, peak, np.array([False, False]), task, 0.01).output.constants[0]
+    zero_point = -255 * weights.min() / np.ptp(weights)
+    assert abs(zero_point % 1 - 0.5) > 0.4
+    assert weights.sum() == pytest.approx(0)

@@ -56,12 +56,13 @@ def bank(
 
     Integer weights will hold the knots' values to half of `resolution`, or better.
     """
-    first, heights, tallest = _on_weight_grid(knots.y, task, resolution)
+    first, heights, largest = _on_weight_grid(knots.y, task, resolution)
+    tallest = _weight_limits(np.where(falling, -heights, heights), largest, task)
     # A segment taller than the largest weight is shared by several ramps.
     copies = np.maximum(np.ceil(np.abs(heights) / tallest - 1e-9), 1).astype(int)
     segments = np.repeat(np.arange(len(heights)), copies)
     earlier = np.concatenate([np.arange(count) for count in copies])
-    shares = np.minimum(np.abs(heights[segments]) - earlier * tallest, tallest)
+    shares = np.minimum(np.abs(heights[segments]) - earlier * tallest[segments], tallest[segments])
     shares *= np.sign(heights[segments])
     if shares.any() and not keep_flat:
         segments, shares = segments[shares != 0], shares[shares != 0]
@@ -75,7 +76,7 @@ def bank(
 
 
 def _on_weight_grid(y: Floats, task: Task, resolution: float) -> tuple[float, Floats, float]:
-    """The first value, the heights, and the largest weight, all exact in symmetric weights.
+    """The first value, the heights, and the largest weight, all exact in integer weights.
 
     Rounding the running sum rather than each height keeps the errors from adding up.
     """
@@ -83,6 +84,9 @@ def _on_weight_grid(y: Floats, task: Task, resolution: float) -> tuple[float, Fl
     tallest, extent = np.abs(np.diff(y)).max(), np.ptp(y)
     if largest_code is None or not extent:
         return float(y[0]), np.diff(y), float(tallest) or 1.0
+
+    if not task.portable:
+        largest_code = 2 * largest_code + 1  # Asymmetric weights of one sign have every code.
 
     def levels(count: int) -> Floats:
         return np.asarray(np.rint((y - y.min()) * (count / extent)))
@@ -93,6 +97,19 @@ def _on_weight_grid(y: Floats, task: Task, resolution: float) -> tuple[float, Fl
         count += 1
     unit = float(extent / count)
     return y.min() + unit * levels(count)[0], unit * np.diff(levels(count)), unit * largest_code
+
+
+def _weight_limits(weights: Floats, largest: float, task: Task) -> Floats:
+    """The largest size for each weight.
+
+    Asymmetric weights from -w to w would put the zero point and both ends on ties, which each
+    toolchain breaks its own way. So the negative ones then stop a code short.
+    """
+    code = largest_weight_code(task.scheme)
+    reaches_both_ends = min(weights.max(), -weights.min()) > largest * (1 - 1e-9)
+    if code is None or task.scheme.weights_symmetric or not reaches_both_ends:
+        return np.full(len(weights), largest)
+    return np.where(weights < 0, largest * (code - 1) / code, largest)
 
 
 def away_from(knots: Curve, anchor: float) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewise.approx.cost import cost_of
 from tilewise.approx.curve import Curve
@@ -55,6 +55,8 @@ def approximate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss
             best = min(best or tried, tried, key=lambda each: _rank(each, task))
         else:
             nearest = min(nearest or tried, tried, key=lambda each: each.error)
+    if best is None and task.portable and not task.scheme.weights_symmetric:
+        return approximate(replace(task, portable=False), runs)
     return best or Miss(nearest, frozenset(missing_ops))
 
 

@@ -39,6 +39,8 @@ class Task:
     tolerance: float
     storage: str = "float32"
     values_per_sample: int = 2**20
+    # Whether a rewrite for asymmetric weights must hold for symmetric ones, which most tools use.
+    portable: bool = True
 
     @cached_property
     def input_grid(self) -> Grid:

@@ -133,8 +133,7 @@ def _errors(
     """The largest error against the native op, and the tightness."""
     native, true = task.native(x, grid), task.saturated(grid.snap(x).astype(np.float64))
     error, tightness = 0.0, 0.0
-    # A rewrite for asymmetric weights must hold for symmetric ones too, which most tools use.
-    for symmetric in {task.scheme.weights_symmetric, True}:
+    for symmetric in {task.scheme.weights_symmetric, task.portable}:
         scheme = replace(task.scheme, fuses_conv_clip=fused, weights_symmetric=symmetric)
         unrounded, rounded = run_quantized(output, x, grid, ranges, scheme, task.storage)
         if not np.isfinite(rounded).all():
