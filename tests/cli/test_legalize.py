@@ -7,6 +7,7 @@ import pytest
 
 from tests.helpers import cli, make_model, node, save_model, sin_case, unary_model
 from tests.ort_judge import ops, run
+from tilewise.onnx.legalize import saving
 from tools import judge_cases as cases
 
 OLD_AX620E = ("--target", "ax620e", "--toolchain", "3.3")
@@ -78,9 +79,15 @@ def external(tmp_path):
     return path, "--target", "rk3588", "--calibration", data
 
 
-def test_external_data_works_from_another_folder(tmp_path, external):
+@pytest.mark.parametrize("too_large_for_one_file", [False, True])
+def test_external_data_works_from_another_folder(
+    tmp_path, monkeypatch, external, too_large_for_one_file
+):
+    if too_large_for_one_file:
+        monkeypatch.setattr(saving, "_MAX_INLINE_BYTES", 0)
     out = tmp_path / "elsewhere" / "out.onnx"
     assert cli("legalize", *external, "-o", out).status == 0
+    assert out.with_name("out.onnx.data").exists() == too_large_for_one_file
     x = np.load(external[-1])
     assert cases.snr(run(cases.conv_network("log"), x=x), run(onnx.load(out), x=x)) > 35
 

@@ -75,7 +75,7 @@ def test_old_and_new_opsets(opset, target):
 
 def test_the_reported_cost_is_the_model_s():
     shape = (1, 8, 4, 4)
-    report = rewritten(shape, shape)
+    report = rewritten(shape, shape, avoid=["Sigmoid"])
     (rewrite,) = report.rewrites
     assert ops(report.model) == ["Conv", "Clip", "Conv"]
     weights = [tensor.dims for tensor in report.model.graph.initializer if len(tensor.dims) == 4]
