@@ -70,7 +70,8 @@ def measure(group: str) -> Scores:
     print(f"\n{group}: ns per element (error)")
     scores: Scores = {}
     for workload in GROUPS[group]():
-        seconds = fastest_seconds({name: it.run for name, it in workload.contenders.items()})
+        runs = {name: contender.run for name, contender in workload.contenders.items()}
+        seconds = fastest_seconds(runs, rounds=100)
         row = scores[workload.name] = {
             name: Score(seconds[name] / SIZE * 1e9, workload.error(contender.results()))
             for name, contender in workload.contenders.items()

@@ -81,16 +81,16 @@ def single_ops(dtype: Any) -> Iterator[Workload]:
 
 
 def _quantized_chain(names: Sequence[str], scale: float, zero_point: int) -> Workload:
-    """Errors are in output codes."""
+    """Errors are in output codes. Scales and zero points are constants for both contenders."""
     codes = uniform(0, 256, dtype=np.uint8)
     numbers = {"step": np.float32(0.04), "zero": np.uint8(128)}
     numbers |= {"out_step": np.float32(scale), "out_zero": np.uint8(zero_point)}
 
-    def formula(_: Any, q: Any, step: Any, zero: Any, out_step: Any, out_zero: Any) -> tuple[Any]:
-        value = tw.dequantize(q, step, zero)
+    def formula(_: Any, q: Any) -> tuple[Any]:
+        value = tw.dequantize(q, numbers["step"], numbers["zero"])
         for name in names:
             value = getattr(tw, name)(value)
-        return (tw.quantize(value, out_step, out_zero, "uint8"),)
+        return (tw.quantize(value, numbers["out_step"], numbers["out_zero"], "uint8"),)
 
     nodes = [helper.make_node("DequantizeLinear", ["x", "step", "zero"], ["t0"])]
     truth = (codes - 128.0) * numbers["step"]
@@ -102,9 +102,8 @@ def _quantized_chain(names: Sequence[str], scale: float, zero_point: int) -> Wor
     )
     truth = np.clip(truth / numbers["out_step"] + zero_point, 0, 255)
     constants = [numpy_helper.from_array(np.array(value), name) for name, value in numbers.items()]
-    scalars = [value.item() for value in numbers.values()]
     contenders = {
-        "high": peers.tilewise(formula, [codes, *scalars], [codes], "high"),
+        "high": peers.tilewise(formula, [codes], [codes], "high"),
         "ONNX Runtime": peers.onnx_runtime(nodes, codes, constants),
     }
     name = " then ".join(names)

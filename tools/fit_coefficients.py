@@ -62,9 +62,19 @@ def even(f: Callable[[Real], Real], limit: float, terms: dict[int, int]) -> Fit:
     return Fit(lambda z: (f(sqrt(z)) - 1) / z, lambda z: z / f(sqrt(z)), 0, limit * limit, terms)
 
 
-def erf_over_root(z: Real) -> Real:
-    """The u for which erf(sqrt(z)) = u / sqrt(1 + u**2)."""
-    return mp.tan(mp.asin(mp.erf(sqrt(z))))
+def erf_over_root(square_limit: int, terms: dict[int, int]) -> Fit:
+    """erf(t) = u / sqrt(1 + u**2), with u = t + t * P(t**2)"""
+
+    def u(z: Real) -> Real:
+        return mp.tan(mp.asin(mp.erf(sqrt(z))))
+
+    return Fit(
+        lambda z: u(z) / sqrt(z) - 1,
+        lambda z: sqrt(z) / u(z) / (1 + u(z) ** 2),
+        0,
+        square_limit,
+        terms,
+    )
 
 
 def bell_tail(
@@ -94,7 +104,8 @@ FITS = {
     "log": odd(lambda s: 2 * mp.atanh(s), 0.1716, {26: 3, 35: 4, 40: 5, 70: 9}, slope=2),
     "sin_pi": odd_whole(mp.sinpi, 0.5001, {26: 5, 40: 7, 70: 10}),
     "atan": odd(mp.atan, 0.4143, {26: 5, 40: 8, 70: 14}),
-    "erf": odd_whole(mp.erf, 0.5, {26: 5, 40: 7, 70: 11}),
+    "erf": erf_over_root(16, {26: 10, 40: 18, 70: 37}),
+    "erf_small": odd_whole(mp.erf, 0.5, {70: 11}),
     "erfc": bell_tail(lambda a: erfcx(a) * (a + 3), 3, 11, {26: 11, 40: 16, 70: 28}),
     # exp(r) = 1 + r + r**2 * P(r)
     "exp/float32": Fit(
@@ -120,6 +131,7 @@ FITS = {
     "atan_unit/float32": odd(mp.atan, 1, {12: 4, 23: 8}),
     "sinh/float32": odd(mp.sinh, 0.3467, {12: 1, 23: 2, 26: 3}),
     "cosh/float32": even(mp.cosh, 0.3467, {12: 1, 26: 3}),
+    "tanh/float32": even(lambda t: mp.tanh(t) / t, 0.1734, {12: 1, 23: 2}),
     "erf_small/float32": odd_whole(mp.erf, 0.875, {26: 6}, lead=1),
     # erf(a) = 1 - exp(-a - a * P(a))
     "erf_large/float32": Fit(
@@ -129,14 +141,8 @@ FITS = {
         4,
         {26: 6},
     ),
-    # u = x + x * P(x**2). Past the fit, u only has to stay large.
-    "erf/float32": Fit(
-        lambda z: erf_over_root(z) / sqrt(z) - 1,
-        lambda z: sqrt(z) / erf_over_root(z) / (1 + erf_over_root(z) ** 2),
-        0,
-        14,
-        {12: 5, 23: 9},
-    ),
+    # Past this fit, u only has to stay large.
+    "erf/float32": erf_over_root(14, {12: 5, 23: 9}),
     "erfc/float32": bell_tail(lambda a: erfcx(a) * (1 + 2 * a), 2, 9.2, {12: 6, 23: 10}, lead=1),
     "gelu/float32": bell_tail(
         lambda a: erfcx(a / sqrt(2)) * (1 + a), 3, 13, {12: 6, 23: 10}, lead=1

@@ -17,7 +17,10 @@ AVX512 = Machine(X86_64_V3.triple, "x86-64-v4", "+avx2,+f16c,+avx512bw")
 def hot_loop(kernel, machine, *arguments):
     [launch] = HostCall(kernel._signature_for(arguments), arguments, None).launches
     text = assembly(loop_module(launch.graph, launch.traversal.modes, machine).text(), machine)
-    return re.search(r"^tilewise_steps:.*?^\.Lfunc_end", text, re.DOTALL | re.MULTILINE)[0]
+    loops = re.findall(
+        r"^tilewise_(?:vectors|steps):.*?^\.Lfunc_end", text, re.DOTALL | re.MULTILINE
+    )
+    return loops[-1]
 
 
 @pytest.mark.parametrize("precision", ["fast", "high", "exact"])

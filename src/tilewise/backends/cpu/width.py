@@ -24,8 +24,9 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
     ops = {node.op for node in graph.nodes}
     lane_bytes = min(max(node.dtype.itemsize for node in graph.nodes), 4)
     lanes = machine.vector_bytes // lane_bytes
-    if Primitive.LOOKUP in ops:
-        return Width(min(lanes, shuffle_lanes(machine) or lanes), _FEWEST_COPIES)
+    if Primitive.LOOKUP in ops and lane_bytes == 1:
+        # The shuffles of one look-up are independent of each other already.
+        return Width(shuffle_lanes(machine) or lanes, 1)
     if len(graph.nodes) > _MOST_NODES_TO_COPY or Primitive.LIBM in ops:
         return Width(lanes, 1)
     # The peak is brief, and a few spills cost less than a copy fewer does.

@@ -18,9 +18,10 @@ _ERFC_IS_NORMAL = 9.125
 
 
 def _wide_erf(x: Wide) -> Wide:
-    a = abs(x)
-    large = 1 - bell.wide_positive_erfc(a)
-    return large.where(a.head < bell.SMALL_ERF_LIMIT, bell.wide_small_erf(a)).times_sign_of(x)
+    """erf(x) = u / sqrt(1 + u**2), where the odd polynomial u matters less the more it grows."""
+    x = x.at_most(_ERF_IS_ONE).at_least(-_ERF_IS_ONE)
+    u = x.times_plus((x * x).polynomial("erf"), x)
+    return u / u.times_plus(u, 1).sqrt()
 
 
 def _large_erf(a: Value) -> Value:
@@ -38,7 +39,7 @@ def _high_erf(x: Value) -> Estimate:
 
 
 def _fast_erf(x: Value, bits: int) -> Estimate:
-    """erf(x) = u / sqrt(1 + u**2), where the odd polynomial u matters less the more it grows."""
+    """The general algorithm, in float32."""
     x = at_least(at_most(x, _FAST_ERF_IS_ONE), -_FAST_ERF_IS_ONE)
     u = fma(x, polynomial(x * x, "erf", bits), x)
     return Estimate(u / sqrt(fma(u, u, 1)))

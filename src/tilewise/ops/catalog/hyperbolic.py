@@ -8,13 +8,13 @@ from tilewise.ops import promotion
 from tilewise.ops.numerics import exp
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, wide_exp, wide_expm1
 from tilewise.ops.numerics.floats import (
+    at_least,
     at_most,
-    horner,
     nearest_power,
     ordered_two_sum,
     with_sign_of,
 )
-from tilewise.ops.numerics.tables import LN2, coefficients, polynomial
+from tilewise.ops.numerics.tables import LN2, polynomial
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
@@ -103,13 +103,17 @@ def _high_tanh(x: Value) -> Estimate:
 
 
 def _fast_tanh(x: Value, bits: int) -> Estimate:
-    """E / (E + 1) with E = expm1(2 a) / 2. A large E damps the error of a one-part ln 2."""
-    a = at_most(abs(x), _TANH_IS_ONE)
-    n, scale = nearest_power(a, 2 / LN2)
-    r = fma(n, -LN2 / 2, a)
-    at_twice_r = [term * 2 ** (k + 1) for k, term in enumerate(coefficients("expm1/float32", bits))]
-    excess = fma(scale, fma(r * r, horner(r, at_twice_r), r), fma(scale, 0.5, -0.5))
-    return Estimate(with_sign_of(excess / (excess + 1), x))
+    """The addition formula on x = n ln(2) / 2 + r, where s = 2**n gives (s - 1) / (s + 1).
+
+    Where one part of ln 2 is too few, the result no longer depends on r.
+    """
+    x = at_least(at_most(x, _TANH_IS_ONE), -_TANH_IS_ONE)
+    n, s = nearest_power(x, 2 / LN2)
+    r = fma(n, -LN2 / 2, x)
+    t = r * fma(r * r, polynomial(r * r, "tanh", bits), 1)
+    # Unlike s - 1, this is -0 at s = 1, and so keeps the sign of a zero.
+    below, above = -(1 - s), s + 1
+    return Estimate(fma(t, above, below) / fma(t, below, above))
 
 
 register(

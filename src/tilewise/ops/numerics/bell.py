@@ -1,4 +1,4 @@
-"""The tail of the bell curve, which erf, erfc and gelu share.
+"""The tail of the bell curve, which erfc and gelu share.
 
 erfc(a) = exp(-a**2) * g(a), and g, which falls like 1 / a, is smooth in (a - k) / (a + k).
 """
@@ -16,7 +16,7 @@ _POLE = 3
 
 
 def wide_small_erf(x: Wide) -> Wide:
-    return x * (x * x).polynomial("erf")
+    return x * (x * x).polynomial("erf_small")
 
 
 def wide_positive_erfc(a: Wide) -> Wide:
