@@ -86,7 +86,7 @@ def _quarter_turns(a: Value) -> tuple[Integer, Value, Value]:
 def _high_sine(a: Value, lead_in_quarters: int) -> Value:
     n, r, r_tail = _quarter_turns(a)
     z = fma(r, r, r * (r_tail + r_tail))
-    sine = r + fma(r * z, polynomial(z, "sin", HIGH_BITS), fma(z * -0.5, r_tail, r_tail))
+    sine = r + fma(r * z, polynomial(z, "sin", HIGH_BITS), r_tail)
     cosine = fma(z, polynomial(z, "cos", HIGH_BITS), 1)
     quadrant = n.low_bits + lead_in_quarters
     return flip_sign(select(quadrant << 31 < 0, cosine, sine), (quadrant << 30) & -(2**31))
