@@ -55,7 +55,8 @@ class Quantizer:
     def dequantize(self, codes: ArrayLike) -> NDArray[np.float32]:
         """The float32 values that the codes stand for."""
         steps = np.asarray(codes, np.float32) - np.float32(self.zero_point)
-        return np.asarray(steps * np.float32(self.scale))
+        with np.errstate(over="ignore"):
+            return np.asarray(steps * np.float32(self.scale))
 
     def snap(self, values: ArrayLike) -> NDArray[np.float32]:
         """The nearest values on the grid."""

@@ -179,3 +179,50 @@ def test_each_call_of_a_local_function_gets_its_own_range():
     report = legalized(model_of(nodes, outputs="y a", functions=[function]))
     highs = [rewrite.input_range[1] for rewrite in report.rewrites]
     assert highs == pytest.approx([3, np.arctan(3)])
+
+
+def test_an_identity_that_a_huge_input_ruins_in_float_is_not_used():
+    model = model_of([node("Max", "x low", "y")], low=np.float32([0.25, 0.5]).reshape(2, 1, 1))
+    masked = np.where(X > 0, X, np.float32(-1e9))
+    report = legalized(model, samples=[{"x": masked}])
+    assert not report.rewrites
+    assert "even in float" in report.problems[0].reason
+    assert legalized(model).rewrites[0].float_error < 1e-6
+
+
+def test_an_infinite_bound_adds_nothing_to_the_floor():
+    (rewrite,) = legalized(model_of([node("Max", "x low", "y")], low=-np.inf)).rewrites
+    assert rewrite.error_floor < 1 / 255
+
+
+def test_an_exact_rewrite_takes_no_name_that_the_model_uses():
+    nodes = [
+        node("Cos", "x", "n/Add_2_out", name="n"),
+        node("Add", "n/Add_2_out half", "y", name="n/Add_2"),
+    ]
+    assert legalized(model_of(nodes, half=0.5), "ax620e").ok
+
+
+@pytest.mark.parametrize(("point", "rewritten"), [(0.0, True), (1.0, False)])
+def test_an_equal_is_approximated_only_at_zero(point, rewritten):
+    nodes = [node("Equal", "x point", "hit"), node("Where", "hit other x", "y")]
+    model = model_of(nodes, point=point, other=-3.0)
+    assert legalized(model, samples=[{"x": np.round(X)}]).ok == rewritten
+
+
+def test_a_cast_to_integers_after_an_approximation_is_pointed_out():
+    nodes = [node("Floor", "x", "f"), node("Relu", "f", "r"), node("Cast", "r", "y", to=7)]
+    model = make_model(nodes, {"x": SHAPE}, {"y": ("int64", SHAPE)})
+    (rewrite,) = legalize(model, target="rk3588", calibration=[{"x": X}]).rewrites
+    assert any("/Cast" in text and "by 1" in text for text in rewrite.notes)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "float16"])
+def test_a_mask_at_the_limit_of_float32_is_clipped_exactly_and_never_approximated(dtype):
+    lowest = np.finfo(np.float32).min
+    options = {"calibration": [{"x": np.where(X < 0, X, lowest)}], "quantize": dtype}
+    model = model_of([node("Max", "x low", "m"), node("Exp", "m", "y")], "y m", low=float(lowest))
+    report = legalize(model, target="rk3588", **options)
+    (rewrite,), (problem,) = report.rewrites, report.problems
+    assert rewrite.exact and (rewrite.error is None or rewrite.error < 2 / 255)
+    assert problem.op == "Exp" and "mask" in problem.fix

@@ -12,11 +12,12 @@ from tilewise.approx.search import Miss, approximate, needs_fusion
 from tilewise.approx.simulate import run_float
 from tilewise.approx.task import Task, default_tolerance
 from tilewise.approx.trial import Approximation, on_chip, within
+from tilewise.onnx.checking.constants import constant_scalar, is_standard
 from tilewise.onnx.legalize.building import Builder
 from tilewise.onnx.legalize.chains import Chain
 from tilewise.onnx.legalize.emit import choose_layout, emit, multiply_adds
 from tilewise.onnx.legalize.exact import replace_nodes
-from tilewise.onnx.legalize.functions import chain_function, operands
+from tilewise.onnx.legalize.functions import chain_function, holds_floats, operands
 from tilewise.onnx.legalize.quotients import quotient_errors
 from tilewise.onnx.legalize.report import Plot, Rewrite
 from tilewise.onnx.legalize.setting import Refusal, Setting, element_bytes
@@ -24,6 +25,10 @@ from tilewise.onnx.legalize.setting import Refusal, Setting, element_bytes
 _PLOT_POINTS = 1200
 # A quotient multiplies its reciprocal's error, so that is fitted ever more finely.
 _RECIPROCAL_TOLERANCES = (1.0, 0.5, 0.25)
+# How many nodes after a rewrite are looked at for a Cast to integers.
+_NODES_TO_A_CAST = 4
+# A grid can reach twice as far as its range, and must stay within float32.
+_LARGEST_VALUE = 2.0**126
 
 
 def measured_values(chain: Chain) -> list[ir.Value]:
@@ -52,12 +57,23 @@ def _task(chain: Chain, setting: Setting) -> Task | Refusal:
             "it computes in neither float32 nor float16, which a rewrite needs",
             "Export the model in float32.",
         )
+    if any(_picks_out_a_point(node, chain.source) for node in chain.nodes):
+        return Refusal(
+            "its Equal picks out single values, which no approximation can follow",
+            "Test for a range with Greater and Less, or run this on the CPU.",
+        )
     more_data = "Calibrate on data that is like the real input."
     if any(value not in setting.observed for value in measured_values(chain)):
         return Refusal("no calibration sample gives it a finite value to go by", more_data)
     source, output = setting.observed[chain.source], setting.observed[chain.output]
     if not source.all_finite:
         return Refusal(f"its input '{chain.source.name}' holds infinity or NaN", more_data)
+    largest = max(*source.range, *output.range, key=abs)
+    if abs(largest) > _LARGEST_VALUE:
+        return Refusal(
+            f"its values reach {largest:.3g}, too near float32's limit to be quantized",
+            "If that is a mask, use a small one, such as -20. Else run this on the CPU.",
+        )
     if source.low == source.high:
         return Refusal(f"its input is {source.low:g} in all calibration data", more_data)
 
@@ -76,6 +92,13 @@ def _task(chain: Chain, setting: Setting) -> Task | Refusal:
     tolerance = setting.tolerance(scheme)
     storage = dtype.numpy().name
     return Task(function, source.range, output_range, scheme, tolerance, storage, source.size)
+
+
+def _picks_out_a_point(node: ir.Node, source: ir.Value) -> bool:
+    """A fit would step over such a point and never see it. Only zero is always a code."""
+    if not is_standard(node, "Equal") or not holds_floats(operands(node)[0]):
+        return False
+    return not all(value is source or constant_scalar(value) == 0 for value in operands(node))
 
 
 def _approximate_quotient(chain: Chain, task: Task, setting: Setting) -> Rewrite | Refusal:
@@ -177,9 +200,26 @@ def _caveats(chain: Chain, found: Approximation, task: Task, setting: Setting) -
     is_map = len(setting.observed[chain.source].shape) == 4
     if not is_map and _has_cpu_fallback(setting) and any(layer.op == "Conv" for layer in layers):
         notes.append(f"The tensor is not 4-D, so {toolchain} may reshape it on the CPU.")
+    if (cast := _integer_cast_after(chain.output)) is not None:
+        notes.append(
+            f"{cast.name} (Cast) then cuts the result to an integer, so the least error, "
+            "such as 2.999 for 3, can change that by 1."
+        )
     if not setting.observed[chain.output].all_finite:
         notes.append("The original gives infinity or NaN on the calibration data; this does not.")
     return notes
+
+
+def _integer_cast_after(value: ir.Value) -> ir.Node | None:
+    values = [value]
+    for _ in range(_NODES_TO_A_CAST):
+        readers = dict.fromkeys(node for each in values for node in each.consumers())
+        for node in readers:
+            dtype = node.outputs[0].dtype if is_standard(node, "Cast", "CastLike") else None
+            if dtype is not None and dtype.is_integer():
+                return node
+        values = [each for node in readers for each in node.outputs if holds_floats(each)]
+    return None
 
 
 def _has_cpu_fallback(setting: Setting) -> bool:

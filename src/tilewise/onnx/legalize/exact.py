@@ -8,6 +8,7 @@ import onnx_ir as ir
 from tilewise.onnx.checking.constants import is_standard
 from tilewise.onnx.checking.patterns import Match, gelu_around
 from tilewise.onnx.checking.placement import place
+from tilewise.onnx.legalize.building import Names
 from tilewise.onnx.legalize.exact_activations import fused_gelu
 from tilewise.onnx.legalize.exact_builder import Builder, NotApplicableError, detach
 from tilewise.onnx.legalize.exact_opset import fit_opset
@@ -37,6 +38,14 @@ class ExactRewrite:
     def inputs(self) -> list[ir.Value]:
         """The model's values that the new nodes read."""
         return [value for value in _outside_values(self.added) if value.graph is not None]
+
+    def make_names_unique(self, names: Names) -> None:
+        constants = [value for value in _outside_values(self.added) if value.graph is None]
+        results = [node.outputs[0] for node in self.added]
+        for node in self.added:
+            node.name = names.fresh(str(node.name))
+        for value in (*constants, *results):
+            value.name = names.fresh(str(value.name))
 
     def apply(self) -> None:
         replace_nodes(self.nodes, self.added)

@@ -62,7 +62,9 @@ def measure_exact(proposal: ExactRewrite, setting: Setting) -> Rewrite:
         return replace(rewrite, notes=["Calibration gave it no range, so its error is unknown."])
 
     grids = {
-        value: _grid(scheme, values) for value, values in points.items() if holds_floats(value)
+        value: _grid(scheme, values)
+        for value, values in points.items()
+        if holds_floats(value) and np.isfinite(values).all()  # An infinite bound bounds nothing.
     }
     rounded = {**points, **{v: widened(grid.snap(points[v])) for v, grid in grids.items()}}
     true = _evaluate(proposal.nodes, points)[proposal.output]
@@ -73,6 +75,11 @@ def measure_exact(proposal: ExactRewrite, setting: Setting) -> Rewrite:
         kept = np.isfinite(true)
     output_grid = activation_grid(scheme, *seen.range)
     native = output_grid.snap(_evaluate(proposal.nodes, rounded)[proposal.output])
+    span, size = quantized_span(scheme, *seen.range), seen.size
+    rewrite = replace(rewrite, float_error=_float_error(proposal, points, kept) / span)
+    if not np.isfinite(native[kept]).all():
+        note = f"Even a native op's values overflow in {scheme.activations}, so no error is given."
+        return replace(rewrite, notes=[note])
     inner = {
         value: _grid(scheme, np.broadcast_to(in_float[value], kept.shape)[kept])
         for node in proposal.added[:-1]
@@ -83,7 +90,6 @@ def measure_exact(proposal: ExactRewrite, setting: Setting) -> Rewrite:
     on_chip = _evaluate(proposal.added, rounded, {} if fused else inner)[proposal.new_output]
     on_chip = output_grid.snap(on_chip)
 
-    span, size = quantized_span(scheme, *seen.range), seen.size
     rewrite = replace(
         rewrite,
         error=float(np.abs(on_chip - native)[kept].max(initial=0) / span),
@@ -110,6 +116,12 @@ def measure_exact(proposal: ExactRewrite, setting: Setting) -> Rewrite:
     return rewrite
 
 
+def holds_in_float(rewrite: Rewrite, proposal: ExactRewrite, scheme: Scheme) -> bool:
+    """Whether the identity survives the model's own float type. (x - c) + c fails for a huge x."""
+    jumps = any(node.op_type in _JUMPING for node in proposal.added)
+    return jumps or within(rewrite.float_error, max(rewrite.tolerance, default_tolerance(scheme)))
+
+
 def survives_quantization(rewrite: Rewrite, proposal: ExactRewrite, scheme: Scheme) -> bool:
     """Whether the exact rewrite is good enough to keep, without trying an approximation."""
     if rewrite.error is None or rewrite.input_range is None:
@@ -119,6 +131,23 @@ def survives_quantization(rewrite: Rewrite, proposal: ExactRewrite, scheme: Sche
     if _CANCELLING.intersection(rewrite.ops):
         return rewrite.error <= ROOMY_ERROR * rewrite.tolerance
     return rewrite.error <= max(rewrite.tolerance, _WORTH_OF_EXACTNESS * default_tolerance(scheme))
+
+
+def _float_error(proposal: ExactRewrite, points: Mapping[ir.Value, Array], kept: Array) -> float:
+    """The largest error at the kept points, with each new tensor held in its own dtype."""
+    values = {value: _stored(value, array) for value, array in points.items()}
+    true = _evaluate(proposal.nodes, values)[proposal.output]
+    for node in proposal.added:
+        values[node.outputs[0]] = _stored(node.outputs[0], node_function(node)(values))
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(values[proposal.new_output] - true)[kept & np.isfinite(true)]
+    return float(np.where(np.isnan(errors), np.inf, errors).max(initial=0))
+
+
+def _stored(value: ir.Value, array: Array) -> Array:
+    assert value.dtype is not None
+    with np.errstate(over="ignore"):
+        return widened(array.astype(value.dtype.numpy()))
 
 
 def _points(proposal: ExactRewrite, setting: Setting) -> dict[ir.Value, Array] | None:

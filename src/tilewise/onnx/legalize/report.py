@@ -35,7 +35,8 @@ class Rewrite:
     """Nodes that were replaced. Scripts may index it like its JSON object.
 
     The errors are fractions of `output_span`, and None only where calibration never reached the
-    nodes. `error` is against the native op on the chip; `error_floor` is that op's own error.
+    nodes, or a native op overflows. `error` is against that op on the chip; `error_floor` is the
+    op's own error.
     Costs are for the largest shape seen: `memory_bytes` adds up the tensors that are written.
     """
 

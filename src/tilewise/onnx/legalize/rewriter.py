@@ -13,7 +13,7 @@ from tilewise.onnx.legalize.approximations import (
 from tilewise.onnx.legalize.chains import Chain, ChainFinder
 from tilewise.onnx.legalize.exact import exact_rewrite
 from tilewise.onnx.legalize.functions import holds_floats
-from tilewise.onnx.legalize.identities import measure_exact, survives_quantization
+from tilewise.onnx.legalize.identities import holds_in_float, measure_exact, survives_quantization
 from tilewise.onnx.legalize.report import Rewrite
 from tilewise.onnx.legalize.setting import Refusal, Setting
 from tilewise.targets.deployment import Deployment
@@ -66,12 +66,18 @@ class Rewriter:
         if proposal is None:
             return approximate_chain(chains[-1], setting) if chains else None
         exact = measure_exact(proposal, setting)
-        if not chains or survives_quantization(exact, proposal, setting.scheme(node)):
+        scheme = setting.scheme(node)
+        holds = holds_in_float(exact, proposal, scheme)
+        if holds and (not chains or survives_quantization(exact, proposal, scheme)):
+            proposal.make_names_unique(setting.names)
             proposal.apply()
             return exact
         proposal.discard()
-        error = describe_error(exact.error or 0.0, exact.quantize)
-        passed_over = f"the exact rewrite ({proposal.strategy}) is off by {error} once quantized"
+        error = describe_error((exact.error or 0.0) if holds else exact.float_error, exact.quantize)
+        when = "once quantized" if holds else "even in float, on values of this size"
+        passed_over = f"the exact rewrite ({proposal.strategy}) is off by {error} {when}"
+        if not chains:
+            return Refusal(passed_over, "Clip its inputs in the model, or run this on the CPU.")
         outcome = approximate_chain(chains[-1], setting)
         if isinstance(outcome, Refusal):
             return replace(outcome, reason=f"{outcome.reason}; {passed_over}")
