@@ -1,12 +1,12 @@
 """The model, target and options of one build, from flags and a Pulsar2 config together."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx
 
-from tilewise._errors import BadValueError
+from tilewise._errors import BadTypeError, BadValueError
 from tilewise._files import AnyPath
 from tilewise.onnx.model_file import InputShapes, ModelSource, read_model, subgraphs
 from tilewise.onnx.pulsar2_config import DEFAULT_HARDWARE, BuildConfig, read_config
@@ -44,12 +44,15 @@ def resolve_build(
     config: AnyPath | None = None,
 ) -> Build:
     """Arguments win over the config, as Pulsar2's own flags do."""
+    _check_types(avoid, input_shape, config)
     settings = None if config is None else read_config(config)
     source, chip, dtype, shapes, notes = model, target, quantize, {}, []
     if settings is not None:
         source = settings.model if model is None else model
         chip = target or settings.target or DEFAULT_HARDWARE
         dtype, shapes = quantize or settings.quantize, settings.input_shapes
+        if quantize:
+            settings = settings.without_quantize()
         if not (target or settings.target):
             notes.append(f"The config has no target_hardware, so Pulsar2 builds for {chip}.")
     if source is None:
@@ -75,6 +78,17 @@ def resolve_build(
     for name, shape in (input_shape or {}).items():
         flags += ["--input-shape", f"{name}={_listed(shape)}"]
     return Build(source, deployment, {**shapes, **(input_shape or {})}, settings, flags, notes)
+
+
+def _check_types(avoid: object, input_shape: object, config: object) -> None:
+    options = (
+        ("avoid", avoid, isinstance(avoid, Iterable), "a list of op names"),
+        ("input_shape", input_shape, isinstance(input_shape, Mapping), "{input name: shape}"),
+        ("config", config, isinstance(config, str | os.PathLike), "a Pulsar2 config's path"),
+    )
+    for name, value, is_right, wanted in options:
+        if value is not None and not is_right:
+            raise BadTypeError(f"{name} is {type(value).__name__}. Give {wanted}.")
 
 
 def _listed(shape: object) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,10 @@ class LayerType:
     start: tuple[str, ...]
     end: tuple[str, ...]
 
+    @property
+    def is_whole_model(self) -> bool:
+        return self.start == self.end == (_EVERY,)
+
 
 @dataclass(frozen=True)
 class BuildConfig:
@@ -65,8 +69,12 @@ class BuildConfig:
     @property
     def quantize(self) -> str | None:
         """The type that the config sets from the model's inputs to its outputs, if it does."""
-        whole = [entry.dtype for entry in self.layers if entry.start == entry.end == (_EVERY,)]
+        whole = [entry.dtype for entry in self.layers if entry.is_whole_model]
         return whole[-1] if whole and whole[-1] != "float32" else None
+
+    def without_quantize(self) -> "BuildConfig":
+        """For a build whose type is given by a flag. Single layers keep their own."""
+        return replace(self, layers=[entry for entry in self.layers if not entry.is_whole_model])
 
     def layer_types(self, model: ir.Model) -> dict[str, str]:
         """The type of each node that has its own. Names win over stretches, and those over ops."""
@@ -100,20 +108,24 @@ class BuildConfig:
             shares.setdefault(dataset, []).append(spec)
         return JoinedSamples([self._read(dataset, specs) for dataset, specs in shares.items()])
 
+    def is_bgr(self, inputs: Sequence[TensorSpec]) -> bool:
+        """Whether images for these inputs have blue first."""
+        usual = self.colour_orders.get(_EVERY)
+        return any(self.colour_orders.get(spec.name, usual) == "BGR" for spec in inputs)
+
     def _read(self, dataset: Dataset, inputs: list[TensorSpec]) -> Samples:
         if dataset.format == "NumpyObject":
             raise UnsupportedError(
                 f"{self.path}: NumpyObject data is pickled, and unpickling can run code. Save each "
                 'sample as an .npz, np.savez(path, **inputs), and set the format to "Numpy".'
             )
-        order = self.colour_orders.get(inputs[0].name, self.colour_orders.get(_EVERY))
         return Samples(
             dataset.path,
             inputs,
             limit=dataset.size,
             mean=dataset.mean or None,
             std=dataset.std or None,
-            bgr=order == "BGR",
+            bgr=self.is_bgr(inputs),
         )
 
 

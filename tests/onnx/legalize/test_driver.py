@@ -1,10 +1,13 @@
+import json
 import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import tilewise as tw
 from tests.helpers import make_model, node, unary_model
+from tests.onnx.graphs import parse
 from tilewise.onnx import legalize
 
 X = np.linspace(-3, 3, 255, dtype=np.float32)[None]
@@ -70,3 +73,44 @@ def test_a_model_that_onnxruntime_cannot_load_is_refused():
     model.opset_import.add(domain="vendor", version=1)
     with pytest.raises(tw.UnsupportedError, match="Mystery"):
         legalize(model, target="rk3588", calibration=[{"x": X}])
+
+
+@pytest.mark.parametrize("shapes", [("N,255", "rows,columns"), ("?,255", "?,?")])
+def test_outputs_keep_their_declared_shapes(shapes):
+    model = parse("y = Cos(x)", inputs=f"float[{shapes[0]}] x", outputs=f"float[{shapes[1]}] y")
+    result = legalize(model, target="ax620e", calibration=[{"x": X}]).model
+    assert result.graph.input == model.graph.input
+    assert result.graph.output == model.graph.output
+
+
+def test_an_opset_that_cannot_be_lowered_needs_another_export():
+    ends = {"inputs": "float[1,255] x", "outputs": "float[1,255] y"}
+    model = parse("y = RMSNormalization(x, x)", opset=23, **ends)
+    (problem,) = legalize(model, target="rk3588", calibration=[{"x": X}]).problems
+    assert problem.op == "opset" and problem.fix.startswith("Export")
+
+
+@pytest.mark.parametrize("option", [{"avoid": 5}, {"input_shape": [1, 255]}, {"config": {}}])
+def test_an_option_of_the_wrong_type_is_named(option):
+    with pytest.raises(tw.TilewiseError, match=next(iter(option))):
+        legalize(unary_model("Sin"), target="rk3588", calibration=[{"x": X}], **option)
+
+
+def test_the_quantize_option_wins_over_a_config(tmp_path):
+    whole = {"start_tensor_names": ["DEFAULT"], "end_tensor_names": ["DEFAULT"], "data_type": "U16"}
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"quant": {"layer_configs": [whole]}}))
+    options = {"target": "ax620e", "calibration": [{"x": X}], "config": config}
+    for given, used in ((None, "uint16"), ("uint8", "uint8")):
+        report = legalize(unary_model("Cos"), quantize=given, **options)
+        assert report.quantize == report.rewrites[0].quantize == used
+
+
+def test_other_images_keep_the_config_s_colour_order(tmp_path):
+    Image.new("RGB", (2, 2), (200, 100, 50)).save(tmp_path / "one.png")
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"input_processors": [{"tensor_format": "BGR"}]}))
+    model = unary_model("Neg", (1, 3, 2, 2))
+    options = {"calibration": tmp_path / "one.png", "mean": [50, 0, 0], "avoid": ["Neg"]}
+    (rewrite,) = legalize(model, config=config, **options).rewrites
+    assert rewrite.input_range == (0, 200)

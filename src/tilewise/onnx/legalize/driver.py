@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Real
 
+import onnx
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
@@ -12,7 +13,7 @@ from tilewise._files import AnyPath
 from tilewise.onnx.build import Build, resolve_build
 from tilewise.onnx.checking.placement import place
 from tilewise.onnx.checking.prepare import prepare
-from tilewise.onnx.checking.report import Problem, check_model
+from tilewise.onnx.checking.report import WHOLE_MODEL, Problem, check_model
 from tilewise.onnx.legalize.building import Names
 from tilewise.onnx.legalize.exact import fit_opset
 from tilewise.onnx.legalize.ranges import observe
@@ -30,6 +31,7 @@ Progress = Callable[[str, int, int | None], None]
 Numbers = float | Sequence[float] | None
 
 _NO_REWRITE = Refusal("", "Change the model, or run this part on the CPU. Tilewise has no rewrite.")
+_NO_CONVERSION = Refusal("it can't be converted", "Export the model again, in such an opset.")
 
 
 def legalize(
@@ -102,7 +104,7 @@ def legalize_build(
     progress("Checking the result", 0, None)
     left = check_model(model, deployment)
     return LegalizeReport(
-        model=ir.to_proto(model),
+        model=_with_interface_of(proto, ir.to_proto(model)),
         target=left.target,
         toolchain=left.toolchain,
         quantize=left.quantize,
@@ -144,16 +146,17 @@ def _samples(
     mean: Numbers,
     std: Numbers,
 ) -> Samples | JoinedSamples:
-    """Flags win over the config, which still gives the mean and std that they leave out."""
+    """Flags win over the config, which still says whatever they leave out about images."""
     datasets = build.config.datasets if build.config else []
     if calibration is not None:
         if len(datasets) == 1:
             mean = datasets[0].mean or None if mean is None else mean
             std = datasets[0].std or None if std is None else std
-        return Samples(calibration, inputs, mean=mean, std=std)
+        bgr = build.config is not None and build.config.is_bgr(inputs)
+        return Samples(calibration, inputs, mean=mean, std=std, bgr=bgr)
     assert build.config is not None
     given = {
-        key: (float(value),) if isinstance(value, int | float) else tuple(value)
+        key: tuple(value) if isinstance(value, Iterable) else (value,)
         for key, value in (("mean", mean), ("std", std))
         if value is not None
     }
@@ -164,8 +167,17 @@ def _samples(
     return replace(build.config, datasets=datasets).samples(inputs)
 
 
+def _with_interface_of(original: onnx.ModelProto, model: onnx.ModelProto) -> onnx.ModelProto:
+    """Shape inference renames and fixes dynamic sizes, and callers go by the declared ones."""
+    for declared, output in zip(original.graph.output, model.graph.output, strict=True):
+        if declared.type.tensor_type.HasField("shape"):
+            output.type.CopyFrom(declared.type)
+    return model
+
+
 def _with_cause(problem: Problem, refusals: dict[str, Refusal]) -> Problem:
-    refusal = refusals.get(problem.node, _NO_REWRITE)
+    usual = _NO_CONVERSION if problem.node == WHOLE_MODEL else _NO_REWRITE
+    refusal = refusals.get(problem.node, usual)
     reason = f"{problem.reason}, and {refusal.reason}" if refusal.reason else problem.reason
     return replace(problem, reason=reason, fix=refusal.fix or _NO_REWRITE.fix)
 
