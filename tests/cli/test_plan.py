@@ -103,3 +103,20 @@ def test_run_uses_the_tile_machine_and_says_what_it_models(sin, tmp_path):
     result = cli("run", sin, "--input", tmp_path / "x.npy", "-o", out, "--target", "ascend-a2")
     assert "models memory" in result.stderr
     assert np.load(out)["z"].tobytes() == tw.sin(x).tobytes()
+
+
+def test_a_tensor_too_large_for_any_memory_is_refused(tmp_path):
+    model = save_model(unary_model("Sin", (4 * 10**9, 4 * 10**9)), tmp_path / "huge.onnx")
+    result = plan(model, "--json")
+    assert result.status == 2 and "too large" in result.json["error"]
+
+
+def test_run_exits_1_where_no_tile_fits_and_spares_the_target_file(sin, tmp_path):
+    chip, text = tmp_path / "tiny.toml", 'format = 1\nmemory.bytes = 64\ntiles.like = "ascend-a2"'
+    chip.write_text(text)
+    np.save(tmp_path / "x.npy", np.zeros((37, 255), np.float32))
+    command = ("run", sin, "--input", f"x={tmp_path / 'x.npy'}", "--target", chip, "--json")
+    result = cli(*command, "-o", tmp_path / "out.npz")
+    assert (result.status, result.json["memory_bytes"]) == (1, 64)
+    assert "also an input" in cli(*command, "-o", chip).json["error"]
+    assert chip.read_text() == text

@@ -12,8 +12,9 @@ from typer.core import TyperCommand, TyperOption
 
 from tilewise._errors import TilewiseError
 from tilewise.cli.output import note, print_json
+from tilewise.tiling.errors import DoesNotFitError
 
-_EXIT_BAD_INPUT = 2
+_EXIT_NO, _EXIT_BAD_INPUT = 1, 2
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
 
 app = typer.Typer(
@@ -89,6 +90,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     except typer.TyperException as error:
         message = _usage_message(error)
+    except DoesNotFitError as error:
+        note(error)
+        if "--json" in arguments:
+            print_json({"ok": False, "error": str(error), **vars(error)})
+        return _EXIT_NO
     except (TilewiseError, OSError) as error:
         message = str(error)
     except MemoryError:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from tilewise.cli import options
-from tilewise.cli.output import exit_unless, note, print_json, say
+from tilewise.cli.output import note, print_json, say
 
 EXAMPLES = (
     "tilewise export sin.onnx --target aarch64 -o build",
@@ -36,20 +36,12 @@ def export(
     from tilewise.onnx.reader import read_program
     from tilewise.runtime.export.c_names import function_name
     from tilewise.targets.catalog import load_target
-    from tilewise.tiling.errors import DoesNotFitError
 
     chip = load_target(target)
     name = function_name(model.stem, name)
     shapes = options.parse_input_shapes(input_shape)
     program = read_program(model, precision=precision, input_shape=shapes)
-    try:
-        exported = export_program(program, chip, directory, name)
-    except DoesNotFitError as error:
-        note(error)
-        if as_json:
-            print_json({"ok": False, "error": str(error)})
-        exit_unless(False)
-        return
+    exported = export_program(program, chip, directory, name)
 
     if as_json:
         print_json({"ok": True, "name": name, **exported._asdict()})

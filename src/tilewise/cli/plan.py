@@ -7,7 +7,7 @@ from typer import Option
 from tilewise._errors import BadValueError
 from tilewise._files import check_output, write_file
 from tilewise.cli import options
-from tilewise.cli.output import exit_unless, note, print_json, say
+from tilewise.cli.output import note, print_json, say
 
 EXAMPLES = (
     "tilewise plan sin.onnx --target ascend-a2",
@@ -48,7 +48,6 @@ def plan(
     from tilewise.onnx.plan import plan_program
     from tilewise.onnx.reader import read_program
     from tilewise.targets.catalog import load_target
-    from tilewise.tiling.errors import DoesNotFitError
 
     chip = load_target(target)
     wishes = {
@@ -60,14 +59,7 @@ def plan(
         check_output(report, model, chip.argument)
     shapes = options.parse_input_shapes(input_shape)
     program = read_program(model, precision=precision, input_shape=shapes)
-    try:
-        planned = plan_program(program, chip, None, **wishes)
-    except DoesNotFitError as error:
-        note(error)
-        if as_json:
-            print_json({"ok": False, "error": str(error), **vars(error)})
-        exit_unless(False)
-        return
+    planned = plan_program(program, chip, None, **wishes)
 
     if report:
         write_file(report, render_report(planned, model.name))

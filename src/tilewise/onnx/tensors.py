@@ -1,5 +1,7 @@
 """What a model declares about a tensor, and fitting users' arrays to it."""
 
+import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -57,12 +59,18 @@ class TensorSpec:
     def static_shape(self) -> tuple[int, ...]:
         """The shape, which must have no dynamic dimension."""
         if self.shape is not None and all(isinstance(size, int) for size in self.shape):
-            return tuple(int(size) for size in self.shape)
+            sizes = tuple(int(size) for size in self.shape)
+            if math.prod(filter(None, sizes)) * self.dtype.itemsize > sys.maxsize:
+                raise BadValueError(
+                    f"Input '{self.name}' is {format_shape(sizes)}, too large for any memory. "
+                    "Split it."
+                )
+            return sizes
         found = "no shape" if self.shape is None else f"the shape {format_shape(self.shape)}"
-        sizes = [str(size) if isinstance(size, int) else "N" for size in self.shape or "?"]
+        words = [str(size) if isinstance(size, int) else "N" for size in self.shape or "?"]
         raise BadValueError(
             f"Input '{self.name}' is dynamic: it has {found}. "
-            f"Fix it: --input-shape {self.name}={','.join(sizes)}"
+            f"Fix it: --input-shape {self.name}={','.join(words)}"
         )
 
     def accepts(self, shape: Sequence[int]) -> bool:
