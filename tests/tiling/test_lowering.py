@@ -254,3 +254,10 @@ def test_a_chip_that_lacks_an_ingredient_says_which(tmp_path):
 def test_faults_in_a_target_file_are_named(tmp_path, ops, words):
     with pytest.raises(ValueError, match=words):
         unary_kernel("sin").plan(dummy((8,)), target=write_chip(tmp_path, ops))
+
+
+@pytest.mark.parametrize(("dtype", "warns"), [("int32", True), ("int16", False)])
+def test_a_cast_to_float64_warns_where_float32_loses_digits(dtype, warns):
+    kernel = tw.kernel(lambda x: tw.cast(tw.cast(x, "float64"), dtype))
+    plan = kernel.plan(np.zeros(8, dtype), target="ascend-a2")
+    assert any("no float64" in text for text in plan.warnings) == warns

@@ -211,6 +211,9 @@ class _Lowering:
         dtype = carrier(node.dtype) if node.op == PROMOTE else node.dtype
         if is_tile and dtype == FLOAT64 != value.dtype:
             dtype = self._working_dtype(dtype)
+            loses_digits = value.dtype not in FLOATS and value.dtype.itemsize >= dtype.itemsize
+            if node.op == CAST and dtype != FLOAT64 and loses_digits:
+                self._accuracy.demoted(CAST)
         if carrier(value.dtype) == dtype:
             return value  # It is cast up by the op that needs it so.
         return self._cast(value, dtype, node.attribute or "rint")
