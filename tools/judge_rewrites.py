@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime
 
 from tilewise.onnx import legalize
-from tilewise.onnx.legalize.report import LegalizeReport
+from tilewise.onnx.legalizing.report import LegalizeReport
 from tilewise.targets.deployment import deploy
 from tools import judge_cases as cases
 from tools.vendors import Job, Outcome, run_vendor

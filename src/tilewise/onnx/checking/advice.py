@@ -9,8 +9,8 @@ from tilewise.onnx.build import Build
 from tilewise.onnx.checking.constants import Folding
 from tilewise.onnx.checking.patterns import gelu_around
 from tilewise.onnx.checking.placement import Placement, judge_node
-from tilewise.onnx.legalize.chains import ChainFinder
-from tilewise.onnx.legalize.exact import exact_rewrite
+from tilewise.onnx.legalizing.chains import ChainFinder
+from tilewise.onnx.legalizing.exact import exact_rewrite
 
 
 class Adviser:

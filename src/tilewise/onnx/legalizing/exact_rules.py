@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.onnx.checking.constants import constant_value
-from tilewise.onnx.legalize.exact_builder import Builder, NotApplicableError, Rule
+from tilewise.onnx.legalizing.exact_builder import Builder, NotApplicableError, Rule
 
 Expand: TypeAlias = Callable[[Builder, ir.Node], ir.Value]
 

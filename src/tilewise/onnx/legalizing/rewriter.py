@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from tilewise.onnx.legalize.approximations import (
+from tilewise.onnx.legalizing.approximations import (
     approximate_chain,
     describe_error,
     measured_values,
 )
-from tilewise.onnx.legalize.chains import Chain, ChainFinder
-from tilewise.onnx.legalize.exact import exact_rewrite
-from tilewise.onnx.legalize.functions import holds_floats
-from tilewise.onnx.legalize.identities import holds_in_float, measure_exact, survives_quantization
-from tilewise.onnx.legalize.report import Rewrite
-from tilewise.onnx.legalize.setting import Refusal, Setting
+from tilewise.onnx.legalizing.chains import Chain, ChainFinder
+from tilewise.onnx.legalizing.exact import exact_rewrite
+from tilewise.onnx.legalizing.functions import holds_floats
+from tilewise.onnx.legalizing.identities import holds_in_float, measure_exact, survives_quantization
+from tilewise.onnx.legalizing.report import Rewrite
+from tilewise.onnx.legalizing.setting import Refusal, Setting
 from tilewise.targets.deployment import Deployment
 
 

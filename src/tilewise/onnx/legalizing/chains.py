@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from tilewise.onnx.checking.constants import Folding, is_standard
-from tilewise.onnx.legalize.functions import has_reference, holds_floats, operands, uniform_constant
+from tilewise.onnx.legalizing.functions import (
+    has_reference,
+    holds_floats,
+    operands,
+    uniform_constant,
+)
 
 _MAX_NODES = 64
 

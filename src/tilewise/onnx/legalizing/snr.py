@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.onnx.legalize.sessions import open_session
+from tilewise.onnx.legalizing.sessions import open_session
 from tilewise.onnx.samples import Sample
 from tilewise.onnx.tensors import Array
 

@@ -7,8 +7,8 @@ import pytest
 from tests.onnx.graphs import GELU_CONSTANTS, HALF_FIRST_GELU, MAP, USUAL_GELU, parse
 from tilewise.onnx.checking.prepare import prepare
 from tilewise.onnx.checking.report import check_model
-from tilewise.onnx.legalize.exact import exact_rewrite, fit_opset, rewrite_exactly
-from tilewise.onnx.legalize.exact_rules import RULES
+from tilewise.onnx.legalizing.exact import exact_rewrite, fit_opset, rewrite_exactly
+from tilewise.onnx.legalizing.exact_rules import RULES
 from tilewise.targets.deployment import deploy
 
 SHAPE = (1, 4, 3, 3)

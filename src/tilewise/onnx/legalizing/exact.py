@@ -8,11 +8,11 @@ import onnx_ir as ir
 from tilewise.onnx.checking.constants import is_standard
 from tilewise.onnx.checking.patterns import Match, gelu_around
 from tilewise.onnx.checking.placement import place
-from tilewise.onnx.legalize.building import Names
-from tilewise.onnx.legalize.exact_activations import fused_gelu
-from tilewise.onnx.legalize.exact_builder import Builder, NotApplicableError, detach
-from tilewise.onnx.legalize.exact_opset import fit_opset
-from tilewise.onnx.legalize.exact_rules import RULES
+from tilewise.onnx.legalizing.building import Names
+from tilewise.onnx.legalizing.exact_activations import fused_gelu
+from tilewise.onnx.legalizing.exact_builder import Builder, NotApplicableError, detach
+from tilewise.onnx.legalizing.exact_opset import fit_opset
+from tilewise.onnx.legalizing.exact_rules import RULES
 from tilewise.targets.deployment import Deployment
 
 __all__ = ["ExactRewrite", "exact_rewrite", "fit_opset", "replace_nodes", "rewrite_exactly"]

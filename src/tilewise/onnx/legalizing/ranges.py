@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.onnx.checking.constants import is_standard
-from tilewise.onnx.legalize.building import Builder, Names
-from tilewise.onnx.legalize.sessions import open_session
+from tilewise.onnx.legalizing.building import Builder, Names
+from tilewise.onnx.legalizing.sessions import open_session
 from tilewise.onnx.samples import Sample
 from tilewise.onnx.tensors import Array
 

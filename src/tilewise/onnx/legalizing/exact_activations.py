@@ -5,8 +5,8 @@ import math
 import onnx_ir as ir
 
 from tilewise.onnx.checking.patterns import USUAL_GELU
-from tilewise.onnx.legalize.exact_builder import Builder, NotApplicableError
-from tilewise.onnx.legalize.exact_rules import operands, rule
+from tilewise.onnx.legalizing.exact_builder import Builder, NotApplicableError
+from tilewise.onnx.legalizing.exact_rules import operands, rule
 
 # The defaults of ONNX's Selu.
 _SELU_ALPHA, _SELU_GAMMA = 1.6732631921768188, 1.0507010221481323

@@ -13,14 +13,14 @@ from tilewise.approx.simulate import run_float
 from tilewise.approx.task import Task, default_tolerance
 from tilewise.approx.trial import Approximation, on_chip, within
 from tilewise.onnx.checking.constants import constant_scalar, is_standard
-from tilewise.onnx.legalize.building import Builder
-from tilewise.onnx.legalize.chains import Chain
-from tilewise.onnx.legalize.emit import choose_layout, emit, multiply_adds
-from tilewise.onnx.legalize.exact import replace_nodes
-from tilewise.onnx.legalize.functions import chain_function, holds_floats, operands
-from tilewise.onnx.legalize.quotients import quotient_errors
-from tilewise.onnx.legalize.report import Plot, Rewrite
-from tilewise.onnx.legalize.setting import Refusal, Setting, element_bytes
+from tilewise.onnx.legalizing.building import Builder
+from tilewise.onnx.legalizing.chains import Chain
+from tilewise.onnx.legalizing.emit import choose_layout, emit, multiply_adds
+from tilewise.onnx.legalizing.exact import replace_nodes
+from tilewise.onnx.legalizing.functions import chain_function, holds_floats, operands
+from tilewise.onnx.legalizing.quotients import quotient_errors
+from tilewise.onnx.legalizing.report import Plot, Rewrite
+from tilewise.onnx.legalizing.setting import Refusal, Setting, element_bytes
 
 _PLOT_POINTS = 1200
 # A quotient multiplies its reciprocal's error, so that is fitted ever more finely.

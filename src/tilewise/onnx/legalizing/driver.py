@@ -14,13 +14,13 @@ from tilewise.onnx.build import Build, resolve_build
 from tilewise.onnx.checking.placement import place
 from tilewise.onnx.checking.prepare import prepare
 from tilewise.onnx.checking.report import WHOLE_MODEL, Problem, check_model
-from tilewise.onnx.legalize.building import Names
-from tilewise.onnx.legalize.exact import fit_opset
-from tilewise.onnx.legalize.ranges import observe
-from tilewise.onnx.legalize.report import LegalizeReport, Rewrite
-from tilewise.onnx.legalize.rewriter import Rewriter
-from tilewise.onnx.legalize.setting import Refusal, Setting
-from tilewise.onnx.legalize.snr import comparison
+from tilewise.onnx.legalizing.building import Names
+from tilewise.onnx.legalizing.exact import fit_opset
+from tilewise.onnx.legalizing.ranges import observe
+from tilewise.onnx.legalizing.report import LegalizeReport, Rewrite
+from tilewise.onnx.legalizing.rewriter import Rewriter
+from tilewise.onnx.legalizing.setting import Refusal, Setting
+from tilewise.onnx.legalizing.snr import comparison
 from tilewise.onnx.model_file import InputShapes, ModelSource, model_inputs
 from tilewise.onnx.samples import JoinedSamples, Sample, Samples, SampleSource
 from tilewise.onnx.tensors import TensorSpec

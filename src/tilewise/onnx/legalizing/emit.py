@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tilewise.approx.layers import INPUT, Layer
 from tilewise.approx.rounding import Floats
-from tilewise.onnx.legalize.building import Builder
+from tilewise.onnx.legalizing.building import Builder
 
 # A block-diagonal Conv is one layer on an NPU, where a grouped one may be split into a layer per
 # group. But its weights grow with the square of its channels, so many channels come in blocks.

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from tilewise.approx.rounding import has_8_bits
 from tilewise.approx.task import Task, default_tolerance
-from tilewise.onnx.legalize.building import Names
-from tilewise.onnx.legalize.ranges import Observed
-from tilewise.onnx.legalize.report import Widening
+from tilewise.onnx.legalizing.building import Names
+from tilewise.onnx.legalizing.ranges import Observed
+from tilewise.onnx.legalizing.report import Widening
 from tilewise.targets.deployment import Deployment
 from tilewise.targets.target import Scheme
 

@@ -12,8 +12,8 @@ from tilewise.approx.task import Task, default_tolerance, quantized_span
 from tilewise.approx.trial import ROOMY_ERROR, within
 from tilewise.onnx.checking.constants import constant_value
 from tilewise.onnx.checking.placement import judge_node
-from tilewise.onnx.legalize.exact import ExactRewrite
-from tilewise.onnx.legalize.functions import (
+from tilewise.onnx.legalizing.exact import ExactRewrite
+from tilewise.onnx.legalizing.functions import (
     chain_function,
     has_reference,
     holds_floats,
@@ -22,8 +22,8 @@ from tilewise.onnx.legalize.functions import (
     uniform_constant,
     widened,
 )
-from tilewise.onnx.legalize.report import Plot, Rewrite
-from tilewise.onnx.legalize.setting import Setting, element_bytes
+from tilewise.onnx.legalizing.report import Plot, Rewrite
+from tilewise.onnx.legalizing.setting import Setting, element_bytes
 from tilewise.onnx.tensors import Array
 from tilewise.targets.target import Scheme
 
