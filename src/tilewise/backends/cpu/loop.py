@@ -126,7 +126,7 @@ def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) ->
                 emitter.values[node] = emitter.values[node.args[1]]
             body.compute(node, index)
             if node in conditions:
-                bits = 8 * max(4, *(arg.dtype.itemsize for arg in node.args), 0)
+                bits = 64 if any(arg.dtype.itemsize == 8 for arg in node.args) else 32
                 ordinary[bits] = emitter.and_masks(emitter.values[node], bits, ordinary.get(bits))
         redo = "false"
         for bits, mask in ordinary.items():

@@ -9,7 +9,7 @@ from tilewise.ops.numerics.tables import polynomial
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
 
-# Below this, 1 - erfc would cancel, so erf has a polynomial of its own.
+# Up to this, `wide_small_erf` holds.
 SMALL_ERF_LIMIT = 0.5
 _ERFC_VANISHES = 11
 _POLE = 3
@@ -19,14 +19,10 @@ def wide_small_erf(x: Wide) -> Wide:
     return x * (x * x).polynomial("erf_small")
 
 
-def wide_positive_erfc(a: Wide) -> Wide:
-    a = a.at_most(_ERFC_VANISHES)
-    inverse = 1 / (a + _POLE)
-    return wide_exp(-(a * a)) * inverse * inverse.times_plus(-2 * _POLE, 1).polynomial("erfc")
-
-
 def wide_erfc(x: Wide) -> Wide:
-    tail = wide_positive_erfc(abs(x))
+    a = abs(x).at_most(_ERFC_VANISHES)
+    inverse = 1 / (a + _POLE)
+    tail = wide_exp(-(a * a)) * inverse * inverse.times_plus(-2 * _POLE, 1).polynomial("erfc")
     return tail.where(x.head < 0, 2 - tail)
 
 
