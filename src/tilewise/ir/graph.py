@@ -37,6 +37,15 @@ class Graph:
             new[node] = rule(node, tuple(new[arg] for arg in node.args))
         return Graph(self.inputs, tuple(new[output] for output in self.outputs))
 
+    def applied_to(self, arguments: Sequence[Node]) -> tuple[Node, ...]:
+        """The outputs, with these nodes in place of the inputs."""
+
+        def place(node: Node, args: tuple[Node, ...]) -> Node:
+            placed: Node = arguments[node.attribute] if node.op == INPUT else node.with_args(args)
+            return placed
+
+        return self.rewrite(place).outputs
+
 
 def topological_order(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
     """The nodes under `roots`, arguments first, stopping at and leaving out `known` ones."""

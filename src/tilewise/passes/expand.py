@@ -39,7 +39,7 @@ def expand(graph: Graph, precision: Precision) -> Graph:
             inlined += 1
             if inlined > _MOST_INLINED:
                 return Node(Primitive.CALL, carrier(node.dtype), variables, expansion)
-        return _apply(expansion, variables)
+        return expansion.applied_to(variables)[0]
 
     carried = graph.rewrite(expand_node).outputs
     stored = (
@@ -61,11 +61,3 @@ def _expansion(name: str, goal: Goal, operands: tuple[Node | DType, ...]) -> Gra
         return subroutine(call, *(it for it in operands if not isinstance(it, Node)))
     except UnsupportedError as error:
         raise UnsupportedError(f"{name} {error}") from None
-
-
-def _apply(function: Graph, arguments: tuple[Node, ...]) -> Node:
-    def place(node: Node, args: tuple[Node, ...]) -> Node:
-        argument: Node = arguments[node.attribute] if node.op == INPUT else node.with_args(args)
-        return argument
-
-    return function.rewrite(place).outputs[0]

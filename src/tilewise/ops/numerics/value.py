@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewise.ir.dtypes import BOOL, FLOATS, HALVES, DType, signed_like
-from tilewise.ir.graph import Graph, substitute
+from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, Node, constant, constant_value, input_node
 from tilewise.ir.primitives import Primitive
 
@@ -157,8 +157,8 @@ def rare(ordinary: Value, common: Value, general: Callable[..., Value], *operand
     """`common` where `ordinary` holds, else `general(*operands)`, which runs only when needed."""
     graph = subroutine(general, *(operand.dtype for operand in operands))
     if ordinary.node.op == CONSTANT:
-        arguments = dict(zip(graph.inputs, (operand.node for operand in operands), strict=True))
-        return select(ordinary, common, Value(*substitute(graph.outputs, arguments)))
+        [inlined] = graph.applied_to([operand.node for operand in operands])
+        return select(ordinary, common, Value(inlined))
     return primitive_value(
         Primitive.RARE, common.dtype, ordinary, common, *operands, attribute=graph
     )
