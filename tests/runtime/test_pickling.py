@@ -166,7 +166,7 @@ def test_a_later_format_asks_for_an_upgrade():
 
 
 def frozen_function(x, scale=0.5, *, code):
-    """What pickles/format_1.pickle holds. It has every kind of step and of constant."""
+    """What released/kernels_1.pickle holds. It has every kind of step and of constant."""
     wave = inner(x, 2)[0] + np.sin(x * scale) * np.float16(0.1) - True
     narrow = tw.cast(tw.cast(wave, "bfloat16", rounding="floor"), x.dtype)
     return narrow, tw.quantize(tw.dequantize(code, scale, 3), 0.25, 1, "uint8")
@@ -174,7 +174,7 @@ def frozen_function(x, scale=0.5, *, code):
 
 def test_pickles_of_format_1_still_open():
     """Never write this file anew: it stands for the pickles that users have."""
-    frozen = pickle.loads((Path(__file__).parent / "pickles/format_1.pickle").read_bytes())
+    frozen = pickle.loads((Path(__file__).parents[1] / "released/kernels_1.pickle").read_bytes())
     codes = np.arange(12, dtype=np.int8)
     for arguments in [(X,), (X.astype(np.float16), 2), (X.astype(np.float64), X)]:
         expected = tw.kernel(frozen_function)(*arguments, code=codes)

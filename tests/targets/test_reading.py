@@ -9,7 +9,7 @@ from tilewise.targets.deployment import deploy
 from tilewise.targets.limits import Argument
 from tilewise.targets.target import Scheme
 
-FORMAT_1 = Path(__file__).parent / "data" / "format_1.toml"
+FORMAT_1 = Path(__file__).parents[1] / "released/target_1.toml"
 
 
 def test_format_1_keeps_its_meaning():
