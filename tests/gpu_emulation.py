@@ -7,7 +7,7 @@ arithmetic gives one positive NaN, whatever its operands were.
 import ctypes
 import re
 
-from tilewise.backends.codegen import NativeFunction
+from tilewise.backends.llvm.codegen import NativeFunction
 
 _RUNTIME = """
 @tid = internal global i32 0

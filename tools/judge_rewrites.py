@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnxruntime
 
+from tilewise.npu.legalize.report import LegalizeReport
 from tilewise.onnx import legalize
-from tilewise.onnx.legalizing.report import LegalizeReport
 from tilewise.targets.deployment import deploy
 from tools import judge_cases as cases
 from tools.vendors import Job, Outcome, run_vendor

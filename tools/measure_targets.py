@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewise.onnx.checking.patterns import match_at
-from tilewise.onnx.checking.prepare import prepare
+from tilewise.npu.check.patterns import match_at
+from tilewise.npu.check.prepare import prepare
 from tilewise.targets.catalog import load_target
 from tools.op_probes import OP_PROBES, PATTERN_PROBES, Probe
 from tools.vendors import Job, Outcome, run_vendor

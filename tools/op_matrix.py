@@ -15,9 +15,10 @@ from tilewise.ops import conversions
 from tilewise.ops.numerics.rounding import ROUNDINGS
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, PRECISIONS
-from tilewise.ops.tracing import Traced, apply, trace
+from tilewise.ops.traced import Traced, apply
 from tilewise.passes.expand import expand
 from tilewise.runtime.kernel import Kernel
+from tilewise.tracing.trace import trace
 from tilewise.verify.samples import PAIR_FAMILIES, random_inputs, special_values
 
 EVERY_DTYPE = (*FLOATS, *INTEGERS, BOOL)

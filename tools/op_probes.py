@@ -13,7 +13,7 @@ import onnx
 import onnx.parser
 from numpy.typing import NDArray
 
-from tilewise.onnx.checking.patterns import COMMUTATIVE, TREES, Pattern
+from tilewise.npu.check.patterns import COMMUTATIVE, TREES, Pattern
 
 MAP = (1, 8, 16, 16)
 OPSET = 19

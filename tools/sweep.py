@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilewise._errors import TilewiseError
-from tilewise.runtime.threads import get_num_threads, set_num_threads
+from tilewise.runtime.cpu.threads import get_num_threads, set_num_threads
 from tilewise.verify.cases import Case, select_cases
 from tilewise.verify.measure import Result, measure, worker_pool
 from tools.accuracy_tables import update_page

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from tests.numbers import assert_same_bits, quick_inputs
-from tilewise.backends.codegen import NativeFunction, assembly
 from tilewise.backends.cpu.loop import LOOP_NAME, Width, loop_module
-from tilewise.backends.machine import Machine, host
-from tilewise.backends.operands import Mode
+from tilewise.backends.llvm.codegen import NativeFunction, assembly
+from tilewise.backends.llvm.machine import Machine, host
+from tilewise.backends.llvm.modes import Mode
 from tilewise.ir.dtypes import FLOAT32
 from tilewise.ops.registry import OPS
 from tilewise.verify.cases import Case, select_cases

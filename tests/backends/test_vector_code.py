@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.backends.codegen import assembly
 from tilewise.backends.cpu.loop import loop_module
-from tilewise.backends.machine import CORTEX_A53, X86_64_V3, Machine
-from tilewise.runtime.host_call import HostCall
+from tilewise.backends.llvm.codegen import assembly
+from tilewise.backends.llvm.machine import CORTEX_A53, X86_64_V3, Machine
+from tilewise.runtime.cpu.call import HostCall
 
 AVX512 = Machine(X86_64_V3.triple, "x86-64-v4", "+avx2,+f16c,+avx512bw")
 

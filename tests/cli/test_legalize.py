@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import cli, make_model, node, save_model, sin_case, unary_model
 from tests.ort_judge import ops, run
-from tilewise.onnx.legalizing import saving
+from tilewise.npu.legalize import saving
 from tools import judge_cases as cases
 
 OLD_AX620E = ("--target", "ax620e", "--toolchain", "3.3")

@@ -7,10 +7,11 @@ import tilewise as tw
 from tilewise.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS
-from tilewise.ops.tracing import apply, trace
+from tilewise.ops.traced import apply
 from tilewise.passes.expand import expand
 from tilewise.passes.gradient import gradient
 from tilewise.passes.reference import evaluate_reference
+from tilewise.tracing.trace import trace
 
 STEP = 1e-6
 

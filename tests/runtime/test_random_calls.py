@@ -28,7 +28,7 @@ def seeded(examples):
 
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
-    monkeypatch.setattr("tilewise.runtime.threads._chosen_count", 3)
+    monkeypatch.setattr("tilewise.runtime.cpu.threads._chosen_count", 3)
 
 
 def random_values(rng, shape, dtype):

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.onnx.checking.patterns import TREES
+from tilewise.npu.check.patterns import TREES
 from tilewise.targets.catalog import load_target, target_names
 from tilewise.targets.deployment import deploy
 from tilewise.targets.target import PATTERNS

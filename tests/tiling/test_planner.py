@@ -7,8 +7,8 @@ import pytest
 import tilewise as tw
 from tests.numbers import assert_same_bits
 from tests.tiling.cases import dummy, random_array, unary_kernel
+from tilewise.schedule.grid import TileGrid
 from tilewise.tiling.errors import DoesNotFitError
-from tilewise.tiling.grid import TileGrid
 
 EXP, SIN = unary_kernel("exp"), unary_kernel("sin")
 

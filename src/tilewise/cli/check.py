@@ -9,7 +9,7 @@ from tilewise.cli import options
 from tilewise.cli.output import exit_unless, print_json, printable, say
 
 if TYPE_CHECKING:
-    from tilewise.onnx.checking.report import CheckReport, Problem
+    from tilewise.npu.check.report import CheckReport, Problem
 
 EXAMPLES = (
     "tilewise check sin.onnx --target ax620e --toolchain 3.3",
@@ -31,7 +31,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """List the nodes that won't run on a target's NPU, with the reason and the fix."""
-    from tilewise.onnx.checking.check import check as check_model
+    from tilewise.npu.check.check import check as check_model
 
     report = check_model(
         model,

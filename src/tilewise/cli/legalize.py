@@ -48,9 +48,9 @@ def legalize(
 ) -> None:
     """Rewrite the nodes that a target's NPU lacks into ones that it runs, with a stated error."""
     from tilewise.cli.legalize_report import print_report, report_page
-    from tilewise.onnx.build import resolve_build
-    from tilewise.onnx.legalizing.driver import legalize_build
-    from tilewise.onnx.legalizing.saving import check_outputs, save_model
+    from tilewise.npu.build import resolve_build
+    from tilewise.npu.legalize.driver import legalize_build
+    from tilewise.npu.legalize.saving import check_outputs, save_model
 
     build = resolve_build(
         model,

@@ -12,8 +12,8 @@ from tilewise.cli import options
 from tilewise.cli.output import note, print_json, print_table, progress_bar, say
 
 if TYPE_CHECKING:
+    from tilewise.datasets.samples import Sample, Samples
     from tilewise.onnx.quantized_run import QuantizedRun
-    from tilewise.onnx.samples import Sample, Samples
 
 EXAMPLES = (
     "tilewise run sin.onnx --input x=x.npy -o out.npz",
@@ -43,12 +43,12 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run an element-wise ONNX model as one fused kernel, in float or quantized as on an NPU."""
+    from tilewise.datasets.images import ImageOptions
+    from tilewise.datasets.run_files import input_paths, read_inputs, write_outputs
+    from tilewise.datasets.samples import Samples
     from tilewise.onnx.execute import execute
-    from tilewise.onnx.images import ImageOptions
     from tilewise.onnx.quantized_run import run_quantized
     from tilewise.onnx.reader import read_program
-    from tilewise.onnx.run_files import input_paths, read_inputs, write_outputs
-    from tilewise.onnx.samples import Samples
     from tilewise.targets.catalog import load_target
 
     if quantize and calibration is None:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from tilewise.cli import options
 from tilewise.cli.output import exit_unless, print_json, print_table, progress_bar, say
-from tilewise.runtime.threads import get_num_threads
+from tilewise.runtime.cpu.threads import get_num_threads
 
 if TYPE_CHECKING:
     from tilewise.verify.measure import Result

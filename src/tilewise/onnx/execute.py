@@ -10,7 +10,7 @@ from tilewise.onnx.program import Program
 from tilewise.onnx.tensors import Array
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.targets.target import Target
-from tilewise.tiling.machine import NOTICE
+from tilewise.tiling.simulator import NOTICE
 
 
 def execute(

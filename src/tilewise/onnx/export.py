@@ -3,10 +3,10 @@
 import numpy as np
 
 from tilewise._files import AnyPath
+from tilewise.export.files import Exported, export_files
+from tilewise.export.naming import Naming
 from tilewise.onnx.program import Program
 from tilewise.onnx.tensors import Array, TensorSpec
-from tilewise.runtime.export.files import Exported, export_files
-from tilewise.runtime.export.naming import Naming
 from tilewise.targets.target import Target
 
 

@@ -11,7 +11,7 @@ from tilewise.ir.lazy import lazy
 from tilewise.onnx.node_rules import Operand, apply_step, convert
 from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import Array, TensorSpec, match_names
-from tilewise.ops.tracing import as_traced
+from tilewise.ops.traced import as_traced
 from tilewise.runtime.arguments import as_host_argument
 from tilewise.runtime.kernel import Kernel
 

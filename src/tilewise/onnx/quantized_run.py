@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewise._errors import BadValueError
-from tilewise.approx.quantizer import Quantizer, code_range
-from tilewise.approx.rounding import activation_grid
 from tilewise.onnx.execute import execute
 from tilewise.onnx.node_rules import Operand, convert
 from tilewise.onnx.program import Program
 from tilewise.onnx.steps import QUANTIZATION_OPS
 from tilewise.onnx.tensors import Array, TensorSpec, is_float
+from tilewise.quantization.quantizer import Quantizer, code_range
+from tilewise.quantization.schemes import activation_grid
 from tilewise.runtime import functions as tw
 from tilewise.targets.catalog import load_target
 from tilewise.targets.deployment import deploy

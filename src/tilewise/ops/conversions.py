@@ -18,7 +18,7 @@ from tilewise.ir.dtypes import (
 )
 from tilewise.ir.node import Node
 from tilewise.ops.numerics.rounding import ROUNDINGS
-from tilewise.ops.tracing import CAST, REINTERPRET, Traced, apply, as_traced, promote, recordable
+from tilewise.ops.traced import CAST, REINTERPRET, Traced, apply, as_traced, promote, recordable
 
 
 @recordable

@@ -10,7 +10,7 @@ from tilewise.ir.primitives import Primitive
 from tilewise.ops.numerics.rounding import convert, narrow, widen
 from tilewise.ops.numerics.value import Value, subroutine
 from tilewise.ops.registry import OPS, Goal, Precision
-from tilewise.ops.tracing import CAST, PROMOTE, REINTERPRET
+from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 
 # Past this many long expansions, each op is compiled once and called, not copied in.
 _MOST_INLINED = 16

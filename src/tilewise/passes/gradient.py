@@ -6,7 +6,7 @@ from tilewise.ir.dtypes import FLOATS, carrier
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, constant, input_node
 from tilewise.ops.registry import OPS
-from tilewise.ops.tracing import CAST, PROMOTE, Traced, promote
+from tilewise.ops.traced import CAST, PROMOTE, Traced, promote
 
 
 def gradient(graph: Graph, wanted: Sequence[int], scalars: Sequence[int] = ()) -> Graph:

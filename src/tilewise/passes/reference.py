@@ -8,7 +8,7 @@ from tilewise.ir.dtypes import FLOAT64, FLOATS, INTEGERS, Array, DType
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
 from tilewise.ops.registry import OPS
-from tilewise.ops.tracing import CAST, PROMOTE, REINTERPRET
+from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 
 _TO_WHOLE: dict[str, Callable[[Array], Array]] = {
     "rint": np.rint,

@@ -7,7 +7,7 @@ import numpy as np
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise.ir.dtypes import Array, as_dtype
 from tilewise.ops.promotion import Operand
-from tilewise.ops.tracing import Traced, scalar_operand
+from tilewise.ops.traced import Traced, scalar_operand
 
 _PLAIN_UFUNC_RULE = np.ndarray.__array_ufunc__
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import as_dtype
-from tilewise.ops import conversions, tracing
+from tilewise.ops import conversions, traced
 from tilewise.ops.registry import OPS, Op
-from tilewise.ops.tracing import Traced, apply
+from tilewise.ops.traced import Traced, apply
 from tilewise.runtime.kernel import Kernel
 from tilewise.runtime.torch_hints import object_when_compiling
 
@@ -84,7 +84,7 @@ def clip(
     if min is None or max is None:
         name, limit = ("minimum", max) if min is None else ("maximum", min)
         return op_kernel(name, precision)(x, limit, out=out)
-    return _kernel_with(tracing.clip, precision)(x, min, max, out=out)
+    return _kernel_with(traced.clip, precision)(x, min, max, out=out)
 
 
 def cast(

@@ -10,10 +10,11 @@ import numpy as np
 from tilewise._errors import BadTypeError
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import DEFAULT_PRECISION, as_precision
-from tilewise.ops.tracing import scalar_operand, trace
+from tilewise.ops.traced import scalar_operand
 from tilewise.runtime.arguments import operand_of
-from tilewise.runtime.host_call import HostCall
+from tilewise.runtime.cpu.call import HostCall
 from tilewise.runtime.signature import Signature
+from tilewise.tracing.trace import trace
 
 _MOST_PREPARED_CALLS = 256
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from tilewise._files import AnyPath
+from tilewise.frameworks.dispatch import adapter_for, call_when_compiling
 from tilewise.ops.registry import as_precision
-from tilewise.runtime.dispatch import adapter_for, call_when_compiling
 from tilewise.runtime.host_kernel import HostKernel
 from tilewise.runtime.pickling import restore_kernel, save_kernel
 from tilewise.runtime.torch_hints import replace_when_compiling
@@ -39,7 +39,7 @@ class Kernel(HostKernel):
         The defaults are the best tile that fits, the chip's own memory in bytes, and the highest
         memory level (0, 1 or 2) that leaves a good tile.
         """
-        from tilewise.runtime.export.naming import python_naming
+        from tilewise.export.naming import python_naming
         from tilewise.runtime.planning import plan_kernel, plannable
         from tilewise.targets.catalog import load_target
 
@@ -58,7 +58,7 @@ class Kernel(HostKernel):
 
     def source(self, /, *arguments: Any, target: "TargetLike" = "cpu") -> str:
         """The code for a call: assembly for cpu and aarch64, PTX for cuda, PyPTO for ascend-*."""
-        from tilewise.runtime.export.source import kernel_source
+        from tilewise.export.source import kernel_source
         from tilewise.runtime.planning import plannable
         from tilewise.targets.catalog import load_target
 
@@ -76,7 +76,7 @@ class Kernel(HostKernel):
 
         The arguments are examples, which give the dtypes and show what is broadcast.
         """
-        from tilewise.runtime.export.files import export_kernel
+        from tilewise.export.files import export_kernel
         from tilewise.targets.catalog import load_target
 
         return export_kernel(self, arguments, load_target(target), directory, name)

@@ -18,10 +18,10 @@ from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
-from tilewise.ops.recording import Recording, play, record
-from tilewise.ops.tracing import Traced, inline, recorder_of
+from tilewise.ops.traced import Traced, inline, recorder_of
 from tilewise.runtime.host_kernel import HostKernel
 from tilewise.runtime.signature import Signature
+from tilewise.tracing.recording import Recording, play, record
 
 _FORMAT = 1
 # Each optional parameter doubles the ways to call a function, and each dtype that it reads

@@ -12,9 +12,9 @@ from tilewise.ir.dtypes import UINT8, Array, Shape
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
 from tilewise.runtime.signature import Signature
 from tilewise.tiling.listing import Listing, plain
-from tilewise.tiling.machine import NOTICE, POISON, run_pass
 from tilewise.tiling.placement import Pass
 from tilewise.tiling.planner import Chip, Job
+from tilewise.tiling.simulator import NOTICE, POISON, run_pass
 from tilewise.tiling.space import format_shape
 
 _FIGURES = (
@@ -102,7 +102,7 @@ class Plan:
             for place, source in planned.program.aliases.items():
                 results[place] = inputs[source]
         if "torch" in sys.modules and any(map(sys.modules["torch"].is_tensor, arguments)):
-            from tilewise.runtime.pytorch.tensors import as_tensor
+            from tilewise.frameworks.torch.tensors import as_tensor
 
             results = list(map(as_tensor, results))
         return tuple(results) if self._signature.returns_tuple else results[0]

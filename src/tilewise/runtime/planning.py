@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.export.pypto.writer import Writer
 from tilewise.ir.dtypes import Array, DType, Shape
 from tilewise.ir.node import Node
-from tilewise.ops.tracing import Traced
+from tilewise.ops.traced import Traced
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar
 from tilewise.runtime.host_kernel import HostKernel
 from tilewise.runtime.plan import Plan
 from tilewise.runtime.signature import Signature
 from tilewise.targets.target import Target
 from tilewise.tiling.planner import Chip, Job, Tensor, plan_passes
-from tilewise.tiling.pypto.writer import Writer
 from tilewise.tiling.space import format_shape
 
 

@@ -10,8 +10,8 @@ from tilewise.ir.lazy import lazy
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import Precision
 from tilewise.passes.expand import expand
-from tilewise.runtime.integer_scalars import check_integer_steps, integer_steps
-from tilewise.runtime.layout import broadcast_shape
+from tilewise.schedule.layout import broadcast_shape
+from tilewise.tracing.integer_scalars import check_integer_steps, integer_steps
 
 
 class Part(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tilewise.approx.quantizer import Quantizer, code_range
 from tilewise.ir.dtypes import FLOAT32, Array, DType
 from tilewise.ir.node import Node
+from tilewise.quantization.quantizer import Quantizer, code_range
 from tilewise.tiling.program import FILL, Evaluate, TileProgram
 
 

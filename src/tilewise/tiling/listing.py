@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
-from tilewise.ops.tracing import CAST
+from tilewise.ops.traced import CAST
 from tilewise.tiling.ordering import Step
 from tilewise.tiling.placement import Pass, Region
 from tilewise.tiling.planner import Job

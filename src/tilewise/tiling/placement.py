@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from tilewise.ir.dtypes import DType, Shape
 from tilewise.ir.node import Node
+from tilewise.schedule.grid import TileGrid, deal
 from tilewise.targets.tile_rules import round_up
 from tilewise.tiling.allocation import Allocation
-from tilewise.tiling.grid import TileGrid, deal
 from tilewise.tiling.program import TileProgram, buffer_dtype
 from tilewise.tiling.slots import Loan, Slot
 from tilewise.tiling.space import Space

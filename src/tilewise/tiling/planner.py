@@ -11,11 +11,11 @@ from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, positions
 from tilewise.ops.registry import Precision
+from tilewise.schedule.grid import leading_tile
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileRules, round_up
 from tilewise.tiling.allocation import MEMORY_LEVELS, Allocator
 from tilewise.tiling.errors import DoesNotFitError
-from tilewise.tiling.grid import leading_tile
 from tilewise.tiling.lowering.lower import Output, lower
 from tilewise.tiling.placement import Pass, place
 from tilewise.tiling.program import Evaluate

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewise.ir.dtypes import Shape
+from tilewise.schedule.grid import TileGrid
 from tilewise.targets.tile_rules import round_up
 from tilewise.tiling.allocation import Allocation
-from tilewise.tiling.grid import TileGrid
 
 # A core is worth starting for this much data.
 _BYTES_PER_CORE = 4096

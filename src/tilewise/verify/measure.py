@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from tilewise._errors import TilewiseError
 from tilewise.ir.dtypes import Array
 from tilewise.ops.registry import Precision
-from tilewise.runtime.threads import set_num_threads
+from tilewise.runtime.cpu.threads import set_num_threads
 from tilewise.verify import samples, sweep
 from tilewise.verify.cases import Case
 from tilewise.verify.judge import Tally, judge

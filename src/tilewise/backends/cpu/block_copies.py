@@ -5,7 +5,7 @@ Each function copies the leading rows from `%array` to `%buffer`, and returns ho
 
 from collections.abc import Sequence
 
-from tilewise.backends.builder import Function
+from tilewise.backends.llvm.builder import Function
 
 _VECTOR_BYTES = 32
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tilewise.backends.builder import Module
 from tilewise.backends.cpu.loop import LOOP_NAME, loop_module
-from tilewise.backends.operands import Mode
+from tilewise.backends.llvm.builder import Module
+from tilewise.backends.llvm.modes import Mode
 from tilewise.ir.graph import Graph
 
 # Every symbol that a loop's own module defines starts like this.

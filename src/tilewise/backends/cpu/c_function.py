@@ -7,10 +7,10 @@ broadcast, once for each row. Only NAME is visible to the linker.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewise.backends.builder import Function, Module, memory_type
 from tilewise.backends.cpu.bundle import add_loop
-from tilewise.backends.machine import Machine
-from tilewise.backends.operands import Mode
+from tilewise.backends.llvm.builder import Function, Module, memory_type
+from tilewise.backends.llvm.machine import Machine
+from tilewise.backends.llvm.modes import Mode
 from tilewise.ir.dtypes import DType, Shape
 from tilewise.ir.graph import Graph
 from tilewise.passes.tabulate import Table, tabulate

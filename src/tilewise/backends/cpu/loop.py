@@ -6,12 +6,12 @@ The operands are the graph's inputs, then its outputs. An output may be the very
 from collections.abc import Sequence
 from functools import lru_cache
 
-from tilewise.backends.builder import Function, Module, memory_type
-from tilewise.backends.codegen import NativeFunction
 from tilewise.backends.cpu.width import Width, choose_width
-from tilewise.backends.emitter import Emitter
-from tilewise.backends.machine import Machine
-from tilewise.backends.operands import Mode, emit_invariants
+from tilewise.backends.llvm.builder import Function, Module, memory_type
+from tilewise.backends.llvm.codegen import NativeFunction
+from tilewise.backends.llvm.emitter import Emitter
+from tilewise.backends.llvm.machine import Machine
+from tilewise.backends.llvm.modes import Mode, emit_invariants
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import INPUT, Node
 from tilewise.ir.primitives import Primitive

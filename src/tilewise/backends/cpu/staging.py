@@ -9,10 +9,10 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from tilewise.backends.builder import Function, Module
-from tilewise.backends.codegen import NativeFunction
 from tilewise.backends.cpu.block_copies import copy_close_rows, copy_transposed, transposed_block
-from tilewise.backends.machine import host
+from tilewise.backends.llvm.builder import Function, Module
+from tilewise.backends.llvm.codegen import NativeFunction
+from tilewise.backends.llvm.machine import host
 from tilewise.ir.dtypes import DType, Shape
 
 # A copy into a buffer may write this many bytes past its end.

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
-from tilewise.backends.builder import Function, Module
-from tilewise.backends.codegen import NativeFunction
-from tilewise.backends.machine import host
+from tilewise.backends.llvm.builder import Function, Module
+from tilewise.backends.llvm.codegen import NativeFunction
+from tilewise.backends.llvm.machine import host
 
 # The arrays arrive as a Python tuple, because asking NumPy for an address takes longer than a
 # small kernel. These offsets are fixed by the C ABIs of CPython and NumPy.

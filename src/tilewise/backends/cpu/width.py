@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tilewise.backends.lookup import shuffle_lanes
-from tilewise.backends.machine import Machine
+from tilewise.backends.llvm.lookup import shuffle_lanes
+from tilewise.backends.llvm.machine import Machine
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, Node
 from tilewise.ir.primitives import Primitive

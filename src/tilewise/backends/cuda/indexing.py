@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from enum import Enum
 
-from tilewise.backends.builder import Function
+from tilewise.backends.llvm.builder import Function
 from tilewise.ir.dtypes import Shape
 
 VECTOR_BYTES = 16

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from tilewise._errors import UnsupportedError
-from tilewise.backends.builder import Module
-from tilewise.backends.codegen import assembly
 from tilewise.backends.cuda.simt import Variant, add_kernel
-from tilewise.backends.machine import Machine
+from tilewise.backends.llvm.builder import Module
+from tilewise.backends.llvm.codegen import assembly
+from tilewise.backends.llvm.machine import Machine
 from tilewise.ir.dtypes import FLOAT16, INT32
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node

@@ -7,9 +7,9 @@ subroutines scalar, and so the kernel's register count low.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewise.backends.builder import Function, Module, memory_type
 from tilewise.backends.cuda.indexing import WORD_BYTES, Access, Indexer, word_count
-from tilewise.backends.emitter import Emitter
+from tilewise.backends.llvm.builder import Function, Module, memory_type
+from tilewise.backends.llvm.emitter import Emitter
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node
 from tilewise.passes.tabulate import Table, tabulate

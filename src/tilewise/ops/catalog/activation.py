@@ -23,7 +23,7 @@ from tilewise.ops.numerics.tiers import FAST_BITS, HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, libm, rare, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import Traced, apply, clip
+from tilewise.ops.traced import Traced, apply, clip
 
 # The tanh form of gelu is x * sigmoid(x * (_LINEAR + _CUBIC * x**2)).
 _LINEAR = 2 * SQRT2 / SQRT_PI

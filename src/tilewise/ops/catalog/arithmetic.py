@@ -13,7 +13,7 @@ from tilewise.ops.numerics.floats import copysign, two_sum
 from tilewise.ops.numerics.rounding import convert, round_to_odd
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.registry import Goal, Op, register
-from tilewise.ops.tracing import apply
+from tilewise.ops.traced import apply
 
 
 def _fma(goal: Goal, a: Value, b: Value, c: Value) -> Value:

@@ -10,7 +10,7 @@ from tilewise.ops import promotion
 from tilewise.ops.numerics.floats import at_least, copysign, fraction_bits, with_sign_of
 from tilewise.ops.numerics.value import Value, fma, rare, select
 from tilewise.ops.registry import Goal, Op, register
-from tilewise.ops.tracing import apply
+from tilewise.ops.traced import apply
 
 
 def _truncated_quotient(a: Value, b: Value) -> Value:

@@ -10,7 +10,7 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import apply
+from tilewise.ops.traced import apply
 
 _ERF_IS_ONE = 4
 _FAST_ERF_IS_ONE = 6

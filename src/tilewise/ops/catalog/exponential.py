@@ -11,7 +11,7 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import apply
+from tilewise.ops.traced import apply
 
 
 def _exp(x: Value, bits: int = HIGH_BITS) -> Estimate:

@@ -19,7 +19,7 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import apply
+from tilewise.ops.traced import apply
 
 _TANH_IS_ONE = 9.25
 

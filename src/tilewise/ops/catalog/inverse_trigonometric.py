@@ -21,7 +21,7 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import Traced, apply
+from tilewise.ops.traced import Traced, apply
 
 
 def _first_quadrant_angle(y: Wide, x: Wide) -> Wide:

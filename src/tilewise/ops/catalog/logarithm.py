@@ -13,7 +13,7 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, SCREENING_BITS, Estimate, Tie
 from tilewise.ops.numerics.value import Value, fma, libm, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import apply
+from tilewise.ops.traced import apply
 
 
 def _log(x: Value, bits: int = HIGH_BITS) -> Estimate:

@@ -11,7 +11,7 @@ from tilewise.ops import promotion
 from tilewise.ops.numerics.floats import at_least, at_most
 from tilewise.ops.numerics.value import Value, select
 from tilewise.ops.registry import Goal, Op, register
-from tilewise.ops.tracing import Traced, apply
+from tilewise.ops.traced import Traced, apply
 
 
 def _register_comparison(

@@ -17,7 +17,7 @@ from tilewise.ops.numerics.tiers import Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal, Op, register
-from tilewise.ops.tracing import PROMOTE, Traced, apply
+from tilewise.ops.traced import PROMOTE, Traced, apply
 
 # Within these, a square root's residual is normal.
 _MODERATE = (2.0**-100, 2.0**100)

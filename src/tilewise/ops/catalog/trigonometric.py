@@ -21,7 +21,7 @@ from tilewise.ops.numerics.tiers import DECIDING_BITS, HIGH_BITS, Estimate, Tier
 from tilewise.ops.numerics.value import Value, fma, rare, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Op, register
-from tilewise.ops.tracing import apply
+from tilewise.ops.traced import apply
 
 # Up to these, three float32 parts of pi, or two float64 parts of 1 / pi, reduce every float32.
 _FLOAT32_LIMIT = 2.0**16

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from tilewise.ir.dtypes import as_dtype
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
-from tilewise.runtime.layout import Layout
+from tilewise.schedule.layout import Layout
 
 # From an array of the wanted kind and device, to a new array and its address.
 Allocator: TypeAlias = Callable[[Any], tuple[Any, int]]

@@ -9,15 +9,15 @@ import numpy as np
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise.backends.cuda.indexing import VECTOR_BYTES
 from tilewise.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, as_dtype
-from tilewise.ops.tracing import scalar_operand
+from tilewise.ops.traced import scalar_operand
 from tilewise.runtime.arguments import is_python_scalar, operand_of
 from tilewise.runtime.cuda.arrays import HOST, KINDS, ArrayKind, is_cuda_array, layout_of
 from tilewise.runtime.cuda.driver import open_device
 from tilewise.runtime.cuda.grid import Placed, plan_grid
 from tilewise.runtime.cuda.overlap import Overlaps
 from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.layout import Layout, check_distinct_elements
 from tilewise.runtime.signature import Signature
+from tilewise.schedule.layout import Layout, check_distinct_elements
 
 _MOST_PREPARED_CALLS = 4096
 _ADDRESS_FORMAT = "Q"

@@ -16,8 +16,8 @@ from tilewise.backends.cuda.indexing import (
 from tilewise.backends.cuda.simt import THREADS, Variant, with_tables
 from tilewise.ir.dtypes import Shape
 from tilewise.passes.split import cost
-from tilewise.runtime.layout import Layout, collapse, dense_layout, memory_order
 from tilewise.runtime.signature import Part
+from tilewise.schedule.layout import Layout, collapse, dense_layout, memory_order
 
 _MOST_BLOCKS = 2**31 - 1
 # Every block fills the tables anew, so fewer blocks take more steps each.

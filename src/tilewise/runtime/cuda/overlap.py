@@ -10,7 +10,7 @@ import numpy as np
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.cuda.grid import Placed
-from tilewise.runtime.layout import Layout
+from tilewise.schedule.layout import Layout
 
 
 class Overlaps:

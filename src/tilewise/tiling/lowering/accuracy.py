@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tilewise.ir.dtypes import FLOAT16
 from tilewise.ir.node import Node
 from tilewise.ops.registry import OPS, Precision
-from tilewise.ops.tracing import CAST
+from tilewise.ops.traced import CAST
 from tilewise.targets.deployment import deploy
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileOp

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.ir.node import CONSTANT, Node, constant_value
-from tilewise.ops.tracing import Traced, apply, as_traced, clip
+from tilewise.ops.traced import Traced, apply, as_traced, clip
 
 # (a scalar, a tile): a tile of that shape, filled with the scalar.
 FILL_LIKE = "fill_like"

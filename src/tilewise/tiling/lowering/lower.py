@@ -8,7 +8,7 @@ from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType, ca
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value, input_node
 from tilewise.ops.registry import OPS, Precision
-from tilewise.ops.tracing import CAST, PROMOTE, REINTERPRET
+from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 from tilewise.targets.table import did_you_mean
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileOp, TileRules, Workspace

@@ -9,7 +9,7 @@ from tilewise.ir.graph import Graph, substitute
 from tilewise.ir.node import CONSTANT, INPUT, Node, input_node
 from tilewise.ir.primitives import Primitive
 from tilewise.ops.registry import Precision
-from tilewise.ops.tracing import CAST, REINTERPRET, Traced
+from tilewise.ops.traced import CAST, REINTERPRET, Traced
 from tilewise.passes.expand import expand
 from tilewise.tiling.lowering.compositions import COMPOSITIONS
 

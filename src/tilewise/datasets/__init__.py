@@ -1,0 +1,1 @@
+"""Internal: arrays, archives and images as samples for a model's inputs."""

@@ -1,0 +1,148 @@
+"""Calibration samples, read one at a time however often they are needed."""
+
+import itertools
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilewise._errors import BadTypeError, BadValueError
+from tilewise._files import AnyPath
+from tilewise.datasets.images import ImageOptions
+from tilewise.datasets.sample_files import sample_files
+from tilewise.onnx.tensors import Array, TensorSpec, is_float, match_names
+
+Sample: TypeAlias = dict[str, Array]
+SampleSource: TypeAlias = AnyPath | Iterable[Mapping[str, ArrayLike]]
+
+
+class Samples:
+    """Checked samples, each with a finite array of the right shape and dtype for every input.
+
+    `limit` keeps the first samples, by file name; None or a negative number keeps all. `mean`,
+    `std` and `bgr` apply to images only. Bad data is reported when iteration reaches it.
+    """
+
+    def __init__(
+        self,
+        source: SampleSource,
+        inputs: Sequence[TensorSpec],
+        *,
+        limit: int | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        bgr: bool = False,
+    ) -> None:
+        self._inputs = inputs
+        self._limit = None if limit is None or limit < 0 else limit
+        self._images = ImageOptions(mean, std, bgr)
+        self._source: Path | Iterable[Mapping[str, ArrayLike]]
+        # The number of samples, where it is known before they are read.
+        self.count: int | None = None
+        if isinstance(source, str | os.PathLike):
+            self._source = Path(source)
+            with sample_files(self._source, len(inputs)) as files:
+                self.count = len(files[: self._limit])
+        elif isinstance(source, Mapping | np.ndarray) or not isinstance(source, Iterable):
+            raise BadTypeError(
+                "Calibration data is a path or an iterable of {input name: array}, not "
+                f"{type(source).__name__}. Put a single sample in a list."
+            )
+        elif isinstance(source, Iterator):
+            self._source = _Spool(self._from_mappings(source))
+        else:
+            self._source = source
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.read(by_name=False)
+
+    def read(self, *, by_name: bool) -> Iterator[Sample]:
+        """A tar is fastest in its own order; `by_name` insists on the order of the names."""
+        if isinstance(self._source, Path):
+            samples = self._from_files(self._source, by_name)
+        else:
+            samples = self._from_mappings(self._source)
+        empty = True
+        for sample in samples:
+            empty = False
+            yield sample
+        if empty:
+            raise BadValueError("The calibration data is empty. Give at least one sample.")
+
+    def _from_files(self, path: Path, by_name: bool) -> Iterator[Sample]:
+        with sample_files(path, len(self._inputs)) as found:
+            chosen = found[: self._limit]
+            if not by_name:
+                chosen.sort(key=lambda files: files[0].offset)
+            for files in chosen:
+                shares = [self._inputs] if len(files) == 1 else [[spec] for spec in self._inputs]
+                sample: Sample = {}
+                for file, inputs in zip(files, shares, strict=True):
+                    sample |= _checked(file.read(inputs, self._images), file.label)
+                yield sample
+
+    def _from_mappings(self, source: Iterable[Mapping[str, ArrayLike]]) -> Iterator[Sample]:
+        for index, given in enumerate(itertools.islice(source, self._limit)):
+            label = f"Calibration sample {index}"
+            if not isinstance(given, Mapping):
+                raise BadTypeError(
+                    f"{label} is {type(given).__name__}. Give a dict of {{input name: array}}."
+                )
+            if any(spec.name not in given for spec in self._inputs):
+                match_names(given, self._inputs, label)
+            sample = {spec.name: spec.fit(given[spec.name], label) for spec in self._inputs}
+            yield _checked(sample, label)
+
+
+class JoinedSamples:
+    """Samples whose inputs come from separate data sets, paired in the order of their names."""
+
+    def __init__(self, parts: Sequence[Samples]) -> None:
+        self._parts = parts
+        self.count = min((part.count for part in parts if part.count is not None), default=None)
+
+    def __iter__(self) -> Iterator[Sample]:
+        readers = [part.read(by_name=len(self._parts) > 1) for part in self._parts]
+        for pieces in zip(*readers, strict=False):
+            yield {name: array for piece in pieces for name, array in piece.items()}
+
+
+class _Spool:
+    """A one-shot iterator's samples in a temporary file, to be read again without the memory."""
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object
+        weakref.finalize(self, self._file.close)
+        self._layouts = []
+        for sample in samples:
+            layout = [(name, array.dtype, array.shape) for name, array in sample.items()]
+            self._layouts.append((self._file.tell(), layout))
+            self._file.writelines(array.tobytes() for array in sample.values())
+
+    def __iter__(self) -> Iterator[Sample]:
+        for offset, layout in self._layouts:
+            self._file.seek(offset)
+            sample = {}
+            for name, dtype, shape in layout:
+                data = self._file.read(math.prod(shape) * dtype.itemsize)
+                sample[name] = np.frombuffer(data, dtype).reshape(shape)
+            yield sample
+
+
+def _checked(sample: Sample, label: str) -> Sample:
+    for name, array in sample.items():
+        if is_float(array.dtype) and not np.isfinite(array).all():
+            found = "NaN" if np.isnan(array).any() else f"a value that is infinite in {array.dtype}"
+            raise BadValueError(
+                f"{label} holds {found} for input '{name}', so it gives no range. "
+                "Fix or remove that sample."
+            )
+    if sample and not any(array.size for array in sample.values()):
+        raise BadValueError(f"{label} is empty: it holds no values. Fix or remove that sample.")
+    return sample

@@ -1,0 +1,1 @@
+"""Internal: kernels on other libraries' arrays."""

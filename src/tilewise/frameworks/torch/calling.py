@@ -1,0 +1,199 @@
+"""A call on tensors: straight to their memory, or through autograd and PyTorch's other layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise.frameworks.torch.derivatives import (
+    differentiable_inputs,
+    input_gradients,
+    output_tangents,
+)
+from tilewise.frameworks.torch.operators import returns_tuple, run_operator, run_operator_into
+from tilewise.frameworks.torch.short_call import call_if_ordinary
+from tilewise.frameworks.torch.tensors import (
+    PLAIN_TYPES,
+    as_tensor_argument,
+    check_tensor,
+    compute,
+    compute_into,
+    signature_for,
+)
+from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.restriction import shaping_inputs
+
+
+class InPlaceError(UnsupportedError, RuntimeError):
+    """PyTorch's own functions raise RuntimeError for the same uses of out=."""
+
+
+def call_on_tensors(
+    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+) -> Any:
+    # What `_is_recorded` and `is_transformed` ask, without the cost of calling them.
+    is_watched = (
+        _is_tracing()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+    results = None if is_watched or out is not None else call_if_ordinary(kernel, arguments)
+    return call_through_torch(kernel, arguments, out) if results is None else results
+
+
+def call_through_torch(
+    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+) -> Any:
+    values = [as_tensor_argument(argument) for argument in arguments]
+    if out is None:
+        results = _run(kernel, values)
+    else:
+        _write(kernel, values, out)
+        results = out
+    if is_dynamo_compiling():
+        return results if returns_tuple(kernel, values) else results[0]
+    return results if signature_for(kernel, values).returns_tuple else results[0]
+
+
+def _tensors(values: Sequence[Any]) -> list[Any]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _is_recorded(tensors: Sequence[Any]) -> Any:
+    """Whether a compiler or a mode watches every operator, or a subclass of Tensor may."""
+    is_watched = is_dynamo_compiling() or _is_tracing() or _len_torch_dispatch_stack()
+    return is_watched or any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
+
+
+def is_transformed() -> Any:
+    """Whether forward-mode autograd, or a transform of torch.func, is at work."""
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+
+
+def _needs_gradient(tensors: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _run(kernel: HostKernel, values: Sequence[Any]) -> Any:
+    tensors = _tensors(values)
+    if is_transformed():
+        return _TransformedCall.apply(kernel, *values)
+    if _is_recorded(tensors):
+        return run_operator(kernel, values)
+    if _needs_gradient(tensors):
+        return _Call.apply(kernel, *values)
+    return compute(kernel, values)
+
+
+def _write(kernel: HostKernel, values: Sequence[Any], out: Sequence[Any]) -> None:
+    for target in out:
+        if isinstance(target, torch.Tensor):
+            check_tensor(target)
+        elif not isinstance(target, np.ndarray):
+            raise BadTypeError(f"out= must be a tensor, not a {type(target).__name__}.")
+    tensors = _tensors([*values, *out])
+    if _needs_gradient(tensors) or is_transformed():
+        raise InPlaceError(
+            "out= does not support automatic differentiation, but a tensor here requires grad or "
+            "is under a transform. Use the returned result, or call under torch.no_grad()."
+        )
+    if _is_recorded(tensors):
+        run_operator_into(kernel, values, out)
+        return
+    targets = _tensors(out)
+    if not torch.is_inference_mode_enabled() and any(it.is_inference() for it in targets):
+        raise InPlaceError(
+            "out= is an inference tensor, which can't change outside inference mode. Pass a clone."
+        )
+    compute_into(kernel, values, out)
+    # So that a backward pass that needs the old values fails, and does not use the new ones.
+    torch.autograd.graph.increment_version(targets)
+
+
+def _save(ctx: Any, kernel: HostKernel, values: Sequence[Any]) -> None:
+    ctx.signature = signature_for(kernel, values)
+    ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
+    ctx.save_for_backward(*_tensors(values))
+    ctx.set_materialize_grads(False)
+
+
+def _saved_values(ctx: Any) -> list[Any]:
+    tensors = iter(ctx.saved_tensors)
+    return [next(tensors) if scalar is None else scalar for scalar in ctx.scalars]
+
+
+class _Call(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, kernel: HostKernel, *values: Any) -> Any:
+        results = compute(kernel, values)
+        _save(ctx, kernel, values)
+        needed = [place for place, flag in enumerate(ctx.needs_input_grad[1:]) if flag]
+        ctx.mark_non_differentiable(
+            *(
+                result
+                for output, result in enumerate(results)
+                if not differentiable_inputs(ctx.signature, output, needed)
+            )
+        )
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        needed = ctx.needs_input_grad[1:]
+        return None, *input_gradients(_run, ctx.signature, _saved_values(ctx), gradients, needed)
+
+
+class _TransformedCall(_Call):
+    """The form that torch.func needs. It costs more to call, so plain autograd does without it."""
+
+    @staticmethod
+    def forward(kernel: HostKernel, *values: Any) -> Any:  # type: ignore[override]
+        return (run_operator if _is_recorded(_tensors(values)) else compute)(kernel, values)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+        kernel, *values = inputs
+        _save(ctx, kernel, values)
+        ctx.save_for_forward(*_tensors(values), *output)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        results = ctx.saved_tensors[-len(ctx.signature.graph.outputs) :]
+        return tuple(output_tangents(_run, ctx.signature, _saved_values(ctx), results, tangents))
+
+    @staticmethod
+    def vmap(_: Any, in_dims: Sequence[int | None], kernel: HostKernel, *values: Any) -> Any:
+        """Each batch axis goes in front of all the others."""
+        axes = in_dims[1:]
+        ranks = [
+            getattr(value, "ndim", 0) if axis is None else value.ndim - 1
+            for value, axis in zip(values, axes, strict=True)
+        ]
+        aligned = [
+            value if axis is None else value.movedim(axis, 0)[:, *(None,) * (max(ranks) - rank)]
+            for value, axis, rank in zip(values, axes, ranks, strict=True)
+        ]
+        signature = signature_for(kernel, values)
+        results, result_axes = [], []
+        for output, result in enumerate(_run(kernel, aligned)):
+            sources = shaping_inputs(signature, output)
+            is_batched = any(axes[place] is not None for place in sources)
+            padding = max(ranks) - max(ranks[place] for place in sources)
+            results.append(result.flatten(0, padding) if is_batched else result)
+            result_axes.append(0 if is_batched else None)
+        return tuple(results), tuple(result_axes)
+
+
+# Between its graphs, torch.compile takes up each function that runs. It must leave these alone,
+# with all that they call, or it would turn our NumPy arrays into tensors.
+for _entry in (HostKernel.__call__, _Call.backward, _TransformedCall.jvp, _TransformedCall.vmap):
+    set_code_exec_strategy(
+        _entry.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    )

@@ -1,0 +1,37 @@
+"""A kernel's call as torch.compile sees it. Imported only while that compiler is at work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewise.frameworks.torch.calling import call_through_torch, is_transformed
+from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.torch_hints import object_when_compiling
+
+
+def call_in_graph(kernel: HostKernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+    """One operator in the graph, or where that can't be, a break in the graph."""
+    out = named.get("out")
+    outs = None if out is None else out if isinstance(out, tuple) else (out,)
+    keywords = tuple(name for name in named if name != "out")
+    values = (*arguments, *(named[name] for name in keywords))
+    fits = (
+        any(isinstance(value, torch.Tensor) for value in values)
+        and all(isinstance(value, torch.Tensor | int | float) for value in values)
+        and all(isinstance(target, torch.Tensor) for target in outs or ())
+    )
+    # Forward-mode autograd would pass an operator by without a word.
+    if not fits or is_transformed():
+        return _call_outside_graph(kernel, arguments, named)
+    return call_through_torch(_taking(kernel, keywords) if keywords else kernel, values, outs)
+
+
+@object_when_compiling
+def _taking(kernel: HostKernel, keywords: tuple[str, ...]) -> HostKernel:
+    return kernel._taking(keywords)
+
+
+@torch.compiler.disable(reason="Only a call on tensors and Python scalars can be an operator.")  # type: ignore[untyped-decorator]
+def _call_outside_graph(kernel: HostKernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+    return kernel(*arguments, **named)

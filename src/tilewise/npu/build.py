@@ -1,0 +1,111 @@
+"""The model, target and options of one build, from flags and a Pulsar2 config together."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from tilewise._errors import BadTypeError, BadValueError
+from tilewise._files import AnyPath
+from tilewise.npu.pulsar2 import DEFAULT_HARDWARE, BuildConfig, read_config
+from tilewise.onnx.model_file import InputShapes, ModelSource, read_model, subgraphs
+from tilewise.targets.catalog import TargetLike
+from tilewise.targets.deployment import Deployment, deploy
+from tilewise.targets.table import did_you_mean
+
+
+@dataclass(frozen=True)
+class Build:
+    """`flags` are the command-line words that ask for the same build again."""
+
+    source: ModelSource
+    deployment: Deployment
+    input_shape: InputShapes
+    config: BuildConfig | None
+    flags: list[str]
+    notes: list[str]
+
+    def read_model(self, *, weights: bool = True) -> onnx.ModelProto:
+        model = read_model(self.source, input_shape=self.input_shape, weights=weights)
+        if self.deployment.avoid:
+            _refuse_misspelt_ops(self.deployment, model)
+        return model
+
+
+def resolve_build(
+    model: ModelSource | None,
+    *,
+    target: TargetLike | None,
+    toolchain: str | None = None,
+    avoid: Iterable[str] | None = None,
+    quantize: str | None = None,
+    input_shape: InputShapes | None = None,
+    config: AnyPath | None = None,
+) -> Build:
+    """Arguments win over the config, as Pulsar2's own flags do."""
+    _check_types(avoid, input_shape, config)
+    settings = None if config is None else read_config(config)
+    source, chip, dtype, shapes, notes = model, target, quantize, {}, []
+    if settings is not None:
+        source = settings.model if model is None else model
+        chip = target or settings.target or DEFAULT_HARDWARE
+        dtype, shapes = quantize or settings.quantize, settings.input_shapes
+        if quantize:
+            settings = settings.without_quantize()
+        if not (target or settings.target):
+            notes.append(f"The config has no target_hardware, so Pulsar2 builds for {chip}.")
+    if source is None:
+        lack = "No model is given." if settings is None else f'{settings.path} has no "input".'
+        raise BadValueError(f"{lack} Name the ONNX file, or a --config that does.")
+    if chip is None:
+        raise BadValueError(
+            "No target is given. Add --target T, or --config. See: tilewise targets"
+        )
+    deployment = deploy(chip, toolchain=toolchain, quantize=dtype, avoid=avoid or ())
+
+    flags = []
+    if model is not None:
+        flags.append("MODEL" if isinstance(model, onnx.ModelProto) else str(model))
+    given = {
+        "--config": config and os.fspath(config),
+        "--target": target and deployment.target.argument,
+        "--toolchain": toolchain,
+        "--quantize": quantize,
+        "--avoid": ",".join(sorted(deployment.avoid)),
+    }
+    flags += [word for flag, value in given.items() if value for word in (flag, str(value))]
+    for name, shape in (input_shape or {}).items():
+        flags += ["--input-shape", f"{name}={_listed(shape)}"]
+    return Build(source, deployment, {**shapes, **(input_shape or {})}, settings, flags, notes)
+
+
+def _check_types(avoid: object, input_shape: object, config: object) -> None:
+    options = (
+        ("avoid", avoid, isinstance(avoid, Iterable), "a list of op names"),
+        ("input_shape", input_shape, isinstance(input_shape, Mapping), "{input name: shape}"),
+        ("config", config, isinstance(config, str | os.PathLike), "a Pulsar2 config's path"),
+    )
+    for name, value, is_right, wanted in options:
+        if value is not None and not is_right:
+            raise BadTypeError(f"{name} is {type(value).__name__}. Give {wanted}.")
+
+
+def _listed(shape: object) -> str:
+    return ",".join(map(str, shape)) if isinstance(shape, Iterable) else str(shape)
+
+
+def _refuse_misspelt_ops(deployment: Deployment, model: onnx.ModelProto) -> None:
+    """A misspelt op would be avoided in vain, and nobody told."""
+    known = {schema.name for schema in onnx.defs.get_all_schemas()}
+    known.update(facts[0].op for facts in deployment.target.ops.values())
+    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    while bodies:
+        for node in bodies.pop().node:
+            known.add(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
+            bodies.extend(subgraphs(node))
+    lower_case = {name.lower() for name in known}
+    for name in sorted(deployment.avoid):
+        if name.lower() not in lower_case:
+            hint = did_you_mean(name, sorted(known))
+            raise BadValueError(f"--avoid names {name}, which is not an ONNX op.{hint}")

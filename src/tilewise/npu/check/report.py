@@ -1,0 +1,103 @@
+"""The result of checking a model."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from tilewise.npu.check.placement import Placement, op_name, place
+from tilewise.targets.deployment import Deployment
+
+# A problem with the model as a whole has this in place of a node's name.
+WHOLE_MODEL = "(model)"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A node that won't run on the NPU. Scripts may index it like its JSON object."""
+
+    node: str
+    op: str
+    status: str
+    reason: str
+    fix: str = ""
+    source: str = ""
+
+    def __getitem__(self, key: str) -> str:
+        return str(vars(self)[key])
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """`unknown` holds the nodes on which the target file has no fact. They are no problem."""
+
+    target: str
+    toolchain: str
+    quantize: str
+    problems: list[Problem]
+    unknown: list[Problem]
+    notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+def check_model(
+    model: ir.Model,
+    deployment: Deployment,
+    advise: Callable[[Placement], str] = lambda placement: "",
+) -> CheckReport:
+    """Check a prepared model. `advise` words the fix for a problem."""
+    problems = _opset_problems(model, deployment)
+    unknown: list[Problem] = []
+    for placement in place(model, deployment):
+        node, verdict = placement.node, placement.verdict
+        fix = advise(placement) if verdict.is_problem else ""
+        found = Problem(
+            str(node.name), op_name(node), verdict.status, verdict.reason, fix, verdict.source
+        )
+        (problems if verdict.is_problem else unknown).append(found)
+    notes = [*_version_notes(deployment), *_shape_notes(model)]
+    target = deployment.target.name
+    return CheckReport(target, deployment.toolchain, deployment.dtype, problems, unknown, notes)
+
+
+def _opset_problems(model: ir.Model, deployment: Deployment) -> list[Problem]:
+    opset, toolchain = model.opset_imports[""], deployment.target.toolchain
+    if toolchain.min_opset is not None and opset < toolchain.min_opset:
+        needed = f"{toolchain.min_opset} or later"
+    elif toolchain.max_opset is not None and opset > toolchain.max_opset:
+        needed = f"{toolchain.max_opset} at most"
+    else:
+        return []
+    reason = f"the model has opset {opset}, and {deployment.toolchain} reads opset {needed}"
+    return [Problem(WHOLE_MODEL, "opset", "unsupported", reason)]
+
+
+def _version_notes(deployment: Deployment) -> list[str]:
+    known = deployment.target.toolchain.versions
+    if not known or deployment.version in known:
+        return []
+    return [
+        f"The target file has facts on {', '.join(map(str, known))}. "
+        f"{deployment.toolchain} is judged by those, and may differ."
+    ]
+
+
+def _shape_notes(model: ir.Model) -> list[str]:
+    dynamic = [
+        str(value.name)
+        for value in model.graph.inputs
+        if not value.is_initializer() and (value.shape is None or value.shape.is_dynamic())
+    ]
+    if not dynamic:
+        return []
+    return [
+        f"These inputs have dynamic shapes: {', '.join(dynamic)}. NPU compilers need fixed ones, "
+        "so arithmetic on shapes was taken to fold away. Fix them with --input-shape."
+    ]

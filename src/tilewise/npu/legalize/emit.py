@@ -1,0 +1,122 @@
+"""Write an approximation as ONNX nodes, for a tensor of any shape."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from tilewise.npu.fitting.layers import INPUT, Layer
+from tilewise.npu.legalize.building import Builder
+from tilewise.quantization.schemes import Floats
+
+# A block-diagonal Conv is one layer on an NPU, where a grouped one may be split into a layer per
+# group. But its weights grow with the square of its channels, so many channels come in blocks.
+_MAX_UNGROUPED, _MAX_BLOCK = 64, 32
+
+# A size is None where it is not fixed.
+Sizes = Sequence[int | None]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the elements meet the Convs: in `channels`, of which `block` form one group.
+
+    A 3-D or 4-D map keeps its own channels. Any other tensor is `reshaped` to a map with one.
+    """
+
+    sizes: Sizes
+    channels: int = 1
+    block: int = 1
+    reshaped: bool = False
+
+    @property
+    def spatial_axes(self) -> int:
+        return 2 if self.reshaped else len(self.sizes) - 2
+
+
+def choose_layout(value: ir.Value, seen: Sequence[int], network: Layer) -> Layout:
+    """`seen` is a shape that the value had on the calibration data."""
+    sizes: list[int | None] = [None] * len(seen)
+    if value.shape is not None and len(value.shape) == len(seen):
+        sizes = [
+            size if size == declared else None
+            for declared, size in zip(value.shape, seen, strict=True)
+        ]
+    if all(layer.op != "Conv" for layer in network.network()):
+        return Layout(sizes)
+    channels = sizes[1] if len(sizes) in (3, 4) else None
+    if channels is None:
+        return Layout(sizes, reshaped=True)
+    if channels <= _MAX_UNGROUPED:
+        return Layout(sizes, channels, block=channels)
+    block = max(size for size in range(1, _MAX_BLOCK + 1) if channels % size == 0)
+    return Layout(sizes, channels, block)
+
+
+def multiply_adds(network: Layer, layout: Layout) -> int:
+    """For each element, the zeros of block-diagonal weights included."""
+    return sum(
+        layer.constants[0].size * layout.block if layer.op == "Conv" else layer.width
+        for layer in network.network()
+        if layer.op in ("Conv", "Mul")
+    )
+
+
+def emit(build: Builder, network: Layer, source: ir.Value, layout: Layout) -> ir.Value:
+    """Add the network's nodes to `build`, and return its result."""
+    assert source.dtype is not None
+    dtype = source.dtype.numpy()
+    start, restore = _as_map(build, source, layout.sizes) if layout.reshaped else (source, None)
+    values = {INPUT: start}
+    for layer in network.network():
+        inputs = [values[operand] for operand in layer.inputs]
+        if layer.op == "Clip":
+            low, high = map(float, layer.constants)
+            values[layer] = build.clip(inputs[0], low, high, dtype)
+        elif layer.op == "Conv":
+            constants = [build.constant(array, dtype) for array in _per_channel(layer, layout)]
+            values[layer] = build.op(
+                "Conv",
+                *inputs,
+                *constants,
+                group=layout.channels // layout.block,
+                kernel_shape=[1] * layout.spatial_axes,
+                strides=[1] * layout.spatial_axes,
+                dilations=[1] * layout.spatial_axes,
+                pads=[0, 0] * layout.spatial_axes,
+            )
+        else:
+            constants = [build.constant(constant, dtype) for constant in layer.constants]
+            values[layer] = build.op(layer.op, *inputs, *constants)
+    return restore(values[network]) if restore else values[network]
+
+
+def _per_channel(conv: Layer, layout: Layout) -> tuple[Floats, Floats]:
+    """The weights and bias that do to each channel what the layer does to one."""
+    weights, bias = conv.constants
+    block = np.kron(np.eye(layout.block), weights) + 0.0  # Adding zero turns -0.0 into 0.0.
+    groups = np.tile(block, (layout.channels // layout.block, 1))
+    return groups.reshape(groups.shape + (1,) * layout.spatial_axes), np.tile(bias, layout.channels)
+
+
+def _as_map(
+    build: Builder, x: ir.Value, sizes: Sizes
+) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
+    """x as (batch, 1, height, width), and the way back to its own shape."""
+    batch, *rest = sizes if len(sizes) > 1 else (1, *sizes)
+    unknown = rest.count(None)
+    if len(sizes) == 3 and unknown == 2:
+        return build.along("Unsqueeze", x, [1]), lambda y: build.along("Squeeze", y, [1])
+
+    # In a Reshape, 0 keeps a size and -1 takes what is left.
+    width = rest[-1] if rest else 1
+    height = None if None in rest[:-1] else math.prod(size or 1 for size in rest[:-1])
+    if height is None and width is None:
+        height = 1
+    as_map = build.reshape(x, [batch or 0, 1, height or -1, width or -1])
+    if unknown > 1:
+        return as_map, lambda y: build.op("Reshape", y, build.op("Shape", x))
+    own = [batch or 0] * (len(sizes) > 1) + [size or -1 for size in rest]
+    return as_map, lambda y: build.reshape(y, own)

@@ -1,0 +1,57 @@
+"""Move a model to an opset that the toolchain reads."""
+
+import logging
+
+import onnx
+import onnx_ir as ir
+
+from tilewise.npu.check.patterns import gelu_around
+from tilewise.npu.check.placement import place
+from tilewise.npu.check.prepare import annotate, name_nodes
+from tilewise.targets.deployment import Deployment
+
+_GELU_OPSET = 20
+# From this version on, an initializer need not be an input too.
+_MIN_IR_VERSION = 4
+
+# A conversion that fails leaves the model as it was, and the check then reports its opset.
+logging.getLogger("onnxscript").addHandler(logging.NullHandler())
+
+
+def fit_opset(model: ir.Model, deployment: Deployment) -> ir.Model:
+    """Convert the model if it needs that and can be. Its nodes may then be new objects.
+
+    Call it again after the rewrites: an op that the older opset lacks, such as Gelu, must go first.
+    """
+    wanted = _wanted_opset(model, deployment)
+    if wanted != model.opset_imports[""] and _all_ops_exist(model, wanted):
+        _convert(model, wanted)
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+    return model
+
+
+def _wanted_opset(model: ir.Model, deployment: Deployment) -> int:
+    toolchain = deployment.target.toolchain
+    opset = max(model.opset_imports[""], toolchain.min_opset or 0)
+    highest = toolchain.max_opset or max(opset, _GELU_OPSET)
+    if opset < _GELU_OPSET <= highest and deployment.runs("Gelu"):
+        problems = (found.node for found in place(model, deployment) if found.verdict.is_problem)
+        if any(map(gelu_around, problems)):
+            return _GELU_OPSET
+    return min(opset, highest)
+
+
+def _all_ops_exist(model: ir.Model, opset: int) -> bool:
+    ops = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
+    return all(onnx.defs.has(op, opset) for op in ops)
+
+
+def _convert(model: ir.Model, opset: int) -> None:
+    from onnxscript.version_converter import convert_version  # slow to import
+
+    convert_version(model, opset, fallback=True)
+    opset = model.opset_imports[""]
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.ir_version = needed
+    name_nodes(model.graph)
+    annotate(model)

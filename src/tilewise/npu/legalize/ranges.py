@@ -1,0 +1,170 @@
+"""Measure tensors on the calibration data, in subgraphs too.
+
+The model is given extra nodes that reduce each tensor to a short summary, so neither the tensors
+nor the samples are ever held together. Summaries combine by their element-wise minimum.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from tilewise.datasets.samples import Sample
+from tilewise.npu.check.constants import is_standard
+from tilewise.npu.legalize.building import Builder, Names
+from tilewise.npu.legalize.sessions import open_session
+from tilewise.onnx.tensors import Array
+
+_MAX_RANK = 8
+# The minimum, minus the maximum, 1 if all is finite, and minus each size; 1 stands for no axis.
+_SUMMARY_LENGTH = 3 + _MAX_RANK
+_FIRST_OPSET_WITH_WHERE = 9
+
+
+@dataclass(frozen=True)
+class Observed:
+    """The range of a tensor's finite values, and its largest shape."""
+
+    low: float
+    high: float
+    all_finite: bool
+    shape: tuple[int, ...]
+
+    @property
+    def range(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def observe(
+    model: ir.Model,
+    values: Iterable[ir.Value],
+    samples: Iterable[Sample],
+    on_result: Callable[[Sample, list[Array]], None],
+) -> dict[ir.Value, Observed]:
+    """What was seen of each value that held a finite number on some sample.
+
+    `on_result` is given each sample, with the model's own outputs for it.
+    """
+    copy = model.clone()
+    twins = dict(zip(_all_values(model), _all_values(copy), strict=True))
+    instruments = _Instruments(copy)
+    summaries = {value: instruments.summary(twins[value]) for value in dict.fromkeys(values)}
+    measured = {value: summary for value, summary in summaries.items() if summary is not None}
+    own_outputs = len(copy.graph.outputs)
+    copy.graph.outputs.extend(measured.values())
+
+    least = np.full((len(measured), _SUMMARY_LENGTH), np.inf)
+    with open_session(copy) as run:
+        for index, sample in enumerate(samples):
+            results = run(sample, f"calibration sample {index}")
+            least = np.fmin(least, np.reshape(results[own_outputs:], least.shape))
+            on_result(sample, results[:own_outputs])
+    return {
+        value: Observed(low, -minus_high, finite == 1, tuple(int(-s) for s in sizes if s <= 0))
+        for value, (low, minus_high, finite, *sizes) in zip(measured, least.tolist(), strict=True)
+        if math.isfinite(low) and math.isfinite(minus_high)
+    }
+
+
+def _all_values(model: ir.Model) -> list[ir.Value]:
+    values: list[ir.Value] = []
+    for graph in model.graphs():
+        values += [*graph.inputs, *graph.initializers.values()]
+        values += [value for node in graph for value in node.outputs]
+    return values
+
+
+class _Instruments:
+    """Adds the measuring nodes to a model."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._names = Names(model)
+        self._owners = {
+            attribute.as_graph(): node
+            for node in model.graph.all_nodes()
+            for attribute in node.attributes.values()
+            if attribute.type == ir.AttributeType.GRAPH and is_standard(node, "If", "Loop", "Scan")
+        }
+
+    def summary(self, value: ir.Value) -> ir.Value | None:
+        """The value's summary in the main graph, unless no way leads out of its subgraph."""
+        graph, producer = value.graph, value.producer()
+        assert isinstance(graph, ir.Graph)
+        build = self._builder(graph)
+        summary = _summarize(build, value)
+        if producer is not None:
+            graph.insert_after(producer, build.nodes)
+        else:
+            graph.extend(build.nodes)
+        while graph is not self._model.graph:
+            owner = self._owners.get(graph)
+            if owner is None:
+                return None
+            summary = self._pass_out(_typed(summary), graph, owner)
+            assert owner.graph is not None
+            graph = owner.graph
+        return _typed(summary)
+
+    def _pass_out(self, summary: ir.Value, body: ir.Graph, owner: ir.Node) -> ir.Value:
+        """Make the summary one more output of the If, Loop or Scan."""
+        assert owner.graph is not None
+        owner.resize_outputs(len(body.outputs) + (owner.op_type != "Loop"))
+        body.outputs.append(summary)
+        result = owner.outputs[-1]
+        result.name = self._names.fresh("tilewise/summary")
+        if owner.op_type == "If":
+            branches = [owner.attributes[key].as_graph() for key in ("then_branch", "else_branch")]
+            other = next(branch for branch in branches if branch is not body)
+            build = self._builder(other)
+            other.outputs.append(_typed(build.op("Identity", _nothing_seen(build))))
+            other.extend(build.nodes)
+            return result
+        for key in ("scan_output_axes", "scan_output_directions"):
+            if key in owner.attributes:
+                owner.attributes[key] = ir.AttrInt64s(key, [*owner.attributes[key].as_ints(), 0])
+        build = self._builder(owner.graph)
+        # A loop may run no times, and then has no rows.
+        rows = build.reshape(result, [-1])
+        rows = build.op("Concat", rows, _nothing_seen(build), axis=0)
+        least = build.along(
+            "ReduceMin", build.reshape(rows, [-1, _SUMMARY_LENGTH]), [0], keepdims=0
+        )
+        owner.graph.insert_after(owner, build.nodes)
+        return least
+
+    def _builder(self, graph: ir.Graph) -> Builder:
+        return Builder(self._model, graph, self._names, "tilewise/measure")
+
+
+def _summarize(build: Builder, value: ir.Value) -> ir.Value:
+    def as_float(x: ir.Value) -> ir.Value:
+        return build.op("Cast", x, to=ir.DataType.FLOAT)
+
+    x = build.reshape(as_float(value), [-1])
+    infinity = build.constant(np.inf, np.float32)
+    finite = build.op("Less", build.op("Abs", x), infinity)
+    parts = []
+    for signed in (x, build.op("Neg", x)):
+        can_mask = build.opset >= _FIRST_OPSET_WITH_WHERE
+        masked = build.op("Where", finite, signed, infinity) if can_mask else signed
+        parts.append(build.op("ReduceMin", masked))
+    parts.append(build.op("ReduceMin", as_float(finite)))
+    parts.append(build.op("Neg", as_float(build.op("Shape", value))))
+    padded = build.op("Concat", *parts, build.constant(np.ones(_MAX_RANK), np.float32), axis=0)
+    return build.op("Gather", padded, build.constant(np.arange(_SUMMARY_LENGTH), np.int64))
+
+
+def _nothing_seen(build: Builder) -> ir.Value:
+    return build.constant(np.full(_SUMMARY_LENGTH, np.inf), np.float32)
+
+
+def _typed(summary: ir.Value) -> ir.Value:
+    summary.dtype, summary.shape = ir.DataType.FLOAT, ir.Shape([_SUMMARY_LENGTH])
+    return summary

@@ -1,0 +1,105 @@
+"""The result of legalizing a model."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import onnx
+
+from tilewise.npu.check.report import Problem
+from tilewise.quantization.schemes import Floats
+
+
+@dataclass(frozen=True)
+class Plot:
+    """The function and the rewrite in float at `x`, and what the chip returns for them there."""
+
+    x: Floats
+    function: Floats
+    rewrite: Floats
+    native_on_chip: Floats
+    rewrite_on_chip: Floats
+    x_label: str = "input"
+
+
+@dataclass(frozen=True)
+class Widening:
+    """A tensor whose 8 bits set the error floor, and the floor that 16 bits would give."""
+
+    tensor: str
+    output: str
+    error_floor: float
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Nodes that were replaced. Scripts may index it like its JSON object.
+
+    The errors are fractions of `output_span`, and None only where calibration never reached the
+    nodes, or a native op overflows. `error` is against that op on the chip; `error_floor` is the
+    op's own error.
+    Costs are for the largest shape seen: `memory_bytes` adds up the tensors that are written.
+    """
+
+    nodes: list[str]
+    ops: list[str]
+    strategy: str
+    exact: bool
+    quantize: str
+    tolerance: float
+    added_nodes: int
+    error: float | None = None
+    error_floor: float | None = None
+    float_error: float = 0.0
+    unfused_error: float | None = None
+    input_range: tuple[float, float] | None = None
+    output_span: float = 1.0
+    macs: int = 0
+    memory_bytes: int = 0
+    native_memory_bytes: int = 0
+    needs_16_bits: Widening | None = None
+    notes: list[str] = field(default_factory=list)
+    plot: Plot | None = field(default=None, repr=False)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_json()[key]
+
+    def to_json(self) -> dict[str, Any]:
+        record = {each.name: getattr(self, each.name) for each in fields(self)}
+        del record["plot"]
+        return record | {"needs_16_bits": self.needs_16_bits and asdict(self.needs_16_bits)}
+
+
+@dataclass(frozen=True)
+class LegalizeReport:
+    """`model` has every rewrite that met the tolerance, and `problems` is what is left.
+
+    `snr_db` compares each output with the original's in float, on `snr_samples` calibration
+    samples. It is infinite for an unchanged output, and None for one that can't be compared.
+    """
+
+    model: onnx.ModelProto = field(repr=False)
+    target: str
+    toolchain: str
+    quantize: str
+    rewrites: list[Rewrite]
+    problems: list[Problem]
+    unknown: list[Problem]
+    snr_db: dict[str, float | None]
+    snr_samples: int
+    layer_configs: list[dict[str, Any]]
+    notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def to_json(self) -> dict[str, Any]:
+        record = {each.name: getattr(self, each.name) for each in fields(self)}
+        del record["model"]
+        return {
+            "ok": self.ok,
+            **record,
+            "rewrites": [rewrite.to_json() for rewrite in self.rewrites],
+            "problems": [asdict(problem) for problem in self.problems],
+            "unknown": [asdict(problem) for problem in self.unknown],
+        }

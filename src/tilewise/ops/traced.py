@@ -1,0 +1,303 @@
+"""Stand-ins for arrays. Applying an op to them adds a node to a graph of ops."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from typing import Any, NoReturn, ParamSpec, Protocol
+
+import numpy as np
+
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.ir.dtypes import (
+    BOOL,
+    FLOAT64,
+    HALVES,
+    INT4,
+    INT64,
+    INTEGERS,
+    UINT64,
+    DType,
+    as_dtype,
+    carrier,
+)
+from tilewise.ir.graph import Graph
+from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
+from tilewise.ops import promotion
+from tilewise.ops.promotion import Operand
+from tilewise.ops.registry import OPS, Precision
+
+# Besides inputs, constants and the catalog's ops, a traced graph has three conversions.
+# PROMOTE is implicit, and never rounds to 16 bits. CAST always rounds, as its attribute says.
+# REINTERPRET reads the bits that a value would be stored as, in another type of that size.
+PROMOTE = "promote"
+CAST = "cast"
+REINTERPRET = "reinterpret"
+
+_VALUES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype in INTEGERS}
+
+_Parameters = ParamSpec("_Parameters")
+
+
+class _NoSuchAttributeError(BadTypeError, AttributeError):
+    """An array's attribute or method, asked of a traced value."""
+
+
+class Recorder(Protocol):
+    """Notes what is done to values that have no dtype yet. See `tracing.recording`."""
+
+    def add(self, step: Callable[..., "Traced"], /, *args: Any, **options: Any) -> "Traced": ...
+
+    def call(
+        self, function: Callable[..., Any], arguments: Sequence[Any], precision: Precision | None
+    ) -> Any: ...
+
+
+def recorder_of(values: Sequence[Any]) -> Recorder | None:
+    for value in values:
+        if isinstance(value, Traced) and value.recorder is not None:
+            return value.recorder
+    return None
+
+
+def recordable(step: Callable[_Parameters, "Traced"]) -> Callable[_Parameters, "Traced"]:
+    """Marks a function that makes nodes. It needs dtypes, so without them it is only noted."""
+
+    @wraps(step)
+    def run_or_note(*args: _Parameters.args, **options: _Parameters.kwargs) -> "Traced":
+        recorder = recorder_of(args)
+        return step(*args, **options) if recorder is None else recorder.add(step, *args, **options)
+
+    return run_or_note
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
+    def method(*operands: Any) -> "Traced":
+        return apply_operator(name, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+class Traced:
+    """One element of an array, inside a kernel."""
+
+    __slots__ = ("node", "weak")
+
+    recorder: Recorder | None = None
+
+    def __init__(self, node: Node, weak: bool = False) -> None:
+        self.node = node
+        self.weak = weak
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype.name} value>"
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", reflected=True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", reflected=True)
+    __lshift__ = _operator("bitwise_left_shift")
+    __rlshift__ = _operator("bitwise_left_shift", reflected=True)
+    __rshift__ = _operator("bitwise_right_shift")
+    __rrshift__ = _operator("bitwise_right_shift", reflected=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+    __neg__, __abs__ = _operator("negative"), _operator("abs")
+    __invert__ = _operator("bitwise_invert")
+
+    def __pos__(self) -> "Traced":
+        return self
+
+    def __divmod__(self, other: Any) -> tuple["Traced", "Traced"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple["Traced", "Traced"]:
+        return other // self, other % self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoSuchAttributeError(
+            f"A value inside a kernel is one element, and has no .{name}. Use Tilewise's ops on it "
+            "(tw.cast, not .astype), and work with shapes and sums outside."
+        )
+
+    def __bool__(self) -> bool:
+        raise BadTypeError(
+            "A value inside a kernel stands for every element at once, so Python's if, and, or, "
+            "not, min and max can't test it. Use tw.where(condition, a, b), &, |, ~, tw.minimum "
+            "or tw.maximum."
+        )
+
+    def _refuse_as_number(self, *_: object, **__: object) -> Any:
+        raise BadTypeError(
+            "A value inside a kernel is not a Python number or an array. Use Tilewise's ops on it "
+            "(tw.sin, not math.sin; tw.cast, not float or int)."
+        )
+
+    def _refuse_as_sequence(self, *_: object) -> Any:
+        raise BadTypeError(
+            "A kernel sees one element at a time, so it can't index, slice or measure an "
+            "argument. Do that outside, and pass the pieces in."
+        )
+
+    __float__ = __index__ = __round__ = __array__ = _refuse_as_number
+    __getitem__ = __len__ = _refuse_as_sequence
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = _ops_by_ufunc().get(ufunc.__name__)
+        if name is None or method != "__call__" or options:
+            spelled = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+            given = f" with {', '.join(options)}=" if options else ""
+            raise UnsupportedError(
+                f"np.{spelled}{given} can't be used inside a kernel. Build it from Tilewise's ops."
+            )
+        return apply(name, *operands)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> Any:
+        raise BadTypeError(
+            f"PyTorch's {function.__name__} can't be used inside a kernel. Use Tilewise's ops "
+            "there (tw.sin, not torch.sin), and pass tensors in as arguments."
+        )
+
+    def __array_function__(self, function: Any, _: object, operands: Any, options: Any) -> Any:
+        name = function.__name__
+        if name == "clip" and len(operands) == 3 and not options:
+            return clip(*operands)
+        if name in ("where", "round") and len(operands) == OPS[name].arity and not options:
+            return apply(name, *operands)
+        raise UnsupportedError(
+            f"np.{name}, called this way, can't be used inside a kernel. Use Tilewise's "
+            "element-wise ops there, and call it outside."
+        )
+
+
+@cache
+def _ops_by_ufunc() -> dict[str, str]:
+    return {op.ufunc: op.name for op in OPS.values() if op.ufunc}
+
+
+def scalar_operand(value: bool | int | float) -> Operand:
+    """The type of a Python scalar."""
+    if isinstance(value, bool):
+        return Operand(BOOL, weak=True)
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return Operand(INT64 if value < 2**63 else UINT64, weak=True)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise BadValueError(
+            f"An integer of {value.bit_length():,} bits fits no dtype. Use math.inf for infinity."
+        )
+    return Operand(FLOAT64, weak=True)
+
+
+def as_traced(value: Any) -> Traced:
+    if isinstance(value, Traced):
+        return value
+    if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
+        dtype = as_dtype(value.dtype)
+        return Traced(promote(Traced(constant(value, carrier(dtype))), dtype))
+    if isinstance(value, int | float):
+        dtype, weak = scalar_operand(value)
+        return Traced(constant(value, dtype), weak)
+    raise BadTypeError(
+        f"A kernel can't compute with a {type(value).__name__} that is not one of its arguments. "
+        "Pass arrays in as arguments; only real scalars can be constants."
+    )
+
+
+def fits(value: int, dtype: DType) -> bool:
+    return int(value) in _VALUES[dtype]
+
+
+def check_fits(value: int, dtype: DType) -> None:
+    if not fits(value, dtype):
+        raise BadValueError(f"{value} does not fit {dtype.name}. Cast the array to a wider type.")
+
+
+def promote(value: Traced, dtype: DType) -> Node:
+    node = value.node
+    if node.dtype == dtype:
+        return node
+    if node.op == CONSTANT and value.weak:
+        number = constant_value(node)
+        if dtype in INTEGERS:
+            check_fits(number, dtype)
+        node = constant(number, carrier(dtype))
+    return node if node.dtype == dtype else Node(PROMOTE, dtype, (node,))
+
+
+def _comparable(value: Traced, other: Traced) -> Traced:
+    """A Python scalar in the type of the array that it is compared with, where NumPy does so."""
+    if not value.weak or other.weak:
+        return value
+    if other.dtype in HALVES:
+        return Traced(Node(CAST, other.dtype, (value.node,), "rint"))
+    is_integer = value.node.op == CONSTANT and value.dtype in INTEGERS
+    if is_integer and other.dtype in INTEGERS and fits(constant_value(value.node), other.dtype):
+        return Traced(promote(value, other.dtype))
+    return value
+
+
+@recordable
+def apply(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
+    """An op of the catalog on traced values and scalars. No precision means the kernel's."""
+    op = OPS[name]
+    values = [as_traced(operand) for operand in operands]
+    if name != "isfinite" and any(value.dtype == INT4 for value in values):
+        raise BadTypeError(f"{name} does not take int4; only isfinite does. Convert to int8 first.")
+    if op.rule is promotion.comparison:
+        values = [_comparable(*values), _comparable(*values[::-1])]
+    try:
+        typing = op.rule([Operand(value.dtype, value.weak) for value in values])
+    except BadTypeError as error:
+        raise BadTypeError(f"{name} {error}") from None
+    args = tuple(map(promote, values, typing.operands))
+    return Traced(Node(name, typing.result, args, precision))
+
+
+@recordable
+def apply_operator(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
+    """As `apply`, but as in Python itself, arithmetic on Python scalars gives a Python scalar."""
+    values = [as_traced(operand) for operand in operands]
+    weak = all(value.weak for value in values)
+    if weak and OPS[name].rule not in (promotion.bitwise, promotion.comparison):
+        # True + True is 2.
+        values = [Traced(promote(it, INT64), weak) if it.dtype == BOOL else it for it in values]
+    return Traced(apply(name, *values, precision=precision).node, weak)
+
+
+def clip(x: Any, low: Any, high: Any) -> Traced:
+    result = x
+    if low is not None:
+        result = apply("maximum", result, low)
+    if high is not None:
+        result = apply("minimum", result, high)
+    return as_traced(result)
+
+
+def inline(graph: Graph, arguments: Sequence[Traced], precision: Precision | None) -> list[Traced]:
+    """The outputs of one kernel's graph, called inside another."""
+
+    def place(node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op == INPUT:
+            argument: Node = arguments[node.attribute].node
+            return argument
+        if node.op == PROMOTE and node.args[0].op == INPUT:
+            # A Python constant is checked and converted here, as it is beside an operator.
+            return promote(arguments[node.args[0].attribute], node.dtype)
+        if node.op in OPS:
+            return Node(node.op, node.dtype, args, node.attribute or precision)
+        return node.with_args(args)
+
+    return [Traced(node) for node in graph.rewrite(place).outputs]

@@ -1,0 +1,1 @@
+"""Internal: what a chip's quantizer does to a model's tensors."""

@@ -1,0 +1,1 @@
+"""Running kernels on this machine's processor."""

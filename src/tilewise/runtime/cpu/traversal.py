@@ -1,0 +1,193 @@
+"""One pass of a compiled loop over arrays of known layouts, cut into tiles and dealt to threads."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewise.backends.cpu.loop import compiled_loop
+from tilewise.backends.cpu.staging import SLACK_BYTES, choose_copy, compiled_copy
+from tilewise.backends.cpu.walker import Header, Staging, compiled_walk
+from tilewise.backends.llvm.machine import Machine
+from tilewise.backends.llvm.modes import Mode
+from tilewise.ir.dtypes import Array, DType, Shape
+from tilewise.ir.graph import Graph
+from tilewise.passes.split import cost
+from tilewise.runtime.cpu.threads import get_num_threads, run_pieces
+from tilewise.schedule.grid import TileGrid, deal, leading_tile
+from tilewise.schedule.layout import Layout, collapse, row_offsets
+
+# A shorter row costs more in tails and calls than staging several rows as one does.
+_LONG_ROW = 1024
+_DIRECT_TILE = 16384
+_STAGED_TILE = 4096
+_SCRATCH_BYTES = 2**17
+# A transposing copy takes this many rows at a time.
+_FEWEST_ROWS = 8
+_WHOLE_STEPS = 32
+_CACHE_LINE = 64
+_BLOCK_WIDTHS = range(256, 15, -1)
+
+# Work is counted in primitives times elements; a million take some 15 microseconds.
+_MEMORY_COST = 4
+_WORK_PER_THREAD = 6_000_000
+_WORK_PER_PIECE = 200_000_000
+
+
+class Traversal:
+    """`operands` are the graph's inputs, then its outputs; the last `tables` inputs are tables."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        operands: Sequence[Layout],
+        tables: int,
+        shape: Shape,
+        order: Sequence[int],
+    ) -> None:
+        input_count = len(graph.inputs)
+        table_places = range(input_count - tables, input_count)
+        spread = [
+            (0,) * len(shape) if place in table_places else operand.strides_over(shape)
+            for place, operand in enumerate(operands)
+        ]
+        extents, strides = collapse(
+            tuple(shape[axis] for axis in order),
+            [tuple(steps[axis] for axis in order) for steps in spread],
+        )
+        self._graph = graph
+        self._dtypes = [operand.dtype for operand in operands]
+        extents, self._strides = _block_transposes(extents, strides, self._dtypes)
+        self._grid = TileGrid(extents, self._choose_tile(extents))
+        self.modes = tuple(
+            Mode.TABLE if place in table_places else self._input_mode(operands[place], place)
+            for place in range(input_count)
+        )
+        self._tile_count = self._grid.tile_count
+        per_element = sum(map(cost, graph.nodes)) + _MEMORY_COST * len(operands)
+        self._work = math.prod(shape) * per_element
+
+    def _choose_tile(self, extents: Shape) -> Shape:
+        pairs = zip(self._dtypes, self._strides, strict=True)
+        direct = all(it.isnative and steps[-1] in (0, it.itemsize) for it, steps in pairs)
+        room = max(_WHOLE_STEPS, _SCRATCH_BYTES // sum(dtype.itemsize for dtype in self._dtypes))
+        if extents[-1] < _LONG_ROW:
+            most = min(room, max(_STAGED_TILE, _FEWEST_ROWS * extents[-1]))
+        else:
+            most = min(extents[-1], _DIRECT_TILE if direct else min(room, _STAGED_TILE))
+        tile = list(leading_tile(extents, most))
+        # Where it can, make a tile a whole number of the loop's steps, so that it has no tail.
+        axis = _cut_axis(extents, tuple(tile))
+        multiple = _WHOLE_STEPS // math.gcd(_WHOLE_STEPS, math.prod(tile[axis + 1 :]))
+        if multiple <= tile[axis] < extents[axis]:
+            tile[axis] -= tile[axis] % multiple
+        return tuple(tile)
+
+    def _within_tile(self, place: int) -> tuple[Shape, Shape]:
+        shape, [strides] = collapse(self._grid.tile, [self._strides[place]])
+        return shape, strides
+
+    def _input_mode(self, operand: Layout, place: int) -> Mode:
+        if math.prod(self._grid.shape) == 1:
+            # No new code for one element: read it as a longer array of its rank would be read.
+            return Mode.STREAM if operand.shape else Mode.UNIFORM
+        return Mode.STREAM if any(self._within_tile(place)[1]) else Mode.UNIFORM
+
+    def compile(self, machine: Machine) -> None:
+        grid = self._grid
+        axis = _cut_axis(grid.shape, grid.tile)
+        counts = grid.counts[axis::-1]
+        tile_elements = math.prod(grid.tile)
+        edge = grid.shape[axis] - (counts[0] - 1) * grid.tile[axis]
+        loop = compiled_loop(self._graph, self.modes, machine)
+        self._walk = compiled_walk()
+        # The table holds bare addresses, so what they point to is kept here.
+        self._kept: list[object] = [loop]
+
+        records: list[int] = []
+        scratch = 0
+        for place, (dtype, strides) in enumerate(zip(self._dtypes, self._strides, strict=True)):
+            staging = self._staging(place, dtype, scratch)
+            if staging.rows:
+                size = tile_elements * dtype.itemsize + SLACK_BYTES
+                scratch += size + -size % _CACHE_LINE
+            steps = [stride * length for stride, length in zip(strides, grid.tile, strict=True)]
+            records += [*staging, *steps[axis::-1]]
+        header = Header(
+            loop=loop.address,
+            operand_count=len(self._dtypes),
+            rank=len(counts),
+            scratch_bytes=scratch,
+            tile_elements=tile_elements,
+            edge_elements=tile_elements // grid.tile[axis] * edge,
+        )
+        self._table = self._keep([*header, *counts, *records])
+
+    def _keep(self, numbers: Sequence[int] | Array) -> int:
+        array = np.asarray(numbers, np.int64)
+        self._kept.append(array)
+        return int(array.ctypes.data)
+
+    def _staging(self, place: int, dtype: DType, scratch_offset: int) -> Staging:
+        shape, strides = self._within_tile(place)
+        is_input = place < len(self.modes)
+        is_stream = not is_input or self.modes[place] is Mode.STREAM
+        in_one_run = strides == (dtype.itemsize,) or shape == (1,)
+        if dtype.isnative and (in_one_run or not is_stream):
+            return Staging()
+
+        way, shape, strides = choose_copy(dtype, shape, strides, into_buffer=is_input)
+        copy = compiled_copy(way)
+        self._kept.append(copy)
+        offsets = row_offsets(shape[:-1], strides[:-1])
+        rows = self._keep(np.append([shape[-1], strides[-1]], offsets))
+        if is_input:
+            return Staging(copy_in=copy.address, scratch_offset=scratch_offset, rows=rows)
+        return Staging(copy_out=copy.address, scratch_offset=scratch_offset, rows=rows)
+
+    def run(self, arrays: tuple[Array, ...]) -> None:
+        if self._work < 2 * _WORK_PER_THREAD:
+            self._walk.run(self._table, id(arrays), 0, self._tile_count)
+            return
+        threads = min(get_num_threads(), self._work // _WORK_PER_THREAD)
+        rounds = math.ceil(self._work / (_WORK_PER_PIECE * threads))
+        run_pieces(
+            lambda tiles: self._walk.run(self._table, id(arrays), tiles.start, tiles.stop),
+            deal(self._tile_count, rounds * threads),
+            threads,
+        )
+
+
+def _cut_axis(shape: Shape, tile: Shape) -> int:
+    """The innermost axis that takes several tiles, else the first."""
+    return max((axis for axis, size in enumerate(shape) if tile[axis] < size), default=0)
+
+
+def _block_transposes(
+    extents: Shape, strides: list[Shape], dtypes: Sequence[DType]
+) -> tuple[Shape, list[Shape]]:
+    """Where an operand lies across the rows, walk so that a tile has whole cache lines of it.
+
+    Its own innermost axis goes next to last, and long rows are cut into equal blocks.
+    """
+    *outer, last = range(len(extents))
+    across = (
+        axis
+        for dtype, steps in zip(dtypes, strides, strict=True)
+        for axis in outer
+        if steps[axis] == dtype.itemsize and abs(steps[last]) >= _CACHE_LINE
+    )
+    axis = next(across, None)
+    if axis is None:
+        return extents, strides
+    outer.remove(axis)
+    widths = _BLOCK_WIDTHS if extents[last] >= _LONG_ROW else ()
+    width = next((it for it in widths if extents[last] % it == 0), extents[last])
+
+    def arranged(values: Shape, blocks: int, within_block: int) -> Shape:
+        return (*(values[it] for it in outer), blocks, values[axis], within_block)
+
+    return collapse(
+        arranged(extents, extents[last] // width, width),
+        [arranged(steps, steps[last] * width, steps[last]) for steps in strides],
+    )

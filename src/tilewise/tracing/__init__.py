@@ -1,0 +1,1 @@
+"""Internal: Python and NumPy code to a graph of ops."""

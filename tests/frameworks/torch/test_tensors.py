@@ -1,0 +1,140 @@
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilewise as tw
+
+torch = pytest.importorskip("torch")
+
+DTYPES = "float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64 bool"
+
+
+@pytest.mark.parametrize("name", DTYPES.split())
+def test_every_dtype_comes_back_as_a_tensor(name):
+    x = torch.arange(7).to(getattr(torch, name))
+    result = tw.maximum(x, x.double().flip(0).to(x.dtype))
+    assert type(result) is torch.Tensor and result.dtype == x.dtype
+    assert result.tolist() == torch.tensor([6, 5, 4, 3, 4, 5, 6]).to(x.dtype).tolist()
+
+
+def test_bfloat16_gives_the_same_bits_as_on_numpy():
+    bits = np.arange(0x7F80, dtype=np.int16)
+    result = tw.sin(torch.from_numpy(bits).view(torch.bfloat16))
+    expected = tw.sin(bits.view(ml_dtypes.bfloat16))
+    np.testing.assert_array_equal(result.view(torch.int16).numpy(), expected.view(np.int16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nothing_is_copied(dtype):
+    x, out = torch.ones(1024, 1024, dtype=dtype).T, torch.empty(1024, 1024, dtype=dtype)
+    address = out.data_ptr()
+    tw.negative(x, out=out)
+    tracemalloc.start()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        returned = tw.negative(x, out=out)
+    by_numpy = tracemalloc.take_snapshot().filter_traces(
+        [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+    )
+    tracemalloc.stop()
+    assert not by_numpy.traces
+    assert all(event.cpu_memory_usage <= 0 for event in profile.events())
+    assert returned is out and out.data_ptr() == address and (out == -1).all()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.permute(2, 0, 1),
+        lambda x: x[1:, ::2, 3:],
+        lambda x: x[0, 0, 1],
+        lambda x: x[:0],
+        lambda x: x[:1].expand(3, 4, 5),
+        lambda x: torch.complex(x, x).conj().imag,
+        lambda x: torch.nn.Parameter(x, requires_grad=False),
+    ],
+)
+def test_views(view):
+    x = view(torch.arange(60.0).reshape(3, 4, 5))
+    assert torch.equal(tw.add(x, 1), x + 1)
+
+
+def test_channels_last_stays_so():
+    x = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    assert tw.multiply(torch.rand(3, 1, 1), x).stride() == x.stride()
+
+
+def test_one_shape_of_call_serves_other_values_and_layouts():
+    kernel = tw.kernel(lambda x, y, n: x * n + y)
+    for x in (torch.rand(3, 3), torch.rand(3, 3), torch.rand(3, 3).T, torch.rand(3, 3).double()):
+        for n in (2, 3, 0.5):
+            assert torch.equal(kernel(x, x[0], n), x * n + x[0])
+    negated = torch.rand(3, 3)._neg_view()
+    assert torch.equal(kernel(negated, negated[0], 2), negated * 2 + negated[0])
+
+
+def test_tensors_mix_with_other_host_data():
+    x = torch.tensor([1.0, 2.0])
+    kernel = tw.kernel(lambda a, b, c, d: a + b * c - d)
+    result = kernel(np.array([4, 3], ">f4")[::-1], x, np.float32(2), [True, False])
+    assert result.dtype == torch.float32 and result.tolist() == [4, 8]
+    out = np.empty(2, np.float32)
+    assert tw.square(x, out=out) is out and out.tolist() == [1, 4]
+
+
+def test_tuples_stay_tuples():
+    x = torch.ones(2, requires_grad=True)
+    for value in (x, x.detach()):
+        [only] = tw.kernel(lambda x: (x + 1,))(value)
+        assert only.tolist() == [2, 2]
+
+
+def test_a_subclass_comes_back():
+    class Tagged(torch.Tensor):
+        pass
+
+    result = tw.add(torch.ones(2).as_subclass(Tagged), 1)
+    assert type(result) is Tagged and result.tolist() == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("make", "word"),
+    [
+        (lambda: torch.eye(2).to_sparse(), "sparse"),
+        (lambda: torch.eye(2).to_sparse_csr(), "sparse_csr"),
+        (lambda: torch.empty(2, device="meta"), "meta"),
+        (lambda: torch.ones(2, dtype=torch.complex64), "complex64"),
+        (lambda: torch.ones(2, dtype=torch.complex64, requires_grad=True), "complex64"),
+        (lambda: torch.zeros(2, dtype=torch.float8_e5m2), "float8_e5m2"),
+        (lambda: torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), "qint8"),
+        (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
+    ],
+)
+def test_tensors_that_we_do_not_handle_are_named(make, word):
+    with pytest.raises(tw.TilewiseError, match=word):
+        tw.sin(make())
+    with pytest.raises(tw.TilewiseError, match=word):
+        tw.sin(torch.ones(2), out=make())
+
+
+def test_pytorchs_functions_inside_a_kernel_point_to_ours():
+    with pytest.raises(tw.TilewiseError, match=r"tw\.sin"):
+        tw.kernel(lambda x: torch.sin(x))(torch.ones(2))
+
+
+def test_a_mask_is_not_lost_in_a_tensor():
+    masked = np.ma.array([1.0, 2.0], mask=[0, 1])
+    with pytest.raises(tw.TilewiseError, match="mask"):
+        tw.add(torch.ones(2), masked)
+
+
+def test_a_data_loaders_workers_use_one_thread_each(monkeypatch):
+    monkeypatch.delenv("TILEWISE_NUM_THREADS", raising=False)
+    monkeypatch.setattr("tilewise.runtime.cpu.threads._chosen_count", None)
+    loader = torch.utils.data.DataLoader(
+        [0.0], num_workers=1, collate_fn=lambda it: (tw.get_num_threads(), tw.cos(torch.tensor(it)))
+    )
+    [(threads, result)] = loader
+    assert threads == 1 and result.tolist() == [1]

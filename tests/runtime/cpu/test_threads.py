@@ -1,0 +1,160 @@
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+
+only_posix = pytest.mark.skipif(os.name != "posix", reason="Needs fork and signals.")
+
+
+def output_of(program):
+    preamble = "import os, signal, threading, time\nimport numpy as np\nimport tilewise as tw\n"
+    command = [sys.executable, "-c", preamble + textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+@pytest.fixture(autouse=True)
+def no_count_chosen(monkeypatch):
+    monkeypatch.setattr("tilewise.runtime.cpu.threads._chosen_count", None)
+
+
+def test_the_count_that_is_set_wins_over_the_variable(monkeypatch):
+    monkeypatch.setenv("TILEWISE_NUM_THREADS", " 5 ")
+    assert tw.get_num_threads() == 5
+    tw.set_num_threads(2)
+    assert tw.get_num_threads() == 2
+
+
+def test_a_bad_count_is_refused(monkeypatch):
+    monkeypatch.setenv("TILEWISE_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="TILEWISE_NUM_THREADS is 'many'"):
+        tw.get_num_threads()
+    with pytest.raises(ValueError, match="at least 1"):
+        tw.set_num_threads(0)
+    with pytest.raises(TypeError, match="integer"):
+        tw.set_num_threads(1.5)
+
+
+def test_many_python_threads_compile_and_call_at_once():
+    tw.set_num_threads(3)
+    shared = tw.kernel(lambda x, n: np.sqrt(x * x + n) / 3)
+
+    def work(number):
+        own = tw.kernel(lambda x: x * number)
+        for size in (number, 600_000):
+            x = np.arange(size, dtype=["float32", "float64"][number % 2])[::-1]
+            np.testing.assert_array_equal(shared(x, number), shared.__wrapped__(x, number))
+            np.testing.assert_array_equal(own(x), x * number)
+        return number
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, range(16))) == list(range(16))
+
+
+def test_only_large_calls_start_threads_and_no_framework_is_imported():
+    assert output_of("""
+        import sys
+        tw.set_num_threads(3)
+        tw.sin([0.0] * 4096)
+        print(threading.active_count())
+        tw.sin(np.ones(2**22, np.float32))
+        print(threading.active_count(), *{"dask", "torch", "onnx"} & set(sys.modules))
+    """) == ["1", "3"]
+
+
+@only_posix
+def test_a_child_forked_in_the_midst_of_work_compiles_and_uses_threads():
+    statuses = output_of("""
+        tw.set_num_threads(2)
+        x = np.ones(2**22, np.float32)
+        tw.sqrt(x)
+        busy = True
+
+        def keep_busy():
+            n = 0
+            while busy:
+                n += 1
+                tw.kernel(lambda x: np.sqrt(x) + n)(x)
+
+        thread = threading.Thread(target=keep_busy)
+        thread.start()
+        for n in range(4):
+            time.sleep(0.02)
+            if (child := os.fork()) == 0:
+                signal.alarm(100)
+                right = (tw.kernel(lambda x: np.sqrt(x) / 2 - n)(x) == 0.5 - n).all()
+                os._exit(0 if right and threading.active_count() == 2 else 1)
+            print(os.waitpid(child, 0)[1], flush=True)
+        busy = False
+    """)
+    assert statuses == ["0"] * 4
+
+
+@only_posix
+def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
+    assert (
+        output_of("""
+        tw.set_num_threads(2)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        @tw.kernel
+        def slow(x):
+            for _ in range(100):
+                x = tw.cos(x)
+            return x
+
+        x, out = np.ones(2**24, np.float32), np.zeros(2**24, np.float32)
+
+        def interrupt_once_begun():
+            while not out[0]:
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt_once_begun).start()
+        try:
+            slow(x, out=out)
+        except KeyboardInterrupt:
+            done = np.count_nonzero(out)
+            time.sleep(0.2)
+            print(done < out.size, done == np.count_nonzero(out), tw.sqrt(x).all())
+    """)
+        == ["True"] * 3
+    )
+
+
+@only_posix
+def test_a_child_forked_while_another_thread_expands_a_kernel_can_compile():
+    assert output_of("""
+        from tilewise.runtime import signature
+
+        expand, begun = signature.expand, threading.Event()
+
+        def stall(*_):
+            signature.expand = expand
+            begun.set()
+            time.sleep(100)
+
+        signature.expand = stall
+        threading.Thread(target=tw.abs, args=[1.0], daemon=True).start()
+        begun.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(int(tw.sqrt(4.0) != 2))
+        print(os.waitpid(child, 0)[1])
+    """) == ["0"]
+
+
+def test_the_caller_does_all_the_work_if_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
+    tw.set_num_threads(64)
+    assert (tw.sqrt(np.full(2**23, 4, np.float32)) == 2).all()
