@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 from tilewise._errors import BadValueError
 from tilewise._files import read_text, require_file
 from tilewise.targets.limits import read_limits
+from tilewise.targets.processor import Machine, Tuning
 from tilewise.targets.table import Table
 from tilewise.targets.target import (
     PATTERNS,
@@ -46,7 +48,7 @@ def read_target(path: Path) -> Target:
         raise root.error("format", f"is missing. A target file starts with: format = {FORMAT}")
     if root.get("format", int) != FORMAT:
         raise root.error("format", f"is {version}, and this Tilewise reads format {FORMAT} only.")
-    root.allow_only(*_HEAD_KEYS, *_SECTIONS)
+    root.allow_only(*_HEAD_KEYS, *_SECTIONS, "processor")
 
     name = root.get("name", str, path.stem)
     kind = root.choice("kind", ("npu", "cpu", "gpu"), "npu")
@@ -69,6 +71,7 @@ def read_target(path: Path) -> Target:
         patterns=_read_facts(root.tables("patterns"), only=PATTERNS),
         sources=sources,
         tiles=read_tiles(root.table("tiles"), _inherited_tiles),
+        processor=_read_processor(root, name, kind),
     )
 
 
@@ -144,6 +147,44 @@ def _with_keys(scheme: Scheme, table: Table) -> Scheme:
             for flag in _SCHEME_FLAGS
         },
     )
+
+
+def _read_processor(root: Table, name: str, kind: str) -> Machine | None:
+    table = root.table("processor")
+    if not table.entries:
+        # Files from before [processor] chose one by having the name of a bundled target.
+        namesakes = [it for it in BUNDLED_FOLDER.glob("*.toml") if it.stem == name]
+        is_copy = kind == "cpu" and namesakes and str(namesakes[0]) != root.file
+        return read_target(namesakes[0]).processor if is_copy else None
+    if kind != "cpu":
+        raise root.error("processor", 'is for CPUs only. Add: kind = "cpu"')
+    table.allow_only("triple", "cpu", "features", "tuning")
+    triple, cpu = (table.get(key, str).strip().lower() for key in ("triple", "cpu"))
+    if not re.fullmatch(r"(x86_64|aarch64|arm64)(-[\w.]+)+(?<!x32)(?<!ilp32)", triple):
+        raise table.error("triple", "must be of 64-bit x86 or Arm, like aarch64-unknown-linux-gnu.")
+    words = " ".join(table.several("features", str)).lower().replace(",", " ").split()
+    for key, word in (("cpu", cpu), *(("features", word) for word in words)):
+        if not re.fullmatch(r"[+-]?\w[\w.-]{0,80}", word):
+            raise table.error(key, f"holds {word!r:.60}, which is not a name of LLVM's.")
+    # As in LLVM, the last word on a feature holds.
+    signs = {word.lstrip("+-"): "-" if word[0] == "-" else "+" for word in words}
+    features = ",".join(sign + feature for feature, sign in signs.items())
+    machine = Machine(triple, cpu, features, _read_tuning(table.table("tuning")))
+    if machine.tuning.min_copies > machine.tuning.max_copies:
+        raise table.error("tuning.min_copies", f"is above max_copies, {machine.tuning.max_copies}.")
+    return machine
+
+
+def _read_tuning(table: Table) -> tuple[tuple[str, float], ...]:
+    table.allow_only(*Tuning._fields)
+    values = {key: table.get(key, Tuning.__annotations__[key]) for key in table.entries}
+    if values.get("vector_bytes", 16) not in (16, 32, 64):
+        raise table.error("vector_bytes", "must be 16, 32 or 64.")
+    for key, value in values.items():
+        most = 8 if key.endswith("_copies") else 10_000
+        if not 0 < value <= most:
+            raise table.error(key, f"must be above 0 and at most {most:,}, not {value}.")
+    return tuple(values.items())
 
 
 def _read_memory(table: Table) -> Memory:

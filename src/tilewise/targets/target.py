@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tilewise._errors import BadValueError
 from tilewise.targets.limits import Limit
+from tilewise.targets.processor import Machine
 from tilewise.targets.tile_rules import TileRules
 
 QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16", "float16")
@@ -115,3 +116,4 @@ class Target:
     patterns: Mapping[str, tuple[Fact, ...]]
     sources: Mapping[str, str]
     tiles: TileRules | None = None
+    processor: Machine | None = None  # None for a CPU: the one that this process runs on

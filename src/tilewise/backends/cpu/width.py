@@ -8,10 +8,6 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, Node
 from tilewise.ir.primitives import Primitive
 
-# A longer body has enough independent work of its own, and is slow to compile twice.
-_MOST_NODES_TO_COPY = 400
-_FEWEST_COPIES, _MOST_COPIES = 2, 4
-
 
 class Width(NamedTuple):
     """`copies` independent vectors, which hide each other's latency."""
@@ -21,17 +17,17 @@ class Width(NamedTuple):
 
 
 def choose_width(graph: Graph, machine: Machine) -> Width:
+    tuning = machine.tuning
     ops = {node.op for node in graph.nodes}
     lane_bytes = min(max(node.dtype.itemsize for node in graph.nodes), 4)
-    lanes = machine.vector_bytes // lane_bytes
+    lanes = tuning.vector_bytes // lane_bytes
     if Primitive.LOOKUP in ops and lane_bytes == 1:
         # The shuffles of one look-up are independent of each other already.
         return Width(shuffle_lanes(machine) or lanes, 1)
-    if len(graph.nodes) > _MOST_NODES_TO_COPY or Primitive.LIBM in ops:
+    if len(graph.nodes) > tuning.max_copied_nodes or Primitive.LIBM in ops:
         return Width(lanes, 1)
-    # The peak is brief, and a few spills cost less than a copy fewer does.
-    fitting = int(1.75 * machine.vector_registers / _peak_registers(graph))
-    return Width(lanes, max(_FEWEST_COPIES, min(fitting, _MOST_COPIES)))
+    fitting = int(tuning.register_pressure * tuning.vector_registers / _peak_registers(graph))
+    return Width(lanes, max(tuning.min_copies, min(fitting, tuning.max_copies)))
 
 
 def _peak_registers(graph: Graph) -> int:

@@ -1,49 +1,28 @@
-"""The processors that code is generated for."""
+"""Which processor code is generated for."""
 
-from dataclasses import dataclass
+import subprocess
+import sys
 from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import llvmlite.binding as llvm
 
-from tilewise.ir.lazy import lazy
+from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.targets.processor import Machine as Machine
+from tilewise.targets.processor import instruction_sets
 
+if TYPE_CHECKING:
+    from tilewise.targets.target import Target
 
-@dataclass(frozen=True)
-class Machine:
-    triple: str
-    cpu: str
-    # LLVM's spelling: "+avx2,+fma,-avx512f". Name here every feature that the emitter asks about.
-    features: str = ""
+# LLVM only prints a warning for a name that it doesn't know, and ends the process over a processor
+# that can't do the work. So a user's processor is tried in another process first.
+_TRIAL = """
+import sys, llvmlite.binding as llvm
+llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(*sys.argv[2:])
+machine.emit_object(llvm.parse_assembly("define double @f(double %x) { ret double %x }"))
+"""
 
-    @lazy
-    def _enabled(self) -> frozenset[str]:
-        return frozenset(flag[1:] for flag in self.features.split(",") if flag.startswith("+"))
-
-    def has(self, feature: str) -> bool:
-        return feature in self._enabled
-
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-    @property
-    def is_arm(self) -> bool:
-        return self.triple.startswith(("aarch64", "arm64"))
-
-    @property
-    def vector_bytes(self) -> int:
-        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
-
-    @property
-    def vector_registers(self) -> int:
-        return 16 if self.is_x86 and not self.has("avx512bw") else 32
-
-    @property
-    def converts_half(self) -> bool:
-        return not self.is_x86 or self.has("f16c")
-
-
-# What exported code may assume. Below x86-64-v3, fma and floor would be calls into libm.
 X86_64_V3 = Machine("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2,+fma,+f16c")
 CORTEX_A53 = Machine("aarch64-unknown-linux-gnu", "cortex-a53", "+neon,+fix-cortex-a53-835769")
 
@@ -52,3 +31,39 @@ CORTEX_A53 = Machine("aarch64-unknown-linux-gnu", "cortex-a53", "+neon,+fix-cort
 def host() -> Machine:
     features = llvm.get_host_cpu_features().flatten()
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def source_machine(target: "Target") -> Machine:
+    """The processor that a CPU's file states, or else the very one that this process runs on."""
+    if target.processor and (complaint := _llvm_complaint(target.processor)):
+        raise BadValueError(
+            f"{target.argument}: LLVM refuses [processor]: {complaint}. "
+            "Spell the triple, cpu and features as llc does."
+        )
+    return target.processor or host()
+
+
+def export_machine(target: "Target") -> Machine:
+    """The processor that a CPU's file states, or else a baseline of this one's architecture."""
+    if target.processor:
+        return source_machine(target)
+    baseline = _baseline(host())
+    if baseline is None:
+        raise UnsupportedError(f"Objects for {host().triple} are not supported. Use aarch64.")
+    return Machine(host().triple, **baseline)
+
+
+def _baseline(machine: Machine) -> Any:
+    return instruction_sets()["baseline"].get(machine.architecture)
+
+
+@cache
+def _llvm_complaint(machine: Machine) -> str:
+    known = {"cpu": machine.cpu, "features": machine.features} == _baseline(machine)
+    if known and machine.triple.endswith("-unknown-linux-gnu"):
+        return ""
+    command = [sys.executable, "-P", "-c", _TRIAL, machine.triple, machine.cpu, machine.features]
+    trial = subprocess.run(command, capture_output=True, text=True, check=False)
+    lines = trial.stderr.splitlines()
+    unknown = [line.partition(" (ignoring")[0] for line in lines if "(ignoring" in line]
+    return unknown[0] if unknown else " ".join(lines[-1:]) if trial.returncode else ""
