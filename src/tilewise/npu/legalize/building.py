@@ -1,23 +1,27 @@
 """Adding nodes to a graph, under names that the model does not use yet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
+from tilewise.npu.check.constants import is_standard
+
 # The opsets from which these settings are inputs, where they were attributes before.
 _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceMin": 18}
 _CLIP_BOUNDS_AS_INPUTS = 11
 # Before this version of the format, every initializer had to be a graph input too.
-_FREE_INITIALIZERS = 4
+FREE_INITIALIZERS = 4
 
 
 class Names:
     """Hands out names for the nodes and values of one model."""
 
     def __init__(self, model: ir.Model) -> None:
+        self._model = model
         self._counts: dict[str, int] = {}
         self._taken: set[str | None] = set()
         for graph in model.graphs():
@@ -34,27 +38,39 @@ class Names:
         self._taken.add(name)
         return name
 
+    def builder(self, graph: ir.Graph, prefix: str) -> "NodeBuilder":
+        """For nodes named after `prefix`, whose constants go into `graph` at once."""
+        self._model.ir_version = max(self._model.ir_version, FREE_INITIALIZERS)
+        return NodeBuilder(
+            self._model.opset_imports[""],
+            lambda kind: self.fresh(f"{prefix}/{kind}"),
+            lambda node: self.fresh(f"{node}_output"),
+            graph,
+        )
 
-class Builder:
-    """Collects new nodes for `graph`, named after `prefix`. The caller inserts `nodes`."""
 
-    def __init__(self, model: ir.Model, graph: ir.Graph, names: Names, prefix: str) -> None:
-        model.ir_version = max(model.ir_version, _FREE_INITIALIZERS)
-        self.opset = model.opset_imports[""]
-        self.nodes: list[ir.Node] = []
-        self._graph, self._names, self._prefix = graph, names, prefix
+@dataclass
+class NodeBuilder:
+    """Collects new nodes, in the form that the opset wants. The caller inserts `nodes`."""
+
+    opset: int
+    # From an op type or "constant" to a name, and from a node's name to its result's.
+    name: Callable[[str], str]
+    name_result: Callable[[str], str]
+    # With no graph, nothing changes until `replace_nodes`.
+    graph: ir.Graph | None = None
+    nodes: list[ir.Node] = field(default_factory=list)
 
     def constant(self, array: ArrayLike, dtype: DTypeLike) -> ir.Value:
-        name = self._names.fresh(f"{self._prefix}/constant")
-        tensor = ir.tensor(np.asarray(array, dtype), name=name)
-        value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
-        self._graph.register_initializer(value)
+        tensor = ir.tensor(np.asarray(array, dtype), name=self.name("constant"))
+        value = ir.val(tensor.name, tensor.dtype, np.shape(array), const_value=tensor)
+        if self.graph is not None:
+            self.graph.register_initializer(value)
         return value
 
-    def op(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        name = self._names.fresh(f"{self._prefix}/{op_type}")
-        node = ir.node(op_type, inputs, attributes, name=name, version=self.opset)
-        node.outputs[0].name = self._names.fresh(f"{name}_output")
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        node = ir.node(op_type, inputs, attributes, name=self.name(op_type), version=self.opset)
+        node.outputs[0].name = self.name_result(str(node.name))
         self.nodes.append(node)
         return node.outputs[0]
 
@@ -64,10 +80,58 @@ class Builder:
             return self.op(op_type, x, axes=list(axes), **attributes)
         return self.op(op_type, x, self.constant(axes, np.int64), **attributes)
 
-    def clip(self, x: ir.Value, low: float, high: float, dtype: DTypeLike) -> ir.Value:
+    def clip(
+        self, x: ir.Value, low: float | None, high: float | None, dtype: DTypeLike
+    ) -> ir.Value:
         if self.opset < _CLIP_BOUNDS_AS_INPUTS:
-            return self.op("Clip", x, min=low, max=high)
-        return self.op("Clip", x, self.constant(low, dtype), self.constant(high, dtype))
+            given = {"min": low, "max": high}.items()
+            return self.op("Clip", x, **{name: float(it) for name, it in given if it is not None})
+        bounds = [low] if high is None else [low, high]
+        inputs = [None if it is None else self.constant(it, dtype) for it in bounds]
+        return self.op("Clip", x, *inputs)
 
     def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         return self.op("Reshape", x, self.constant(shape, np.int64))
+
+
+class Builder(NodeBuilder):
+    def __init__(self, model: ir.Model, graph: ir.Graph, names: Names, prefix: str) -> None:
+        super().__init__(**vars(names.builder(graph, prefix)))
+
+
+def replace_nodes(nodes: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
+    """Put `added` in the graph. The last node of each gives the result, which keeps its name."""
+    last = nodes[-1]
+    assert last.graph is not None
+    for value in outside_values(added):
+        if value.graph is None:
+            last.graph.register_initializer(value)
+    read = [value for node in nodes for value in node.inputs if value is not None]
+    ir.convenience.replace_nodes_and_values(
+        last.graph, last, [], added, last.outputs[:1], added[-1].outputs[:1]
+    )
+    for node in reversed(nodes):
+        _remove(node)
+    for value in read:
+        _drop_unused_constant(value)
+
+
+def outside_values(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    own = {value for node in nodes for value in node.outputs}
+    read = dict.fromkeys(value for node in nodes for value in node.inputs)
+    return [value for value in read if value is not None and value not in own]
+
+
+def _remove(node: ir.Node) -> None:
+    if node.graph is not None:
+        node.graph.remove(node, safe=True)
+
+
+def _drop_unused_constant(value: ir.Value) -> None:
+    if value.uses() or value.is_graph_output() or value.is_graph_input():
+        return
+    producer = value.producer()
+    if producer is not None and is_standard(producer, "Constant"):
+        _remove(producer)
+    elif value.is_initializer() and value.graph is not None:
+        del value.graph.initializers[str(value.name)]

@@ -8,11 +8,10 @@ import onnx_ir as ir
 from tilewise.npu.check.patterns import gelu_around
 from tilewise.npu.check.placement import place
 from tilewise.npu.check.prepare import annotate, name_nodes
+from tilewise.npu.legalize.building import FREE_INITIALIZERS
 from tilewise.targets.deployment import Deployment
 
 _GELU_OPSET = 20
-# From this version on, an initializer need not be an input too.
-_MIN_IR_VERSION = 4
 
 # A conversion that fails leaves the model as it was, and the check then reports its opset.
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
@@ -26,7 +25,7 @@ def fit_opset(model: ir.Model, deployment: Deployment) -> ir.Model:
     wanted = _wanted_opset(model, deployment)
     if wanted != model.opset_imports[""] and _all_ops_exist(model, wanted):
         _convert(model, wanted)
-    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+    model.ir_version = max(model.ir_version, FREE_INITIALIZERS)
     return model
 
 
