@@ -15,7 +15,7 @@ from tilewise.targets.deployment import Deployment
 
 
 @dataclass(frozen=True)
-class Substitution:
+class Decomposition:
     """A proposal to put `added` in the place of `nodes`. Apply or discard it before the next."""
 
     nodes: tuple[ir.Node, ...]
@@ -50,7 +50,7 @@ class Substitution:
         detach(self.added)
 
 
-def propose_substitution(node: ir.Node, deployment: Deployment) -> Substitution | None:
+def decompose(node: ir.Node, deployment: Deployment) -> Decomposition | None:
     """A way to compute the node from ops that the target runs, if there is one."""
     if not is_standard(node):
         return None
@@ -64,25 +64,25 @@ def propose_substitution(node: ir.Node, deployment: Deployment) -> Substitution 
     except NotApplicableError:
         detach(builder.nodes)
         return None
-    return Substitution((node,), f"{node.op_type}: {rule.strategy}", tuple(builder.nodes))
+    return Decomposition((node,), f"{node.op_type}: {rule.strategy}", tuple(builder.nodes))
 
 
-def _rewrite_gelu(gelu: Match, builder: Builder) -> Substitution:
+def _rewrite_gelu(gelu: Match, builder: Builder) -> Decomposition:
     try:
         builder.op("Gelu", gelu.values["x"])
         strategy = "Erf pattern as Gelu"
     except NotApplicableError:
         fused_gelu(builder, gelu.values["x"])
         strategy = "Erf pattern in the form that the toolchain fuses"
-    return Substitution(gelu.nodes, strategy, tuple(builder.nodes))
+    return Decomposition(gelu.nodes, strategy, tuple(builder.nodes))
 
 
-def rewrite_exactly(model: ir.Model, deployment: Deployment) -> list[Substitution]:
+def rewrite_exactly(model: ir.Model, deployment: Deployment) -> list[Decomposition]:
     """Apply every exact rewrite that removes a problem."""
     rewrites = []
     for placement in place(model, deployment):
         if placement.verdict.is_problem and placement.node.graph is not None:
-            rewrite = propose_substitution(placement.node, deployment)
+            rewrite = decompose(placement.node, deployment)
             if rewrite is not None:
                 rewrite.apply()
                 rewrites.append(rewrite)
