@@ -5,7 +5,6 @@ Run: python -m benchmarks.cluster
 
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -14,7 +13,7 @@ from distributed import Client, LocalCluster
 
 import tilewise as tw
 from benchmarks.scaling import snake
-from benchmarks.timing import hardware
+from benchmarks.timing import hardware, peak_memory
 
 WORKERS = 2
 MEBIBYTE = 2**20
@@ -22,12 +21,6 @@ MEMORY_LIMIT = 512 * MEBIBYTE
 CHANNELS = 256
 BLOCK_LENGTH = 2**14
 LENGTH = 4 * WORKERS * MEMORY_LIMIT // (CHANNELS * 4)
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has held."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
 def measure(name: str, result: Any) -> float:

@@ -1,43 +1,51 @@
-"""One formula, set up to run at its best on each library, on one thread.
+"""One piece of work, set up to run at its best on each library, on one thread.
 
+Contenders share their input and output arrays, so that all meet the same alignment and cache.
 A formula takes a namespace of math functions and its arguments, and returns a tuple.
 """
 
+import ctypes
 import warnings
 from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import jax.scipy.special
 import ml_dtypes
 import numexpr
 import numpy as np
 import onnxruntime
-import scipy.special
 import torch
-from onnx import NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
-import tilewise as tw
+from benchmarks.inputs import Array
 
-Array = Any
 Formula = Callable[..., tuple[Any, ...]]
+# One call, which writes to the shared outputs. One that can't returns a `Returned`.
+Contender = Callable[[], object]
 
-NUMPY = SimpleNamespace(**vars(np), erf=scipy.special.erf, erfc=scipy.special.erfc)
-_JAX = SimpleNamespace(**vars(jnp), erf=jax.scipy.special.erf, erfc=jax.scipy.special.erfc)
+MKL_1_ULP, MKL_4_ULP = "MKL 1 ULP", "MKL 4 ULP"
+# VML_HA and VML_LA, each with VML_ERRMODE_IGNORE.
+MKL_MODES = {MKL_1_ULP: 0x102, MKL_4_ULP: 0x101}
 
-tw.set_num_threads(1)
+_ACTIVATIONS = {name: getattr(torch.nn.functional, name) for name in ("gelu", "softplus")}
+_TORCH = SimpleNamespace(**vars(torch), **_ACTIVATIONS, silu=torch.nn.functional.silu)
+# torch.nn.functional.silu has no `out`, but the function that it calls has.
+_TORCH_WITH_OUT = SimpleNamespace(**vars(torch), **_ACTIVATIONS, silu=torch._C._nn.silu)
+
 torch.set_num_threads(1)
 numexpr.set_num_threads(1)
 # Donating an output buffer is only an offer, which JAX may decline aloud.
 warnings.filterwarnings("ignore", "Some donated buffers")
 
 
-class Contender(NamedTuple):
-    run: Callable[[], object]
-    # The outputs of the last run, as NumPy arrays.
-    results: Callable[[], Sequence[Array]]
+class Returned:
+    """A contender that makes its own outputs. `arrays` finds them in what a call returns."""
+
+    def __init__(self, run: Callable[[], Any], arrays: Callable[[Any], Any]) -> None:
+        self.run = run
+        self.arrays = arrays
 
 
 def _tensor(array: Array) -> Any:
@@ -46,88 +54,100 @@ def _tensor(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
-def _into_new_arrays(like: Sequence[Array], bind: Callable[..., Callable[[], object]]) -> Contender:
-    outputs = tuple(np.zeros_like(array) for array in like)
-    return Contender(bind(*outputs), lambda: outputs)
+@cache
+def mkl() -> ctypes.CDLL:
+    """The part of MKL that is inside PyTorch."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    if library.mkl_vml_serv_cpu_detect() == 0:
+        raise SystemExit(
+            "MKL is on its generic path, so PyTorch would be timed at a disadvantage. "
+            "Call benchmarks.conditions.prepare() before anything imports torch."
+        )
+    return library
 
 
-def tilewise(
-    formula: Formula, inputs: Sequence[Array], like: Sequence[Array], precision: str
+def mkl_ops(name: str, x: Array, y: Array) -> dict[str, Contender]:
+    """MKL's own function at both accuracies, with no PyTorch around it, if PyTorch has it."""
+    prefix = "vms" if x.dtype == np.float32 else "vmd"
+    function = getattr(mkl(), prefix + ("Ln" if name == "log" else name.capitalize()), None)
+    if function is None:
+        return {}
+    source, target = (array.ctypes.data_as(ctypes.c_void_p) for array in (x, y))
+    return {
+        label: partial(function, x.size, source, target, ctypes.c_longlong(mode))
+        for label, mode in MKL_MODES.items()
+    }
+
+
+def torch_op(name: str, inputs: Sequence[Array], y: Array) -> Contender:
+    return partial(getattr(_TORCH_WITH_OUT, name), *map(_tensor, inputs), out=_tensor(y))
+
+
+def torch_compiled(
+    formula: Formula, inputs: Sequence[Array], outputs: Sequence[Array]
 ) -> Contender:
-    kernel = tw.kernel(lambda *values: formula(tw, *values), precision=precision)
-    return _into_new_arrays(like, lambda *outputs: lambda: kernel(*inputs, out=outputs))
-
-
-def numpy_op(name: str, x: Array) -> Contender:
-    function = getattr(NUMPY, name)
-    return _into_new_arrays([x], lambda y: lambda: function(x, out=y))
-
-
-def torch_op(name: str, x: Array) -> Contender:
-    def bind(y: Array) -> Callable[[], object]:
-        function, source, target = getattr(torch, name), _tensor(x), _tensor(y)
-        return lambda: function(source, out=target)
-
-    return _into_new_arrays([x], bind)
-
-
-def torch_compiled(formula: Formula, inputs: Sequence[Array], like: Sequence[Array]) -> Contender:
     def into(targets: list[Any], *tensors: Any) -> None:
-        for target, result in zip(targets, formula(torch, *tensors), strict=True):
+        for target, result in zip(targets, formula(_TORCH, *tensors), strict=True):
             target.copy_(result)
 
-    def bind(*outputs: Array) -> Callable[[], object]:
-        # A code object of its own, or every formula would count against one recompile limit.
-        into.__code__ = into.__code__.replace(co_name=f"into_{id(outputs)}")
-        compiled = torch.compile(into, fullgraph=True, dynamic=False)
-        targets, tensors = list(map(_tensor, outputs)), list(map(_tensor, inputs))
-        return lambda: compiled(targets, *tensors)
-
-    return _into_new_arrays(like, bind)
+    # Or every formula would count against one limit on recompiling `into`.
+    torch.compiler.reset()
+    compiled = torch.compile(into, fullgraph=True, dynamic=False)
+    return partial(compiled, list(map(_tensor, outputs)), *map(_tensor, inputs))
 
 
-def jax_compiled(formula: Formula, inputs: Sequence[Array], like: Sequence[Array]) -> Contender:
+def jax_compiled(formula: Formula, inputs: Sequence[Array], like: Sequence[Array]) -> Returned:
     """Each call is given the last one's outputs to write over."""
+    # It takes seconds to load, and a quick run has no use for it.
+    import jax
+    import jax.numpy as jnp
+    from jax.scipy.special import erf, erfc
+
+    jax.config.update("jax_enable_x64", like[0].dtype == np.float64)
+    activations = {name: getattr(jax.nn, name) for name in ("sigmoid", "silu", "softplus")}
+    gelu = partial(jax.nn.gelu, approximate=False)
+    math = SimpleNamespace(**vars(jnp), **activations, erf=erf, erfc=erfc, gelu=gelu)
     compiled = jax.jit(
-        lambda _, *values: formula(_JAX, *values), donate_argnums=0, keep_unused=True
+        lambda _, *values: formula(math, *values), donate_argnums=0, keep_unused=True
     )
     arrays = [jnp.array(array) for array in inputs]
-    latest = [tuple(jnp.zeros_like(array) for array in like)]
+    latest = tuple(jnp.zeros_like(array) for array in like)
 
-    def run() -> None:
-        latest[0] = jax.block_until_ready(compiled(latest[0], *arrays))
+    def run() -> Any:
+        nonlocal latest
+        latest = compiled(latest, *arrays)
+        latest[-1].block_until_ready()
+        return latest
 
-    return Contender(run, lambda: [np.array(array) for array in latest[0]])
+    return Returned(run, lambda results: [np.array(result) for result in results])
 
 
 def numexpr_compiled(
-    texts: Sequence[str], inputs: dict[str, Array], like: Sequence[Array]
+    texts: Sequence[str], inputs: dict[str, Array], outputs: Sequence[Array]
 ) -> Contender:
-    def bind(*outputs: Array) -> Callable[[], object]:
-        pairs = list(zip(texts, outputs, strict=True))
-        return lambda: [
-            numexpr.evaluate(text, inputs, out=y, casting="unsafe") for text, y in pairs
-        ]
-
-    return _into_new_arrays(like, bind)
+    pairs = list(zip(texts, outputs, strict=True))
+    return lambda: [numexpr.evaluate(text, inputs, out=y, casting="unsafe") for text, y in pairs]
 
 
-def onnx_runtime(
-    nodes: Sequence[NodeProto], x: Array, constants: Sequence[TensorProto] = ()
-) -> Contender:
-    """Nodes from "x" to "y", which has the same dtype and shape."""
-    element = helper.np_dtype_to_tensor_dtype(x.dtype)
-    ends = [[helper.make_tensor_value_info(name, element, x.shape)] for name in "xy"]
-    graph = helper.make_graph(nodes, "benchmark", *ends, initializer=constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+def onnx_model(
+    nodes: Sequence[NodeProto], inputs: dict[str, Array], constants: Sequence[TensorProto] = ()
+) -> ModelProto:
+    """Nodes from the inputs to "y". All of these have one dtype and shape."""
+    first = next(iter(inputs.values()))
+    element = helper.np_dtype_to_tensor_dtype(first.dtype)
+    *starts, end = (
+        helper.make_tensor_value_info(it, element, first.shape) for it in (*inputs, "y")
+    )
+    graph = helper.make_graph(nodes, "benchmark", starts, [end], initializer=constants)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+
+
+def onnx_runtime(model: ModelProto, inputs: dict[str, Array], y: Array) -> Contender:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-
-    def bind(y: Array) -> Callable[[], object]:
-        binding = session.io_binding()
-        binding.bind_cpu_input("x", x)
-        binding.bind_output("y", "cpu", 0, y.dtype.type, y.shape, y.ctypes.data)
-        return lambda: session.run_with_iobinding(binding)
-
-    return _into_new_arrays([x], bind)
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("y", "cpu", 0, y.dtype.type, y.shape, y.ctypes.data)
+    return partial(session.run_with_iobinding, binding)

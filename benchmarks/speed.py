@@ -1,129 +1,138 @@
-"""Tilewise beside its peers: one thread, 2**18 elements, timed in turn, every result checked.
+"""Tilewise's speed here. Peers run at their best, and every result's error is measured.
 
-    python -m benchmarks.speed [GROUP ...] [--chart FILE.png]
-
-It prints each contender's time and error, then the ratios beside their targets.
+examples:
+  python -m benchmarks.speed                     every section
+  python -m benchmarks.speed float32 odd --ops exp tanh --quick
+  python -m benchmarks.speed --docs              and write the results into the manual
+  TILEWISE_CPU=x86-64-v3 python -m benchmarks.speed     with AVX2 on both sides
 """
 
 import argparse
-from collections.abc import Callable, Mapping
+import os
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
-from statistics import geometric_mean
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
+from benchmarks import conditions, report
+from benchmarks.timing import Options, hardware
 
-from benchmarks.timing import fastest_seconds, hardware, use_one_cpu
+if TYPE_CHECKING:
+    from benchmarks.comparison import Scores
 
-OURS = ("fast", "high", "exact")
-
-
-class Score(NamedTuple):
-    nanoseconds: float
-    error: float
-
-
-# By workload, then by contender.
-Scores = dict[str, dict[str, Score]]
-
-
-def fastest(peers: Mapping[str, Score]) -> str:
-    return min(peers, key=lambda name: peers[name].nanoseconds)
-
-
-def fastest_within_one_ulp(peers: Mapping[str, Score]) -> str:
-    accurate = {name: score for name, score in peers.items() if score.error <= 1}
-    return fastest(accurate) if accurate else min(peers, key=lambda name: peers[name].error)
-
-
-class Goal(NamedTuple):
-    group: str
-    precision: str
-    rival: Callable[[Mapping[str, Score]], str]
-    against: str
-    mean: float
-    worst: float
-
-    def ratios(self, scores: Scores) -> dict[str, float]:
-        ratios = {}
-        for workload, row in scores.items():
-            rival = self.rival({name: score for name, score in row.items() if name not in OURS})
-            ratios[workload] = row[rival].nanoseconds / row[self.precision].nanoseconds
-        return ratios
+BESIDE_PEERS = {
+    "float32": "single ops, beside every peer and MKL's own functions",
+    "float64": "the same in float64",
+    "float16": "single ops, beside PyTorch",
+    "bfloat16": "the same in bfloat16",
+    "uint8": "quantized ONNX models (sigmoid, sin, tanh-exp), beside ONNX Runtime",
+    "fused": "snake, tanh-gelu, rotary and box-muller, beside the compilers",
+}
+# Each is a function of that name, which returns a table.
+OTHERS = {
+    "powers": "small whole powers, beside products",
+    "odd": "a fifth of the values at -inf, NaN, 0 or 200",
+    "extreme": "every value huge or subnormal",
+    "small": "calls on 16 elements, beside torch.sin",
+    "layouts": "broadcasts, strides and mixed memory orders",
+    "large": "2**26 elements on all cores, beside a copy",
+    "memory": "the peak memory of a large call",
+    "start": "import and first call, beside importing scipy.special",
+    "compiling": "first calls, beside torch.compile",
+    "training": "a forward and backward pass, beside PyTorch",
+}
+SECTIONS = BESIDE_PEERS | OTHERS
+_LIBRARIES = ("numpy", "scipy", "torch", "onnxruntime", "jax", "numexpr")
 
 
-GOALS = [
-    Goal("float32", "high", fastest_within_one_ulp, "fastest peer within 1 ULP", 2, 1),
-    Goal("float32", "fast", fastest, "fastest peer", 2, 1),
-    Goal("float32", "exact", fastest_within_one_ulp, "fastest peer within 1 ULP", 1, 0.3),
-    Goal("float16", "high", fastest, "PyTorch", 2, 1),
-    Goal("bfloat16", "high", fastest, "PyTorch", 2, 1),
-    Goal("uint8", "high", fastest, "ONNX Runtime", 6, 2),
-    Goal("fused", "fast", fastest, "fastest of torch.compile, JAX, numexpr", 2, 1),
-]
+def _read_command_line() -> tuple[argparse.Namespace, Options]:
+    listing = "".join(f"  {name:11}{text}\n" for name, text in SECTIONS.items())
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.speed",
+        description=f"{__doc__}\nsections:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION")
+    add("--ops", nargs="+", default=(), metavar="OP", help="only these ops or kernels")
+    add("--precision", nargs="+", default=(), choices=("fast", "high", "exact"))
+    add("--size", type=int, metavar="N", help="2**N elements, in the sections that have one size")
+    add("--quick", action="store_true", help="fewer rounds, and no compilers beside single ops")
+    add("--chart", type=Path, metavar="FILE.png", help="draw the float32 ratios")
+    add("--docs", action="store_true", help="rewrite the manual's tables and chart")
+    flags = parser.parse_args()
+    options = Options(tuple(flags.ops), tuple(flags.precision), flags.size, flags.quick)
+    if unknown := [name for name in flags.sections if name not in SECTIONS]:
+        parser.error(f"There is no section {unknown[0]}. Use: {', '.join(SECTIONS)}.")
+    if flags.docs and options != Options():
+        parser.error("--docs needs whole sections: leave out --ops, --precision, --size, --quick.")
+    if flags.chart and flags.sections and "float32" not in flags.sections:
+        parser.error("--chart draws the section float32, so name that too.")
+    return flags, options
 
 
-def measure(group: str) -> Scores:
-    # The peers load only now, when the process is confined to one CPU.
-    from benchmarks.workloads import GROUPS, SIZE
+def _draw(scores: "Scores", processor: str, path: Path) -> None:
+    from benchmarks.comparison import EXACT, FAST, HIGH
 
-    print(f"\n{group}: ns per element (error)")
-    scores: Scores = {}
-    for workload in GROUPS[group]():
-        runs = {name: contender.run for name, contender in workload.contenders.items()}
-        seconds = fastest_seconds(runs, rounds=100)
-        row = scores[workload.name] = {
-            name: Score(seconds[name] / SIZE * 1e9, workload.error(contender.results()))
-            for name, contender in workload.contenders.items()
-        }
-        cells = (f"{name} {it.nanoseconds:.2f} ({it.error:.3g})" for name, it in row.items())
-        print(f"{workload.name:14}", " | ".join(cells), flush=True)
-        for precision, bound in workload.bounds.items():
-            if not row[precision].error <= bound:
-                raise SystemExit(f"{workload.name} at {precision} is past its bound of {bound}.")
-    return scores
+    series = {
+        f"{it.precision}, against {it.against}": it.ratios(scores) for it in (FAST, HIGH, EXACT)
+    }
+    report.draw_chart({label: bars for label, bars in series.items() if bars}, processor, path)
 
 
-def print_ratios(scores: Mapping[str, Scores]) -> None:
-    print(f"\nTimes as fast, on one thread of: {hardware()}\n")
-    print("| work | against | geometric mean | worst case | target | |\n|---|---|---|---|---|---|")
-    for goal in GOALS:
-        if goal.group in scores:
-            ratios = goal.ratios(scores[goal.group])
-            mean, worst = geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
-            verdict = "met" if mean >= goal.mean and ratios[worst] >= goal.worst else "**missed**"
-            print(
-                f"| {goal.group} `{goal.precision}` | {goal.against} | {mean:.2f} "
-                f"| {ratios[worst]:.2f} ({worst}) | {goal.mean}, {goal.worst} | {verdict} |"
-            )
+def _beside_peers(
+    groups: list[str], options: Options, processor: str, chart: Path | None
+) -> dict[str, str]:
+    """Measures and prints. Returns the manual's blocks that this run can fill."""
+    from benchmarks import comparison, peers
 
-
-def draw_chart(scores: Scores, path: Path) -> None:
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for offset, goal in zip((0, -0.27, 0.27), GOALS, strict=False):
-        places = [place + offset for place in range(len(scores))]
-        label = f"{goal.precision}, against the {goal.against}"
-        axes.bar(places, list(goal.ratios(scores).values()), 0.27, label=label)
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(scores)), list(scores))
-    axes.set_ylabel("times as fast, float32")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
-    figure.savefig(path, dpi=110)
+    peers.mkl()  # Stops unless it is on its fast path.
+    scores = {group: comparison.measure(group, options) for group in groups}
+    if not any(scores.values()):
+        raise SystemExit(f"No op or kernel of {', '.join(groups)} is among {options.ops}.")
+    summary = comparison.summary(scores, comparison.COMPARISONS).markdown(processor)
+    print(f"\n{summary}")
+    blocks = {}
+    if scores.keys() == BESIDE_PEERS.keys():
+        versions = ", ".join(f"{name} {version(name)}" for name in _LIBRARIES)
+        blocks["summary"] = f"{summary}\nThe peers were {versions}.\n"
+        blocks["headline"] = comparison.summary(scores, comparison.HEADLINES).markdown(processor)
+    if "float32" in scores:
+        blocks["ops"] = comparison.times_by_op(scores["float32"]).markdown(processor)
+        if chart:
+            _draw(scores["float32"], processor, chart)
+            blocks["chart"] = "![How many times as fast each float32 op is](docs/speed.png)\n"
+    return blocks
 
 
 def main() -> None:
-    groups = list(dict.fromkeys(goal.group for goal in GOALS))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(groups))
-    parser.add_argument("--chart", type=Path, help="where to draw the float32 ratios")
-    options = parser.parse_args()
-    use_one_cpu()
-    scores = {group: measure(group) for group in options.groups or groups}
-    print_ratios(scores)
-    if options.chart:
-        draw_chart(scores["float32"], options.chart)
+    flags, options = _read_command_line()
+    conditions.prepare()
+    # Only now may NumPy and the peers load.
+    import tilewise as tw
+
+    processor = f"{hardware()}, with {conditions.instruction_set()}"
+    # Such a run has one table of its own in the manual, and leaves the others alone.
+    is_held = bool(os.environ.get("TILEWISE_CPU"))
+    print(processor)
+    sections = [name for name in SECTIONS if name in (flags.sections or SECTIONS)]
+    blocks = {}
+    if groups := [name for name in sections if name in BESIDE_PEERS]:
+        tw.set_num_threads(1)
+        chart = report.CHART if flags.docs and not is_held else flags.chart
+        blocks = _beside_peers(groups, options, processor, chart)
+    for name in filter(OTHERS.__contains__, sections):
+        tw.set_num_threads(1)
+        module = import_module(
+            "benchmarks.training" if name == "training" else "benchmarks.scaling"
+        )
+        blocks[name] = getattr(module, name)(options).markdown(processor)
+        print(f"\n{blocks[name]}", flush=True)
+    if flags.docs:
+        if is_held:
+            blocks = {"held": blocks["summary"]} if "summary" in blocks else {}
+        report.update_pages(blocks)
+        print(f"Rewrote in the manual: {', '.join(blocks) or 'nothing'}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the speed benchmark times: each workload's contenders, and how a result is judged."""
+"""What is timed beside the peers: each workload's contenders, and how a result is judged."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,117 +6,132 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
+import numexpr
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import defs, helper, numpy_helper
 
 import tilewise as tw
+import tilewise.onnx
 from benchmarks import peers
-from benchmarks.peers import Array, Contender, Formula
-from tilewise.ops.registry import OPS, PRECISIONS
-from tilewise.verify.ulps import bound_of, ulp_errors
+from benchmarks.inputs import (
+    NUMPY,
+    RANGES,
+    Array,
+    aligned,
+    arguments_of,
+    largest_ulp_error,
+    true_values,
+    uniform,
+)
+from benchmarks.peers import Contender, Formula, Returned
+from benchmarks.timing import Options
 
-SIZE = 2**18
-RANGES = {
-    "sin": (-10, 10),
-    "cos": (-10, 10),
-    "exp": (-10, 10),
-    "log": (0.01, 100),
-    "erf": (-3, 3),
-    "erfc": (-3, 5),
-    "atan": (-10, 10),
-    "asin": (-1, 1),
-    "acos": (-1, 1),
-    "sinh": (-10, 10),
-    "cosh": (-10, 10),
-    "tanh": (-5, 5),
-    "asinh": (-10, 10),
-    "acosh": (1, 100),
-    "atanh": (-0.99, 0.99),
+# The precisions that are timed in each dtype, with their bounds in ULP. The float64 reference is
+# itself rounded, which "exact" is allowed for. In float64 the errors are only shown.
+_BOUNDS = {
+    "float32": {"fast": 3.5, "high": 1, "exact": 0.500001},
+    "float64": {"high": math.inf},
+    "float16": {"fast": 1, "high": 0.501},
+    "bfloat16": {"fast": 1, "high": 0.501},
 }
 
 
 class Workload(NamedTuple):
     name: str
+    outputs: Sequence[Array]
     # Tilewise's contenders are named after their precision.
-    contenders: dict[str, Contender]
+    contenders: dict[str, Contender | Returned]
     error: Callable[[Sequence[Array]], float]
     # The most error that each of Tilewise's contenders may show.
     bounds: dict[str, float]
 
 
-def uniform(low: float, high: float, shape: Any = SIZE, dtype: Any = np.float32) -> Array:
-    return np.random.default_rng(int(np.prod(shape))).uniform(low, high, shape).astype(dtype)
+def _onnx_nodes(op: str, inputs: Sequence[str]) -> list[Any]:
+    if op == "silu":  # ONNX Runtime fuses this pair.
+        return [helper.make_node("Sigmoid", inputs, "s"), helper.make_node("Mul", "as", "y")]
+    has_it = defs.has(op.capitalize(), 20)
+    return [helper.make_node(op.capitalize(), inputs, "y")] if has_it else []
 
 
-def _single_op(name: str, dtype: Any) -> Workload:
+def _other_peers(op: str, arguments: list[Array], y: Array, quick: bool) -> dict[str, Any]:
+    """The peers that have fast code for float32 and float64 only."""
+    found: dict[str, Any] = peers.mkl_ops(op, arguments[0], y)
+    named = dict(zip("ab", arguments, strict=False))
+    function = getattr(NUMPY, op)
+    if isinstance(function, np.ufunc):
+        found["NumPy" if hasattr(np, op) else "SciPy"] = partial(function, *arguments, out=y)
+    if y.dtype == np.float32 and (nodes := _onnx_nodes(op, list(named))):
+        found["ONNX Runtime"] = peers.onnx_runtime(peers.onnx_model(nodes, named), named, y)
+    if quick:
+        return found
+
+    def formula(m: Any, *values: Any) -> tuple[Any]:
+        return (getattr(m, op)(*values),)
+
+    found["torch.compile"] = peers.torch_compiled(formula, arguments, [y])
+    found["JAX"] = peers.jax_compiled(formula, arguments, [y])
+    if function.__name__ in numexpr.expressions.functions:
+        text = f"{function.__name__}({', '.join(named)})"
+        found["numexpr"] = peers.numexpr_compiled([text], named, [y])
+    return found
+
+
+def _single_op(op: str, dtype: np.dtype[Any], options: Options) -> Workload:
     """Errors are in ULP."""
-    x = uniform(*RANGES[name], dtype=dtype)
-    op, is_single = OPS[name], dtype == np.float32
-    truth = op.reference(x.astype(np.float64))
-
-    def formula(math: Any, x: Any) -> tuple[Any]:
-        return (getattr(math, name)(x),)
-
-    precisions = PRECISIONS if is_single else PRECISIONS[1:2]
-    contenders: dict[str, Contender] = {
-        precision: peers.tilewise(formula, [x], [x], precision) for precision in precisions
+    # float64 arrays are half as long, to fill the same cache.
+    arguments = arguments_of(op, options.size(15 if dtype == np.float64 else 16), dtype)
+    y, truth = aligned(arguments[0]), true_values(op, arguments)
+    bounds = {
+        precision: bound
+        for precision, bound in _BOUNDS[dtype.name].items()
+        if precision in (options.precisions or [precision])
+        and not (precision == "exact" and len(arguments) > 1)
     }
-    contenders["PyTorch"] = peers.torch_op(name, x)
-    if is_single:
-        contenders["torch.compile"] = peers.torch_compiled(formula, [x], [x])
-        contenders["NumPy" if op.ufunc else "SciPy"] = peers.numpy_op(name, x)
-        contenders["JAX"] = peers.jax_compiled(formula, [x], [x])
-        if op.onnx:
-            contenders["ONNX Runtime"] = peers.onnx_runtime(
-                [helper.make_node(op.onnx, "x", "y")], x
-            )
-        if op.ufunc:
-            contenders["numexpr"] = peers.numexpr_compiled([f"{op.ufunc}(x)"], {"x": x}, [x])
-    bounds = {str(precision): bound_of(op, x.dtype, precision) for precision in precisions}
-    return Workload(name, contenders, lambda ys: float(ulp_errors(ys[0], truth).max()), bounds)
+    contenders: dict[str, Any] = {
+        precision: partial(getattr(tw, op), *arguments, out=y, precision=precision)
+        for precision in bounds
+    }
+    contenders["PyTorch"] = peers.torch_op(op, arguments, y)
+    if dtype.itemsize > 2:
+        contenders |= _other_peers(op, arguments, y, options.quick)
+    return Workload(op, [y], contenders, lambda ys: largest_ulp_error(ys[0], truth), bounds)
 
 
-def single_ops(dtype: Any) -> Iterator[Workload]:
-    return (_single_op(name, dtype) for name in RANGES)
+def single_ops(dtype: Any, options: Options) -> Iterator[Workload]:
+    return (_single_op(op, np.dtype(dtype), options) for op in options.chosen(RANGES))
 
 
-def _quantized_chain(names: Sequence[str], scale: float, zero_point: int) -> Workload:
-    """Errors are in output codes. Scales and zero points are constants for both contenders."""
-    codes = uniform(0, 256, dtype=np.uint8)
+# The scale and zero point of each chain's output.
+CHAINS = {"sigmoid": (1 / 255, 0), "sin": (2 / 255, 128), "tanh-exp": (math.e / 255, 0)}
+
+
+def _quantized_chain(name: str, size: int) -> Workload:
+    """Both contenders are given the same ONNX model. Errors are in output codes."""
+    codes, ops, (scale, zero_point) = uniform(0, 256, size, np.uint8), name.split("-"), CHAINS[name]
     numbers = {"step": np.float32(0.04), "zero": np.uint8(128)}
     numbers |= {"out_step": np.float32(scale), "out_zero": np.uint8(zero_point)}
-
-    def formula(_: Any, q: Any) -> tuple[Any]:
-        value = tw.dequantize(q, numbers["step"], numbers["zero"])
-        for name in names:
-            value = getattr(tw, name)(value)
-        return (tw.quantize(value, numbers["out_step"], numbers["out_zero"], "uint8"),)
-
     nodes = [helper.make_node("DequantizeLinear", ["x", "step", "zero"], ["t0"])]
     truth = (codes - 128.0) * numbers["step"]
-    for place, name in enumerate(names):
-        nodes.append(helper.make_node(name.capitalize(), [f"t{place}"], [f"t{place + 1}"]))
-        truth = OPS[name].reference(truth)
-    nodes.append(
-        helper.make_node("QuantizeLinear", [f"t{len(names)}", "out_step", "out_zero"], "y")
-    )
+    for place, op in enumerate(ops):
+        nodes.append(helper.make_node(op.capitalize(), [f"t{place}"], [f"t{place + 1}"]))
+        truth = getattr(NUMPY, op)(truth)
+    nodes.append(helper.make_node("QuantizeLinear", [f"t{len(ops)}", "out_step", "out_zero"], "y"))
     truth = np.clip(truth / numbers["out_step"] + zero_point, 0, 255)
-    constants = [numpy_helper.from_array(np.array(value), name) for name, value in numbers.items()]
+    constants = [numpy_helper.from_array(np.array(value), key) for key, value in numbers.items()]
+    inputs, y = {"x": codes}, aligned(codes)
+    model = peers.onnx_model(nodes, inputs, constants)
     contenders = {
-        "high": peers.tilewise(formula, [codes], [codes], "high"),
-        "ONNX Runtime": peers.onnx_runtime(nodes, codes, constants),
+        "high": Returned(partial(tilewise.onnx.load(model).run, inputs), lambda it: [it["y"]]),
+        "ONNX Runtime": peers.onnx_runtime(model, inputs, y),
     }
-    name = " then ".join(names)
-    return Workload(name, contenders, lambda ys: float(abs(ys[0] - truth).max()), {"high": 0.5001})
+    return Workload(name, [y], contenders, lambda ys: abs(ys[0] - truth).max(), {"high": 0.5001})
 
 
-def quantized_chains() -> Iterator[Workload]:
-    yield _quantized_chain(["sigmoid"], 1 / 255, 0)
-    yield _quantized_chain(["sin"], 2 / 255, 128)
-    yield _quantized_chain(["tanh", "exp"], math.e / 255, 0)
+def quantized_chains(options: Options) -> Iterator[Workload]:
+    return (_quantized_chain(name, options.size(16)) for name in options.chosen(CHAINS))
 
 
-def snake(m: Any, x: Any, alpha: Any) -> tuple[Any]:
+def _snake(m: Any, x: Any, alpha: Any) -> tuple[Any]:
     return (x + m.sin(alpha * x) ** 2 / alpha,)
 
 
@@ -134,44 +149,62 @@ def _box_muller(m: Any, u: Any, v: Any) -> tuple[Any, Any]:
     return radius * m.cos(angle), radius * m.sin(angle)
 
 
-def _fused(
-    name: str, formula: Formula, texts: Sequence[str], inputs: dict[str, Array], **numbers: float
-) -> Workload:
-    """Errors are absolute, in millionths. numexpr is given its constants in float32."""
-    arrays = list(inputs.values())
-    truths = formula(peers.NUMPY, *(array.astype(np.float64) for array in arrays))
-    like = [truth.astype(np.float32) for truth in truths]
-    named = inputs | {key: np.float32(number) for key, number in numbers.items()}
-    contenders = {
-        "fast": peers.tilewise(formula, arrays, like, "fast"),
-        "torch.compile": peers.torch_compiled(formula, arrays, like),
-        "JAX": peers.jax_compiled(formula, arrays, like),
-        "numexpr": peers.numexpr_compiled(texts, named, like),
+class _Fused(NamedTuple):
+    formula: Formula
+    # The same for numexpr, which is given the constants in float32.
+    texts: Sequence[str]
+    inputs: dict[str, Array]
+    constants: dict[str, float]
+
+
+def _fused_cases(size: int) -> dict[str, _Fused]:
+    x = uniform(-4, 4, (1, 64, size // 64))
+    alpha = uniform(0.5, 2, (1, 64, 1))
+    a, b = (uniform(-2, 2, (8, size // 512, 64), seed=seed) for seed in (0, 1))
+    angle = aligned(np.outer(np.arange(size // 512), 1e4 ** -np.linspace(0, 1, 64)), np.float32)
+    u, v = (uniform(1e-7, 1, size, seed=seed) for seed in (0, 1))
+    gelu = ["half * x * (1 + tanh(c * (x + k * x**3)))"]
+    turned = ["a * cos(t) - b * sin(t)", "a * sin(t) + b * cos(t)"]
+    normal = [f"sqrt(-2 * log(u)) * {wave}(tau * v)" for wave in ("cos", "sin")]
+    return {
+        "snake": _Fused(_snake, ["x + sin(a * x)**2 / a"], {"x": x, "a": alpha}, {}),
+        "tanh-gelu": _Fused(
+            _tanh_gelu, gelu, {"x": x}, {"half": 0.5, "c": 0.7978845608, "k": 0.044715}
+        ),
+        "rotary": _Fused(_rotary, turned, {"a": a, "b": b, "t": angle}, {}),
+        "box-muller": _Fused(_box_muller, normal, {"u": u, "v": v}, {"tau": 2 * math.pi}),
     }
 
+
+def _fused(name: str, case: _Fused, options: Options) -> Workload:
+    """Errors are absolute, in millionths."""
+    arrays = list(case.inputs.values())
+    truths = case.formula(NUMPY, *(array.astype(np.float64) for array in arrays))
+    outputs = tuple(aligned(truth, np.float32) for truth in truths)
+    named = case.inputs | {key: np.float32(number) for key, number in case.constants.items()}
+    bounds = dict.fromkeys(options.precisions or ("fast", "high"), 5.0)
+    contenders: dict[str, Any] = {
+        it: partial(tw.kernel(partial(case.formula, tw), precision=it), *arrays, out=outputs)
+        for it in bounds
+    }
+    contenders["torch.compile"] = peers.torch_compiled(case.formula, arrays, outputs)
+    contenders["JAX"] = peers.jax_compiled(case.formula, arrays, outputs)
+    contenders["numexpr"] = peers.numexpr_compiled(case.texts, named, outputs)
+
     def error(results: Sequence[Array]) -> float:
-        return 1e6 * max(abs(y - truth).max() for y, truth in zip(results, truths, strict=True))
+        return 1e6 * np.max([abs(y - it).max() for y, it in zip(results, truths, strict=True)])
 
-    return Workload(name, contenders, error, {"fast": 5})
-
-
-def fused_kernels() -> Iterator[Workload]:
-    x = uniform(-4, 4, (1, 64, 4096))
-    channels = {"x": x, "alpha": uniform(0.5, 2, (1, 64, 1))}
-    yield _fused("Snake", snake, ["x + sin(alpha * x)**2 / alpha"], channels)
-    gelu = ["half * x * (1 + tanh(c * (x + k * x**3)))"]
-    yield _fused("tanh GELU", _tanh_gelu, gelu, {"x": x}, half=0.5, c=0.7978845608, k=0.044715)
-    heads = uniform(-2, 2, (2, 8, 512, 64))
-    angle = np.outer(np.arange(512), 1e4 ** -np.linspace(0, 1, 64)).astype(np.float32)
-    turned = ["a * cos(t) - b * sin(t)", "a * sin(t) + b * cos(t)"]
-    yield _fused("rotary", _rotary, turned, {"a": heads[0], "b": heads[1], "t": angle})
-    u, v = uniform(1e-7, 1, (2, SIZE))
-    normal = [f"sqrt(-2 * log(u)) * {wave}(tau * v)" for wave in ("cos", "sin")]
-    yield _fused("Box-Muller", _box_muller, normal, {"u": u, "v": v}, tau=2 * math.pi)
+    return Workload(name, outputs, contenders, error, bounds)
 
 
-GROUPS: dict[str, Callable[[], Iterator[Workload]]] = {
+def fused_kernels(options: Options) -> Iterator[Workload]:
+    cases = _fused_cases(options.size(18))
+    return (_fused(name, cases[name], options) for name in options.chosen(cases))
+
+
+GROUPS: dict[str, Callable[[Options], Iterator[Workload]]] = {
     "float32": partial(single_ops, np.float32),
+    "float64": partial(single_ops, np.float64),
     "float16": partial(single_ops, np.float16),
     "bfloat16": partial(single_ops, ml_dtypes.bfloat16),
     "uint8": quantized_chains,

@@ -1,0 +1,84 @@
+"""The conditions under which every library is at its best, and none has an unfair lead.
+
+Libraries read their settings as they load, so this file imports none of them.
+"""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+ALL_CPUS = os.sched_getaffinity(0)
+
+# PyTorch's math functions are Intel MKL's, which asks these who made the processor, and runs
+# generic code, up to 8 times slower, unless it is Intel.
+_ANSWERS_FOR_MKL = """
+int mkl_serv_intel_cpu_true(void) { return 1; }
+int mkl_serv_intel_cpu(void) { return 1; }
+"""
+
+# ONNX Runtime has no such setting, and keeps its AVX-512 code.
+_HELD_TO_AVX2 = {
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
+# JAX's compiler stops at 256-bit vectors unless it is asked for more.
+_AT_FULL_WIDTH = {"XLA_FLAGS": "--xla_cpu_prefer_vector_width=512"}
+
+_PRINT_ASSEMBLY = """
+import numpy, tilewise
+print(tilewise.kernel(lambda x: x * x).source(numpy.zeros(4096, "float32")))
+"""
+
+# The numbers of two of glibc's settings, from malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@cache
+def instruction_set() -> str:
+    """What Tilewise's code uses here, TILEWISE_CPU considered. Another process loads it to see."""
+    assembly = subprocess.check_output([sys.executable, "-c", _PRINT_ASSEMBLY], text=True)
+    return "AVX-512" if "zmm" in assembly else "AVX2" if "ymm" in assembly else "128-bit vectors"
+
+
+def _put_mkl_on_its_fast_path() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "answers.so")
+        command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+        subprocess.run(command, input=_ANSWERS_FOR_MKL, text=True, check=True)
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+def _keep_freed_memory() -> None:
+    """Or a library that makes temporary arrays would be timed on its page faults."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def prepare() -> None:
+    """Call this before NumPy, PyTorch or JAX is imported."""
+    os.environ.update(_HELD_TO_AVX2 if instruction_set() == "AVX2" else _AT_FULL_WIDTH)
+    _put_mkl_on_its_fast_path()
+    _keep_freed_memory()
+    # JAX sizes its thread pools by CPU affinity alone.
+    os.sched_setaffinity(0, {max(ALL_CPUS)})
+
+
+@contextmanager
+def all_cpus() -> Iterator[int]:
+    """Lift the limit of one CPU, for this thread and those that it starts. Yields their number."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, ALL_CPUS)
+    try:
+        yield len(ALL_CPUS)
+    finally:
+        os.sched_setaffinity(0, before)
