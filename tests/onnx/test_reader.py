@@ -10,7 +10,7 @@ from onnx import helper
 import tilewise as tw
 import tilewise.onnx
 from tests.helpers import make_model, node, save_model, unary_model
-from tilewise.onnx.graph_order import MAX_KERNEL_NODES
+from tilewise.onnx.loader import MAX_KERNEL_NODES
 from tilewise.onnx.reader import read_program
 
 f32 = np.float32
@@ -210,7 +210,7 @@ def test_a_graph_past_the_limit_is_refused_even_when_functions_hide_its_size():
         ([node("Sin", "nothing", "y")], ValueError, "needs 'nothing'"),
         ([node("Sin", "x", "other")], ValueError, "output needs 'y'"),
         ([node("Sin", "t", "y"), node("Cos", "y", "t")], ValueError, "its own result"),
-        ([node("Sin", "x", "y"), node("Cos", "x", "y")], ValueError, "second time"),
+        ([node("Sin", "x", "y"), node("Cos", "x", "y")], ValueError, "'y' is redeclared"),
         ([node("Cast", "x", "y")], ValueError, "attribute 'to'"),
         ([node("Clip", "x", "y", min=0.0)], ValueError, "attribute 'min'"),
         ([node("Mish", "x", "y")], ValueError, "not exist in opset 17"),

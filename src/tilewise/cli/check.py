@@ -31,7 +31,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """List the nodes that won't run on a target's NPU, with the reason and the fix."""
-    from tilewise.npu.check.check import check as check_model
+    from tilewise.npu.advice import check as check_model
 
     report = check_model(
         model,

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise._files import AnyPath
+from tilewise.npu.check.placement import op_name
 from tilewise.npu.pulsar2 import DEFAULT_HARDWARE, BuildConfig, read_config
-from tilewise.onnx.model_file import InputShapes, ModelSource, read_model, subgraphs
+from tilewise.onnx.loader import load_model
+from tilewise.onnx.model_file import InputShapes, ModelSource
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment, deploy
 from tilewise.targets.table import did_you_mean
@@ -26,8 +29,14 @@ class Build:
     flags: list[str]
     notes: list[str]
 
-    def read_model(self, *, weights: bool = True) -> onnx.ModelProto:
-        model = read_model(self.source, input_shape=self.input_shape, weights=weights)
+    def read_model(self) -> onnx.ModelProto:
+        return ir.to_proto(self.load_model())
+
+    def load_model(self, *, weights: bool = True) -> ir.Model:
+        for_kernel = not self.deployment.target.takes_onnx
+        model = load_model(
+            self.source, input_shape=self.input_shape, weights=weights, for_kernel=for_kernel
+        )
         if self.deployment.avoid:
             _refuse_misspelt_ops(self.deployment, model)
         return model
@@ -95,15 +104,11 @@ def _listed(shape: object) -> str:
     return ",".join(map(str, shape)) if isinstance(shape, Iterable) else str(shape)
 
 
-def _refuse_misspelt_ops(deployment: Deployment, model: onnx.ModelProto) -> None:
+def _refuse_misspelt_ops(deployment: Deployment, model: ir.Model) -> None:
     """A misspelt op would be avoided in vain, and nobody told."""
     known = {schema.name for schema in onnx.defs.get_all_schemas()}
     known.update(facts[0].op for facts in deployment.target.ops.values())
-    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    while bodies:
-        for node in bodies.pop().node:
-            known.add(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
-            bodies.extend(subgraphs(node))
+    known.update(map(op_name, model.graph.all_nodes()))
     lower_case = {name.lower() for name in known}
     for name in sorted(deployment.avoid):
         if name.lower() not in lower_case:

@@ -8,11 +8,11 @@ from tilewise.onnx.reader import load
 __all__ = ["check", "legalize", "load"]
 
 if TYPE_CHECKING:
-    from tilewise.npu.check.check import check
+    from tilewise.npu.advice import check
     from tilewise.npu.legalize.driver import legalize
 else:
     # These are built on this package, so they can't be imported while it loads.
-    _HOMES = {"check": "tilewise.npu.check.check", "legalize": "tilewise.npu.legalize.driver"}
+    _HOMES = {"check": "tilewise.npu.advice", "legalize": "tilewise.npu.legalize.driver"}
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

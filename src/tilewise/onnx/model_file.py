@@ -1,34 +1,30 @@
-"""Reading a model from a path or a proto, with clear errors and fixed input shapes."""
+"""Reading a model's file and its external data, with an error that names what is wrong."""
 
-import graphlib
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise._files import AnyPath, require_file
-from tilewise.onnx.tensors import TensorSpec, format_shape
+from tilewise.onnx.tensors import TensorSpec
 
 ModelSource: TypeAlias = AnyPath | onnx.ModelProto
 InputShapes: TypeAlias = Mapping[str, Sequence[int]]
-
-DEFAULT_DOMAINS = ("", "ai.onnx")
-MAX_MODEL_NODES = 1_000_000
 
 _MAX_PROTOBUF_BYTES = 2**31
 # Exponents, axes and shapes are needed even when the weights are not.
 _SMALL_TENSOR_ELEMENTS = 1024
 
 
-def read_model(
-    source: ModelSource, *, input_shape: InputShapes | None = None, weights: bool = True
-) -> onnx.ModelProto:
+def read_model(source: ModelSource, *, weights: bool = True) -> onnx.ModelProto:
     """Return a model that the caller owns and may change.
 
     With `weights=False`, large external tensors stay on disk, and their files need not exist.
@@ -43,31 +39,13 @@ def read_model(
         folder = Path(source).parent
     else:
         raise BadTypeError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
-    _load_external_data(model, folder, weights)
-    if input_shape:
-        _fix_input_shapes(model, input_shape)
+    for tensor in filter(external_data_helper.uses_external_data, all_tensors(model)):
+        if weights:
+            _load_tensor(tensor, folder)
+        elif math.prod(tensor.dims) <= _SMALL_TENSOR_ELEMENTS:
+            with suppress(BadValueError):  # Without weights, an absent value is merely unknown.
+                _load_tensor(tensor, folder)
     return model
-
-
-def model_inputs(model: onnx.ModelProto) -> list[TensorSpec]:
-    """The inputs that a caller must give. Old exporters list the weights as inputs too."""
-    return [TensorSpec.from_value_info(info) for info in _true_inputs(model)]
-
-
-def default_opset(model: onnx.ModelProto) -> int:
-    """The version of the standard operator set."""
-    for opset in model.opset_import:
-        if opset.domain in DEFAULT_DOMAINS:
-            return int(opset.version)
-    raise BadValueError("The model names no version of the ONNX operator set. Export it again.")
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    """The graphs in a node's attributes, such as the branches of an If."""
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -78,32 +56,9 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
         for node in body.node:
-            pending.extend(subgraphs(node))
             for attribute in node.attribute:
-                if attribute.HasField("t"):
-                    yield attribute.t
-                yield from attribute.tensors
-
-
-def inlined_size(model: onnx.ModelProto) -> int:
-    """The node count once local functions are inlined, which can double at each level of calls."""
-    bodies = {(f.domain, f.name, f.overload): list(_callees(f.node)) for f in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-    try:
-        for name in graphlib.TopologicalSorter(bodies).static_order():
-            sizes[name] = sum(sizes[callee] for callee in bodies.get(name, ())) or 1
-    except graphlib.CycleError as error:
-        raise BadValueError(
-            f"The model's local function {error.args[1][0][1]} calls itself. Export it again."
-        ) from None
-    return sum(sizes.get(callee, 1) for callee in _callees(model.graph.node))
-
-
-def _callees(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[str, str, str]]:
-    for node in nodes:
-        yield node.domain, node.op_type, node.overload
-        for graph in subgraphs(node):
-            yield from _callees(graph.node)
+                pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
+                yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -130,11 +85,6 @@ def _check_whole(model: onnx.ModelProto, label: str) -> None:
             f"{label} has no {missing}: it is cut off or is not an ONNX model. "
             "Export or download it again."
         )
-    if len(model.graph.node) > MAX_MODEL_NODES:
-        raise BadValueError(
-            f"{label} has {len(model.graph.node):,} nodes, over the limit of "
-            f"{MAX_MODEL_NODES:,}. Split it with onnx.utils.extract_model."
-        )
     for name in _names(model.graph):
         # Protobuf hands over a name that is not UTF-8 as bytes.
         if not isinstance(name, str):
@@ -150,19 +100,6 @@ def _names(graph: onnx.GraphProto) -> Iterator[object]:
     for node in graph.node:
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         yield from (attribute.name for attribute in node.attribute)
-
-
-def _load_external_data(model: onnx.ModelProto, folder: Path | None, weights: bool) -> None:
-    for tensor in all_tensors(model):
-        if not external_data_helper.uses_external_data(tensor):
-            continue
-        if weights:
-            _load_tensor(tensor, folder)
-        elif math.prod(tensor.dims) <= _SMALL_TENSOR_ELEMENTS:
-            try:
-                _load_tensor(tensor, folder)
-            except BadValueError:
-                continue  # Without weights, an absent value is merely unknown.
 
 
 def _load_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
@@ -183,43 +120,6 @@ def _load_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
         ) from None
 
 
-def _true_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    constants = {tensor.name for tensor in model.graph.initializer}
-    return [info for info in model.graph.input if info.name not in constants]
-
-
-def _fix_input_shapes(model: onnx.ModelProto, shapes: InputShapes) -> None:
-    inputs = {info.name: info for info in _true_inputs(model)}
-    named_sizes: dict[str, int] = {}
-    for name, shape in shapes.items():
-        if name not in inputs:
-            raise BadValueError(
-                f"The input shape names '{name}', which is not an input. "
-                f"The model's inputs are: {', '.join(inputs) or 'none'}."
-            )
-        spec = TensorSpec.from_value_info(inputs[name])
-        _check_override(spec, shape)
-        for declared, size in zip(spec.shape or (), shape, strict=False):
-            if isinstance(declared, str):
-                named_sizes[declared] = size
-        fixed = onnx.TensorShapeProto(dim=[{"dim_value": size} for size in shape])
-        inputs[name].type.tensor_type.shape.CopyFrom(fixed)
-    # Dimensions of one name are equal throughout a model.
-    for info in (*model.graph.input, *model.graph.value_info, *model.graph.output):
-        for dim in info.type.tensor_type.shape.dim:
-            if dim.dim_param in named_sizes and dim.dim_param != "?":
-                dim.dim_value = named_sizes[dim.dim_param]
-
-
-def _check_override(spec: TensorSpec, shape: Sequence[int]) -> None:
-    if not isinstance(shape, Sequence) or not all(
-        isinstance(size, int) and 0 < size < 2**63 for size in shape
-    ):
-        raise BadValueError(
-            f"The shape {shape!r} for input '{spec.name}' must be positive whole numbers."
-        )
-    if not spec.accepts(shape):
-        raise BadValueError(
-            f"The shape {format_shape(shape)} does not fit input '{spec.name}', which is "
-            f"{format_shape(spec.shape or ())}. Only dynamic dimensions can be chosen."
-        )
+def model_inputs(model: onnx.ModelProto) -> list[TensorSpec]:
+    inputs = ir.from_proto(model).graph.inputs
+    return [TensorSpec.from_value(value) for value in inputs if not value.is_initializer()]

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise._errors import BadTypeError, TilewiseError
 from tilewise.ir.lazy import lazy
-from tilewise.onnx.node_rules import Operand, apply_step, convert
+from tilewise.onnx.operators import TensorLike, apply_step, convert
 from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import Array, TensorSpec, match_names
 from tilewise.ops.traced import as_traced
@@ -16,7 +16,7 @@ from tilewise.runtime.arguments import as_host_argument
 from tilewise.runtime.kernel import Kernel
 
 # Sees each tensor by name as it is computed, and returns the value to go on with.
-Visitor = Callable[[str, Operand], Operand]
+Visitor = Callable[[str, TensorLike], TensorLike]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class AxisView:
         return array.reshape((-1, *(1,) * self.trailing_axes))
 
 
-def _unchanged(name: str, value: Operand) -> Operand:
+def _unchanged(name: str, value: TensorLike) -> TensorLike:
     return value
 
 
@@ -73,7 +73,7 @@ class Program:
     def kernel(self) -> Kernel:
         """It always returns a tuple."""
 
-        def model(*arguments: Operand) -> tuple[Operand, ...]:
+        def model(*arguments: TensorLike) -> tuple[TensorLike, ...]:
             scalars = {name: as_traced(value) for name, value in self.scalars.items()}
             return self.evaluate(arguments, scalars)
 
@@ -115,10 +115,10 @@ class Program:
         return named
 
     def evaluate(
-        self, arguments: Sequence[Operand], scalars: Mapping[str, Operand]
-    ) -> tuple[Operand, ...]:
+        self, arguments: Sequence[TensorLike], scalars: Mapping[str, TensorLike]
+    ) -> tuple[TensorLike, ...]:
         """Apply every step, to traced values or to arrays. Each is dropped after its last use."""
-        values: dict[str, Operand] = {"": None, **scalars}
+        values: dict[str, TensorLike] = {"": None, **scalars}
         for spec, argument in zip(self.arguments, arguments, strict=True):
             values[spec.name] = self.visit(spec.name, argument)
         for step, expired in zip(self.steps, self._expiring, strict=True):

@@ -7,34 +7,17 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.onnx.graph_order import needed_nodes
-from tilewise.onnx.model_file import (
-    InputShapes,
-    ModelSource,
-    default_opset,
-    model_inputs,
-    read_model,
-)
-from tilewise.onnx.node_rules import is_elementwise
+from tilewise.onnx.loader import default_opset, load_model, model_inputs
+from tilewise.onnx.model_file import InputShapes, ModelSource
+from tilewise.onnx.nodes import QUANTIZATION_OPS, is_microsoft_quantization, node_label
+from tilewise.onnx.operators import is_elementwise
 from tilewise.onnx.program import AxisView, Program
-from tilewise.onnx.steps import (
-    QUANTIZATION_OPS,
-    Step,
-    is_standard,
-    node_label,
-    read_step,
-    require_supported,
-)
+from tilewise.onnx.steps import Step, require_supported, step_of
 from tilewise.onnx.tensors import Array, TensorSpec, numpy_dtype
 
-_CONSTANT_DTYPES = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
 _OPS_NAMED_IN_AN_ERROR = 8
 
 
@@ -64,28 +47,34 @@ def read_program(
     source: ModelSource, *, precision: str = "high", input_shape: InputShapes | None = None
 ) -> Program:
     """Check a whole model, so that a program that is returned can be compiled."""
-    model = read_model(source, input_shape=input_shape)
-    nodes = needed_nodes(model)
-    _require_elementwise(nodes)
-    builder = _Builder(model)
-    for node in nodes:
-        builder.add(node)
-    program = builder.finish([info.name for info in model.graph.output], precision)
+    model = load_model(source, input_shape=input_shape, for_kernel=True)
+    _require_elementwise(model.graph)
+    if (opset := default_opset(model)) > onnx.defs.onnx_opset_version():
+        raise UnsupportedError(
+            f"The model's opset {opset} is newer than onnx {onnx.__version__} knows. "
+            "Upgrade onnx, or export with an older opset."
+        )
+    parts = _ProgramParts(model_inputs(model))
+    for node in model.graph:
+        parts.add(node)
+    program = parts.finish(model.graph.outputs, precision)
     program.kernel  # noqa: B018 - refuses an unknown precision
     return program
 
 
-def _require_elementwise(nodes: Sequence[onnx.NodeProto]) -> None:
-    foreign = [
-        node
-        for node in nodes
-        if not is_standard(node) or not (node.op_type == "Constant" or is_elementwise(node.op_type))
-    ]
+def fits_a_kernel(node: ir.Node) -> bool:
+    if node.domain:
+        return is_microsoft_quantization(node)
+    return node.op_type == "Constant" or is_elementwise(node.op_type)
+
+
+def _require_elementwise(graph: ir.Graph) -> None:
+    foreign = [node for node in graph if not fits_a_kernel(node)]
     if not foreign:
         return
     first = foreign[0]
     cause = "is not an element-wise op"
-    if not is_standard(first):
+    if first.domain:
         cause = f"is from the domain '{first.domain}', not an element-wise op of standard ONNX"
     counts = Counter(node.op_type for node in foreign[1:]).most_common(_OPS_NAMED_IN_AN_ERROR)
     others = ", ".join(f"{count} {op}" for op, count in counts)
@@ -96,36 +85,26 @@ def _require_elementwise(nodes: Sequence[onnx.NodeProto]) -> None:
     )
 
 
-class _Builder:
+class _ProgramParts:
     """Collects a program's parts, node by node."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._opset = default_opset(model)
-        if self._opset > onnx.defs.onnx_opset_version():
-            raise UnsupportedError(
-                f"The model's opset {self._opset} is newer than onnx {onnx.__version__} knows. "
-                "Upgrade onnx, or export with an older opset."
-            )
-        self._inputs = model_inputs(model)
-        for spec in self._inputs:
+    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
+        for spec in inputs:
             require_supported(spec.dtype, f"Input '{spec.name}'")
-        self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._known = {spec.name: spec for spec in self._inputs}
+        self._inputs = inputs
+        self._known = {spec.name: spec for spec in inputs}
         self._constants: dict[str, Array] = {}
         self._views: dict[str, AxisView] = {}
         self._steps: list[Step] = []
 
-    def add(self, node: onnx.NodeProto) -> None:
-        label = node_label(node)
+    def add(self, node: ir.Node) -> None:
         if node.op_type == "Constant":
-            self._add_constant(node.output[0], _constant_value(node, label))
+            self._spec(node.outputs[0])
             return
-        for name in filter(None, node.input):
-            self._require(name, label)
-        step = read_step(node, self._opset, self._known)
+        step = step_of(node, [self._spec(value) if value else None for value in node.inputs])
         if step.op == "Identity" and step.inputs[0] in self._constants:
             # Exporters share equal weights this way, and a per-axis scale must stay a constant.
-            self._add_constant(node.output[0], self._constants[step.inputs[0]])
+            self._add_constant(step.outputs[0].name, self._constants[step.inputs[0]])
             return
         if step.op in QUANTIZATION_OPS:
             step = self._align_quantization(step)
@@ -136,8 +115,9 @@ class _Builder:
         self._steps.append(step)
         self._known.update({spec.name: spec for spec in step.outputs})
 
-    def finish(self, output_names: Sequence[str], precision: str) -> Program:
-        outputs = [self._require(name, "The model's output") for name in output_names]
+    def finish(self, results: Sequence[ir.Value], precision: str) -> Program:
+        outputs = [self._spec(value) for value in results]
+        output_names = [spec.name for spec in outputs]
         used = {*output_names, *(name for step in self._steps for name in step.inputs)}
         constants = {name: array for name, array in self._constants.items() if name in used}
         foldable = {name for name, array in constants.items() if array.size == 1}
@@ -151,14 +131,10 @@ class _Builder:
         views = list(self._views.values())
         return Program(self._inputs, arrays, views, scalars, self._steps, outputs, precision)
 
-    def _require(self, name: str, user: str) -> TensorSpec:
+    def _spec(self, value: ir.Value) -> TensorSpec:
+        name = str(value.name)
         if name not in self._known:
-            if name not in self._initializers:
-                raise BadValueError(
-                    f"{user} needs '{name}', which no node, input or dense initializer provides. "
-                    "Export the model again."
-                )
-            self._add_constant(name, _tensor_value(self._initializers[name], f"'{name}'"))
+            self._add_constant(name, _stored_array(value))
         return self._known[name]
 
     def _add_constant(self, name: str, array: Array) -> None:
@@ -242,19 +218,16 @@ def _axes_after(step: Step, parameter: TensorSpec) -> int:
     return len(shape) - 1 - axis % len(shape)
 
 
-def _constant_value(node: onnx.NodeProto, label: str) -> Array:
-    for attribute in node.attribute:
-        if attribute.name == "value":
-            return _tensor_value(attribute.t, label)
-        if attribute.name in _CONSTANT_DTYPES:
-            value = onnx.helper.get_attribute_value(attribute)
-            return np.array(value, _CONSTANT_DTYPES[attribute.name])
-    raise UnsupportedError(f"{label} has no dense numeric value. Give it one.")
-
-
-def _tensor_value(tensor: onnx.TensorProto, label: str) -> Array:
-    require_supported(numpy_dtype(tensor.data_type, label), label)
+def _stored_array(value: ir.Value) -> Array:
+    """The value of an initializer or a Constant node."""
+    label = f"'{value.name}'"
     try:
-        return onnx.numpy_helper.to_array(tensor)
+        tensor = ir.convenience.get_const_tensor(value)
+        assert tensor is not None
+        require_supported(numpy_dtype(tensor.dtype, label), label)
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            # onnx-ir would read a tensor that has lost its data as zeros.
+            return onnx.numpy_helper.to_array(tensor.raw)
+        return tensor.numpy()
     except ValueError as error:
         raise BadValueError(f"{label} is damaged ({error}). Export the model again.") from None

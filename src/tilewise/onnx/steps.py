@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
-from tilewise.onnx.model_file import DEFAULT_DOMAINS
-from tilewise.onnx.tensors import Shape, TensorSpec, format_shape, is_float, numpy_dtype
-
-QUANTIZATION_OPS = ("QuantizeLinear", "DequantizeLinear")
+from tilewise.ir.shapes import broadcast_shape, format_shape
+from tilewise.onnx.nodes import QUANTIZATION_OPS as QUANTIZATION_OPS
+from tilewise.onnx.nodes import attributes_of, node_label, opset_of, schema_of
+from tilewise.onnx.tensors import Shape, TensorSpec, is_float, numpy_dtype
 
 _FIRST_NUMPY_BROADCASTING_OPSET = 7
 # Their other operands give a type or a setting, and no shape.
@@ -39,17 +39,6 @@ class Step:
         return self.inputs[:1] if self.op in ("CastLike", "Dropout") else self.inputs
 
 
-def node_label(node: onnx.NodeProto) -> str:
-    return f"{node.name or next(iter(node.output), 'A node')} ({node.op_type})"
-
-
-def is_standard(node: onnx.NodeProto) -> bool:
-    """onnxruntime's quantizer puts its 16-bit nodes in its own domain, with the same meaning."""
-    return node.domain in DEFAULT_DOMAINS or (
-        node.domain == "com.microsoft" and node.op_type in QUANTIZATION_OPS
-    )
-
-
 def require_supported(dtype: np.dtype[Any], owner: str) -> np.dtype[Any]:
     """Refuse the types that kernels lack: float8, 4-bit, string and complex."""
     if not (
@@ -63,75 +52,63 @@ def require_supported(dtype: np.dtype[Any], owner: str) -> np.dtype[Any]:
     return dtype
 
 
-def read_step(node: onnx.NodeProto, opset: int, known: Mapping[str, TensorSpec]) -> Step:
-    """`known` describes the node's inputs."""
-    label = node_label(node)
-    schema = _schema(node, opset, label)
-    operands = [known[name] if name else None for name in node.input]
-    attributes = _attributes(node, schema, label)
-    if opset < _FIRST_NUMPY_BROADCASTING_OPSET and _has_old_meaning(node, attributes):
+def read_step(proto: onnx.NodeProto, opset: int, known: Mapping[str, TensorSpec]) -> Step:
+    node = ir.serde.deserialize_node(proto)
+    node.version = opset
+    return step_of(node, [known[name] if name else None for name in proto.input])
+
+
+def step_of(node: ir.Node, operands: Sequence[TensorSpec | None]) -> Step:
+    """`operands` describe the inputs of a node of a loaded model, and give their names."""
+    label, schema, attributes = node_label(node), schema_of(node), attributes_of(node)
+    if schema is None:
+        raise BadValueError(
+            f"{label} does not exist in opset {opset_of(node)}. "
+            "Export the model with a later opset."
+        )
+    _check_attributes(schema, attributes, label)
+    if not node.domain and _has_old_meaning(node, attributes):
         raise UnsupportedError(
-            f"{label} had another meaning in opset {opset}. "
+            f"{label} had another meaning in opset {opset_of(node)}. "
             "Convert the model to opset 7 or later with onnx.version_converter."
         )
-    if not schema.min_output <= len(node.output) <= schema.max_output:
-        raise BadValueError(f"{label} has {len(node.output)} outputs. Export the model again.")
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        raise BadValueError(f"{label} has {len(node.outputs)} outputs. Export the model again.")
     types = _bind_types(schema, operands, label)
     shaping = operands[:1] if node.op_type in _SHAPED_BY_FIRST_INPUT else operands
     shape = _broadcast([operand for operand in shaping if operand], label)
+    dtypes = (_output_dtype(node.op_type, it, types, attributes, label) for it in schema.outputs)
     outputs = tuple(
-        TensorSpec(name, _output_dtype(node.op_type, formal, types, attributes, label), shape)
-        for name, formal in zip(node.output, schema.outputs, strict=False)
+        TensorSpec(str(value.name), dtype, shape)
+        for value, dtype in zip(node.outputs, dtypes, strict=False)
     )
-    return Step(label, node.op_type, tuple(node.input), outputs, attributes)
+    inputs = tuple(operand.name if operand else "" for operand in operands)
+    return Step(label, node.op_type, inputs, outputs, attributes)
 
 
-def _schema(node: onnx.NodeProto, opset: int, label: str) -> onnx.defs.OpSchema:
-    if node.domain not in DEFAULT_DOMAINS:
-        return onnx.defs.get_schema(node.op_type)
-    try:
-        return onnx.defs.get_schema(node.op_type, max(opset, 0))
-    except onnx.defs.SchemaError:
-        raise BadValueError(
-            f"{label} does not exist in opset {opset}. Export the model with a later opset."
-        ) from None
-
-
-def _has_old_meaning(node: onnx.NodeProto, attributes: Mapping[str, Any]) -> bool:
-    return (
+def _has_old_meaning(node: ir.Node, attributes: Mapping[str, Any]) -> bool:
+    return opset_of(node) < _FIRST_NUMPY_BROADCASTING_OPSET and (
         node.op_type in ("PRelu", "Dropout")
         or "axis" in attributes
         or isinstance(attributes.get("to"), str)
     )
 
 
-def _attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema, label: str) -> dict[str, Any]:
-    given = {attribute.name: attribute for attribute in node.attribute}
+def _check_attributes(schema: onnx.defs.OpSchema, given: Mapping[str, Any], label: str) -> None:
     if unknown := given.keys() - schema.attributes.keys():
         raise BadValueError(
             f"{label} has the attribute '{min(unknown)}', which this opset does not define. "
             "Export the model again, with the right opset."
         )
-    values = {}
     for name, formal in schema.attributes.items():
-        attribute = given.get(name, formal.default_value)
-        if attribute.type == formal.type.value:  # type: ignore[attr-defined]
-            value = onnx.helper.get_attribute_value(attribute)
-            values[name] = value.decode(errors="replace") if isinstance(value, bytes) else value
-        elif name in given or formal.required:
-            raise BadValueError(
-                f"{label} lacks the attribute '{name}', or has it with a wrong type. "
-                "Export the model again."
-            )
-    return values
+        if formal.required and given.get(name) is None:
+            raise BadValueError(f"{label} lacks the attribute '{name}'. Export the model again.")
 
 
 def _bind_types(
     schema: onnx.defs.OpSchema, operands: Sequence[TensorSpec | None], label: str
 ) -> dict[str, np.dtype[Any]]:
     """The dtype for each of the schema's type variables."""
-    if not schema.min_input <= len(operands) <= schema.max_input:
-        raise BadValueError(f"{label} has {len(operands)} inputs. Export the model again.")
     types: dict[str, np.dtype[Any]] = {}
     for position, operand in enumerate(operands):
         formal = schema.inputs[min(position, len(schema.inputs) - 1)]
@@ -178,14 +155,10 @@ def _broadcast(operands: Sequence[TensorSpec], label: str) -> Shape | None:
     shapes = [operand.shape for operand in operands if operand.shape is not None]
     if len(shapes) < len(operands):
         return None
-    result: list[int | str] = []
-    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        stretched = {size for size in sizes if size != 1}
-        fixed = {size for size in stretched if isinstance(size, int)}
-        if len(fixed) > 1:
-            raise BadValueError(
-                f"{label} can't broadcast the shapes {' and '.join(map(format_shape, shapes))}. "
-                "Check the input shapes."
-            )
-        result.append(fixed.pop() if fixed else "?" if stretched else 1)
-    return tuple(reversed(result))
+    try:
+        return broadcast_shape(shapes)
+    except BadValueError:
+        raise BadValueError(
+            f"{label} can't broadcast the shapes {' and '.join(map(format_shape, shapes))}. "
+            "Check the input shapes."
+        ) from None

@@ -8,10 +8,13 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import BFLOAT16
+from tilewise.ir.shapes import UNKNOWN_SIZE
+from tilewise.ir.shapes import format_shape as format_shape
 
 Array: TypeAlias = NDArray[Any]
 # A dynamic dimension is its name, or "?" when it has none.
@@ -20,10 +23,6 @@ Shape: TypeAlias = tuple[int | str, ...]
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
-
-
-def format_shape(shape: Iterable[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
 
 
 def numpy_dtype(element_type: int, owner: str) -> np.dtype[Any]:
@@ -45,16 +44,14 @@ class TensorSpec:
     shape: Shape | None
 
     @classmethod
-    def from_value_info(cls, info: onnx.ValueInfoProto) -> Self:
-        if not info.type.HasField("tensor_type"):
+    def from_value(cls, value: ir.Value) -> Self:
+        name = str(value.name)
+        if not isinstance(value.type, ir.TensorType | None):
             raise UnsupportedError(
-                f"'{info.name}' is a sequence, map or optional value. Only tensors are supported."
+                f"'{name}' is a sequence, map or optional value. Only tensors are supported."
             )
-        tensor = info.type.tensor_type
-        dtype = numpy_dtype(tensor.elem_type, f"'{info.name}'")
-        if not tensor.HasField("shape"):
-            return cls(info.name, dtype, None)
-        return cls(info.name, dtype, tuple(_dimension(dim) for dim in tensor.shape.dim))
+        shape = None if value.shape is None else tuple(map(_dimension, value.shape))
+        return cls(name, numpy_dtype(int(value.dtype or 0), f"'{name}'"), shape)
 
     def static_shape(self) -> tuple[int, ...]:
         """The shape, which must have no dynamic dimension."""
@@ -135,8 +132,7 @@ def match_names(given: Iterable[str], inputs: Sequence[TensorSpec], origin: str)
             raise BadValueError(f"{origin} has no array for input '{name}'. {listing}")
 
 
-def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str:
-    # Some exporters write -1 for a dynamic dimension.
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    return dim.dim_param or "?"
+def _dimension(size: int | ir.SymbolicDim) -> int | str:
+    if isinstance(size, int):
+        return size if size >= 0 else UNKNOWN_SIZE  # Some exporters write -1.
+    return size.value or UNKNOWN_SIZE

@@ -98,9 +98,7 @@ def test_local_functions_are_judged_at_each_call():
     assert [problem.node for problem in report.problems] == ["first/tan", "last/tan"]
 
 
-def test_endless_functions_are_refused():
-    with pytest.raises(BadValueError, match="calls itself"):
-        problem_ops(parse("y = local.F(x)", functions=function("F", "b = local.F(a)")))
+def test_functions_that_expand_past_the_limit_are_refused():
     doubling = [
         function(f"F{i}", f"t = local.F{i + 1}(a) b = local.F{i + 1}(t)") for i in range(40)
     ]
@@ -180,22 +178,6 @@ def test_nameless_repeated_and_unsorted_nodes():
     nodes = [node("Tan", "b", "y"), node("Tan", "a", "b"), node("Tan", "x", "a", name="")]
     report = check(make_model(nodes, {"x": [2]}, {"y": [2]}), target="ax650")
     assert [problem.node for problem in report.problems] == ["Tan:a", "/Tan", "/Tan_2"]
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "y = Tan(lost)",
-        "a = Tan(y) y = Tan(a)",
-        "z = Tan(x)",
-        "y = Pow(x)",
-        "y = If(x)",
-        "y = AveragePool<pads=3>(x)",
-    ],
-)
-def test_a_broken_graph_is_refused(body):
-    with pytest.raises(BadValueError, match="not valid"):
-        problem_ops(parse(body))
 
 
 def test_external_weights_need_not_be_read(tmp_path):

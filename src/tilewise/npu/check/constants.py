@@ -7,9 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tilewise.onnx.loader import true_inputs
+from tilewise.onnx.nodes import opset_of as opset_of
 from tilewise.onnx.tensors import Array
 
-MAX_EVALUATED_ELEMENTS = 1 << 16
+_MAX_EVALUATED_ELEMENTS = 1 << 16
 _MAX_EVALUATED_NODES = 64
 
 _RANDOM = frozenset(
@@ -68,9 +70,8 @@ class Folding:
     """
 
     def __init__(self, model: ir.Model) -> None:
-        self._varying: set[ir.Value] = set()
+        self._varying = set(true_inputs(model))
         self._varying_shape: set[ir.Value] = set()
-        self._varying.update(value for value in model.graph.inputs if not value.is_initializer())
         self._visit(model.graph)
 
     def is_constant(self, value: ir.Value) -> bool:
@@ -139,7 +140,7 @@ def _evaluate(value: ir.Value, budget: list[int]) -> Array | None:
     if node is None or is_standard(node, "Constant"):
         return _stored(value)
     budget[0] -= 1
-    small = _has_static_shape(value) and _size(value) <= MAX_EVALUATED_ELEMENTS
+    small = _has_static_shape(value) and _size(value) <= _MAX_EVALUATED_ELEMENTS
     if budget[0] < 0 or not small or not is_standard(node) or node.op_type in _RANDOM:
         return None
     if is_standard(node, "If", "Loop", "Scan"):
@@ -187,9 +188,3 @@ def _run(node: ir.Node, feeds: dict[str, Array], output: str) -> Array | None:
     except Exception:  # It raises anything for a node that is not valid; the value is unknown.
         return None
     return np.asarray(results[0])  # type: ignore[index]
-
-
-def opset_of(node: ir.Node) -> int:
-    """The version of the standard operator set that the node is written in."""
-    imports = {} if node.graph is None else node.graph.opset_imports
-    return node.version or imports.get("") or onnx.defs.onnx_opset_version()

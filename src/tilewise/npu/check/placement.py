@@ -1,11 +1,12 @@
 """Decide where each node of a model lands."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import onnx_ir as ir
 
-from tilewise.npu.check.arguments import NodeArguments
 from tilewise.npu.check.constants import (
     Folding,
     constant_scalar,
@@ -14,8 +15,12 @@ from tilewise.npu.check.constants import (
     is_standard,
 )
 from tilewise.npu.check.patterns import match_at
+from tilewise.onnx.nodes import attributes_of, schema_of
 from tilewise.targets.deployment import Deployment, Verdict
+from tilewise.targets.limits import Argument, Scalar
 from tilewise.targets.target import PATTERNS, Version
+
+_MAX_LISTED_VALUES = 64
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,18 @@ def judge_node(
     node: ir.Node, deployment: Deployment, is_constant: Callable[[ir.Value], bool] | None = None
 ) -> Verdict:
     """The verdict on one node by itself, its attributes and inputs included."""
-    arguments = NodeArguments(node, is_constant or _has_known_value)
+    arguments = _NodeArguments(node, is_constant or _has_known_value)
     return deployment.judge(op_name(node), arguments)
 
 
 def place(model: ir.Model, deployment: Deployment) -> list[Placement]:
     """Every node, in order, that is a problem or unknown, unless it folds away or is fused."""
     folding = Folding(model)
-    nodes = running_nodes(model, folding)
+    nodes = _running_nodes(model, folding)
     grouped = _pattern_verdicts(nodes, deployment)
     placements = []
     for node in nodes:
-        arguments = NodeArguments(node, folding.is_constant)
+        arguments = _NodeArguments(node, folding.is_constant)
         verdict = deployment.judge(op_name(node), arguments)
         group = grouped.get(node)
         if group is not None and (group.status == "npu" or not verdict.is_problem):
@@ -58,7 +63,7 @@ def place(model: ir.Model, deployment: Deployment) -> list[Placement]:
     return placements
 
 
-def running_nodes(model: ir.Model, folding: Folding) -> list[ir.Node]:
+def _running_nodes(model: ir.Model, folding: Folding) -> list[ir.Node]:
     """The nodes that are left after constant folding and the removal of dead code."""
     needed = set(model.graph.outputs)
 
@@ -108,3 +113,79 @@ def _pattern_verdicts(nodes: list[ir.Node], deployment: Deployment) -> dict[ir.N
             elif not any(deployment.avoids(node.op_type) for node in found.nodes):
                 verdicts.update(dict.fromkeys(found.nodes, verdict))
     return verdicts
+
+
+class _NodeArguments(Mapping[str, Argument]):
+    """Attributes and inputs by their names in the schema, worked out as a target's limits ask."""
+
+    def __init__(self, node: ir.Node, is_constant: Callable[[ir.Value], bool]) -> None:
+        self._node = node
+        self._is_constant = is_constant
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._attributes, *self._inputs])
+
+    def __len__(self) -> int:
+        return len(self._attributes) + len(self._inputs)
+
+    def __getitem__(self, name: str) -> Argument:
+        if name in self._attributes:
+            return self._attribute(name)
+        value = self._inputs[name]
+        shape = None
+        if value.shape is not None:
+            shape = tuple(size if isinstance(size, int) else None for size in value.shape)
+        argument = Argument(shape=shape, constant=self._is_constant(value))
+        array = constant_value(value) if argument.constant else None
+        if array is None:
+            return argument
+        if array.size > _MAX_LISTED_VALUES:
+            return replace(argument, shape=array.shape)
+        return Argument(tuple(map(_scalar, array.ravel().tolist())), array.shape)
+
+    @cached_property
+    def _inputs(self) -> dict[str, ir.Value]:
+        schema = schema_of(self._node)
+        names = [formal.name for formal in schema.inputs] if schema else []
+        if names and len(self._node.inputs) > len(names):
+            # Max's inputs are data_0, data_1 and so on.
+            stem = names[-1].removesuffix("_0")
+            names += [f"{stem}_{i}" for i in range(1, len(self._node.inputs) - len(names) + 1)]
+        pairs = zip(names, self._node.inputs, strict=False)
+        return {name: value for name, value in pairs if value is not None}
+
+    @cached_property
+    def _attributes(self) -> dict[str, Any]:
+        values = attributes_of(self._node)
+        for name in _without_effect(self._node, values):
+            values.pop(name, None)
+        return values
+
+    def _attribute(self, name: str) -> Argument:
+        value = self._attributes[name]
+        if name == "to" and value in list(ir.DataType)[1:]:
+            value = ir.DataType(value).numpy().name
+        if name == "axis" and isinstance(value, int) and value >= 0:
+            # Counted from the end, so that -1 means the last axis however it was written.
+            data = self._node.inputs[0] if self._node.inputs else None
+            if data is None or data.shape is None:
+                return Argument()
+            value -= len(data.shape)
+        items = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(item, int | float | str | bytes) for item in items):
+            return Argument()  # tensors or graphs
+        return Argument(tuple(map(_scalar, items)))
+
+
+def _scalar(item: Scalar | bytes) -> Scalar:
+    return item.decode(errors="replace") if isinstance(item, bytes) else item
+
+
+def _without_effect(node: ir.Node, attributes: Mapping[str, Any]) -> Iterator[str]:
+    """Attributes that change nothing on this node, so that no limit should hold them against it."""
+    if node.op_type == "AveragePool" and not any(attributes.get("pads") or ()):
+        yield "count_include_pad"
+    if node.op_type == "Resize" and attributes.get("mode") != "nearest":
+        yield "nearest_mode"
+    if node.op_type == "Gemm" and (len(node.inputs) < 3 or node.inputs[2] is None):
+        yield "beta"

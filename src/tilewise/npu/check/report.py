@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from tilewise.npu.check.placement import Placement, op_name, place
+from tilewise.onnx.loader import true_inputs
 from tilewise.targets.deployment import Deployment
 
 # A problem with the model as a whole has this in place of a node's name.
@@ -50,10 +51,10 @@ class CheckReport:
 def check_model(
     model: ir.Model,
     deployment: Deployment,
-    advise: Callable[[Placement], str] = lambda placement: "",
+    advise: Callable[[Placement | None], str] = lambda placement: "",
 ) -> CheckReport:
-    """Check a prepared model. `advise` words the fix for a problem."""
-    problems = _opset_problems(model, deployment)
+    """Check an annotated model. `advise` words the fix for a node, or given None for the opset."""
+    problems = _opset_problems(model, deployment, advise(None))
     unknown: list[Problem] = []
     for placement in place(model, deployment):
         node, verdict = placement.node, placement.verdict
@@ -67,7 +68,7 @@ def check_model(
     return CheckReport(target, deployment.toolchain, deployment.dtype, problems, unknown, notes)
 
 
-def _opset_problems(model: ir.Model, deployment: Deployment) -> list[Problem]:
+def _opset_problems(model: ir.Model, deployment: Deployment, fix: str) -> list[Problem]:
     opset, toolchain = model.opset_imports[""], deployment.target.toolchain
     if toolchain.min_opset is not None and opset < toolchain.min_opset:
         needed = f"{toolchain.min_opset} or later"
@@ -76,7 +77,7 @@ def _opset_problems(model: ir.Model, deployment: Deployment) -> list[Problem]:
     else:
         return []
     reason = f"the model has opset {opset}, and {deployment.toolchain} reads opset {needed}"
-    return [Problem(WHOLE_MODEL, "opset", "unsupported", reason)]
+    return [Problem(WHOLE_MODEL, "opset", "unsupported", reason, fix)]
 
 
 def _version_notes(deployment: Deployment) -> list[str]:
@@ -90,11 +91,8 @@ def _version_notes(deployment: Deployment) -> list[str]:
 
 
 def _shape_notes(model: ir.Model) -> list[str]:
-    dynamic = [
-        str(value.name)
-        for value in model.graph.inputs
-        if not value.is_initializer() and (value.shape is None or value.shape.is_dynamic())
-    ]
+    inputs = true_inputs(model)
+    dynamic = [str(it.name) for it in inputs if it.shape is None or it.shape.is_dynamic()]
     if not dynamic:
         return []
     return [

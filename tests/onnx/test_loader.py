@@ -3,13 +3,22 @@ import onnx
 import pytest
 
 from tests.helpers import make_model, node, save_model, unary_model
-from tilewise._errors import BadTypeError, BadValueError
-from tilewise.onnx import model_file
-from tilewise.onnx.model_file import model_inputs, read_model
+from tests.onnx.graphs import function, parse
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.onnx import check, legalize, load, loader
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+X = np.float32([[1, 2, 3]])
 
 
+def check_for_npu(model, **options):
+    return check(model, target="rk3588", **options)
+
+
+either_use = pytest.mark.parametrize("use", [load, check_for_npu])
+
+
+@either_use
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -19,12 +28,12 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsiz
         (b"<html>Not found</html>", "not an ONNX"),
     ],
 )
-def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
+def test_a_bad_file_is_named_with_its_cause(use, tmp_path, content, cause):
     path = tmp_path / "model.onnx"
     if content is not None:
         path.write_bytes(content)
     with pytest.raises(BadValueError, match=f"model.onnx .*{cause}"):
-        read_model(path)
+        use(path)
 
 
 def test_a_file_cut_off_at_any_byte_is_refused(tmp_path):
@@ -32,41 +41,91 @@ def test_a_file_cut_off_at_any_byte_is_refused(tmp_path):
     for length in range(1, len(whole)):
         (tmp_path / "cut.onnx").write_bytes(whole[:length])
         with pytest.raises(BadValueError, match="cut off"):
-            read_model(tmp_path / "cut.onnx")
+            load(tmp_path / "cut.onnx")
 
 
 def test_a_name_that_is_not_utf8_is_refused(tmp_path):
     damaged = unary_model("Sin").SerializeToString().replace(b"/Sin", b"/S\xffn")
     (tmp_path / "bad.onnx").write_bytes(damaged)
     with pytest.raises(BadValueError, match="damaged"):
-        read_model(tmp_path / "bad.onnx")
+        load(tmp_path / "bad.onnx")
 
 
 def test_a_folder_or_another_object_is_refused(tmp_path):
     with pytest.raises(BadValueError, match="is a folder"):
-        read_model(tmp_path)
+        load(tmp_path)
     with pytest.raises(BadTypeError, match="not int"):
-        read_model(3)
+        load(3)
 
 
 def test_the_suffix_does_not_choose_the_format(tmp_path):
     (tmp_path / "model.json").write_bytes(unary_model("Sin").SerializeToString())
-    assert read_model(tmp_path / "model.json") == unary_model("Sin")
+    assert repr(load(tmp_path / "model.json")) == "<tilewise.onnx model: x -> z>"
 
 
 def test_too_many_nodes_are_refused(monkeypatch):
-    monkeypatch.setattr(model_file, "MAX_MODEL_NODES", 0)
+    monkeypatch.setattr(loader, "MAX_MODEL_NODES", 0)
     with pytest.raises(BadValueError, match="over the limit"):
-        read_model(unary_model("Sin"))
+        check_for_npu(unary_model("Sin"))
+
+
+@either_use
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Tan(lost)", r"y \(Tan\) needs 'lost'"),
+        ("z = Tan(x)", "output needs 'y'"),
+        ("a = Tan(y) y = Tan(a)", r"\(Tan\) depends on its own result"),
+        ("y = Sin(x) y = Cos(x)", "'y' is redeclared"),
+        ("y = Pow(x)", "has 1 inputs"),
+        ("y = If(x)", "attribute '.*_branch' as GRAPH"),
+        ("y = AveragePool<pads=3>(x)", "attribute 'pads' as INTS"),
+        ("y = local.F(x)", "F calls itself"),
+    ],
+)
+def test_a_broken_graph_is_refused(use, body, cause):
+    functions = function("F", "b = local.F(a)") if "local" in body else ""
+    with pytest.raises(BadValueError, match=f"not valid: .*{cause}"):
+        use(parse(body, functions=functions))
+
+
+@either_use
+def test_a_sparse_constant_is_named_as_unsupported(use):
+    values, indices = map(onnx.numpy_helper.from_array, (X[0, :1], np.int64([0])))
+    sparse = onnx.helper.make_sparse_tensor(values, indices, [3])
+    model = make_model([node("Constant", [], "y", sparse_value=sparse)], {}, {"y": [3]})
+    with pytest.raises(UnsupportedError, match="sparse"):
+        use(model)
+
+
+def test_a_kernel_ignores_the_broken_rest_of_a_graph_that_was_cut_by_hand():
+    model = parse("y = Neg(x) z = MatMul(y, gone)", inputs="float[1,3] x")
+    np.testing.assert_array_equal(load(model).run({"x": X})["y"], -X)
+
+
+def test_an_input_keeps_its_shape_when_it_is_an_output_too():
+    model = load(make_model([], {"x": [1, 3]}, {"x": None}))
+    with pytest.raises(BadValueError, match=r"needs \[1, 3\]"):
+        model.run({"x": X.T})
+
+
+def test_a_constant_without_its_data_is_not_read_as_zeros():
+    model = make_model([node("Add", "x w", "y")], {"x": [1, 3]}, {"y": [1, 3]}, {"w": X})
+    model.graph.initializer[0].ClearField("raw_data")
+    with pytest.raises(BadValueError, match="'w' is damaged"):
+        load(model)
 
 
 def test_an_input_shape_fixes_dimensions_of_the_same_name_in_a_copy():
     shape = ["batch", 3]
     original = make_model([node("Add", "a b", "y")], {"a": shape, "b": shape}, {"y": shape})
     before = original.SerializeToString()
-    fixed = read_model(original, input_shape={"a": (5, 3)})
-    assert [spec.shape for spec in model_inputs(fixed)] == [(5, 3), (5, 3)]
-    assert fixed.graph.output[0].type.tensor_type.shape.dim[0].dim_value == 5
+    samples = [{"a": X, "b": X}]
+    graph = legalize(
+        original, target="rk3588", calibration=samples, input_shape={"a": (1, 3)}
+    ).model.graph
+    for info in (*graph.input, *graph.output):
+        assert [dim.dim_value for dim in info.type.tensor_type.shape.dim] == [1, 3]
     assert original.SerializeToString() == before
 
 
@@ -82,13 +141,13 @@ def test_an_input_shape_fixes_dimensions_of_the_same_name_in_a_copy():
 )
 def test_a_wrong_input_shape_is_refused(shapes, cause):
     with pytest.raises(BadValueError, match=cause):
-        read_model(unary_model("Sin", [-1, 3]), input_shape=shapes)
+        load(unary_model("Sin", [-1, 3]), input_shape=shapes)
 
 
 def test_weights_listed_as_inputs_are_not_inputs():
     weights = {"w": np.ones(2, np.float32)}
     model = make_model([node("Add", "x w", "y")], {"x": [2], "w": [2]}, {"y": [2]}, weights)
-    assert [spec.name for spec in model_inputs(model)] == ["x"]
+    assert load(model).run({"x": X[0, :2]})["y"].tolist() == [2, 3]
 
 
 @pytest.fixture
@@ -102,16 +161,13 @@ def external(tmp_path):
 
 
 def test_external_data_is_read_beside_the_model(external):
-    weights = onnx.numpy_helper.to_array(read_model(external).graph.initializer[0])
-    np.testing.assert_array_equal(weights, np.arange(2000))
+    result = load(external).run({"x": np.zeros(2000, np.float32)})["y"]
+    np.testing.assert_array_equal(result, np.arange(2000) ** 2)
 
 
-def test_without_weights_only_small_external_tensors_are_read(external):
-    large, small = read_model(external, weights=False).graph.initializer
-    assert not large.raw_data
-    assert onnx.numpy_helper.to_array(small) == 2
+def test_check_needs_no_external_data(external):
     (external.parent / "w.data").unlink()
-    assert len(read_model(external, weights=False).graph.node) == 2
+    assert check_for_npu(external).ok
 
 
 @pytest.mark.parametrize(
@@ -123,7 +179,7 @@ def test_bad_external_data_is_named(external, content, cause):
     if content:
         data.write_bytes(content)
     with pytest.raises(BadValueError, match=f"(?s)w.data.*{cause}"):
-        read_model(external)
+        load(external)
 
 
 def test_external_data_outside_the_models_folder_is_refused(external):
@@ -132,9 +188,9 @@ def test_external_data_outside_the_models_folder_is_refused(external):
         tensor.external_data[0].value = "../w.data"
     (external.parent / "inner").mkdir()
     with pytest.raises(BadValueError, match="beside the model"):
-        read_model(save_model(model, external.parent / "inner" / "model.onnx"))
+        load(save_model(model, external.parent / "inner" / "model.onnx"))
 
 
 def test_a_proto_without_its_external_data_points_to_the_path(external):
     with pytest.raises(BadValueError, match="path instead"):
-        read_model(onnx.load(external, load_external_data=False))
+        load(onnx.load(external, load_external_data=False))

@@ -1,0 +1,109 @@
+"""`tilewise.onnx.check`: the nodes that won't run, each with what the user can do about it."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from tilewise._files import AnyPath
+from tilewise.npu.build import Build, resolve_build
+from tilewise.npu.check.constants import Folding
+from tilewise.npu.check.patterns import gelu_around
+from tilewise.npu.check.placement import Placement, judge_node
+from tilewise.npu.check.report import CheckReport, Problem, check_model
+from tilewise.npu.legalize.chains import ChainFinder
+from tilewise.npu.legalize.decompose import decompose
+from tilewise.onnx.loader import annotate
+from tilewise.onnx.model_file import InputShapes, ModelSource
+from tilewise.onnx.reader import fits_a_kernel
+from tilewise.targets.catalog import TargetLike
+from tilewise.targets.deployment import Deployment
+
+
+def check(
+    model: ModelSource | None = None,
+    *,
+    target: TargetLike | None = None,
+    toolchain: str | None = None,
+    avoid: Iterable[str] = (),
+    quantize: str | None = None,
+    input_shape: InputShapes | None = None,
+    config: AnyPath | None = None,
+) -> CheckReport:
+    """Find every node of a model, a path or a ModelProto, that the target's NPU won't run.
+
+    The report has `ok`, `problems` and `unknown`. `config` is a Pulsar2 build config, which gives
+    whatever the other arguments leave out. The model is not changed, nor run.
+    """
+    build = resolve_build(
+        model,
+        target=target,
+        toolchain=toolchain,
+        avoid=avoid,
+        quantize=quantize,
+        input_shape=input_shape,
+        config=config,
+    )
+    loaded = build.load_model(weights=False)
+    if not build.deployment.target.takes_onnx:
+        return _check_own_target(loaded, build.deployment)
+    annotate(loaded)
+    report = check_model(loaded, build.deployment, _Adviser(build, loaded))
+    return replace(report, notes=[*build.notes, *report.notes])
+
+
+def _check_own_target(model: ir.Model, deployment: Deployment) -> CheckReport:
+    """For the targets that Tilewise compiles for itself, what counts is being element-wise."""
+    name = deployment.target.name
+    fix = "Cut the element-wise part out with onnx.utils.extract_model."
+    problems = []
+    for node in model.graph:
+        if deployment.avoids(node.op_type):
+            reason = deployment.judge(node.op_type).reason
+        elif fits_a_kernel(node):
+            continue
+        else:
+            reason = f"for {name}, Tilewise compiles element-wise ops only"
+        problems.append(Problem(str(node.name), node.op_type, "unsupported", reason, fix))
+    return CheckReport(name, "Tilewise", "", problems, [], [])
+
+
+class _Adviser:
+    """Words the fix for a node of one model or, given None, for the model's opset."""
+
+    def __init__(self, build: Build, model: ir.Model) -> None:
+        self._deployment = build.deployment
+        self._folding = Folding(model)
+        self._chains = ChainFinder(model)
+        data = [] if build.config and build.config.datasets else ["--calibration", "DATA"]
+        self._command = shlex.join(["tilewise", "legalize", *build.flags, *data, "-o", "OUT.onnx"])
+
+    def __call__(self, placement: Placement | None) -> str:
+        if placement is None:
+            return f"Export it again, or convert it: {self._command}"
+        node, ways = placement.node, []
+        if placement.upgrade is not None:
+            ways.append(f"upgrade to {placement.upgrade}")
+        if dtypes := [it for it in self._deployment.target.schemes if self._would_run(node, it)]:
+            ways.append(f"build it in {' or '.join(dtypes)}")
+        if self._is_rewritable(node):
+            ways.append(f"rewrite it: {self._command}")
+        else:
+            ways.append("change the model, or run this part on the CPU. Tilewise has no rewrite.")
+        text = ", or ".join(ways)
+        return text[0].upper() + text[1:]
+
+    def _would_run(self, node: ir.Node, dtype: str) -> bool:
+        if dtype == self._deployment.dtype:
+            return False
+        other = replace(self._deployment, dtype=dtype)
+        return judge_node(node, other, self._folding.is_constant).status == "npu"
+
+    def _is_rewritable(self, node: ir.Node) -> bool:
+        if gelu_around(node) is not None or self._chains.around(node, ()):
+            return True
+        rewrite = decompose(node, self._deployment)
+        if rewrite is not None:
+            rewrite.discard()
+        return rewrite is not None
