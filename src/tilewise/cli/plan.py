@@ -56,7 +56,7 @@ def plan(
         "memory_level": memory_level,
     }
     if report:
-        check_output(report, model, chip.argument)
+        check_output(report, model, *chip.files)
     shapes = options.parse_input_shapes(input_shape)
     program = read_program(model, precision=precision, input_shape=shapes)
     planned = plan_program(program, chip, None, **wishes)

@@ -1,6 +1,7 @@
 """`tilewise targets`."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Argument
@@ -8,7 +9,7 @@ from typer import Argument
 from tilewise.cli import options
 from tilewise.cli.output import print_json, print_table, printable, say
 from tilewise.targets.catalog import load_target, target_names
-from tilewise.targets.describe import describe, overview
+from tilewise.targets.target import Fact, Target
 
 EXAMPLES = ("tilewise targets", "tilewise targets AX630C", "tilewise targets my_chip.toml --json")
 
@@ -20,17 +21,59 @@ _Name = Annotated[
 def targets(name: _Name = None, as_json: options.Json = False) -> None:
     """List the targets, or show all that is known about one."""
     if name is None:
-        listed = [overview(load_target(known)) for known in target_names()]
+        listed = [_overview(load_target(known)) for known in target_names()]
         if as_json:
             print_json({"ok": True, "targets": listed})
         else:
             _print_rows(listed, "name", "description", "parts", "toolchain", "versions", "types")
         return
-    facts = describe(load_target(name))
+    facts = _describe(load_target(name))
     if as_json:
         print_json({"ok": True, **facts})
     else:
         _print_target(facts)
+
+
+def _overview(target: Target) -> dict[str, Any]:
+    return {
+        "name": target.name,
+        "description": target.description,
+        "parts": list(target.parts),
+        "toolchain": target.toolchain.name if target.takes_onnx else "Tilewise",
+        "versions": [str(version) for version in target.toolchain.versions],
+        "types": list(target.schemes) if target.takes_onnx else [],
+        "judged": target.toolchain.judged,
+    }
+
+
+def _describe(target: Target) -> dict[str, Any]:
+    vendor = target.takes_onnx
+    return {
+        **_overview(target),
+        "min_opset": target.toolchain.min_opset,
+        "max_opset": target.toolchain.max_opset,
+        "memory": {key: value for key, value in asdict(target.memory).items() if value},
+        "default_type": target.default_type if vendor else None,
+        "quantization": [asdict(scheme) for scheme in target.schemes.values() if vendor],
+        "unlisted": target.unlisted if vendor else None,
+        "ops": [_row(it) for _, facts in sorted(target.ops.items()) for it in facts],
+        "patterns": [_row(it) for _, facts in sorted(target.patterns.items()) for it in facts],
+        "tiles": target.tiles.summary() if target.tiles else {},
+        "sources": dict(target.sources),
+    }
+
+
+def _row(fact: Fact) -> dict[str, Any]:
+    bounds = (("from", fact.since), ("before", fact.before))
+    return {
+        "op": fact.op,
+        "status": fact.status,
+        "versions": ", ".join(f"{word} {version}" for word, version in bounds if version),
+        "types": list(fact.dtypes),
+        "limits": [str(limit) for limit in fact.limits],
+        "note": fact.note,
+        "source": fact.source,
+    }
 
 
 def _text(value: Any) -> str:

@@ -13,7 +13,7 @@ from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath, read_text, require_file
 from tilewise.datasets.samples import JoinedSamples, Samples
 from tilewise.onnx.tensors import TensorSpec
-from tilewise.targets.table import Table
+from tilewise.targets.section import Section
 
 DEFAULT_HARDWARE = "AX650"
 MAX_CONFIG_BYTES = 256 * 1024
@@ -133,28 +133,28 @@ def read_config(path: AnyPath) -> BuildConfig:
     """Keys that concern only the vendor's later steps are left unread."""
     file = Path(path)
     root = _parse(file)
-    quant = root.table("quant")
+    quant = root.section("quant")
     model = root.optional("input", str)
     return BuildConfig(
         path=file,
         model=_locate(model, file) if model else None,
         target=root.optional("target_hardware", str) or None,
         input_shapes=_read_shapes(root),
-        datasets=[_read_dataset(entry, file) for entry in quant.tables("input_configs")],
+        datasets=[_read_dataset(entry, file) for entry in quant.sections("input_configs")],
         layers=[
             _read_layer_type(entry)
-            for entry in quant.tables("layer_configs")
+            for entry in quant.sections("layer_configs")
             if "data_type" in entry.entries
         ],
         colour_orders={
             entry.get("tensor_name", str, _EVERY): entry.get("tensor_format", str, "").upper()
-            for entry in root.tables("input_processors")
+            for entry in root.sections("input_processors")
         },
         calibration_method=quant.get("calibration_method", str, "MinMax"),
     )
 
 
-def _parse(file: Path) -> Table:
+def _parse(file: Path) -> Section:
     if require_file(file, "config").stat().st_size > MAX_CONFIG_BYTES:
         raise BadValueError(f"The config {file} is over 256 KiB, the limit. Is it the right file?")
     if file.suffix.lower() in (".yaml", ".yml", ".toml", ".prototxt"):
@@ -169,7 +169,7 @@ def _parse(file: Path) -> Table:
         raise BadValueError(f"The config {file} is nested too deeply for a config.") from None
     if not isinstance(entries, dict):
         raise BadValueError(f"The config {file} must be one JSON object, in braces.")
-    return Table(entries, str(file))
+    return Section(entries, str(file))
 
 
 def _as_protobuf_reads(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,7 +187,7 @@ def _locate(name: str, config: Path) -> Path:
     return beside if beside.exists() and not Path(name).exists() else Path(name)
 
 
-def _read_shapes(root: Table) -> dict[str, tuple[int, ...]]:
+def _read_shapes(root: Section) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for entry in filter(str.strip, root.get("input_shapes", str, "").split(";")):
         name, _, sizes = entry.replace(" ", "").rpartition(":")
@@ -197,7 +197,7 @@ def _read_shapes(root: Table) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _read_dataset(entry: Table, config: Path) -> Dataset:
+def _read_dataset(entry: Section, config: Path) -> Dataset:
     return Dataset(
         tensor=entry.get("tensor_name", str, _EVERY),
         path=_locate(entry.get("calibration_dataset", str), config),
@@ -209,7 +209,7 @@ def _read_dataset(entry: Table, config: Path) -> Dataset:
     )
 
 
-def _read_layer_type(entry: Table) -> LayerType:
+def _read_layer_type(entry: Section) -> LayerType:
     return LayerType(
         dtype=_DATA_TYPES[entry.choice("data_type", _DATA_TYPES)],
         layers=entry.several("layer_name", str) + entry.several("layer_names", str),

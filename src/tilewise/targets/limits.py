@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tilewise.targets.table import Table
+from tilewise.targets.section import Section
 
 Scalar = str | int | float
 
@@ -102,33 +102,18 @@ def _among(value: Scalar, options: tuple[Scalar, ...]) -> bool:
     return any(math.isclose(value, number, rel_tol=1e-6) for number in numbers)
 
 
-def read_limits(limits: Table) -> tuple[Limit, ...]:
+def read_limits(limits: Section) -> Iterator[Limit]:
     """Each key holds the allowed values, or a table of demands."""
-    return tuple(
-        _read_demands(name, limits.table(name))
-        if isinstance(entry, dict)
-        else Limit(name, one_of=_read_scalars(limits, name))
-        for name, entry in limits.entries.items()
-    )
+    for name, entry in limits.entries.items():
+        if isinstance(entry, dict):
+            demands = limits.section(name)
+            one_of, none_of = _read_scalars(demands, "one_of"), _read_scalars(demands, "none_of")
+            yield demands.into(Limit(name), one_of=one_of, none_of=none_of)
+        else:
+            yield Limit(name, one_of=_read_scalars(limits, name))
 
 
-def _read_demands(name: str, demands: Table) -> Limit:
-    flags = ("absent", "constant", "scalar", "per_channel")
-    demands.allow_only("one_of", "none_of", "max_rank", "at_most", "shape_of", *flags)
-    return Limit(
-        name,
-        one_of=_read_scalars(demands, "one_of"),
-        none_of=_read_scalars(demands, "none_of"),
-        max_rank=demands.optional("max_rank", int),
-        at_most=demands.optional("at_most", str),
-        shape_of=demands.optional("shape_of", str),
-        **{flag: demands.get(flag, bool, False) for flag in flags},
-    )
-
-
-def _read_scalars(table: Table, key: str) -> tuple[Scalar, ...]:
-    entry = table.entries.get(key, [])
-    values = entry if isinstance(entry, list) else [entry]
-    if not all(isinstance(value, Scalar) for value in values):
-        raise table.error(key, "must be a number, text in quotes, or a list of them.")
-    return tuple(values)
+def _read_scalars(section: Section, key: str) -> tuple[Scalar, ...]:
+    if not all(isinstance(value, Scalar) for value in section.listed(key)):
+        raise section.error(key, "must be a number, text in quotes, or a list of them.")
+    return tuple(section.listed(key))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tilewise._errors import BadValueError
 from tilewise.targets.limits import Limit
@@ -80,11 +81,12 @@ class Scheme:
 class Toolchain:
     """The vendor's compiler."""
 
-    name: str
+    name: str = "the toolchain"
     versions: tuple[Version, ...] = ()  # oldest first
     min_opset: int | None = None
     max_opset: int | None = None
     judged: str = ""
+    config: str = "none"  # the format of its build configs, where Tilewise knows it
 
 
 @dataclass(frozen=True)
@@ -115,5 +117,6 @@ class Target:
     ops: Mapping[str, tuple[Fact, ...]]
     patterns: Mapping[str, tuple[Fact, ...]]
     sources: Mapping[str, str]
-    tiles: TileRules | None = None
-    processor: Machine | None = None  # None for a CPU: the one that this process runs on
+    tiles: TileRules | None
+    processor: Machine | None  # None for a CPU: the one that this process runs on
+    files: tuple[Path, ...] = field(default=(), compare=False)  # its own, and those it is like

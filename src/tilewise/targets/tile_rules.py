@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewise.ir.dtypes import BY_NAME, FLOAT32, HALVES, INTEGERS, DType, Shape
-from tilewise.targets.table import Table
+from tilewise.targets.section import Section
 
 _DTYPE_GROUPS = {
     "floats": (*HALVES, FLOAT32),
@@ -17,7 +16,7 @@ _DTYPE_GROUPS = {
     **{name: (dtype,) for name, dtype in BY_NAME.items()},
 }
 _SIZES = ("cores", "alignment", "repeat_bytes", "max_rank", "max_elements")
-_OP_FLAGS = ("float32", "precision_flag", "aligned_rows", "composed", "pypto")
+_SHOWN_FLAGS = ("precision_flag", "aligned_rows", "composed")
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -71,7 +70,7 @@ class TileOp:
     accurate_within: float | None = None
     caveat: str = ""
     # Whether it looks its operand's codes up in a table, which the workspace holds.
-    is_table: bool = False
+    is_table: bool = field(default=False, kw_only=True)
 
     @property
     def works_in_place(self) -> bool:
@@ -80,7 +79,7 @@ class TileOp:
 
     def __str__(self) -> str:
         facts = [" ".join(dtype.name for dtype in self.dtypes)]
-        facts += [flag.replace("_", " ") for flag in _OP_FLAGS[1:-1] if getattr(self, flag)]
+        facts += [flag.replace("_", " ") for flag in _SHOWN_FLAGS if getattr(self, flag)]
         optional = (
             (self.float32, "computed in float32"),
             (self.workspace, f"workspace {self.workspace}"),
@@ -107,7 +106,7 @@ class TileRules:
     # Of the entries for an op and a dtype, the last one holds.
     ops: tuple[TileOp, ...] = ()
     # Codes have none to read, and PyPTO 0.2 can't view float32 as int32.
-    reads_float_bits: bool = True
+    reads_float_bits: bool = field(default=True, kw_only=True)
 
     @cached_property
     def _by_name_and_dtype(self) -> dict[tuple[str, DType], TileOp]:
@@ -131,52 +130,25 @@ class TileRules:
         return {**facts, "source": self.source, **ops}
 
 
-def read_tiles(table: Table, inherit: Callable[[Table], TileRules]) -> TileRules | None:
-    """`inherit` gives the rules of the target that the table's `like` names."""
-    if not table.entries:
-        return None
-    table.allow_only("like", *_SIZES, "high_precision", "codes", "pypto", "source", "ops")
-    base = inherit(table) if "like" in table.entries else TileRules()
-    codes = base.codes
-    if "codes" in table.entries:
-        codes = BY_NAME[table.choice("codes", ("uint8", "int8", "uint16", "int16"))]
-    return TileRules(
-        **{key: table.positive(key) or getattr(base, key) for key in _SIZES},
-        high_precision=table.get("high_precision", bool, base.high_precision),
-        codes=codes,
-        reads_float_bits=codes is None,
-        pypto=table.get("pypto", bool, base.pypto),
-        source=table.get("source", str, base.source),
-        ops=(*base.ops, *map(_read_op, table.tables("ops"))),
-    )
+def read_tiles(section: Section) -> TileRules:
+    codes = None
+    if "codes" in section.entries:
+        codes = BY_NAME[section.choice("codes", ("uint8", "int8", "uint16", "int16"))]
+    ops = tuple(map(_read_op, section.sections("ops")))
+    return section.into(TileRules(), "like", codes=codes, ops=ops, reads_float_bits=codes is None)
 
 
-def _read_op(table: Table) -> TileOp:
-    others = ("workspace", "reserved_bytes", "accurate_within", "caveat")
-    table.allow_only("names", "dtypes", *_OP_FLAGS, *others)
-    names, groups = table.several("names", str), table.choices("dtypes", _DTYPE_GROUPS)
-    if not names:
-        raise table.error("names", 'is missing. List the ops, like ["sin", "cos"].')
-    if not groups:
-        raise table.error("dtypes", 'is missing. List them, like ["floats", "int32"].')
-    return TileOp(
-        names=tuple(name.strip().lower() for name in names),
+def _read_op(section: Section) -> TileOp:
+    workspace = section.section("workspace")
+    groups = section.choices("dtypes", _DTYPE_GROUPS)
+    op = section.into(
+        TileOp(),
+        names=tuple(name.strip().lower() for name in section.several("names", str)),
         dtypes=tuple(dtype for group in groups for dtype in _DTYPE_GROUPS[group]),
-        **{flag: table.get(flag, bool, getattr(TileOp, flag)) for flag in _OP_FLAGS},
-        workspace=_read_workspace(table.table("workspace")),
-        reserved_bytes=table.positive("reserved_bytes") or 0,
-        accurate_within=table.optional("accurate_within", float),
-        caveat=table.get("caveat", str, ""),
+        workspace=workspace.into(Workspace()) if workspace.entries else None,
     )
-
-
-def _read_workspace(table: Table) -> Workspace | None:
-    if not table.entries:
-        return None
-    table.allow_only("fixed_bytes", "bytes_per_element", "row_multiple", "last_axes")
-    return Workspace(
-        fixed_bytes=table.positive("fixed_bytes") or 0,
-        bytes_per_element=table.positive("bytes_per_element") or 0,
-        row_multiple=table.positive("row_multiple") or 1,
-        last_axes=table.positive("last_axes"),
-    )
+    if not op.names:
+        raise section.error("names", 'is missing. List the ops, like ["sin", "cos"].')
+    if not op.dtypes:
+        raise section.error("dtypes", 'is missing. List them, like ["floats", "int32"].')
+    return op
