@@ -8,7 +8,7 @@ import tilewise as tw
 
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
 
-# Native ops and arithmetic, for which the tile machine owes the CPU's bits.
+# Native ops and arithmetic, for which the tile simulator owes the CPU's bits.
 _RECIPES = [
     lambda a, b, c: a + b,
     lambda a, b, c: a - b,

@@ -8,7 +8,7 @@ import tilewise as tw
 from tests.numbers import assert_same_bits
 from tests.tiling.cases import dummy, random_array, unary_kernel
 from tilewise.schedule.grid import TileGrid
-from tilewise.tiling.errors import DoesNotFitError
+from tilewise.tiling.tile_choice import DoesNotFitError
 
 EXP, SIN = unary_kernel("exp"), unary_kernel("sin")
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, reject, settings
 
 from tests.numbers import assert_same_bits
 from tests.tiling.cases import as_tuple, jobs
-from tilewise.tiling.errors import DoesNotFitError
+from tilewise.tiling.tile_choice import DoesNotFitError
 
 
 def seeded(examples):
@@ -36,7 +36,7 @@ def make_plan(job, one_core):
 
 def occupations(planned):
     """(first time, last time, offset, size, value) of everything that four tiles put in memory."""
-    steps = planned.allocation.steps
+    steps = planned.allocation.instructions
     moments = {
         number: (place, lead) for place, (number, lead) in enumerate(planned.allocation.beat)
     }

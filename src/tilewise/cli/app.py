@@ -12,7 +12,7 @@ from typer.core import TyperCommand, TyperOption
 
 from tilewise._errors import TilewiseError
 from tilewise.cli.output import note, print_json
-from tilewise.tiling.errors import DoesNotFitError
+from tilewise.tiling.tile_choice import DoesNotFitError
 
 _EXIT_NO, _EXIT_BAD_INPUT = 1, 2
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")

@@ -44,7 +44,7 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Choose a tile for an element-wise ONNX model, and show where each on-chip byte goes."""
-    from tilewise.cli.plan_report import render_report
+    from tilewise.cli.tile_report import render_report
     from tilewise.onnx.plan import plan_program
     from tilewise.onnx.reader import read_program
     from tilewise.targets.catalog import load_target

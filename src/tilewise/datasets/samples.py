@@ -1,8 +1,8 @@
 """Calibration samples, read one at a time however often they are needed."""
 
 import itertools
-import math
 import os
+import pickle
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -119,20 +119,15 @@ class _Spool:
     def __init__(self, samples: Iterable[Sample]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object
         weakref.finalize(self, self._file.close)
-        self._layouts = []
+        self._offsets = []
         for sample in samples:
-            layout = [(name, array.dtype, array.shape) for name, array in sample.items()]
-            self._layouts.append((self._file.tell(), layout))
-            self._file.writelines(array.tobytes() for array in sample.values())
+            self._offsets.append(self._file.tell())
+            pickle.dump(sample, self._file)
 
     def __iter__(self) -> Iterator[Sample]:
-        for offset, layout in self._layouts:
+        for offset in self._offsets:
             self._file.seek(offset)
-            sample = {}
-            for name, dtype, shape in layout:
-                data = self._file.read(math.prod(shape) * dtype.itemsize)
-                sample[name] = np.frombuffer(data, dtype).reshape(shape)
-            yield sample
+            yield pickle.load(self._file)  # The file has no name, and only we wrote it.
 
 
 def _checked(sample: Sample, label: str) -> Sample:

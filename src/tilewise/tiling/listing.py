@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
 from tilewise.ops.traced import CAST
-from tilewise.tiling.ordering import Step
+from tilewise.tiling.ordering import Instruction
 from tilewise.tiling.placement import Pass, Region
 from tilewise.tiling.planner import Job
 from tilewise.tiling.space import format_shape
@@ -40,7 +40,7 @@ def plain(name: str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+def _columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
@@ -58,7 +58,7 @@ class Listing:
         self._job = job
         self.planned = planned
         self.memory_bytes = memory_bytes
-        computed = [step.node for step in planned.allocation.steps if step.kind == "compute"]
+        computed = [step.node for step in planned.allocation.instructions if step.kind == "compute"]
         self._scalars = [node for node in planned.program.scalar_nodes() if node.args]
         self._names = {node: f"%{number}" for number, node in enumerate(computed, 1)}
         self._names |= {node: f"%s{number}" for number, node in enumerate(self._scalars, 1)}
@@ -82,9 +82,9 @@ class Listing:
         for output, source in self.planned.program.aliases.items():
             names = plain(self._job.outputs[output].name), plain(self._job.inputs[source].name)
             once.append(Line("alias", "{} = hub({})".format(*names), "", "", "", "no work"))
-        return [*once, *map(self.line, self.planned.allocation.steps)]
+        return [*once, *map(self._line, self.planned.allocation.instructions)]
 
-    def line(self, step: Step) -> Line:
+    def _line(self, step: Instruction) -> Line:
         node, buffer = step.node, self.planned.buffers[step.node]
         if step.kind == "load":
             text = f"copy in {self.name(node)}"
@@ -96,7 +96,7 @@ class Listing:
         remark = self._remark(node) if step.kind == "compute" else ""
         allocation = self.planned.allocation
         if node in allocation.late_loads:
-            after = allocation.steps[allocation.late_loads[node]].node
+            after = allocation.instructions[allocation.late_loads[node]].node
             remark = f"the next tile's starts after {self.name(after)}"
         return Line(step.kind, text, buffer.dtype.name, format_shape(buffer.shape), offsets, remark)
 
@@ -177,12 +177,12 @@ class Listing:
         memory = [(f"{it.offset:,}", f"{it.bytes:,}", it.use, it.holds) for it in self.memory()]
         return "\n".join(
             [
-                *columns([(f"{label}:", text) for label, text in self.facts().items()]),
+                *_columns([(f"{label}:", text) for label, text in self.facts().items()]),
                 "",
                 "Tile program",
-                *columns(self.lines()),
+                *_columns(self.lines()),
                 "",
                 "Memory",
-                *columns([MemoryRow._fields, *memory], right=(0, 1)),
+                *_columns([MemoryRow._fields, *memory], right=(0, 1)),
             ]
         )

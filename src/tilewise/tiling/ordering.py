@@ -7,7 +7,7 @@ from tilewise.ir.node import INPUT, Node
 from tilewise.tiling.program import TileProgram
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     kind: Literal["load", "compute", "store"]
     # The value that it makes, or stores.
     node: Node
@@ -22,20 +22,22 @@ def candidate_orders(program: TileProgram) -> list[list[Node]]:
     return [written] if frugal == written else [written, frugal]
 
 
-def steps_for(program: TileProgram, order: Sequence[Node], *, pipelined: bool) -> list[Step]:
+def instructions_for(
+    program: TileProgram, order: Sequence[Node], *, pipelined: bool
+) -> list[Instruction]:
     """A pipeline loads first and stores last. Without one, loads are late and stores early."""
-    stores: dict[Node, list[Step]] = {}
+    stores: dict[Node, list[Instruction]] = {}
     for place, node in program.stores.items():
-        stores.setdefault(node, []).append(Step("store", node, (node,), place))
-    computes = [Step("compute", node, program.tiles_read(node)) for node in order]
+        stores.setdefault(node, []).append(Instruction("store", node, (node,), place))
+    computes = [Instruction("compute", node, program.tiles_read(node)) for node in order]
     if pipelined:
-        loads = [Step("load", node) for node in program.loads]
+        loads = [Instruction("load", node) for node in program.loads]
         return [*loads, *computes, *(step for steps in stores.values() for step in steps)]
 
-    steps: list[Step] = []
+    steps: list[Instruction] = []
     unloaded = set(program.loads)
     for step in computes:
-        steps += [Step("load", node) for node in step.reads if node in unloaded]
+        steps += [Instruction("load", node) for node in step.reads if node in unloaded]
         unloaded.difference_update(step.reads)
         steps += [step, *stores.get(step.node, ())]
     return steps

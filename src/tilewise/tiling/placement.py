@@ -9,9 +9,8 @@ from tilewise.ir.dtypes import DType, Shape
 from tilewise.ir.node import Node
 from tilewise.schedule.grid import TileGrid, deal
 from tilewise.targets.tile_rules import round_up
-from tilewise.tiling.allocation import Allocation
+from tilewise.tiling.allocation import Allocation, Loan, Slot
 from tilewise.tiling.program import TileProgram, buffer_dtype
-from tilewise.tiling.slots import Loan, Slot
 from tilewise.tiling.space import Space
 
 _POOL_ORDER = ("input", "output", "temporary", "shared")
@@ -72,7 +71,9 @@ def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
     """Lay out the slots end to end, then the workspace, then what is set aside."""
     program = allocation.program
     alignment = program.rules.alignment
-    written = {step.node: n for n, step in enumerate(allocation.steps) if step.kind != "store"}
+    written = {
+        step.node: n for n, step in enumerate(allocation.instructions) if step.kind != "store"
+    }
     tenants: dict[Slot, list[Node]] = {slot: [] for slot in allocation.slots}
     in_spare_copy = set()
     for node in written:

@@ -5,22 +5,24 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, positions
+from tilewise.ir.shapes import broadcasts_to
 from tilewise.ops.registry import Precision
 from tilewise.schedule.grid import leading_tile
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileRules, round_up
-from tilewise.tiling.allocation import MEMORY_LEVELS, Allocator
-from tilewise.tiling.errors import DoesNotFitError
+from tilewise.tiling.allocation import MEMORY_LEVELS, best_allocation
 from tilewise.tiling.lowering.lower import Output, lower
+from tilewise.tiling.ordering import candidate_orders
 from tilewise.tiling.placement import Pass, place
 from tilewise.tiling.program import Evaluate
-from tilewise.tiling.space import Space, broadcasts_to, format_shape
-from tilewise.tiling.tile_choice import Room
+from tilewise.tiling.space import Space, format_shape
+from tilewise.tiling.tile_choice import DoesNotFitError, Room
 
 MAX_MEMORY_BYTES = 2**30
 # Below this many elements, starting a tile costs more than a higher level's overlap saves.
@@ -150,10 +152,12 @@ def _plan_pass(
     # Axes past the chip's rank that could not be merged are stepped through one by one.
     looped = max(len(extents) - chip.rules.max_rank, 0)
     limit = (1,) * looped + extents[looped:]
-    allocator = Allocator(program, tile or leading_tile(limit, _TYPICAL_TILE))
+    orders, typical = candidate_orders(program), tile or leading_tile(limit, _TYPICAL_TILE)
 
+    @cache
     def room_at(level: int) -> Room:
-        return Room(allocator.at(level), chip.memory_bytes, chip.target.memory.workspace_bytes)
+        allocation = best_allocation(program, orders, level, typical)
+        return Room(allocation, chip.memory_bytes, chip.target.memory.workspace_bytes)
 
     padded = (*limit[:-1], round_up(limit[-1], _UNPADDED_ROW))
     good = tile or tuple(map(min, leading_tile(padded, _GOOD_TILE), limit))
@@ -218,4 +222,6 @@ def _does_not_fit(chip: Chip, rooms: Sequence[Room], tile: Shape, limit: Shape) 
         if overlapped is not None and overlapped != largest:
             level = rooms[0].allocation.level
             lines[-1] += f" At level {level}, double-buffered, it is {format_shape(overlapped)}."
-    return DoesNotFitError("\n".join(lines), needed, chip.memory_bytes, largest)
+    error = DoesNotFitError("\n".join(lines))
+    error.needed_bytes, error.memory_bytes, error.largest_tile = needed, chip.memory_bytes, largest
+    return error

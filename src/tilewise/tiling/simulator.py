@@ -1,9 +1,10 @@
-"""The tile machine: runs a pass in a byte arena, so that a wrong plan gives wrong numbers.
+"""The tile simulator: runs a pass in a byte arena, so that a wrong plan gives wrong numbers.
 
 It models memory. It does not model the chip's rounding or timing.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -50,26 +51,18 @@ def _pipelined_order(planned: Pass, tiles: range) -> Iterator[tuple[int, int]]:
                 yield number, current + lead
 
 
+@dataclass
 class _Core:
-    def __init__(
-        self,
-        planned: Pass,
-        arena: Array,
-        arithmetic: Arithmetic,
-        scalars: Mapping[Node, Array],
-        sources: Mapping[Node, Array],
-        results: Mapping[int, Array],
-    ) -> None:
-        self._pass = planned
-        self._arena = arena
-        self._arithmetic = arithmetic
-        self._scalars = scalars
-        self._sources = sources
-        self._results = results
-        # The tile in hand: its place in the tensor, its shape, and its turn on this core.
-        self._region: tuple[slice, ...] = ()
-        self._shape: Shape = ()
-        self._turn = 0
+    _pass: Pass
+    _arena: Array
+    _arithmetic: Arithmetic
+    _scalars: Mapping[Node, Array]
+    _sources: Mapping[Node, Array]
+    _results: Mapping[int, Array]
+    # The tile in hand: its place in the tensor, its shape, and its turn on this core.
+    _region: tuple[slice, ...] = ()
+    _shape: Shape = ()
+    _turn: int = 0
 
     def run(self, tiles: range) -> None:
         self._arena.fill(POISON)
@@ -79,7 +72,7 @@ class _Core:
                 in_hand, self._turn = tile, tile - tiles.start
                 self._region = self._pass.grid.region(tile)
                 self._shape = tuple(cut.stop - cut.start for cut in self._region)
-            kind, node, reads, output = self._pass.allocation.steps[number]
+            kind, node, reads, output = self._pass.allocation.instructions[number]
             dying = [it for it in reads if self._pass.buffers[it].last == number]
             if kind == "load":
                 self._load(node)
@@ -129,16 +122,13 @@ class _Core:
         return tuple(cut if axes >> n & 1 else slice(1) for n, cut in enumerate(self._region))
 
     def _bytes(self, offset: int, size: int) -> Array:
-        if offset < 0 or offset + size > self._arena.size or offset % self._alignment:
+        alignment = self._pass.program.rules.alignment
+        if offset < 0 or offset + size > self._arena.size or offset % alignment:
             raise BadValueError(
                 f"The plan is damaged: {size:,} bytes at {offset:,} are not aligned, or not within "
                 f"the {self._arena.size:,} bytes of memory. Plan again."
             )
         return self._arena[offset : offset + size]
-
-    @property
-    def _alignment(self) -> int:
-        return self._pass.program.rules.alignment
 
     def _buffer(self, node: Node) -> Array:
         buffer = self._pass.buffers[node]

@@ -11,17 +11,6 @@ def format_shape(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def _padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + shape
-
-
-def broadcasts_to(shape: Shape, whole: Shape) -> bool:
-    if len(shape) > len(whole):
-        return False
-    sizes = zip(_padded(shape, len(whole)), whole, strict=True)
-    return all(size == extent or size == 1 < extent for size, extent in sizes)
-
-
 @dataclass(frozen=True)
 class Space:
     original: Shape
@@ -37,13 +26,9 @@ class Space:
     def shape(self) -> Shape:
         return self.view(self.original)
 
-    @property
-    def every_axis(self) -> int:
-        return (1 << len(self.groups)) - 1
-
     def view(self, tensor: Shape) -> Shape:
         """The shape of a tensor in this space: 1 wherever it is broadcast."""
-        sizes = _padded(tensor, len(self.original))
+        sizes = (1,) * (len(self.original) - len(tensor)) + tensor
         return tuple(math.prod(sizes[group.start : group.stop]) for group in self.groups)
 
     def axes(self, tensor: Shape) -> int:

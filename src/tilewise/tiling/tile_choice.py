@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Shape
 from tilewise.schedule.grid import TileGrid
 from tilewise.targets.tile_rules import round_up
@@ -18,6 +19,14 @@ _LEAST_FILL = 0.9
 _TILE_COST = 512
 _ROW_COST = 32
 _CUTS_TRIED = 16
+
+
+class DoesNotFitError(BadValueError):
+    """A tile needs more on-chip memory than there is. The planner's one answer of no."""
+
+    needed_bytes: int
+    memory_bytes: int
+    largest_tile: Shape | None
 
 
 def _with(tile: Shape, axis: int, length: int) -> Shape:

@@ -145,7 +145,7 @@ class Writer:
             write(place, f"pypto.clone({read(source)})")
         dialect = Dialect(program, program.scalar_values(self._inputs, job.evaluate))
         translated: dict[Node, Node] = {}
-        for kind, node, _, output in planned.allocation.steps:
+        for kind, node, _, output in planned.allocation.instructions:
             if kind == "load":
                 names[node] = read(node.attribute)
             elif kind == "store":

@@ -82,7 +82,7 @@ def render_report(plan: Plan, model_name: str) -> str:
 def _lifetimes(listing: Listing) -> Drawing | None:
     """Steps from left to right, addresses from top to bottom."""
     planned = listing.planned
-    steps = planned.allocation.steps
+    steps = planned.allocation.instructions
     if not steps:
         return None
     top, step_width, scale = 8, _PLOT / len(steps), _MEMORY_HEIGHT / planned.peak_bytes
@@ -187,7 +187,7 @@ def _grid(listing: Listing) -> Drawing | None:
 def _lanes(listing: Listing) -> Drawing | None:
     """What the busiest core's three units do in each beat."""
     planned = listing.planned
-    if not planned.tiles_by_core or not planned.allocation.steps:
+    if not planned.tiles_by_core or not planned.allocation.instructions:
         return None
     share = max(planned.tiles_by_core, key=len)
     tiles = share[:_MOST_TILES_IN_LANES]
