@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewise.npu.check.patterns import match_at
-from tilewise.npu.check.prepare import prepare
+from tilewise.onnx.loader import annotate, load_model
 from tilewise.targets.catalog import load_target
 from tools.op_probes import OP_PROBES, PATTERN_PROBES, Probe
 from tools.vendors import Job, Outcome, run_vendor
@@ -67,7 +67,7 @@ def pattern_findings(results: Iterable[tuple[Probe, str]]) -> list[Finding]:
     forms: dict[str, list[str]] = {}
     for probe, status in results:
         if status == "npu":
-            found = match_at(prepare(probe.build()[0]).graph[-1], probe.op)
+            found = match_at(annotate(load_model(probe.build()[0])).graph[-1], probe.op)
             assert found is not None
             forms.setdefault(probe.op, []).append(found.form)
     return [Finding(op, (("form", toml_list(names)),), "npu", "") for op, names in forms.items()]

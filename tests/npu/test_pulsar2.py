@@ -8,8 +8,8 @@ from PIL import Image
 from tests.helpers import npy_bytes, write_tar
 from tests.onnx.graphs import parse
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.npu.check.prepare import prepare
 from tilewise.npu.pulsar2 import read_config
+from tilewise.onnx.loader import annotate, load_model
 from tilewise.onnx.tensors import TensorSpec
 
 AS_TYPED = """{
@@ -93,7 +93,7 @@ def test_layer_types(tmp_path):
     ]
     read = config(tmp_path, layer_configs=layers)
     assert read.quantize is None
-    assert read.layer_types(prepare(model)) == {
+    assert read.layer_types(annotate(load_model(model))) == {
         "A": "uint16",
         "B": "int16",
         "C": "float32",

@@ -16,7 +16,8 @@ import numpy as np
 from tilewise._errors import BadValueError, TilewiseError, UnsupportedError
 from tilewise._files import require_content
 from tilewise.datasets.images import IMAGE_SUFFIXES, ImageOptions, read_image
-from tilewise.onnx.tensors import Array, TensorSpec, format_shape, match_names
+from tilewise.ir.shapes import format_shape
+from tilewise.onnx.tensors import Array, TensorSpec, match_names
 
 SAMPLE_SUFFIXES = (".npy", ".npz", ".bin", ".raw", *IMAGE_SUFFIXES)
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth")

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tilewise._errors import BadValueError
-from tilewise.onnx.tensors import Array, TensorSpec, format_shape, is_float
+from tilewise.ir.shapes import format_shape
+from tilewise.onnx.tensors import Array, TensorSpec, is_float
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
 
