@@ -19,7 +19,8 @@ from tilewise.targets.catalog import load_target
 from tools.op_probes import OP_PROBES, PATTERN_PROBES, Probe
 from tools.vendors import Job, Outcome, run_vendor
 
-TARGETS = ("rk3588", "rk3566", "rv1106", "qnn-htp")
+# With the patterns to try. Qualcomm's route fuses none: it judges each quantized node by itself.
+TARGETS = {**dict.fromkeys(("rk3588", "rk3566", "rv1106"), PATTERN_PROBES), "qnn-htp": []}
 DATA = Path(__file__).resolve().parents[1] / "src" / "tilewise" / "targets" / "data"
 MARKER = "# Everything below this line is written by tools/measure_targets.py.\n"
 
@@ -119,9 +120,7 @@ def measure(name: str) -> str:
     ops = {dtype: op_findings(build_all(name, dtype, OP_PROBES)) for dtype in target.schemes}
     order = [(), *(tuple(probe.limits.items()) for probe in OP_PROBES)]
     # Patterns are fused before anything is quantized, so one type speaks for all.
-    # Qualcomm's route fuses none: it judges each quantized node by itself.
-    probes = [] if name == "qnn-htp" else PATTERN_PROBES
-    fused = pattern_findings(build_all(name, target.default_type, probes))
+    fused = pattern_findings(build_all(name, target.default_type, TARGETS[name]))
     return toml_tables("ops", ops, order) + toml_tables("patterns", {"all": fused}, [])
 
 
