@@ -3,11 +3,11 @@ import pytest
 from onnx import TensorProto
 from onnxruntime.quantization.quant_utils import quantize_data
 
-from tilewise.quantization.quantizer import Quantizer
-from tilewise.quantization.schemes import activation_grid, grid_values, round_convolution
+from tilewise.quantization.grids import IntegerGrid
+from tilewise.quantization.schemes import activation_grid, round_convolution
 from tilewise.targets.target import Scheme
 
-GRID = Quantizer(0.02, 7, "uint8")
+GRID = IntegerGrid(0.02, 7, "uint8")
 
 
 @pytest.mark.parametrize("symmetric", [True, False])
@@ -38,4 +38,4 @@ def test_dynamic_fixed_point_has_a_power_of_two_scale():
 
 
 def test_float16_has_1024_values_from_1_to_2():
-    assert len(grid_values(activation_grid(Scheme("float16"), 1, 2), 1, 2)) == 1025
+    assert len(activation_grid(Scheme("float16"), 1, 2).values(1, 2)) == 1025

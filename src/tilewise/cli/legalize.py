@@ -64,7 +64,7 @@ def legalize(
     if report is not None and report.resolve() == output.resolve():
         raise BadValueError(f"-o and --report both name {output}. Choose two names.")
     datasets = [dataset.path for dataset in build.config.datasets] if build.config else []
-    inputs = (calibration, config, build.deployment.target.argument, *datasets)
+    inputs = (calibration, config, *build.deployment.target.files, *datasets)
     check_outputs([output, *filter(None, [report])], build.source, *inputs)
     images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
 

@@ -9,9 +9,8 @@ from rich.filesize import decimal
 from tilewise.cli.check import print_problems
 from tilewise.cli.output import printable, say
 from tilewise.cli.page import inline_svg, new_figure, render_page
-from tilewise.npu.legalize.approximations import describe_error
-from tilewise.npu.legalize.driver import Progress
-from tilewise.npu.legalize.report import LegalizeReport, Plot, Rewrite
+from tilewise.npu.legalize.report import LegalizeReport, Plot, Rewrite, describe_error
+from tilewise.npu.legalize.state import Progress
 
 _FUNCTION, _REWRITE, _FLOOR = "#1c2430", "#e8590c", "#9aa5b1"
 

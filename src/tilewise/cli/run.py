@@ -57,7 +57,7 @@ def run(
     shapes = options.parse_input_shapes(input_shape)
     program = read_program(model, precision=precision, input_shape=shapes)
     paths = input_paths(inputs or (), program.inputs)
-    check_output(output, model, calibration, chip.argument, *paths.values())
+    check_output(output, model, calibration, *chip.files, *paths.values())
     images = ImageOptions(
         options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
     )

@@ -1,4 +1,4 @@
-"""The numbers of the tile machine: how a value is held in a buffer, and how an op is computed."""
+"""The numbers of the tile simulator: how a value is held in a buffer, and how an op is computed."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,10 @@ import numpy as np
 
 from tilewise.ir.dtypes import FLOAT32, Array, DType
 from tilewise.ir.node import Node
-from tilewise.quantization.quantizer import Quantizer, code_range
+from tilewise.quantization.calibration import Calibration
+from tilewise.quantization.grids import code_range
+from tilewise.quantization.simulation import Quantizer
+from tilewise.targets.target import Scheme
 from tilewise.tiling.program import FILL, Evaluate, TileProgram
 
 
@@ -43,31 +46,28 @@ class CodeArithmetic(Arithmetic):
         """`known` has the whole of every input, and every scalar."""
         super().__init__(evaluate)
         self._program = program
-        self._grids: dict[Node, Quantizer] = {}
+        self._grids = Quantizer(Scheme(codes.name), self._calibrate(known)).grids
         self._tables: dict[Node, Array] = {}
         self._lowest, highest = code_range(codes.name)
         every_code = np.arange(self._lowest, highest + 1).astype(codes)
-
-        values = dict(known)
-        last_reader = {arg: node for node in program.work for arg in node.args}
-        for node in program.loads:
-            values[node] = values[node].astype(node.dtype)
-            self._calibrate(node, values[node], codes)
         for node, rule in program.work.items():
-            values[node] = self.apply(node, [values[arg] for arg in node.args])
-            self._calibrate(node, values[node], codes)
             if rule.is_table:
                 operands = [every_code if it in program.forms else known[it] for it in node.args]
                 self._tables[node] = super().compute(node, operands, every_code)
-            for arg in program.tiles_read(node):
-                if last_reader[arg] is node:
-                    del values[arg]
 
-    def _calibrate(self, node: Node, values: Array, codes: DType) -> None:
-        if node.dtype == FLOAT32:
-            finite = values[np.isfinite(values)]
-            low, high = finite.min(initial=0), finite.max(initial=0)
-            self._grids[node] = Quantizer.from_range(low, high, codes.name)
+    def _calibrate(self, known: Mapping[Node, Array]) -> Calibration[Node]:
+        program, calibration = self._program, Calibration[Node]()
+        values = {**known, **{node: known[node].astype(node.dtype) for node in program.loads}}
+        last_reader = {arg: node for node in program.work for arg in node.args}
+        for node in (*program.loads, *program.work):
+            if node in program.work:
+                values[node] = self.apply(node, [values[arg] for arg in node.args])
+            if node.dtype == FLOAT32:
+                calibration.observe(node, values[node])
+            for arg in program.tiles_read(node):
+                if last_reader.get(arg) is node:
+                    del values[arg]
+        return calibration
 
     def encode(self, node: Node, values: Array) -> Array:
         return self._grids[node].quantize(values) if node in self._grids else values

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from tilewise.npu.fitting.curve import Curve
-from tilewise.npu.fitting.layers import INPUT
-from tilewise.npu.fitting.ramps import bank
-from tilewise.npu.fitting.search import Miss, approximate, needs_fusion
-from tilewise.npu.fitting.simulate import run_float
+from tilewise.npu.fitting.network import INPUT, run_float
+from tilewise.npu.fitting.ramps import clip_ramps
+from tilewise.npu.fitting.search import Miss, approximate
 from tilewise.npu.fitting.task import Task, default_tolerance
 from tilewise.targets.target import Scheme
 
@@ -27,7 +26,7 @@ def search(task, without=()):
 
 
 def in_float(found, x):
-    return run_float(found.output, np.asarray(x, np.float64), "float32")[0]
+    return run_float(found.output, np.asarray(x, np.float64), "float32")
 
 
 @pytest.mark.parametrize(
@@ -49,14 +48,14 @@ def test_follows_any_function_between_the_codes(function, low, high, scheme):
 
 
 def test_a_looser_tolerance_buys_a_cheaper_rewrite():
-    costs = [search(make_task(np.log, 0.1, 9, WIDE, each)).cost.written for each in (0.002, 0.05)]
-    assert costs[0] > 2 * costs[1]
+    fine, loose = (search(make_task(np.log, 0.1, 9, WIDE, each)).output for each in (0.002, 0.05))
+    assert fine.values_written(WIDE) > 2 * loose.values_written(WIDE)
 
 
 def test_a_period_is_found_from_the_values_alone():
     found = search(make_task(lambda x: np.tanh(2 * np.cos(0.7 * x + 1)), -30, 50))
     assert found.strategy.startswith("triangle wave")
-    assert found.cost.widest < 25
+    assert max(layer.width for layer in found.output.network()) < 25
 
 
 @pytest.mark.parametrize("without", [(), ("Conv",), ("Mul", "Sigmoid")])
@@ -77,8 +76,8 @@ def test_a_miss_names_the_ops_that_were_missing():
 def test_unknown_fusion_costs_more_than_known_fusion():
     known, unknown = (search(make_task(np.log, 0.01, 10, each)) for each in (FUSED, UNKNOWN))
     assert known.unfused_error is None
-    assert not needs_fusion(unknown, make_task(np.log, 0.01, 10, UNKNOWN))
-    assert unknown.cost.nodes > known.cost.nodes
+    assert not unknown.needs_fusion
+    assert len(unknown.output.network()) > len(known.output.network())
 
 
 def test_a_table_of_the_codes_does_not_pass_for_an_unresolved_function():
@@ -107,8 +106,9 @@ def test_an_edge_code_inside_the_domain_takes_its_own_value():
 
 def test_asymmetric_weights_never_put_their_zero_point_on_a_tie():
     task = make_task(np.cos, -3, 3, Scheme("int8", weights_symmetric=False))
-    peak = Curve(np.array([-1.0, 0.0, 1.0]), np.array([0.0, 1.0, 0.0]))
-    weights = bank(INPUT, peak, np.array([False, False]), task, 0.01).output.constants[0]
+    peak = Curve(np.array([-0.1, 1.0, 2.0]), np.array([0.0, 1.0, 0.0]))
+    _, of_both_signs = clip_ramps(INPUT, [(peak, 0.01)], task)
+    weights = of_both_signs.output.constants[0]
     zero_point = -255 * weights.min() / np.ptp(weights)
     assert abs(zero_point % 1 - 0.5) > 0.4
     assert weights.sum() == pytest.approx(0)

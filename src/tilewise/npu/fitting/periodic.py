@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewise.npu.fitting.curve import Curve, sample, scattered
-from tilewise.npu.fitting.layers import INPUT, Layer, apply, shift, spread, weighted_sum
+from tilewise.npu.fitting.network import INPUT, Layer, apply, shift, spread, weighted_sum
 from tilewise.npu.fitting.ramps import MAX_RAMPS
 from tilewise.npu.fitting.task import Task
 
@@ -60,7 +60,7 @@ def _find_mirrors(task: Task) -> _Mirrors | None:
         near = curve.x[index]  # Searching in offsets keeps the precision far from zero.
         reach = (curve.x[turns[-1]] - curve.x[turns[0]]) / (len(turns) - 1) / 2
         found = minimize_scalar(
-            lambda offset: sign * task.exact(np.array([near + offset]))[0],
+            lambda offset: sign * task.reference(np.array([near + offset]))[0],
             bounds=(-reach, reach),
             method="bounded",
             options={"xatol": 1e-7 * reach},

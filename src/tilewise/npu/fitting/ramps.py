@@ -5,25 +5,16 @@ sum saturates beyond the last knots.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilewise.npu.fitting.curve import Curve
-from tilewise.npu.fitting.knots import fit_segments
-from tilewise.npu.fitting.layers import (
-    INPUT,
-    Candidate,
-    Layer,
-    apply,
-    shift,
-    spread,
-    total,
-    weighted_sum,
-)
+from tilewise.npu.fitting.curve import Curve, fit_segments
+from tilewise.npu.fitting.network import INPUT, Candidate, Layer, apply, shift, spread, weighted_sum
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.schemes import Floats, largest_weight_code
+from tilewise.quantization.grids import Floats
+from tilewise.quantization.schemes import has_8_bits, largest_weight_code
 
 MAX_RAMPS = 384
 
@@ -32,10 +23,12 @@ _FIT_ERRORS = (1.2, 0.85, 0.6, 0.4, 0.25, 0.15, 0.08)
 _MAX_ZONES = 24
 # A zone is clipped this far outside its knots, so that its ramps saturate in spite of rounding.
 _ZONE_MARGIN = 0.02
+# Of a staircase's weights, as fractions of the tolerance.
+_RESOLUTIONS = (1.0, 0.5, 0.25, 0.12)
 
 
 @dataclass(frozen=True)
-class Bank:
+class _Bank:
     """Ramps in channels, the segment that each belongs to, and their weighted sum."""
 
     ramps: Layer
@@ -43,7 +36,7 @@ class Bank:
     output: Layer
 
 
-def bank(
+def _bank(
     x: Layer,
     knots: Curve,
     falling: np.ndarray,
@@ -51,7 +44,7 @@ def bank(
     resolution: float,
     *,
     keep_flat: bool = False,
-) -> Bank:
+) -> _Bank:
     """The polyline through `knots`. A `falling` segment's ramp is mirrored: it goes from 1 to 0.
 
     Integer weights will hold the knots' values to half of `resolution`, or better.
@@ -72,7 +65,7 @@ def bank(
     feet = knots.x[segments + mirrored]
     ramps = apply("Clip", spread(x, slopes, -slopes * feet), 0.0, 1.0)
     weights = np.where(mirrored, -shares, shares)
-    return Bank(ramps, segments, weighted_sum(ramps, weights, first + shares[mirrored].sum()))
+    return _Bank(ramps, segments, weighted_sum(ramps, weights, first + shares[mirrored].sum()))
 
 
 def _on_weight_grid(y: Floats, task: Task, resolution: float) -> tuple[float, Floats, float]:
@@ -112,7 +105,7 @@ def _weight_limits(weights: Floats, largest: float, task: Task) -> Floats:
     return np.where(weights < 0, largest * (code - 1) / code, largest)
 
 
-def away_from(knots: Curve, anchor: float) -> np.ndarray:
+def _away_from(knots: Curve, anchor: float) -> np.ndarray:
     """Mirror the segments left of `anchor`, so that every ramp is at rest there."""
     return np.asarray(knots.x[1:] <= anchor)
 
@@ -136,8 +129,8 @@ def clip_ramps(x: Layer, fits: list[tuple[Curve, float]], task: Task) -> Iterato
     """One bank of ramps, with weights of one sign (which suits asymmetric weights) or not."""
     for knots, error in fits:
         anchor = 0.0 if knots.low < 0 < knots.high else (knots.low + knots.high) / 2
-        for falling in (np.diff(knots.y) < 0, away_from(knots, anchor)):
-            ramps = bank(x, knots, falling, task, error)
+        for falling in (np.diff(knots.y) < 0, _away_from(knots, anchor)):
+            ramps = _bank(x, knots, falling, task, error)
             if ramps.ramps.width <= MAX_RAMPS:
                 yield Candidate(f"{ramps.ramps.width} Clip ramps", ramps.output)
 
@@ -145,7 +138,7 @@ def clip_ramps(x: Layer, fits: list[tuple[Curve, float]], task: Task) -> Iterato
 def zoned_ramps(
     x: Layer, fits: list[tuple[Curve, float]], task: Task, *, size: int, recentred: bool
 ) -> Iterator[Candidate]:
-    """Banks of up to `size` ramps of like width, each behind a Clip to its own zone.
+    """_Banks of up to `size` ramps of like width, each behind a Clip to its own zone.
 
     A zone's first Conv has a small range and weights of one magnitude, so it needs neither fusion
     with its Clip nor per-channel weights. A quantized range includes zero, so a zone far from
@@ -166,11 +159,19 @@ def zoned_ramps(
             local = Curve(zone.x - centre, zone.y - (0.0 if zone is tallest else rest))
             margin = _ZONE_MARGIN * (local.high - local.low)
             inside = apply("Clip", shift(x, -centre), local.low - margin, local.high + margin)
-            falling = away_from(local, (local.low + local.high) / 2)
-            banks.append(bank(inside, local, falling, task, error))
+            falling = _away_from(local, (local.low + local.high) / 2)
+            banks.append(_bank(inside, local, falling, task, error))
         count = sum(each.ramps.width for each in banks)
-        output = total([each.output for each in banks])
+        output = _total([each.output for each in banks])
         yield Candidate(f"{count} Clip ramps in {len(zones)} zones", output)
+
+
+def _total(terms: Sequence[Layer]) -> Layer:
+    """A balanced sum, so that few partial sums have the full range and its coarse rounding."""
+    if len(terms) == 1:
+        return terms[0]
+    middle = len(terms) // 2
+    return apply("Add", _total(terms[:middle]), _total(terms[middle:]))
 
 
 def _zones(knots: Curve, size: int) -> list[Curve]:
@@ -185,3 +186,50 @@ def _zones(knots: Curve, size: int) -> list[Curve]:
         Curve(knots.x[start : end + 1], knots.y[start : end + 1])
         for start, end in zip(starts, [*starts[1:], len(widths)], strict=True)
     ]
+
+
+def staircases(task: Task, *, curved: bool) -> Iterator[Candidate]:
+    """Ramps from each 8-bit input code to the next, `curved` to follow the function in between.
+
+    At a code, every ramp is exactly 0 or 1, and stays so when the first Conv is rounded before its
+    Clip. So on the calibrated grid these hold whether or not the two are fused.
+    """
+    if not has_8_bits(task.scheme) or len(task.codes) < 2:
+        return
+    # The range can end up to half a step beyond its last code.
+    (low, high), step = task.input_range, task.codes[1] - task.codes[0]
+    before = [task.codes[0] - step] if low < task.codes[0] - step / 100 else []
+    after = [task.codes[-1] + step] if high > task.codes[-1] + step / 100 else []
+    x = np.concatenate([before, task.codes, after])
+    knots = Curve(x, task.saturated(x))
+    # Mirroring half of the ramps narrows the first Conv's range from 2 input steps to 1.5.
+    falling = _away_from(knots, (knots.low + knots.high) / 2)
+    for fraction in _RESOLUTIONS:
+        resolution = fraction * task.tolerance * task.span
+        stairs = _bank(INPUT, knots, falling, task, resolution, keep_flat=curved)
+        ramps = stairs.ramps
+        if ramps.width > MAX_RAMPS:
+            return
+        if curved:
+            output = apply("Add", stairs.output, _bends(stairs, knots, falling, task))
+            yield Candidate(f"curved staircase of {ramps.width} steps", output)
+        else:
+            yield Candidate(f"staircase of {ramps.width} steps", stairs.output)
+
+
+def _bends(stairs: _Bank, knots: Curve, falling: np.ndarray, task: Task) -> Layer:
+    """The sum of r (1 - r) (a + b r) over the ramps r, which vanishes at every code.
+
+    With it, each step meets the function at r = 1/3 and r = 2/3 as well.
+    """
+
+    def needed(r: float) -> Floats:
+        x = knots.x[:-1] + np.where(falling, 1 - r, r) * np.diff(knots.x)
+        gaps = (task.saturated(x) - np.interp(x, knots.x, knots.y)) / (r * (1 - r))
+        return np.asarray((gaps / np.bincount(stairs.segments))[stairs.segments])
+
+    first, second = needed(1 / 3), needed(2 / 3)
+    bumps = apply("Sub", stairs.ramps, apply("Mul", stairs.ramps, stairs.ramps))
+    even = weighted_sum(bumps, 2 * first - second, 0.0)
+    skewed = weighted_sum(apply("Mul", bumps, stairs.ramps), 3 * (second - first), 0.0)
+    return apply("Add", even, skewed)

@@ -4,15 +4,13 @@ import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tilewise.npu.fitting.cost import cost_of
+from tilewise.npu.fitting.approximation import Approximation, try_candidate, within
 from tilewise.npu.fitting.curve import Curve
-from tilewise.npu.fitting.layers import INPUT, Candidate, Layer
+from tilewise.npu.fitting.network import INPUT, Candidate, Layer
 from tilewise.npu.fitting.periodic import Reduction, reductions
-from tilewise.npu.fitting.ramps import clip_ramps, polylines, zoned_ramps
+from tilewise.npu.fitting.ramps import clip_ramps, polylines, staircases, zoned_ramps
 from tilewise.npu.fitting.smooth import polynomials, sigmoid_sums
-from tilewise.npu.fitting.staircase import staircases
 from tilewise.npu.fitting.task import Task
-from tilewise.npu.fitting.trial import Approximation, on_every_code, try_candidate, within
 
 # A toolchain never rounds quite as the simulation does. So the cost is weighed by this power of
 # the tightness, which makes an error right at the tolerance count six times over.
@@ -35,24 +33,20 @@ def approximate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss
     best: Approximation | None = None
     nearest: Approximation | None = None
     missing_ops: set[str] = set()
-
-    def weight(candidate: Candidate) -> int:
-        return cost_of(candidate.output, task.scheme).weight
-
-    for candidate in heapq.merge(*_families(task), key=weight):
-        if best is not None and _rank(best, task) <= (False, False, weight(candidate)):
+    for candidate in heapq.merge(*_families(task), key=lambda it: it.output.cost(task.scheme)):
+        if best is not None and _rank(best) <= (False, False, candidate.output.cost(task.scheme)):
             break
         missing = {layer.op for layer in candidate.output.network() if not runs(layer.op)}
         missing_ops |= missing
         tried = None if missing else try_candidate(candidate, task)
         if tried is None:
             continue
-        if within(tried.error, task.tolerance):
-            if best is not None and _rank(best, task) <= _rank(tried, task):
+        if tried.meets_tolerance:
+            if best is not None and _rank(best) <= _rank(tried):
                 continue
-            tried = on_every_code(tried, task)
-        if within(tried.error, task.tolerance):
-            best = min(best or tried, tried, key=lambda each: _rank(each, task))
+            tried.measure_every_code()
+        if tried.meets_tolerance:
+            best = min(best or tried, tried, key=_rank)
         else:
             nearest = min(nearest or tried, tried, key=lambda each: each.error)
     if best is None and task.portable and not task.scheme.weights_symmetric:
@@ -60,19 +54,14 @@ def approximate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss
     return best or Miss(nearest, frozenset(missing_ops))
 
 
-def needs_fusion(approximation: Approximation, task: Task) -> bool:
-    """Whether it holds only if a toolchain of unknown habits fuses Conv with Clip."""
-    unfused = approximation.unfused_error
-    return unfused is not None and not within(unfused, task.tolerance)
-
-
-def _rank(approximation: Approximation, task: Task) -> tuple[bool, bool, float]:
+def _rank(tried: Approximation) -> tuple[bool, bool, float]:
     """Right between the codes comes first, then right with or without fusion, then cheap."""
-    strays = not within(approximation.float_error, task.tolerance)
-    weight = approximation.cost.weight * max(1.0, approximation.tightness) ** _TIGHTNESS_POWER
-    if not within(approximation.regridded_error, task.tolerance):
+    task = tried.task
+    strays = not within(tried.float_error, task.tolerance)
+    weight = tried.output.cost(task.scheme) * max(1.0, tried.tightness) ** _TIGHTNESS_POWER
+    if not within(tried.regridded_error, task.tolerance):
         weight *= _ONE_GRID_PENALTY
-    return strays, needs_fusion(approximation, task), weight
+    return strays, tried.needs_fusion, weight
 
 
 def _families(task: Task) -> list[Iterator[Candidate]]:

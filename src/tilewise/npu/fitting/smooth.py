@@ -6,9 +6,10 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from tilewise.npu.fitting.curve import Curve
-from tilewise.npu.fitting.layers import INPUT, Candidate, Layer, apply, shift, spread, weighted_sum
+from tilewise.npu.fitting.network import INPUT, Candidate, Layer, apply, shift, spread, weighted_sum
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.schemes import Floats, has_8_bits
+from tilewise.quantization.grids import Floats
+from tilewise.quantization.schemes import has_8_bits
 
 _MAX_DEGREE = 15
 # At 8 bits the rounding of their inputs outweighs what more than a few sigmoids would gain.

@@ -6,8 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from tilewise.npu.fitting.curve import Curve, Function, sample, scattered
-from tilewise.quantization.quantizer import Quantizer
-from tilewise.quantization.schemes import Floats, Grid, activation_grid, grid_values, has_8_bits
+from tilewise.quantization.calibration import Range
+from tilewise.quantization.grids import Floats, Grid, IntegerGrid
+from tilewise.quantization.schemes import activation_grid, has_8_bits, quantized_span
+from tilewise.quantization.simulation import largest_error
 from tilewise.targets.target import Scheme
 
 # A curve is sampled this much more finely than the tolerance.
@@ -33,8 +35,8 @@ class Task:
     """
 
     function: Function
-    input_range: tuple[float, float]
-    output_range: tuple[float, float]
+    input_range: Range
+    output_range: Range
     scheme: Scheme
     tolerance: float
     storage: str = "float32"
@@ -58,20 +60,20 @@ class Task:
     @cached_property
     def codes(self) -> Floats:
         """Every value that the quantized input can take."""
-        return grid_values(self.input_grid, *self.input_range).astype(np.float64)
+        return self.input_grid.values(*self.input_range).astype(np.float64)
 
-    def exact(self, x: Floats) -> Floats:
+    def reference(self, x: Floats) -> Floats:
         """The function, with its value at the range's edge where a code lies outside its domain."""
         with np.errstate(all="ignore"):
             y = np.asarray(self.function(x), np.float64)
             if not np.isfinite(y).all():
                 y = np.where(np.isfinite(y), y, self.function(np.clip(x, *self.input_range)))
-        # What is left are holes, such as sin(x) / x at zero. Quantizers turn NaN into zero too.
+        # What is left are holes, such as sin(x) / x at zero. IntegerGrids turn NaN into zero too.
         return np.where(np.isnan(y), 0.0, y)
 
     def saturated(self, x: Floats) -> Floats:
         """The function, cut off where the output's range would cut off the native op."""
-        return np.clip(self.exact(x), *self._output_limits)
+        return np.clip(self.reference(x), *self._output_limits)
 
     def native(self, x: Floats, input_grid: Grid | None = None) -> Floats:
         """What a chip with the native op returns."""
@@ -111,17 +113,17 @@ class Task:
 
     @cached_property
     def error_floor(self) -> float:
-        """The native op's own largest error against the exact function."""
+        """The native op's own largest error against the true function."""
         between = self.codes[:-1] + np.diff(self.codes) * np.array([[0.499], [0.501]])
         x = np.concatenate([scattered(*self.input_range), between.ravel()])
         x = np.clip(x, *self.input_range).astype(self.storage).astype(np.float64)
-        return float(np.abs(self.native(x) - self.saturated(x)).max() / self.span)
+        return largest_error(self.native(x), self.saturated(x), self.span)
 
     @cached_property
-    def _output_limits(self) -> tuple[float, float]:
+    def _output_limits(self) -> Range:
         """The function's own extremes, or the quantized range's where it has a pole."""
         low, high = min(self.output_range[0], 0.0), max(self.output_range[1], 0.0)
-        y = self.exact(scattered(*self.input_range))
+        y = self.reference(scattered(*self.input_range))
         if y.min() < low - self.span or y.max() > high + self.span:
             return low, high
         return min(low, float(y.min())), max(high, float(y.max()))
@@ -137,7 +139,7 @@ class Task:
         elif has_8_bits(self.scheme):
             fraction, exponent = np.frexp(x)
             x = np.ldexp(np.rint(np.ldexp(fraction, _RAMP_BITS)), exponent - _RAMP_BITS)
-        elif isinstance(self.input_grid, Quantizer):
+        elif isinstance(self.input_grid, IntegerGrid):
             far_from_zero = np.abs(x) > 256 * self.input_grid.scale
             x = np.where(far_from_zero, self.input_grid.snap(x), x)
         # Beyond the range, only an edge code is ever seen.
@@ -148,7 +150,7 @@ class Task:
 
         Zero is exempt, since a bias of zero is exact.
         """
-        if not isinstance(self.input_grid, Quantizer):
+        if not isinstance(self.input_grid, IntegerGrid):
             return self.saturated(x)
         clearance = _CLEARANCE * self.input_grid.scale
         code = self.input_grid.snap(x).astype(np.float64)
@@ -158,11 +160,3 @@ class Task:
         jumps = np.abs(above - 2 * at + below) > self.tolerance * self.span
         y[near[jumps]] = at[jumps]
         return y
-
-
-def quantized_span(scheme: Scheme, low: float, high: float) -> float:
-    """The width of a tensor's quantized range, which errors are a fraction of."""
-    grid = activation_grid(scheme, low, high)
-    if has_8_bits(scheme) and isinstance(grid, Quantizer) and (low or high):
-        return 255 * grid.scale
-    return (max(high, 0.0) - min(low, 0.0)) or 1.0

@@ -1,1 +1,1 @@
-"""Rewrite the nodes that a target lacks: exactly where possible, else by approximation."""
+"""Rewrite the nodes that a target lacks: as other ops if possible, else by approximation."""

@@ -6,21 +6,19 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.npu.check.constants import constant_scalar, is_standard
-from tilewise.npu.fitting.curve import Function, scattered
-from tilewise.npu.fitting.layers import Layer
-from tilewise.npu.fitting.search import Miss, approximate, needs_fusion
-from tilewise.npu.fitting.simulate import run_float
+from tilewise.npu.fitting.approximation import Approximation, within
+from tilewise.npu.fitting.curve import scattered
+from tilewise.npu.fitting.network import Layer, run_float
+from tilewise.npu.fitting.search import Miss, approximate
 from tilewise.npu.fitting.task import Task, default_tolerance
-from tilewise.npu.fitting.trial import Approximation, on_chip, within
-from tilewise.npu.legalize.building import Builder
-from tilewise.npu.legalize.chains import Chain
+from tilewise.npu.legalize.building import replace_nodes
+from tilewise.npu.legalize.chains import Chain, chain_function, holds_floats, operands
 from tilewise.npu.legalize.emit import choose_layout, emit, multiply_adds
-from tilewise.npu.legalize.exact import replace_nodes
-from tilewise.npu.legalize.functions import chain_function, holds_floats, operands
-from tilewise.npu.legalize.quotients import quotient_errors
-from tilewise.npu.legalize.report import Plot, Rewrite
-from tilewise.npu.legalize.setting import Refusal, Setting, element_bytes
-from tilewise.quantization.schemes import has_8_bits
+from tilewise.npu.legalize.report import Plot, Rewrite, describe_error
+from tilewise.npu.legalize.state import Legalization, RefusalError
+from tilewise.quantization.calibration import Observed
+from tilewise.quantization.schemes import activation_grid, element_bytes, has_8_bits, quantized_span
+from tilewise.quantization.simulation import largest_error
 
 _PLOT_POINTS = 1200
 # A quotient multiplies its reciprocal's error, so that is fitted ever more finely.
@@ -31,65 +29,56 @@ _NODES_TO_A_CAST = 4
 _LARGEST_VALUE = 2.0**126
 
 
-def measured_values(chain: Chain) -> list[ir.Value]:
-    """The tensors whose ranges an approximation of the chain needs."""
-    quotient = operands(chain.nodes[-1]) if chain.numerator is not None else []
-    return [chain.source, chain.output, *quotient]
-
-
-def approximate_chain(chain: Chain, setting: Setting) -> Rewrite | Refusal:
+def approximate_chain(chain: Chain, job: Legalization) -> Rewrite:
     """Change the model if some approximation meets the tolerance."""
-    task = _task(chain, setting)
-    if isinstance(task, Refusal):
-        return task
+    task = _task(chain, job)
     if chain.numerator is not None:
-        return _approximate_quotient(chain, task, setting)
-    found = approximate(task, setting.deployment.runs)
+        return _approximate_quotient(chain, task, job)
+    found = approximate(task, job.deployment.runs)
     if isinstance(found, Miss):
-        return _explain_miss(found, task, chain, setting)
-    return _apply(chain, found, task, setting)
+        raise _explain_miss(found, task, chain, job)
+    return _apply(chain, found, job)
 
 
-def _task(chain: Chain, setting: Setting) -> Task | Refusal:
+def _task(chain: Chain, job: Legalization) -> Task:
     dtype = chain.source.dtype
     if dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
-        return Refusal(
+        raise RefusalError(
             "it computes in neither float32 nor float16, which a rewrite needs",
             "Export the model in float32.",
         )
     if any(_picks_out_a_point(node, chain.source) for node in chain.nodes):
-        return Refusal(
+        raise RefusalError(
             "its Equal picks out single values, which no approximation can follow",
             "Test for a range with Greater and Less, or run this on the CPU.",
         )
     more_data = "Calibrate on data that is like the real input."
-    if any(value not in setting.observed for value in measured_values(chain)):
-        return Refusal("no calibration sample gives it a finite value to go by", more_data)
-    source, output = setting.observed[chain.source], setting.observed[chain.output]
+    if any(value not in job.calibration for value in chain.ends):
+        raise RefusalError("no calibration sample gives it a finite value to go by", more_data)
+    source, output = job.calibration[chain.source], job.calibration[chain.output]
     if not source.all_finite:
-        return Refusal(f"its input '{chain.source.name}' holds infinity or NaN", more_data)
+        raise RefusalError(f"its input '{chain.source.name}' holds infinity or NaN", more_data)
     largest = max(*source.range, *output.range, key=abs)
     if abs(largest) > _LARGEST_VALUE:
-        return Refusal(
+        raise RefusalError(
             f"its values reach {largest:.3g}, too near float32's limit to be quantized",
             "If that is a mask, use a small one, such as -20. Else run this on the CPU.",
         )
     if source.low == source.high:
-        return Refusal(f"its input is {source.low:g} in all calibration data", more_data)
+        raise RefusalError(f"its input is {source.low:g} in all calibration data", more_data)
 
-    function: Function
     if chain.numerator is None:
         if source.shape != output.shape:
-            return Refusal("a constant broadcasts its input to another shape")
+            raise RefusalError("a constant broadcasts its input to another shape")
         function, output_range = chain_function(chain.nodes, chain.source), output.range
     else:
-        divisor = setting.observed[operands(chain.nodes[-1])[1]]
+        divisor = job.calibration[operands(chain.nodes[-1])[1]]
         if divisor.low <= 0 <= divisor.high:
-            return Refusal("its divisor reaches zero, so the reciprocal has no range")
+            raise RefusalError("its divisor reaches zero, so the reciprocal has no range")
         before = chain_function(chain.nodes[:-1], chain.source) if chain.nodes[:-1] else np.asarray
         function, output_range = (lambda x: 1 / before(x)), (1 / divisor.high, 1 / divisor.low)
-    scheme = setting.scheme(chain.nodes[-1])
-    tolerance = setting.tolerance(scheme)
+    scheme = job.scheme(chain.nodes[-1])
+    tolerance = job.tolerance(scheme)
     storage = dtype.numpy().name
     return Task(function, source.range, output_range, scheme, tolerance, storage, source.size)
 
@@ -101,49 +90,59 @@ def _picks_out_a_point(node: ir.Node, source: ir.Value) -> bool:
     return not all(value is source or constant_scalar(value) == 0 for value in operands(node))
 
 
-def _approximate_quotient(chain: Chain, task: Task, setting: Setting) -> Rewrite | Refusal:
+def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Rewrite:
     """a / f(x) as a times an approximation of 1 / f(x), judged by the product's error."""
     assert chain.numerator is not None
-    ranges = setting.observed[chain.numerator].range, setting.observed[chain.output].range
-    for fraction in _RECIPROCAL_TOLERANCES if setting.deployment.runs("Mul") else ():
-        finer = replace(task, tolerance=fraction * task.tolerance)
-        found = approximate(finer, setting.deployment.runs)
+    numerator, quotient = job.calibration[chain.numerator], job.calibration[chain.output]
+    for fraction in _RECIPROCAL_TOLERANCES if job.deployment.runs("Mul") else ():
+        found = approximate(replace(task, tolerance=fraction * task.tolerance), job.deployment.runs)
         if isinstance(found, Miss):
             break
-        error, floor, span = quotient_errors(found, finer, *ranges)
+        error, floor = _quotient_errors(found, numerator, quotient)
         if within(error, task.tolerance):
-            rewrite = _apply(chain, found, finer, setting)
-            if isinstance(rewrite, Refusal):
-                return rewrite
+            rewrite = _apply(chain, found, job)
+            note = "The errors are the quotient's; the plot is of the reciprocal."
             return replace(
                 rewrite,
                 strategy=f"multiply by the reciprocal, as {rewrite.strategy}",
                 tolerance=task.tolerance,
                 error=error,
                 error_floor=floor,
-                output_span=span,
-                notes=[
-                    *rewrite.notes,
-                    "The errors are the quotient's; the plot is of the reciprocal.",
-                ],
+                output_span=quantized_span(task.scheme, *quotient.range),
+                notes=[*rewrite.notes, note],
             )
-    return Refusal(
-        "multiplying by a rounded reciprocal misses the tolerance", _other_types(task, setting)
-    )
+    reason = "multiplying by a rounded reciprocal misses the tolerance"
+    raise RefusalError(reason, _other_types(task, job))
 
 
-def _apply(chain: Chain, found: Approximation, task: Task, setting: Setting) -> Rewrite | Refusal:
-    seen, graph = setting.observed[chain.source], chain.nodes[-1].graph
+def _quotient_errors(
+    reciprocal: Approximation, numerator: Observed, quotient: Observed
+) -> tuple[float, float]:
+    """The error against a native Div, and that Div's own, wherever the quotient is in range."""
+    task = reciprocal.task
+    x, numerators = task.curve.thinned(2048).x, np.linspace(*numerator.range, 129)[:, None]
+    rounded = activation_grid(task.scheme, *numerator.range).snap(numerators)
+    grid = activation_grid(task.scheme, *quotient.range)
+    true = numerators * task.saturated(x)
+    native = grid.snap(rounded * task.saturated(task.input_grid.snap(x).astype(np.float64)))
+    rewritten = grid.snap(rounded * reciprocal.on_chip(x))
+    possible = (true >= quotient.low) & (true <= quotient.high)
+    span, where = quantized_span(task.scheme, *quotient.range), possible | ~possible.any()
+    return largest_error(rewritten, native, span, where), largest_error(native, true, span, where)
+
+
+def _apply(chain: Chain, found: Approximation, job: Legalization) -> Rewrite:
+    task, seen, graph = found.task, job.calibration[chain.source], chain.nodes[-1].graph
     assert graph is not None
     layout = choose_layout(chain.source, seen.shape, found.output)
-    if layout.reshaped and setting.deployment.judge("Reshape").is_problem:
-        return Refusal("its input needs a Reshape to meet a Conv, and the target has none")
-    build = Builder(setting.model, graph, setting.names, str(chain.nodes[-1].name))
+    if layout.reshaped and job.deployment.judge("Reshape").is_problem:
+        raise RefusalError("its input needs a Reshape to meet a Conv, and the target has none")
+    build = job.names.builder(graph, str(chain.nodes[-1].name))
     result = emit(build, found.output, chain.source, layout)
     products = 0
     if chain.numerator is not None:
         build.op("Mul", chain.numerator, result)
-        products = setting.observed[chain.output].size
+        products = job.calibration[chain.output].size
     item = element_bytes(task.scheme)
     rewrite = Rewrite(
         nodes=[str(node.name) for node in chain.nodes],
@@ -160,26 +159,26 @@ def _apply(chain: Chain, found: Approximation, task: Task, setting: Setting) -> 
         input_range=seen.range,
         output_span=task.span,
         macs=seen.size * multiply_adds(found.output, layout) + products,
-        memory_bytes=item * (seen.size * found.cost.written + products),
+        memory_bytes=item * (seen.size * found.output.values_written(task.scheme) + products),
         native_memory_bytes=item * (seen.size * (len(chain.nodes) - 1))
-        + item * setting.observed[chain.output].size,
-        needs_16_bits=setting.widening(task, chain.source, chain.output),
-        notes=_caveats(chain, found, task, setting),
-        plot=_plot(found, task),
+        + item * job.calibration[chain.output].size,
+        needs_16_bits=job.widening(task, chain.source, chain.output),
+        notes=_caveats(chain, found, job),
+        plot=_plot(found),
     )
     replace_nodes(chain.nodes, build.nodes)
     return rewrite
 
 
-def _caveats(chain: Chain, found: Approximation, task: Task, setting: Setting) -> list[str]:
+def _caveats(chain: Chain, found: Approximation, job: Legalization) -> list[str]:
     def size(error: float) -> str:
-        return describe_error(error, task.scheme.activations)
+        return describe_error(error, found.task.scheme.activations)
 
-    notes, toolchain = [], setting.deployment.target.toolchain.name
+    notes, task, toolchain = [], found.task, job.deployment.target.toolchain.name
     layers = found.output.network()
     is_open = found.unfused_error is not None and any(map(Layer.is_clipped_convolution, layers))
-    either_way = is_open and not needs_fusion(found, task)
-    if needs_fusion(found, task):
+    either_way = is_open and not found.needs_fusion
+    if found.needs_fusion:
         notes.append(
             f"It holds only if {toolchain} fuses Conv with Clip before it quantizes, which is not "
             f"known; unfused, the error is {size(found.unfused_error or 0)}. "
@@ -197,15 +196,15 @@ def _caveats(chain: Chain, found: Approximation, task: Task, setting: Setting) -
             "It is fitted to the quantized input's codes. In float, between them, "
             f"it strays by up to {size(found.float_error)}."
         )
-    is_map = len(setting.observed[chain.source].shape) == 4
-    if not is_map and _has_cpu_fallback(setting) and any(layer.op == "Conv" for layer in layers):
+    is_map = len(job.calibration[chain.source].shape) == 4
+    if not is_map and _has_cpu_fallback(job) and any(layer.op == "Conv" for layer in layers):
         notes.append(f"The tensor is not 4-D, so {toolchain} may reshape it on the CPU.")
     if (cast := _integer_cast_after(chain.output)) is not None:
         notes.append(
             f"{cast.name} (Cast) then cuts the result to an integer, so the least error, "
             "such as 2.999 for 3, can change that by 1."
         )
-    if not setting.observed[chain.output].all_finite:
+    if not job.calibration[chain.output].all_finite:
         notes.append("The original gives infinity or NaN on the calibration data; this does not.")
     return notes
 
@@ -222,17 +221,12 @@ def _integer_cast_after(value: ir.Value) -> ir.Node | None:
     return None
 
 
-def _has_cpu_fallback(setting: Setting) -> bool:
-    facts = setting.deployment.target.ops.values()
+def _has_cpu_fallback(job: Legalization) -> bool:
+    facts = job.deployment.target.ops.values()
     return any(fact.status == "cpu" for listed in facts for fact in listed)
 
 
-def describe_error(error: float, dtype: str) -> str:
-    """In steps at 8 bits, else as a share of the output's range."""
-    return f"{255 * error:.1f} steps" if dtype.endswith("int8") else f"{error:.2%} of the range"
-
-
-def _explain_miss(miss: Miss, task: Task, chain: Chain, setting: Setting) -> Refusal:
+def _explain_miss(miss: Miss, task: Task, chain: Chain, job: Legalization) -> RefusalError:
     dtype, (low, high) = task.scheme.activations, task.input_range
     if not task.fits_its_types:
         cause = "float16 can't hold its values"
@@ -251,14 +245,14 @@ def _explain_miss(miss: Miss, task: Task, chain: Chain, setting: Setting) -> Ref
         floor = describe_error(task.error_floor, dtype)
         reason += f"; in {dtype} even a native op would be off by {floor}"
     if miss.nearest is not None or task.tolerance < default_tolerance(task.scheme):
-        return Refusal(reason, _other_types(task, setting))
-    return Refusal(
+        return RefusalError(reason, _other_types(task, job))
+    return RefusalError(
         reason, f"Narrow the range of '{chain.source.name}' in the model, or run this on the CPU."
     )
 
 
-def _other_types(task: Task, setting: Setting) -> str:
-    wide = setting.wide_scheme
+def _other_types(task: Task, job: Legalization) -> str:
+    wide = job.wide_scheme
     is_wider = wide is not None and (
         has_8_bits(task.scheme) or task.scheme.activations == "float16"
     )
@@ -266,8 +260,9 @@ def _other_types(task: Task, setting: Setting) -> str:
     return f"{retry} --tolerance, or run this part on the CPU."
 
 
-def _plot(found: Approximation, task: Task) -> Plot:
+def _plot(found: Approximation) -> Plot:
+    task = found.task
     bends = np.clip(task.curve.thinned(_PLOT_POINTS // 2).x, *task.input_range)
     x = np.unique(task.stored(np.append(bends, scattered(*task.input_range, _PLOT_POINTS // 2))))
-    in_float = run_float(found.output, x, task.storage)[0]
-    return Plot(x, task.saturated(x), in_float, task.native(x), on_chip(found, task, x))
+    in_float = run_float(found.output, x, task.storage)
+    return Plot(x, task.saturated(x), in_float, task.native(x), found.on_chip(x))

@@ -1,17 +1,23 @@
-"""Groups of element-wise nodes that together are one function of one tensor."""
+"""Groups of element-wise nodes that together are one function of one tensor, and that function."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from tilewise.npu.check.constants import Folding, is_standard
-from tilewise.npu.legalize.functions import (
-    has_reference,
-    holds_floats,
-    operands,
-    uniform_constant,
-)
+from tilewise.npu.check.constants import Folding, constant_value, is_standard
+from tilewise.npu.fitting.curve import Function
+from tilewise.npu.legalize.building import outside_values
+from tilewise.onnx.nodes import QUANTIZATION_OPS
+from tilewise.onnx.operators import apply_step, is_elementwise
+from tilewise.onnx.steps import step_of
+from tilewise.onnx.tensors import Array, TensorSpec, is_float
+from tilewise.ops.promotion import Operand
+from tilewise.passes.reference import evaluate_reference
+from tilewise.quantization.simulation import Operation, evaluate
+from tilewise.tracing.trace import trace
 
 _MAX_NODES = 64
 
@@ -30,6 +36,16 @@ class Chain:
     @property
     def output(self) -> ir.Value:
         return self.nodes[-1].outputs[0]
+
+    @property
+    def ends(self) -> list[ir.Value]:
+        """The tensors whose ranges an approximation of the chain needs."""
+        quotient = operands(self.nodes[-1]) if self.numerator is not None else []
+        return [self.source, self.output, *quotient]
+
+    @property
+    def is_intact(self) -> bool:
+        return all(node.graph is not None for node in self.nodes)
 
 
 class ChainFinder:
@@ -98,3 +114,69 @@ class ChainFinder:
     def _position(self, value: ir.Value) -> int:
         producer = value.producer()
         return -1 if producer is None else self._order[producer]
+
+
+def has_reference(node: ir.Node) -> bool:
+    """Whether the node is element-wise, with one result and operands of known types."""
+    return (
+        is_standard(node)
+        and is_elementwise(node.op_type)
+        and node.op_type not in (*QUANTIZATION_OPS, "BitCast")
+        and len(node.outputs) == 1
+        and all(value.dtype is not None for value in operands(node))
+    )
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def holds_floats(value: ir.Value) -> bool:
+    return value.dtype is not None and is_float(value.dtype.numpy())
+
+
+def uniform_constant(value: ir.Value) -> Array | None:
+    """The one number of a constant whose elements are all the same."""
+    array = constant_value(value)
+    if array is None or not array.size or (array != array.flat[0]).any():
+        return None
+    return np.asarray(array.flat[0])
+
+
+def as_operation(node: ir.Node) -> Operation[ir.Value]:
+    """The node as the references of our ops compute it, with every float in float64."""
+    inputs = list(dict.fromkeys(operands(node)))
+    specs = {it: TensorSpec(str(index), _wide_dtype(it), None) for index, it in enumerate(inputs)}
+    step = step_of(node, [None if value is None else specs[value] for value in node.inputs])
+    # A new node holds its float attributes in float64 until the model is written.
+    stored = {k: float(np.float32(it)) for k, it in step.attributes.items() if type(it) is float}
+    step = replace(step, attributes={**step.attributes, **stored})
+    dtypes = [spec.dtype for spec in specs.values()]
+
+    def apply(*traced: Any) -> Any:
+        return apply_step(step, [traced[int(name)] if name else None for name in step.inputs])
+
+    graph, _ = trace(apply, [Operand(dtype) for dtype in dtypes])
+
+    def compute(*arrays: Array) -> Array:
+        return evaluate_reference(graph, list(map(np.asarray, arrays, dtypes)))[0]
+
+    return Operation(node.op_type, inputs, node.outputs[0], compute)
+
+
+def chain_function(nodes: Sequence[ir.Node], source: ir.Value) -> Function:
+    """The last node's result as a function of `source`. Any other operand is a uniform constant."""
+    operations = [as_operation(node) for node in nodes]
+    read = {value: uniform_constant(value) for value in outside_values(nodes)}
+    constants = {value: number for value, number in read.items() if number is not None}
+
+    def function(x: Array) -> Array:
+        result = evaluate(operations, {**constants, source: x})[nodes[-1].outputs[0]]
+        return np.broadcast_to(result, x.shape).astype(np.float64)
+
+    return function
+
+
+def _wide_dtype(value: ir.Value) -> np.dtype[Any]:
+    assert value.dtype is not None
+    return np.dtype(np.float64) if holds_floats(value) else value.dtype.numpy()

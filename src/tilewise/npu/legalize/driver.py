@@ -1,7 +1,8 @@
-"""`tilewise.onnx.legalize`: measure, rewrite, and check what is left."""
+"""`tilewise.onnx.legalize`: run the passes, and report on what they did and left."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Real
 
@@ -10,28 +11,23 @@ import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath
-from tilewise.datasets.samples import JoinedSamples, Sample, Samples, SampleSource
+from tilewise.datasets.samples import JoinedSamples, Samples, SampleSource
 from tilewise.npu.build import Build, resolve_build
-from tilewise.npu.check.placement import place
-from tilewise.npu.check.prepare import prepare
 from tilewise.npu.check.report import WHOLE_MODEL, Problem, check_model
-from tilewise.npu.legalize.building import Names
-from tilewise.npu.legalize.exact import fit_opset
-from tilewise.npu.legalize.ranges import observe
+from tilewise.npu.legalize.passes import passes
 from tilewise.npu.legalize.report import LegalizeReport, Rewrite
-from tilewise.npu.legalize.rewriter import Rewriter
-from tilewise.npu.legalize.setting import Refusal, Setting
-from tilewise.npu.legalize.snr import comparison
-from tilewise.onnx.model_file import InputShapes, ModelSource, model_inputs
+from tilewise.npu.legalize.running import Comparison
+from tilewise.npu.legalize.state import Legalization, Progress
+from tilewise.npu.pulsar2 import BuildConfig
+from tilewise.onnx.loader import model_inputs
+from tilewise.onnx.model_file import InputShapes, ModelSource
 from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.catalog import TargetLike
 
-# Takes a stage's name, how much of it is done, and of how much, if that is known.
-Progress = Callable[[str, int, int | None], None]
 Numbers = float | Sequence[float] | None
 
-_NO_REWRITE = Refusal("", "Change the model, or run this part on the CPU. Tilewise has no rewrite.")
-_NO_CONVERSION = Refusal("it can't be converted", "Export the model again, in such an opset.")
+_NO_REWRITE = "Change the model, or run this part on the CPU. Tilewise has no rewrite."
+_NO_CONVERSION = "it can't be converted", "Export the model again, in such an opset."
 
 
 def legalize(
@@ -74,52 +70,30 @@ def legalize_build(
     std: Numbers,
     progress: Progress,
 ) -> LegalizeReport:
-    deployment = build.deployment
     _check_options(build, calibration, tolerance)
     progress("Reading the model", 0, None)
-    proto = build.read_model()
-    samples = _samples(build, model_inputs(proto), calibration, mean, std)
-    model = fit_opset(prepare(proto), deployment)
-    lacking = [found.node for found in place(model, deployment) if found.verdict.is_problem]
-    rewriter = Rewriter(model, deployment, lacking)
-
-    def counted() -> Iterator[Sample]:
-        for index, sample in enumerate(samples):
-            progress("Measuring ranges", index, samples.count)
-            yield sample
-
-    with comparison() as original:
-        observed = observe(model, rewriter.values_to_measure(), counted(), original.record)
-        layer_types = build.config.layer_types(model) if build.config else {}
-        setting = Setting(model, deployment, tolerance, layer_types, observed, Names(model))
-        rewrites, refusals = rewriter.run(
-            setting, lambda done: progress("Rewriting nodes", done, len(lacking))
-        )
-        model = fit_opset(model, deployment)
-        snr = {}
-        if rewrites:
-            original.limit(sum(rewrite.macs for rewrite in rewrites))
-            snr = original.snr(model, lambda done: progress("Comparing", done, original.count))
+    model = build.load_model()
+    declared = [ir.serde.serialize_value(value) for value in model.graph.outputs]
+    samples = _samples(build, model_inputs(model), calibration, mean, std)
+    with tempfile.TemporaryFile() as file:
+        job = Legalization(model, build, samples, tolerance, progress, Comparison(file))
+        for run_pass in passes():
+            run_pass(job)
 
     progress("Checking the result", 0, None)
-    left = check_model(model, deployment)
+    left = check_model(job.model, build.deployment)
     return LegalizeReport(
-        model=_with_interface_of(proto, ir.to_proto(model)),
+        model=_with_outputs(declared, ir.to_proto(job.model)),
         target=left.target,
         toolchain=left.toolchain,
         quantize=left.quantize,
-        rewrites=rewrites,
-        problems=[_with_cause(problem, refusals) for problem in left.problems],
+        rewrites=job.rewrites,
+        problems=[_with_cause(problem, job) for problem in left.problems],
         unknown=left.unknown,
-        snr_db=snr,
-        snr_samples=original.count if rewrites else 0,
-        layer_configs=_layer_configs(rewrites, build),
-        notes=[
-            *build.notes,
-            *_config_notes(build, rewrites),
-            *_model_notes(model, snr),
-            *left.notes,
-        ],
+        snr_db=job.snr_db,
+        snr_samples=job.original.count if job.rewrites else 0,
+        layer_configs=_layer_configs(job.rewrites, build),
+        notes=[*build.notes, *_notes(job), *left.notes],
     )
 
 
@@ -167,24 +141,24 @@ def _samples(
     return replace(build.config, datasets=datasets).samples(inputs)
 
 
-def _with_interface_of(original: onnx.ModelProto, model: onnx.ModelProto) -> onnx.ModelProto:
+def _with_outputs(original: list[onnx.ValueInfoProto], model: onnx.ModelProto) -> onnx.ModelProto:
     """Shape inference renames and fixes dynamic sizes, and callers go by the declared ones."""
-    for declared, output in zip(original.graph.output, model.graph.output, strict=True):
+    for declared, output in zip(original, model.graph.output, strict=True):
         if declared.type.tensor_type.HasField("shape"):
             output.type.CopyFrom(declared.type)
     return model
 
 
-def _with_cause(problem: Problem, refusals: dict[str, Refusal]) -> Problem:
-    usual = _NO_CONVERSION if problem.node == WHOLE_MODEL else _NO_REWRITE
-    refusal = refusals.get(problem.node, usual)
-    reason = f"{problem.reason}, and {refusal.reason}" if refusal.reason else problem.reason
-    return replace(problem, reason=reason, fix=refusal.fix or _NO_REWRITE.fix)
+def _with_cause(problem: Problem, job: Legalization) -> Problem:
+    usual = _NO_CONVERSION if problem.node == WHOLE_MODEL else ("", "")
+    cause, fix = job.refusals.get(problem.node, usual)
+    reason = f"{problem.reason}, and {cause}" if cause else problem.reason
+    return replace(problem, reason=reason, fix=fix or _NO_REWRITE)
 
 
 def _layer_configs(rewrites: list[Rewrite], build: Build) -> list[dict[str, object]]:
     """Pulsar2's way to ask for 16 bits. Tensor names outlast a rewrite; node names do not."""
-    if build.deployment.target.toolchain.name.lower() != "pulsar2":
+    if build.deployment.target.toolchain.config != "pulsar2":
         return []
     return [
         {"start_tensor_names": [wide.tensor], "end_tensor_names": [wide.output], "data_type": "U16"}
@@ -193,24 +167,24 @@ def _layer_configs(rewrites: list[Rewrite], build: Build) -> list[dict[str, obje
     ]
 
 
-def _config_notes(build: Build, rewrites: list[Rewrite]) -> Iterator[str]:
-    if build.config is None or not rewrites:
-        return
-    if build.config.calibration_method.lower() != "minmax":
+def _notes(job: Legalization) -> Iterator[str]:
+    if job.build.config is not None and job.rewrites:
+        yield from _config_notes(job.build.config, job.rewrites)
+    changed = any(value != math.inf for value in job.snr_db.values())
+    if changed and any(node.op_type.startswith("Random") for node in job.model.graph.all_nodes()):
+        yield "The model has random nodes, and whatever noise they add counts against the SNR."
+
+
+def _config_notes(config: BuildConfig, rewrites: list[Rewrite]) -> Iterator[str]:
+    if config.calibration_method.lower() != "minmax":
         yield (
-            f"The config calibrates by {build.config.calibration_method}, and the errors here "
+            f"The config calibrates by {config.calibration_method}, and the errors here "
             "were simulated for MinMax."
         )
-    named = {name for entry in build.config.layers for name in (*entry.layers, *entry.ops)}
+    named = {name for entry in config.layers for name in (*entry.layers, *entry.ops)}
     gone = named.intersection(name for each in rewrites for name in (*each.nodes, *each.ops))
     if gone:
         yield (
             f"The config's layer_configs name {', '.join(sorted(gone))}, which a rewrite replaced. "
             "Name those layers by start_tensor_names and end_tensor_names instead."
         )
-
-
-def _model_notes(model: ir.Model, snr: dict[str, float | None]) -> Iterator[str]:
-    changed = any(value != math.inf for value in snr.values())
-    if changed and any(node.op_type.startswith("Random") for node in model.graph.all_nodes()):
-        yield "The model has random nodes, and whatever noise they add counts against the SNR."

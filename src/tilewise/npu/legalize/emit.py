@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.npu.fitting.layers import INPUT, Layer
-from tilewise.npu.legalize.building import Builder
-from tilewise.quantization.schemes import Floats
+from tilewise.npu.fitting.network import INPUT, Layer
+from tilewise.npu.legalize.building import NodeBuilder
+from tilewise.quantization.grids import Floats
 
 # A block-diagonal Conv is one layer on an NPU, where a grouped one may be split into a layer per
 # group. But its weights grow with the square of its channels, so many channels come in blocks.
@@ -20,7 +20,7 @@ Sizes = Sequence[int | None]
 
 
 @dataclass(frozen=True)
-class Layout:
+class ConvLayout:
     """How the elements meet the Convs: in `channels`, of which `block` form one group.
 
     A 3-D or 4-D map keeps its own channels. Any other tensor is `reshaped` to a map with one.
@@ -36,7 +36,7 @@ class Layout:
         return 2 if self.reshaped else len(self.sizes) - 2
 
 
-def choose_layout(value: ir.Value, seen: Sequence[int], network: Layer) -> Layout:
+def choose_layout(value: ir.Value, seen: Sequence[int], network: Layer) -> ConvLayout:
     """`seen` is a shape that the value had on the calibration data."""
     sizes: list[int | None] = [None] * len(seen)
     if value.shape is not None and len(value.shape) == len(seen):
@@ -45,17 +45,17 @@ def choose_layout(value: ir.Value, seen: Sequence[int], network: Layer) -> Layou
             for declared, size in zip(value.shape, seen, strict=True)
         ]
     if all(layer.op != "Conv" for layer in network.network()):
-        return Layout(sizes)
+        return ConvLayout(sizes)
     channels = sizes[1] if len(sizes) in (3, 4) else None
     if channels is None:
-        return Layout(sizes, reshaped=True)
+        return ConvLayout(sizes, reshaped=True)
     if channels <= _MAX_UNGROUPED:
-        return Layout(sizes, channels, block=channels)
+        return ConvLayout(sizes, channels, block=channels)
     block = max(size for size in range(1, _MAX_BLOCK + 1) if channels % size == 0)
-    return Layout(sizes, channels, block)
+    return ConvLayout(sizes, channels, block)
 
 
-def multiply_adds(network: Layer, layout: Layout) -> int:
+def multiply_adds(network: Layer, layout: ConvLayout) -> int:
     """For each element, the zeros of block-diagonal weights included."""
     return sum(
         layer.constants[0].size * layout.block if layer.op == "Conv" else layer.width
@@ -64,7 +64,7 @@ def multiply_adds(network: Layer, layout: Layout) -> int:
     )
 
 
-def emit(build: Builder, network: Layer, source: ir.Value, layout: Layout) -> ir.Value:
+def emit(build: NodeBuilder, network: Layer, source: ir.Value, layout: ConvLayout) -> ir.Value:
     """Add the network's nodes to `build`, and return its result."""
     assert source.dtype is not None
     dtype = source.dtype.numpy()
@@ -93,7 +93,7 @@ def emit(build: Builder, network: Layer, source: ir.Value, layout: Layout) -> ir
     return restore(values[network]) if restore else values[network]
 
 
-def _per_channel(conv: Layer, layout: Layout) -> tuple[Floats, Floats]:
+def _per_channel(conv: Layer, layout: ConvLayout) -> tuple[Floats, Floats]:
     """The weights and bias that do to each channel what the layer does to one."""
     weights, bias = conv.constants
     block = np.kron(np.eye(layout.block), weights) + 0.0  # Adding zero turns -0.0 into 0.0.
@@ -102,7 +102,7 @@ def _per_channel(conv: Layer, layout: Layout) -> tuple[Floats, Floats]:
 
 
 def _as_map(
-    build: Builder, x: ir.Value, sizes: Sizes
+    build: NodeBuilder, x: ir.Value, sizes: Sizes
 ) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
     """x as (batch, 1, height, width), and the way back to its own shape."""
     batch, *rest = sizes if len(sizes) > 1 else (1, *sizes)

@@ -1,4 +1,4 @@
-"""Measure tensors on the calibration data, in subgraphs too.
+"""Calibrate a whole model with onnxruntime, in its subgraphs too.
 
 The model is given extra nodes that reduce each tensor to a short summary, so neither the tensors
 nor the samples are ever held together. Summaries combine by their element-wise minimum.
@@ -6,16 +6,16 @@ nor the samples are ever held together. Summaries combine by their element-wise 
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from tilewise.datasets.samples import Sample
 from tilewise.npu.check.constants import is_standard
-from tilewise.npu.legalize.building import Builder, Names
-from tilewise.npu.legalize.sessions import open_session
+from tilewise.npu.legalize.building import Names, NodeBuilder
+from tilewise.npu.legalize.running import open_session
 from tilewise.onnx.tensors import Array
+from tilewise.quantization.calibration import Calibration, Observed
 
 _MAX_RANK = 8
 # The minimum, minus the maximum, 1 if all is finite, and minus each size; 1 stands for no axis.
@@ -23,30 +23,12 @@ _SUMMARY_LENGTH = 3 + _MAX_RANK
 _FIRST_OPSET_WITH_WHERE = 9
 
 
-@dataclass(frozen=True)
-class Observed:
-    """The range of a tensor's finite values, and its largest shape."""
-
-    low: float
-    high: float
-    all_finite: bool
-    shape: tuple[int, ...]
-
-    @property
-    def range(self) -> tuple[float, float]:
-        return self.low, self.high
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-def observe(
+def measure_ranges(
     model: ir.Model,
     values: Iterable[ir.Value],
     samples: Iterable[Sample],
     on_result: Callable[[Sample, list[Array]], None],
-) -> dict[ir.Value, Observed]:
+) -> Calibration[ir.Value]:
     """What was seen of each value that held a finite number on some sample.
 
     `on_result` is given each sample, with the model's own outputs for it.
@@ -65,11 +47,11 @@ def observe(
             results = run(sample, f"calibration sample {index}")
             least = np.fmin(least, np.reshape(results[own_outputs:], least.shape))
             on_result(sample, results[:own_outputs])
-    return {
-        value: Observed(low, -minus_high, finite == 1, tuple(int(-s) for s in sizes if s <= 0))
+    return Calibration(
+        (value, Observed(low, -minus_high, finite == 1, tuple(int(-s) for s in sizes if s <= 0)))
         for value, (low, minus_high, finite, *sizes) in zip(measured, least.tolist(), strict=True)
         if math.isfinite(low) and math.isfinite(minus_high)
-    }
+    )
 
 
 def _all_values(model: ir.Model) -> list[ir.Value]:
@@ -139,11 +121,11 @@ class _Instruments:
         owner.graph.insert_after(owner, build.nodes)
         return least
 
-    def _builder(self, graph: ir.Graph) -> Builder:
-        return Builder(self._model, graph, self._names, "tilewise/measure")
+    def _builder(self, graph: ir.Graph) -> NodeBuilder:
+        return self._names.builder(graph, "tilewise/measure")
 
 
-def _summarize(build: Builder, value: ir.Value) -> ir.Value:
+def _summarize(build: NodeBuilder, value: ir.Value) -> ir.Value:
     def as_float(x: ir.Value) -> ir.Value:
         return build.op("Cast", x, to=ir.DataType.FLOAT)
 
@@ -161,7 +143,7 @@ def _summarize(build: Builder, value: ir.Value) -> ir.Value:
     return build.op("Gather", padded, build.constant(np.arange(_SUMMARY_LENGTH), np.int64))
 
 
-def _nothing_seen(build: Builder) -> ir.Value:
+def _nothing_seen(build: NodeBuilder) -> ir.Value:
     return build.constant(np.full(_SUMMARY_LENGTH, np.inf), np.float32)
 
 

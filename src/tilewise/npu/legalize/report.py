@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from tilewise.npu.check.report import Problem
-from tilewise.quantization.schemes import Floats
+from tilewise.quantization.grids import Floats
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Widening:
 class Rewrite:
     """Nodes that were replaced. Scripts may index it like its JSON object.
 
+    `exact` marks a decomposition into other ops, as against an approximation.
     The errors are fractions of `output_span`, and None only where calibration never reached the
     nodes, or a native op overflows. `error` is against that op on the chip; `error_floor` is the
     op's own error.
@@ -103,3 +104,8 @@ class LegalizeReport:
             "problems": [asdict(problem) for problem in self.problems],
             "unknown": [asdict(problem) for problem in self.unknown],
         }
+
+
+def describe_error(error: float, dtype: str) -> str:
+    """In steps at 8 bits, else as a share of the output's range."""
+    return f"{255 * error:.1f} steps" if dtype.endswith("int8") else f"{error:.2%} of the range"

@@ -1,0 +1,91 @@
+"""A model on its way through the passes, with all that they learn about it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from tilewise.datasets.samples import JoinedSamples, Samples
+from tilewise.npu.build import Build
+from tilewise.npu.fitting.task import Task, default_tolerance
+from tilewise.npu.legalize.building import Names
+from tilewise.npu.legalize.chains import Chain
+from tilewise.npu.legalize.report import Rewrite, Widening
+from tilewise.npu.legalize.running import Comparison
+from tilewise.quantization.calibration import Calibration
+from tilewise.quantization.schemes import has_8_bits
+from tilewise.targets.target import Scheme
+
+# Takes a stage's name, how much of it is done, and of how much, if that is known.
+Progress = Callable[[str, int, int | None], None]
+_Item = TypeVar("_Item")
+
+# 16 bits are advised where the floor is this many default tolerances, if they divide it by this.
+_HARMFUL_FLOOR = 2
+
+
+class RefusalError(Exception):
+    """Why a node stays, and what the user can do."""
+
+    def __init__(self, reason: str = "", fix: str = "") -> None:
+        self.reason, self.fix = reason, fix
+
+
+@dataclass
+class Legalization:
+    """The fields with defaults are filled in by the passes, in this order."""
+
+    model: ir.Model
+    build: Build
+    samples: Samples | JoinedSamples
+    chosen_tolerance: float | None
+    progress: Progress
+    original: Comparison
+    # Each node that the target lacks, in the model's order, with the chains that could replace it.
+    lacking: dict[ir.Node, list[Chain]] = field(default_factory=dict)
+    # Of those, the ones that have a decomposition, with the tensors that it reads and writes.
+    decomposable: dict[ir.Node, list[ir.Value]] = field(default_factory=dict)
+    calibration: Calibration[ir.Value] = field(default_factory=Calibration)
+    # By name, the nodes to which a build config gives a type of their own.
+    layer_types: Mapping[str, str] = field(default_factory=dict)
+    rewrites: list[Rewrite] = field(default_factory=list)
+    # By node name, a refusal's reason and fix.
+    refusals: dict[str, tuple[str, str]] = field(default_factory=dict)
+    snr_db: dict[str, float | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.deployment = self.build.deployment
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.model)
+
+    def track(self, stage: str, items: Iterable[_Item], total: int | None) -> Iterator[_Item]:
+        for done, item in enumerate(items):
+            self.progress(stage, done, total)
+            yield item
+
+    def scheme(self, node: ir.Node) -> Scheme:
+        own = self.layer_types.get(str(node.name), "")
+        return self.deployment.target.schemes.get(own, self.deployment.scheme)
+
+    def tolerance(self, scheme: Scheme) -> float:
+        return self.chosen_tolerance or default_tolerance(scheme)
+
+    @property
+    def wide_scheme(self) -> Scheme | None:
+        """The target's scheme for 16-bit integers, if it has one."""
+        schemes = self.deployment.target.schemes
+        return schemes.get("uint16") or schemes.get("int16")
+
+    def widening(self, task: Task, source: ir.Value, output: ir.Value) -> Widening | None:
+        """The advice to give `source` 16 bits, if its 8 bits are what sets the error floor."""
+        harmful = task.error_floor > _HARMFUL_FLOOR * default_tolerance(task.scheme)
+        if not (harmful and has_8_bits(task.scheme)) or self.wide_scheme is None:
+            return None
+        floor = replace(task, scheme=self.wide_scheme).error_floor
+        if floor > task.error_floor / _HARMFUL_FLOOR:
+            return None
+        return Widening(str(source.name), str(output.name), floor)
