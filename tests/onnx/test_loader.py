@@ -44,8 +44,10 @@ def test_a_file_cut_off_at_any_byte_is_refused(tmp_path):
             load(tmp_path / "cut.onnx")
 
 
-def test_a_name_that_is_not_utf8_is_refused(tmp_path):
-    damaged = unary_model("Sin").SerializeToString().replace(b"/Sin", b"/S\xffn")
+@pytest.mark.parametrize("name", [b"Sin", b"Cos"])
+def test_a_name_that_is_not_utf8_is_refused(tmp_path, name):
+    model = parse("t = Sin(x) y = local.F(t)", functions=function("F", "b = Cos(a)"))
+    damaged = model.SerializeToString().replace(name, b"S\xffn")
     (tmp_path / "bad.onnx").write_bytes(damaged)
     with pytest.raises(BadValueError, match="damaged"):
         load(tmp_path / "bad.onnx")
@@ -80,13 +82,27 @@ def test_too_many_nodes_are_refused(monkeypatch):
         ("y = Pow(x)", "has 1 inputs"),
         ("y = If(x)", "attribute '.*_branch' as GRAPH"),
         ("y = AveragePool<pads=3>(x)", "attribute 'pads' as INTS"),
-        ("y = local.F(x)", "F calls itself"),
     ],
 )
 def test_a_broken_graph_is_refused(use, body, cause):
-    functions = function("F", "b = local.F(a)") if "local" in body else ""
     with pytest.raises(BadValueError, match=f"not valid: .*{cause}"):
-        use(parse(body, functions=functions))
+        use(parse(body))
+
+
+@either_use
+@pytest.mark.parametrize(
+    ("body", "cause"), [("b = local.F(a)", "F calls itself"), ("b = Sin(lost)", "inlined.*lost")]
+)
+def test_a_broken_local_function_is_refused(use, body, cause):
+    with pytest.raises(BadValueError, match=cause):
+        use(parse("y = local.F(x)", functions=function("F", body)))
+
+
+def test_names_inside_a_function_do_not_clash_with_those_outside():
+    square = function("F", "c = Neg(a) y = Mul(c, c) b = Identity(y)")
+    body = "t = local.F(x) u = local.F(t) y = Add(u, c)"
+    model = parse(body, inputs="float[1,3] x", constants="float c = {5}", functions=square)
+    np.testing.assert_array_equal(load(model).run({"x": X})["y"], X**4 + 5)
 
 
 @either_use

@@ -257,6 +257,17 @@ def test_a_dask_array_comes_back_as_one():
     np.testing.assert_array_equal(lazy.compute(), -X)
 
 
+def test_array_constants_are_passed_level_by_level_whatever_the_order_in_the_file(tmp_path):
+    """Users' launch code depends on the order in which an exported kernel takes them."""
+    nodes = [
+        node("Add", "x first", "a"),
+        node("Mul", "a third", "y"),
+        node("Sub", "x second", "z"),
+    ]
+    model = from_x(nodes, dict.fromkeys(["first", "second", "third"], X[0]), outputs="y z")
+    assert list(read_program(model).constants) == ["second", "first", "third"]
+
+
 def test_placeholders_need_a_fixed_shape():
     model = unary_model("Sin", ["batch", 8])
     with pytest.raises(ValueError, match="--input-shape x=N,8"):

@@ -15,7 +15,7 @@ from tilewise.onnx.loader import load_model
 from tilewise.onnx.model_file import InputShapes, ModelSource
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment, deploy
-from tilewise.targets.table import did_you_mean
+from tilewise.targets.section import did_you_mean
 
 
 @dataclass(frozen=True)

@@ -92,13 +92,16 @@ def _invalid(cause: str) -> BadValueError:
     return BadValueError(f"The model's graph is not valid: {cause.rstrip('.')}. Export it again.")
 
 
+def _first_cause(error: BaseException) -> BaseException:
+    """onnx-ir wraps an error again at each level that it passes."""
+    return error if error.__cause__ is None else _first_cause(error.__cause__)
+
+
 def _from_proto(proto: onnx.ModelProto) -> ir.Model:
     try:
         model = ir.from_proto(proto)
     except (ir.serde.SerdeError, ValueError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        cause = _first_cause(error)
         if isinstance(cause, NotImplementedError):
             raise UnsupportedError(
                 "The model holds a sparse tensor or a map. Export it with dense tensors only."
@@ -207,10 +210,10 @@ def _inline(model: ir.Model) -> None:
             function.opset_imports[domain] = model.opset_imports[domain]
     try:
         InlinePass()(model)
-    except (ir.passes.PassError, ValueError) as error:
-        raise UnsupportedError(
-            f"Can't inline the model's local functions: {error.__cause__ or error}. "
-            "Export it without functions."
+    except (ir.passes.PreconditionError, RuntimeError, ValueError) as error:
+        raise BadValueError(
+            f"The model's local functions can't be inlined ({_first_cause(error)}). "
+            "Export it without them."
         ) from None
     model.functions.clear()
     for node in model.graph.all_nodes():

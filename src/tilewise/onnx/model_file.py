@@ -50,15 +50,19 @@ def read_model(source: ModelSource, *, weights: bool = True) -> onnx.ModelProto:
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every initializer and tensor attribute, in subgraphs and local functions too."""
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    while pending:
-        body = pending.pop()
+    for body in _bodies(model):
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
-        for node in body.node:
-            for attribute in node.attribute:
-                pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
-                yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        for attribute in (attribute for node in body.node for attribute in node.attribute):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _bodies(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    while pending:
+        yield (body := pending.pop())
+        for attribute in (attribute for node in body.node for attribute in node.attribute):
+            pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -85,7 +89,7 @@ def _check_whole(model: onnx.ModelProto, label: str) -> None:
             f"{label} has no {missing}: it is cut off or is not an ONNX model. "
             "Export or download it again."
         )
-    for name in _names(model.graph):
+    for name in _names(model):
         # Protobuf hands over a name that is not UTF-8 as bytes.
         if not isinstance(name, str):
             raise BadValueError(
@@ -93,11 +97,11 @@ def _check_whole(model: onnx.ModelProto, label: str) -> None:
             )
 
 
-def _names(graph: onnx.GraphProto) -> Iterator[object]:
-    for info in (*graph.input, *graph.output):
+def _names(model: onnx.ModelProto) -> Iterator[object]:
+    for info in (*model.graph.input, *model.graph.output):
         yield info.name
         yield from (dim.dim_param for dim in info.type.tensor_type.shape.dim)
-    for node in graph.node:
+    for node in (node for body in _bodies(model) for node in body.node):
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         yield from (attribute.name for attribute in node.attribute)
 

@@ -33,7 +33,10 @@ def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
 
 @functools.cache
 def _schema(op: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(op, opset, domain) if onnx.defs.has(op, opset, domain) else None
+    try:
+        return onnx.defs.get_schema(op, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):  # The second is for an opset past 32 bits.
+        return None
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
