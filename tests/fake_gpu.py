@@ -12,7 +12,8 @@ import pytest
 
 from tests.gpu_emulation import EmulatedKernel
 from tilewise.backends.cuda import ptx
-from tilewise.runtime.cuda import call, driver
+from tilewise.frameworks.cuda import call
+from tilewise.runtime.cuda import driver
 
 Status = enum.IntEnum(
     "Status",

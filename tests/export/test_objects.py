@@ -80,6 +80,31 @@ def test_any_count_and_broadcasting_in_one_program(toolchain, tmp_path):
 
 
 @on_both
+@pytest.mark.parametrize(("channels", "loops"), [(6, 2), (5000, 1)], ids=["small", "too large"])
+def test_work_on_broadcast_inputs_is_hoisted_onto_the_stack(toolchain, tmp_path, channels, loops):
+    @tw.kernel
+    def scaled(x, alpha, beta):
+        return x * tw.exp(tw.sin(alpha) + beta) + tw.tanh(alpha)
+
+    example = normal(1, channels, 5, 7), normal(channels, 1, 1), normal(5, 1)
+    path, _ = scaled.export(*example, target=toolchain.target, directory=tmp_path)
+    assert path.read_bytes().count(b".loop\0") == loops
+    batch = [normal(3, channels, 5, 7), *example[1:]]
+    [[result]] = run_calls(toolchain, tmp_path, [Call("scaled", batch, [scaled(*batch)])])
+    assert_same_bits(result, scaled(*batch))
+
+
+@on_both
+def test_bytes_of_no_rank_are_not_taken_for_a_scalar(toolchain, tmp_path):
+    kernel = tw.kernel(lambda q, scale: tw.sin(tw.dequantize(q, scale, 3)))
+    examples = np.uint8(1), np.float32(1)
+    kernel.export(*examples, target=toolchain.target, directory=tmp_path, name="single")
+    run = [np.arange(40, dtype=np.uint8), normal(40)]
+    [[result]] = run_calls(toolchain, tmp_path, [Call("single", run, [kernel(*run)])])
+    assert_same_bits(result, kernel(*run))
+
+
+@on_both
 def test_tables_follow_the_scalars_of_each_call(toolchain, tmp_path):
     @tw.kernel
     def chain(q, unused, scale):

@@ -1,4 +1,6 @@
 import ast
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,9 +8,11 @@ import pytest
 import tilewise as tw
 from tests.export.fake_pypto import run_source
 from tests.tiling.cases import as_tuple, dummy, random_array, unary_kernel
+from tilewise.export.pypto.source import pypto_source
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.planning import pypto_source
+from tilewise.runtime.kernel import signature_of
+from tilewise.runtime.plan import Request
 from tilewise.targets.catalog import load_target
 
 X, Y = random_array((6, 10)), random_array((6, 10), seed=1)
@@ -16,15 +20,12 @@ CODES = np.arange(-300, 300, 10).reshape(6, 10)
 
 
 def export(kernel, *arguments, target="ascend-a2", names=None):
-    count = len(kernel._signature_for(arguments).graph.outputs)
-    return pypto_source(
-        kernel,
-        arguments,
-        load_target(target),
-        name="exported",
-        input_names=names or ["x"] * len(arguments),
-        output_names=["out"] * count,
-    )
+    signature = signature_of(kernel, arguments)
+    names = names or ["x"] * len(arguments), ["out"] * len(signature.graph.outputs)
+    request = Request(signature, arguments, load_target(target), *names)
+    source, warnings = pypto_source(request.job(), request.target, "exported", arguments)
+    tile = ast.literal_eval(re.search(r"set_vec_tile_shapes\((.*)\)", source)[1] + ",")
+    return SimpleNamespace(source=source, warnings=warnings, tile_shape=tile)
 
 
 def check(kernel, arguments, expected, passed=None, **options):
@@ -48,7 +49,7 @@ def test_the_source_of_every_op_computes_it(name):
     if name.startswith("bitwise"):
         arguments = [CODES.astype("int16"), (CODES % 7).astype("int16")][: op.arity]
     expected = op.reference(*(it.astype(float) if it is X else it for it in arguments))
-    dtype = op_kernel(name)._signature_for(arguments).graph.outputs[0].dtype
+    dtype = op_kernel(name)(*arguments).dtype
     check(op_kernel(name), arguments, np.asarray(expected).astype(dtype))
 
 

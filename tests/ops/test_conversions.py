@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.runtime.cpu.call import HostCall
 
 FLOATS = [np.dtype(it) for it in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
 INTEGERS = [np.dtype(kind + size) for kind in "iu" for size in "1248"]
@@ -133,5 +132,5 @@ def test_a_chain_on_bytes_is_a_table_with_the_bits_of_its_ops(dtype):
             kernel(codes, scale), chain(codes.astype("i2"), scale), strict=True
         ):
             np.testing.assert_array_equal(actual, expected, strict=True)
-    [launch] = HostCall(kernel._signature_for([codes, 1.0]), [codes, 1.0], None).launches
-    assert {node.op for node in launch.graph.nodes} == {"input", "LOOKUP"}
+    last_loop = kernel.source(codes, 1.0, target="aarch64").rpartition(".vectors:")[2]
+    assert "fmla" not in last_loop and "fmul" not in last_loop

@@ -13,6 +13,7 @@ import pytest
 import tilewise as tw
 from tilewise.ir.dtypes import BY_NAME
 from tilewise.ops.promotion import Operand
+from tilewise.runtime.kernel import signature_at
 
 OPERANDS = [Operand(dtype) for dtype in BY_NAME.values()]
 OPERANDS += [Operand(BY_NAME[name], weak=True) for name in ("int64", "float64")]
@@ -27,7 +28,7 @@ def round_trip(value):
 
 def graph_or_error(kernel, operands):
     try:
-        signature = kernel._signature(operands)
+        signature = signature_at(kernel, operands)
     except Exception:
         return "refused"
     return signature.graph.outputs, signature.returns_tuple, signature.precision
@@ -118,7 +119,7 @@ def test_a_deep_chain_does_not_recurse():
         return x
 
     kernel = tw.kernel(chain)
-    kernel._signature_for([X])
+    kernel(X)
     assert round_trip(kernel)(np.int16(7)) == 5007
 
 
@@ -181,6 +182,6 @@ def test_pickles_of_format_1_still_open():
         for ours, theirs in zip(frozen["mixed"](*arguments, code=codes), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
     for name, (kernel, arity, dtype) in frozen["ops"].items():
-        graph = kernel._signature((Operand(BY_NAME[dtype]),) * arity).graph
+        graph = signature_at(kernel, (Operand(BY_NAME[dtype]),) * arity).graph
         assert graph.outputs[0].op == name
     assert frozen["function"] is tw.sin

@@ -1,1 +1,1 @@
-"""Kernels as text and as files: assembly, PTX, an object with its C header, or PyPTO source."""
+"""Internal: a kernel as files for another toolchain: a C object and its header, or PyPTO."""

@@ -1,18 +1,21 @@
-"""From a signature and example arguments to the parameters of a C function."""
+"""From a signature and example shapes to the parameters of a C function."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.backends.cpu.c_function import CFunction, Source
+from tilewise.backends.cpu.c_function import CFunction
 from tilewise.export.c_names import parameter_names
-from tilewise.export.naming import Naming
-from tilewise.ir.dtypes import DType, Shape
-from tilewise.runtime.signature import Part, Signature
-from tilewise.schedule.layout import collapse, dense_layout
+from tilewise.ir.dtypes import Array, DType, Shape
+from tilewise.schedule.layout import dense_layout
+from tilewise.schedule.signature import Signature
+from tilewise.schedule.stages import Budget, Schedule
+
+# Tables and hoisted work are on the stack, and a thread on a small board may have little.
+_BUDGET = Budget(least_size_to_hoist=0, most_hoisted_bytes=16384, most_table_bytes=16384)
 
 
 class Parameter(NamedTuple):
@@ -31,63 +34,62 @@ class CInterface(NamedTuple):
     shape: Shape | None
 
 
-def c_interface(signature: Signature, shapes: Sequence[Shape], naming: Naming) -> CInterface:
-    part = _only_part(signature, shapes)
-    inputs = list(dict.fromkeys(it for it in naming.arguments if it not in naming.constants))
-    position = {name: place for place, name in enumerate(inputs)}
-
-    def spans_result(place: int) -> bool:
-        is_scalar = not shapes[place] and bool(part.shape)
-        is_constant = naming.arguments[place] in naming.constants
-        return math.prod(shapes[place]) == math.prod(part.shape) and not (is_scalar or is_constant)
-
-    def strides(dtype: DType, shape: Shape) -> Shape:
-        return dense_layout(dtype, shape, range(len(shape))).strides_over(part.shape)
-
+def c_interface(
+    signature: Signature,
+    shapes: Sequence[Shape],
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    constants: Mapping[str, Array],
+) -> CInterface:
+    """Arguments of one name are views of one array, and share a parameter."""
+    shape = _only_shape(signature, shapes)
     dtypes = [operand.dtype for operand in signature.operands]
-    repeating = [place for place in part.inputs if not spans_result(place)]
-    spread = [strides(dtypes[place], shapes[place]) for place in repeating]
-    extents, collapsed = collapse(part.shape, [strides(np.dtype("u1"), part.shape), *spread])
-    patterns = dict(zip(repeating, collapsed[1:], strict=True))
-
-    def home(place: int) -> int | bytes:
-        name = naming.arguments[place]
-        if name in position:
-            return position[name]
-        return np.asarray(naming.constants[name], dtypes[place]).tobytes()
-
-    sources = [Source(home(place), patterns.get(place)) for place in part.inputs]
-    sources += [Source(len(inputs) + output) for output in part.outputs]
-
-    names = parameter_names([*inputs, *naming.outputs])
-    declared = {name: dtypes[place] for place, name in enumerate(naming.arguments)}
-    read_as = {
-        naming.arguments[place]: shapes[place] if place in patterns else None
-        for place in part.inputs
+    counted = {
+        place
+        for place, (name, own) in enumerate(zip(input_names, shapes, strict=True))
+        if math.prod(own) == math.prod(shape) and (own or not shape) and name not in constants
     }
+    # An input of no rank may have `count` elements too, and must then not pass for a scalar.
+    layouts = [
+        dense_layout(dtype, own or ((1,) if place in counted else ()))
+        for place, (dtype, own) in enumerate(zip(dtypes, shapes, strict=True))
+    ]
+    out = [dense_layout(node.dtype, shape or (1,)) for node in signature.graph.outputs]
+    schedule = Schedule(signature, layouts, out, _BUDGET)
+
+    inputs = list(dict.fromkeys(name for name in input_names if name not in constants))
+    position = {name: place for place, name in enumerate(inputs)}
+    homes: list[int | bytes] = [
+        position[name] if name in position else np.asarray(constants[name], dtype).tobytes()
+        for name, dtype in zip(input_names, dtypes, strict=True)
+    ]
+    homes += range(len(inputs), len(inputs) + len(out))
+
+    used = [place for place in schedule.stages[-1].reads if place < len(shapes)]
+    read_as = {input_names[place]: None if place in counted else shapes[place] for place in used}
+    declared = dict(zip(input_names, dtypes, strict=True))
+    names = parameter_names([*inputs, *output_names])
     parameters = [
         Parameter(identifier, declared[name], False, read_as.get(name), name in read_as)
         for name, identifier in zip(inputs, names, strict=False)
     ]
-    results = zip(names[len(inputs) :], part.graph.outputs, strict=True)
-    parameters += [Parameter(identifier, node.dtype, True) for identifier, node in results]
-    return CInterface(
-        parameters,
-        CFunction(part.graph, sources, extents, len(parameters)),
-        part.shape if any(map(any, patterns.values())) else None,
-    )
+    results = zip(names[len(inputs) :], out, strict=True)
+    parameters += [Parameter(identifier, layout.dtype, True) for identifier, layout in results]
+    has_sizes = any(math.prod(shapes[place]) > 1 for place in used if place not in counted)
+    function = CFunction(schedule, homes, {*counted, *schedule.results}, len(parameters))
+    return CInterface(parameters, function, shape if has_sizes else None)
 
 
-def _only_part(signature: Signature, shapes: Sequence[Shape]) -> Part:
-    parts = signature.parts(signature.output_shapes(shapes))
-    if len(parts) > 1:
+def _only_shape(signature: Signature, shapes: Sequence[Shape]) -> Shape:
+    [shape, *others] = distinct = list(dict.fromkeys(signature.result_shapes(shapes)))
+    if others:
         raise UnsupportedError(
-            f"The results have the shapes {', '.join(str(part.shape) for part in parts)}, but a C "
-            "function has one count. Export the results of each shape on their own."
+            f"The results have the shapes {', '.join(map(str, distinct))}, but a C function has "
+            "one count. Export the results of each shape on their own."
         )
-    if 0 in parts[0].shape:
+    if 0 in shape:
         raise BadValueError(
-            f"The results' shape {parts[0].shape} is empty, so it doesn't show which inputs are "
+            f"The results' shape {shape} is empty, so it doesn't show which inputs are "
             "broadcast. Export with a shape that has elements."
         )
-    return parts[0]
+    return shape

@@ -8,17 +8,16 @@ import numpy as np
 from tilewise._errors import BadTypeError
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.arguments import as_host_argument
-from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.restriction import shaping_inputs
+from tilewise.runtime.kernel import Kernel, signature_of
 
 
 def call_on_array_likes(
-    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     plain = [as_host_argument(argument) for argument in arguments]
-    signature = kernel._signature_for(plain)
+    signature = signature_of(kernel, plain)
     sources = [
-        [arguments[place] for place in shaping_inputs(signature, output)]
+        [arguments[place] for place in signature.shaping_inputs(output)]
         for output in range(len(signature.graph.outputs))
     ]
     if out is not None:
@@ -56,7 +55,7 @@ def _like_sources(result: Any, sources: Sequence[Any]) -> Any:
 
 
 def _write(
-    kernel: HostKernel, plain: Sequence[Any], sources: Sequence[Sequence[Any]], out: tuple[Any, ...]
+    kernel: Kernel, plain: Sequence[Any], sources: Sequence[Sequence[Any]], out: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     for target in out:
         if not isinstance(target, np.ndarray):

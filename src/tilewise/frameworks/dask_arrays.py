@@ -12,32 +12,27 @@ import numpy as np
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar
 from tilewise.runtime.cpu.threads import one_thread
-from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.pickling import restore_kernel, save_signature
-from tilewise.runtime.restriction import group_by_shape, restrict
-from tilewise.runtime.signature import Signature
+from tilewise.runtime.kernel import Kernel, kernel_of, signature_of
+from tilewise.schedule.signature import Signature, group_by_shape, restrict
 
 # Stands for a size that Dask does not know yet, since NaN is not equal to itself.
 _UNKNOWN = -1
 
 
 def call_on_dask_arrays(
-    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     if out is not None:
         raise UnsupportedError(
             "out= can't be used with Dask arrays, whose result is lazy. Use dask.array.store."
         )
     values = [_as_dask_argument(argument) for argument in arguments]
-    signature = kernel._signature_for(values)
+    signature = signature_of(kernel, values)
     signature.check_scalars(values)
-    # The caller's own class, which can be pickled and takes blocks of any kind.
-    make_kernel: Any = type(kernel)
     results: dict[int, Any] = {}
     for _, outputs in group_by_shape(enumerate(_output_shapes(signature, values))):
         restricted, inputs = restrict(signature, outputs)
-        fused = restore_kernel(make_kernel, save_signature(restricted))
-        computed = _map_blocks(fused, [values[place] for place in inputs])
+        computed = _map_blocks(kernel_of(restricted), [values[place] for place in inputs])
         results.update(zip(outputs, computed, strict=True))
     ordered = tuple(results[output] for output in range(len(results)))
     return ordered if signature.returns_tuple else ordered[0]
@@ -54,7 +49,7 @@ def _output_shapes(signature: Signature, values: Sequence[Any]) -> list[tuple[in
     shapes = [getattr(value, "shape", ()) for value in values]
     known = [tuple(_UNKNOWN if math.isnan(size) else size for size in shape) for shape in shapes]
     try:
-        return signature.output_shapes(known)
+        return signature.result_shapes(known)
     except BadValueError:
         if not any(_UNKNOWN in shape for shape in known):
             raise
@@ -64,7 +59,7 @@ def _output_shapes(signature: Signature, values: Sequence[Any]) -> list[tuple[in
         ) from None
 
 
-def _map_blocks(kernel: HostKernel, values: Sequence[Any]) -> list[Any]:
+def _map_blocks(kernel: Kernel, values: Sequence[Any]) -> list[Any]:
     arrays = [value for value in values if isinstance(value, da.Array)]
     # Empty arrays tell each result's kind and dtype, and bring out errors before any task runs.
     metas = kernel(*(it._meta if isinstance(it, da.Array) else it for it in values))
@@ -87,7 +82,7 @@ def _map_blocks(kernel: HostKernel, values: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _run_block(kernel: HostKernel, *blocks: Any) -> Any:
+def _run_block(kernel: Kernel, *blocks: Any) -> Any:
     # Dask runs one task on each core already.
     with one_thread():
         results = kernel(*blocks)

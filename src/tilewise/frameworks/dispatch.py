@@ -8,20 +8,22 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from tilewise._errors import BadTypeError
 from tilewise.frameworks.array_likes import call_on_array_likes
-from tilewise.ops.traced import Traced, as_traced, inline, recorder_of
-from tilewise.runtime.cuda.arrays import is_cuda_array
-from tilewise.runtime.host_kernel import HostKernel
+from tilewise.frameworks.cuda.kinds import is_cuda_array, place
+from tilewise.ir.dtypes import Array
+from tilewise.ops.traced import Traced
+from tilewise.runtime.arguments import frameworks
+from tilewise.runtime.kernel import Kernel, call_inside_kernel
+from tilewise.runtime.torch_hints import replace_when_compiling
 
-Adapter: TypeAlias = Callable[[HostKernel, Sequence[Any], tuple[Any, ...] | None], Any]
+Adapter: TypeAlias = Callable[[Kernel, Sequence[Any], tuple[Any, ...] | None], Any]
 
 
 @lru_cache(maxsize=256)
 def adapter_for(*kinds: Any) -> Adapter:
     """The adapter for the types of a call's arguments and `out`."""
     if any(issubclass(kind, Traced) for kind in kinds):
-        return _call_inside_kernel
+        return call_inside_kernel
     if _includes(kinds, "dask.array", "Array"):
         from tilewise.frameworks.dask_arrays import call_on_dask_arrays
 
@@ -33,7 +35,7 @@ def adapter_for(*kinds: Any) -> Adapter:
     return _call_on_device_or_host
 
 
-def call_when_compiling(kernel: HostKernel, /, *arguments: Any, **named: Any) -> Any:
+def call_when_compiling(kernel: Kernel, /, *arguments: Any, **named: Any) -> Any:
     """What torch.compile traces in place of a kernel's call."""
     from tilewise.frameworks.torch.compiling import call_in_graph
 
@@ -46,23 +48,29 @@ def _includes(kinds: Sequence[type], module: str, name: str) -> bool:
 
 
 def _call_on_device_or_host(
-    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     if any(map(is_cuda_array, (*arguments, *(out or ())))):
-        from tilewise.runtime.cuda.call import call_on_device
+        from tilewise.frameworks.cuda.call import call_on_device
 
         return call_on_device(kernel, arguments, out)
     return call_on_array_likes(kernel, arguments, out)
 
 
-def _call_inside_kernel(
-    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
-) -> Any:
-    if out is not None:
-        raise BadTypeError("out= can't be used inside a kernel. Return the value instead.")
-    if recorder := recorder_of(arguments):
-        return recorder.call(kernel._call_function, arguments, kernel._precision)
-    values = [as_traced(argument) for argument in arguments]
-    signature = kernel._signature_for(values)
-    results = inline(signature.graph, values, kernel._precision)
-    return tuple(results) if signature.returns_tuple else results[0]
+def _call(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
+    if out is None and len(arguments) == 1:  # Spelled out, since small calls feel it.
+        return adapter_for(arguments[0].__class__)(kernel, arguments, out)
+    return adapter_for(*map(type, (*arguments, *(out or ()))))(kernel, arguments, out)
+
+
+def _like(result: Array, arguments: Sequence[Any]) -> Any:
+    if not _includes(list(map(type, arguments)), "torch", "Tensor"):
+        return result
+    from tilewise.frameworks.torch.tensors import as_tensor
+
+    return as_tensor(result)
+
+
+def install() -> None:
+    frameworks.call, frameworks.place, frameworks.like = _call, place, _like
+    replace_when_compiling(Kernel.__call__, call_when_compiling)

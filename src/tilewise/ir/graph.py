@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from tilewise.ir.lazy import lazy
 from tilewise.ir.node import INPUT, Node, input_node
@@ -36,6 +38,16 @@ class Graph:
         for node in self.nodes:
             new[node] = rule(node, tuple(new[arg] for arg in node.args))
         return Graph(self.inputs, tuple(new[output] for output in self.outputs))
+
+    def needs(self, outputs: Iterable[int]) -> int:
+        """A mask of the inputs that the outputs at these positions depend on."""
+        return reduce(or_, (self.sources[self.outputs[output]] for output in outputs), 0)
+
+    def part(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Graph":
+        """The graph between the inputs and the outputs at these ascending positions."""
+        if (len(inputs), tuple(outputs)) == (len(self.inputs), tuple(range(len(self.outputs)))):
+            return self
+        return subgraph([self.inputs[it] for it in inputs], [self.outputs[it] for it in outputs])
 
     def applied_to(self, arguments: Sequence[Node]) -> tuple[Node, ...]:
         """The outputs, with these nodes in place of the inputs."""

@@ -5,6 +5,12 @@ the same bits. LIBM, used for float64 only, is the one exception.
 """
 
 from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise.ir.dtypes import UINT8, Array
+from tilewise.ir.graph import Graph
 
 
 class Primitive(StrEnum):
@@ -47,3 +53,19 @@ class Primitive(StrEnum):
     LIBM = "LIBM"
     # The identity. No pass looks through it.
     HUB = "HUB"
+
+
+class Table(NamedTuple):
+    """What LOOKUP reads: `function(codes, *scalars)`, so new scalars need no new code."""
+
+    function: Graph
+    scalar_inputs: tuple[int, ...]
+
+    @property
+    def codes(self) -> Array:
+        return np.arange(256, dtype=UINT8).view(self.function.inputs[0].dtype)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return 256 * self.function.outputs[0].dtype.itemsize

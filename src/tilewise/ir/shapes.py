@@ -33,3 +33,7 @@ def broadcasts_to(shape: Shape, whole: Shape) -> bool:
 
 def format_shape(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def format_extents(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"

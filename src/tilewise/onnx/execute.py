@@ -1,16 +1,35 @@
-"""Running a program on a target."""
+"""A program on a target: run there, planned for it, or exported to it."""
 
-import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewise._errors import UnsupportedError
-from tilewise.onnx.plan import plan_program
+from tilewise._files import AnyPath
+from tilewise.backends.llvm.machine import host
 from tilewise.onnx.program import Program
-from tilewise.onnx.tensors import Array
+from tilewise.onnx.tensors import Array, TensorSpec
 from tilewise.runtime.cuda.transfer import run_on_gpu
+from tilewise.runtime.exporting import Exported, export_files
+from tilewise.runtime.kernel import signature_of
+from tilewise.runtime.plan import Plan, Request, make_plan
 from tilewise.targets.target import Target
 from tilewise.tiling.simulator import NOTICE
+
+
+def _request(program: Program, arguments: Sequence[Array], target: Target) -> Request:
+    names = [spec.name for spec in program.arguments]
+    signature = signature_of(program.kernel, arguments)
+    return Request(signature, arguments, target, names, program.output_names)
+
+
+def plan_program(
+    program: Program, target: Target, arguments: Sequence[Array] | None = None, **options: Any
+) -> Plan:
+    """For these arguments, or else for the model's declared shapes."""
+    arguments = program.placeholders() if arguments is None else arguments
+    return make_plan(_request(program, arguments, target), **options)
 
 
 def execute(
@@ -30,10 +49,10 @@ def execute(
 
 
 def _execute(program: Program, arguments: list[Array], target: Target) -> Sequence[Any]:
-    if target.name == "aarch64" and platform.machine() not in ("aarch64", "arm64"):
+    if target.processor and target.processor.architecture != host().architecture:
         raise UnsupportedError(
-            "This machine can't run aarch64 code. --target cpu gives the same bits, and "
-            "tilewise export --target aarch64 writes an object file."
+            f"This machine can't run {target.processor.architecture} code. --target cpu gives the "
+            f"same bits, and tilewise export --target {target.argument} writes an object file."
         )
     if target.kind == "cpu":
         results: Sequence[Any] = program.kernel(*arguments)
@@ -44,3 +63,40 @@ def _execute(program: Program, arguments: list[Array], target: Target) -> Sequen
         f"Only the vendor's toolchain runs models on {target.name}. To see its numbers, "
         "simulate its quantization: add --calibration DATA."
     )
+
+
+def export_program(program: Program, target: Target, directory: AnyPath, name: str) -> Exported:
+    """An object holds the constants, and takes the inputs as parameters."""
+    is_object = target.kind == "cpu"
+    needs_sizes = not _has_one_shape(program) if is_object else target.tiles is not None
+    arguments = program.placeholders() if needs_sizes else _arguments_of_any_size(program)
+    request = _request(program, arguments, target)
+    if is_object:
+        names = [spec.name for spec in program.inputs]
+        names += [*program.constants, *(view.source.name for view in program.views)]
+        return export_files(request._replace(input_names=names), directory, name, program.constants)
+    exported = export_files(request, directory, name)
+    if not program.constants:
+        return exported
+    reminder = f"Pass the model's constants after its inputs: {', '.join(program.constants)}."
+    return exported._replace(warnings=[*exported.warnings, reminder])
+
+
+def _is_single(spec: TensorSpec) -> bool:
+    return spec.shape is not None and all(size == 1 for size in spec.shape)
+
+
+def _has_one_shape(program: Program) -> bool:
+    """Whether nothing but single values is broadcast, so that any count will do."""
+    constants_are_single = all(array.size == 1 for array in program.constants.values())
+    shapes = {spec.shape for spec in program.inputs if not _is_single(spec)}
+    return len(shapes) <= 1 and constants_are_single and not program.views
+
+
+def _arguments_of_any_size(program: Program) -> list[Array]:
+    def example(spec: TensorSpec) -> Array:
+        declared = ("?",) if spec.shape is None else spec.shape
+        shape = [size if isinstance(size, int) else 2 for size in declared]
+        return np.broadcast_to(np.zeros((), spec.dtype), shape)
+
+    return program.bind({spec.name: example(spec) for spec in program.inputs})

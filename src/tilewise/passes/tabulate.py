@@ -1,37 +1,17 @@
 """Tabulation: whatever depends on one 8-bit tensor and scalars becomes a table of 256 entries."""
 
-from typing import NamedTuple
-
-import numpy as np
-
-from tilewise.ir.dtypes import INT8, UINT8, Array
+from tilewise.ir.dtypes import INT8, UINT8
 from tilewise.ir.graph import Graph, positions, subgraph
 from tilewise.ir.node import Node, input_node
-from tilewise.ir.primitives import Primitive
+from tilewise.ir.primitives import Primitive, Table
 from tilewise.passes.split import worthwhile_frontier
 
-_EVERY_BYTE = np.arange(256, dtype=UINT8)
 
+def tabulate(graph: Graph, scalars: int) -> tuple[Graph, tuple[Table, ...]]:
+    """A graph of primitives with one more input for each table, and the tables.
 
-class Table(NamedTuple):
-    """A table's contents are `function(codes, *scalars)`, so new scalars need no new code."""
-
-    function: Graph
-    scalar_inputs: tuple[int, ...]
-
-    @property
-    def codes(self) -> Array:
-        return _EVERY_BYTE.view(self.function.inputs[0].dtype)
-
-
-class Tabulated(NamedTuple):
-    # Takes the original inputs, then one input per table.
-    graph: Graph
-    tables: tuple[Table, ...]
-
-
-def tabulate(graph: Graph, scalars: int) -> Tabulated:
-    """Tabulate a graph of primitives. `scalars` is a mask of the inputs that hold one value."""
+    `scalars` is a mask of the inputs that hold one value.
+    """
     roots = _byte_roots(graph, scalars)
     sources = graph.sources
     lookups: dict[Node, Node] = {}
@@ -42,7 +22,7 @@ def tabulate(graph: Graph, scalars: int) -> Tabulated:
         lookups[node] = input_node(len(graph.inputs) + len(tables), node.dtype)
         tables.append(Table(subgraph(inputs, [node]), scalar_inputs))
     if not tables:
-        return Tabulated(graph, ())
+        return graph, ()
 
     new: dict[Node, Node] = {}
     for node in graph.nodes:
@@ -51,7 +31,7 @@ def tabulate(graph: Graph, scalars: int) -> Tabulated:
         else:
             new[node] = node.with_args(tuple(new[arg] for arg in node.args))
     outputs = tuple(new[output] for output in graph.outputs)
-    return Tabulated(Graph((*graph.inputs, *lookups.values()), outputs), tuple(tables))
+    return Graph((*graph.inputs, *lookups.values()), outputs), tuple(tables)
 
 
 def _byte_roots(graph: Graph, scalars: int) -> dict[Node, Node]:

@@ -1,1 +1,1 @@
-"""Internal: arrays in, signatures to compiled code, and threads."""
+"""Internal: kernels and the op functions, and running a schedule on each kind of device."""

@@ -1,6 +1,7 @@
 """What an argument's type is, and how host data of any kind becomes a plain NumPy array."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,8 +9,30 @@ from tilewise._errors import BadTypeError, BadValueError
 from tilewise.ir.dtypes import Array, as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, scalar_operand
+from tilewise.schedule.layout import Layout
 
 _PLAIN_UFUNC_RULE = np.ndarray.__array_ufunc__
+
+
+class Placed(NamedTuple):
+    """An argument as a GPU would get it."""
+
+    layout: Layout
+    # Its address modulo the size of a vector. None: a scalar, which is passed by value.
+    misalignment: int | None = 0
+
+
+class _Frameworks:
+    """All that the runtime asks about other libraries' arrays. `tilewise.frameworks` answers."""
+
+    # (kernel, arguments, out), for a call that is not all NumPy arrays and Python scalars.
+    call: Callable[[Any, Sequence[Any], tuple[Any, ...] | None], Any]
+    place: Callable[[Any], Placed]
+    # (a result as a NumPy array, the arguments) to that result as the arguments' kind.
+    like: Callable[[Array, Sequence[Any]], Any]
+
+
+frameworks = _Frameworks()
 
 
 def is_python_scalar(value: object) -> bool:
@@ -24,6 +47,13 @@ def operand_of(value: Any) -> Operand:
     if isinstance(value, Traced):
         return Operand(value.dtype, value.weak)
     return Operand(as_dtype(value.dtype))
+
+
+def host_layout(value: Any) -> Layout:
+    """Of a NumPy array. A Python scalar has that of an array of no rank."""
+    if is_python_scalar(value):
+        return Layout(operand_of(value).dtype, (), ())
+    return Layout(value.dtype, value.shape, value.strides)
 
 
 def as_host_argument(value: Any) -> Any:

@@ -19,8 +19,8 @@ from tilewise.ir.dtypes import as_dtype
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
 from tilewise.ops.traced import Traced, inline, recorder_of
-from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.signature import Signature
+from tilewise.runtime.tracer import GraphFunction, Tracer
+from tilewise.schedule.signature import Signature
 from tilewise.tracing.recording import Recording, play, record
 
 _FORMAT = 1
@@ -52,26 +52,27 @@ def _usual_form(parameters: Sequence[str | None], form: _Form) -> tuple[_Form, l
     return _Form(len(order), keywords), [*order, *(places[name] for name in keywords)]
 
 
-def save_kernel(kernel: HostKernel) -> str:
-    """The kernel, for every dtype."""
-    if isinstance(kernel._function, _SavedFunction):
-        return _text({**kernel._function.saved, "precision": kernel._precision})
-    declared = _declared_parameters(kernel)
+def save_tracer(tracer: Tracer) -> str:
+    """A kernel, for every dtype."""
+    if isinstance(tracer.function, _SavedFunction):
+        return _text({**tracer.function.saved, "precision": tracer.precision})
+    if isinstance(tracer.function, GraphFunction):
+        return save_signature(tracer.function.signature)
+    declared = _declared_parameters(tracer.function)
     parameters = _positional_names(declared)
     graphs = [
-        _encode_graph(signature, _Form(len(signature.operands) - len(keywords), keywords))
-        for keywords, variant in [((), kernel), *list(kernel._by_keywords.items())]
-        for signature in list(variant._signatures.values())
+        _encode_graph(signature, _Form(len(operands) - len(keywords), keywords))
+        for (keywords, operands), signature in list(tracer.signatures.items())
     ]
     used = [_Form(graph["positional"], tuple(graph["keywords"])) for graph in graphs]
     forms = (_usual_form(parameters, it)[0] for it in itertools.chain(used, _forms(declared)))
-    recordings, failure = _record_forms(kernel, forms)
+    recordings, failure = _record_forms(tracer, forms)
     if failure is not None and not recordings and not graphs:
         raise failure
     return _text(
         {
-            "name": getattr(kernel, "__name__", "kernel"),
-            "precision": kernel._precision,
+            "name": getattr(tracer.function, "__name__", "kernel"),
+            "precision": tracer.precision,
             "parameters": parameters,
             "graphs": graphs,
             "recordings": recordings,
@@ -91,25 +92,23 @@ def _text(saved: dict[str, Any]) -> str:
     return json.dumps({"format": _FORMAT, **saved}, separators=(",", ":"))
 
 
-# A worker that gets the same kernel with each task compiles it once.
-@lru_cache(maxsize=256)
-def restore_kernel(make: Callable[..., HostKernel], text: str) -> Any:
-    """`make` is the class of kernel that is wanted."""
+def restore(text: str) -> tuple[Callable[..., Any], str | None]:
+    """A saved kernel's function and precision."""
     saved = json.loads(text)
     if saved["format"] > _FORMAT:
         raise UnsupportedError(
             f"This kernel was saved in format {saved['format']} by a newer Tilewise; this one "
             f"reads up to format {_FORMAT}. Upgrade Tilewise."
         )
-    return make(_SavedFunction(saved), precision=saved["precision"])
+    return _SavedFunction(saved), saved["precision"]
 
 
-def _declared_parameters(kernel: HostKernel) -> list[_Parameter]:
+def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:
     try:
-        own = inspect.signature(kernel._function, follow_wrapped=False).parameters.values()
+        own = inspect.signature(function, follow_wrapped=False).parameters.values()
         if any(it.kind is it.VAR_POSITIONAL for it in own):
             # A decorator that hands everything on takes what the function under it takes.
-            return list(inspect.signature(kernel._function).parameters.values())
+            return list(inspect.signature(function).parameters.values())
     except ValueError:
         return [_Parameter("arguments", _Parameter.VAR_POSITIONAL)]
     return list(own)
@@ -140,12 +139,7 @@ def _forms(declared: Sequence[_Parameter]) -> Iterator[_Form]:
                 yield _Form(count, tuple(left))
 
 
-def _call_in_form(kernel: HostKernel, form: _Form, *values: Traced) -> Any:
-    named = dict(zip(form.keywords, values[form.positional :], strict=True))
-    return kernel._call_function(*values[: form.positional], **named)
-
-
-def _record_forms(kernel: HostKernel, forms: Iterator[_Form]) -> tuple[list[Any], Exception | None]:
+def _record_forms(tracer: Tracer, forms: Iterator[_Form]) -> tuple[list[Any], Exception | None]:
     """The recordings of as many whole forms as the limit allows, and the first failure."""
     recordings: list[Any] = []
     failure: Exception | None = None
@@ -157,7 +151,7 @@ def _record_forms(kernel: HostKernel, forms: Iterator[_Form]) -> tuple[list[Any]
         seen.add(form)
         found = []
         count = form.positional + len(form.keywords)
-        for outcome in record(partial(_call_in_form, kernel, form), count):
+        for outcome in record(partial(tracer.call, form.keywords), count):
             spent += _STEPS_PER_RUN
             if isinstance(outcome, Exception):
                 failure = failure or outcome
@@ -166,7 +160,7 @@ def _record_forms(kernel: HostKernel, forms: Iterator[_Form]) -> tuple[list[Any]
                 found.append({**form._asdict(), **outcome._asdict()})
             if spent > _MOST_RECORDED_STEPS:
                 return recordings, UnsupportedError(
-                    f"{kernel!r} reads the dtype of too many values to be pickled for every "
+                    f"{tracer!r} reads the dtype of too many values to be pickled for every "
                     "dtype. Call it once with each set of dtypes that you need, then pickle it."
                 )
         recordings += found

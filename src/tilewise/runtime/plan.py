@@ -1,21 +1,33 @@
 """`Plan`: a kernel tiled for a chip's on-chip memory, which can be printed and run."""
 
-import sys
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.ir.dtypes import UINT8, Array, Shape
-from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
-from tilewise.runtime.signature import Signature
+from tilewise.ir.dtypes import UINT8, Array, DType, Shape
+from tilewise.ir.graph import Graph
+from tilewise.ir.node import Node, input_node
+from tilewise.ir.shapes import format_extents
+from tilewise.ops.promotion import Operand
+from tilewise.ops.registry import DEFAULT_PRECISION
+from tilewise.runtime.arguments import (
+    as_host_argument,
+    frameworks,
+    host_layout,
+    is_python_scalar,
+    operand_of,
+)
+from tilewise.runtime.cpu.call import CpuCall
+from tilewise.schedule.layout import Layout
+from tilewise.schedule.signature import Signature
+from tilewise.targets.target import Target
 from tilewise.tiling.listing import Listing, plain
 from tilewise.tiling.placement import Pass
-from tilewise.tiling.planner import Chip, Job
+from tilewise.tiling.planner import Chip, Job, Tensor, plan_passes
 from tilewise.tiling.simulator import NOTICE, POISON, run_pass
-from tilewise.tiling.space import format_shape
 
 _FIGURES = (
     "tile_shape",
@@ -26,6 +38,56 @@ _FIGURES = (
     "memory_bytes",
     "workspace_bytes",
 )
+
+
+class Request(NamedTuple):
+    """A call that is to be planned or exported. Only its arrays' dtypes and shapes are read."""
+
+    signature: Signature
+    arguments: Sequence[Any]
+    target: Target
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+    def job(self) -> Job:
+        signature = self.signature
+        signature.check_scalars(self.arguments)
+        inputs = list(map(_tensor, self.input_names, self.arguments))
+        shapes = signature.result_shapes([tensor.shape for tensor in inputs])
+        outputs = list(map(Tensor, self.output_names, shapes))
+        return Job(signature.graph, signature.precision, inputs, outputs, _evaluate)
+
+
+def _tensor(name: str, argument: Any) -> Tensor:
+    if is_python_scalar(argument):
+        return Tensor(name, (), is_scalar=True)
+    if any(size != size for size in argument.shape):
+        raise BadValueError(f"{name!r} has sizes that aren't known yet. A plan needs them all.")
+    return Tensor(name, tuple(map(int, argument.shape)))
+
+
+def _evaluate(node: Node, operands: Sequence[Array]) -> Array:
+    # Flat and contiguous, so that each op is compiled once, whatever the tiles' shapes.
+    arrays = np.broadcast_arrays(*operands)
+    flat = [np.ascontiguousarray(array).reshape(-1) for array in arrays]
+    call = _node_call(node.op, node.dtype, node.attribute, tuple(map(host_layout, flat)))
+    result: Array = call(flat, None)
+    return result.reshape(arrays[0].shape)
+
+
+@lru_cache(maxsize=1024)
+def _node_call(op: str, dtype: DType, attribute: Hashable, layouts: tuple[Layout, ...]) -> CpuCall:
+    inputs = tuple(input_node(place, layout.dtype) for place, layout in enumerate(layouts))
+    graph = Graph(inputs, (Node(op, dtype, inputs, attribute),))
+    operands = tuple(Operand(node.dtype) for node in inputs)
+    return CpuCall(Signature(operands, graph, False, DEFAULT_PRECISION), layouts, (), None)
+
+
+def make_plan(
+    request: Request, tile: Any = None, memory: Any = None, memory_level: Any = None
+) -> "Plan":
+    chip, job = Chip.of(request.target, memory), request.job()
+    return Plan(request.signature, job, chip, plan_passes(job, chip, tile, memory_level))
 
 
 class Plan:
@@ -87,9 +149,9 @@ class Plan:
         return tuple(map(plain, dict.fromkeys(found)))
 
     def run(self, /, *arguments: Any) -> Any:
-        """The results from the tile machine, for arguments of the planned dtypes and shapes.
+        """The results from the tile simulator, for arguments of the planned dtypes and shapes.
 
-        The machine models memory, not the chip's rounding or timing: a wrong plan gives wrong
+        It models memory, not the chip's rounding or timing: a wrong plan gives wrong
         numbers, and a right one gives the numbers of Tilewise's own kernels.
         """
         inputs = self._checked(list(map(as_host_argument, arguments)))
@@ -101,10 +163,7 @@ class Plan:
             run_pass(planned, self.memory_bytes, inputs, results, self._job.evaluate)
             for place, source in planned.program.aliases.items():
                 results[place] = inputs[source]
-        if "torch" in sys.modules and any(map(sys.modules["torch"].is_tensor, arguments)):
-            from tilewise.frameworks.torch.tensors import as_tensor
-
-            results = list(map(as_tensor, results))
+        results = [frameworks.like(result, arguments) for result in results]
         return tuple(results) if self._signature.returns_tuple else results[0]
 
     def _checked(self, arguments: Sequence[Any]) -> list[Array]:
@@ -123,43 +182,59 @@ class Plan:
                 )
             if np.shape(value) != tensor.shape:
                 raise BadValueError(
-                    f"The plan was made for {format_shape(tensor.shape)} as {tensor.name!r}, not "
-                    f"{format_shape(np.shape(value))}. Plan again for this shape."
+                    f"The plan was made for {format_extents(tensor.shape)} as {tensor.name!r}, not "
+                    f"{format_extents(np.shape(value))}. Plan again for this shape."
                 )
         self._signature.check_scalars(arguments)
         return [np.asarray(it, dtype) for it, (dtype, _) in zip(arguments, operands, strict=True)]
 
-    @cached_property
+    @property
     def _listings(self) -> list[Listing]:
-        return [Listing(self._job, planned, self.memory_bytes) for planned in self._passes]
+        return listings_of(self)
 
     def _notes(self) -> list[str]:
-        notes = (note for listing in self._listings for note in listing.notes())
-        return [*dict.fromkeys(notes), NOTICE]
+        return notes_of(self._listings)
 
     def _to_json(self) -> dict[str, Any]:
-        passes = [
-            {
-                "shape": listing.planned.grid.shape,
-                "tile_shape": listing.planned.grid.tile,
-                "program": [line._asdict() for line in listing.lines()],
-                "memory": [row._asdict() for row in listing.memory()],
-            }
-            for listing in self._listings
-        ]
-        figures = {key: getattr(self, key) for key in ("target", *_FIGURES, "warnings")}
-        return {**figures, "notes": self._notes(), "passes": passes}
+        return plan_json(self)
 
     def _tables(self) -> str:
-        parts = []
-        for number, listing in enumerate(self._listings, 1):
-            which = f", pass {number} of {len(self._passes)}" if len(self._passes) > 1 else ""
-            parts.append(f"Plan for {plain(self.target)}{which}\n{listing}")
-        return "\n\n".join([*parts, "\n".join(self._notes())])
+        return plan_tables(self)
 
     def __str__(self) -> str:
-        return "\n".join([self._tables(), *(f"warning: {text}" for text in self.warnings)])
+        return "\n".join([plan_tables(self), *(f"warning: {text}" for text in self.warnings)])
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{key}={getattr(self, key)}" for key in _FIGURES)
         return f"<Plan for {self.target}: {figures}>"
+
+
+def listings_of(plan: Plan) -> list[Listing]:
+    return [Listing(plan._job, planned, plan.memory_bytes) for planned in plan._passes]
+
+
+def notes_of(listings: Sequence[Listing]) -> list[str]:
+    return [*dict.fromkeys(note for listing in listings for note in listing.notes()), NOTICE]
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    listings = listings_of(plan)
+    passes = [
+        {
+            "shape": listing.planned.grid.shape,
+            "tile_shape": listing.planned.grid.tile,
+            "program": [line._asdict() for line in listing.lines()],
+            "memory": [row._asdict() for row in listing.memory()],
+        }
+        for listing in listings
+    ]
+    figures = {key: getattr(plan, key) for key in ("target", *_FIGURES, "warnings")}
+    return {**figures, "notes": notes_of(listings), "passes": passes}
+
+
+def plan_tables(plan: Plan) -> str:
+    parts, listings = [], listings_of(plan)
+    for number, listing in enumerate(listings, 1):
+        which = f", pass {number} of {len(listings)}" if len(listings) > 1 else ""
+        parts.append(f"Plan for {plain(plan.target)}{which}\n{listing}")
+    return "\n\n".join([*parts, "\n".join(notes_of(listings))])

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import DType, Shape
 
 
@@ -21,26 +20,10 @@ class Layout(NamedTuple):
         own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
         return (0,) * (len(shape) - len(own)) + tuple(own)
 
-
-def check_distinct_elements(out: Sequence[Layout]) -> None:
-    for _, shape, strides in out:
-        axes = zip(shape, strides, strict=True)
-        if 0 not in shape and any(extent > 1 and stride == 0 for extent, stride in axes):
-            raise BadValueError("out= is a broadcast view, whose elements overlap. Pass a copy.")
-
-
-def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    rank = max(map(len, shapes), default=0)
-    result = []
-    for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        stretched = set(extents) - {1}
-        if len(stretched) > 1:
-            raise BadValueError(
-                f"Shapes {', '.join(map(str, shapes))} don't broadcast together. Counted from the "
-                "right, sizes must be equal or 1: reshape an argument."
-            )
-        result.append(stretched.pop() if stretched else 1)
-    return tuple(result)
+    @property
+    def repeats_elements(self) -> bool:
+        axes = zip(self.shape, self.strides, strict=True)
+        return 0 not in self.shape and any(extent > 1 and not step for extent, step in axes)
 
 
 def memory_order(shape: Shape, strides: Sequence[Shape]) -> list[int]:
@@ -54,10 +37,11 @@ def memory_order(shape: Shape, strides: Sequence[Shape]) -> list[int]:
     return axes
 
 
-def dense_layout(dtype: DType, shape: Shape, order: Sequence[int]) -> Layout:
+def dense_layout(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Layout:
+    """The axes lie in `order`, outermost first, or else row-major."""
     strides = [0] * len(shape)
     step = dtype.itemsize
-    for axis in reversed(order):
+    for axis in reversed(order or range(len(shape))):
         strides[axis] = step
         step *= max(shape[axis], 1)
     return Layout(dtype, shape, tuple(strides))

@@ -13,8 +13,10 @@ import tilewise as tw
 from tests.op_selection import chosen_entries
 from tilewise.backends.cuda.ptx import ptx_source
 from tilewise.ir.dtypes import BFLOAT16, FLOAT32
-from tilewise.runtime.cuda.arrays import layout_of
-from tilewise.runtime.cuda.grid import Placed, plan_grid
+from tilewise.runtime.arguments import host_layout
+from tilewise.runtime.cuda.grid import GPU_BUDGET, plan_grid
+from tilewise.runtime.kernel import signature_of
+from tilewise.schedule.stages import Schedule
 from tools.op_matrix import EVERY_DTYPE, batches
 
 _FROM_PIP = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
@@ -47,17 +49,17 @@ def assert_assembles_without_spills(ptx, folder):
         assert set(sizes) == {"0"}, done.stderr
 
 
-def variant(kernel, *arrays):
-    signature = kernel._signature_for(arrays)
-    [part] = signature.parts(signature.output_shapes([array.shape for array in arrays]))
-    return plan_grid(part, [Placed(layout_of(array)) for array in arrays], None).variant
+def stages_of(kernel, *arrays):
+    layouts = list(map(host_layout, arrays))
+    return Schedule(signature_of(kernel, arrays), layouts, None, GPU_BUDGET).stages
 
 
 @pytest.mark.parametrize("dtype", EVERY_DTYPE, ids=str)
 def test_ops_use_only_ieee_instructions_and_assemble_without_spills(dtype, tmp_path):
     x = np.zeros(4096, dtype)
     kernels = [batch.kernel for batch in batches(dtype, chosen_entries(dtype, FLOAT32), size=1)]
-    ptx = ptx_source([variant(kernel, x, x, x) for kernel in kernels])
+    stages = [it for kernel in kernels for it in stages_of(kernel, x, x, x)]
+    ptx = ptx_source([plan_grid(stage, ()).variant for stage in stages])
     assert_is_ieee(ptx)
     if not PTXAS:
         pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc")

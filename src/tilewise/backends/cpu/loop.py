@@ -15,8 +15,9 @@ from tilewise.backends.llvm.modes import Mode, emit_invariants
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import INPUT, Node
 from tilewise.ir.primitives import Primitive
-from tilewise.passes.soften_half import soften_half
 
+# Every symbol that a loop's own module defines starts like this.
+_OWN_PREFIX = "@tilewise_"
 LOOP_NAME = "tilewise_loop"
 _STEPS = "tilewise_steps"
 _VECTORS = "tilewise_vectors"
@@ -39,14 +40,21 @@ def loop_module(
     linkage: str = "",
 ) -> Module:
     width = width or choose_width(graph, machine)
-    if not machine.converts_half:
-        graph = soften_half(graph)
     module = Module(machine)
     _vectors(module, graph, modes, width.lanes)
     if width.copies > 1:
         _steps(module, graph, modes, width)
     _any_count(module, graph, modes, width, linkage)
     return module
+
+
+def add_loop(module: Module, graph: Graph, modes: Sequence[Mode], linkage: str = "") -> str:
+    """Add one of several loops, under names that no C identifier can equal. Returns its symbol."""
+    own = loop_module(graph, modes, module.machine, linkage=linkage)
+    prefix = f"@tilewise{len(module.preamble)}."
+    for text in (*own.preamble, *(function.text() for function in own.functions)):
+        module.preamble[text.replace(_OWN_PREFIX, prefix)] = None
+    return f"@{LOOP_NAME}".replace(_OWN_PREFIX, prefix)
 
 
 def _range_header(name: str) -> str:

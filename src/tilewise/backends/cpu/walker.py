@@ -18,7 +18,7 @@ from tilewise.backends.llvm.machine import host
 # The arrays arrive as a Python tuple, because asking NumPy for an address takes longer than a
 # small kernel. These offsets are fixed by the C ABIs of CPython and NumPy.
 _TUPLE_ITEMS = tuple.__basicsize__
-_ARRAY_DATA = object.__basicsize__
+ARRAY_DATA = object.__basicsize__
 
 _DEFAULT_MXCSR = 0x1F80
 _MXCSR_MODE_BITS = 0xFFC0
@@ -134,7 +134,7 @@ class _Walker:
     def _prepare(self, operand: str, count: str) -> None:
         function, value = self.function, self.function.value
         array = function.load("ptr", function.element("i8", "%arrays", _TUPLE_ITEMS), operand)
-        data = function.load("ptr", function.element("i8", array, _ARRAY_DATA))
+        data = function.load("ptr", function.element("i8", array, ARRAY_DATA))
         function.store("ptr", data, self.tiles, operand)
         steps = function.element("i64", self._record(operand), len(Staging._fields))
         with function.loop(0, self.header["rank"]) as axis:

@@ -7,11 +7,8 @@ from tilewise.backends.cuda.simt import Variant, add_kernel
 from tilewise.backends.llvm.builder import Module
 from tilewise.backends.llvm.codegen import assembly
 from tilewise.backends.llvm.machine import Machine
-from tilewise.ir.dtypes import FLOAT16, INT32
 from tilewise.ir.graph import Graph
-from tilewise.ir.node import Node
 from tilewise.ir.primitives import Primitive
-from tilewise.ops.numerics.value import Value
 
 # The oldest GPU that CUDA 13 serves. Newer ones add no instruction that a primitive needs.
 _MACHINE = Machine("nvptx64-nvidia-cuda", "sm_75")
@@ -25,18 +22,10 @@ def ptx_source(variants: Sequence[Variant]) -> str:
     """One PTX module, with a kernel for each variant."""
     module = Module(_MACHINE)
     for number, variant in enumerate(variants):
-        _refuse_libm(variant.graph)
-        graph = variant.graph.rewrite(_keep_sign_of_half_nan)
-        add_kernel(module, entry_name(number), variant._replace(graph=graph))
+        for graph in (*(table.function for table in variant.tables), variant.graph):
+            _refuse_libm(graph)
+        add_kernel(module, entry_name(number), variant)
     return assembly(module.text(), _MACHINE)
-
-
-def _keep_sign_of_half_nan(node: Node, args: tuple[Node, ...]) -> Node:
-    """A GPU widens every float16 NaN to a positive one, which copysign would show."""
-    if node.op != Primitive.CONVERT or args[0].dtype != FLOAT16:
-        return node.with_args(args)
-    sign = Value(*args).bits.to(INT32) & -(2**31)
-    return (Value(node.with_args(args)).bits | sign).view(node.dtype).node
 
 
 def _refuse_libm(graph: Graph) -> None:

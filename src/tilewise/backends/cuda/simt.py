@@ -12,18 +12,20 @@ from tilewise.backends.llvm.builder import Function, Module, memory_type
 from tilewise.backends.llvm.emitter import Emitter
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node
-from tilewise.passes.tabulate import Table, tabulate
+from tilewise.ir.primitives import Table
 
 # One thread for each entry of a table.
 THREADS = 256
-_SHARED_MEMORY_BYTES = 48 * 1024
+SHARED_MEMORY_BYTES = 48 * 1024
 
 
 class Variant(NamedTuple):
     """All that a kernel's code depends on."""
 
     graph: Graph
-    # For the graph's inputs, then its outputs.
+    # The graph's last inputs.
+    tables: tuple[Table, ...]
+    # For its other inputs, then its outputs.
     accesses: tuple[Access, ...]
     rank: int
     # In one step, a thread takes this many vectors of this many elements.
@@ -34,14 +36,6 @@ class Variant(NamedTuple):
     def chunk(self) -> int:
         """The elements that a block takes in one step."""
         return THREADS * self.vectors * self.lanes
-
-
-def with_tables(graph: Graph, accesses: Sequence[Access]) -> tuple[Graph, tuple[Table, ...]]:
-    """The graph with its 8-bit chains as look-ups, provided that the tables fit shared memory."""
-    scalars = sum(1 << place for place, access in enumerate(accesses) if access.is_scalar)
-    tabulated = tabulate(graph, scalars)
-    entry_bytes = sum(table.function.outputs[0].dtype.itemsize for table in tabulated.tables)
-    return tabulated if THREADS * entry_bytes <= _SHARED_MEMORY_BYTES else (graph, ())
 
 
 def add_kernel(module: Module, name: str, variant: Variant) -> None:
@@ -57,8 +51,9 @@ class _KernelWriter:
         parameter = f"ptr byval([{words} x i64]) align {WORD_BYTES} %parameters"
         self.function = Function(module, f"ptx_kernel void @{name}({parameter}) nounwind")
         self.indexer = Indexer(self.function, "%parameters", variant.rank, variant.accesses)
-        self.operands = (*variant.graph.inputs, *variant.graph.outputs)
-        self.graph, self.tables = with_tables(variant.graph, variant.accesses)
+        self.graph, self.tables = variant.graph, variant.tables
+        self.inputs = self.graph.inputs[: len(self.graph.inputs) - len(self.tables)]
+        self.operands = (*self.inputs, *self.graph.outputs)
         # The value of every node that is the same for all elements, and each table's address.
         self.invariants: dict[Node, str] = {}
         self.table_addresses: dict[Node, str] = {}
@@ -93,7 +88,7 @@ class _KernelWriter:
     def _emit_invariants(self) -> None:
         emitter = Emitter(self.function, 1)
         varying = -1
-        for place, node in enumerate(self.variant.graph.inputs):
+        for place, node in enumerate(self.inputs):
             if self.variant.accesses[place].is_scalar:
                 varying &= ~(1 << place)
                 address = self.indexer.bases[place]
@@ -103,19 +98,17 @@ class _KernelWriter:
 
     def _fill_tables(self, thread: str) -> None:
         """Each block fills its own tables, so scalars on the device need no trip to the host."""
-        function, inputs = self.function, self.variant.graph.inputs
+        function, inputs = self.function, self.inputs
         for node, table in zip(self.graph.inputs[len(inputs) :], self.tables, strict=True):
             emitter = Emitter(function, 1)
             code = function.splat("i8", function.value(f"trunc i64 {thread} to i8"), 1)
             values = [code, *(self.invariants[inputs[place]] for place in table.scalar_inputs)]
-            emitter.values.update(zip(table.function.inputs, ([it] for it in values), strict=True))
-            emitter.emit(table.function.nodes)
+            entry = emitter.result(table.function, values)
 
             type_, symbol = memory_type(node.dtype), f"@{self.name}_table{node.attribute}"
             entries = f"[{THREADS} x {type_}] undef, align {node.dtype.itemsize}"
             function.module.preamble[f"{symbol} = internal addrspace(3) global {entries}"] = None
             address = function.value(f"addrspacecast ptr addrspace(3) {symbol} to ptr")
-            [entry] = emitter.values[table.function.outputs[0]]
             slot = function.element(type_, address, thread)
             emitter.store(node.dtype, entry, slot, node.dtype.itemsize)
             self.table_addresses[node] = address
@@ -131,7 +124,7 @@ class _KernelWriter:
         for node, address in self.table_addresses.items():
             emitter.bind_table(node, address)
 
-        inputs = self.variant.graph.inputs
+        inputs = self.inputs
         for place, node in enumerate(inputs):
             if node not in self.invariants:
                 loaded = [it for indices in vectors for it in self._load(place, indices)]

@@ -37,12 +37,13 @@ class Function:
     def __init__(self, module: Module, header: str) -> None:
         self.module = module
         self.block = "entry"
-        self._lines = [f"define {header} {{", "entry:"]
+        self._frame = [f"define {header} {{", "entry:"]
+        self._lines: list[str] = []
         self._names = 0
         module.functions.append(self)
 
     def text(self) -> str:
-        return "\n".join([*self._lines, "}"])
+        return "\n".join([*self._frame, *self._lines, "}"])
 
     def fresh_name(self) -> str:
         self._names += 1
@@ -54,6 +55,12 @@ class Function:
     def value(self, instruction: str) -> str:
         name = f"%{self.fresh_name()}"
         self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def reserve(self, memory: str) -> str:
+        """Room of a fixed size in the function's frame, however often this line runs."""
+        name = f"%{self.fresh_name()}"
+        self._frame.append(f"{name} = alloca {memory}")
         return name
 
     def start(self, block: str) -> None:

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable, Sequence
 
 from tilewise.backends.llvm.builder import Function, memory_type, scalar_type
+from tilewise.backends.llvm.half import half_conversion
 from tilewise.backends.llvm.lookup import Lookup, prepare_lookup
 from tilewise.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType
 from tilewise.ir.graph import Graph
@@ -89,6 +90,12 @@ class Emitter:
             if node not in self.values and node not in self._tables:
                 self.values[node] = self._emit_node(node)
 
+    def result(self, graph: Graph, operands: Sequence[str]) -> str:
+        """Emit a whole graph of one output, with an emitter that serves nothing else."""
+        self.values.update(zip(graph.inputs, ([it] for it in operands), strict=True))
+        self.emit(graph.nodes)
+        return self.values[graph.outputs[0]][0]
+
     def _emit_node(self, node: Node) -> list[str]:
         if node.op == CONSTANT:
             return [f"splat ({scalar_type(node.dtype)} {_literal(node)})"] * self.copies
@@ -135,14 +142,8 @@ class Emitter:
     def _convert(self, operand: str, source: DType, result: DType) -> str:
         value = self.function.value
         before, after = self.vector(source), self.vector(result)
-        half = f"<{self.lanes} x half>"
-        if source == FLOAT16:
-            return value(
-                f"fpext {half} {value(f'bitcast {before} {operand} to {half}')} to {after}"
-            )
-        if result == FLOAT16:
-            narrowed = value(f"fptrunc {before} {operand} to {half}")
-            return value(f"bitcast {half} {narrowed} to {after}")
+        if FLOAT16 in (source, result):
+            return self._convert_half(operand, source, before, after)
         if before == after:
             return operand
         widens = source == BOOL or result.itemsize > source.itemsize
@@ -155,6 +156,23 @@ class Emitter:
         else:
             instruction = "trunc" if not widens else "sext" if source.kind == "i" else "zext"
         return value(f"{instruction} {before} {operand} to {after}")
+
+    def _convert_half(self, operand: str, source: DType, before: str, after: str) -> str:
+        value, machine = self.function.value, self.function.module.machine
+        half, bits = f"<{self.lanes} x half>", f"<{self.lanes} x i32>"
+        if not machine.converts_half:
+            return Emitter(self.function, self.lanes).result(half_conversion(source), [operand])
+        if source != FLOAT16:
+            narrowed = value(f"fptrunc {before} {operand} to {half}")
+            return value(f"bitcast {half} {narrowed} to {after}")
+        wide = value(f"fpext {half} {value(f'bitcast {before} {operand} to {half}')} to {after}")
+        if not machine.triple.startswith("nvptx"):
+            return wide
+        # A GPU widens every float16 NaN to a positive one, which copysign would show.
+        wide = value(f"bitcast {after} {wide} to {bits}")
+        spread = value(f"sext {before} {operand} to {bits}")
+        sign = value(f"and {bits} {spread}, splat (i32 {-(2**31)})")
+        return value(f"bitcast {bits} {value(f'or {bits} {wide}, {sign}')} to {after}")
 
     def _libm(self, name: str, operands: Sequence[str]) -> str:
         value, type_ = self.function.value, self.vector(FLOAT64)
@@ -176,9 +194,7 @@ class Emitter:
             callee = Emitter(
                 Function(module, f"internal {signature} noinline nounwind"), self.lanes
             )
-            callee.values.update(zip(graph.inputs, ([it] for it in parameters), strict=True))
-            callee.emit(graph.nodes)
-            callee.function.do(f"ret {result} {callee.values[graph.outputs[0]][0]}")
+            callee.function.do(f"ret {result} {callee.result(graph, parameters)}")
         arguments = self._typed(graph.inputs, operands)
         return self.function.value(f"call {result} @{module.subroutines[key]}({arguments})")
 

@@ -23,9 +23,6 @@ machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(*sys.argv[2
 machine.emit_object(llvm.parse_assembly("define double @f(double %x) { ret double %x }"))
 """
 
-X86_64_V3 = Machine("x86_64-unknown-linux-gnu", "x86-64-v3", "+avx2,+fma,+f16c")
-CORTEX_A53 = Machine("aarch64-unknown-linux-gnu", "cortex-a53", "+neon,+fix-cortex-a53-835769")
-
 
 @cache
 def host() -> Machine:

@@ -26,17 +26,14 @@ from tilewise.frameworks.torch.tensors import (
     compute_into,
     signature_for,
 )
-from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.restriction import shaping_inputs
+from tilewise.runtime.kernel import Kernel
 
 
 class InPlaceError(UnsupportedError, RuntimeError):
     """PyTorch's own functions raise RuntimeError for the same uses of out=."""
 
 
-def call_on_tensors(
-    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
-) -> Any:
+def call_on_tensors(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
     # What `_is_recorded` and `is_transformed` ask, without the cost of calling them.
     is_watched = (
         _is_tracing()
@@ -49,7 +46,7 @@ def call_on_tensors(
 
 
 def call_through_torch(
-    kernel: HostKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     values = [as_tensor_argument(argument) for argument in arguments]
     if out is None:
@@ -81,7 +78,7 @@ def _needs_gradient(tensors: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _run(kernel: HostKernel, values: Sequence[Any]) -> Any:
+def _run(kernel: Kernel, values: Sequence[Any]) -> Any:
     tensors = _tensors(values)
     if is_transformed():
         return _TransformedCall.apply(kernel, *values)
@@ -92,7 +89,7 @@ def _run(kernel: HostKernel, values: Sequence[Any]) -> Any:
     return compute(kernel, values)
 
 
-def _write(kernel: HostKernel, values: Sequence[Any], out: Sequence[Any]) -> None:
+def _write(kernel: Kernel, values: Sequence[Any], out: Sequence[Any]) -> None:
     for target in out:
         if isinstance(target, torch.Tensor):
             check_tensor(target)
@@ -117,7 +114,7 @@ def _write(kernel: HostKernel, values: Sequence[Any], out: Sequence[Any]) -> Non
     torch.autograd.graph.increment_version(targets)
 
 
-def _save(ctx: Any, kernel: HostKernel, values: Sequence[Any]) -> None:
+def _save(ctx: Any, kernel: Kernel, values: Sequence[Any]) -> None:
     ctx.signature = signature_for(kernel, values)
     ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
     ctx.save_for_backward(*_tensors(values))
@@ -131,7 +128,7 @@ def _saved_values(ctx: Any) -> list[Any]:
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, kernel: HostKernel, *values: Any) -> Any:
+    def forward(ctx: Any, kernel: Kernel, *values: Any) -> Any:
         results = compute(kernel, values)
         _save(ctx, kernel, values)
         needed = [place for place, flag in enumerate(ctx.needs_input_grad[1:]) if flag]
@@ -154,7 +151,7 @@ class _TransformedCall(_Call):
     """The form that torch.func needs. It costs more to call, so plain autograd does without it."""
 
     @staticmethod
-    def forward(kernel: HostKernel, *values: Any) -> Any:  # type: ignore[override]
+    def forward(kernel: Kernel, *values: Any) -> Any:  # type: ignore[override]
         return (run_operator if _is_recorded(_tensors(values)) else compute)(kernel, values)
 
     @staticmethod
@@ -169,7 +166,7 @@ class _TransformedCall(_Call):
         return tuple(output_tangents(_run, ctx.signature, _saved_values(ctx), results, tangents))
 
     @staticmethod
-    def vmap(_: Any, in_dims: Sequence[int | None], kernel: HostKernel, *values: Any) -> Any:
+    def vmap(_: Any, in_dims: Sequence[int | None], kernel: Kernel, *values: Any) -> Any:
         """Each batch axis goes in front of all the others."""
         axes = in_dims[1:]
         ranks = [
@@ -183,7 +180,7 @@ class _TransformedCall(_Call):
         signature = signature_for(kernel, values)
         results, result_axes = [], []
         for output, result in enumerate(_run(kernel, aligned)):
-            sources = shaping_inputs(signature, output)
+            sources = signature.shaping_inputs(output)
             is_batched = any(axes[place] is not None for place in sources)
             padding = max(ranks) - max(ranks[place] for place in sources)
             results.append(result.flatten(0, padding) if is_batched else result)
@@ -193,7 +190,7 @@ class _TransformedCall(_Call):
 
 # Between its graphs, torch.compile takes up each function that runs. It must leave these alone,
 # with all that they call, or it would turn our NumPy arrays into tensors.
-for _entry in (HostKernel.__call__, _Call.backward, _TransformedCall.jvp, _TransformedCall.vmap):
+for _entry in (Kernel.__call__, _Call.backward, _TransformedCall.jvp, _TransformedCall.vmap):
     set_code_exec_strategy(
         _entry.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
     )

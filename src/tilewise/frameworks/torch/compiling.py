@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from tilewise.frameworks.torch.calling import call_through_torch, is_transformed
-from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.kernel import Kernel, with_keywords
 from tilewise.runtime.torch_hints import object_when_compiling
 
 
-def call_in_graph(kernel: HostKernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+def call_in_graph(kernel: Kernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
     """One operator in the graph, or where that can't be, a break in the graph."""
     out = named.get("out")
     outs = None if out is None else out if isinstance(out, tuple) else (out,)
@@ -27,11 +27,9 @@ def call_in_graph(kernel: HostKernel, arguments: Sequence[Any], named: dict[str,
     return call_through_torch(_taking(kernel, keywords) if keywords else kernel, values, outs)
 
 
-@object_when_compiling
-def _taking(kernel: HostKernel, keywords: tuple[str, ...]) -> HostKernel:
-    return kernel._taking(keywords)
+_taking = object_when_compiling(with_keywords)
 
 
 @torch.compiler.disable(reason="Only a call on tensors and Python scalars can be an operator.")  # type: ignore[untyped-decorator]
-def _call_outside_graph(kernel: HostKernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
+def _call_outside_graph(kernel: Kernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
     return kernel(*arguments, **named)

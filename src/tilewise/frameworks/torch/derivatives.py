@@ -11,13 +11,11 @@ from tilewise.ir.graph import Graph, positions
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, inline, promote
 from tilewise.passes.gradient import gradient
-from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.pickling import restore_kernel, save_signature
-from tilewise.runtime.restriction import group_by_shape, restrict
-from tilewise.runtime.signature import Signature
+from tilewise.runtime.kernel import Kernel, kernel_of
+from tilewise.schedule.signature import Signature, group_by_shape, restrict
 
 # Calls a kernel in a way that autograd records, and returns a tuple.
-Run: TypeAlias = Callable[[HostKernel, Sequence[Any]], Sequence[Any]]
+Run: TypeAlias = Callable[[Kernel, Sequence[Any]], Sequence[Any]]
 
 
 def differentiable_inputs(signature: Signature, output: int, among: Collection[int]) -> list[int]:
@@ -30,7 +28,7 @@ def differentiable_inputs(signature: Signature, output: int, among: Collection[i
 @lru_cache(maxsize=256)
 def _gradient_kernel(
     signature: Signature, outputs: tuple[int, ...], wanted: tuple[int, ...], wide: tuple[int, ...]
-) -> tuple[HostKernel, list[int]]:
+) -> tuple[Kernel, list[int]]:
     """A kernel from some arguments, then these outputs' gradients, to the `wanted` gradients.
 
     Those that are `wide` are still to be summed, so they are not rounded to 16 bits.
@@ -47,9 +45,8 @@ def _gradient_kernel(
         promote(Traced(node), carrier(node.dtype)) if place in wide else node
         for place, node in zip(wanted, backward.outputs, strict=True)
     )
-    operands = [*restricted.operands, *(Operand(node.dtype) for node in forward.outputs)]
-    text = save_signature(Signature(operands, Graph(backward.inputs, stored), True, precision))
-    return restore_kernel(HostKernel, text), inputs
+    operands = (*restricted.operands, *(Operand(node.dtype) for node in forward.outputs))
+    return kernel_of(Signature(operands, Graph(backward.inputs, stored), True, precision)), inputs
 
 
 def input_gradients(

@@ -13,27 +13,26 @@ from tilewise.frameworks.torch.derivatives import input_gradients
 from tilewise.frameworks.torch.tensors import TORCH_DTYPES, compute_into
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops.promotion import Operand
-from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.pickling import restore_kernel, save_signature
-from tilewise.runtime.restriction import shaping_inputs
-from tilewise.runtime.signature import Signature
+from tilewise.runtime.kernel import Kernel, signature_at, unpickle_kernel
+from tilewise.runtime.pickling import save_signature
 from tilewise.runtime.torch_hints import constant_when_compiling
+from tilewise.schedule.signature import Signature
 
 
-def run_operator(kernel: HostKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def run_operator(kernel: Kernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(torch.ops.tilewise.run(*_operator_arguments(kernel, arguments)))
 
 
-def run_operator_into(kernel: HostKernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
+def run_operator_into(kernel: Kernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
     torch.ops.tilewise.run_into(*_operator_arguments(kernel, arguments), list(out))
 
 
-def returns_tuple(kernel: HostKernel, arguments: Sequence[Any]) -> bool:
+def returns_tuple(kernel: Kernel, arguments: Sequence[Any]) -> bool:
     return _describe(kernel, *_types(arguments))[1]
 
 
 def _operator_arguments(
-    kernel: HostKernel, arguments: Sequence[Any]
+    kernel: Kernel, arguments: Sequence[Any]
 ) -> tuple[str, list[Any], list[int]]:
     dtypes, scalars = _types(arguments)
     tensors = list(arguments)
@@ -56,30 +55,30 @@ def _dtype(value: Any) -> Any:
     return torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
 
 
-def _signature(kernel: HostKernel, dtypes: Sequence[Any], scalars: Sequence[int]) -> Signature:
+def _signature(kernel: Kernel, dtypes: Sequence[Any], scalars: Sequence[int]) -> Signature:
     operands = (
         Operand(as_dtype(dtype), weak=place in scalars) for place, dtype in enumerate(dtypes)
     )
-    return kernel._signature(tuple(operands))
+    return signature_at(kernel, tuple(operands))
 
 
 @constant_when_compiling
 def _describe(
-    kernel: HostKernel, dtypes: tuple[Any, ...], scalars: tuple[int, ...]
+    kernel: Kernel, dtypes: tuple[Any, ...], scalars: tuple[int, ...]
 ) -> tuple[str, bool]:
     signature = _signature(kernel, dtypes, scalars)
     return save_signature(signature), signature.returns_tuple
 
 
 def _saved_signature(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> Signature:
-    return _signature(restore_kernel(HostKernel, text), [it.dtype for it in tensors], scalars)
+    return _signature(unpickle_kernel(text), [it.dtype for it in tensors], scalars)
 
 
 def _run_into(
     text: str, tensors: Sequence[Any], scalars: Sequence[int], out: Sequence[Any]
 ) -> None:
     arguments = [it.item() if place in scalars else it for place, it in enumerate(tensors)]
-    compute_into(restore_kernel(HostKernel, text), arguments, out)
+    compute_into(unpickle_kernel(text), arguments, out)
 
 
 def _empty_results(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> list[Any]:
@@ -87,9 +86,10 @@ def _empty_results(text: str, tensors: Sequence[Any], scalars: Sequence[int]) ->
     signature = _saved_signature(text, tensors, scalars)
     device = next((it.device for it in tensors if not it.is_cpu), "cpu")
     results = []
-    for output, node in enumerate(signature.graph.outputs):
-        sources = [tensors[place] for place in shaping_inputs(signature, output)]
-        shape = torch.broadcast_shapes(*(source.shape for source in sources))
+    shapes = [tensor.shape for tensor in tensors]
+    shapes = signature.result_shapes(shapes, lambda some: torch.broadcast_shapes(*some))
+    for output, (node, shape) in enumerate(zip(signature.graph.outputs, shapes, strict=True)):
+        sources = [tensors[place] for place in signature.shaping_inputs(output)]
         options = {"dtype": TORCH_DTYPES[node.dtype], "device": device}
         like = next((source for source in sources if source.shape == shape), None)
         results.append(
@@ -113,7 +113,7 @@ def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
     tensors, scalars = ctx.saved_tensors, ctx.scalars
     signature = _saved_signature(ctx.text, tensors, scalars)
 
-    def run(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
+    def run(kernel: Kernel, arguments: Sequence[Any]) -> Any:
         stand_ins = [tensors[place] for place in scalars]
         places = [place for place, it in enumerate(arguments) if any(it is s for s in stand_ins)]
         text, _ = _describe(kernel, tuple(it.dtype for it in arguments), tuple(places))

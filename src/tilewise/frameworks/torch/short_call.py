@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from tilewise.frameworks.cuda import kinds as cuda_kinds
+from tilewise.frameworks.cuda.call import call_on_device
 from tilewise.frameworks.torch.tensors import PLAIN_TYPES, TORCH_DTYPES, check_tensor, compute
-from tilewise.runtime.cpu.launch import Launch
-from tilewise.runtime.cuda.arrays import layout_of
-from tilewise.runtime.cuda.call import call_on_device
-from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.cpu.call import CpuCall
+from tilewise.runtime.kernel import Kernel, prepared_calls, signature_of
 
 # Larger results come from NumPy's allocator, which asks the system for huge pages.
 _MOST_ELEMENTS = 2**16
@@ -32,7 +32,7 @@ _CAN_STAND_IN = ctypes.c_void_p.from_address(id(_probe) + object.__basicsize__).
 _Prepared: TypeAlias = Callable[[Sequence[Any], list[Any]], Any]
 
 
-def call_if_ordinary(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
+def call_if_ordinary(kernel: Kernel, arguments: Sequence[Any]) -> Any:
     """The result, or None if the call must take the long way."""
     key: list[Any] = []
     operands = []
@@ -56,11 +56,12 @@ def call_if_ordinary(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
             operands.append(value)
         else:
             return None
-    call = kernel._calls.get(tuple(key)) or kernel._remember(key, _prepare(kernel, arguments))
+    calls = prepared_calls(kernel)
+    call = calls.get(tuple(key)) or calls.remember(tuple(key), _prepare(kernel, arguments))
     return call(arguments, operands)
 
 
-def _call_if_on_device(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
+def _call_if_on_device(kernel: Kernel, arguments: Sequence[Any]) -> Any:
     for value in arguments:
         if type(value) in PLAIN_TYPES:
             is_dense = value.is_cuda and value.layout is torch.strided and not value.is_nested
@@ -71,28 +72,23 @@ def _call_if_on_device(kernel: HostKernel, arguments: Sequence[Any]) -> Any:
     return call_on_device(kernel, arguments, None)
 
 
-def _prepare(kernel: HostKernel, arguments: Sequence[Any]) -> _Prepared:
+def _prepare(kernel: Kernel, arguments: Sequence[Any]) -> _Prepared:
     tensors = [place for place, value in enumerate(arguments) if type(value) in PLAIN_TYPES]
     for place in tensors:
         check_tensor(arguments[place])
-    signature = kernel._signature_for(arguments)
-    layouts = [layout_of(value) for value in arguments]
-    [part, *_] = signature.parts(signature.output_shapes([layout.shape for layout in layouts]))
+    signature = signature_of(kernel, arguments)
+    layouts = [cuda_kinds.place(value).layout for value in arguments]
 
     def through_numpy(arguments: Sequence[Any], _: list[Any]) -> Any:
         results = compute(kernel, arguments)
         return results if signature.returns_tuple else results[0]
 
-    is_simple = not signature.returns_tuple and len(part.inputs) == len(arguments)
-    if not (_CAN_STAND_IN and is_simple and 0 < math.prod(part.shape) <= _MOST_ELEMENTS):
+    places = [place for place in range(len(arguments)) if place not in tensors]
+    call = CpuCall(signature, layouts, places, None)
+    output = call.to_allocate[0]
+    if not (_CAN_STAND_IN and call.only_traversal) or math.prod(output.shape) > _MOST_ELEMENTS:
         return through_numpy
-
-    launch = Launch(part.graph, layouts, part.shape)
-    if not launch.is_one_traversal:
-        return through_numpy
-    launch.compile()
-    run, [output] = launch.traversal.run, launch.outputs
-    scalars = [(place, it.dtype) for place, it in enumerate(layouts) if place not in tensors]
+    run, scalars = call.only_traversal.run, [(place, layouts[place].dtype) for place in places]
     model = next((place for place in tensors if layouts[place] == output), None)
     allocate: Any = torch.empty_like
     if model is None:

@@ -7,26 +7,26 @@ import numpy as np
 import torch
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.frameworks.cuda.call import call_on_device
+from tilewise.frameworks.cuda.kinds import is_cuda_array
 from tilewise.ir.dtypes import BFLOAT16, BY_NAME, INT4, INT16, Array, as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
-from tilewise.runtime.cuda.arrays import is_cuda_array
-from tilewise.runtime.cuda.call import call_on_device
-from tilewise.runtime.host_kernel import HostKernel
-from tilewise.runtime.signature import Signature
+from tilewise.runtime.kernel import Kernel, signature_at
+from tilewise.schedule.signature import Signature
 
 TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if dtype != INT4}
 _OPERANDS = {theirs: Operand(ours) for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def signature_for(kernel: HostKernel, values: Sequence[Any]) -> Signature:
-    """As the kernel's own method, which takes several microseconds to read a tensor's dtype."""
+def signature_for(kernel: Kernel, values: Sequence[Any]) -> Signature:
+    """As `signature_of`, which takes several microseconds to read a tensor's dtype."""
     operands = (
         _OPERANDS[value.dtype] if isinstance(value, torch.Tensor) else operand_of(value)
         for value in values
     )
-    return kernel._signature(tuple(operands))
+    return signature_at(kernel, tuple(operands))
 
 
 def check_tensor(tensor: Any) -> None:
@@ -90,7 +90,7 @@ def _as_plain(value: Any) -> Any:
     return tensor if tensor.is_cuda else _as_array(tensor.detach())
 
 
-def compute(kernel: HostKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def compute(kernel: Kernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The results, as a tuple of new tensors."""
     plain = [_as_plain(argument) for argument in arguments]
     if _any_on_device(plain):
@@ -100,7 +100,7 @@ def compute(kernel: HostKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(map(as_tensor, results if isinstance(results, tuple) else (results,)))
 
 
-def compute_into(kernel: HostKernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
+def compute_into(kernel: Kernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
     if any(isinstance(target, torch.Tensor) and target.is_neg() for target in out):
         raise BadValueError("out= is a negated view of another tensor. Pass a plain tensor.")
     plain = [_as_plain(argument) for argument in arguments]

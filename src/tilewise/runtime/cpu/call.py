@@ -1,121 +1,133 @@
 """A kernel's call on NumPy arrays and Python scalars, prepared once per set of layouts."""
 
-import itertools
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewise._errors import BadValueError
-from tilewise.backends.llvm.machine import Machine
-from tilewise.ir.dtypes import Array, as_dtype
-from tilewise.runtime.cpu.launch import Launch
-from tilewise.runtime.signature import Signature
-from tilewise.schedule.layout import Layout, check_distinct_elements
+from tilewise.backends.cpu.walker import ARRAY_DATA
+from tilewise.ir.dtypes import Array
+from tilewise.ir.primitives import Table
+from tilewise.runtime.arguments import host_layout
+from tilewise.runtime.cpu.traversal import Traversal
+from tilewise.schedule.layout import Layout
+from tilewise.schedule.overlap import Overlaps
+from tilewise.schedule.signature import Signature
+from tilewise.schedule.stages import Budget, Schedule, Stage, filling_stage
+
+# One more loop and its array cost a few microseconds of Python.
+CPU_BUDGET = Budget(least_size_to_hoist=2**14)
+
+_word_at = ctypes.c_size_t.from_address
 
 
-def _layout(array: Array) -> Layout:
-    return Layout(array.dtype, array.shape, array.strides)
+def prepare_call(
+    signature: Signature, arguments: Sequence[Any], out: Sequence[Array] | None
+) -> Callable[[Sequence[Any], Sequence[Array] | None], Any]:
+    """A function of such arguments and `out`. In the commonest case it skips all that it can."""
+    signature.check_scalars(arguments)
+    targets = None if out is None else list(map(host_layout, out))
+    scalars = [place for place, it in enumerate(arguments) if not isinstance(it, np.ndarray)]
+    call = CpuCall(signature, list(map(host_layout, arguments)), scalars, targets)
+    if scalars or out is not None or not arguments or call.only_traversal is None:
+        return call.__call__
+    run, [(dtype, shape, strides)] = call.only_traversal.run, call.to_allocate
+
+    def plain_call(arguments: Sequence[Any], _: Sequence[Array] | None) -> Array:
+        result: Array = np.ndarray(shape, dtype, None, 0, strides)
+        run((*arguments, result))
+        return result
+
+    return plain_call
 
 
-class HostCall:
+class CpuCall:
+    """`scalars` are the places of the arguments that are Python scalars."""
+
     def __init__(
-        self, signature: Signature, arguments: Sequence[Any], out: Sequence[Array] | None
+        self,
+        signature: Signature,
+        arguments: Sequence[Layout],
+        scalars: Sequence[int],
+        out: Sequence[Layout] | None,
     ) -> None:
+        schedule = Schedule(signature, arguments, out, CPU_BUDGET)
         self._signature = signature
-        self._scalars = [
-            (place, operand.dtype)
-            for place, operand in enumerate(signature.operands)
-            if not isinstance(arguments[place], np.ndarray)
-        ]
-        self._array_places = [n for n, it in enumerate(arguments) if isinstance(it, np.ndarray)]
-        inputs = [_layout(array) for array in self._as_arrays(arguments)]
-        shapes = signature.output_shapes([layout.shape for layout in inputs])
-        if out is not None:
-            shapes = signature.check_out(shapes, [(as_dtype(it.dtype), it.shape) for it in out])
-            check_distinct_elements([_layout(array) for array in out])
-        self._parts = signature.parts(shapes)
-        self.launches = [
-            Launch(
-                part.graph,
-                [inputs[place] for place in part.inputs],
-                part.shape,
-                None if out is None else [_layout(out[place]) for place in part.outputs],
-            )
-            for part in self._parts
-        ]
-        self._is_one_launch = len(self._parts) == 1 and len(self._parts[0].inputs) == len(inputs)
-        self._only_scalars = len(self._scalars) == len(inputs)
-        self._makes_outputs = out is None
+        self._scalars = [(place, arguments[place].dtype) for place in scalars]
+        self._gives_scalars = len(scalars) == len(arguments) and out is None
+        self._results = slice(schedule.results.start, schedule.results.stop)
+        self._overlaps = Overlaps(schedule, scalars, out or ())
+        self._launches = [_Launch(stage) for stage in schedule.stages if 0 not in stage.shape]
+        self.to_allocate = schedule.to_allocate
 
-    def compile(self, machine: Machine | None = None) -> "HostCall":
-        for launch in self.launches:
-            launch.compile(machine)
-        return self
-
-    def quickest_form(self) -> Callable[[Sequence[Any], Sequence[Array] | None], Any]:
-        """This call, as a function. In the commonest case it skips all that does not apply."""
-        launch = self.launches[0]
-        is_plain = self._is_one_launch and not (
-            self._scalars or self._only_scalars or self._signature.returns_tuple
-        )
-        if not (is_plain and launch.is_one_traversal and self._makes_outputs):
-            return self.__call__
-        run, [(dtype, shape, strides)] = launch.traversal.run, launch.outputs
-
-        def call(arguments: Sequence[Any], _: Sequence[Array] | None) -> Array:
-            result: Array = np.ndarray(shape, dtype, None, 0, strides)
-            run((*arguments, result))
-            return result
-
-        return call
-
-    def _as_arrays(self, arguments: Sequence[Any]) -> list[Array]:
-        self._signature.check_scalars(arguments)
-        arrays = list(arguments)
-        for place, dtype in self._scalars:
-            arrays[place] = np.array(arguments[place], dtype)
-        return arrays
+        # Where the whole call is one loop over the arguments and the one result.
+        self.only_traversal = None
+        if len(self._launches) == len(schedule.stages) == 1 and not signature.returns_tuple:
+            [stage] = schedule.stages
+            if len(stage.reads) == len(arguments) and not stage.tables:
+                self.only_traversal = self._launches[0].traversal
 
     def __call__(self, arguments: Sequence[Any], out: Sequence[Array] | None) -> Any:
-        arrays = self._as_arrays(arguments) if self._scalars else arguments
-        if out is not None and (moved := self._copy_overlaps(arguments, out)):
-            # A copy may lie differently from its original.
-            originals = [moved.get(place, value) for place, value in enumerate(arguments)]
-            return HostCall(self._signature, originals, out).compile()(originals, out)
+        arrays = list(arguments)
+        if self._scalars:
+            self._signature.check_scalars(arguments)
+            for place, dtype in self._scalars:
+                arrays[place] = np.array(arguments[place], dtype)
+        if out is not None:
+            if not all(target.flags.writeable for target in out):
+                raise BadValueError("out= is read-only. Pass a writable array.")
+            arrays += out
+            # Several times as quick as any way that NumPy has to tell an address.
+            addresses = [_word_at(id(array) + ARRAY_DATA).value for array in arrays]
+            if endangered := self._overlaps.endangered_inputs(addresses):
+                # A copy may lie differently from its original.
+                safe = [it.copy("K") if n in endangered else it for n, it in enumerate(arguments)]
+                return prepare_call(self._signature, safe, out)(safe, out)
 
-        results = self.launches[0](arrays, out) if self._is_one_launch else self._each(arrays, out)
-        if self._only_scalars and out is None:
+        for dtype, shape, strides in self.to_allocate:
+            arrays.append(np.ndarray(shape, dtype, None, 0, strides))
+        for launch in self._launches:
+            launch(arrays)
+        results = arrays[self._results]
+        if self._gives_scalars:
             results = [result[()] for result in results]
         return tuple(results) if self._signature.returns_tuple else results[0]
 
-    def _each(self, arrays: Sequence[Array], out: Sequence[Array] | None) -> Sequence[Array]:
-        results: dict[int, Array] = {}
-        for part, launch in zip(self._parts, self.launches, strict=True):
-            given = None if out is None else [out[place] for place in part.outputs]
-            computed = launch([arrays[place] for place in part.inputs], given)
-            results.update(zip(part.outputs, computed, strict=True))
-        return [results[place] for place in range(len(results))]
 
-    def _copy_overlaps(self, arguments: Sequence[Any], out: Sequence[Array]) -> dict[int, Array]:
-        """Copies of the inputs that writing `out` could change before they are read."""
-        copies = {}
-        for target in out:
-            if not target.flags.writeable:
-                raise BadValueError("out= is read-only. Pass a writable array.")
-            for place in self._array_places:
-                array = arguments[place]
-                if np.may_share_memory(array, target) and not self._reads_first(array, target):
-                    copies[place] = array.copy(order="K")
-        if len(out) > 1 and any(np.shares_memory(*two) for two in itertools.combinations(out, 2)):
-            raise BadValueError("Two arrays of out= overlap. Give each result its own memory.")
-        return copies
+class _Launch:
+    """Runs one stage on a call's arrays."""
 
-    def _reads_first(self, array: Array, target: Array) -> bool:
-        """Within one launch, each element is read before the same element is written."""
-        if len(self.launches) > 1:
-            return False
-        return array is target or (
-            (array.shape, array.strides, array.itemsize, array.ctypes.data)
-            == (target.shape, target.strides, target.itemsize, target.ctypes.data)
-        )
+    def __init__(self, stage: Stage) -> None:
+        self._reads, self._writes = stage.reads, stage.writes
+        self._tables = [_FilledTable(stage, table) for table in stage.tables]
+        self.traversal = Traversal(stage).compile()
+
+    def __call__(self, arrays: Sequence[Array]) -> None:
+        operands = [arrays[number] for number in self._reads]
+        for table in self._tables:
+            operands.append(table.entries(arrays))
+        for number in self._writes:
+            operands.append(arrays[number])
+        self.traversal.run(tuple(operands))
+
+
+class _FilledTable:
+    """Fills a table, and keeps it for as long as its scalars stay the same."""
+
+    def __init__(self, stage: Stage, table: Table) -> None:
+        self._codes = table.codes
+        self._stage = filling_stage(stage, table)
+        self._traversal = Traversal(self._stage).compile()
+        self._latest: tuple[list[bytes] | None, Array] = None, self._codes
+
+    def entries(self, arrays: Sequence[Array]) -> Array:
+        scalars = [arrays[number].tobytes() for number in self._stage.reads]
+        filled_for, entries = self._latest
+        if filled_for != scalars:
+            entries = np.empty(self._stage.shape, self._stage.layouts[-1].dtype)
+            taken = (arrays[number] for number in self._stage.reads)
+            self._traversal.run((self._codes, *taken, entries))
+            self._latest = scalars, entries
+        return entries

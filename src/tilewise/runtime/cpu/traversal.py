@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from tilewise.backends.cpu.loop import compiled_loop
 from tilewise.backends.cpu.staging import SLACK_BYTES, choose_copy, compiled_copy
 from tilewise.backends.cpu.walker import Header, Staging, compiled_walk
-from tilewise.backends.llvm.machine import Machine
+from tilewise.backends.llvm.machine import host
 from tilewise.backends.llvm.modes import Mode
 from tilewise.ir.dtypes import Array, DType, Shape
-from tilewise.ir.graph import Graph
-from tilewise.passes.split import cost
 from tilewise.runtime.cpu.threads import get_num_threads, run_pieces
 from tilewise.schedule.grid import TileGrid, deal, leading_tile
 from tilewise.schedule.layout import Layout, collapse, row_offsets
+from tilewise.schedule.stages import Stage
 
 # A shorter row costs more in tails and calls than staging several rows as one does.
 _LONG_ROW = 1024
@@ -35,37 +35,21 @@ _WORK_PER_PIECE = 200_000_000
 
 
 class Traversal:
-    """`operands` are the graph's inputs, then its outputs; the last `tables` inputs are tables."""
+    """Its operands are the arrays that the stage reads, then its tables, then those it writes."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        operands: Sequence[Layout],
-        tables: int,
-        shape: Shape,
-        order: Sequence[int],
-    ) -> None:
-        input_count = len(graph.inputs)
-        table_places = range(input_count - tables, input_count)
-        spread = [
-            (0,) * len(shape) if place in table_places else operand.strides_over(shape)
-            for place, operand in enumerate(operands)
-        ]
-        extents, strides = collapse(
-            tuple(shape[axis] for axis in order),
-            [tuple(steps[axis] for axis in order) for steps in spread],
-        )
-        self._graph = graph
-        self._dtypes = [operand.dtype for operand in operands]
-        extents, self._strides = _block_transposes(extents, strides, self._dtypes)
+    def __init__(self, stage: Stage) -> None:
+        self._graph = stage.graph
+        tables = range(len(stage.graph.inputs) - len(stage.tables), len(stage.graph.inputs))
+        self._dtypes = [layout.dtype for layout in stage.layouts]
+        self._dtypes[tables.start : tables.start] = [self._graph.inputs[it].dtype for it in tables]
+        strides = list(stage.strides)
+        strides[tables.start : tables.start] = [(0,) * len(stage.extents)] * len(tables)
+        extents, self._strides = _block_transposes(stage.extents, strides, self._dtypes)
         self._grid = TileGrid(extents, self._choose_tile(extents))
-        self.modes = tuple(
-            Mode.TABLE if place in table_places else self._input_mode(operands[place], place)
-            for place in range(input_count)
-        )
+        modes = (self._input_mode(stage.layouts[place], place) for place in range(tables.start))
+        self.modes = (*modes, *[Mode.TABLE] * len(tables))
         self._tile_count = self._grid.tile_count
-        per_element = sum(map(cost, graph.nodes)) + _MEMORY_COST * len(operands)
-        self._work = math.prod(shape) * per_element
+        self._work = math.prod(stage.shape) * (stage.cost + _MEMORY_COST * len(strides))
 
     def _choose_tile(self, extents: Shape) -> Shape:
         pairs = zip(self._dtypes, self._strides, strict=True)
@@ -93,13 +77,13 @@ class Traversal:
             return Mode.STREAM if operand.shape else Mode.UNIFORM
         return Mode.STREAM if any(self._within_tile(place)[1]) else Mode.UNIFORM
 
-    def compile(self, machine: Machine) -> None:
+    def compile(self) -> Self:
         grid = self._grid
         axis = _cut_axis(grid.shape, grid.tile)
         counts = grid.counts[axis::-1]
         tile_elements = math.prod(grid.tile)
         edge = grid.shape[axis] - (counts[0] - 1) * grid.tile[axis]
-        loop = compiled_loop(self._graph, self.modes, machine)
+        loop = compiled_loop(self._graph, self.modes, host())
         self._walk = compiled_walk()
         # The table holds bare addresses, so what they point to is kept here.
         self._kept: list[object] = [loop]
@@ -122,6 +106,7 @@ class Traversal:
             edge_elements=tile_elements // grid.tile[axis] * edge,
         )
         self._table = self._keep([*header, *counts, *records])
+        return self
 
     def _keep(self, numbers: Sequence[int] | Array) -> int:
         array = np.asarray(numbers, np.int64)

@@ -1,4 +1,4 @@
-"""From the layouts of a call's arrays to a kernel variant, its grid and its index words."""
+"""From a stage to a kernel variant, its grid and its index words."""
 
 import math
 import struct
@@ -13,11 +13,14 @@ from tilewise.backends.cuda.indexing import (
     Access,
     index_words,
 )
-from tilewise.backends.cuda.simt import THREADS, Variant, with_tables
+from tilewise.backends.cuda.simt import SHARED_MEMORY_BYTES, THREADS, Variant
 from tilewise.ir.dtypes import Shape
-from tilewise.passes.split import cost
-from tilewise.runtime.signature import Part
-from tilewise.schedule.layout import Layout, collapse, dense_layout, memory_order
+from tilewise.runtime.arguments import Placed
+from tilewise.schedule.layout import dense_layout
+from tilewise.schedule.stages import Budget, Stage
+
+# One more launch costs a few microseconds, in which a GPU streams some million elements.
+GPU_BUDGET = Budget(least_size_to_hoist=2**22, most_table_bytes=SHARED_MEMORY_BYTES)
 
 _MOST_BLOCKS = 2**31 - 1
 # Every block fills the tables anew, so fewer blocks take more steps each.
@@ -28,43 +31,27 @@ _MOST_WORK_PER_THREAD_FOR_TWO_VECTORS = 256
 _MOST_WORK_FOR_VECTORS = 1000
 
 
-class Placed(NamedTuple):
-    """An operand as the GPU gets it."""
-
-    layout: Layout
-    # Its address modulo VECTOR_BYTES. None: a scalar on the host, which is passed by value.
-    misalignment: int | None = 0
-
-
 class Grid(NamedTuple):
     variant: Variant
     blocks: int
     index_words: bytes
-    outputs: tuple[Layout, ...]
 
 
-def plan_grid(part: Part, arguments: Sequence[Placed], out: Sequence[Placed] | None) -> Grid:
-    """Without `out`, the outputs are dense, in the inputs' memory order, and aligned."""
-    inputs = [arguments[place] for place in part.inputs]
-    outputs = [out[place] for place in part.outputs] if out else []
-    shape = part.shape
-    order = memory_order(shape, [it.layout.strides_over(shape) for it in (*outputs, *inputs)])
-    outputs = outputs or [Placed(dense_layout(it.dtype, shape, order)) for it in part.graph.outputs]
-    operands = [*inputs, *outputs]
-    spread = [operand.layout.strides_over(shape) for operand in operands]
-    extents, strides = collapse(
-        tuple(shape[axis] for axis in order),
-        [tuple(steps[axis] for axis in order) for steps in spread],
-    )
+def plan_grid(stage: Stage, misalignments: Sequence[int | None]) -> Grid:
+    """`misalignments` are those of the arrays that the caller gives. New ones are aligned."""
+    given = dict(enumerate(misalignments))
+    numbers = (*stage.reads, *stage.writes)
+    operands = [Placed(it, given.get(n, 0)) for it, n in zip(stage.layouts, numbers, strict=True)]
+    shape, extents, strides = stage.shape, stage.extents, stage.strides
     if math.prod(shape) <= 1:
         # No new code for one element or none: step through it as through a longer array.
         extents = (1,)
         strides = [
-            (it.layout.dtype.itemsize if it.layout.shape or place >= len(inputs) else 0,)
-            for place, it in enumerate(operands)
+            (it.dtype.itemsize if it.shape or place >= len(stage.reads) else 0,)
+            for place, it in enumerate(stage.layouts)
         ]
 
-    variant, has_tables = _choose_variant(part, operands, extents, strides)
+    variant = _choose_variant(stage, operands, extents, strides)
     words = index_words(extents, strides, variant.accesses)
     if WORD_BYTES * (len(operands) + len(words)) > MOST_PARAMETER_BYTES:
         raise UnsupportedError(
@@ -75,29 +62,26 @@ def plan_grid(part: Part, arguments: Sequence[Placed], out: Sequence[Placed] | N
     wanted = max(chunks, math.ceil(tail / THREADS))
     return Grid(
         variant,
-        min(wanted, _MOST_BLOCKS_WITH_TABLES if has_tables else _MOST_BLOCKS),
+        min(wanted, _MOST_BLOCKS_WITH_TABLES if stage.tables else _MOST_BLOCKS),
         struct.pack(f"<{len(words)}Q", *words),
-        tuple(output.layout for output in outputs),
     )
 
 
 def _choose_variant(
-    part: Part, operands: Sequence[Placed], extents: Shape, strides: Sequence[Shape]
-) -> tuple[Variant, bool]:
-    """The variant, and whether it has tables."""
+    stage: Stage, operands: Sequence[Placed], extents: Shape, strides: Sequence[Shape]
+) -> Variant:
     pairs = list(zip(operands, strides, strict=True))
 
     def accesses(lanes: int) -> tuple[Access, ...]:
         return tuple(_access(operand, extents, steps, lanes) for operand, steps in pairs)
 
-    graph, tables = with_tables(part.graph, accesses(1))
-    work = sum(map(cost, graph.nodes))
+    work = stage.cost
     lanes = VECTOR_BYTES // max(it.layout.dtype.itemsize for it, steps in pairs if steps[-1])
     if work > _MOST_WORK_FOR_VECTORS or not {Access.DENSE, Access.ROW} & set(accesses(lanes)):
         lanes = 1
     is_light = work * lanes <= _MOST_WORK_PER_THREAD_FOR_TWO_VECTORS
     vectors = 2 if is_light and lanes < VECTOR_BYTES else 1
-    return Variant(part.graph, accesses(lanes), len(extents), vectors, lanes), bool(tables)
+    return Variant(stage.graph, stage.tables, accesses(lanes), len(extents), vectors, lanes)
 
 
 def _access(operand: Placed, extents: Shape, strides: Shape, lanes: int) -> Access:
@@ -112,7 +96,7 @@ def _access(operand: Placed, extents: Shape, strides: Shape, lanes: int) -> Acce
     if not any(strides):
         return Access.UNIFORM
     vector_bytes = lanes * dtype.itemsize
-    dense = dense_layout(dtype, extents, range(len(extents)))
+    dense = dense_layout(dtype, extents)
     if strides == dense.strides and operand.misalignment % vector_bytes == 0:
         return Access.DENSE
     # From here on, a vector must not straddle two rows.

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from tilewise.ir.dtypes import Array, as_dtype
-from tilewise.runtime.cuda.arrays import layout_of
+from tilewise.runtime.arguments import host_layout
+from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import LEGACY_STREAM, open_device
-from tilewise.runtime.cuda.grid import Placed, plan_grid
-from tilewise.runtime.host_kernel import HostKernel
+from tilewise.runtime.cuda.grid import GPU_BUDGET
+from tilewise.runtime.kernel import Kernel, signature_of
+from tilewise.schedule.stages import Schedule
 
 
-def run_on_gpu(kernel: HostKernel, arguments: Sequence[Array]) -> tuple[Array, ...]:
+def run_on_gpu(kernel: Kernel, arguments: Sequence[Array]) -> tuple[Array, ...]:
     """Every result, computed on the first visible GPU. It needs neither PyTorch nor CuPy."""
     device = open_device(0)
-    signature = kernel._signature_for(arguments)
-    inputs = [np.asarray(array, as_dtype(array.dtype), order="C") for array in arguments]
-    placed = [Placed(layout_of(array)) for array in inputs]
-    shapes = signature.output_shapes([array.shape for array in inputs])
-    results = list(map(np.empty, shapes, (node.dtype for node in signature.graph.outputs)))
-    out = [Placed(layout_of(array)) for array in results]
+    arrays = [np.asarray(array, as_dtype(array.dtype), order="C") for array in arguments]
+    layouts = list(map(host_layout, arrays))
+    schedule = Schedule(signature_of(kernel, arrays), layouts, None, GPU_BUDGET)
+    arrays += [np.ndarray(it.shape, it.dtype, None, 0, it.strides) for it in schedule.to_allocate]
 
     with device.current(), ExitStack() as cleanup:
 
@@ -30,17 +30,12 @@ def run_on_gpu(kernel: HostKernel, arguments: Sequence[Array]) -> tuple[Array, .
             cleanup.callback(device.call, "cuMemFree", memory)
             return memory
 
-        sources, targets = list(map(allocate, inputs)), list(map(allocate, results))
-        for array, memory in zip(inputs, sources, strict=True):
+        memories = list(map(allocate, arrays))
+        for array, memory in zip(arrays[: len(arguments)], memories, strict=False):
             device.call("cuMemcpyHtoD", memory, array.ctypes.data, array.nbytes)
-        for part in signature.parts(shapes):
-            grid = plan_grid(part, placed, out)
-            operands = [*(sources[it] for it in part.inputs), *(targets[it] for it in part.outputs)]
-            addresses = np.array(list(map(int, operands)), "<u8").tobytes()
-            if grid.blocks:
-                function = device.function(grid.variant)
-                device.launch(function, grid.blocks, LEGACY_STREAM, addresses + grid.index_words)
+        GpuCall(schedule, device, (), {}).queue(list(map(int, memories)), LEGACY_STREAM)
         # A copy from the device waits for the kernels, and reports their errors.
-        for array, memory in zip(results, targets, strict=True):
-            device.call("cuMemcpyDtoH", array.ctypes.data, memory, array.nbytes)
-    return tuple(results)
+        for number in schedule.results:
+            array = arrays[number]
+            device.call("cuMemcpyDtoH", array.ctypes.data, memories[number], array.nbytes)
+    return tuple(arrays[number] for number in schedule.results)

@@ -5,7 +5,7 @@ import pytest
 
 import tilewise as tw
 from tests.fake_gpu import to_gpu
-from tilewise.runtime.cuda.call import call_on_device
+from tilewise.frameworks.cuda.call import call_on_device
 from tilewise.runtime.functions import op_kernel
 
 torch = pytest.importorskip("torch")

@@ -1,4 +1,4 @@
-"""Whether the arrays of `out=` share device memory with the inputs, or with each other."""
+"""Whether the arrays of `out=` share memory with the inputs, or with each other."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,23 +9,22 @@ import numpy as np
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Array
-from tilewise.runtime.cuda.grid import Placed
 from tilewise.schedule.layout import Layout
+from tilewise.schedule.stages import Schedule
 
 
 class Overlaps:
     """Prepared for the layouts, so that each call only compares addresses."""
 
-    def __init__(
-        self, arguments: Sequence[Placed], out: Sequence[Placed], *, is_one_launch: bool
-    ) -> None:
-        self._layouts = [operand.layout for operand in (*arguments, *out)]
+    def __init__(self, schedule: Schedule, by_value: Sequence[int], out: Sequence[Layout]) -> None:
+        self._layouts = schedule.layouts
+        first_out = schedule.results.start
         in_memory = [
-            place
-            for place, operand in enumerate((*arguments, *out))
-            if operand.misalignment is not None and 0 not in operand.layout.shape
+            number
+            for number in range(first_out + len(out))
+            if number not in by_value and 0 not in self._layouts[number].shape
         ]
-        inputs = [place for place in in_memory if place < len(arguments)]
+        inputs = [number for number in in_memory if number < first_out]
         outputs = in_memory[len(inputs) :]
         self._output_pairs = list(itertools.combinations(outputs, 2))
         self._input_pairs = []
@@ -34,8 +33,7 @@ class Overlaps:
             (first, stop), (written_first, written_stop) = _span(read), _span(written)
             # The distances from the output's address at which the input's span touches its span.
             touching = range(written_first - stop + 1, written_stop - first)
-            # Within one launch, each element is read before the same element is written.
-            reads_first = is_one_launch and _footprint(read) == _footprint(written)
+            reads_first = schedule.writes_at_once and _footprint(read) == _footprint(written)
             self._input_pairs.append((source, target, touching, reads_first))
 
     def endangered_inputs(self, addresses: Sequence[Any]) -> set[int]:
@@ -66,7 +64,7 @@ def _span(layout: Layout) -> tuple[int, int]:
 
 
 def _ghost(layout: Layout, address: int) -> Array:
-    """A NumPy view of device memory, for NumPy's exact overlap test. It must never be read."""
+    """A view for NumPy's exact overlap test. It must never be read: it may be on a GPU."""
     interface = {
         "version": 3,
         "typestr": f"|V{layout.dtype.itemsize}",

@@ -1,28 +1,21 @@
 """float16 conversions in integer arithmetic, for processors that have no instruction for them."""
 
-from tilewise.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT16
+from functools import cache
+
+from tilewise.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT16, DType
 from tilewise.ir.graph import Graph
-from tilewise.ir.node import Node
-from tilewise.ir.primitives import Primitive
 from tilewise.ops.numerics.floats import flip_sign, is_nan
-from tilewise.ops.numerics.value import Value, select
+from tilewise.ops.numerics.value import Value, select, subroutine
 
 _DROPPED_BITS = 23 - 10
 _BIAS_DIFFERENCE = 127 - 15
 _INFINITY = 0x7C00
 
 
-def soften_half(graph: Graph) -> Graph:
-    def soften(node: Node, args: tuple[Node, ...]) -> Node:
-        if node.op == Primitive.CONVERT and node.dtype == FLOAT16:
-            return _narrow(Value(*args)).node
-        if node.op == Primitive.CONVERT and args[0].dtype == FLOAT16:
-            return _widen(Value(*args)).node
-        if isinstance(node.attribute, Graph):
-            return Node(node.op, node.dtype, args, soften_half(node.attribute))
-        return node.with_args(args)
-
-    return graph.rewrite(soften)
+@cache
+def half_conversion(source: DType) -> Graph:
+    """CONVERT from float16 to float32, or back."""
+    return subroutine(_widen if source == FLOAT16 else _narrow, source)
 
 
 def _widen(x: Value) -> Value:

@@ -8,8 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
+from tilewise.backends.cuda.indexing import VECTOR_BYTES
 from tilewise.ir.dtypes import as_dtype
-from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
+from tilewise.runtime.arguments import Placed, as_host_argument, host_layout, is_python_scalar
 from tilewise.schedule.layout import Layout
 
 # From an array of the wanted kind and device, to a new array and its address.
@@ -133,11 +134,10 @@ def is_cuda_array(value: Any) -> bool:
     return bool(getattr(value, "is_cuda", True))
 
 
-def layout_of(value: Any) -> Layout:
-    """The layout of an argument of any kind. A Python scalar has that of a 0-d array."""
-    if is_python_scalar(value):
-        return Layout(operand_of(value).dtype, (), ())
-    if kind := KINDS[type(value)]:
-        return kind.layout(value)
-    array = as_host_argument(value)
-    return Layout(array.dtype, array.shape, array.strides)
+def place(value: Any) -> Placed:
+    """An argument of any kind. A host array stands for a fresh, and so aligned, one on a GPU."""
+    kind = KINDS[type(value)]
+    if kind is None:
+        return Placed(host_layout(as_host_argument(value)), None if is_python_scalar(value) else 0)
+    device, address, _ = kind.locate(value)
+    return Placed(kind.layout(value), 0 if device == HOST else address % VECTOR_BYTES)

@@ -1,0 +1,93 @@
+"""A call's code as text, and the files that let it run where Tilewise is not installed."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise._errors import BadValueError, UnsupportedError
+from tilewise._files import AnyPath, check_output, write_file
+from tilewise.backends.cpu.c_function import c_module
+from tilewise.backends.cpu.loop import add_loop
+from tilewise.backends.cuda.ptx import ptx_source
+from tilewise.backends.llvm.builder import Module
+from tilewise.backends.llvm.codegen import assembly, object_code
+from tilewise.backends.llvm.machine import export_machine, source_machine
+from tilewise.export.c_header import c_header, declaration
+from tilewise.export.c_interface import c_interface
+from tilewise.export.c_names import function_name
+from tilewise.export.pypto.source import pypto_source
+from tilewise.ir.dtypes import Array
+from tilewise.runtime.arguments import frameworks
+from tilewise.runtime.cpu.call import CPU_BUDGET
+from tilewise.runtime.cpu.traversal import Traversal
+from tilewise.runtime.cuda.grid import GPU_BUDGET, plan_grid
+from tilewise.runtime.plan import Request
+from tilewise.schedule.stages import Schedule, filling_stage
+
+
+class Exported(NamedTuple):
+    files: tuple[Path, ...]
+    # Of the C function. None for PyPTO.
+    declaration: str | None = None
+    warnings: Sequence[str] = ()
+
+
+def source_text(request: Request, stem: str) -> str:
+    target = request.target
+    if target.kind == "npu":
+        return pypto_source(request.job(), target, function_name(stem), request.arguments)[0]
+
+    placed = list(map(frameworks.place, request.arguments))
+    budget = GPU_BUDGET if target.kind == "gpu" else CPU_BUDGET
+    stages = Schedule(request.signature, [it.layout for it in placed], None, budget).stages
+    if target.kind == "gpu":
+        misalignments = [it.misalignment for it in placed]
+        return ptx_source([plan_grid(stage, misalignments).variant for stage in stages])
+
+    module = Module(source_machine(target))
+    for stage in stages:
+        for loop in (*(filling_stage(stage, table) for table in stage.tables), stage):
+            add_loop(module, loop.graph, Traversal(loop).modes)
+    return assembly(module.text(), module.machine)
+
+
+def export_files(
+    request: Request, directory: AnyPath, name: str, constants: Mapping[str, Array] | None = None
+) -> Exported:
+    """Nothing is written unless all of it can be made.
+
+    `name` is a safe identifier. `constants` are the arguments whose contents go into an object.
+    """
+    folder, target, signature = Path(directory), request.target, request.signature
+    if folder.exists() and not folder.is_dir():
+        raise BadValueError(f"The output {folder} is a file. Name a folder.")
+    contents: dict[Path, bytes | str]
+    if target.kind == "cpu":
+        machine = export_machine(target)
+        signature.check_scalars(request.arguments)
+        shapes = [tuple(np.shape(argument)) for argument in request.arguments]
+        names = request.input_names, request.output_names
+        interface = c_interface(signature, shapes, *names, constants or {})
+        module = c_module(name, interface.function, machine)
+        contents = {
+            folder / f"{name}.o": object_code(module.text(), machine),
+            folder / f"{name}.h": c_header(name, interface, machine, signature.precision),
+        }
+        exported = Exported(tuple(contents), declaration(name, interface))
+    elif target.kind == "gpu":
+        raise UnsupportedError(
+            f"There is nothing to export for {target.name}: kernels run on it straight from "
+            'Python. kernel.source(..., target="cuda") gives the PTX.'
+        )
+    else:
+        source, warnings = pypto_source(request.job(), target, name, request.arguments)
+        contents = {folder / f"{name}.py": source}
+        exported = Exported(tuple(contents), warnings=warnings)
+
+    for path in contents:
+        check_output(path)
+    for path, content in contents.items():
+        write_file(path, content)
+    return exported

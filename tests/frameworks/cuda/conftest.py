@@ -1,0 +1,1 @@
+from tests.fake_gpu import gpu  # noqa: F401
