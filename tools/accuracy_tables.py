@@ -13,10 +13,16 @@ from tilewise._errors import BadTypeError
 from tilewise._files import write_file
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32
 from tilewise.ops.promotion import Operand
-from tilewise.ops.registry import OPS, PRECISIONS, Op
+from tilewise.ops.registry import (
+    CORRECTLY_ROUNDED,
+    FLOAT32_BOUNDS,
+    HALF_BOUNDS,
+    OPS,
+    PRECISIONS,
+    Op,
+)
 from tilewise.verify.cases import BOUNDED_FLOATS
 from tilewise.verify.measure import Result
-from tilewise.verify.ulps import CORRECTLY_ROUNDED, FLOAT32_BOUNDS, HALF_BOUNDS
 from tools.sweep_record import Record, read_record
 
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
@@ -95,7 +101,7 @@ def _inputs(record: Record, op: Op) -> str:
     return " / ".join(dict.fromkeys(_count(it) if it else "not swept" for it in groups))
 
 
-def _exact_ops(record: Record, ops: Iterable[Op]) -> str:
+def _rounded_ops(record: Record, ops: Iterable[Op]) -> str:
     """Ops with the same figures share a row."""
     names: dict[tuple[str, ...], list[str]] = {}
     for op in ops:
@@ -112,7 +118,7 @@ def rendered(page: str, record: Record) -> str:
         "bounds": _bounds(),
         "ops": _ops(),
         "approximations": _approximations(record, (op for op in ops if op.precise)),
-        "exact": _exact_ops(record, (op for op in ops if not op.precise)),
+        "rounded": _rounded_ops(record, (op for op in ops if not op.precise)),
     }
     return _BLOCK.sub(lambda block: block[1] + tables[block[2]] + block[3], page)
 

@@ -16,14 +16,14 @@ class Problem:
     """Make max |weight(t) * (P(t) - target(t))| least, for t from low to high."""
 
     def __init__(
-        self, target: Callable[[Real], Real], weight: Callable[[Real], Real], low: Real, high: Real
+        self, target_and_weight: Callable[[Real], tuple[Real, Real]], low: Real, high: Real
     ) -> None:
         middle, radius = (mp.mpf(high) + low) / 2, (mp.mpf(high) - low) / 2
         angles = (mp.mpf(2 * n + 1) / (2 * _GRID_POINTS) for n in range(_GRID_POINTS))
         # Chebyshev points: dense at the ends, and never on a removable singularity there or at 0.
         self.points = [middle - radius * mp.cospi(angle) for angle in angles]
-        self.targets = [target(t) for t in self.points]
-        self.weights = [abs(weight(t)) for t in self.points]
+        self.targets, weights = zip(*map(target_and_weight, self.points), strict=True)
+        self.weights = list(map(abs, weights))
 
     def errors(self, coefficients: Sequence[Real]) -> list[Real]:
         highest_first = coefficients[::-1]

@@ -15,12 +15,12 @@ def test_fits_are_reproduced_bit_for_bit(name):
 
 
 def test_nothing_is_stored_but_the_fits_and_constants():
-    assert list(STORED["polynomials"]) == list(fit_coefficients.FITS)
+    assert set(STORED["polynomials"]) == set(fit_coefficients.FITS)
     assert STORED["constants"] == fit_coefficients.fit_constants()
 
 
 def test_the_best_quadratic_for_a_cube_is_chebyshevs():
-    problem = Problem(lambda t: t**3, lambda t: mp.mpf(1), -1, 1)
+    problem = Problem(lambda t: (t**3, mp.mpf(1)), -1, 1)
     coefficients = problem.minimax(3)
     assert list(map(float, coefficients)) == pytest.approx([0, 0.75, 0], abs=1e-4)
     assert float(problem.error(coefficients)) == pytest.approx(0.25, abs=1e-4)

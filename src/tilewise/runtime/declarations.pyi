@@ -95,6 +95,9 @@ def fma(x1: Any, x2: Any, x3: Any, /, *, out: Any = None, precision: str | None 
 def fmod(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """The remainder of x1 / x2, with the sign of x1."""
 
+def gelu(x: Any, /, *, approximate: str = 'none', out: Any = None, precision: str | None = None) -> Any:
+    """x times the normal distribution function of x, or with approximate="tanh" its tanh form."""
+
 def greater(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """x1 > x2."""
 

@@ -3,6 +3,7 @@
 Most are made from their records. declarations.pyi shows them to editors and type checkers.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops import conversions, traced
-from tilewise.ops.registry import OPS, Op
+from tilewise.ops.registry import OPS, Op, Option
 from tilewise.ops.traced import Traced, apply
 from tilewise.runtime.kernel import Kernel
 from tilewise.runtime.torch_hints import object_when_compiling
@@ -42,8 +43,33 @@ def _standard_function(op: Op) -> Callable[..., Any]:
         return op_kernel(name, precision)(x1, x2, x3, out=out)
 
     function: Callable[..., Any] = (unary, binary, ternary)[op.arity - 1]
+    if op.option:
+        function = _with_option(name, op.option, function)
     function.__name__ = function.__qualname__ = name
     function.__doc__ = op.summary
+    return function
+
+
+def _with_option(name: str, option: Option, plain: Callable[..., Any]) -> Callable[..., Any]:
+    keyword, ops = option
+    values = tuple(ops)
+
+    def function(
+        *operands: Any, out: Any = None, precision: str | None = None, **given: Any
+    ) -> Any:
+        value = given.pop(keyword, values[0])
+        if given or len(operands) != OPS[name].arity:
+            raise TypeError(f"{name} is called as {name}{signature}.")
+        if value not in values:
+            choices = " or ".join(f'"{it}"' for it in values)
+            raise BadValueError(f"Unknown {keyword}={value!r}. Use {choices}.")
+        return op_kernel(ops[value], precision)(*operands, out=out)
+
+    signature = inspect.signature(plain)
+    *operands, out, precision = signature.parameters.values()
+    added = out.replace(name=keyword, default=values[0], annotation=str)
+    signature = signature.replace(parameters=[*operands, added, out, precision])
+    function.__signature__ = signature  # type: ignore[attr-defined]
     return function
 
 
@@ -64,15 +90,6 @@ def hub(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     if out is None and not isinstance(x, Traced):
         return x
     return op_kernel("hub", precision)(x, out=out)
-
-
-def gelu(
-    x: Any, /, *, approximate: str = "none", out: Any = None, precision: str | None = None
-) -> Any:
-    """x times the normal distribution function of x, or with approximate="tanh" its tanh form."""
-    if approximate not in ("none", "tanh"):
-        raise BadValueError(f'Unknown approximate={approximate!r}. Use "none" or "tanh".')
-    return op_kernel("gelu_tanh" if approximate == "tanh" else "gelu", precision)(x, out=out)
 
 
 def clip(
@@ -132,7 +149,7 @@ if TYPE_CHECKING:
 else:
     _standard = {op.name: _standard_function(op) for op in OPS.values() if op.public}
     globals().update(_standard)
-    __all__ = ["cast", "clip", "dequantize", "gelu", "hub", "quantize"]
+    __all__ = ["cast", "clip", "dequantize", "hub", "quantize"]
     __all__ += _standard
     # A function is pickled by name, and only its public name is there for good.
     for _name in __all__:

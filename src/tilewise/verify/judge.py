@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise.ir.dtypes import FLOATS, Array, unsigned_like
-from tilewise.ops.registry import Precision
+from tilewise.ops.registry import CORRECTLY_ROUNDED, Precision
 from tilewise.verify.cases import Case
 from tilewise.verify.close_calls import REFERENCE_ERROR, sharpened
-from tilewise.verify.ulps import CORRECTLY_ROUNDED, ULP_FLOORS, bound_of, ulp_errors
+from tilewise.verify.ulps import ulp_errors
 
 # How far a float64 reference may move an error, in ULP of float32. Narrower types move less.
 ERROR_MARGIN = REFERENCE_ERROR * 2**24
@@ -42,7 +42,7 @@ def judge(
     if reference is None:
         reference = case.reference(inputs)
     if results.dtype in FLOATS:
-        bound = bound_of(case.op, results.dtype, precision)
+        bound = case.op.bound(results.dtype, precision)
         errors = _float_errors(case, precision, inputs, results, reference)
         failed = errors > bound
         # With three operands, a tie in the float64 reference may come of its own rounding.
@@ -63,12 +63,12 @@ def _float_errors(
     case: Case, precision: Precision, inputs: Sequence[Array], results: Array, reference: Array
 ) -> Array:
     """Errors from float64, and from mpmath wherever float64 could change a verdict or the worst."""
-    floor = ULP_FLOORS.get((case.name, precision), 0.0)
+    floor = case.op.ulp_floors.get(precision, 0.0)
     errors = ulp_errors(results, reference, floor)
     if case.op.precise is None:
         return errors
 
-    bound = bound_of(case.op, results.dtype, precision)
+    bound = case.op.bound(results.dtype, precision)
     notable = min(errors.max() + 2 * ERROR_MARGIN, bound - ERROR_MARGIN)
     places = np.flatnonzero((2 * errors >= notable) & (errors <= bound + ERROR_MARGIN))
     # If the true value is just below a power of two, its ULP is half that of the reference.

@@ -17,7 +17,6 @@ from tilewise.runtime.cpu.threads import set_num_threads
 from tilewise.verify import samples, sweep
 from tilewise.verify.cases import Case
 from tilewise.verify.judge import Tally, judge
-from tilewise.verify.ulps import bound_of
 
 # (what is being measured, parts done, parts in all)
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -100,8 +99,8 @@ def measure(
     results = []
     for precision, stand_in in stand_ins.items():
         tally = totals[stand_in]
-        bound = bound_of(case.op, case.result_dtype, precision)
-        if tally.failures and bound != bound_of(case.op, case.result_dtype, stand_in):
+        bound = case.op.bound(case.result_dtype, precision)
+        if tally.failures and bound != case.op.bound(case.result_dtype, stand_in):
             alone = replace(case, precisions=(precision,))
             results += measure(alone, thorough=thorough, pool=pool, progress=progress)
             continue

@@ -23,7 +23,7 @@ class PlainAnswer(NamedTuple):
 
 
 def ever_rounds(case: Case) -> bool:
-    """Whether an exact op has rounding errors to report, as sqrt has and floor has not."""
+    """Whether an op that approximates nothing still rounds, as sqrt does and floor does not."""
     if case.result_dtype != FLOAT32:
         return False
     reference = case.reference([np.linspace(1, 2, 100, dtype=FLOAT32)])

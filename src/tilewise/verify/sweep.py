@@ -12,7 +12,6 @@ from tilewise.verify.cases import Case
 from tilewise.verify.judge import Tally, judge
 from tilewise.verify.screen import Screen
 from tilewise.verify.shortcuts import ever_rounds, parity, plain_answers
-from tilewise.verify.ulps import bound_of
 
 # A part is one float32 exponent, with both signs.
 PARTS = 256
@@ -33,7 +32,7 @@ def sweep_blocks(case: Case, starts: Array) -> dict[Precision, Tally]:
     """The blocks that start at these bit patterns, and the same blocks with the sign bit set."""
     suspects = {precision: _Suspects(case, precision) for precision in case.precisions}
     if case.op.precise is None:
-        _sweep_exact_op(case, starts, suspects)
+        _sweep_rounded_op(case, starts, suspects)
     else:
         _sweep_approximation(case, starts, suspects)
     return {precision: each.tally() for precision, each in suspects.items()}
@@ -69,7 +68,7 @@ def _fill_block(x: Array, start: int) -> None:
     np.add(_EVERY_PLACE, np.uint32(start), out=x.view(UINT32))
 
 
-def _sweep_exact_op(case: Case, starts: Array, suspects: dict[Precision, _Suspects]) -> None:
+def _sweep_rounded_op(case: Case, starts: Array, suspects: dict[Precision, _Suspects]) -> None:
     x, results = np.empty(BLOCK, case.dtype), np.empty(BLOCK, case.result_dtype)
     screen = Screen(BLOCK, case.result_dtype)
     rounds = ever_rounds(case)
@@ -116,7 +115,7 @@ def _sweep_approximation(case: Case, starts: Array, suspects: dict[Precision, _S
 
                 if reference is None:
                     reference = case.reference([x]) if at_minus_x is None else symmetry * at_minus_x
-                bound = bound_of(case.op, FLOAT32, precision)
+                bound = case.op.bound(FLOAT32, precision)
                 worst = screen.worst_places(results, reference, bound)
                 places = _EVERY_PLACE if worst is None else worst
                 suspects[precision].add(x, results, places)

@@ -1,37 +1,20 @@
-"""The promised bounds, and the error of a result in units in the last place (ULP)."""
+"""The error of a result in units in the last place (ULP)."""
 
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from tilewise.ir.dtypes import FLOAT64, FLOATS, HALVES, UINT64, Array, DType
-from tilewise.ops.registry import Op, Precision
+from tilewise.ir.dtypes import FLOAT64, UINT64, Array, DType
+from tilewise.ops.registry import Op
 
-CORRECTLY_ROUNDED = 0.5
-FLOAT32_BOUNDS = {"fast": 3.5, "high": 1.0, "exact": CORRECTLY_ROUNDED}
-HALF_BOUNDS = {"fast": 1.0, "high": 0.501, "exact": CORRECTLY_ROUNDED}
-
-# Near its zero logaddexp cancels, so there its bound is absolute: in ULP of these values.
-ULP_FLOORS = {("logaddexp", "fast"): 2.0**-3, ("logaddexp", "high"): 2.0**-12}
-
+bound_of = Op.bound
 EXPONENT_MASK = np.uint64(0x7FF << 52)
 
 
 def format_of(dtype: DType) -> Any:
     """NumPy's finfo, for bfloat16 too."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-
-
-def bound_of(op: Op, dtype: DType, precision: Precision) -> float:
-    """The largest error allowed in a result of this dtype."""
-    if dtype not in FLOATS:
-        return 0.0
-    if op.precise is not None:
-        return (HALF_BOUNDS if dtype in HALVES else FLOAT32_BOUNDS)[precision]
-    if op.name == "fma" and dtype in HALVES and precision != "exact":
-        return HALF_BOUNDS["high"]  # It is rounded to float32 first.
-    return CORRECTLY_ROUNDED
 
 
 def ulp_of(values: Array, dtype: DType, floor: float = 0.0) -> Array:

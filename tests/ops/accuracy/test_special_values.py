@@ -11,7 +11,7 @@ from tests.numbers import assert_same_bits
 from tilewise.ir.dtypes import FLOAT64, FLOATS
 from tilewise.ops.registry import OPS, PRECISIONS
 from tilewise.runtime.functions import op_kernel
-from tilewise.verify.ulps import bound_of, ulp_errors
+from tilewise.verify.ulps import ulp_errors
 
 INF, NAN, PI = math.inf, math.nan, math.pi
 
@@ -147,7 +147,7 @@ def check(name, points):
         if dtype == FLOAT64:
             np.testing.assert_allclose(results, expected, rtol=2**-52)
         else:
-            assert ulp_errors(results, expected.copy()).max() <= bound_of(op, dtype, precision)
+            assert ulp_errors(results, expected.copy()).max() <= op.bound(dtype, precision)
 
 
 def test_every_unary_op_that_gives_floats_is_listed():

@@ -1,13 +1,23 @@
 """sigmoid, silu, softplus and gelu, with their relative accuracy kept in the negative tail."""
 
+import math
+from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilewise.ops import promotion
+from tilewise.ops.definitions import composed, where
 from tilewise.ops.numerics import bell, exp
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, SATURATED_EXPONENT, wide_exp
+from tilewise.ops.numerics.fits import (
+    LN2,
+    SQRT2,
+    SQRT_PI,
+    after_linear,
+    polynomial,
+)
 from tilewise.ops.numerics.floats import (
     at_least,
     at_most,
@@ -17,22 +27,25 @@ from tilewise.ops.numerics.floats import (
     two_product,
 )
 from tilewise.ops.numerics.log import wide_log1p
-from tilewise.ops.numerics.special import special_function
-from tilewise.ops.numerics.tables import LN2, SQRT2, SQRT_PI, polynomial
-from tilewise.ops.numerics.tiers import FAST_BITS, HIGH_BITS, Estimate, Tiers
+from tilewise.ops.numerics.tiers import DECIDING_BITS, FAST_BITS, HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, libm, rare, select
 from tilewise.ops.numerics.wide import Wide
-from tilewise.ops.registry import Op, register
+from tilewise.ops.registry import Option, composition, identity, register
 from tilewise.ops.traced import Traced, apply, clip
 
 # The tanh form of gelu is x * sigmoid(x * (_LINEAR + _CUBIC * x**2)).
 _LINEAR = 2 * SQRT2 / SQRT_PI
-_CUBIC = _LINEAR * Fraction("0.044715")
+_BEND = "0.044715"  # A part of its definition.
+_CUBIC = _LINEAR * Fraction(_BEND)
 
+_GELU_TAIL = bell.BellTail("gelu", decay=0.5, slope=1, pole=3)
+# Within these, the argument of exp stays under 82, and so gelu's gate is a normal float32.
 _GELU_IS_NORMAL = 12.75
 _TANH_GELU_IS_NORMAL = 9.75
 # Every float64 activation is zero well before this, so it stands in for minus infinity.
 _FAR_LEFT = -2000
+# float64's exp turns subnormal at -708.4.
+_EXP_IS_NORMAL = -700
 
 
 def _wide_silu(x: Wide) -> Wide:
@@ -78,7 +91,7 @@ def _fast_softplus(x: Value, bits: int) -> Estimate:
 
 def _fast_gelu(x: Value, bits: int) -> Estimate:
     a = at_most(abs(x), _GELU_IS_NORMAL)
-    twice_tail = bell.bell_tail(a, "gelu", bits, decay=0.5, slope=1, pole=3)
+    twice_tail = _GELU_TAIL.at(a, bits)
     cdf = select(x < 0, twice_tail * 0.5, fma(twice_tail, -0.5, 1))
     return Estimate(x * cdf, x > -_GELU_IS_NORMAL)
 
@@ -111,7 +124,7 @@ def _float64_gated(factor: Value, x: Value) -> Value:
         return factor * root * root
 
     e = libm("exp", -abs(x))
-    return rare(~(x < -700), factor * select(x < 0, e, 1) / (e + 1), far_left, factor, x)
+    return rare(~(x < _EXP_IS_NORMAL), factor * select(x < 0, e, 1) / (e + 1), far_left, factor, x)
 
 
 def _float64_gelu(x: Value) -> Value:
@@ -119,6 +132,7 @@ def _float64_gelu(x: Value) -> Value:
     x = at_least(x, _FAR_LEFT)
     head, tail = split_constant(-1 / SQRT2, x.dtype, 2)
     t, error = two_product(x, head)
+    # Above -1 there is nothing to magnify, and 1 / t would blow up.
     correction = select(x < -1, -(t + t + 1 / t) * fma(x, tail, error), 0)
     twice_cdf = libm("erfc", t)
     return x * 0.5 * fma(twice_cdf, correction, twice_cdf)
@@ -126,7 +140,7 @@ def _float64_gelu(x: Value) -> Value:
 
 def _float64_tanh_gelu(x: Value) -> Value:
     x = at_least(x, _FAR_LEFT)
-    wide = Wide(at_most(x, -_FAR_LEFT), None, 100)
+    wide = Wide.of(at_most(x, -_FAR_LEFT), DECIDING_BITS)
     argument = wide * (wide * wide).times_plus(_CUBIC, _LINEAR)
     assert argument.tail is not None
     # The slope of log(sigmoid(u)) is sigmoid(-u).
@@ -143,7 +157,7 @@ def _tanh_gelu_argument(x: Any) -> Any:
 
 
 def _tanh_gelu_precise(mp: Any, x: Any) -> Any:
-    return x / (1 + mp.exp(-2 * mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3)))
+    return x / (1 + mp.exp(-2 * mp.sqrt(2 / mp.pi) * (x + mp.mpf(_BEND) * x**3)))
 
 
 def _sigmoid_slope(x: Traced) -> Traced:
@@ -163,79 +177,110 @@ def _tanh_gelu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
     return g * (apply("sigmoid", argument) + x * _sigmoid_slope(argument) * steepness)
 
 
+def _composed_sigmoid(x: Traced) -> Traced:
+    small = apply("exp", -abs(x))
+    return where(x < 0, small, 1) / (small + 1)
+
+
+def _gated(x: Traced, gate: Traced) -> Traced:
+    """Far left the gate is zero in float32. Clamping keeps -inf * 0 out."""
+    return apply("maximum", x, -float(SATURATED_EXPONENT)) * gate
+
+
+def _composed_tanh_gelu(x: Traced) -> Traced:
+    """(1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel."""
+    return _gated(x, _composed_sigmoid(x * float(_LINEAR) * (x * x * float(_BEND) + 1)))
+
+
+def _softplus_by(log1p: Callable[[Traced], Traced], x: Traced) -> Traced:
+    decay = apply("exp", -abs(x))  # Never above 1, so it can't overflow.
+    return apply("relu", x) + log1p(decay)
+
+
+def _gelu_by_erf(x: Traced) -> Traced:
+    """In the very order that toolchains fuse."""
+    step = apply("erf", x / math.sqrt(2))
+    return x * (step + 1) * 0.5
+
+
+def _gelu_by_tanh(x: Traced) -> Traced:
+    step = apply("tanh", (x + x * x * x * float(_BEND)) * math.sqrt(2 / math.pi))
+    return x * (step + 1) * 0.5
+
+
 register(
-    Op(
-        "sigmoid",
-        "1 / (1 + exp(-x)).",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(
-            lambda x: 1 / (wide_exp(-x) + 1),
-            lambda x: _float64_gated(x.like(1), x),
-            fast=lambda x, bits: _over_one_plus_exp(x.like(1), x, bits),
-        ),
-        reference=lambda x: 1 / (1 + np.exp(-x)),
-        precise=lambda mp, x: 1 / (1 + mp.exp(-x)),
-        derivative=lambda g, y, x: g * (y * apply("sigmoid", -x)),
-        onnx="Sigmoid",
-    )
+    "sigmoid",
+    "1 / (1 + exp(-x)).",
+    expand=Tiers(
+        lambda x: 1 / (wide_exp(-x) + 1),
+        lambda x: _float64_gated(x.like(1), x),
+        fast=lambda x, bits: _over_one_plus_exp(x.like(1), x, bits),
+    ),
+    reference=lambda x: 1 / (1 + np.exp(-x)),
+    precise=lambda mp, x: 1 / (1 + mp.exp(-x)),
+    derivative=lambda g, y, x: g * (y * apply("sigmoid", -x)),
+    onnx="Sigmoid",
+    definitions=(
+        composition(_composed_sigmoid),
+        identity("a squeezed Tanh", lambda x: apply("tanh", x * 0.5) * 0.5 + 0.5),
+    ),
 )
 register(
-    Op(
-        "silu",
-        "x * sigmoid(x).",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(
-            _wide_silu,
-            lambda x: _float64_gated(at_least(x, _FAR_LEFT), x),
-            fast=lambda x, bits: _over_one_plus_exp(x, x, bits),
-        ),
-        reference=lambda x: _gated_reference(x, x),
-        precise=lambda mp, x: x / (1 + mp.exp(-x)),
-        derivative=lambda g, y, x: g * (apply("sigmoid", x) + x * _sigmoid_slope(x)),
-    )
+    "silu",
+    "x * sigmoid(x).",
+    expand=Tiers(
+        _wide_silu,
+        lambda x: _float64_gated(at_least(x, _FAR_LEFT), x),
+        fast=lambda x, bits: _over_one_plus_exp(x, x, bits),
+    ),
+    reference=lambda x: _gated_reference(x, x),
+    precise=lambda mp, x: x / (1 + mp.exp(-x)),
+    derivative=lambda g, y, x: g * (apply("sigmoid", x) + x * _sigmoid_slope(x)),
+    definitions=(
+        composition(lambda x: _gated(x, _composed_sigmoid(x))),
+        identity("x times Sigmoid", lambda x: x * apply("sigmoid", x)),
+    ),
 )
 register(
-    Op(
-        "softplus",
-        "log(1 + exp(x)).",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(
-            _wide_softplus,
-            lambda x: at_least(x, 0) + libm("log1p", libm("exp", -abs(x))),
-            fast=_fast_softplus,
-        ),
-        reference=lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
-        precise=lambda mp, x: max(x, 0) + mp.log1p(mp.exp(-abs(x))),
-        derivative=lambda g, y, x: g * apply("sigmoid", x),
-        onnx="Softplus",
-    )
+    "softplus",
+    "log(1 + exp(x)).",
+    expand=Tiers(
+        _wide_softplus,
+        lambda x: at_least(x, 0) + libm("log1p", libm("exp", -abs(x))),
+        fast=_fast_softplus,
+    ),
+    reference=lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+    precise=lambda mp, x: max(x, 0) + mp.log1p(mp.exp(-abs(x))),
+    derivative=lambda g, y, x: g * apply("sigmoid", x),
+    onnx="Softplus",
+    fits={"softplus/float32": after_linear(0, 1, {12: 4, 23: 8}, lambda mp, t: mp.log1p(t))},
+    definitions=(
+        composition(partial(_softplus_by, partial(composed, "log1p"))),
+        identity("Relu, Log and Exp", partial(_softplus_by, lambda t: apply("log", t + 1))),
+    ),
 )
 register(
-    Op(
-        "gelu",
-        "x times the normal distribution function of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_gelu, _float64_gelu, fast=_fast_gelu),
-        reference=lambda x: np.maximum(x, _FAR_LEFT) * special_function("ndtr")(x),
-        precise=lambda mp, x: x * mp.ncdf(x),
-        derivative=_gelu_gradient,
-        public=False,
-    )
+    "gelu",
+    'x times the normal distribution function of x, or with approximate="tanh" its tanh form.',
+    expand=Tiers(_wide_gelu, _float64_gelu, fast=_fast_gelu),
+    reference=lambda x: np.maximum(x, _FAR_LEFT) * bell.special_function("ndtr")(x),
+    precise=lambda mp, x: x * mp.ncdf(x),
+    derivative=_gelu_gradient,
+    fits={"gelu/float32": _GELU_TAIL.fit(math.ceil(_GELU_IS_NORMAL), {12: 6, 23: 10})},
+    definitions=(
+        composition(lambda x: _gated(x, apply("erfc", x * -math.sqrt(0.5)) * 0.5)),
+        identity("its definition", _gelu_by_erf),
+    ),
+    option=Option("approximate", {"none": "gelu", "tanh": "gelu_tanh"}),
+    onnx="Gelu",
 )
 register(
-    Op(
-        "gelu_tanh",
-        'gelu(x, approximate="tanh").',
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_tanh_gelu, _float64_tanh_gelu, fast=_fast_tanh_gelu),
-        reference=lambda x: _gated_reference(x, np.sqrt(8 / np.pi) * (x + 0.044715 * (x * x * x))),
-        precise=_tanh_gelu_precise,
-        derivative=_tanh_gelu_gradient,
-        public=False,
-    )
+    "gelu_tanh",
+    'gelu(x, approximate="tanh").',
+    expand=Tiers(_wide_tanh_gelu, _float64_tanh_gelu, fast=_fast_tanh_gelu),
+    reference=lambda x: _gated_reference(x, np.sqrt(8 / np.pi) * (x + 0.044715 * (x * x * x))),
+    precise=_tanh_gelu_precise,
+    derivative=_tanh_gelu_gradient,
+    public=False,
+    definitions=(composition(_composed_tanh_gelu), identity("its definition", _gelu_by_tanh)),
 )

@@ -9,11 +9,13 @@ import numpy as np
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64
 from tilewise.ir.primitives import Primitive
 from tilewise.ops import promotion
+from tilewise.ops.conversions import cast
+from tilewise.ops.definitions import Tensor, has_sign_bit, require, where
 from tilewise.ops.numerics.floats import copysign, two_sum
 from tilewise.ops.numerics.rounding import convert, round_to_odd
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
-from tilewise.ops.registry import Goal, Op, register
-from tilewise.ops.traced import apply
+from tilewise.ops.registry import HALF_BOUNDS, Definition, Goal, composition, identity, register
+from tilewise.ops.traced import Traced, apply
 
 
 def _fma(goal: Goal, a: Value, b: Value, c: Value) -> Value:
@@ -42,198 +44,202 @@ def _sign(_: Goal, x: Value) -> Value:
     return positive if x.dtype.kind == "u" else select(x < 0, -1, positive)
 
 
-def _register_rounding(name: str, summary: str, primitive: Primitive, ufunc: np.ufunc) -> None:
+def _sign_by_comparisons(x: Tensor) -> Traced:
+    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+def _times_reciprocal(a: Tensor, b: Tensor) -> Traced:
+    divisor = b.constant
+    if divisor is None:
+        return a * apply("reciprocal", b)
+    require(np.all(divisor))
+    return a * (1 / divisor.astype(FLOAT64))
+
+
+def _round_by_halves(x: Tensor) -> Traced:
+    """One term steps at 1.5, 3.5, ... and the other just after 0.5, 2.5, ...: ties go to even."""
+    half = x * 0.5
+    return apply("floor", half + 0.25) + apply("ceil", half - 0.25)
+
+
+def _trunc_by_floors(x: Tensor) -> Traced:
+    return apply("floor", apply("relu", x)) - apply("floor", apply("relu", -x))
+
+
+def _mirrored(other: str) -> Definition:
+    return identity("round the other way, negated", lambda x: -apply(other, -x))
+
+
+def _register_rounding(name: str, summary: str, ufunc: np.ufunc, definition: Definition) -> None:
+    primitive = Primitive[ufunc.__name__.upper()]
     register(
-        Op(
-            name,
-            summary,
-            arity=1,
-            rule=promotion.same,
-            expand=lambda _, x: x.unary(primitive) if x.is_float else x,
-            reference=lambda x: ufunc(x) if x.dtype.kind == "f" else x,
-            onnx=None if name == "trunc" else name.capitalize(),
-            ufunc=ufunc.__name__,
-        )
+        name,
+        summary,
+        rule=promotion.same,
+        expand=lambda _, x: x.unary(primitive) if x.is_float else x,
+        reference=lambda x: ufunc(x) if x.dtype.kind == "f" else x,
+        definitions=(definition,),
+        onnx=None if name == "trunc" else name.capitalize(),
+        ufunc=ufunc.__name__,
     )
 
 
-_register_rounding("ceil", "x rounded up.", Primitive.CEIL, np.ceil)
-_register_rounding("floor", "x rounded down.", Primitive.FLOOR, np.floor)
-_register_rounding("trunc", "x rounded toward zero.", Primitive.TRUNC, np.trunc)
-_register_rounding("round", "x rounded to a whole number, ties to even.", Primitive.RINT, np.rint)
+_register_rounding("ceil", "x rounded up.", np.ceil, _mirrored("floor"))
+_register_rounding("floor", "x rounded down.", np.floor, _mirrored("ceil"))
+_register_rounding("trunc", "x rounded toward zero.", np.trunc, identity("Floor", _trunc_by_floors))
+_register_rounding(
+    "round",
+    "x rounded to a whole number, ties to even.",
+    np.rint,
+    identity("Floor and Ceil of the half", _round_by_halves),
+)
 
 register(
-    Op(
-        "add",
-        "x1 + x2.",
-        arity=2,
-        rule=promotion.same,
-        expand=lambda _, a, b: a | b if a.dtype == BOOL else a + b,
-        reference=np.add,
-        derivative=lambda g, y, a, b: (g, g),
-        onnx="Add",
-        ufunc="add",
-    )
+    "add",
+    "x1 + x2.",
+    arity=2,
+    rule=promotion.same,
+    expand=lambda _, a, b: a | b if a.dtype == BOOL else a + b,
+    reference=np.add,
+    derivative=lambda g, y, a, b: (g, g),
+    onnx="Add",
+    definitions=(identity("negate the second input", lambda a, b: a - b.negated(), integers=True),),
 )
 register(
-    Op(
-        "subtract",
-        "x1 - x2.",
-        arity=2,
-        rule=promotion.signed_arithmetic,
-        expand=lambda _, a, b: a - b,
-        reference=np.subtract,
-        derivative=lambda g, y, a, b: (g, -g),
-        onnx="Sub",
-        ufunc="subtract",
-    )
+    "subtract",
+    "x1 - x2.",
+    arity=2,
+    rule=promotion.signed_arithmetic,
+    expand=lambda _, a, b: a - b,
+    reference=np.subtract,
+    derivative=lambda g, y, a, b: (g, -g),
+    onnx="Sub",
+    definitions=(identity("negate the second input", lambda a, b: a + b.negated(), integers=True),),
 )
 register(
-    Op(
-        "multiply",
-        "x1 * x2.",
-        arity=2,
-        rule=promotion.same,
-        expand=lambda _, a, b: a & b if a.dtype == BOOL else a * b,
-        reference=np.multiply,
-        derivative=lambda g, y, a, b: (g * b, g * a),
-        onnx="Mul",
-        ufunc="multiply",
-    )
+    "multiply",
+    "x1 * x2.",
+    arity=2,
+    rule=promotion.same,
+    expand=lambda _, a, b: a & b if a.dtype == BOOL else a * b,
+    reference=np.multiply,
+    derivative=lambda g, y, a, b: (g * b, g * a),
+    onnx="Mul",
 )
 register(
-    Op(
-        "divide",
-        "x1 / x2. Integers give float64.",
-        arity=2,
-        rule=promotion.true_division,
-        expand=lambda _, a, b: a / b,
-        reference=np.divide,
-        derivative=lambda g, y, a, b: (g / b, -(g / b) * y),
-        onnx="Div",
-        ufunc="divide",
-    )
+    "divide",
+    "x1 / x2. Integers give float64.",
+    arity=2,
+    rule=promotion.true_division,
+    expand=lambda _, a, b: a / b,
+    reference=np.divide,
+    derivative=lambda g, y, a, b: (g / b, -(g / b) * y),
+    onnx="Div",
+    definitions=(identity("multiply by the reciprocal", _times_reciprocal),),
 )
 register(
-    Op(
-        "fma",
-        "x1 * x2 + x3, rounded once.",
-        arity=3,
-        rule=promotion.arithmetic,
-        expand=_fma,
-        reference=_fma_reference,
-        derivative=lambda g, y, a, b, c: (g * b, g * a, g),
-    )
+    "fma",
+    "x1 * x2 + x3, rounded once.",
+    arity=3,
+    rule=promotion.arithmetic,
+    expand=_fma,
+    reference=_fma_reference,
+    derivative=lambda g, y, a, b, c: (g * b, g * a, g),
+    definitions=(composition(lambda a, b, c: a * b + c),),
+    # Short of "exact", it is rounded to float32 first.
+    half_bounds=dict.fromkeys(("fast", "high"), HALF_BOUNDS["high"]),
 )
 register(
-    Op(
-        "negative",
-        "-x.",
-        arity=1,
-        rule=promotion.signed_arithmetic,
-        expand=lambda _, x: -x,
-        reference=np.negative,
-        derivative=lambda g, y, x: -g,
-        onnx="Neg",
-        ufunc="negative",
-    )
+    "negative",
+    "-x.",
+    rule=promotion.signed_arithmetic,
+    expand=lambda _, x: -x,
+    reference=np.negative,
+    derivative=lambda g, y, x: -g,
+    onnx="Neg",
+    definitions=(
+        identity("multiply by -1", lambda x: x * -1, integers=True),
+        identity("subtract from 0", lambda x: 0 - x, integers=True),
+    ),
 )
 register(
-    Op(
-        "abs",
-        "The magnitude of x.",
-        arity=1,
-        rule=promotion.same,
-        expand=lambda _, x: abs(x),
-        reference=np.abs,
-        derivative=lambda g, y, x: g * apply("sign", x),
-        onnx="Abs",
-        ufunc="absolute",
-    )
+    "abs",
+    "The magnitude of x.",
+    rule=promotion.same,
+    expand=lambda _, x: abs(x),
+    reference=np.abs,
+    derivative=lambda g, y, x: g * apply("sign", x),
+    onnx="Abs",
+    definitions=(
+        identity("the larger of x and -x", lambda x: apply("maximum", x, -x), integers=True),
+    ),
 )
 register(
-    Op(
-        "sign",
-        "-1, 0 or 1, as x is negative, zero or positive.",
-        arity=1,
-        rule=promotion.signed_arithmetic,
-        expand=_sign,
-        reference=np.sign,
-        onnx="Sign",
-        ufunc="sign",
-    )
+    "sign",
+    "-1, 0 or 1, as x is negative, zero or positive.",
+    rule=promotion.signed_arithmetic,
+    expand=_sign,
+    reference=np.sign,
+    onnx="Sign",
+    definitions=(identity("two comparisons", _sign_by_comparisons),),
 )
 register(
-    Op(
-        "copysign",
-        "The magnitude of x1 with the sign of x2.",
-        arity=2,
-        rule=promotion.floating,
-        expand=lambda _, a, b: copysign(a, b),
-        reference=np.copysign,
-        derivative=lambda g, y, a, b: (g * apply("sign", a) * apply("sign", y), None),
-        ufunc="copysign",
-    )
+    "copysign",
+    "The magnitude of x1 with the sign of x2.",
+    arity=2,
+    expand=lambda _, a, b: copysign(a, b),
+    reference=np.copysign,
+    derivative=lambda g, y, a, b: (g * apply("sign", a) * apply("sign", y), None),
+    definitions=(
+        composition(lambda a, b: where(has_sign_bit(b), -abs(a), abs(a)), without_bits=True),
+    ),
 )
 register(
-    Op(
-        "square",
-        "x * x.",
-        arity=1,
-        rule=promotion.arithmetic,
-        expand=lambda _, x: x * x,
-        reference=np.square,
-        derivative=lambda g, y, x: g * (2 * x),
-        ufunc="square",
-    )
+    "square",
+    "x * x.",
+    rule=promotion.arithmetic,
+    expand=lambda _, x: x * x,
+    reference=np.square,
+    derivative=lambda g, y, x: g * (2 * x),
 )
 register(
-    Op(
-        "sqrt",
-        "The square root of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=lambda _, x: sqrt(x),
-        reference=np.sqrt,
-        derivative=lambda g, y, x: g / (2 * y),
-        onnx="Sqrt",
-        ufunc="sqrt",
-    )
+    "sqrt",
+    "The square root of x.",
+    expand=lambda _, x: sqrt(x),
+    reference=np.sqrt,
+    derivative=lambda g, y, x: g / (2 * y),
+    onnx="Sqrt",
+    definitions=(identity("a constant power", lambda x: x**0.5),),
 )
 register(
-    Op(
-        "reciprocal",
-        "1 / x. Integers stay integers, as in NumPy.",
-        arity=1,
-        rule=promotion.arithmetic,
-        expand=lambda _, x: 1 / x if x.is_float else select(abs(x) == 1, x, 0),
-        reference=lambda x: 1 / x if x.dtype.kind == "f" else x * (np.abs(x) == 1),
-        derivative=lambda g, y, x: -g * y * y,
-        onnx="Reciprocal",
-        ufunc="reciprocal",
-    )
+    "reciprocal",
+    "1 / x. Integers stay integers, as in NumPy.",
+    rule=promotion.arithmetic,
+    expand=lambda _, x: 1 / x if x.is_float else select(abs(x) == 1, x, 0),
+    reference=lambda x: 1 / x if x.dtype.kind == "f" else x * (np.abs(x) == 1),
+    derivative=lambda g, y, x: -g * y * y,
+    onnx="Reciprocal",
+    ufunc="reciprocal",
+    definitions=(
+        identity("divide 1 by it", lambda x: 1 / x),
+        identity("a constant power", lambda x: x**-1),
+    ),
 )
 register(
-    Op(
-        "duplicate",
-        "A copy of x.",
-        arity=1,
-        rule=promotion.same,
-        expand=lambda _, x: x,
-        reference=np.copy,
-        derivative=lambda g, y, x: g,
-        ufunc="positive",
-    )
+    "duplicate",
+    "A copy of x.",
+    rule=promotion.same,
+    expand=lambda _, x: x,
+    reference=np.copy,
+    derivative=lambda g, y, x: g,
+    ufunc="positive",
 )
 register(
-    Op(
-        "hub",
-        "x itself, with no copy. No rewrite looks through it.",
-        arity=1,
-        rule=promotion.same,
-        expand=lambda _, x: x.unary(Primitive.HUB),
-        reference=np.asarray,
-        derivative=lambda g, y, x: g,
-        public=False,
-    )
+    "hub",
+    "x itself, with no copy. No rewrite looks through it.",
+    rule=promotion.same,
+    expand=lambda _, x: x.unary(Primitive.HUB),
+    reference=np.asarray,
+    derivative=lambda g, y, x: g,
+    public=False,
 )

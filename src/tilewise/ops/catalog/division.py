@@ -7,10 +7,16 @@ import numpy as np
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ir.primitives import Primitive
 from tilewise.ops import promotion
-from tilewise.ops.numerics.floats import at_least, copysign, fraction_bits, with_sign_of
+from tilewise.ops.definitions import where
+from tilewise.ops.numerics.floats import (
+    at_least,
+    copysign,
+    fraction_bits,
+    with_sign_of,
+)
 from tilewise.ops.numerics.value import Value, fma, rare, select
-from tilewise.ops.registry import Goal, Op, register
-from tilewise.ops.traced import apply
+from tilewise.ops.registry import Definition, Goal, composition, register
+from tilewise.ops.traced import Traced, apply
 
 
 def _truncated_quotient(a: Value, b: Value) -> Value:
@@ -73,38 +79,44 @@ def _floor_divide(goal: Goal, a: Value, b: Value) -> Value:
     return select(b == 0, a / b, copysign(whole, a / b))
 
 
+def _less_multiples(whole: str) -> Definition:
+    def formula(a: Traced, b: Traced) -> Traced:
+        return a - apply(whole, a / b) * b
+
+    return Definition(formula, "subtract the whole multiples", tiles=True, without_bits=True)
+
+
+def _composed_floor_divide(a: Traced, b: Traced) -> Traced:
+    quotient = apply("round", (a - a % b) / b)
+    return where((b == 0) | (abs(b) == math.inf), apply("floor", a / b), quotient)
+
+
 register(
-    Op(
-        "fmod",
-        "The remainder of x1 / x2, with the sign of x1.",
-        arity=2,
-        rule=promotion.arithmetic,
-        expand=_fmod,
-        reference=np.fmod,
-        derivative=lambda g, y, a, b: (g, -g * apply("round", (a - y) / b)),
-        ufunc="fmod",
-    )
+    "fmod",
+    "The remainder of x1 / x2, with the sign of x1.",
+    arity=2,
+    rule=promotion.arithmetic,
+    expand=_fmod,
+    reference=np.fmod,
+    derivative=lambda g, y, a, b: (g, -g * apply("round", (a - y) / b)),
+    definitions=(_less_multiples("trunc"),),
 )
 register(
-    Op(
-        "remainder",
-        "The remainder of x1 / x2, with the sign of x2.",
-        arity=2,
-        rule=promotion.arithmetic,
-        expand=_remainder,
-        reference=np.remainder,
-        derivative=lambda g, y, a, b: (g, -g * (a // b)),
-        ufunc="remainder",
-    )
+    "remainder",
+    "The remainder of x1 / x2, with the sign of x2.",
+    arity=2,
+    rule=promotion.arithmetic,
+    expand=_remainder,
+    reference=np.remainder,
+    derivative=lambda g, y, a, b: (g, -g * (a // b)),
+    definitions=(_less_multiples("floor"),),
 )
 register(
-    Op(
-        "floor_divide",
-        "x1 / x2, rounded down.",
-        arity=2,
-        rule=promotion.arithmetic,
-        expand=_floor_divide,
-        reference=np.floor_divide,
-        ufunc="floor_divide",
-    )
+    "floor_divide",
+    "x1 / x2, rounded down.",
+    arity=2,
+    rule=promotion.arithmetic,
+    expand=_floor_divide,
+    reference=np.floor_divide,
+    definitions=(composition(_composed_floor_divide),),
 )

@@ -1,20 +1,24 @@
 """erf and erfc."""
 
-from tilewise.ops import promotion
 from tilewise.ops.numerics import bell
 from tilewise.ops.numerics.exp import expm1_reduced
+from tilewise.ops.numerics.fits import LN2, SQRT_PI, Fit, Terms, odd_whole, polynomial
 from tilewise.ops.numerics.floats import at_least, at_most, nearest_power, with_sign_of
-from tilewise.ops.numerics.special import special_function
-from tilewise.ops.numerics.tables import LN2, SQRT_PI, polynomial
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
-from tilewise.ops.registry import Op, register
+from tilewise.ops.registry import register
 from tilewise.ops.traced import apply
 
+# erfc(4) is under 2**-25, half the gap below 1.
 _ERF_IS_ONE = 4
+# Past its fit, u only has to grow: here far enough to give 1, and not so far that u**2 overflows.
 _FAST_ERF_IS_ONE = 6
+# Where two fits of six terms each can meet.
+_LARGE = 0.875
+# erfc turns subnormal at 9.19.
 _ERFC_IS_NORMAL = 9.125
+_ERFC_TAIL = bell.BellTail("erfc", decay=1, slope=2, pole=2)
 
 
 def _wide_erf(x: Wide) -> Wide:
@@ -35,7 +39,7 @@ def _large_erf(a: Value) -> Value:
 def _high_erf(x: Value) -> Estimate:
     a = at_most(abs(x), _ERF_IS_ONE)
     small = fma(a, polynomial(a * a, "erf_small", HIGH_BITS), a)
-    return Estimate(with_sign_of(select(a < 0.875, small, _large_erf(a)), x))
+    return Estimate(with_sign_of(select(a < _LARGE, small, _large_erf(a)), x))
 
 
 def _fast_erf(x: Value, bits: int) -> Estimate:
@@ -47,32 +51,48 @@ def _fast_erf(x: Value, bits: int) -> Estimate:
 
 def _fast_erfc(x: Value, bits: int) -> Estimate:
     a = at_most(abs(x), _ERFC_IS_NORMAL)
-    tail = bell.bell_tail(a, "erfc", bits, decay=1, slope=2, pole=2)
+    tail = _ERFC_TAIL.at(a, bits)
     return Estimate(select(x < 0, 2 - tail, tail), x < _ERFC_IS_NORMAL)
 
 
+def _fit_of_u(square_limit: int, terms: Terms) -> Fit:
+    fit = odd_whole(1, terms, lambda mp, t: mp.tan(mp.asin(mp.erf(t))), lead=1)
+    return fit._replace(high=square_limit, gain=lambda mp, t: 1 - mp.erf(t) ** 2)
+
+
 register(
-    Op(
-        "erf",
-        "The error function of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_erf, "erf", high=_high_erf, fast=_fast_erf),
-        reference=special_function("erf"),
-        precise=lambda mp, x: mp.erf(x),
-        derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(2 / SQRT_PI)),
-        onnx="Erf",
-    )
+    "erf",
+    "The error function of x.",
+    expand=Tiers(_wide_erf, "erf", high=_high_erf, fast=_fast_erf),
+    reference=bell.special_function("erf"),
+    precise=lambda mp, x: mp.erf(x),
+    derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(2 / SQRT_PI)),
+    onnx="Erf",
+    fits={
+        "erf": _fit_of_u(_ERF_IS_ONE**2, {26: 10, 40: 18, 70: 37}),
+        # From the root of 14 on, 1 is within the bound of "fast".
+        "erf/float32": _fit_of_u(14, {12: 5, 23: 9}),
+        "erf_small": odd_whole(bell.SMALL_ERF_LIMIT, {70: 11}),
+        "erf_small/float32": odd_whole(_LARGE, {26: 6}, lead=1),
+        "erf_large/float32": Fit(
+            lambda a: (a, a, a),
+            _LARGE,
+            _ERF_IS_ONE,
+            {26: 6},
+            of=lambda mp, a: -mp.log(mp.erfc(a)),
+            gain=lambda mp, a: -mp.log(mp.erfc(a)) * mp.erfc(a) / mp.erf(a),
+        ),
+    },
 )
 register(
-    Op(
-        "erfc",
-        "1 - erf(x), accurate for large x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(bell.wide_erfc, "erfc", fast=_fast_erfc),
-        reference=special_function("erfc"),
-        precise=lambda mp, x: mp.erfc(x),
-        derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(-2 / SQRT_PI)),
-    )
+    "erfc",
+    "1 - erf(x), accurate for large x.",
+    expand=Tiers(bell.wide_erfc, "erfc", fast=_fast_erfc),
+    reference=bell.special_function("erfc"),
+    precise=lambda mp, x: mp.erfc(x),
+    derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(-2 / SQRT_PI)),
+    fits={
+        "erfc": bell.wide_erfc_fit({26: 11, 40: 16, 70: 28}),
+        "erfc/float32": _ERFC_TAIL.fit(9.2, {12: 6, 23: 10}),
+    },
 )

@@ -1,12 +1,14 @@
 """sinh, cosh and tanh."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewise.ops import promotion
+from tilewise.ops.definitions import composed
 from tilewise.ops.numerics import exp
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, wide_exp, wide_expm1
+from tilewise.ops.numerics.fits import LN2, even, odd, polynomial
 from tilewise.ops.numerics.floats import (
     at_least,
     at_most,
@@ -14,13 +16,13 @@ from tilewise.ops.numerics.floats import (
     ordered_two_sum,
     with_sign_of,
 )
-from tilewise.ops.numerics.tables import LN2, polynomial
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
-from tilewise.ops.registry import Op, register
-from tilewise.ops.traced import apply
+from tilewise.ops.registry import composition, identity, register
+from tilewise.ops.traced import Traced, apply
 
+# 1 - tanh(x) falls under 2**-25, half the gap below 1, at 13 ln 2 = 9.01.
 _TANH_IS_ONE = 9.25
 
 
@@ -116,45 +118,49 @@ def _fast_tanh(x: Value, bits: int) -> Estimate:
     return Estimate(fma(t, above, below) / fma(t, below, above))
 
 
+def _composed_tanh(x: Traced) -> Traced:
+    rise = composed("expm1", apply("minimum", x, math.ceil(_TANH_IS_ONE)) * 2)
+    return rise / (rise + 2)
+
+
 register(
-    Op(
-        "sinh",
-        "The hyperbolic sine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_sinh, "sinh", high=_high_sinh, fast=_fast_sinh),
-        reference=np.sinh,
-        precise=lambda mp, x: mp.sinh(x),
-        derivative=lambda g, y, x: g * apply("cosh", x),
-        onnx="Sinh",
-        ufunc="sinh",
-    )
+    "sinh",
+    "The hyperbolic sine of x.",
+    expand=Tiers(_wide_sinh, "sinh", high=_high_sinh, fast=_fast_sinh),
+    reference=np.sinh,
+    precise=lambda mp, x: mp.sinh(x),
+    derivative=lambda g, y, x: g * apply("cosh", x),
+    onnx="Sinh",
+    fits={"sinh/float32": odd(exp.REDUCED_LIMIT, {12: 1, 23: 2, 26: 3})},
+    definitions=(
+        identity("two exponentials", lambda x: (apply("exp", x) - apply("exp", -x)) * 0.5),
+    ),
 )
 register(
-    Op(
-        "cosh",
-        "The hyperbolic cosine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_cosh, "cosh", high=_high_cosh, fast=_fast_cosh),
-        reference=np.cosh,
-        precise=lambda mp, x: mp.cosh(x),
-        derivative=lambda g, y, x: g * apply("sinh", x),
-        onnx="Cosh",
-        ufunc="cosh",
-    )
+    "cosh",
+    "The hyperbolic cosine of x.",
+    expand=Tiers(_wide_cosh, "cosh", high=_high_cosh, fast=_fast_cosh),
+    reference=np.cosh,
+    precise=lambda mp, x: mp.cosh(x),
+    derivative=lambda g, y, x: g * apply("sinh", x),
+    onnx="Cosh",
+    fits={"cosh/float32": even(exp.REDUCED_LIMIT, {12: 1, 26: 3})},
+    definitions=(
+        identity("two exponentials", lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5),
+    ),
 )
 register(
-    Op(
-        "tanh",
-        "The hyperbolic tangent of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_tanh, "tanh", high=_high_tanh, fast=_fast_tanh),
-        reference=np.tanh,
-        precise=lambda mp, x: mp.tanh(x),
-        derivative=lambda g, y, x: g * (1 - y * y),
-        onnx="Tanh",
-        ufunc="tanh",
-    )
+    "tanh",
+    "The hyperbolic tangent of x.",
+    expand=Tiers(_wide_tanh, "tanh", high=_high_tanh, fast=_fast_tanh),
+    reference=np.tanh,
+    precise=lambda mp, x: mp.tanh(x),
+    derivative=lambda g, y, x: g * (1 - y * y),
+    onnx="Tanh",
+    # Up to ln(2) / 4.
+    fits={"tanh/float32": even(0.1734, {12: 1, 23: 2}, lambda mp, t: mp.tanh(t) / t)},
+    definitions=(
+        composition(_composed_tanh),
+        identity("a stretched Sigmoid", lambda x: apply("sigmoid", x * 2) * 2 - 1),
+    ),
 )

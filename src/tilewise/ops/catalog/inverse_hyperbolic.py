@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from tilewise.ops import promotion
 from tilewise.ops.numerics.floats import (
+    SMALLEST_NORMAL,
     at_least,
     is_within,
     ordered_two_sum,
@@ -16,11 +16,12 @@ from tilewise.ops.numerics.log import corrected_log, log1p, wide_log1p
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
-from tilewise.ops.registry import Op, register
+from tilewise.ops.registry import register
 from tilewise.ops.traced import apply
 
+# Below this, 4 * x**2 is a float32.
 _SQUARE_IS_FINITE = 2.0**60
-# Below this, asinh and atanh round to their argument.
+# Below this, asinh and atanh round to their argument: x**2 / 3 is under 2**-25.
 _LINEAR = 2.0**-12
 
 
@@ -45,7 +46,7 @@ def _log_with_root(larger: Value, smaller: Value, root: Value, root_residual: Va
     u, error = ordered_two_sum(larger, smaller)
     twice_root = root + root
     # At a root of 0 the residual is 0 too.
-    correction = fma(twice_root, error, root_residual) / at_least(twice_root * u, 2.0**-126)
+    correction = fma(twice_root, error, root_residual) / at_least(twice_root * u, SMALLEST_NORMAL)
     return corrected_log(u, correction, HIGH_BITS)
 
 
@@ -91,44 +92,29 @@ def _fast_atanh(x: Value, bits: int) -> Estimate:
 
 
 register(
-    Op(
-        "asinh",
-        "The inverse hyperbolic sine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_asinh, "asinh", high=_high_asinh, fast=_fast_asinh),
-        reference=np.arcsinh,
-        precise=lambda mp, x: mp.asinh(x),
-        derivative=lambda g, y, x: g / apply("hypot", x, 1),
-        onnx="Asinh",
-        ufunc="arcsinh",
-    )
+    "asinh",
+    "The inverse hyperbolic sine of x.",
+    expand=Tiers(_wide_asinh, "asinh", high=_high_asinh, fast=_fast_asinh),
+    reference=np.arcsinh,
+    precise=lambda mp, x: mp.asinh(x),
+    derivative=lambda g, y, x: g / apply("hypot", x, 1),
+    onnx="Asinh",
 )
 register(
-    Op(
-        "acosh",
-        "The inverse hyperbolic cosine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_acosh, "acosh", high=_high_acosh, fast=_fast_acosh),
-        reference=np.arccosh,
-        precise=lambda mp, x: mp.acosh(x),
-        derivative=lambda g, y, x: g / (apply("sqrt", x - 1) * apply("sqrt", x + 1)),
-        onnx="Acosh",
-        ufunc="arccosh",
-    )
+    "acosh",
+    "The inverse hyperbolic cosine of x.",
+    expand=Tiers(_wide_acosh, "acosh", high=_high_acosh, fast=_fast_acosh),
+    reference=np.arccosh,
+    precise=lambda mp, x: mp.acosh(x),
+    derivative=lambda g, y, x: g / (apply("sqrt", x - 1) * apply("sqrt", x + 1)),
+    onnx="Acosh",
 )
 register(
-    Op(
-        "atanh",
-        "The inverse hyperbolic tangent of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_atanh, "atanh", high=_high_atanh, fast=_fast_atanh),
-        reference=np.arctanh,
-        precise=lambda mp, x: mp.atanh(x),
-        derivative=lambda g, y, x: g / ((1 - x) * (1 + x)),
-        onnx="Atanh",
-        ufunc="arctanh",
-    )
+    "atanh",
+    "The inverse hyperbolic tangent of x.",
+    expand=Tiers(_wide_atanh, "atanh", high=_high_atanh, fast=_fast_atanh),
+    reference=np.arctanh,
+    precise=lambda mp, x: mp.atanh(x),
+    derivative=lambda g, y, x: g / ((1 - x) * (1 + x)),
+    onnx="Atanh",
 )

@@ -4,8 +4,15 @@ import math
 
 import numpy as np
 
-from tilewise.ops import promotion
+from tilewise.ops.definitions import has_sign_bit, where
+from tilewise.ops.numerics.fits import (
+    PI,
+    SQRT2,
+    odd,
+    polynomial,
+)
 from tilewise.ops.numerics.floats import (
+    SMALLEST_NORMAL,
     at_least,
     at_most,
     copysign,
@@ -16,12 +23,20 @@ from tilewise.ops.numerics.floats import (
     split_constant,
     with_sign_of,
 )
-from tilewise.ops.numerics.tables import PI, SQRT2, polynomial
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
-from tilewise.ops.registry import Op, register
+from tilewise.ops.registry import composition, register
 from tilewise.ops.traced import Traced, apply
+
+# Less the bits of s, those of 1 plus those of 1/2 give 1 / (2 s), up to 12.5% too large. Taking
+# 13/128 off the fraction shares that error between both sides.
+_HALF_INVERSE = ((127 + 126) << 23) - (13 << 16)
+# Just past tan(1/2). From there on a - 1 is exact, and the result's ULP is twice as large, which
+# makes room for the error of the division.
+_ATAN_LIMIT = 0.55
+# Just past 1 / _ATAN_LIMIT, so that the same fit covers -1 / a.
+_STEEP = 1.85
 
 
 def _first_quadrant_angle(y: Wide, x: Wide) -> Wide:
@@ -78,7 +93,7 @@ def _asin_as_sum(a: Value) -> tuple[Value, Value, Value]:
     """Whether a > 1/2, and as a head and a tail there acos(a), else asin(a)."""
     is_large, s, z = _halved(a)
     # Negating the exponent gives 1 / (2 s) to within 6%, which is enough to mend the root.
-    half_inverse = (0x7E730000 - s.bits).view(s.dtype)
+    half_inverse = (_HALF_INVERSE - s.bits).view(s.dtype)
     root_error = select(is_large, fma(-s, s, z) * half_inverse, 0)
     tail = fma(s * z, polynomial(z, "asin", HIGH_BITS), root_error)
     doubling = select(is_large, 2, a.like(1))
@@ -124,8 +139,8 @@ def _fast_acos(x: Value, bits: int) -> Estimate:
 def _high_atan(x: Value) -> Estimate:
     """atan(a) = pi / 4 + atan((a - 1) / (a + 1)) = pi / 2 + atan(-1 / a)."""
     a = abs(x)
-    past_first = select(a > 0.55, 1, a.like(0))
-    is_steep = a > 1.85
+    past_first = select(a > _ATAN_LIMIT, 1, a.like(0))
+    is_steep = a > _STEEP
     t = select(is_steep, -1, a - past_first) / select(is_steep, a, fma(past_first, a, 1))
     z = t * t
     tail = t * z * polynomial(z, "atan", HIGH_BITS)
@@ -146,7 +161,7 @@ def _fast_atan(x: Value, bits: int) -> Estimate:
 def _fast_atan2(y: Value, x: Value, bits: int) -> Estimate:
     angle = _fast_angle(abs(y), abs(x), bits)
     result = with_sign_of(select(is_negative(x), PI - angle, angle), y)
-    return Estimate(result, is_within(abs(x) + abs(y), 2.0**-126, math.inf))
+    return Estimate(result, is_within(abs(x) + abs(y), SMALLEST_NORMAL, math.inf))
 
 
 def _atan2_gradient(g: Traced, _: Traced, y: Traced, x: Traced) -> tuple[Traced, Traced]:
@@ -155,60 +170,56 @@ def _atan2_gradient(g: Traced, _: Traced, y: Traced, x: Traced) -> tuple[Traced,
     return by_y, by_x
 
 
+def _composed_atan2(y: Traced, x: Traced) -> Traced:
+    slope = where(abs(y) == abs(x), np.float32(1), abs(y) / abs(x))  # Two infinities: the diagonal.
+    acute = apply("atan", where((y == 0) & (x == 0), 0, slope))
+    angle = where(has_sign_bit(x), math.pi - acute, acute)
+    return where(has_sign_bit(y), -angle, angle)
+
+
 register(
-    Op(
-        "asin",
-        "The inverse sine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_asin, "asin", high=_high_asin, fast=_fast_asin),
-        reference=np.arcsin,
-        precise=lambda mp, x: mp.asin(x),
-        derivative=lambda g, y, x: g * apply("rsqrt", (1 - x) * (1 + x)),
-        onnx="Asin",
-        ufunc="arcsin",
-    )
+    "asin",
+    "The inverse sine of x.",
+    expand=Tiers(_wide_asin, "asin", high=_high_asin, fast=_fast_asin),
+    reference=np.arcsin,
+    precise=lambda mp, x: mp.asin(x),
+    derivative=lambda g, y, x: g * apply("rsqrt", (1 - x) * (1 + x)),
+    onnx="Asin",
+    fits={"asin/float32": odd(0.5, {12: 2, 26: 5})},
 )
 register(
-    Op(
-        "acos",
-        "The inverse cosine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(
-            lambda x: _upper_half_angle(_other_leg(x), x), "acos", high=_high_acos, fast=_fast_acos
-        ),
-        reference=np.arccos,
-        precise=lambda mp, x: mp.acos(x),
-        derivative=lambda g, y, x: -g * apply("rsqrt", (1 - x) * (1 + x)),
-        onnx="Acos",
-        ufunc="arccos",
-    )
+    "acos",
+    "The inverse cosine of x.",
+    expand=Tiers(
+        lambda x: _upper_half_angle(_other_leg(x), x), "acos", high=_high_acos, fast=_fast_acos
+    ),
+    reference=np.arccos,
+    precise=lambda mp, x: mp.acos(x),
+    derivative=lambda g, y, x: -g * apply("rsqrt", (1 - x) * (1 + x)),
+    # It has no identity by asin: an edge code just outside -1..1 breaks Qualcomm's Asin.
+    onnx="Acos",
 )
 register(
-    Op(
-        "atan",
-        "The inverse tangent of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_atan, "atan", high=_high_atan, fast=_fast_atan),
-        reference=np.arctan,
-        precise=lambda mp, x: mp.atan(x),
-        derivative=lambda g, y, x: g / (1 + x * x),
-        onnx="Atan",
-        ufunc="arctan",
-    )
+    "atan",
+    "The inverse tangent of x.",
+    expand=Tiers(_wide_atan, "atan", high=_high_atan, fast=_fast_atan),
+    reference=np.arctan,
+    precise=lambda mp, x: mp.atan(x),
+    derivative=lambda g, y, x: g / (1 + x * x),
+    onnx="Atan",
+    fits={
+        "atan": odd(0.4143, {26: 5, 40: 8, 70: 14}),  # Up to tan(pi / 8).
+        "atan/float32": odd(_ATAN_LIMIT, {26: 6}),
+        "atan_unit/float32": odd(1, {12: 4, 23: 8}),
+    },
 )
 register(
-    Op(
-        "atan2",
-        "The angle of the point (x2, x1), from -pi to pi.",
-        arity=2,
-        rule=promotion.floating,
-        expand=Tiers(_wide_atan2, "atan2", fast=_fast_atan2),
-        reference=np.arctan2,
-        precise=lambda mp, y, x: mp.atan2(y, x),
-        derivative=_atan2_gradient,
-        ufunc="arctan2",
-    )
+    "atan2",
+    "The angle of the point (x2, x1), from -pi to pi.",
+    arity=2,
+    expand=Tiers(_wide_atan2, "atan2", fast=_fast_atan2),
+    reference=np.arctan2,
+    precise=lambda mp, y, x: mp.atan2(y, x),
+    derivative=_atan2_gradient,
+    definitions=(composition(_composed_atan2),),
 )

@@ -11,29 +11,32 @@ from tilewise.ir.dtypes import BOOL, unsigned_like
 from tilewise.ops import promotion
 from tilewise.ops.numerics.floats import is_nan
 from tilewise.ops.numerics.value import Value, literal, select
-from tilewise.ops.registry import Goal, Op, register
+from tilewise.ops.registry import Definition, Goal, identity, register
+from tilewise.ops.traced import Traced, apply
 
 
-def _register_like_numpy(
-    name: str,
-    summary: str,
-    rule: promotion.Rule,
-    expand: Callable[..., Any],
-    ufunc: np.ufunc,
-    onnx: str | None,
+def _register_connective(
+    word: str, combine: Callable[[Any, Any], Any], *logical: Definition
 ) -> None:
-    register(Op(name, summary, ufunc.nin, rule, expand, ufunc, onnx=onnx, ufunc=ufunc.__name__))
-
-
-def _register_connective(word: str, combine: Callable[[Any, Any], Any]) -> None:
-    for kind, rule, onnx in (
-        ("logical", promotion.logical, word.capitalize()),
-        ("bitwise", promotion.bitwise, f"Bitwise{word.capitalize()}"),
+    for kind, rule, onnx, definitions in (
+        ("logical", promotion.logical, word.capitalize(), logical),
+        ("bitwise", promotion.bitwise, f"Bitwise{word.capitalize()}", ()),
     ):
-        name, summary = f"{kind}_{word}", f"The {kind} {word} of x1 and x2."
-        _register_like_numpy(
-            name, summary, rule, lambda _, a, b: combine(a, b), getattr(np, name), onnx
+        register(
+            f"{kind}_{word}",
+            f"The {kind} {word} of x1 and x2.",
+            arity=2,
+            rule=rule,
+            expand=lambda _, a, b: combine(a, b),
+            reference=getattr(np, f"{kind}_{word}"),
+            definitions=definitions,
+            onnx=onnx,
         )
+
+
+def _or_by_and(a: Traced, b: Traced) -> Traced:
+    neither = apply("logical_and", apply("logical_not", a), apply("logical_not", b))
+    return apply("logical_not", neither)
 
 
 def _distance(distance: Value) -> tuple[Value, Value]:
@@ -54,51 +57,59 @@ def _right_shift(_: Goal, x: Value, distance: Value) -> Value:
 
 
 _register_connective("and", operator.and_)
-_register_connective("or", operator.or_)
+_register_connective("or", operator.or_, identity("Not and And", _or_by_and, integers=True))
 _register_connective("xor", operator.xor)
-_register_like_numpy(
-    "logical_not", "Whether x is zero.", promotion.logical, lambda _, x: ~x, np.logical_not, "Not"
+register(
+    "logical_not",
+    "Whether x is zero.",
+    rule=promotion.logical,
+    expand=lambda _, x: ~x,
+    reference=np.logical_not,
+    onnx="Not",
 )
-_register_like_numpy(
+register(
     "bitwise_invert",
     "x with every bit flipped; for bool, its logical not.",
-    promotion.bitwise,
-    lambda _, x: ~x,
-    np.invert,
-    "BitwiseNot",
+    rule=promotion.bitwise,
+    expand=lambda _, x: ~x,
+    reference=np.invert,
+    onnx="BitwiseNot",
 )
-_register_like_numpy(
+register(
     "bitwise_left_shift",
     "x1 << x2. A distance past the width gives 0.",
-    promotion.shift,
-    _left_shift,
-    np.left_shift,
-    None,
+    arity=2,
+    rule=promotion.shift,
+    expand=_left_shift,
+    reference=np.left_shift,
 )
-_register_like_numpy(
+register(
     "bitwise_right_shift",
     "x1 >> x2. A distance past the width gives 0, or -1 for a negative x1.",
-    promotion.shift,
-    _right_shift,
-    np.right_shift,
-    None,
+    arity=2,
+    rule=promotion.shift,
+    expand=_right_shift,
+    reference=np.right_shift,
 )
-_register_like_numpy(
+register(
     "isfinite",
     "Whether x is neither infinite nor NaN.",
-    promotion.predicate,
-    lambda _, x: abs(x) < math.inf if x.is_float else literal(True, BOOL),
-    np.isfinite,
-    None,
+    rule=promotion.predicate,
+    expand=lambda _, x: abs(x) < math.inf if x.is_float else literal(True, BOOL),
+    reference=np.isfinite,
 )
-_register_like_numpy(
+register(
     "isinf",
     "Whether x is infinite.",
-    promotion.predicate,
-    lambda _, x: abs(x) == math.inf if x.is_float else literal(False, BOOL),
-    np.isinf,
-    None,
+    rule=promotion.predicate,
+    expand=lambda _, x: abs(x) == math.inf if x.is_float else literal(False, BOOL),
+    reference=np.isinf,
 )
-_register_like_numpy(
-    "isnan", "Whether x is NaN.", promotion.predicate, lambda _, x: is_nan(x), np.isnan, "IsNaN"
+register(
+    "isnan",
+    "Whether x is NaN.",
+    rule=promotion.predicate,
+    expand=lambda _, x: is_nan(x),
+    reference=np.isnan,
+    onnx="IsNaN",
 )

@@ -1,28 +1,40 @@
 """pow, rsqrt and hypot."""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64
-from tilewise.ir.node import CONSTANT, constant_value
+from tilewise.ir.node import CONSTANT, Node, constant, constant_value
 from tilewise.ir.primitives import Primitive
 from tilewise.ops import promotion
+from tilewise.ops.definitions import (
+    FILL_LIKE,
+    NotApplicableError,
+    Tensor,
+    has_sign_bit,
+    require,
+    where,
+)
 from tilewise.ops.numerics.exp import wide_exp
 from tilewise.ops.numerics.floats import flip_sign, is_within, sign_bit
 from tilewise.ops.numerics.log import wide_log
 from tilewise.ops.numerics.tiers import Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
-from tilewise.ops.registry import Goal, Op, register
+from tilewise.ops.registry import Goal, composition, identity, register
 from tilewise.ops.traced import PROMOTE, Traced, apply
 
 # Within these, a square root's residual is normal.
 _MODERATE = (2.0**-100, 2.0**100)
 # exp magnifies the relative error of its argument, which stays under 2**7, by that argument.
 _EXTRA_LOG_BITS = 9
+# Up to this, a whole power is at most four products.
+_LARGEST_UNROLLED_POWER = 8
 
 
 def _is_whole(y: Value) -> Value:
@@ -101,6 +113,50 @@ def _pow_gradient(g: Traced, result: Traced, x: Traced, y: Traced) -> tuple[Trac
     return by_base, by_power
 
 
+def _whole_power(x: Traced, exponent: int) -> Traced:
+    if exponent == 1:
+        return x
+    half = _whole_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def _composed_pow(x: Traced, y: Traced) -> Traced:
+    """exp(y log|x|), whose error grows with the result's exponent, and then the special cases."""
+    if y.node.op == CONSTANT:
+        exponent = float(constant_value(y.node))
+        if exponent == 0.5:
+            return where(x == -math.inf, math.inf, apply("sqrt", x) + 0)
+        if exponent.is_integer() and 0 < abs(exponent) <= _LARGEST_UNROLLED_POWER:
+            base = x if exponent > 0 else apply("reciprocal", x)
+            return _whole_power(base, int(abs(exponent)))
+    size = apply("exp", where((abs(x) == 1) | (y == 0), 0, y * apply("log", abs(x))))
+    is_whole = apply("floor", y) == y
+    is_odd = is_whole & (apply("floor", y * 0.5) * 2 != y)
+    signed = where(is_odd & has_sign_bit(x), -size, size)
+    result = where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+    return result if y.node.op == CONSTANT else where(y == 2, x * x, result)
+
+
+def _pow_by_products(x: Tensor, y: Tensor) -> Traced:
+    power = y.as_scalar(beside=x)
+    require(0 < abs(power) <= _LARGEST_UNROLLED_POWER and (4 * power).is_integer())
+    whole, quarters = divmod(int(4 * abs(power)), 4)
+    factors = [_whole_power(x, whole)] if whole else []
+    if quarters:
+        root = apply("sqrt", x)
+        factors += [root] if quarters & 2 else []
+        factors += [apply("sqrt", root)] if quarters & 1 else []
+    product: Traced = reduce(operator.mul, factors)
+    return product if power > 0 else apply("reciprocal", product)
+
+
+def _pow_by_exp(x: Tensor, y: Tensor) -> Traced:
+    base = x.constant
+    if base is None or not np.all(base > 0) or x.dtype != y.dtype:
+        raise NotApplicableError
+    return apply("exp", y * np.log(base.astype(FLOAT64)))
+
+
 def _high_rsqrt(x: Value) -> Estimate:
     """1 / sqrt(x), mended by the exact residuals of the root and of the division."""
     root = sqrt(x)
@@ -119,47 +175,56 @@ def _fast_hypot(x: Value, y: Value, _: int) -> Estimate:
     return Estimate(sqrt(total), is_within(total, *_MODERATE))
 
 
+def _composed_rsqrt(x: Traced) -> Traced:
+    root = apply("sqrt", x)
+    return Traced(Node(FILL_LIKE, root.dtype, (constant(1, FLOAT32), root.node))) / root
+
+
+def _composed_hypot(a: Traced, b: Traced) -> Traced:
+    larger, smaller = apply("maximum", abs(a), abs(b)), apply("minimum", abs(a), abs(b))
+    ratio = where(larger == 0, 0, smaller / larger)
+    is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
+    return where(is_infinite, math.inf, larger * apply("sqrt", ratio * ratio + 1))
+
+
 register(
-    Op(
-        "pow",
-        "x1 to the power x2.",
-        arity=2,
-        rule=promotion.arithmetic,
-        expand=_pow,
-        reference=_pow_reference,
-        precise=lambda mp, x, y: mp.power(x, y),
-        derivative=_pow_gradient,
-        onnx="Pow",
-        ufunc="power",
-    )
+    "pow",
+    "x1 to the power x2.",
+    arity=2,
+    rule=promotion.arithmetic,
+    expand=_pow,
+    reference=_pow_reference,
+    precise=lambda mp, x, y: mp.power(x, y),
+    derivative=_pow_gradient,
+    onnx="Pow",
+    ufunc="power",
+    definitions=(
+        composition(_composed_pow),
+        identity("products and square roots", _pow_by_products, integers=True),
+        identity("Exp, for a constant base", _pow_by_exp),
+    ),
 )
 register(
-    Op(
-        "rsqrt",
-        "1 / sqrt(x).",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(
-            lambda x: 1 / x.sqrt(),
-            lambda x: 1 / sqrt(x),
-            high=_high_rsqrt,
-            fast=lambda x, _: Estimate(1 / sqrt(x)),
-        ),
-        reference=lambda x: 1 / np.sqrt(x),
-        precise=lambda mp, x: 1 / mp.sqrt(x),
-        derivative=lambda g, y, x: g * -0.5 * (y * y * y),
-    )
+    "rsqrt",
+    "1 / sqrt(x).",
+    expand=Tiers(
+        lambda x: 1 / x.sqrt(),
+        lambda x: 1 / sqrt(x),
+        high=_high_rsqrt,
+        fast=lambda x, _: Estimate(1 / sqrt(x)),
+    ),
+    reference=lambda x: 1 / np.sqrt(x),
+    precise=lambda mp, x: 1 / mp.sqrt(x),
+    derivative=lambda g, y, x: g * -0.5 * (y * y * y),
+    definitions=(composition(_composed_rsqrt),),
 )
 register(
-    Op(
-        "hypot",
-        "sqrt(x1**2 + x2**2), without overflow.",
-        arity=2,
-        rule=promotion.floating,
-        expand=Tiers(_wide_hypot, "hypot", fast=_fast_hypot),
-        reference=np.hypot,
-        precise=lambda mp, a, b: mp.hypot(a, b),
-        derivative=lambda g, y, a, b: (g * (a / y), g * (b / y)),
-        ufunc="hypot",
-    )
+    "hypot",
+    "sqrt(x1**2 + x2**2), without overflow.",
+    arity=2,
+    expand=Tiers(_wide_hypot, "hypot", fast=_fast_hypot),
+    reference=np.hypot,
+    precise=lambda mp, a, b: mp.hypot(a, b),
+    derivative=lambda g, y, a, b: (g * (a / y), g * (b / y)),
+    definitions=(composition(_composed_hypot),),
 )

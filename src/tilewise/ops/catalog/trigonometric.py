@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tilewise.ir.primitives import Primitive
-from tilewise.ops import promotion
+from tilewise.ops.numerics.fits import PI, even, odd, odd_whole, polynomial
 from tilewise.ops.numerics.floats import (
     Integer,
     flip_sign,
@@ -16,16 +16,17 @@ from tilewise.ops.numerics.floats import (
     split_constant,
     subtract_multiple,
 )
-from tilewise.ops.numerics.tables import PI, polynomial
 from tilewise.ops.numerics.tiers import DECIDING_BITS, HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, rare, select
 from tilewise.ops.numerics.wide import Wide
-from tilewise.ops.registry import Op, register
+from tilewise.ops.registry import Definition, identity, register
 from tilewise.ops.traced import apply
 
 # Up to these, three float32 parts of pi, or two float64 parts of 1 / pi, reduce every float32.
 _FLOAT32_LIMIT = 2.0**16
 _FLOAT64_LIMIT = 2.0**30
+# pi / 4, and what the rounding of 2 / pi can add to it below _FLOAT32_LIMIT.
+_EIGHTH_TURN = 0.79
 
 # A chunk times a float32 is exact in float64. Eight reach 100 bits past the largest float32.
 _CHUNK_BITS = 29
@@ -130,45 +131,46 @@ def _fast_tan(x: Value, bits: int) -> Estimate:
     return Estimate(flip_sign(result, sign_bit(x)), abs(x) < _FLOAT32_LIMIT)
 
 
+def _shifted(other: str, angle: float) -> Definition:
+    return identity("the other wave, a quarter turn on", lambda x: apply(other, x + angle))
+
+
 register(
-    Op(
-        "sin",
-        "The sine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_sin, "sin", high=_high_sin, fast=_fast_sin),
-        reference=np.sin,
-        precise=lambda mp, x: mp.sin(x),
-        derivative=lambda g, y, x: g * apply("cos", x),
-        onnx="Sin",
-        ufunc="sin",
-    )
+    "sin",
+    "The sine of x.",
+    expand=Tiers(_wide_sin, "sin", high=_high_sin, fast=_fast_sin),
+    reference=np.sin,
+    precise=lambda mp, x: mp.sin(x),
+    derivative=lambda g, y, x: g * apply("cos", x),
+    onnx="Sin",
+    fits={
+        "sin_pi": odd_whole(0.5001, {26: 5, 40: 7, 70: 10}, lambda mp, t: mp.sinpi(t)),
+        "sin/float32": odd(_EIGHTH_TURN, {26: 3}),
+        "sin_half_turn/float32": odd(1.576, {12: 2, 23: 4}),  # Just past pi / 2.
+    },
+    definitions=(_shifted("cos", -math.pi / 2),),
 )
 register(
-    Op(
-        "cos",
-        "The cosine of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(_wide_cos, "cos", high=_high_cos, fast=_fast_cos),
-        reference=np.cos,
-        precise=lambda mp, x: mp.cos(x),
-        derivative=lambda g, y, x: -g * apply("sin", x),
-        onnx="Cos",
-        ufunc="cos",
-    )
+    "cos",
+    "The cosine of x.",
+    expand=Tiers(_wide_cos, "cos", high=_high_cos, fast=_fast_cos),
+    reference=np.cos,
+    precise=lambda mp, x: mp.cos(x),
+    derivative=lambda g, y, x: -g * apply("sin", x),
+    onnx="Cos",
+    fits={"cos/float32": even(_EIGHTH_TURN, {26: 4})},
+    definitions=(_shifted("sin", math.pi / 2),),
 )
 register(
-    Op(
-        "tan",
-        "The tangent of x.",
-        arity=1,
-        rule=promotion.floating,
-        expand=Tiers(lambda x: _wide_sin(x) / _wide_cos(x), "tan", fast=_fast_tan),
-        reference=np.tan,
-        precise=lambda mp, x: mp.tan(x),
-        derivative=lambda g, y, x: g * (1 + y * y),
-        onnx="Tan",
-        ufunc="tan",
-    )
+    "tan",
+    "The tangent of x.",
+    expand=Tiers(lambda x: _wide_sin(x) / _wide_cos(x), "tan", fast=_fast_tan),
+    reference=np.tan,
+    precise=lambda mp, x: mp.tan(x),
+    derivative=lambda g, y, x: g * (1 + y * y),
+    onnx="Tan",
+    fits={"tan/float32": odd(_EIGHTH_TURN, {12: 3, 23: 6})},
+    definitions=(
+        Definition(lambda x: apply("sin", x) / apply("cos", x), "Sin over Cos", tiles=True),
+    ),
 )

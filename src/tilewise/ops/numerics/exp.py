@@ -3,6 +3,7 @@
 Everywhere, x = n * ln 2 + r with |r| <= ln(2) / 2, so that exp(x) = 2**n * (1 + expm1(r)).
 """
 
+from tilewise.ops.numerics.fits import LN2, polynomial
 from tilewise.ops.numerics.floats import (
     fma_with_error,
     nearest_power,
@@ -10,11 +11,12 @@ from tilewise.ops.numerics.floats import (
     split_constant,
     subtract_multiple,
 )
-from tilewise.ops.numerics.tables import LN2, polynomial
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
 
-# Within this, 2**n and 2**-n are normal in float32, and so is anything near them.
+# ln(2) / 2, and room for the rounding of n.
+REDUCED_LIMIT = 0.3467
+# Within this, |n| <= 124, so 2**n and 2**-n are normal in float32, and so are their neighbours.
 ORDINARY_EXPONENT = 86
 # Past this, a float32 result has long been zero or infinite, and float64 is far from either.
 SATURATED_EXPONENT = 200

@@ -9,6 +9,8 @@ import numpy as np
 from tilewise.ir.dtypes import DType, unsigned_like
 from tilewise.ops.numerics.value import Number, Term, Value, fma, select
 
+SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
+
 
 def fraction_bits(dtype: DType) -> int:
     return int(np.finfo(dtype).nmant)

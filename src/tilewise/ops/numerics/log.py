@@ -7,8 +7,8 @@ import math
 from typing import NamedTuple
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, UINT64
-from tilewise.ops.numerics.floats import fraction_bits, is_within, split_constant
-from tilewise.ops.numerics.tables import LN2, SQRT2, polynomial
+from tilewise.ops.numerics.fits import LN2, SQRT2, polynomial
+from tilewise.ops.numerics.floats import SMALLEST_NORMAL, fraction_bits, is_within, split_constant
 from tilewise.ops.numerics.value import Value, fma, select
 from tilewise.ops.numerics.wide import Wide
 
@@ -62,7 +62,7 @@ def wide_log1p(t: Wide) -> Wide:
 
 def is_ordinary(u: Value) -> Value:
     """Whether u and 2**-e are both positive and normal."""
-    return is_within(u, 2.0**-126, 2.0**126)
+    return is_within(u, SMALLEST_NORMAL, 1 / SMALLEST_NORMAL)
 
 
 def log1p_reduced(f: Value, bits: int) -> Value:

@@ -17,7 +17,9 @@ from tilewise.ops.numerics.value import Value, libm, rare
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal
 
-# The bits of relative accuracy that each use asks of its polynomials.
+# The bits of relative accuracy that each use asks of its polynomials. The first three are worth
+# half a float16 ULP, and 2 and 1/4 float32 ULP, which leaves the rest of each bound to rounding.
+# Screening leaves one input in 2**15 in doubt; that deciding is enough is what a sweep shows.
 HALF_BITS = 12
 FAST_BITS = 23
 HIGH_BITS = 26
@@ -95,4 +97,5 @@ def _screen_half(y: Value, goal: Goal) -> tuple[Value, Value]:
     """Going through float32 is harmless unless it lands on a 16-bit tie, which ends in zeros."""
     rounded = y.to(FLOAT32)
     is_inexact = abs(widen(narrow(rounded, goal.dtype)) - rounded) > 0
+    # float16 drops 13 bits, so its ties end in 12 zeros. Those of bfloat16 end in more.
     return rounded, ~(is_inexact & (rounded.bits & 0xFFF == 0))

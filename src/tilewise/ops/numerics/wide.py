@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.numerics import value
+from tilewise.ops.numerics.fits import coefficients
 from tilewise.ops.numerics.floats import (
     flip_sign,
     ordered_two_sum,
@@ -18,7 +19,6 @@ from tilewise.ops.numerics.floats import (
     two_product,
     two_sum,
 )
-from tilewise.ops.numerics.tables import coefficients
 from tilewise.ops.numerics.value import Number, Value, fma, literal
 
 _SINGLE_WORD_BITS = 53

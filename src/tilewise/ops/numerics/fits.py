@@ -1,0 +1,79 @@
+"""What polynomials are fitted to, and the numbers that tools/fit_coefficients.py finds."""
+
+import json
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple, TypeAlias
+
+from tilewise.ops.numerics.floats import horner
+from tilewise.ops.numerics.value import Value
+
+_DATA = json.loads(files(__package__).joinpath("coefficients.json").read_bytes())
+
+
+def _sum_of_floats(text: str) -> Fraction:
+    return sum((Fraction(float.fromhex(part)) for part in text.split()), Fraction())
+
+
+PI, LN2, LN10, SQRT2, SQRT_PI = (
+    _sum_of_floats(_DATA["constants"][name]) for name in ("pi", "ln2", "ln10", "sqrt2", "sqrt_pi")
+)
+
+
+@cache
+def coefficients(name: str, bits: int) -> tuple[Fraction, ...]:
+    """The shortest fit of this name that is good to `bits`, lowest degree first."""
+    fits = _DATA["polynomials"][name]
+    enough = min(level for level in map(int, fits) if level >= bits)
+    return tuple(map(_sum_of_floats, fits[str(enough)]))
+
+
+def polynomial(x: Value, name: str, bits: int) -> Value:
+    """A fit in float32, whose coefficients were chosen to be floats."""
+    return horner(x, coefficients(f"{name}/float32", bits))
+
+
+# (the mpmath module, t) to a number.
+Function: TypeAlias = Callable[[Any, Any], Any]
+# The number of coefficients for each accuracy that is asked for, in bits.
+Terms: TypeAlias = Mapping[int, int]
+
+
+class Fit(NamedTuple):
+    """The P that gives f(t) = base + factor * P(v) the least relative error, from low to high.
+
+    A fit whose name ends in /float32 gets float32 coefficients. An interval reaches a little past
+    its nominal end wherever the rounding in an argument reduction can.
+    """
+
+    # v to (t, base, factor).
+    form: Callable[[Any], tuple[Any, Any, Any]]
+    low: float
+    high: float
+    terms: Terms
+    # f. None: the op itself.
+    of: Function | None = None
+    # The share of f's relative error that reaches the op's result.
+    gain: Function = lambda mp, t: 1
+
+
+def after_linear(low: float, high: float, terms: Terms, of: Function | None = None) -> Fit:
+    """f(t) = t + t**2 * P(t)"""
+    return Fit(lambda t: (t, t, t**2), low, high, terms, of)
+
+
+def odd(limit: float, terms: Terms, of: Function | None = None, slope: int = 1) -> Fit:
+    """f(t) = slope * t + t**3 * P(t**2)"""
+    return Fit(lambda z: (z**0.5, slope * z**0.5, z**1.5), 0, limit * limit, terms, of)
+
+
+def odd_whole(limit: float, terms: Terms, of: Function | None = None, lead: int = 0) -> Fit:
+    """f(t) = lead * t + t * P(t**2)"""
+    return Fit(lambda z: (z**0.5, lead * z**0.5, z**0.5), 0, limit * limit, terms, of)
+
+
+def even(limit: float, terms: Terms, of: Function | None = None) -> Fit:
+    """f(t) = 1 + t**2 * P(t**2)"""
+    return Fit(lambda z: (z**0.5, 1, z), 0, limit * limit, terms, of)
