@@ -10,13 +10,13 @@ from tilewise.ir.dtypes import BY_NAME, FLOAT64, INT4
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
 from tilewise.targets.catalog import load_target
-from tilewise.tiling.lowering.compositions import COMPOSITIONS, WITHOUT_BITS_ONLY
 
 _CORE_NAMES = (
     "exp log sqrt rsqrt reciprocal abs relu ceil floor trunc isfinite bitwise_invert hub duplicate "
     "sin cos asin acos atan sinh cosh asinh acosh atanh erf erfc"
 )
 CORE = _CORE_NAMES.split()
+COMPOSED = {op.name for op in OPS.values() for it in op.compositions if not it.without_bits}
 SPECIAL = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 2, -3, 0.5, -0.5, 1e-20, 3e38, -50])
 
 
@@ -63,9 +63,7 @@ def test_core_ops_give_the_bits_of_the_cpu(name):
     assert_same_bits(on_chip(op_kernel(name), x), op_kernel(name)(x))
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*COMPOSITIONS} - {*WITHOUT_BITS_ONLY, "fma", "floor_divide"})
-)
+@pytest.mark.parametrize("name", sorted(COMPOSED - {"fma", "floor_divide"}))
 def test_compositions_are_close_and_keep_special_values(name):
     arguments = operands(OPS[name].arity)
     with np.errstate(all="ignore"):

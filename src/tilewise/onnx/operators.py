@@ -1,43 +1,79 @@
-"""What each element-wise ONNX op computes, in terms of our ops.
+"""What each element-wise ONNX op computes, and the identities of those that only ONNX has.
 
-An op whose record names its ONNX twin needs no entry here. The rules work on traced values and on
-arrays alike.
+An op whose record names its ONNX twin needs no entry here. A meaning works on traced values and on
+arrays alike, and where an NPU is well served by the same formula, it is the identity too.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import onnx_ir as ir
 
 from tilewise._errors import BadValueError
+from tilewise.onnx.nodes import attributes_of, schema_of
 from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import is_float
-from tilewise.ops.conversions import reinterpret
-from tilewise.ops.registry import OPS
+from tilewise.ops.conversions import cast, reinterpret
+from tilewise.ops.definitions import require
+from tilewise.ops.registry import OPS, Definition, Op, identity
+from tilewise.ops.traced import recordable
 from tilewise.runtime import functions as tw
+from tilewise.runtime.functions import op_kernel
 from tilewise.runtime.kernel import Kernel
 
 # A traced value, an array or a NumPy scalar.
 TensorLike: TypeAlias = Any
-Rule: TypeAlias = Callable[..., TensorLike]
+_Formula: TypeAlias = Callable[..., TensorLike]
 
-_RULES: dict[str, Rule] = {}
-_TWINS = {op.onnx: name for name, op in OPS.items() if op.onnx}
+_MEANINGS: dict[str, _Formula] = {}
+_IDENTITIES: dict[str, Definition] = {}
+_TWINS = {op.onnx: op for op in OPS.values() if op.onnx}
+
+
+class _Node(NamedTuple):
+    """What a formula may ask of its node."""
+
+    attributes: Mapping[str, Any]
+    result_dtypes: Sequence[Any] = ()
+
+    @property
+    def dtype(self) -> Any:
+        return self.result_dtypes[0]
 
 
 def is_elementwise(op: str) -> bool:
-    return op in _RULES or op in _TWINS
+    return op in _MEANINGS or op in _TWINS
 
 
-def apply_step(step: Step, operands: Sequence[TensorLike | None]) -> tuple[TensorLike, ...]:
+def apply_step(step: Step, operands: Sequence[TensorLike]) -> tuple[TensorLike, ...]:
     """The values of a step's outputs."""
-    if step.op in _RULES:
-        result = _RULES[step.op](step, *operands)
-    else:
-        result = getattr(tw, _TWINS[step.op])(*operands)
+    node = _Node(step.attributes, [spec.dtype for spec in step.outputs])
+    result = _compute(step.op, node, *operands)
     return result if isinstance(result, tuple) else (result,)
+
+
+def identities_of(node: ir.Node) -> list[Definition]:
+    """Those that hold for the node's type, as formulas of its inputs."""
+    # In the newest opset, Clip has no bounds by default. Other defaults have not changed.
+    newest = ir.node(node.op_type, [], node.attributes)
+    schema, first = schema_of(newest), next(iter(node.inputs), None)
+    if schema is None or first is None or first.dtype is None:
+        return []
+    has_gaps = None in node.inputs and node.op_type != "Clip"
+    if has_gaps or not schema.min_input <= len(node.inputs) <= schema.max_input:
+        return []
+    twin, own = _TWINS.get(node.op_type), _IDENTITIES.get(node.op_type)
+    settings, found = _Node(attributes_of(newest)), []
+    if twin and twin.arity == len(node.inputs):
+        found = _chosen(twin, settings).identities
+    elif own:
+        found = [own._replace(formula=functools.partial(own.formula, settings))]
+    if first.dtype == ir.DataType.BOOL or (first.dtype.is_integer() and first.dtype.is_signed()):
+        return [it for it in found if it.integers]
+    return found if first.dtype.is_floating_point() else []
 
 
 def convert(x: TensorLike, dtype: Any) -> TensorLike:
@@ -45,16 +81,43 @@ def convert(x: TensorLike, dtype: Any) -> TensorLike:
     return x if x.dtype == dtype else tw.cast(x, dtype)
 
 
-def _rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(ops, rule))
-        return rule
+def _compute(op: str, node: _Node, *operands: TensorLike) -> TensorLike:
+    if op in _MEANINGS:
+        return _MEANINGS[op](node, *operands)
+    return op_kernel(_chosen(_TWINS[op], node).name)(*operands)
+
+
+def _chosen(op: Op, node: _Node) -> Op:
+    """An option has the name of its attribute."""
+    if op.option is None:
+        return op
+    return OPS[op.option.ops[_choice(node, op.option.keyword, *op.option.ops)]]
+
+
+@recordable
+def _onnx(op: str, *operands: TensorLike, **attributes: Any) -> TensorLike:
+    """Another ONNX op. In an identity it stays one node, if the target runs it."""
+    return _compute(op, _Node(attributes), *operands)
+
+
+def _meaning(*ops: str) -> Callable[[_Formula], _Formula]:
+    def register(formula: _Formula) -> _Formula:
+        _MEANINGS.update(dict.fromkeys(ops, formula))
+        return formula
 
     return register
 
 
-def _choice(step: Step, attribute: str, *allowed: str) -> str:
-    value: str = step.attributes[attribute]
+def _identity(op: str, strategy: str, integers: bool = False) -> Callable[[_Formula], _Formula]:
+    def register(formula: _Formula) -> _Formula:
+        _IDENTITIES[op] = identity(strategy, formula, integers=integers)
+        return formula
+
+    return register
+
+
+def _choice(node: _Node, attribute: str, *allowed: str) -> str:
+    value: str = node.attributes[attribute]
     if value not in allowed:
         raise BadValueError(f"{attribute} is '{value}'. It must be {' or '.join(allowed)}.")
     return value
@@ -63,30 +126,30 @@ def _choice(step: Step, attribute: str, *allowed: str) -> str:
 # Copies and conversions
 
 
-@_rule("Identity")
-def _identity(step: Step, x: TensorLike) -> TensorLike:
+@_meaning("Identity")
+def _copy(node: _Node, x: TensorLike) -> TensorLike:
     return x
 
 
-@_rule("Dropout")
+@_meaning("Dropout")
 def _dropout(
-    step: Step, x: TensorLike, ratio: TensorLike = None, training: TensorLike = None
+    node: _Node, x: TensorLike, ratio: TensorLike = None, training: TensorLike = None
 ) -> TensorLike:
     """For inference only, where the mask is all true."""
-    if len(step.outputs) == 1:
+    if len(node.result_dtypes) == 1:
         return x
     mask = tw.logical_or(tw.isnan(x), tw.equal(x, x))
-    return x, convert(mask, step.outputs[1].dtype)
+    return x, convert(mask, node.result_dtypes[1])
 
 
-@_rule("Cast", "CastLike")
-def _cast(step: Step, x: TensorLike, like: TensorLike = None) -> TensorLike:
-    return tw.not_equal(x, 0) if step.dtype == np.bool_ else tw.cast(x, step.dtype)
+@_meaning("Cast", "CastLike")
+def _cast(node: _Node, x: TensorLike, like: TensorLike = None) -> TensorLike:
+    return tw.not_equal(x, 0) if node.dtype == np.bool_ else tw.cast(x, node.dtype)
 
 
-@_rule("BitCast")
-def _bit_cast(step: Step, x: TensorLike) -> TensorLike:
-    return _reinterpretation(step.dtype)(x)
+@_meaning("BitCast")
+def _bit_cast(node: _Node, x: TensorLike) -> TensorLike:
+    return _reinterpretation(node.dtype)(x)
 
 
 @functools.cache
@@ -94,173 +157,220 @@ def _reinterpretation(dtype: np.dtype[Any]) -> Kernel:
     return Kernel(lambda x: reinterpret(x, dtype))
 
 
-@_rule("QuantizeLinear")
+@_meaning("QuantizeLinear")
 def _quantize(
-    step: Step, x: TensorLike, scale: TensorLike, zero_point: TensorLike = None
+    node: _Node, x: TensorLike, scale: TensorLike, zero_point: TensorLike = None
 ) -> TensorLike:
     zero_point = 0 if zero_point is None else zero_point
-    return tw.quantize(convert(x, np.float32), convert(scale, np.float32), zero_point, step.dtype)
+    return tw.quantize(convert(x, np.float32), convert(scale, np.float32), zero_point, node.dtype)
 
 
-@_rule("DequantizeLinear")
+@_meaning("DequantizeLinear")
 def _dequantize(
-    step: Step, q: TensorLike, scale: TensorLike, zero_point: TensorLike = None
+    node: _Node, q: TensorLike, scale: TensorLike, zero_point: TensorLike = None
 ) -> TensorLike:
     zero_point = 0 if zero_point is None else zero_point
-    return convert(tw.dequantize(q, convert(scale, np.float32), zero_point), step.dtype)
+    return convert(tw.dequantize(q, convert(scale, np.float32), zero_point), node.dtype)
 
 
 # Arithmetic
 
 
-@_rule("Div")
-def _div(step: Step, a: TensorLike, b: TensorLike) -> TensorLike:
-    if is_float(step.dtype):
+@_meaning("Div")
+def _div(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
+    if is_float(node.dtype):
         return tw.divide(a, b)
     # Integers round toward zero: without the remainder, the division is exact.
     return tw.floor_divide(tw.subtract(a, tw.fmod(a, b)), b)
 
 
-@_rule("Mod")
-def _mod(step: Step, a: TensorLike, b: TensorLike) -> TensorLike:
-    return tw.fmod(a, b) if step.attributes["fmod"] else tw.remainder(a, b)
+@_meaning("Mod")
+def _mod(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
+    return tw.fmod(a, b) if node.attributes["fmod"] else tw.remainder(a, b)
 
 
-@_rule("Pow")
-def _pow(step: Step, base: TensorLike, exponent: TensorLike) -> TensorLike:
+@_meaning("Pow")
+def _pow(node: _Node, base: TensorLike, exponent: TensorLike) -> TensorLike:
     """The result has the base's type, whatever the exponent's."""
     if base.dtype == exponent.dtype or not (is_float(base.dtype) or is_float(exponent.dtype)):
         return tw.pow(base, convert(exponent, base.dtype))
     fits_float32 = all(is_float(x.dtype) and x.dtype.itemsize <= 4 for x in (base, exponent))
     wide = np.float32 if fits_float32 else np.float64
-    return convert(tw.pow(convert(base, wide), convert(exponent, wide)), step.dtype)
+    return convert(tw.pow(convert(base, wide), convert(exponent, wide)), node.dtype)
 
 
-@_rule("Sum")
-def _sum(step: Step, *terms: TensorLike) -> TensorLike:
+@_meaning("Sum")
+@_identity("Sum", "add in pairs")
+def _sum(node: _Node, *terms: TensorLike) -> TensorLike:
     return functools.reduce(tw.add, terms)
 
 
-@_rule("Mean")
-def _mean(step: Step, *terms: TensorLike) -> TensorLike:
-    return tw.divide(_sum(step, *terms), len(terms))
+@_meaning("Mean")
+def _mean(node: _Node, *terms: TensorLike) -> TensorLike:
+    return tw.divide(_sum(node, *terms), len(terms))
 
 
-@_rule("Min")
-def _min(step: Step, *values: TensorLike) -> TensorLike:
+@_meaning("Min")
+@_identity("Min", "in pairs", integers=True)
+def _min(node: _Node, *values: TensorLike) -> TensorLike:
     return functools.reduce(tw.minimum, values)
 
 
-@_rule("Max")
-def _max(step: Step, *values: TensorLike) -> TensorLike:
+@_meaning("Max")
+@_identity("Max", "in pairs", integers=True)
+def _max(node: _Node, *values: TensorLike) -> TensorLike:
     return functools.reduce(tw.maximum, values)
 
 
-@_rule("Clip")
-def _clip(step: Step, x: TensorLike, low: TensorLike = None, high: TensorLike = None) -> TensorLike:
+@_meaning("Clip")
+@_identity("Clip", "Max, then Min", integers=True)
+def _clip(
+    node: _Node, x: TensorLike, low: TensorLike = None, high: TensorLike = None
+) -> TensorLike:
     """Before opset 11 the bounds are attributes. Where they cross, the upper one wins."""
-    low = step.attributes.get("min", low)
-    high = step.attributes.get("max", high)
+    low = node.attributes.get("min", low)
+    high = node.attributes.get("max", high)
     x = x if low is None else tw.maximum(x, low)
     return x if high is None else tw.minimum(x, high)
 
 
-@_rule("BitShift")
-def _bit_shift(step: Step, x: TensorLike, count: TensorLike) -> TensorLike:
-    if _choice(step, "direction", "LEFT", "RIGHT") == "LEFT":
+@_meaning("BitShift")
+def _bit_shift(node: _Node, x: TensorLike, count: TensorLike) -> TensorLike:
+    if _choice(node, "direction", "LEFT", "RIGHT") == "LEFT":
         return tw.bitwise_left_shift(x, count)
     return tw.bitwise_right_shift(x, count)
 
 
-@_rule("IsInf")
-def _is_inf(step: Step, x: TensorLike) -> TensorLike:
+@_meaning("IsInf")
+def _is_inf(node: _Node, x: TensorLike) -> TensorLike:
     # Nothing equals NaN.
-    positive = math.inf if step.attributes["detect_positive"] else math.nan
-    negative = -math.inf if step.attributes["detect_negative"] else math.nan
+    positive = math.inf if node.attributes["detect_positive"] else math.nan
+    negative = -math.inf if node.attributes["detect_negative"] else math.nan
     return tw.logical_or(tw.equal(x, positive), tw.equal(x, negative))
 
 
 # Activations
 
 
-@_rule("LeakyRelu")
-def _leaky_relu(step: Step, x: TensorLike) -> TensorLike:
-    return _prelu(step, x, step.attributes["alpha"])
+@_meaning("LeakyRelu")
+def _leaky_relu(node: _Node, x: TensorLike) -> TensorLike:
+    return _prelu(node, x, node.attributes["alpha"])
 
 
-@_rule("PRelu")
-def _prelu(step: Step, x: TensorLike, slope: TensorLike) -> TensorLike:
+@_meaning("PRelu")
+def _prelu(node: _Node, x: TensorLike, slope: TensorLike) -> TensorLike:
     return tw.where(tw.less(x, 0), tw.multiply(slope, x), x)
 
 
-@_rule("ThresholdedRelu")
-def _thresholded_relu(step: Step, x: TensorLike) -> TensorLike:
-    return tw.where(tw.greater(x, step.attributes["alpha"]), x, 0)
+@_meaning("ThresholdedRelu")
+def _thresholded_relu(node: _Node, x: TensorLike) -> TensorLike:
+    return tw.where(tw.greater(x, node.attributes["alpha"]), x, 0)
 
 
-@_rule("Elu")
-def _elu(step: Step, x: TensorLike) -> TensorLike:
-    return tw.where(tw.less(x, 0), tw.multiply(step.attributes["alpha"], tw.expm1(x)), x)
+@_meaning("Elu")
+def _elu(node: _Node, x: TensorLike) -> TensorLike:
+    return tw.where(tw.less(x, 0), tw.multiply(node.attributes["alpha"], tw.expm1(x)), x)
 
 
-@_rule("Selu")
-def _selu(step: Step, x: TensorLike) -> TensorLike:
-    return tw.multiply(step.attributes["gamma"], _elu(step, x))
+@_meaning("Selu")
+@_identity("Selu", "a scaled Elu")
+def _selu(node: _Node, x: TensorLike) -> TensorLike:
+    return tw.multiply(node.attributes["gamma"], _onnx("Elu", x, alpha=node.attributes["alpha"]))
 
 
-@_rule("Celu")
-def _celu(step: Step, x: TensorLike) -> TensorLike:
-    alpha = step.attributes["alpha"]
+@_meaning("Celu")
+def _celu(node: _Node, x: TensorLike) -> TensorLike:
+    alpha = node.attributes["alpha"]
     return tw.where(tw.less(x, 0), tw.multiply(alpha, tw.expm1(tw.divide(x, alpha))), x)
 
 
-@_rule("HardSigmoid")
-def _hard_sigmoid(step: Step, x: TensorLike) -> TensorLike:
-    return _unit_ramp(x, step.attributes["alpha"], step.attributes["beta"])
+@_meaning("HardSigmoid")
+@_identity("HardSigmoid", "a clipped line")
+def _hard_sigmoid(node: _Node, x: TensorLike) -> TensorLike:
+    line = tw.add(tw.multiply(x, node.attributes["alpha"]), node.attributes["beta"])
+    return _onnx("Clip", line, 0, 1)
 
 
-@_rule("HardSwish")
-def _hard_swish(step: Step, x: TensorLike) -> TensorLike:
-    return tw.multiply(x, _unit_ramp(x, 1 / 6, 0.5))
+@_meaning("HardSwish")
+@_identity("HardSwish", "x times HardSigmoid")
+def _hard_swish(node: _Node, x: TensorLike) -> TensorLike:
+    return tw.multiply(x, _onnx("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
-def _unit_ramp(x: TensorLike, slope: float, offset: float) -> TensorLike:
-    return tw.clip(tw.add(tw.multiply(x, slope), offset), 0, 1)
-
-
-@_rule("Softsign")
-def _softsign(step: Step, x: TensorLike) -> TensorLike:
+@_meaning("Softsign")
+@_identity("Softsign", "x over 1 + |x|")
+def _softsign(node: _Node, x: TensorLike) -> TensorLike:
     return tw.divide(x, tw.add(tw.abs(x), 1))
 
 
-@_rule("Mish")
-def _mish(step: Step, x: TensorLike) -> TensorLike:
+@_meaning("Mish")
+@_identity("Mish", "x times Tanh of Softplus")
+def _mish(node: _Node, x: TensorLike) -> TensorLike:
     return tw.multiply(x, tw.tanh(tw.softplus(x)))
 
 
-@_rule("Shrink")
-def _shrink(step: Step, x: TensorLike) -> TensorLike:
-    bound, bias = step.attributes["lambd"], step.attributes["bias"]
+@_meaning("Shrink")
+def _shrink(node: _Node, x: TensorLike) -> TensorLike:
+    bound, bias = node.attributes["lambd"], node.attributes["bias"]
     above = tw.where(tw.greater(x, bound), tw.subtract(x, bias), 0)
-    return convert(tw.where(tw.less(x, -bound), tw.add(x, bias), above), step.dtype)
+    return convert(tw.where(tw.less(x, -bound), tw.add(x, bias), above), node.dtype)
 
 
-@_rule("Gelu")
-def _gelu(step: Step, x: TensorLike) -> TensorLike:
-    return tw.gelu(x, approximate=_choice(step, "approximate", "none", "tanh"))
+@_meaning("GeGLU")
+def _geglu(node: _Node, gate: TensorLike, value: TensorLike) -> TensorLike:
+    return tw.multiply(_compute("Gelu", node, gate), value)
 
 
-@_rule("GeGLU")
-def _geglu(step: Step, gate: TensorLike, value: TensorLike) -> TensorLike:
-    return tw.multiply(_gelu(step, gate), value)
-
-
-@_rule("Swish")
-def _swish(step: Step, x: TensorLike) -> TensorLike:
-    alpha = step.attributes["alpha"]
+@_meaning("Swish")
+@_identity("Swish", "x times Sigmoid")
+def _swish(node: _Node, x: TensorLike) -> TensorLike:
+    alpha = node.attributes["alpha"]
     return tw.silu(x) if alpha == 1 else tw.multiply(x, tw.sigmoid(tw.multiply(alpha, x)))
 
 
-@_rule("SwiGLU")
-def _swiglu(step: Step, gate: TensorLike, value: TensorLike) -> TensorLike:
-    return tw.multiply(_swish(step, gate), value)
+@_meaning("SwiGLU")
+def _swiglu(node: _Node, gate: TensorLike, value: TensorLike) -> TensorLike:
+    return tw.multiply(_swish(node, gate), value)
+
+
+# Identities that differ from the meaning: NPUs are short of Where, Div and Expm1.
+
+
+@_identity("Mod", "subtract the whole multiples", integers=True)
+def _mod_by_multiples(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
+    if is_float(a.dtype):
+        return _mod(node, a, b)
+    rest = a - _onnx("Div", a, b) * b  # ONNX's integer division truncates.
+    if node.attributes["fmod"]:
+        return rest
+    shifted = rest + b
+    return shifted - _onnx("Div", shifted, b) * b
+
+
+@_identity("Mean", "add, then scale")
+def _mean_by_product(node: _Node, *terms: TensorLike) -> TensorLike:
+    return _sum(node, *terms) * (1 / len(terms))
+
+
+@_identity("LeakyRelu", "a Relu for each side")
+@_identity("PRelu", "a Relu for each side")
+def _two_relus(node: _Node, x: TensorLike, slope: TensorLike = None) -> TensorLike:
+    return tw.relu(x) - tw.relu(-x) * node.attributes.get("alpha", slope)
+
+
+@_identity("ThresholdedRelu", "x times a comparison")
+def _times_comparison(node: _Node, x: TensorLike) -> TensorLike:
+    return x * cast(x > node.attributes["alpha"], x.dtype)
+
+
+@_identity("Elu", "Relu and Exp")
+def _elu_by_exp(node: _Node, x: TensorLike) -> TensorLike:
+    below = tw.exp(_onnx("Clip", x, None, 0)) - 1
+    return tw.relu(x) + below * node.attributes["alpha"]
+
+
+@_identity("Celu", "a stretched Elu")
+def _celu_by_elu(node: _Node, x: TensorLike) -> TensorLike:
+    alpha = node.attributes["alpha"]
+    require(alpha > 0)
+    return _onnx("Elu", x) if alpha == 1 else _onnx("Elu", x * (1 / alpha)) * alpha

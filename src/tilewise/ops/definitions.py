@@ -55,7 +55,12 @@ def require(condition: object) -> None:
 
 def composed(name: str, *operands: Traced) -> Traced:
     """Another op's composition, as a part of this one."""
-    return next(it for it in OPS[name].definitions if it.tiles).formula(*operands)
+    return OPS[name].compositions[0].formula(*operands)
+
+
+def clip_node(x: Tensor, low: float | None, high: float | None) -> Traced:
+    """ONNX's Clip, which many NPUs run that lack Max and Min."""
+    return apply("Clip", x, low, high)
 
 
 def where(condition: Traced, chosen: Any, otherwise: Any) -> Traced:

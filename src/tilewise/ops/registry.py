@@ -114,6 +114,14 @@ class Op:
         if isinstance(self.reference, np.ufunc):
             object.__setattr__(self, "ufunc", self.reference.__name__)
 
+    @property
+    def identities(self) -> list[Definition]:
+        return [it for it in self.definitions if it.strategy]
+
+    @property
+    def compositions(self) -> list[Definition]:
+        return [it for it in self.definitions if it.tiles]
+
     def bound(self, dtype: DType, precision: Precision) -> float:
         """The largest error allowed in a result of this dtype."""
         if dtype not in FLOATS:

@@ -14,7 +14,7 @@ from tilewise.ir.printer import format_graph
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, PRECISIONS, Op, Precision, as_precision
 from tilewise.runtime.functions import op_kernel
-from tilewise.targets.table import did_you_mean
+from tilewise.targets.section import did_you_mean
 from tilewise.verify.runners import RUNNERS
 
 BOUNDED_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)

@@ -6,9 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewise.ir.dtypes import FLOAT64, UINT64, Array, DType
-from tilewise.ops.registry import Op
 
-bound_of = Op.bound
 EXPONENT_MASK = np.uint64(0x7FF << 52)
 
 

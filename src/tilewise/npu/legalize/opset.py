@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from tilewise.npu.check.patterns import gelu_around
 from tilewise.npu.check.placement import place
-from tilewise.npu.check.prepare import annotate, name_nodes
 from tilewise.npu.legalize.building import FREE_INITIALIZERS
+from tilewise.onnx.loader import annotate
 from tilewise.targets.deployment import Deployment
 
 _GELU_OPSET = 20
@@ -52,5 +52,4 @@ def _convert(model: ir.Model, opset: int) -> None:
     opset = model.opset_imports[""]
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.ir_version = needed
-    name_nodes(model.graph)
     annotate(model)

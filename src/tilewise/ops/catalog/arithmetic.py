@@ -45,7 +45,7 @@ def _sign(_: Goal, x: Value) -> Value:
 
 
 def _sign_by_comparisons(x: Tensor) -> Traced:
-    return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+    return apply("subtract", cast(x > 0, x.dtype), cast(x < 0, x.dtype))
 
 
 def _times_reciprocal(a: Tensor, b: Tensor) -> Traced:
@@ -53,7 +53,7 @@ def _times_reciprocal(a: Tensor, b: Tensor) -> Traced:
     if divisor is None:
         return a * apply("reciprocal", b)
     require(np.all(divisor))
-    return a * (1 / divisor.astype(FLOAT64))
+    return apply("multiply", a, 1 / divisor.astype(FLOAT64))
 
 
 def _round_by_halves(x: Tensor) -> Traced:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.ir.dtypes import INT64, UINT64
 from tilewise.ops import promotion
-from tilewise.ops.definitions import Tensor
+from tilewise.ops.definitions import Tensor, clip_node
 from tilewise.ops.numerics.floats import at_least, at_most
 from tilewise.ops.numerics.value import Value, select
 from tilewise.ops.registry import Definition, Goal, identity, register
@@ -68,8 +68,8 @@ def _extreme_identities(*, is_max: bool) -> tuple[Definition, ...]:
     def by_clip(x: Tensor, other: Tensor) -> Traced:
         bound = other.as_scalar(beside=x)
         if not is_max:
-            return apply("clip", x, None, bound)
-        return apply("relu", x) if bound == 0 else apply("clip", x, bound, None)
+            return clip_node(x, None, bound)
+        return apply("relu", x) if bound == 0 else clip_node(x, bound, None)
 
     def by_opposite(x: Tensor, other: Tensor) -> Traced:
         return -apply("minimum" if is_max else "maximum", -x, other.negated())
@@ -125,7 +125,7 @@ register(
     derivative=lambda g, y, x: apply("where", x <= 0, 0, g),
     onnx="Relu",
     definitions=(
-        identity("Clip at 0", lambda x: apply("clip", x, 0, None)),
+        identity("Clip at 0", lambda x: clip_node(x, 0, None)),
         identity("the mean of x and |x|", lambda x: (x + abs(x)) * 0.5),
     ),
 )

@@ -1,20 +1,22 @@
 """Lowering: copy in, cast up, compute with the ops that the chip has, cast down, copy out."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType, carrier
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value, input_node
-from tilewise.ops.registry import OPS, Precision
+from tilewise.ops.definitions import FILL_LIKE, NotApplicableError
+from tilewise.ops.registry import OPS, Definition, Precision
 from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
-from tilewise.targets.table import did_you_mean
+from tilewise.passes.decompose import Expander, graph_of, tile_definitions
+from tilewise.targets.section import did_you_mean
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileOp, TileRules, Workspace
 from tilewise.tiling.lowering.accuracy import Accuracy
-from tilewise.tiling.lowering.compositions import COMPOSITIONS, FILL_LIKE, WITHOUT_BITS_ONLY
-from tilewise.tiling.lowering.substitutes import Operands, composition, expansion
 from tilewise.tiling.program import FILL, Evaluate, Form, TileProgram, buffer_dtype
 
 _MOVE = TileOp()
@@ -95,8 +97,7 @@ class _Lowering:
         self._axes: dict[Node, int] = {}
         self._native: dict[Node, TileOp] = {}
         self._has_float64 = rules.find(CAST, FLOAT64) is not None
-        # The ops whose substitutes are being lowered, outermost first.
-        self._substituting: list[tuple[str, DType]] = []
+        self._expander = Expander()
 
     def tensor(self, node: Node, axes: int) -> Node:
         node = input_node(node.attribute, self._tensor_dtype(node.dtype))
@@ -242,7 +243,7 @@ class _Lowering:
         return self._emit(node, rule)
 
     def _widened_op(self, node: Node) -> Node:
-        name, dtype, precision = node.op, node.args[-1].dtype, node.attribute
+        name, dtype = node.op, node.args[-1].dtype
         rule = self._rules.find(name, dtype)
         # A trip through float32 would lose the low bits of an integer.
         if rule and not rule.composed and (dtype in FLOATS or not rule.float32):
@@ -255,31 +256,26 @@ class _Lowering:
             table = Workspace(fixed_bytes=entry * 256**codes.itemsize)
             return self._emit(node, TileOp(workspace=table, is_table=True))
 
-        if name not in OPS or (name, dtype) in self._substituting:
-            raise self._lacks(name, dtype)
-        self._substituting.append((name, dtype))
-        [result] = self.graph(self._substitute(node, rule), node.args, precision)
-        self._substituting.pop()
-        return result
+        with suppress(NotApplicableError):
+            if name in OPS:
+                definitions = tile_definitions(node, self._rules.reads_float_bits)
+                write = partial(self._defined, node, rule)
+                return self._expander.expand((name, dtype), definitions, write)[1]
+        raise self._lacks(name, dtype)
 
-    def _substitute(self, node: Node, rule: TileOp | None) -> Graph:
-        name, dtype, precision = node.op, node.args[-1].dtype, node.attribute
-        operands: Operands = tuple(arg if arg.op == CONSTANT else arg.dtype for arg in node.args)
-        suits_chip = not (self._rules.reads_float_bits and name in WITHOUT_BITS_ONLY)
-        if name in COMPOSITIONS and dtype == FLOAT32 and suits_chip:
-            graph = composition(name, operands)
-            if rule:
-                self._accuracy.native(name, rule, node.args, precision)
-            elif sum(bool(part.args) for part in graph.nodes) > 1:
-                self._accuracy.composed(name)
-            return graph
-        graph = expansion(name, node.dtype, operands, precision)
-        if not self._has_float64 and any(part.dtype == FLOAT64 for part in graph.nodes):
-            raise self._lacks(name, dtype)
-        return graph
+    def _defined(self, node: Node, rule: TileOp | None, definition: Definition) -> Node:
+        graph = graph_of(definition, *(it if it.op == CONSTANT else it.dtype for it in node.args))
+        if not definition.tiles:
+            if not self._has_float64 and any(part.dtype == FLOAT64 for part in graph.nodes):
+                raise self._lacks(node.op, node.args[-1].dtype)
+        elif rule:
+            self._accuracy.native(node.op, rule, node.args, node.attribute)
+        elif sum(bool(part.args) for part in graph.nodes) > 1:
+            self._accuracy.composed(node.op)
+        return self.graph(graph, node.args, node.attribute)[0]
 
     def _lacks(self, name: str, dtype: DType) -> UnsupportedError:
-        wanted, wanted_dtype = self._substituting[0] if self._substituting else (name, dtype)
+        wanted, wanted_dtype = next(iter(self._expander.open), (name, dtype))
         needs = "" if wanted == name else f" (it would need {name} on {dtype.name})"
         return UnsupportedError(
             f"{self._chip} has no {wanted} for {wanted_dtype.name}, and its ops can't build "

@@ -1,15 +1,11 @@
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime
 import pytest
 
 from tests.onnx.graphs import GELU_CONSTANTS, HALF_FIRST_GELU, MAP, USUAL_GELU, parse
-from tilewise.npu.check.prepare import prepare
-from tilewise.npu.check.report import check_model
-from tilewise.npu.legalize.exact import exact_rewrite, fit_opset, rewrite_exactly
-from tilewise.npu.legalize.exact_rules import RULES
-from tilewise.targets.deployment import deploy
+from tilewise.onnx import check, legalize
+from tilewise.ops.registry import OPS
 
 SHAPE = (1, 4, 3, 3)
 X = np.arange(-18, 18).reshape(SHAPE) / 4  # zero, ties and whole numbers among them
@@ -25,27 +21,37 @@ def run(model, dtype="float32", **feeds):
     return session.run(None, {i.name: feeds[i.name].astype(dtype) for i in session.get_inputs()})[0]
 
 
-def rewritten(model, deployment):
+def legalized(model, target, **feeds):
+    feeds = {"x": X, "w": W, **feeds}
+    sample = {
+        it.name: feeds[it.name].astype(
+            onnx.helper.tensor_dtype_to_np_dtype(it.type.tensor_type.elem_type)
+        )
+        for it in model.graph.input
+    }
+    return legalize(model, target=target, calibration=[sample], tolerance=0.2)
+
+
+def rewritten(model, target, **feeds):
     """The new model, which is valid and has no problem left, and the strategies used."""
-    graph = fit_opset(prepare(model), deployment)
-    rewrites = rewrite_exactly(graph, deployment)
-    result = ir.to_proto(fit_opset(graph, deployment))
+    report = legalized(model, target, **feeds)
+    result = report.model
     onnx.checker.check_model(result, full_check=True)
-    assert check_model(prepare(result), deployment).problems == []
+    assert check(result, target=target).ok
     assert [value.name for value in result.graph.output] == [v.name for v in model.graph.output]
-    return result, [rewrite.strategy for rewrite in rewrites]
+    return result, [rewrite.strategy for rewrite in report.rewrites]
 
 
 @pytest.fixture
 def only(tmp_path):
-    """A deployment that runs the named ops and no other."""
+    """A target that runs the named ops and no other."""
 
     def make(ops):
         path = tmp_path / "chip.toml"
         path.write_text(
             f"format = 1\nunlisted = 'unsupported'\n[[ops]]\nnames = {ops.split()}\nstatus = 'npu'"
         )
-        return deploy(path)
+        return path
 
     return make
 
@@ -133,10 +139,11 @@ def test_swish(only):
     np.testing.assert_allclose(run(result), X / (1 + np.exp(-2 * X)), atol=1e-6)
 
 
-def test_no_op_has_rules_without_a_case():
+def test_every_identity_of_a_record_has_a_case():
     tested = " ".join(body for body, _, _ in CASES)
-    untested = {op for op in RULES if f"= {op}(" not in tested and f"= {op}<" not in tested}
-    assert untested == {"Swish", "Greater", "LessOrEqual"}  # tested above, or mirror images
+    ops = {op.onnx for op in OPS.values() if op.onnx and op.identities}
+    untested = {op for op in ops if f"= {op}(" not in tested}
+    assert untested == {"Greater", "LessOrEqual"}  # mirror images
 
 
 @pytest.mark.parametrize(
@@ -144,8 +151,8 @@ def test_no_op_has_rules_without_a_case():
 )
 def test_integers(only, body):
     model = two_inputs(body, 3, "int32")
-    result, _ = rewritten(model, only("Add Sub Mul Div Max"))
     feeds = {"x": X * 4, "w": np.ceil(np.abs(W)) * np.sign(W)}
+    result, _ = rewritten(model, only("Add Sub Mul Div Max"), **feeds)
     np.testing.assert_array_equal(run(result, "int32", **feeds), run(model, "int32", **feeds))
 
 
@@ -167,10 +174,10 @@ def test_float16_stays_float16(only):
     ],
 )
 def test_what_has_no_rewrite_is_left_as_it_was(only, body, c, dtype, ops):
-    model = prepare(two_inputs(body, c, dtype))
-    (node,) = model.graph
-    assert exact_rewrite(node, only(ops)) is None
-    assert node.inputs[0].consumers() == (node,)
+    model = two_inputs(body, c, dtype)
+    report = legalized(model, only(ops))
+    assert not report.ok and not report.rewrites
+    assert [node.input for node in report.model.graph.node] == [model.graph.node[0].input]
 
 
 def test_a_constant_that_widens_the_result_is_not_dropped(only):
@@ -178,15 +185,7 @@ def test_a_constant_that_widens_the_result_is_not_dropped(only):
     model = parse(
         "y = Max(x, c)", inputs="float[1,3] x", outputs="float[2,3] y", constants=constants
     )
-    assert rewrite_exactly(prepare(model), only("Clip")) == []
-
-
-def test_a_discarded_proposal_changes_nothing(only):
-    model = prepare(parse("y = Abs(x)"))
-    before = ir.to_proto(model)
-    exact_rewrite(model.graph[0], only("Max Neg")).discard()
-    assert ir.to_proto(model) == before
-    assert model.graph.inputs[0].consumers() == (model.graph[0],)
+    assert not legalized(model, only("Clip"), x=np.ones((1, 3))).rewrites
 
 
 @pytest.mark.parametrize(
@@ -204,7 +203,7 @@ def test_a_discarded_proposal_changes_nothing(only):
 )
 def test_real_targets_and_their_opsets(target, body, opset, ops, new_opset):
     model = parse(body, constants=GELU_CONSTANTS, opset=opset)
-    result, _ = rewritten(model, deploy(target))
+    result, _ = rewritten(model, target)
     assert [node.op_type for node in result.graph.node] == ops.split()
     assert {entry.domain: entry.version for entry in result.opset_import}[""] == new_opset
     np.testing.assert_allclose(run(result), run(model), atol=1e-6)
@@ -218,3 +217,9 @@ def test_a_rewrite_inside_a_branch(only):
     assert len(strategies) == 2
     np.testing.assert_array_equal(run(result), X**2)
     np.testing.assert_array_equal(run(result, x=X - 9), 9 - X)
+
+
+def test_a_clip_of_an_old_opset_has_only_the_bounds_that_it_gives(only):
+    model = two_inputs("y = Clip<min=1.0>(x)", opset=9)
+    result, _ = rewritten(model, only("Max"))
+    np.testing.assert_array_equal(run(result), np.maximum(X, 1))
