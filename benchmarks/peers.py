@@ -103,6 +103,7 @@ def jax_compiled(formula: Formula, inputs: Sequence[Array], like: Sequence[Array
     import jax.numpy as jnp
     from jax.scipy.special import erf, erfc
 
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     jax.config.update("jax_enable_x64", like[0].dtype == np.float64)
     activations = {name: getattr(jax.nn, name) for name in ("sigmoid", "silu", "softplus")}
     gelu = partial(jax.nn.gelu, approximate=False)
