@@ -9,9 +9,9 @@ import numpy as np
 
 from tilewise._errors import BadValueError
 from tilewise.onnx.execute import execute
+from tilewise.onnx.nodes import QUANTIZATION_OPS
 from tilewise.onnx.operators import TensorLike, convert
 from tilewise.onnx.program import Program
-from tilewise.onnx.steps import QUANTIZATION_OPS
 from tilewise.onnx.tensors import Array, TensorSpec, is_float
 from tilewise.quantization.calibration import Calibration, Observed
 from tilewise.quantization.grids import IntegerGrid, code_range
@@ -61,7 +61,7 @@ def run_quantized(
     calibration = _calibrate(program, samples)
     grids = Quantizer(scheme, calibration).grids
     tensors = {name: grid for name, grid in grids.items() if isinstance(grid, IntegerGrid)}
-    if tensors != grids:
+    if len(tensors) < len(grids):
         raise BadValueError("The target's own type is float16. Name an integer type: --quantize.")
 
     def snap(name: str, value: TensorLike) -> TensorLike:

@@ -16,7 +16,10 @@ from tilewise.targets.target import Scheme
 
 @dataclass(frozen=True)
 class Operation(Generic[Tensor]):
-    """An ONNX op in a simulated graph. `compute` takes its inputs' values, then its constants."""
+    """An ONNX op in a simulated graph. `compute` takes its inputs' values, then its constants.
+
+    A Conv's constants are its weights, as outputs by inputs, and its bias.
+    """
 
     op: str
     inputs: Sequence[Tensor]
@@ -59,7 +62,7 @@ class Quantizer(Generic[Tensor]):
         if scheme.fuses_conv_clip:
             clipped = {each.inputs[0] for each in operations if each.op == "Clip"}
             for fused in clipped.intersection(e.output for e in operations if e.op == "Conv"):
-                del self.grids[fused]
+                self.grids.pop(fused, None)
 
     def run(self, inputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         """Every tensor's values on the chip."""

@@ -16,7 +16,7 @@ _FLAT = 0.2
 
 
 @dataclass(frozen=True)
-class Reduction:
+class RangeReduction:
     """A reduced argument, and the function of it that is left to approximate."""
 
     name: str
@@ -38,7 +38,7 @@ class _Mirrors:
         return (x - self.first) / self.spacing
 
 
-def reductions(task: Task) -> Iterator[Reduction]:
+def range_reductions(task: Task) -> Iterator[RangeReduction]:
     """The ways to fold the task's range, if its function is found to allow that."""
     mirrors = _find_mirrors(task)
     if mirrors is not None:
@@ -87,7 +87,7 @@ def _half_period(task: Task, mirrors: _Mirrors, start: int, length: float) -> Cu
     )
 
 
-def _fold_by_abs(task: Task, mirrors: _Mirrors) -> Reduction:
+def _fold_by_abs(task: Task, mirrors: _Mirrors) -> RangeReduction:
     """Each |u - c| halves the range, and at 8 bits costs half a step of the range before it."""
     low, high = mirrors.position(task.curve.low), mirrors.position(task.curve.high)
     origin = round((low + high) / 2)
@@ -99,10 +99,10 @@ def _fold_by_abs(task: Task, mirrors: _Mirrors) -> Reduction:
         argument = apply("Abs", shift(argument, -remaining * mirrors.spacing))
         origin, folds = origin + remaining, folds + 1
     name = "1 fold by Abs" if folds == 1 else f"{folds} folds by Abs"
-    return Reduction(name, argument, _half_period(task, mirrors, origin, mirrors.spacing))
+    return RangeReduction(name, argument, _half_period(task, mirrors, origin, mirrors.spacing))
 
 
-def _triangle_wave(task: Task, mirrors: _Mirrors) -> Reduction:
+def _triangle_wave(task: Task, mirrors: _Mirrors) -> RangeReduction:
     """One Clip ramp per half period. Mirroring the falling ones makes every weight exactly 1.
 
     It saturates at the first mirror beyond each end of the range.
@@ -125,4 +125,4 @@ def _triangle_wave(task: Task, mirrors: _Mirrors) -> Reduction:
     slopes = directions / (width * mirrors.spacing)
     ramps = apply("Clip", spread(INPUT, slopes, -slopes * feet), 0.0, 1.0)
     argument = weighted_sum(ramps, np.ones(count), -float(falling.sum()))
-    return Reduction(f"triangle wave of {count} ramps", argument, moving)
+    return RangeReduction(f"triangle wave of {count} ramps", argument, moving)

@@ -69,7 +69,7 @@ def _bank(
 
 
 def _on_weight_grid(y: Floats, task: Task, resolution: float) -> tuple[float, Floats, float]:
-    """The first value, the heights, and the largest weight, all exact in integer weights.
+    """The first value, the heights, and the largest weight, which integer weights all hold.
 
     Rounding the running sum rather than each height keeps the errors from adding up.
     """

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tilewise.npu.fitting.approximation import Approximation, try_candidate, within
 from tilewise.npu.fitting.curve import Curve
 from tilewise.npu.fitting.network import INPUT, Candidate, Layer
-from tilewise.npu.fitting.periodic import Reduction, reductions
+from tilewise.npu.fitting.periodic import RangeReduction, range_reductions
 from tilewise.npu.fitting.ramps import clip_ramps, polylines, staircases, zoned_ramps
 from tilewise.npu.fitting.smooth import polynomials, sigmoid_sums
 from tilewise.npu.fitting.task import Task
@@ -69,7 +69,7 @@ def _families(task: Task) -> list[Iterator[Candidate]]:
     if not task.fits_its_types or not task.curve.resolved or len(task.curve.x) < 2:
         return []
     families = _shapes(INPUT, task.curve, task)
-    for reduction in reductions(task):
+    for reduction in range_reductions(task):
         shapes = _shapes(reduction.argument, reduction.curve, task)
         families += [_after(reduction, shape) for shape in shapes]
     return [*families, staircases(task, curved=False), staircases(task, curved=True)]
@@ -86,6 +86,6 @@ def _shapes(x: Layer, curve: Curve, task: Task) -> list[Iterator[Candidate]]:
     return [clip_ramps(x, fits, task), *smooth, *zoned]
 
 
-def _after(reduction: Reduction, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+def _after(reduction: RangeReduction, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
     for candidate in candidates:
         yield Candidate(f"{reduction.name}, then {candidate.strategy}", candidate.output)

@@ -148,7 +148,7 @@ class Task:
     def _clear_of_codes(self, x: Floats) -> Floats:
         """The function, with any jump moved off a code, where a rounded bias could cross it.
 
-        Zero is exempt, since a bias of zero is exact.
+        Zero is exempt, since a bias of zero is not rounded.
         """
         if not isinstance(self.input_grid, IntegerGrid):
             return self.saturated(x)

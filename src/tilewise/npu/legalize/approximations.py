@@ -23,6 +23,7 @@ from tilewise.quantization.simulation import largest_error
 _PLOT_POINTS = 1200
 # A quotient multiplies its reciprocal's error, so that is fitted ever more finely.
 _RECIPROCAL_TOLERANCES = (1.0, 0.5, 0.25)
+_NUMERATORS = 129
 # How many nodes after a rewrite are looked at for a Cast to integers.
 _NODES_TO_A_CAST = 4
 # A grid can reach twice as far as its range, and must stay within float32.
@@ -120,7 +121,8 @@ def _quotient_errors(
 ) -> tuple[float, float]:
     """The error against a native Div, and that Div's own, wherever the quotient is in range."""
     task = reciprocal.task
-    x, numerators = task.curve.thinned(2048).x, np.linspace(*numerator.range, 129)[:, None]
+    x = task.curve.thinned(2048).x
+    numerators = np.linspace(*numerator.range, _NUMERATORS)[:, None]
     rounded = activation_grid(task.scheme, *numerator.range).snap(numerators)
     grid = activation_grid(task.scheme, *quotient.range)
     true = numerators * task.saturated(x)

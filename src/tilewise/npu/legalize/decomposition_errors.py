@@ -1,6 +1,6 @@
 """Measure a decomposition under quantization, where each of its tensors is rounded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -93,13 +93,13 @@ def measure_decomposition(proposal: Decomposition, job: Legalization) -> Rewrite
     source, *others = [value for value, values in points.items() if values.ndim]
     if others or source not in job.calibration:
         order = np.argsort(true[kept])[_PLOTTED]
-        plot = _plot(curve[kept][order] for curve in (true, *curves))
-        return replace(rewrite, plot=replace(plot, x_label="true result, for random inputs"))
+        drawn = [curve[kept][order] for curve in (true, *curves)]
+        return replace(rewrite, plot=Plot(*drawn, x_label="true result, for random inputs"))
     ranges = job.calibration[source].range, seen.range
     task = Task(chain_function(proposal.nodes, source), *ranges, scheme, rewrite.tolerance)
-    plot = _plot(np.where(kept, curve, np.nan)[_PLOTTED] for curve in (points[source], *curves))
+    drawn = [np.where(kept, curve, np.nan)[_PLOTTED] for curve in (points[source], *curves)]
     widening = job.widening(task, source, old)
-    return replace(rewrite, input_range=ranges[0], needs_16_bits=widening, plot=plot)
+    return replace(rewrite, input_range=ranges[0], needs_16_bits=widening, plot=Plot(*drawn))
 
 
 def find_flaw(
@@ -177,8 +177,3 @@ def _points(proposal: Decomposition, job: Legalization) -> dict[ir.Value, Array]
             return None
         points[value] = array.flat[np.random.default_rng(1).integers(0, array.size, _POINTS)]
     return points if any(values.ndim for values in points.values()) else None
-
-
-def _plot(curves: Iterable[Array]) -> Plot:
-    x, function, rewrite, native_on_chip, rewrite_on_chip = curves
-    return Plot(x, function, rewrite, native_on_chip, rewrite_on_chip)

@@ -18,7 +18,7 @@ class Plot:
     rewrite: Floats
     native_on_chip: Floats
     rewrite_on_chip: Floats
-    x_label: str = "input"
+    x_label: str = field(default="input", kw_only=True)
 
 
 @dataclass(frozen=True)
