@@ -29,9 +29,6 @@ class Build:
     flags: list[str]
     notes: list[str]
 
-    def read_model(self) -> onnx.ModelProto:
-        return ir.to_proto(self.load_model())
-
     def load_model(self, *, weights: bool = True) -> ir.Model:
         for_kernel = not self.deployment.target.takes_onnx
         model = load_model(

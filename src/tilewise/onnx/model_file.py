@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise._files import AnyPath, require_file
-from tilewise.onnx.tensors import TensorSpec
 
 ModelSource: TypeAlias = AnyPath | onnx.ModelProto
 InputShapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -122,8 +120,3 @@ def _load_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
             f"Can't read '{tensor.name}' from the external data {location}: {error}\n"
             "Put a whole copy of that file, not a link, beside the model."
         ) from None
-
-
-def model_inputs(model: onnx.ModelProto) -> list[TensorSpec]:
-    inputs = ir.from_proto(model).graph.inputs
-    return [TensorSpec.from_value(value) for value in inputs if not value.is_initializer()]

@@ -1,6 +1,7 @@
 """From an element-wise ONNX graph to a program."""
 
 import dataclasses
+import gc
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from tilewise.onnx.steps import Step, require_supported, step_of
 from tilewise.onnx.tensors import Array, TensorSpec, numpy_dtype
 
 _OPS_NAMED_IN_AN_ERROR = 8
+# With this much in constants, a collection takes little time beside reading them.
+_BYTES_WORTH_COLLECTING = 2**24
 
 
 class Model:
@@ -54,10 +57,10 @@ def read_program(
             f"The model's opset {opset} is newer than onnx {onnx.__version__} knows. "
             "Upgrade onnx, or export with an older opset."
         )
-    parts = _ProgramParts(model_inputs(model))
-    for node in model.graph:
-        parts.add(node)
-    program = parts.finish(model.graph.outputs, precision)
+    program = _ProgramParts(model).finish(precision)
+    del model
+    if sum(array.nbytes for array in program.constants.values()) > _BYTES_WORTH_COLLECTING:
+        gc.collect()  # The graph has cycles, and holds a second copy of the constants.
     program.kernel  # noqa: B018 - refuses an unknown precision
     return program
 
@@ -88,16 +91,19 @@ def _require_elementwise(graph: ir.Graph) -> None:
 class _ProgramParts:
     """Collects a program's parts, node by node."""
 
-    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
-        for spec in inputs:
+    def __init__(self, model: ir.Model) -> None:
+        self._inputs = model_inputs(model)
+        for spec in self._inputs:
             require_supported(spec.dtype, f"Input '{spec.name}'")
-        self._inputs = inputs
-        self._known = {spec.name: spec for spec in inputs}
+        self._known = {spec.name: spec for spec in self._inputs}
         self._constants: dict[str, Array] = {}
         self._views: dict[str, AxisView] = {}
         self._steps: list[Step] = []
+        for node in model.graph:
+            self._add(node)
+        self._outputs = [self._spec(value) for value in model.graph.outputs]
 
-    def add(self, node: ir.Node) -> None:
+    def _add(self, node: ir.Node) -> None:
         if node.op_type == "Constant":
             self._spec(node.outputs[0])
             return
@@ -115,13 +121,12 @@ class _ProgramParts:
         self._steps.append(step)
         self._known.update({spec.name: spec for spec in step.outputs})
 
-    def finish(self, results: Sequence[ir.Value], precision: str) -> Program:
-        outputs = [self._spec(value) for value in results]
-        output_names = [spec.name for spec in outputs]
+    def finish(self, precision: str) -> Program:
+        output_names = [spec.name for spec in self._outputs]
         used = {*output_names, *(name for step in self._steps for name in step.inputs)}
         constants = {name: array for name, array in self._constants.items() if name in used}
         foldable = {name for name, array in constants.items() if array.size == 1}
-        if any(spec.shape is None for spec in outputs):
+        if any(spec.shape is None for spec in self._outputs):
             # The axes that such a constant adds can't be put back from the output's declared rank.
             foldable = {name for name in foldable if constants[name].ndim <= 1}
         # A kernel gives an output that depends on no argument the shape of all its arguments.
@@ -129,7 +134,7 @@ class _ProgramParts:
         arrays = {name: array for name, array in constants.items() if name not in foldable}
         scalars = {name: constants[name].flat[0] for name in foldable}
         views = list(self._views.values())
-        return Program(self._inputs, arrays, views, scalars, self._steps, outputs, precision)
+        return Program(self._inputs, arrays, views, scalars, self._steps, self._outputs, precision)
 
     def _spec(self, value: ir.Value) -> TensorSpec:
         name = str(value.name)

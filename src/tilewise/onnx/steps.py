@@ -52,12 +52,6 @@ def require_supported(dtype: np.dtype[Any], owner: str) -> np.dtype[Any]:
     return dtype
 
 
-def read_step(proto: onnx.NodeProto, opset: int, known: Mapping[str, TensorSpec]) -> Step:
-    node = ir.serde.deserialize_node(proto)
-    node.version = opset
-    return step_of(node, [known[name] if name else None for name in proto.input])
-
-
 def step_of(node: ir.Node, operands: Sequence[TensorSpec | None]) -> Step:
     """`operands` describe the inputs of a node of a loaded model, and give their names."""
     label, schema, attributes = node_label(node), schema_of(node), attributes_of(node)

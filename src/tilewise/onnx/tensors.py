@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import BFLOAT16
-from tilewise.ir.shapes import UNKNOWN_SIZE
-from tilewise.ir.shapes import format_shape as format_shape
+from tilewise.ir.shapes import UNKNOWN_SIZE, format_shape
 
 Array: TypeAlias = NDArray[Any]
 # A dynamic dimension is its name, or "?" when it has none.

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from tilewise.onnx.loader import true_inputs
-from tilewise.onnx.nodes import opset_of as opset_of
+from tilewise.onnx.nodes import opset_of
 from tilewise.onnx.tensors import Array
 
 _MAX_EVALUATED_ELEMENTS = 1 << 16
