@@ -74,7 +74,7 @@ def _error(results: Sequence[Result]) -> str:
 def _count(results: Sequence[Result]) -> str:
     if all(result.exhaustive for result in results):
         return "all"
-    return f"{min(result.inputs for result in results):,} sampled"
+    return f"{min(result.inputs for result in results):,} samples"
 
 
 def _results(
@@ -98,7 +98,8 @@ _WIDE, _NARROW = ("float32", "int32"), ("float16", "bfloat16", "int16")
 
 def _inputs(record: Record, op: Op) -> str:
     groups = [_results(record, op, dtypes) for dtypes in (_WIDE, _NARROW)]
-    return " / ".join(dict.fromkeys(_count(it) if it else "not swept" for it in groups))
+    wide, narrow = (_count(it) if it else "not swept" for it in groups)
+    return wide if wide == narrow else f"{wide} in 32 bits, {narrow} in 16"
 
 
 def _rounded_ops(record: Record, ops: Iterable[Op]) -> str:

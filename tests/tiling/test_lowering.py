@@ -9,6 +9,7 @@ from tests.tiling.cases import FLOATS, dummy, random_array, unary_kernel
 from tilewise.ir.dtypes import BY_NAME, FLOAT64, INT4
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
+from tilewise.runtime.kernel import signature_of
 from tilewise.targets.catalog import load_target
 
 _CORE_NAMES = (
@@ -47,7 +48,7 @@ def test_every_op_is_lowered_in_every_dtype_but_float64(name):
     for dtype in BY_NAME.values():
         arguments = [dummy((8,), dtype)] * OPS[name].arity
         try:
-            graph = op_kernel(name)._signature_for(arguments).graph
+            graph = signature_of(op_kernel(name), arguments).graph
         except TypeError:
             continue
         if FLOAT64 not in (dtype, graph.outputs[0].dtype):

@@ -6,8 +6,8 @@ import pytest
 from tests.numbers import assert_same_bits
 from tilewise.ir.dtypes import FLOAT32, INT32
 from tilewise.ops.registry import OPS
-from tilewise.verify import measure, runners, sweep
-from tilewise.verify.cases import Case
+from tilewise.verify import measure, sweep
+from tilewise.verify.cases import RUNNERS, Case
 from tilewise.verify.shortcuts import parity, plain_answers
 
 
@@ -16,7 +16,7 @@ def block_of(value):
 
 
 def with_runner(monkeypatch, name, run, precisions=("fast", "high", "exact"), dtype=FLOAT32):
-    monkeypatch.setitem(runners.RUNNERS, "test", run)
+    monkeypatch.setitem(RUNNERS, "test", run)
     return Case(name, dtype, precisions, "test")
 
 

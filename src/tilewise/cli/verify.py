@@ -47,9 +47,8 @@ def verify(
     """Measure the ops' errors, and check them against the promised bounds."""
     from tilewise.verify.cases import select_cases
     from tilewise.verify.measure import measure, worker_pool
-    from tilewise.verify.runners import runner_name
 
-    cases = select_cases(options.split_values(ops), dtype, precision, runner_name(target))
+    cases = select_cases(options.split_values(ops), dtype, precision, target)
     results = []
     with worker_pool(get_num_threads() if exhaustive else 1) as pool, progress_bar() as update:
         for case in cases:

@@ -13,8 +13,9 @@ from tilewise.frameworks.cuda.kinds import is_cuda_array, place
 from tilewise.ir.dtypes import Array
 from tilewise.ops.traced import Traced
 from tilewise.runtime.arguments import frameworks
+from tilewise.runtime.functions import kernel_with, op_kernel
 from tilewise.runtime.kernel import Kernel, call_inside_kernel
-from tilewise.runtime.torch_hints import replace_when_compiling
+from tilewise.runtime.torch_hints import object_when_compiling, replace_when_compiling
 
 Adapter: TypeAlias = Callable[[Kernel, Sequence[Any], tuple[Any, ...] | None], Any]
 
@@ -74,3 +75,5 @@ def _like(result: Array, arguments: Sequence[Any]) -> Any:
 def install() -> None:
     frameworks.call, frameworks.place, frameworks.like = _call, place, _like
     replace_when_compiling(Kernel.__call__, call_when_compiling)
+    object_when_compiling(op_kernel)
+    object_when_compiling(kernel_with)

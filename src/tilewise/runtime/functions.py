@@ -14,12 +14,10 @@ from tilewise.ops import conversions, traced
 from tilewise.ops.registry import OPS, Op, Option
 from tilewise.ops.traced import Traced, apply
 from tilewise.runtime.kernel import Kernel
-from tilewise.runtime.torch_hints import object_when_compiling
 
 _op_kernels: dict[tuple[str, str | None], Kernel] = {}
 
 
-@object_when_compiling
 def op_kernel(name: str, precision: str | None = None) -> Kernel:
     """One op of the catalog as a kernel."""
     kernel = _op_kernels.get((name, precision))
@@ -78,8 +76,7 @@ def _cached_kernel(build: Callable[..., Traced], precision: str | None, **option
     return Kernel(partial(build, **options), precision=precision)
 
 
-@object_when_compiling
-def _kernel_with(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
+def kernel_with(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
     if "dtype" in options:
         options["dtype"] = as_dtype(options["dtype"])
     return _cached_kernel(build, precision, **options)
@@ -101,7 +98,7 @@ def clip(
     if min is None or max is None:
         name, limit = ("minimum", max) if min is None else ("maximum", min)
         return op_kernel(name, precision)(x, limit, out=out)
-    return _kernel_with(traced.clip, precision)(x, min, max, out=out)
+    return kernel_with(traced.clip, precision)(x, min, max, out=out)
 
 
 def cast(
@@ -118,7 +115,7 @@ def cast(
     The default is "trunc" from float to integer, else "rint". Float to integer saturates, and NaN
     gives 0. Integer to integer wraps.
     """
-    kernel = _kernel_with(conversions.cast, precision, dtype=dtype, rounding=rounding)
+    kernel = kernel_with(conversions.cast, precision, dtype=dtype, rounding=rounding)
     return kernel(x, out=out)
 
 
@@ -133,7 +130,7 @@ def quantize(
     precision: str | None = None,
 ) -> Any:
     """round(x / scale) + zero_point, in float32 with ties to even, saturated to an integer type."""
-    kernel = _kernel_with(conversions.quantize, precision, dtype=dtype)
+    kernel = kernel_with(conversions.quantize, precision, dtype=dtype)
     return kernel(x, scale, zero_point, out=out)
 
 
@@ -141,7 +138,7 @@ def dequantize(
     q: Any, /, scale: Any, zero_point: Any, *, out: Any = None, precision: str | None = None
 ) -> Any:
     """(q - zero_point) * scale, in float32, or in the scale's dtype if that has 16 bits."""
-    return _kernel_with(conversions.dequantize, precision)(q, scale, zero_point, out=out)
+    return kernel_with(conversions.dequantize, precision)(q, scale, zero_point, out=out)
 
 
 if TYPE_CHECKING:

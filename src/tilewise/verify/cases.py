@@ -1,9 +1,10 @@
 """What is verified: one op in one dtype, at one or more precisions."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,14 +14,31 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.printer import format_graph
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, PRECISIONS, Op, Precision, as_precision
+from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.runtime.functions import op_kernel
+from tilewise.runtime.kernel import Kernel, signature_at
+from tilewise.targets.catalog import TargetLike, load_target
 from tilewise.targets.section import did_you_mean
-from tilewise.verify.runners import RUNNERS
 
 BOUNDED_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 _DTYPES = {dtype.name: dtype for dtype in (*BOUNDED_FLOATS, *INTEGERS)}
 _WITHOUT_A_RECORD = ("cast", "clip", "dequantize", "quantize")
 _FOR_INTEGER_OPS = (_DTYPES["int32"], _DTYPES["int16"])
+
+# (kernel, inputs, out): fills `out`. All are one-dimensional NumPy arrays of one length.
+Runner: TypeAlias = Callable[[Kernel, Sequence[Array], Array], None]
+
+
+def _run_on_cpu(kernel: Kernel, inputs: Sequence[Array], out: Array) -> None:
+    kernel(*inputs, out=out)
+
+
+def _run_on_gpu(kernel: Kernel, inputs: Sequence[Array], out: Array) -> None:
+    [out[...]] = run_on_gpu(kernel, inputs)
+
+
+# By the kind of target.
+RUNNERS: dict[str, Runner] = {"cpu": _run_on_cpu, "gpu": _run_on_gpu}
 
 
 @dataclass(frozen=True)
@@ -28,7 +46,7 @@ class Case:
     name: str
     dtype: DType
     precisions: tuple[Precision, ...] = PRECISIONS
-    target: str = "cpu"
+    runner: str = "cpu"
 
     @property
     def op(self) -> Op:
@@ -43,7 +61,7 @@ class Case:
         return self.op.rule(self._operands).result
 
     def expansion(self, precision: Precision) -> Graph:
-        return op_kernel(self.name, precision)._signature(self._operands).primitives
+        return signature_at(op_kernel(self.name, precision), self._operands).primitives
 
     def fingerprint(self, precision: Precision) -> str:
         """A hash of the algorithm, with every constant in it."""
@@ -57,7 +75,7 @@ class Case:
     def run(self, precision: Precision, inputs: Sequence[Array], out: Array | None = None) -> Array:
         if out is None:
             out = np.empty(len(inputs[0]), self.result_dtype)
-        RUNNERS[self.target](op_kernel(self.name, precision), inputs, out)
+        RUNNERS[self.runner](op_kernel(self.name, precision), inputs, out)
         return out
 
     def reference(self, inputs: Sequence[Array]) -> Array:
@@ -75,20 +93,31 @@ def select_cases(
     names: Sequence[str] = (),
     dtype: str | None = None,
     precision: str | None = None,
-    target: str = "cpu",
+    target: TargetLike = "cpu",
 ) -> list[Case]:
     """What is left out stands for all that exist. An op that is named must have what is asked."""
+    runner = _runner_for(target)
     chosen_dtype = None if dtype is None else _dtype_named(dtype)
     precisions = PRECISIONS if precision is None else (as_precision(precision),)
     cases = []
     for name in dict.fromkeys(map(_op_named, names or sorted(OPS))):
         for each in _default_dtypes(name) if chosen_dtype is None else (chosen_dtype,):
             try:
-                cases.append(_offered(Case(name, each, precisions, target)))
+                cases.append(_offered(Case(name, each, precisions, runner)))
             except (BadTypeError, UnsupportedError):
                 if names:
                     raise
     return cases
+
+
+def _runner_for(target: TargetLike) -> str:
+    found = load_target(target)
+    if found.kind not in RUNNERS or found.processor is not None:
+        raise UnsupportedError(
+            f"verify must run the code, and can't run code for {found.name} here. "
+            "Use one of: cpu, cuda."
+        )
+    return found.kind
 
 
 def _op_named(name: str) -> str:

@@ -20,7 +20,9 @@ from tilewise.verify.ulps import ulp_of
 REFERENCE_ERROR = 2.0**-42
 # At the smallest float32, x / 2 + x**2 needs 150 bits to differ from x / 2.
 _PRECISE_BITS = 320
+# Two float64 ULP, so that the step survives rounding.
 _LEAST_STEP = 2.0**-51
+# A shorter run could be chance, and saves little.
 _SHORTEST_RUN = 16
 
 

@@ -11,6 +11,7 @@ from tilewise.ir.node import CONSTANT, constant_value
 from tilewise.verify.cases import Case
 from tilewise.verify.ulps import format_of
 
+# On each side of a boundary: more than its rounding, or that of a square root of it, can move it.
 _NEIGHBOURS = 4
 
 
@@ -36,6 +37,7 @@ def boundaries(case: Case) -> Array:
     """The floats around each place where an algorithm may branch, or the result changes kind."""
     graphs = [case.expansion(precision) for precision in case.precisions]
     constants = np.abs([number for graph in graphs for number in _constants(graph)])
+    # Up to 300, past where exp overflows or vanishes, by any of the three units below.
     halves = np.arange(1, 600) / 2
     places = [
         *(constants, np.sqrt(constants), 1 / constants, constants / 2, 1 - constants),

@@ -94,11 +94,6 @@ class NodeBuilder:
         return self.op("Reshape", x, self.constant(shape, np.int64))
 
 
-class Builder(NodeBuilder):
-    def __init__(self, model: ir.Model, graph: ir.Graph, names: Names, prefix: str) -> None:
-        super().__init__(**vars(names.builder(graph, prefix)))
-
-
 def replace_nodes(nodes: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
     """Put `added` in the graph. The last node of each gives the result, which keeps its name."""
     last = nodes[-1]
