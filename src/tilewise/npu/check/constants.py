@@ -1,4 +1,8 @@
-"""What a vendor's compiler works out before the model runs."""
+"""What a vendor's compiler works out before the model runs.
+
+onnxscript's folding won't do: it rewrites the graph, whose nodes reports must name, and it leaves
+the arithmetic on dynamic shapes. Values come from ONNX's reference evaluator, and only on demand.
+"""
 
 import math
 from collections.abc import Iterator

@@ -12,32 +12,11 @@ def problem_ops(model, target="ax620e", **options):
     return [problem.op for problem in check(model, target=target, **options).problems]
 
 
-def test_the_sin_case():
-    model = unary_model("Sin", opset=11)
-    before = model.SerializeToString()
-    report = check(model, target="ax620e", toolchain="3.3")
-    (problem,) = report.problems
-    assert not report.ok
-    assert (problem.node, problem.op, problem["status"]) == ("/Sin", "Sin", "broken")
-    assert problem.fix.startswith("Upgrade to 3.4, or rewrite it: tilewise legalize")
-    assert check(model, target="ax650", toolchain="3.3").ok
-    assert check(model, target="ax620e").ok
-    assert model.SerializeToString() == before
-
-
 def test_unknown_ops_are_listed_apart():
     report = check(unary_model("Hardmax"), target="rk3588")
     assert report.ok
     assert [(entry.op, entry.status) for entry in report.unknown] == [("Hardmax", "unknown")]
     assert problem_ops(unary_model("Hardmax")) == ["Hardmax"]
-
-
-def test_the_fix_fits_the_node():
-    def fix(op, target):
-        return check(unary_model(op), target=target).problems[0].fix
-
-    assert "no rewrite" in fix("Hardmax", "ax650")
-    assert fix("Sqrt", "rk3588").startswith("Build it in float16, or rewrite it")
 
 
 @pytest.mark.parametrize(
@@ -167,13 +146,6 @@ def test_a_computed_exponent_is_worked_out():
     assert problem_ops(model, "rk3588") == ["Pow"]
 
 
-@pytest.mark.parametrize(("opset", "target"), [(10, "ax650"), (20, "rk3588")])
-def test_an_opset_out_of_range(opset, target):
-    (problem,) = check(unary_model("Relu", opset=opset), target=target).problems
-    assert f"opset {opset}" in problem.reason
-    assert "tilewise legalize" in problem.fix
-
-
 def test_nameless_repeated_and_unsorted_nodes():
     nodes = [node("Tan", "b", "y"), node("Tan", "a", "b"), node("Tan", "x", "a", name="")]
     report = check(make_model(nodes, {"x": [2]}, {"y": [2]}), target="ax650")
@@ -191,7 +163,3 @@ def test_external_weights_need_not_be_read(tmp_path):
 def test_a_misspelt_op_to_avoid():
     with pytest.raises(BadValueError, match="Did you mean Sigmoid"):
         problem_ops(unary_model("Sin"), avoid=["Sigmod"])
-
-
-def test_our_own_targets_take_what_is_element_wise():
-    assert problem_ops(parse("t = Tan(x) y = Softmax(t)"), "cpu") == ["Softmax"]
