@@ -30,8 +30,6 @@ _HELD_TO_AVX2 = {
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
-# JAX's compiler stops at 256-bit vectors unless it is asked for more.
-_AT_FULL_WIDTH = {"XLA_FLAGS": "--xla_cpu_prefer_vector_width=512"}
 
 _PRINT_ASSEMBLY = """
 import numpy, tilewise
@@ -66,7 +64,9 @@ def _keep_freed_memory() -> None:
 
 def prepare() -> None:
     """Call this before NumPy, PyTorch or JAX is imported."""
-    os.environ.update(_HELD_TO_AVX2 if instruction_set() == "AVX2" else _AT_FULL_WIDTH)
+    # JAX keeps its default of 256-bit vectors: with 512 it is no faster, and its atan is wrong.
+    if instruction_set() == "AVX2":
+        os.environ.update(_HELD_TO_AVX2)
     _put_mkl_on_its_fast_path()
     _keep_freed_memory()
     # JAX sizes its thread pools by CPU affinity alone.

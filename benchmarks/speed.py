@@ -114,25 +114,24 @@ def main() -> None:
     processor = f"{hardware()}, with {conditions.instruction_set()}"
     # Such a run has one table of its own in the manual, and leaves the others alone.
     is_held = bool(os.environ.get("TILEWISE_CPU"))
+    writes_all = flags.docs and not is_held
     print(processor)
     sections = [name for name in SECTIONS if name in (flags.sections or SECTIONS)]
-    blocks = {}
     if groups := [name for name in sections if name in BESIDE_PEERS]:
         tw.set_num_threads(1)
-        chart = report.CHART if flags.docs and not is_held else flags.chart
+        chart = report.CHART if writes_all else flags.chart
         blocks = _beside_peers(groups, options, processor, chart)
+        if writes_all:
+            report.update_pages(blocks)
+        elif flags.docs and "summary" in blocks:
+            report.update_pages({"held": blocks["summary"]})
     for name in filter(OTHERS.__contains__, sections):
         tw.set_num_threads(1)
-        module = import_module(
-            "benchmarks.training" if name == "training" else "benchmarks.scaling"
-        )
-        blocks[name] = getattr(module, name)(options).markdown(processor)
-        print(f"\n{blocks[name]}", flush=True)
-    if flags.docs:
-        if is_held:
-            blocks = {"held": blocks["summary"]} if "summary" in blocks else {}
-        report.update_pages(blocks)
-        print(f"Rewrote in the manual: {', '.join(blocks) or 'nothing'}")
+        module = "training" if name == "training" else "scaling"
+        table = getattr(import_module(f"benchmarks.{module}"), name)(options).markdown(processor)
+        print(f"\n{table}", flush=True)
+        if writes_all:
+            report.update_pages({name: table})
 
 
 if __name__ == "__main__":
