@@ -89,7 +89,7 @@ def _beside_peers(
     peers.mkl()  # Stops unless it is on its fast path.
     scores = {group: comparison.measure(group, options) for group in groups}
     if not any(scores.values()):
-        raise SystemExit(f"No op or kernel of {', '.join(groups)} is among {options.ops}.")
+        raise SystemExit(f"{', '.join(options.ops)}: no such op or kernel in {', '.join(groups)}.")
     summary = comparison.summary(scores, comparison.COMPARISONS).markdown(processor)
     print(f"\n{summary}")
     blocks = {}
