@@ -71,12 +71,6 @@ def _error(results: Sequence[Result]) -> str:
     return text if all(result.ok for result in results) else f"**{text} (fails)**"
 
 
-def _count(results: Sequence[Result]) -> str:
-    if all(result.exhaustive for result in results):
-        return "all"
-    return f"{min(result.inputs for result in results):,} samples"
-
-
 def _results(
     record: Record, op: Op, dtypes: Sequence[str], precisions: Sequence[str] = PRECISIONS
 ) -> list[Result]:
@@ -97,9 +91,10 @@ _WIDE, _NARROW = ("float32", "int32"), ("float16", "bfloat16", "int16")
 
 
 def _inputs(record: Record, op: Op) -> str:
-    groups = [_results(record, op, dtypes) for dtypes in (_WIDE, _NARROW)]
-    wide, narrow = (_count(it) if it else "not swept" for it in groups)
-    return wide if wide == narrow else f"{wide} in 32 bits, {narrow} in 16"
+    results = _results(record, op, (*_WIDE, *_NARROW))
+    if not results:
+        return "not swept"
+    return "all" if all(result.exhaustive for result in results) else "sampled"
 
 
 def _rounded_ops(record: Record, ops: Iterable[Op]) -> str:
