@@ -8,7 +8,7 @@ from tilewise.ir.dtypes import FLOAT32, INT32
 from tilewise.ops.registry import OPS
 from tilewise.verify import measure, sweep
 from tilewise.verify.cases import RUNNERS, Case
-from tilewise.verify.shortcuts import parity, plain_answers
+from tilewise.verify.screen import parity, plain_answers
 
 
 def block_of(value):

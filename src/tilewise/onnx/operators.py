@@ -4,9 +4,9 @@ An op whose record names its ONNX twin needs no entry here. A meaning works on t
 arrays alike, and where an NPU is well served by the same formula, it is the identity too.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,8 +28,6 @@ from tilewise.runtime.kernel import Kernel
 TensorLike: TypeAlias = Any
 _Formula: TypeAlias = Callable[..., TensorLike]
 
-_MEANINGS: dict[str, _Formula] = {}
-_IDENTITIES: dict[str, Definition] = {}
 _TWINS = {op.onnx: op for op in OPS.values() if op.onnx}
 
 
@@ -44,8 +42,17 @@ class _Node(NamedTuple):
         return self.result_dtypes[0]
 
 
+class _Operator(NamedTuple):
+    meaning: _Formula
+    # What `legalize` calls its identity, if it has one.
+    strategy: str | None = None
+    # The identity, where it differs from the meaning: NPUs are short of Where, Div and Expm1.
+    identity: _Formula | None = None
+    integers: bool = False
+
+
 def is_elementwise(op: str) -> bool:
-    return op in _MEANINGS or op in _TWINS
+    return op in _OPERATORS or op in _TWINS
 
 
 def apply_step(step: Step, operands: Sequence[TensorLike]) -> tuple[TensorLike, ...]:
@@ -65,12 +72,13 @@ def identities_of(node: ir.Node) -> list[Definition]:
     has_gaps = None in node.inputs and node.op_type != "Clip"
     if has_gaps or not schema.min_input <= len(node.inputs) <= schema.max_input:
         return []
-    twin, own = _TWINS.get(node.op_type), _IDENTITIES.get(node.op_type)
+    twin, own = _TWINS.get(node.op_type), _OPERATORS.get(node.op_type)
     settings, found = _Node(attributes_of(newest)), []
     if twin and twin.arity == len(node.inputs):
         found = _chosen(twin, settings).identities
-    elif own:
-        found = [own._replace(formula=functools.partial(own.formula, settings))]
+    elif own and own.strategy:
+        formula = partial(own.identity or own.meaning, settings)
+        found = [identity(own.strategy, formula, integers=own.integers)]
     if first.dtype == ir.DataType.BOOL or (first.dtype.is_integer() and first.dtype.is_signed()):
         return [it for it in found if it.integers]
     return found if first.dtype.is_floating_point() else []
@@ -82,8 +90,8 @@ def convert(x: TensorLike, dtype: Any) -> TensorLike:
 
 
 def _compute(op: str, node: _Node, *operands: TensorLike) -> TensorLike:
-    if op in _MEANINGS:
-        return _MEANINGS[op](node, *operands)
+    if op in _OPERATORS:
+        return _OPERATORS[op].meaning(node, *operands)
     return op_kernel(_chosen(_TWINS[op], node).name)(*operands)
 
 
@@ -100,22 +108,6 @@ def _onnx(op: str, *operands: TensorLike, **attributes: Any) -> TensorLike:
     return _compute(op, _Node(attributes), *operands)
 
 
-def _meaning(*ops: str) -> Callable[[_Formula], _Formula]:
-    def register(formula: _Formula) -> _Formula:
-        _MEANINGS.update(dict.fromkeys(ops, formula))
-        return formula
-
-    return register
-
-
-def _identity(op: str, strategy: str, integers: bool = False) -> Callable[[_Formula], _Formula]:
-    def register(formula: _Formula) -> _Formula:
-        _IDENTITIES[op] = identity(strategy, formula, integers=integers)
-        return formula
-
-    return register
-
-
 def _choice(node: _Node, attribute: str, *allowed: str) -> str:
     value: str = node.attributes[attribute]
     if value not in allowed:
@@ -123,15 +115,6 @@ def _choice(node: _Node, attribute: str, *allowed: str) -> str:
     return value
 
 
-# Copies and conversions
-
-
-@_meaning("Identity")
-def _copy(node: _Node, x: TensorLike) -> TensorLike:
-    return x
-
-
-@_meaning("Dropout")
 def _dropout(
     node: _Node, x: TensorLike, ratio: TensorLike = None, training: TensorLike = None
 ) -> TensorLike:
@@ -142,22 +125,15 @@ def _dropout(
     return x, convert(mask, node.result_dtypes[1])
 
 
-@_meaning("Cast", "CastLike")
 def _cast(node: _Node, x: TensorLike, like: TensorLike = None) -> TensorLike:
     return tw.not_equal(x, 0) if node.dtype == np.bool_ else tw.cast(x, node.dtype)
 
 
-@_meaning("BitCast")
-def _bit_cast(node: _Node, x: TensorLike) -> TensorLike:
-    return _reinterpretation(node.dtype)(x)
-
-
-@functools.cache
+@cache
 def _reinterpretation(dtype: np.dtype[Any]) -> Kernel:
     return Kernel(lambda x: reinterpret(x, dtype))
 
 
-@_meaning("QuantizeLinear")
 def _quantize(
     node: _Node, x: TensorLike, scale: TensorLike, zero_point: TensorLike = None
 ) -> TensorLike:
@@ -165,7 +141,6 @@ def _quantize(
     return tw.quantize(convert(x, np.float32), convert(scale, np.float32), zero_point, node.dtype)
 
 
-@_meaning("DequantizeLinear")
 def _dequantize(
     node: _Node, q: TensorLike, scale: TensorLike, zero_point: TensorLike = None
 ) -> TensorLike:
@@ -173,10 +148,6 @@ def _dequantize(
     return convert(tw.dequantize(q, convert(scale, np.float32), zero_point), node.dtype)
 
 
-# Arithmetic
-
-
-@_meaning("Div")
 def _div(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
     if is_float(node.dtype):
         return tw.divide(a, b)
@@ -184,12 +155,10 @@ def _div(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
     return tw.floor_divide(tw.subtract(a, tw.fmod(a, b)), b)
 
 
-@_meaning("Mod")
 def _mod(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
     return tw.fmod(a, b) if node.attributes["fmod"] else tw.remainder(a, b)
 
 
-@_meaning("Pow")
 def _pow(node: _Node, base: TensorLike, exponent: TensorLike) -> TensorLike:
     """The result has the base's type, whatever the exponent's."""
     if base.dtype == exponent.dtype or not (is_float(base.dtype) or is_float(exponent.dtype)):
@@ -199,31 +168,10 @@ def _pow(node: _Node, base: TensorLike, exponent: TensorLike) -> TensorLike:
     return convert(tw.pow(convert(base, wide), convert(exponent, wide)), node.dtype)
 
 
-@_meaning("Sum")
-@_identity("Sum", "add in pairs")
 def _sum(node: _Node, *terms: TensorLike) -> TensorLike:
-    return functools.reduce(tw.add, terms)
+    return reduce(tw.add, terms)
 
 
-@_meaning("Mean")
-def _mean(node: _Node, *terms: TensorLike) -> TensorLike:
-    return tw.divide(_sum(node, *terms), len(terms))
-
-
-@_meaning("Min")
-@_identity("Min", "in pairs", integers=True)
-def _min(node: _Node, *values: TensorLike) -> TensorLike:
-    return functools.reduce(tw.minimum, values)
-
-
-@_meaning("Max")
-@_identity("Max", "in pairs", integers=True)
-def _max(node: _Node, *values: TensorLike) -> TensorLike:
-    return functools.reduce(tw.maximum, values)
-
-
-@_meaning("Clip")
-@_identity("Clip", "Max, then Min", integers=True)
 def _clip(
     node: _Node, x: TensorLike, low: TensorLike = None, high: TensorLike = None
 ) -> TensorLike:
@@ -234,14 +182,12 @@ def _clip(
     return x if high is None else tw.minimum(x, high)
 
 
-@_meaning("BitShift")
 def _bit_shift(node: _Node, x: TensorLike, count: TensorLike) -> TensorLike:
     if _choice(node, "direction", "LEFT", "RIGHT") == "LEFT":
         return tw.bitwise_left_shift(x, count)
     return tw.bitwise_right_shift(x, count)
 
 
-@_meaning("IsInf")
 def _is_inf(node: _Node, x: TensorLike) -> TensorLike:
     # Nothing equals NaN.
     positive = math.inf if node.attributes["detect_positive"] else math.nan
@@ -249,94 +195,39 @@ def _is_inf(node: _Node, x: TensorLike) -> TensorLike:
     return tw.logical_or(tw.equal(x, positive), tw.equal(x, negative))
 
 
-# Activations
+def _prelu(node: _Node, x: TensorLike, slope: TensorLike = None) -> TensorLike:
+    return tw.where(tw.less(x, 0), tw.multiply(node.attributes.get("alpha", slope), x), x)
 
 
-@_meaning("LeakyRelu")
-def _leaky_relu(node: _Node, x: TensorLike) -> TensorLike:
-    return _prelu(node, x, node.attributes["alpha"])
-
-
-@_meaning("PRelu")
-def _prelu(node: _Node, x: TensorLike, slope: TensorLike) -> TensorLike:
-    return tw.where(tw.less(x, 0), tw.multiply(slope, x), x)
-
-
-@_meaning("ThresholdedRelu")
-def _thresholded_relu(node: _Node, x: TensorLike) -> TensorLike:
-    return tw.where(tw.greater(x, node.attributes["alpha"]), x, 0)
-
-
-@_meaning("Elu")
 def _elu(node: _Node, x: TensorLike) -> TensorLike:
     return tw.where(tw.less(x, 0), tw.multiply(node.attributes["alpha"], tw.expm1(x)), x)
 
 
-@_meaning("Selu")
-@_identity("Selu", "a scaled Elu")
 def _selu(node: _Node, x: TensorLike) -> TensorLike:
     return tw.multiply(node.attributes["gamma"], _onnx("Elu", x, alpha=node.attributes["alpha"]))
 
 
-@_meaning("Celu")
 def _celu(node: _Node, x: TensorLike) -> TensorLike:
     alpha = node.attributes["alpha"]
     return tw.where(tw.less(x, 0), tw.multiply(alpha, tw.expm1(tw.divide(x, alpha))), x)
 
 
-@_meaning("HardSigmoid")
-@_identity("HardSigmoid", "a clipped line")
 def _hard_sigmoid(node: _Node, x: TensorLike) -> TensorLike:
     line = tw.add(tw.multiply(x, node.attributes["alpha"]), node.attributes["beta"])
     return _onnx("Clip", line, 0, 1)
 
 
-@_meaning("HardSwish")
-@_identity("HardSwish", "x times HardSigmoid")
-def _hard_swish(node: _Node, x: TensorLike) -> TensorLike:
-    return tw.multiply(x, _onnx("HardSigmoid", x, alpha=1 / 6, beta=0.5))
-
-
-@_meaning("Softsign")
-@_identity("Softsign", "x over 1 + |x|")
-def _softsign(node: _Node, x: TensorLike) -> TensorLike:
-    return tw.divide(x, tw.add(tw.abs(x), 1))
-
-
-@_meaning("Mish")
-@_identity("Mish", "x times Tanh of Softplus")
-def _mish(node: _Node, x: TensorLike) -> TensorLike:
-    return tw.multiply(x, tw.tanh(tw.softplus(x)))
-
-
-@_meaning("Shrink")
 def _shrink(node: _Node, x: TensorLike) -> TensorLike:
     bound, bias = node.attributes["lambd"], node.attributes["bias"]
     above = tw.where(tw.greater(x, bound), tw.subtract(x, bias), 0)
     return convert(tw.where(tw.less(x, -bound), tw.add(x, bias), above), node.dtype)
 
 
-@_meaning("GeGLU")
-def _geglu(node: _Node, gate: TensorLike, value: TensorLike) -> TensorLike:
-    return tw.multiply(_compute("Gelu", node, gate), value)
-
-
-@_meaning("Swish")
-@_identity("Swish", "x times Sigmoid")
 def _swish(node: _Node, x: TensorLike) -> TensorLike:
     alpha = node.attributes["alpha"]
     return tw.silu(x) if alpha == 1 else tw.multiply(x, tw.sigmoid(tw.multiply(alpha, x)))
 
 
-@_meaning("SwiGLU")
-def _swiglu(node: _Node, gate: TensorLike, value: TensorLike) -> TensorLike:
-    return tw.multiply(_swish(node, gate), value)
-
-
-# Identities that differ from the meaning: NPUs are short of Where, Div and Expm1.
-
-
-@_identity("Mod", "subtract the whole multiples", integers=True)
 def _mod_by_multiples(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
     if is_float(a.dtype):
         return _mod(node, a, b)
@@ -347,30 +238,64 @@ def _mod_by_multiples(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
     return shifted - _onnx("Div", shifted, b) * b
 
 
-@_identity("Mean", "add, then scale")
-def _mean_by_product(node: _Node, *terms: TensorLike) -> TensorLike:
-    return _sum(node, *terms) * (1 / len(terms))
-
-
-@_identity("LeakyRelu", "a Relu for each side")
-@_identity("PRelu", "a Relu for each side")
 def _two_relus(node: _Node, x: TensorLike, slope: TensorLike = None) -> TensorLike:
     return tw.relu(x) - tw.relu(-x) * node.attributes.get("alpha", slope)
 
 
-@_identity("ThresholdedRelu", "x times a comparison")
-def _times_comparison(node: _Node, x: TensorLike) -> TensorLike:
-    return x * cast(x > node.attributes["alpha"], x.dtype)
-
-
-@_identity("Elu", "Relu and Exp")
 def _elu_by_exp(node: _Node, x: TensorLike) -> TensorLike:
     below = tw.exp(_onnx("Clip", x, None, 0)) - 1
     return tw.relu(x) + below * node.attributes["alpha"]
 
 
-@_identity("Celu", "a stretched Elu")
 def _celu_by_elu(node: _Node, x: TensorLike) -> TensorLike:
     alpha = node.attributes["alpha"]
     require(alpha > 0)
     return _onnx("Elu", x) if alpha == 1 else _onnx("Elu", x * (1 / alpha)) * alpha
+
+
+_OPERATORS = {
+    "Identity": _Operator(lambda node, x: x),
+    "Dropout": _Operator(_dropout),
+    "Cast": _Operator(_cast),
+    "CastLike": _Operator(_cast),
+    "BitCast": _Operator(lambda node, x: _reinterpretation(node.dtype)(x)),
+    "QuantizeLinear": _Operator(_quantize),
+    "DequantizeLinear": _Operator(_dequantize),
+    "Div": _Operator(_div),
+    "Mod": _Operator(_mod, "subtract the whole multiples", _mod_by_multiples, integers=True),
+    "Pow": _Operator(_pow),
+    "Sum": _Operator(_sum, "add in pairs"),
+    "Mean": _Operator(
+        lambda node, *terms: tw.divide(_sum(node, *terms), len(terms)),
+        "add, then scale",
+        lambda node, *terms: _sum(node, *terms) * (1 / len(terms)),
+    ),
+    "Min": _Operator(lambda node, *xs: reduce(tw.minimum, xs), "in pairs", integers=True),
+    "Max": _Operator(lambda node, *xs: reduce(tw.maximum, xs), "in pairs", integers=True),
+    "Clip": _Operator(_clip, "Max, then Min", integers=True),
+    "BitShift": _Operator(_bit_shift),
+    "IsInf": _Operator(_is_inf),
+    "LeakyRelu": _Operator(_prelu, "a Relu for each side", _two_relus),
+    "PRelu": _Operator(_prelu, "a Relu for each side", _two_relus),
+    "ThresholdedRelu": _Operator(
+        lambda node, x: tw.where(tw.greater(x, node.attributes["alpha"]), x, 0),
+        "x times a comparison",
+        lambda node, x: x * cast(x > node.attributes["alpha"], x.dtype),
+    ),
+    "Elu": _Operator(_elu, "Relu and Exp", _elu_by_exp),
+    "Selu": _Operator(_selu, "a scaled Elu"),
+    "Celu": _Operator(_celu, "a stretched Elu", _celu_by_elu),
+    "HardSigmoid": _Operator(_hard_sigmoid, "a clipped line"),
+    "HardSwish": _Operator(
+        lambda node, x: tw.multiply(x, _onnx("HardSigmoid", x, alpha=1 / 6, beta=0.5)),
+        "x times HardSigmoid",
+    ),
+    "Softsign": _Operator(lambda node, x: tw.divide(x, tw.add(tw.abs(x), 1)), "x over 1 + |x|"),
+    "Mish": _Operator(
+        lambda node, x: tw.multiply(x, tw.tanh(tw.softplus(x))), "x times Tanh of Softplus"
+    ),
+    "Shrink": _Operator(_shrink),
+    "Swish": _Operator(_swish, "x times Sigmoid"),
+    "GeGLU": _Operator(lambda node, gate, x: tw.multiply(_compute("Gelu", node, gate), x)),
+    "SwiGLU": _Operator(lambda node, gate, x: tw.multiply(_swish(node, gate), x)),
+}

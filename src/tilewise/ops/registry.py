@@ -88,6 +88,7 @@ class Op:
     # (goal, *operands) to primitives. 16-bit floats arrive and leave as float32.
     expand: Callable[..., Value]
     # The same function on NumPy arrays (float64 for floats), sharing no code with `expand`.
+    # If it is a ufunc, it gives `arity` and `ufunc`.
     reference: Callable[..., Any]
     # (the mpmath module, *operands): for results too close to call in float64. Only ops that
     # approximate have it; the others are correctly rounded at every precision.
@@ -104,7 +105,7 @@ class Op:
     # ULP is the smallest that errors are counted in.
     half_bounds: Mapping[str, float] = field(default_factory=dict)
     ulp_floors: Mapping[str, float] = field(default_factory=dict)
-    # The ONNX op type and the NumPy ufunc (the reference, if that is one) that mean just this op.
+    # The ONNX op type and the NumPy ufunc that mean just this op.
     onnx: str | None = None
     ufunc: str | None = None
     # Whether it is a function of the `tilewise` namespace that is made from this record.
@@ -113,6 +114,7 @@ class Op:
     def __post_init__(self) -> None:
         if isinstance(self.reference, np.ufunc):
             object.__setattr__(self, "ufunc", self.reference.__name__)
+            object.__setattr__(self, "arity", self.reference.nin)
 
     @property
     def identities(self) -> list[Definition]:

@@ -45,7 +45,7 @@ class _NoSuchAttributeError(BadTypeError, AttributeError):
 class Recorder(Protocol):
     """Notes what is done to values that have no dtype yet. See `tracing.recording`."""
 
-    def add(self, step: Callable[..., "Traced"], /, *args: Any, **options: Any) -> "Traced": ...
+    def add(self, function: Callable[..., "Traced"], /, *args: Any, **options: Any) -> "Traced": ...
 
     def call(
         self, function: Callable[..., Any], arguments: Sequence[Any], precision: Precision | None
@@ -59,13 +59,17 @@ def recorder_of(values: Sequence[Any]) -> Recorder | None:
     return None
 
 
-def recordable(step: Callable[_Parameters, "Traced"]) -> Callable[_Parameters, "Traced"]:
+def recordable(function: Callable[_Parameters, "Traced"]) -> Callable[_Parameters, "Traced"]:
     """Marks a function that makes nodes. It needs dtypes, so without them it is only noted."""
 
-    @wraps(step)
+    @wraps(function)
     def run_or_note(*args: _Parameters.args, **options: _Parameters.kwargs) -> "Traced":
         recorder = recorder_of(args)
-        return step(*args, **options) if recorder is None else recorder.add(step, *args, **options)
+        return (
+            function(*args, **options)
+            if recorder is None
+            else recorder.add(function, *args, **options)
+        )
 
     return run_or_note
 

@@ -10,8 +10,7 @@ from tilewise.ir.dtypes import FLOAT32, UINT32, Array
 from tilewise.ops.registry import Precision
 from tilewise.verify.cases import Case
 from tilewise.verify.judge import Tally, judge
-from tilewise.verify.screen import Screen
-from tilewise.verify.shortcuts import ever_rounds, parity, plain_answers
+from tilewise.verify.screen import Screen, ever_rounds, parity, plain_answers
 
 # A part is one float32 exponent, with both signs.
 PARTS = 256

@@ -147,7 +147,7 @@ class _Writer:
         finally:
             _detach([node])
 
-    def add(self, step: Callable[..., Traced], /, *args: Any, **attributes: Any) -> Traced:
+    def add(self, function: Callable[..., Traced], /, *args: Any, **attributes: Any) -> Traced:
         """As a `Recorder`: a cast, or an op by its name in ONNX or in the catalog."""
         name, *operands = args
         if isinstance(name, Tensor):

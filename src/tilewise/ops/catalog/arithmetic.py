@@ -97,7 +97,6 @@ _register_rounding(
 register(
     "add",
     "x1 + x2.",
-    arity=2,
     rule=promotion.same,
     expand=lambda _, a, b: a | b if a.dtype == BOOL else a + b,
     reference=np.add,
@@ -108,7 +107,6 @@ register(
 register(
     "subtract",
     "x1 - x2.",
-    arity=2,
     rule=promotion.signed_arithmetic,
     expand=lambda _, a, b: a - b,
     reference=np.subtract,
@@ -119,7 +117,6 @@ register(
 register(
     "multiply",
     "x1 * x2.",
-    arity=2,
     rule=promotion.same,
     expand=lambda _, a, b: a & b if a.dtype == BOOL else a * b,
     reference=np.multiply,
@@ -129,7 +126,6 @@ register(
 register(
     "divide",
     "x1 / x2. Integers give float64.",
-    arity=2,
     rule=promotion.true_division,
     expand=lambda _, a, b: a / b,
     reference=np.divide,
@@ -186,7 +182,6 @@ register(
 register(
     "copysign",
     "The magnitude of x1 with the sign of x2.",
-    arity=2,
     expand=lambda _, a, b: copysign(a, b),
     reference=np.copysign,
     derivative=lambda g, y, a, b: (g * apply("sign", a) * apply("sign", y), None),

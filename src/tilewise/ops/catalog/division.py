@@ -94,7 +94,6 @@ def _composed_floor_divide(a: Traced, b: Traced) -> Traced:
 register(
     "fmod",
     "The remainder of x1 / x2, with the sign of x1.",
-    arity=2,
     rule=promotion.arithmetic,
     expand=_fmod,
     reference=np.fmod,
@@ -104,7 +103,6 @@ register(
 register(
     "remainder",
     "The remainder of x1 / x2, with the sign of x2.",
-    arity=2,
     rule=promotion.arithmetic,
     expand=_remainder,
     reference=np.remainder,
@@ -114,7 +112,6 @@ register(
 register(
     "floor_divide",
     "x1 / x2, rounded down.",
-    arity=2,
     rule=promotion.arithmetic,
     expand=_floor_divide,
     reference=np.floor_divide,

@@ -216,7 +216,6 @@ register(
 register(
     "atan2",
     "The angle of the point (x2, x1), from -pi to pi.",
-    arity=2,
     expand=Tiers(_wide_atan2, "atan2", fast=_fast_atan2),
     reference=np.arctan2,
     precise=lambda mp, y, x: mp.atan2(y, x),

@@ -126,7 +126,6 @@ register(
 register(
     "logaddexp",
     "log(exp(x1) + exp(x2)), without overflow.",
-    arity=2,
     expand=Tiers(_wide_logaddexp, _float64_logaddexp, fast=_fast_logaddexp),
     reference=np.logaddexp,
     precise=lambda mp, a, b: max(a, b) + mp.log1p(mp.exp(-abs(a - b))),

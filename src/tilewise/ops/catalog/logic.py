@@ -25,7 +25,6 @@ def _register_connective(
         register(
             f"{kind}_{word}",
             f"The {kind} {word} of x1 and x2.",
-            arity=2,
             rule=rule,
             expand=lambda _, a, b: combine(a, b),
             reference=getattr(np, f"{kind}_{word}"),
@@ -78,7 +77,6 @@ register(
 register(
     "bitwise_left_shift",
     "x1 << x2. A distance past the width gives 0.",
-    arity=2,
     rule=promotion.shift,
     expand=_left_shift,
     reference=np.left_shift,
@@ -86,7 +84,6 @@ register(
 register(
     "bitwise_right_shift",
     "x1 >> x2. A distance past the width gives 0, or -1 for a negative x1.",
-    arity=2,
     rule=promotion.shift,
     expand=_right_shift,
     reference=np.right_shift,

@@ -221,7 +221,6 @@ register(
 register(
     "hypot",
     "sqrt(x1**2 + x2**2), without overflow.",
-    arity=2,
     expand=Tiers(_wide_hypot, "hypot", fast=_fast_hypot),
     reference=np.hypot,
     precise=lambda mp, a, b: mp.hypot(a, b),

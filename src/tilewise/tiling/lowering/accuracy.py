@@ -26,18 +26,20 @@ class Accuracy:
     def _warn(self, name: str, text: str) -> None:
         self._ops.setdefault(text, {})[name] = None
 
-    def native(self, name: str, rule: TileOp, args: Iterable[Node], precision: Precision) -> None:
+    def native(
+        self, name: str, tile_op: TileOp, args: Iterable[Node], precision: Precision
+    ) -> None:
         chip, tiles = self._target.name, self._target.tiles
-        if rule.caveat:
-            self._warn(name, f"on {chip} it {rule.caveat}.")
-        limit = rule.accurate_within
+        if tile_op.caveat:
+            self._warn(name, f"on {chip} it {tile_op.caveat}.")
+        limit = tile_op.accurate_within
         if limit is not None and not (limit >= _LARGEST_FLOAT16 and all(map(_is_float16, args))):
             self._warn(
                 name,
                 f"on {chip}, accurate only within ±{limit:,.0f}; Tilewise's own holds for every "
                 "input. Reduce larger arguments first.",
             )
-        if rule.precision_flag and precision != "fast" and tiles and not tiles.high_precision:
+        if tile_op.precision_flag and precision != "fast" and tiles and not tiles.high_precision:
             self._warn(
                 name,
                 f"{chip} has only the bare instruction (INTRINSIC), which may be less accurate "

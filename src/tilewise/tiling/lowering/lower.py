@@ -153,12 +153,12 @@ class _Lowering:
     def _working_dtype(self, dtype: DType) -> DType:
         return FLOAT32 if dtype == FLOAT64 and not self._has_float64 else carrier(dtype)
 
-    def _emit(self, node: Node, rule: TileOp) -> Node:
+    def _emit(self, node: Node, tile_op: TileOp) -> Node:
         axes = 0
         for arg in node.args:
             axes |= self._axes.get(arg, 0)
         self._axes[node] = axes
-        self._native[node] = rule
+        self._native[node] = tile_op
         return node
 
     def _fill(self, value: Node, axes: int) -> Node:
@@ -182,15 +182,15 @@ class _Lowering:
         node = Node(CAST, dtype, (value,), rounding)
         if value not in self._axes:
             return self._on_host(node)
-        rule = self._rules.find(CAST, dtype)
+        tile_op = self._rules.find(CAST, dtype)
         for end in (value.dtype, dtype):
             if self._rules.find(CAST, end) is None:
                 raise UnsupportedError(
                     f"{self._chip} can't compute with {end.name} tensors, nor convert them. "
                     "Make the inputs and the results another dtype, such as float32."
                 )
-        assert rule is not None
-        return self._emit(node, rule)
+        assert tile_op is not None
+        return self._emit(node, tile_op)
 
     def _movement(self, node: Node, args: tuple[Node, ...]) -> Node:
         """The nodes that convert, spread or pass on a value."""
@@ -225,12 +225,12 @@ class _Lowering:
             wide = tuple(self._cast(arg, carrier(it)) for arg, it in zip(args, given, strict=True))
             return self._on_host(Node(name, carrier(node.dtype), wide, precision))
 
-        rule = self._rules.find(name, given[-1])
+        tile_op = self._rules.find(name, given[-1])
         keeps_digits = node.dtype not in HALVES or rounded or name == "duplicate"
-        if rule and not rule.float32 and not rule.composed and keeps_digits:
+        if tile_op and not tile_op.float32 and not tile_op.composed and keeps_digits:
             narrow = tuple(map(_narrowed_constant, args, given))
             if [arg.dtype for arg in narrow] == given:
-                return self._run(Node(name, node.dtype, narrow, precision), rule)
+                return self._run(Node(name, node.dtype, narrow, precision), tile_op)
 
         if FLOAT64 in given and not self._has_float64:
             self._accuracy.demoted(name)
@@ -238,16 +238,16 @@ class _Lowering:
         wide = tuple(map(self._cast, args, working))
         return self._widened_op(Node(name, self._working_dtype(node.dtype), wide, precision))
 
-    def _run(self, node: Node, rule: TileOp) -> Node:
-        self._accuracy.native(node.op, rule, node.args, node.attribute)
-        return self._emit(node, rule)
+    def _run(self, node: Node, tile_op: TileOp) -> Node:
+        self._accuracy.native(node.op, tile_op, node.args, node.attribute)
+        return self._emit(node, tile_op)
 
     def _widened_op(self, node: Node) -> Node:
         name, dtype = node.op, node.args[-1].dtype
-        rule = self._rules.find(name, dtype)
+        tile_op = self._rules.find(name, dtype)
         # A trip through float32 would lose the low bits of an integer.
-        if rule and not rule.composed and (dtype in FLOATS or not rule.float32):
-            return self._run(node, rule)
+        if tile_op and not tile_op.composed and (dtype in FLOATS or not tile_op.float32):
+            return self._run(node, tile_op)
         codes = self._rules.codes
         tiles = {arg for arg in node.args if arg in self._axes}
         if codes is not None and len(tiles) == 1 and tiles.pop().dtype == FLOAT32:
@@ -259,17 +259,17 @@ class _Lowering:
         with suppress(NotApplicableError):
             if name in OPS:
                 definitions = tile_definitions(node, self._rules.reads_float_bits)
-                write = partial(self._defined, node, rule)
+                write = partial(self._defined, node, tile_op)
                 return self._expander.expand((name, dtype), definitions, write)[1]
         raise self._lacks(name, dtype)
 
-    def _defined(self, node: Node, rule: TileOp | None, definition: Definition) -> Node:
+    def _defined(self, node: Node, tile_op: TileOp | None, definition: Definition) -> Node:
         graph = graph_of(definition, *(it if it.op == CONSTANT else it.dtype for it in node.args))
         if not definition.tiles:
             if not self._has_float64 and any(part.dtype == FLOAT64 for part in graph.nodes):
                 raise self._lacks(node.op, node.args[-1].dtype)
-        elif rule:
-            self._accuracy.native(node.op, rule, node.args, node.attribute)
+        elif tile_op:
+            self._accuracy.native(node.op, tile_op, node.args, node.attribute)
         elif sum(bool(part.args) for part in graph.nodes) > 1:
             self._accuracy.composed(node.op)
         return self.graph(graph, node.args, node.attribute)[0]
