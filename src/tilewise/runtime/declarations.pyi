@@ -47,6 +47,9 @@ def bitwise_right_shift(x1: Any, x2: Any, /, *, out: Any = None, precision: str 
 def bitwise_xor(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """The bitwise xor of x1 and x2."""
 
+def cbrt(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """The cube root of x."""
+
 def ceil(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """x rounded up."""
 

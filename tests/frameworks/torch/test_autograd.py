@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 F = torch.nn.functional
 OWN_NAMES = {
+    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
     "duplicate": torch.clone,
     "fma": lambda a, b, c: a * b + c,
     "gelu": F.gelu,
@@ -18,7 +19,7 @@ OWN_NAMES = {
 }
 UNARY = """exp log sqrt rsqrt reciprocal abs relu ceil floor trunc duplicate sin cos asin acos atan
 sinh cosh asinh acosh atanh erf erfc tan tanh exp2 expm1 log2 log10 log1p sigmoid silu gelu softplus
-round sign negative square""".split()  # noqa: SIM905
+round sign negative square cbrt""".split()  # noqa: SIM905
 BINARY = """add subtract multiply divide pow atan2 hypot logaddexp minimum maximum fmod remainder
 copysign""".split()  # noqa: SIM905
 

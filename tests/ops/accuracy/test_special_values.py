@@ -24,6 +24,7 @@ UNARY = {
     "asinh": (0.0, -0.0, INF, -INF, {}),
     "atan": (0.0, -0.0, PI / 2, -PI / 2, {1: PI / 4}),
     "atanh": (0.0, -0.0, NAN, NAN, {1: INF, -1: -INF, 1.5: NAN, -1.5: NAN}),
+    "cbrt": (0.0, -0.0, INF, -INF, {}),
     "ceil": (0.0, -0.0, INF, -INF, {-0.5: -0.0}),
     "cos": (1, 1, NAN, NAN, {}),
     "cosh": (1, 1, INF, INF, {1000: INF, -1000: INF}),
