@@ -33,7 +33,7 @@ def export(
 ) -> None:
     """Write an element-wise ONNX model as an object file and a C header, or as a PyPTO kernel."""
     from tilewise.export.c_names import function_name
-    from tilewise.onnx.export import export_program
+    from tilewise.onnx.execute import export_program
     from tilewise.onnx.reader import read_program
     from tilewise.targets.catalog import load_target
 

@@ -45,8 +45,9 @@ def plan(
 ) -> None:
     """Choose a tile for an element-wise ONNX model, and show where each on-chip byte goes."""
     from tilewise.cli.tile_report import render_report
-    from tilewise.onnx.plan import plan_program
+    from tilewise.onnx.execute import plan_program
     from tilewise.onnx.reader import read_program
+    from tilewise.runtime.plan import plan_json, plan_tables
     from tilewise.targets.catalog import load_target
 
     chip = load_target(target)
@@ -64,9 +65,9 @@ def plan(
     if report:
         write_file(report, render_report(planned, model.name))
     if as_json:
-        print_json({"ok": True, **planned._to_json()})
+        print_json({"ok": True, **plan_json(planned)})
     else:
-        say(planned._tables())
+        say(plan_tables(planned))
         if report:
             say(f"Wrote {report}")
     for warning in planned.warnings:

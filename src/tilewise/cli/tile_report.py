@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewise.cli.page import render_page
-from tilewise.runtime.plan import Plan
+from tilewise.ir.shapes import format_extents
+from tilewise.runtime.plan import Plan, listings_of, notes_of
 from tilewise.tiling.listing import Listing
-from tilewise.tiling.space import format_shape
 
 _WIDTH = 960
 _MARGIN = 72
@@ -59,6 +59,7 @@ class Drawing:
 
 
 def render_report(plan: Plan, model_name: str) -> str:
+    listings = listings_of(plan)
     passes = [
         {
             "facts": listing.facts(),
@@ -68,14 +69,14 @@ def render_report(plan: Plan, model_name: str) -> str:
             "grid": _grid(listing),
             "lanes": _lanes(listing),
         }
-        for listing in plan._listings
+        for listing in listings
     ]
     return render_page(
         "plan.html",
         title=f"Tile plan of {model_name} for {plan.target}",
         passes=passes,
         warnings=plan.warnings,
-        notes=plan._notes(),
+        notes=notes_of(listings),
     )
 
 
@@ -173,8 +174,8 @@ def _grid(listing: Listing) -> Drawing | None:
         shape = tuple(cut.stop - cut.start for cut in region)
         core = next(core for core, tiles in enumerate(planned.tiles_by_core) if index in tiles)
         style = ("input" if shape == grid.tile else "workspace") + " other" * (core % 2)
-        label = f"core {core}: {format_shape(shape)}" if width > 160 else str(core)
-        tooltip = f"tile {index:,}: {format_shape(shape)}, on core {core}"
+        label = f"core {core}: {format_extents(shape)}" if width > 160 else str(core)
+        tooltip = f"tile {index:,}: {format_extents(shape)}, on core {core}"
         drawing.boxes.append(Box(*place, style, label, tooltip))
         if x == 0 and len(region) > 1:
             start = ",".join(str(cut.start) for cut in region[:-1])

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
+from tilewise.ir.shapes import format_extents
 from tilewise.ops.traced import CAST
 from tilewise.tiling.ordering import Instruction
 from tilewise.tiling.placement import Pass, Region
 from tilewise.tiling.planner import Job
-from tilewise.tiling.space import format_shape
 
 LEVELS = {
     2: "inputs, outputs and temporaries apart; loads and stores overlap the computing",
@@ -98,7 +98,9 @@ class Listing:
         if node in allocation.late_loads:
             after = allocation.instructions[allocation.late_loads[node]].node
             remark = f"the next tile's starts after {self.name(after)}"
-        return Line(step.kind, text, buffer.dtype.name, format_shape(buffer.shape), offsets, remark)
+        return Line(
+            step.kind, text, buffer.dtype.name, format_extents(buffer.shape), offsets, remark
+        )
 
     def _remark(self, node: Node) -> str:
         program = self.planned.program
@@ -128,15 +130,15 @@ class Listing:
 
     def facts(self) -> dict[str, str]:
         planned, grid = self.planned, self.planned.grid
-        tensor = format_shape(planned.space.original)
+        tensor = format_extents(planned.space.original)
         if grid.shape != planned.space.original:
-            tensor += f", reshaped to {format_shape(grid.shape)}"
-        kinds = ", ".join(f"{n:,} of {format_shape(it)}" for it, n in grid.census().items())
+            tensor += f", reshaped to {format_extents(grid.shape)}"
+        kinds = ", ".join(f"{n:,} of {format_extents(it)}" for it, n in grid.census().items())
         shares = sorted({len(tiles) for tiles in planned.tiles_by_core})
         each = " or ".join(f"{share:,}" for share in shares) or "no"
         return {
             "Tensor": tensor,
-            "Tile shape": format_shape(grid.tile),
+            "Tile shape": format_extents(grid.tile),
             "Tiles": f"{grid.tile_count:,} ({kinds or 'the tensor is empty'})",
             "Cores": f"{len(planned.tiles_by_core)} of {planned.program.rules.cores}, "
             f"{each} {'tile' if shares == [1] else 'tiles'} each",

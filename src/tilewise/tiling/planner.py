@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, positions
-from tilewise.ir.shapes import broadcasts_to
+from tilewise.ir.shapes import broadcasts_to, format_extents
 from tilewise.ops.registry import Precision
 from tilewise.schedule.grid import leading_tile
 from tilewise.targets.target import Target
@@ -21,7 +21,7 @@ from tilewise.tiling.lowering.lower import Output, lower
 from tilewise.tiling.ordering import candidate_orders
 from tilewise.tiling.placement import Pass, place
 from tilewise.tiling.program import Evaluate
-from tilewise.tiling.space import Space, format_shape
+from tilewise.tiling.space import Space
 from tilewise.tiling.tile_choice import DoesNotFitError, Room
 
 MAX_MEMORY_BYTES = 2**30
@@ -81,7 +81,7 @@ def plan_passes(job: Job, chip: Chip, tile: Any = None, memory_level: Any = None
     for tensor in (*job.inputs, *job.outputs):
         if math.prod(tensor.shape) > chip.rules.max_elements:
             raise BadValueError(
-                f"{tensor.name!r} is {format_shape(tensor.shape)}, {math.prod(tensor.shape):,} "
+                f"{tensor.name!r} is {format_extents(tensor.shape)}, {math.prod(tensor.shape):,} "
                 f"elements, and {chip.target.name} takes at most {chip.rules.max_elements:,} in a "
                 "tensor. Split it."
             )
@@ -180,8 +180,8 @@ def _space(shape: Shape, tensors: Sequence[Shape], tile: Shape | None, max_rank:
         return whole
     example = ",".join(map(str, leading_tile(whole.shape, _TYPICAL_TILE)))
     raise BadValueError(
-        f"The tile {format_shape(tile)} has rank {len(tile)}, but the tensor "
-        f"{format_shape(whole.shape)} has rank {len(whole.shape)}. Give one size for each axis, "
+        f"The tile {format_extents(tile)} has rank {len(tile)}, but the tensor "
+        f"{format_extents(whole.shape)} has rank {len(whole.shape)}. Give one size for each axis, "
         f"such as {example}."
     )
 
@@ -191,8 +191,8 @@ def _does_not_fit(chip: Chip, rooms: Sequence[Room], tile: Shape, limit: Shape) 
     allocation = rooms[-1].allocation
     needed = allocation.peak_bytes(tile)
     lines = [
-        f"The tile {format_shape(tile)} does not fit: at memory level {allocation.level} it needs "
-        f"{needed:,} bytes, and {chip.target.name} has {chip.memory_bytes:,}."
+        f"The tile {format_extents(tile)} does not fit: at memory level {allocation.level} it "
+        f"needs {needed:,} bytes, and {chip.target.name} has {chip.memory_bytes:,}."
     ]
     sizes = Counter(
         (slot.pool, slot.copies, slot.form.size(tile, chip.rules.alignment))
@@ -217,11 +217,11 @@ def _does_not_fit(chip: Chip, rooms: Sequence[Room], tile: Shape, limit: Shape) 
         lines.append("No tile fits. Plan with more memory or a lower level, or split the kernel.")
     else:
         flag = f"--tile {','.join(map(str, largest))}"
-        lines.append(f"The largest tile that fits is {format_shape(largest)} ({flag}).")
+        lines.append(f"The largest tile that fits is {format_extents(largest)} ({flag}).")
         overlapped = rooms[0].largest_tile(*limits)
         if overlapped is not None and overlapped != largest:
             level = rooms[0].allocation.level
-            lines[-1] += f" At level {level}, double-buffered, it is {format_shape(overlapped)}."
+            lines[-1] += f" At level {level}, double-buffered, it is {format_extents(overlapped)}."
     error = DoesNotFitError("\n".join(lines))
     error.needed_bytes, error.memory_bytes, error.largest_tile = needed, chip.memory_bytes, largest
     return error

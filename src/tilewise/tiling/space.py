@@ -7,10 +7,6 @@ from dataclasses import dataclass
 from tilewise.ir.dtypes import Shape
 
 
-def format_shape(shape: Shape) -> str:
-    return "x".join(map(str, shape)) or "scalar"
-
-
 @dataclass(frozen=True)
 class Space:
     original: Shape

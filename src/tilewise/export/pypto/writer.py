@@ -8,11 +8,11 @@ from tilewise.export.pypto.dialect import Dialect, unlisted_dtype
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, Array, DType, Shape
 from tilewise.ir.names import safe_identifiers
 from tilewise.ir.node import CONSTANT, Node, constant_value
+from tilewise.ir.shapes import format_extents
 from tilewise.ops.traced import CAST, REINTERPRET
 from tilewise.tiling.placement import Pass
 from tilewise.tiling.planner import Job
 from tilewise.tiling.program import FILL, Form
-from tilewise.tiling.space import format_shape
 
 _SPELLINGS = {
     "subtract": "sub",
@@ -95,7 +95,7 @@ class Writer:
                 described.append(f"{name}: no parameter, but fixed at {self._inputs[place].item()}")
                 continue
             role = "input" if place < len(job.inputs) else "output"
-            shape = format_shape(tensor.shape or (1,))
+            shape = format_extents(tensor.shape or (1,))
             described.append(f"{name}: {role}, {node.dtype.name}, {shape}")
             parameters.append(f"    {name}: pypto.Tensor([], {_dtype(node.dtype)}),")
         [chip] = safe_identifiers([chip])
