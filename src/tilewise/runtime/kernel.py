@@ -155,12 +155,6 @@ class Kernel:
         outputs = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
         return Request(signature, values, chip, names[: len(values)], outputs)
 
-    def _signature(self, operands: tuple[Operand, ...]) -> Signature:
-        return signature_at(self, operands)
-
-    def _signature_for(self, arguments: Sequence[Any]) -> Signature:
-        return signature_of(self, arguments)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickle_kernel, (save_tracer(self._tracer),)
 

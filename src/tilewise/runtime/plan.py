@@ -149,7 +149,7 @@ class Plan:
         return tuple(map(plain, dict.fromkeys(found)))
 
     def run(self, /, *arguments: Any) -> Any:
-        """The results from the tile simulator, for arguments of the planned dtypes and shapes.
+        """The results from the tile machine, for arguments of the planned dtypes and shapes.
 
         It models memory, not the chip's rounding or timing: a wrong plan gives wrong
         numbers, and a right one gives the numbers of Tilewise's own kernels.
@@ -187,19 +187,6 @@ class Plan:
                 )
         self._signature.check_scalars(arguments)
         return [np.asarray(it, dtype) for it, (dtype, _) in zip(arguments, operands, strict=True)]
-
-    @property
-    def _listings(self) -> list[Listing]:
-        return listings_of(self)
-
-    def _notes(self) -> list[str]:
-        return notes_of(self._listings)
-
-    def _to_json(self) -> dict[str, Any]:
-        return plan_json(self)
-
-    def _tables(self) -> str:
-        return plan_tables(self)
 
     def __str__(self) -> str:
         return "\n".join([plan_tables(self), *(f"warning: {text}" for text in self.warnings)])

@@ -1,1 +1,0 @@
-from tilewise.onnx.execute import export_program as export_program

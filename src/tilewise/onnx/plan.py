@@ -1,1 +1,0 @@
-from tilewise.onnx.execute import plan_program as plan_program
