@@ -69,7 +69,9 @@ def choose_copy(
 @lru_cache(maxsize=256)
 def compiled_copy(copy: Copy) -> NativeFunction:
     module = Module(host())
-    function = Function(module, "void @copy(ptr %array, ptr %buffer, i64 %count, ptr %rows)")
+    function = Function(
+        module, "void @copy(ptr %array, ptr %buffer, i64 %count, ptr %rows) nounwind"
+    )
     value = function.value
     length = copy.row_length or function.load("i64", "%rows", 0)
     stride = function.load("i64", "%rows", 1)

@@ -6,11 +6,11 @@ each axis. Axes go from the innermost out.
 """
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from tilewise.backends.cpu.float_mode import default_float_mode
 from tilewise.backends.llvm.builder import Function, Module
 from tilewise.backends.llvm.codegen import NativeFunction
 from tilewise.backends.llvm.machine import host
@@ -19,9 +19,6 @@ from tilewise.backends.llvm.machine import host
 # small kernel. These offsets are fixed by the C ABIs of CPython and NumPy.
 _TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA = object.__basicsize__
-
-_DEFAULT_MXCSR = 0x1F80
-_MXCSR_MODE_BITS = 0xFFC0
 
 
 class Header(NamedTuple):
@@ -55,24 +52,6 @@ class Walk:
 compiled_walk = cache(Walk)
 
 
-@contextmanager
-def _default_float_mode(function: Function) -> Iterator[None]:
-    """Keep subnormals and round to nearest, whatever another library has set for this thread."""
-    if not function.module.machine.is_x86:
-        yield
-        return
-    saved, default = function.value("alloca i32"), function.value("alloca i32")
-    function.call_external("void", "llvm.x86.sse.stmxcsr", [("ptr", saved)])
-    function.store("i32", str(_DEFAULT_MXCSR), default)
-    mode = function.value(f"and i32 {function.load('i32', saved)}, {_MXCSR_MODE_BITS}")
-    differs = function.value(f"icmp ne i32 {mode}, {_DEFAULT_MXCSR}")
-    with function.when(differs, rarely=True):
-        function.call_external("void", "llvm.x86.sse.ldmxcsr", [("ptr", default)])
-    yield
-    with function.when(differs, rarely=True):
-        function.call_external("void", "llvm.x86.sse.ldmxcsr", [("ptr", saved)])
-
-
 class _Walker:
     def __init__(self) -> None:
         self.module = Module(host())
@@ -98,7 +77,7 @@ class _Walker:
             function.store("i64", "0", self.staged_count, operand)
             function.store("ptr", "null", self.staged_from, operand)
 
-        with _default_float_mode(function), function.loop("%first", "%stop") as tile:
+        with default_float_mode(function), function.loop("%first", "%stop") as tile:
             count = self._locate(tile)
             with function.loop(0, operand_count) as operand:
                 self._prepare(operand, count)

@@ -6,7 +6,8 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -23,7 +24,9 @@ if hasattr(os, "register_at_fork"):
         after_in_child=_llvm_in_use.release,
     )
 
-_library_names = (f"tilewise{number}" for number in itertools.count())
+_library_numbers = itertools.count()
+# A linker never forgets a library, even a closed one, so it is replaced from time to time.
+_LIBRARIES_PER_LINKER = 128
 
 
 @cache
@@ -34,13 +37,14 @@ def _initialize() -> None:
 
 @contextmanager
 def _parsed(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
-    with _llvm_in_use:
+    # A context keeps every constant that it has seen, so each module gets one of its own.
+    with _llvm_in_use, llvm.create_context() as context:
         _initialize()
         # The emitter writes the code that it wants, so no IR optimization pass runs.
         target = llvm.Target.from_triple(machine.triple).create_target_machine(
             cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
         )
-        module = llvm.parse_assembly(text)
+        module = llvm.parse_assembly(text, context)
         module.triple = machine.triple
         with target.target_data as layout:
             module.data_layout = str(layout)
@@ -63,21 +67,38 @@ def object_code(text: str, machine: Machine) -> bytes:
         return bytes(target.emit_object(module))
 
 
-@cache
-def _linker() -> Any:
-    # JITLink maps an object in one piece. MCJIT may put constants out of the code's 2 GB reach.
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """It lives until the last of its libraries is closed."""
     return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _link(text: str, name: str, machine: Machine) -> tuple[Any, int]:
+    """JITLink maps an object in one piece, so that its constants are within the code's reach."""
+    number = next(_library_numbers)
+    builder = llvm.JITLibraryBuilder().add_object_img(object_code(text, machine))
+    builder = builder.add_current_process().export_symbol(name)
+    library = builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"tilewise{number}")
+    return library, library[name]
+
+
+def _link_on_windows(text: str, name: str, machine: Machine) -> tuple[Any, int]:
+    """llvmlite has no JITLink there. MCJIT takes only ELF, and `use_lmm` keeps it in one piece."""
+    code = object_code(text, replace(machine, triple=f"{machine.triple}-elf"))
+    target = llvm.Target.from_triple(machine.triple).create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target, use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine, engine.get_function_address(name)
 
 
 class NativeFunction:
     """A function compiled into this process. Its `address` is valid while this object lives."""
 
     def __init__(self, text: str, name: str, machine: Machine | None = None) -> None:
+        link = _link_on_windows if os.name == "nt" else _link
         with _llvm_in_use:
-            code = object_code(text, machine or host())
-            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            library = builder.export_symbol(name).link(_linker(), next(_library_names))
-        self.address: int = library[name]
+            library, self.address = link(text, name, machine or host())
         weakref.finalize(self, _dispose, library).atexit = False
 
 
