@@ -5,7 +5,7 @@ PYTHON := $(BIN)/python
 DEMO := build/demo
 SIN_FOR_NPU := --target ax620e --toolchain 3.3
 
-.PHONY: demo test lint bench gpu judges sweep coefficients
+.PHONY: demo test lint bench gpu windows judges sweep coefficients
 .PRECIOUS: $(VENV)/.with-%
 
 $(PYTHON):
@@ -51,6 +51,9 @@ bench: $(VENV)/.with-bench
 GPU_PYTHON ?= python3
 gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m tools.gpu
+
+windows:
+	tools/windows.sh
 
 judges: $(VENV)/.installed
 	tools/vendor_envs.sh

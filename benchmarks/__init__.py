@@ -1,0 +1,1 @@
+"""Benchmarks. A regular package, so that no installed `benchmarks` is found first."""

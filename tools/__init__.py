@@ -1,0 +1,1 @@
+"""Scripts for developers. A regular package, so that no installed `tools` is found first."""
