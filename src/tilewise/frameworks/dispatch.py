@@ -8,32 +8,54 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from tilewise._errors import UnsupportedError
+from tilewise.frameworks.aligning import call_aligned, is_labelled
 from tilewise.frameworks.array_likes import call_on_array_likes
 from tilewise.frameworks.cuda.kinds import is_cuda_array, place
+from tilewise.frameworks.foreign import as_array
+from tilewise.frameworks.labels import PANDAS_TYPES, XARRAY_TYPES, check_labels, is_instance
+from tilewise.frameworks.torch.compat import object_when_compiling, replace_when_compiling
+from tilewise.frameworks.updating import call_updating
 from tilewise.ir.dtypes import Array
 from tilewise.ops.traced import Traced
-from tilewise.runtime.arguments import frameworks
+from tilewise.runtime.arguments import as_example, frameworks
 from tilewise.runtime.functions import kernel_with, op_kernel
-from tilewise.runtime.kernel import Kernel, call_inside_kernel
-from tilewise.runtime.torch_hints import object_when_compiling, replace_when_compiling
+from tilewise.runtime.kernel import Kernel, call_inside_kernel, options_of, signature_of
 
-Adapter: TypeAlias = Callable[[Kernel, Sequence[Any], tuple[Any, ...] | None], Any]
+Out: TypeAlias = tuple[Any, ...] | None
+Adapter: TypeAlias = Callable[[Kernel, Sequence[Any], Out], Any]
 
 
-@lru_cache(maxsize=256)
-def adapter_for(*kinds: Any) -> Adapter:
-    """The adapter for the types of a call's arguments and `out`."""
-    if any(issubclass(kind, Traced) for kind in kinds):
-        return call_inside_kernel
-    if _includes(kinds, "dask.array", "Array"):
-        from tilewise.frameworks.dask_arrays import call_on_dask_arrays
+_LABELLED = (
+    *(("pandas", name) for name in PANDAS_TYPES),
+    *(("xarray", name) for name in XARRAY_TYPES),
+)
 
-        return call_on_dask_arrays
-    if _includes(kinds, "torch", "Tensor"):
-        from tilewise.frameworks.torch.calling import call_on_tensors
 
-        return call_on_tensors
-    return _call_on_device_or_host
+def install() -> None:
+    frameworks.call, frameworks.call_with_options = _call, _call_with_options
+    frameworks.as_array, frameworks.place, frameworks.like = as_array, place, _like
+    replace_when_compiling(Kernel.__call__, call_when_compiling)
+    object_when_compiling(op_kernel)
+    object_when_compiling(kernel_with)
+
+
+def _call(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
+    if out is None and len(arguments) == 1:  # Spelled out, since small calls feel it.
+        return _adapter_for(arguments[0].__class__)(kernel, arguments, out)
+    return _adapter_for(*map(type, (*arguments, *(out or ()))))(kernel, arguments, out)
+
+
+def _call_with_options(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
+    options = options_of(kernel)
+    if options.labels and any(map(is_labelled, arguments)):
+        return call_aligned(kernel, arguments, out)
+    if options.inplace and not any(isinstance(argument, Traced) for argument in arguments):
+        check_labels(arguments)
+        signature = signature_of(kernel, list(map(as_example, arguments)))
+        if signature.updates:
+            return call_updating(signature, arguments, out)
+    return _call(kernel, arguments, out)
 
 
 def call_when_compiling(kernel: Kernel, /, *arguments: Any, **named: Any) -> Any:
@@ -43,14 +65,42 @@ def call_when_compiling(kernel: Kernel, /, *arguments: Any, **named: Any) -> Any
     return call_in_graph(kernel, arguments, named)
 
 
-def _includes(kinds: Sequence[type], module: str, name: str) -> bool:
-    base = getattr(sys.modules.get(module), name, None)
-    return base is not None and any(issubclass(kind, base) for kind in kinds)
+@lru_cache(maxsize=256)
+def _adapter_for(*kinds: Any) -> Adapter:
+    """The adapter for the types of a call's arguments and `out`."""
+
+    def includes(module: str, name: str) -> bool:
+        base = getattr(sys.modules.get(module), name, None)
+        return base is not None and any(issubclass(kind, base) for kind in kinds)
+
+    if any(issubclass(kind, Traced) for kind in kinds):
+        return call_inside_kernel
+    if includes("torch.fx", "Proxy"):
+        raise UnsupportedError(
+            "torch.fx.symbolic_trace can't look into a kernel, since its values have no dtype. "
+            "Use torch.export or torch.compile, or call the kernel from a function marked with "
+            "torch.fx.wrap."
+        )
+    adapter: Adapter = _call_on_device_or_host
+    if includes("dask.array", "Array"):
+        from tilewise.frameworks.dask_arrays import call_on_dask_arrays
+
+        adapter = call_on_dask_arrays
+    elif includes("torch", "Tensor"):
+        from tilewise.frameworks.torch.calling import call_on_tensors
+
+        adapter = call_on_tensors
+    if not any(includes(*it) for it in _LABELLED):
+        return adapter
+
+    def by_position(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
+        check_labels(arguments)
+        return adapter(kernel, arguments, out)
+
+    return by_position
 
 
-def _call_on_device_or_host(
-    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
-) -> Any:
+def _call_on_device_or_host(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
     if any(map(is_cuda_array, (*arguments, *(out or ())))):
         from tilewise.frameworks.cuda.call import call_on_device
 
@@ -58,22 +108,9 @@ def _call_on_device_or_host(
     return call_on_array_likes(kernel, arguments, out)
 
 
-def _call(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
-    if out is None and len(arguments) == 1:  # Spelled out, since small calls feel it.
-        return adapter_for(arguments[0].__class__)(kernel, arguments, out)
-    return adapter_for(*map(type, (*arguments, *(out or ()))))(kernel, arguments, out)
-
-
 def _like(result: Array, arguments: Sequence[Any]) -> Any:
-    if not _includes(list(map(type, arguments)), "torch", "Tensor"):
+    if not any(is_instance(argument, "torch", "Tensor") for argument in arguments):
         return result
     from tilewise.frameworks.torch.tensors import as_tensor
 
     return as_tensor(result)
-
-
-def install() -> None:
-    frameworks.call, frameworks.place, frameworks.like = _call, place, _like
-    replace_when_compiling(Kernel.__call__, call_when_compiling)
-    object_when_compiling(op_kernel)
-    object_when_compiling(kernel_with)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any, NoReturn, ParamSpec, Protocol
 
@@ -52,6 +53,22 @@ class Recorder(Protocol):
     ) -> Any: ...
 
 
+class Updater(Protocol):
+    """Decides what an update in place does. See `tracing.updates`."""
+
+    in_place: bool
+
+    def note(self, target: "Traced") -> None: ...
+
+    def operate(self, target: "Traced", result: "Traced") -> "Traced": ...
+
+    def store(self, target: "Traced", value: Any, how: str) -> "Traced": ...
+
+
+# Set while a kernel's function runs.
+current_updater: ContextVar[Updater | None] = ContextVar("current_updater", default=None)
+
+
 def recorder_of(values: Sequence[Any]) -> Recorder | None:
     for value in values:
         if isinstance(value, Traced) and value.recorder is not None:
@@ -77,6 +94,14 @@ def recordable(function: Callable[_Parameters, "Traced"]) -> Callable[_Parameter
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any) -> "Traced":
         return apply_operator(name, *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _in_place(name: str) -> Callable[..., "Traced"]:
+    def method(target: "Traced", other: Any) -> "Traced":
+        result, updater = apply_operator(name, target, other), current_updater.get()
+        return updater.operate(target, result) if updater else result
 
     return method
 
@@ -120,9 +145,29 @@ class Traced:
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
     __neg__, __abs__ = _operator("negative"), _operator("abs")
     __invert__ = _operator("bitwise_invert")
+    __iadd__ = _in_place("add")
+    __isub__ = _in_place("subtract")
+    __imul__ = _in_place("multiply")
+    __itruediv__ = _in_place("divide")
+    __ifloordiv__ = _in_place("floor_divide")
+    __imod__ = _in_place("remainder")
+    __ipow__ = _in_place("pow")
+    __iand__ = _in_place("bitwise_and")
+    __ior__ = _in_place("bitwise_or")
+    __ixor__ = _in_place("bitwise_xor")
+    __ilshift__ = _in_place("bitwise_left_shift")
+    __irshift__ = _in_place("bitwise_right_shift")
 
     def __pos__(self) -> "Traced":
-        return self
+        updater = current_updater.get()
+        return apply_operator("duplicate", self) if updater and updater.in_place else self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        updater = current_updater.get()
+        if not (updater and _is_whole(index)):
+            self._refuse_as_sequence()
+        elif value is not self:
+            updater.store(self, value, "item")
 
     def __divmod__(self, other: Any) -> tuple["Traced", "Traced"]:
         return self // other, self % other
@@ -156,10 +201,19 @@ class Traced:
         )
 
     __float__ = __index__ = __round__ = __array__ = _refuse_as_number
-    __getitem__ = __len__ = _refuse_as_sequence
+    __len__ = __iter__ = _refuse_as_sequence
+
+    def __getitem__(self, index: Any) -> "Traced":
+        """Only the whole, which `p[...] -= g` asks for."""
+        return self if _is_whole(index) else self._refuse_as_sequence()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        name = _ops_by_ufunc().get(ufunc.__name__)
+        name, updater = _ops_by_ufunc().get(ufunc.__name__), current_updater.get()
+        match options:
+            case {"out": (Traced() as target,)} if updater and name and method == "__call__":
+                del options["out"]
+                result = self.__array_ufunc__(ufunc, method, *operands, **options)
+                return updater.store(target, result, "out")
         if name is None or method != "__call__" or options:
             spelled = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
             given = f" with {', '.join(options)}=" if options else ""
@@ -185,6 +239,11 @@ class Traced:
             f"np.{name}, called this way, can't be used inside a kernel. Use Tilewise's "
             "element-wise ops there, and call it outside."
         )
+
+
+def _is_whole(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(it is ... or (type(it) is slice and it == slice(None)) for it in parts)
 
 
 @cache

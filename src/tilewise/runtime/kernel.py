@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 
-from tilewise._errors import BadTypeError
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise._files import AnyPath
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import as_precision
 from tilewise.ops.traced import as_traced, inline, recorder_of, scalar_operand
-from tilewise.runtime.arguments import as_host_argument, frameworks, operand_of
+from tilewise.runtime.arguments import as_example, frameworks, operand_of
 from tilewise.runtime.cpu.call import prepare_call
 from tilewise.runtime.pickling import restore, save_tracer
-from tilewise.runtime.tracer import GraphFunction, Keywords, Tracer
+from tilewise.runtime.tracer import GraphFunction, Keywords, Options, Tracer
 from tilewise.schedule.signature import Signature
+from tilewise.tracing.updates import update
 
 if TYPE_CHECKING:
     from tilewise.runtime.plan import Plan, Request
@@ -43,13 +44,21 @@ class PreparedCalls(dict[Hashable, Callable[..., Any]]):
 class Kernel:
     """An element-wise function of arrays. Make one with `tilewise.kernel`."""
 
-    def __init__(self, function: Callable[..., Any], *, precision: str | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        precision: str | None = None,
+        inplace: bool = False,
+        labels: bool = False,
+    ) -> None:
         if not callable(function):
             raise BadTypeError(
                 f"kernel takes a function, not {function!r}. Name options: precision=..."
             )
         functools.update_wrapper(self, function, updated=())
-        self._tracer = Tracer(function, None if precision is None else as_precision(precision))
+        self._tracer = Tracer(function, _options(precision, inplace, labels))
+        self._adapt = frameworks.call_with_options if inplace or labels else frameworks.call
         self._keywords: Keywords = ()
         self._calls = PreparedCalls()
         self._by_keywords: dict[Keywords, Kernel] = {}
@@ -79,17 +88,20 @@ class Kernel:
             elif kind is int:
                 key.append(kind if -(2**63) <= argument < 2**63 else scalar_operand(argument))
             else:
-                return frameworks.call(self, arguments, outs)
+                return self._adapt(self, arguments, outs)
         if outs is not None:
             key.append(None)
             for array in outs:
                 if type(array) is not np.ndarray:
-                    return frameworks.call(self, arguments, outs)
+                    return self._adapt(self, arguments, outs)
                 key.append((array.dtype, array.shape, array.strides))
 
         call = self._calls.get(tuple(key))
         if call is None:
-            call = prepare_call(signature_of(self, arguments), arguments, outs)
+            signature = signature_of(self, arguments)
+            if signature.updates:
+                return self._adapt(self, arguments, outs)
+            call = prepare_call(signature, arguments, outs)
             self._calls.remember(tuple(key), call)
         return call(arguments, outs)
 
@@ -143,12 +155,13 @@ class Kernel:
         from tilewise.runtime.plan import Request
         from tilewise.targets.catalog import load_target
 
-        # No array is read or copied.
-        values = [
-            it if hasattr(it, "shape") and hasattr(it, "dtype") else as_host_argument(it)
-            for it in arguments
-        ]
+        values = list(map(as_example, arguments))
         chip, signature = load_target(target), signature_of(self, values)
+        if signature.updates:
+            raise UnsupportedError(
+                f"{self!r} updates its arguments in place, which only a call can do. To plan or "
+                "export it, return the new values, and drop inplace=True."
+            )
         function, count = self._tracer.function, len(signature.graph.outputs)
         spelled = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
         names = [*spelled, *(f"input {place}" for place in range(len(spelled), len(values)))]
@@ -166,20 +179,43 @@ class Kernel:
         return self
 
 
+def _options(precision: str | None, inplace: bool, labels: bool) -> Options:
+    for name, value in {"inplace": inplace, "labels": labels}.items():
+        if not isinstance(value, bool | np.bool_):
+            raise BadTypeError(f"{name}= takes True or False, not {value!r}.")
+    chosen = None if precision is None else as_precision(precision)
+    return Options(chosen, bool(inplace), bool(labels))
+
+
 @overload
-def kernel(function: Callable[..., Any], /, *, precision: str | None = None) -> Kernel: ...
+def kernel(
+    function: Callable[..., Any],
+    /,
+    *,
+    precision: str | None = None,
+    inplace: bool = False,
+    labels: bool = False,
+) -> Kernel: ...
 @overload
-def kernel(*, precision: str | None = None) -> Callable[[Callable[..., Any]], Kernel]: ...
-def kernel(function: Callable[..., Any] | None = None, /, *, precision: str | None = None) -> Any:
+def kernel(
+    *, precision: str | None = None, inplace: bool = False, labels: bool = False
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    precision: str | None = None,
+    inplace: bool = False,
+    labels: bool = False,
+) -> Any:
     """Compile a function of Tilewise's ops and Python's operators into one fused pass.
 
-    `precision` is "fast", "high" (the default) or "exact".
+    `precision` is "fast", "high" (the default) or "exact". With `inplace`, `p -= ...` and
+    `p[...] = ...` write to the argument. With `labels`, pandas and xarray arguments are aligned,
+    and the results labelled.
     """
-    if function is not None:
-        return Kernel(function, precision=precision)
-    if precision is not None:
-        as_precision(precision)
-    return functools.partial(Kernel, precision=precision)
+    make: Any = functools.partial(Kernel, **_options(precision, inplace, labels)._asdict())
+    return make if function is None else make(function)
 
 
 @functools.lru_cache(maxsize=256)
@@ -194,8 +230,8 @@ def kernel_of(signature: Signature) -> Kernel:
 @functools.lru_cache(maxsize=256)
 def unpickle_kernel(text: str) -> Kernel:
     """Pickles hold this function's name and module, so neither may ever change."""
-    function, precision = restore(text)
-    return Kernel(function, precision=precision)
+    function, options = restore(text)
+    return Kernel(function, **options._asdict())
 
 
 def signature_at(kernel: Kernel, operands: tuple[Operand, ...]) -> Signature:
@@ -206,6 +242,10 @@ def signature_of(kernel: Kernel, arguments: Sequence[Any]) -> Signature:
     return signature_at(kernel, tuple(map(operand_of, arguments)))
 
 
+def options_of(kernel: Kernel) -> Options:
+    return kernel._tracer.options
+
+
 def prepared_calls(kernel: Kernel) -> PreparedCalls:
     return kernel._calls
 
@@ -213,7 +253,7 @@ def prepared_calls(kernel: Kernel) -> PreparedCalls:
 def with_keywords(kernel: Kernel, keywords: Keywords) -> Kernel:
     """The kernel, with these keywords as its last positional arguments."""
     if keywords not in kernel._by_keywords:
-        variant = Kernel(kernel._tracer.function)
+        variant = Kernel(kernel._tracer.function, **options_of(kernel)._asdict())
         variant._tracer, variant._keywords = kernel._tracer, keywords
         kernel._by_keywords[keywords] = variant
     return kernel._by_keywords[keywords]
@@ -225,11 +265,19 @@ def call_inside_kernel(
     """A call on traced values, which adds this kernel's graph to the caller's."""
     if out is not None:
         raise BadTypeError("out= can't be used inside a kernel. Return the value instead.")
-    tracer = kernel._tracer
+    precision = options_of(kernel).precision
     if recorder := recorder_of(arguments):
-        function = functools.partial(tracer.call, kernel._keywords)
-        return recorder.call(function, arguments, tracer.precision)
+        function = functools.partial(kernel._tracer.call, kernel._keywords)
+        return recorder.call(function, arguments, precision)
     values = [as_traced(argument) for argument in arguments]
     signature = signature_of(kernel, values)
-    results = inline(signature.graph, values, tracer.precision)
-    return tuple(results) if signature.returns_tuple else results[0]
+    results = inline(signature.graph, values, precision)
+    if signature.updates:
+        written, returned, reads_after_writing = signature.updates
+        if reads_after_writing and any(sum(it is values[n] for it in values) > 1 for n in written):
+            raise BadValueError(f"{kernel!r} updates a value that it is given twice. Pass +value.")
+        for place, value in zip(written, results[-len(written) :], strict=True):
+            update(values[place], value, "out")
+        new = iter(results)
+        results = [next(new) if place is None else values[place] for place in returned]
+    return tuple(results) if signature.returns_tuple else results[0] if results else None

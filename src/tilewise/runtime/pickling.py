@@ -5,6 +5,8 @@ Every release must read all earlier formats. Format 1 has, beside the name and t
 - "parameters": the names by which the positional arguments may be given too;
 - "graphs": the graph for each set of argument types that the kernel has been called with;
 - "recordings": for each way to call it, what its function does at any dtype.
+
+Format 2 adds "inplace", "labels" and the step "update". A kernel with none of them stays format 1.
 """
 
 import inspect
@@ -19,11 +21,11 @@ from tilewise.ir.dtypes import as_dtype
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
 from tilewise.ops.traced import Traced, inline, recorder_of
-from tilewise.runtime.tracer import GraphFunction, Tracer
+from tilewise.runtime.tracer import GraphFunction, Options, Tracer
 from tilewise.schedule.signature import Signature
 from tilewise.tracing.recording import Recording, play, record
 
-_FORMAT = 1
+_NEWEST_FORMAT = 2
 # Each optional parameter doubles the ways to call a function, and each dtype that it reads
 # multiplies its recordings by 14.
 _MOST_RECORDED_STEPS = 250_000
@@ -55,7 +57,7 @@ def _usual_form(parameters: Sequence[str | None], form: _Form) -> tuple[_Form, l
 def save_tracer(tracer: Tracer) -> str:
     """A kernel, for every dtype."""
     if isinstance(tracer.function, _SavedFunction):
-        return _text({**tracer.function.saved, "precision": tracer.precision})
+        return _text(tracer.function.saved)
     if isinstance(tracer.function, GraphFunction):
         return save_signature(tracer.function.signature)
     declared = _declared_parameters(tracer.function)
@@ -63,16 +65,21 @@ def save_tracer(tracer: Tracer) -> str:
     graphs = [
         _encode_graph(signature, _Form(len(operands) - len(keywords), keywords))
         for (keywords, operands), signature in list(tracer.signatures.items())
+        if not signature.updates
     ]
     used = [_Form(graph["positional"], tuple(graph["keywords"])) for graph in graphs]
     forms = (_usual_form(parameters, it)[0] for it in itertools.chain(used, _forms(declared)))
     recordings, failure = _record_forms(tracer, forms)
     if failure is not None and not recordings and not graphs:
         raise failure
+    options = {name: True for name in ("inplace", "labels") if getattr(tracer.options, name)}
+    updates = any(step[0] == "update" for recording in recordings for step in recording["steps"])
     return _text(
         {
+            "format": 2 if options or updates else 1,
             "name": getattr(tracer.function, "__name__", "kernel"),
-            "precision": tracer.precision,
+            "precision": tracer.options.precision,
+            **options,
             "parameters": parameters,
             "graphs": graphs,
             "recordings": recordings,
@@ -89,18 +96,20 @@ def save_signature(signature: Signature) -> str:
 
 
 def _text(saved: dict[str, Any]) -> str:
-    return json.dumps({"format": _FORMAT, **saved}, separators=(",", ":"))
+    return json.dumps({"format": 1, **saved}, separators=(",", ":"))
 
 
-def restore(text: str) -> tuple[Callable[..., Any], str | None]:
-    """A saved kernel's function and precision."""
+def restore(text: str) -> tuple[Callable[..., Any], Options]:
+    """A saved kernel's function and options."""
     saved = json.loads(text)
-    if saved["format"] > _FORMAT:
+    if saved["format"] > _NEWEST_FORMAT:
         raise UnsupportedError(
             f"This kernel was saved in format {saved['format']} by a newer Tilewise; this one "
-            f"reads up to format {_FORMAT}. Upgrade Tilewise."
+            f"reads up to format {_NEWEST_FORMAT}. Upgrade Tilewise."
         )
-    return _SavedFunction(saved), saved["precision"]
+    return _SavedFunction(saved), Options(
+        **{it: saved[it] for it in Options._fields if it in saved}
+    )
 
 
 def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:

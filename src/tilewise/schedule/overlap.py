@@ -39,7 +39,7 @@ class Overlaps:
     def endangered_inputs(self, addresses: Sequence[Any]) -> set[int]:
         """The inputs that writing `out` could change before they are read."""
         for pair in self._output_pairs:
-            first, second = (_ghost(self._layouts[place], addresses[place]) for place in pair)
+            first, second = (ghost(self._layouts[place], addresses[place]) for place in pair)
             if np.shares_memory(first, second):
                 raise BadValueError("Two arrays of out= overlap. Give each result its own memory.")
         endangered = set()
@@ -63,7 +63,7 @@ def _span(layout: Layout) -> tuple[int, int]:
     )
 
 
-def _ghost(layout: Layout, address: int) -> Array:
+def ghost(layout: Layout, address: int) -> Array:
     """A view for NumPy's exact overlap test. It must never be read: it may be on a GPU."""
     interface = {
         "version": 3,

@@ -16,6 +16,7 @@ from tilewise.ops.registry import Precision
 from tilewise.passes.expand import expand
 from tilewise.schedule.layout import Layout
 from tilewise.tracing.integer_scalars import check_integer_steps, integer_steps
+from tilewise.tracing.updates import Updates
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,8 @@ class Signature:
     graph: Graph
     returns_tuple: bool
     precision: Precision
+    # Only where the kernel writes to its arguments.
+    updates: Updates | None = None
 
     @lazy
     def primitives(self) -> Graph:

@@ -15,6 +15,7 @@ from tilewise.ops import conversions
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, apply, apply_operator, as_traced
 from tilewise.tracing.trace import as_results
+from tilewise.tracing.updates import update
 
 
 def _strong(value: Any) -> Traced:
@@ -43,6 +44,8 @@ _STEPS: dict[str, Callable[..., Traced]] = {
     "scalar": as_traced,
     "strong": _strong,
     "assume_dtype": _assume_dtype,
+    # From format 2 on.
+    "update": update,
 }
 _STEP_NAMES = {step.__name__: name for name, step in _STEPS.items()}
 _DTYPES = tuple(BY_NAME.values())
@@ -139,6 +142,8 @@ class _Recorder:
         return tuple(results) if several else results[0]
 
     def _is_strong(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return True
         place = value.number - len(self.arguments) if isinstance(value, _Untyped) else -1
         return place >= 0 and self.steps[place][0] not in ("operator", "scalar")
 

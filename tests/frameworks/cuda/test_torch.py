@@ -5,8 +5,6 @@ import pytest
 
 import tilewise as tw
 from tests.fake_gpu import to_gpu
-from tilewise.frameworks.cuda.call import call_on_device
-from tilewise.runtime.functions import op_kernel
 
 torch = pytest.importorskip("torch")
 
@@ -67,5 +65,15 @@ def test_a_host_tensor_may_join_only_as_a_scalar(streams):
 
 def test_two_libraries_in_one_launch_are_refused(streams):
     arguments = (torch.ones(5), to_gpu(np.ones(5, np.float32), device=1))
-    with pytest.raises(TypeError, match="CuPy and PyTorch"):
-        call_on_device(op_kernel("add"), arguments, None)
+    for pair in (arguments, arguments[::-1]):
+        with pytest.raises(TypeError, match=r"mixes PyTorch.*CuPyArray.*from_dlpack"):
+            tw.add(*pair)
+
+
+def test_a_tensor_with_no_memory_never_reaches_the_gpu(gpu, streams):
+    assert tw.add(torch._efficientzerotensor(5), 1).tolist() == [1] * 5
+    freed = torch.ones(5)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage"):
+        tw.add(freed, 1)
+    assert len(gpu.launches) == 1

@@ -138,3 +138,19 @@ def test_a_data_loaders_workers_use_one_thread_each(monkeypatch):
     )
     [(threads, result)] = loader
     assert threads == 1 and result.tolist() == [1]
+
+
+@pytest.mark.parametrize("left", [0, 8], ids=["freed", "shrunk"])
+@pytest.mark.parametrize("start", [0, 2], ids=["whole", "at an offset"])
+def test_a_tensor_that_has_lost_its_storage_is_refused(left, start):
+    tw.sin(torch.ones(10)[start:])
+    x = torch.ones(10)[start:]
+    x.untyped_storage().resize_(left)
+    for call in (lambda: tw.sin(x), lambda: tw.sin(torch.ones(len(x)), out=x)):
+        with pytest.raises(ValueError, match="storage"):
+            call()
+
+
+def test_symbolic_tracing_is_told_what_works():
+    with pytest.raises(tw.UnsupportedError, match=r"symbolic_trace.*torch\.export"):
+        torch.fx.symbolic_trace(lambda x: tw.sin(x))

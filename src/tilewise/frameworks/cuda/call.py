@@ -77,13 +77,8 @@ def _as_host_scalar(value: Any) -> np.ndarray[Any, Any]:
 
 
 def _common_home(arrays: Sequence[Any]) -> tuple[ArrayKind, int]:
-    """The one library and device of the arrays."""
+    """The arrays' library and one device. A call on tensors has refused any other kind."""
     homes = [(kind, kind.locate(it)[0]) for it in arrays if (kind := KINDS[type(it)])]
-    if len(libraries := sorted({kind.name for kind, _ in homes})) > 1:
-        raise BadTypeError(
-            f"The call mixes {' and '.join(libraries)} arrays, and each library has a current "
-            "stream of its own. Convert them to one kind, with no copy, by its from_dlpack."
-        )
     if len(devices := sorted({device for _, device in homes})) > 1:
         raise BadValueError(
             f"The arrays are on different GPUs ({', '.join(f'cuda:{n}' for n in devices)}). "

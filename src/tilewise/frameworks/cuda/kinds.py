@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 from tilewise.backends.cuda.indexing import VECTOR_BYTES
+from tilewise.frameworks.torch.compat import current_stream
 from tilewise.ir.dtypes import as_dtype
 from tilewise.runtime.arguments import Placed, as_host_argument, host_layout, is_python_scalar
 from tilewise.schedule.layout import Layout
@@ -56,9 +57,7 @@ class _Torch(ArrayKind):
         return Layout(dtype, tuple(array.shape), strides)
 
     def stream(self, device: int) -> int:
-        # What torch.compile's own code calls. torch.cuda.current_stream builds an object first.
-        handle: int = self._torch._C._cuda_getCurrentRawStream(device)
-        return handle
+        return current_stream(device)
 
     def allocator(self, layout: Layout) -> Allocator:
         shape, dtype = layout.shape, getattr(self._torch, layout.dtype.name)
@@ -130,7 +129,9 @@ KINDS = _KindsByType()
 def is_cuda_array(value: Any) -> bool:
     kind = KINDS[type(value)]
     if kind is None:
-        return hasattr(value, "__cuda_array_interface__")
+        # Not `hasattr` of the value, since a tracer's proxy answers for any name.
+        name = "__cuda_array_interface__"
+        return hasattr(type(value), name) or isinstance(getattr(value, name, None), dict)
     return bool(getattr(value, "is_cuda", True))
 
 

@@ -1,1 +1,1 @@
-"""Calls on PyTorch tensors. Imported only once a tensor has been seen."""
+"""Calls on PyTorch tensors. But for `compat`, imported only once a tensor has been seen."""

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise.frameworks.torch import compat
 from tilewise.frameworks.torch.derivatives import (
     differentiable_inputs,
     input_gradients,
@@ -28,19 +27,16 @@ from tilewise.frameworks.torch.tensors import (
 )
 from tilewise.runtime.kernel import Kernel
 
+_is_tracing, _has_modes = compat.watchers()
+is_transformed = compat.transform_test()
+
 
 class InPlaceError(UnsupportedError, RuntimeError):
     """PyTorch's own functions raise RuntimeError for the same uses of out=."""
 
 
 def call_on_tensors(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
-    # What `_is_recorded` and `is_transformed` ask, without the cost of calling them.
-    is_watched = (
-        _is_tracing()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    is_watched = _is_tracing() or _has_modes() or is_transformed(arguments)
     results = None if is_watched or out is not None else call_if_ordinary(kernel, arguments)
     return call_through_torch(kernel, arguments, out) if results is None else results
 
@@ -65,13 +61,8 @@ def _tensors(values: Sequence[Any]) -> list[Any]:
 
 def _is_recorded(tensors: Sequence[Any]) -> Any:
     """Whether a compiler or a mode watches every operator, or a subclass of Tensor may."""
-    is_watched = is_dynamo_compiling() or _is_tracing() or _len_torch_dispatch_stack()
+    is_watched = is_dynamo_compiling() or _is_tracing() or _has_modes()
     return is_watched or any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
-
-
-def is_transformed() -> Any:
-    """Whether forward-mode autograd, or a transform of torch.func, is at work."""
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
 def _needs_gradient(tensors: Sequence[Any]) -> bool:
@@ -80,7 +71,7 @@ def _needs_gradient(tensors: Sequence[Any]) -> bool:
 
 def _run(kernel: Kernel, values: Sequence[Any]) -> Any:
     tensors = _tensors(values)
-    if is_transformed():
+    if is_transformed(tensors):
         return _TransformedCall.apply(kernel, *values)
     if _is_recorded(tensors):
         return run_operator(kernel, values)
@@ -96,7 +87,7 @@ def _write(kernel: Kernel, values: Sequence[Any], out: Sequence[Any]) -> None:
         elif not isinstance(target, np.ndarray):
             raise BadTypeError(f"out= must be a tensor, not a {type(target).__name__}.")
     tensors = _tensors([*values, *out])
-    if _needs_gradient(tensors) or is_transformed():
+    if _needs_gradient(tensors) or is_transformed(tensors):
         raise InPlaceError(
             "out= does not support automatic differentiation, but a tensor here requires grad or "
             "is under a transform. Use the returned result, or call under torch.no_grad()."
@@ -163,7 +154,20 @@ class _TransformedCall(_Call):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         results = ctx.saved_tensors[-len(ctx.signature.graph.outputs) :]
-        return tuple(output_tangents(_run, ctx.signature, _saved_values(ctx), results, tangents))
+        # PyTorch turns forward mode off here, which would make the derivative of this derivative
+        # zero. It is turned on again for the outer levels, on values without this level's tangent.
+        switch = compat.forward_mode_switch()
+        if switch is None:
+            raise UnsupportedError(
+                f"Forward-mode autograd through a kernel doesn't work with PyTorch "
+                f"{torch.__version__}. Use reverse mode, such as torch.func.jacrev."
+            )
+        with switch(True):
+            values = [
+                forward_ad.unpack_dual(it).primal if isinstance(it, torch.Tensor) else it
+                for it in _saved_values(ctx)
+            ]
+            return tuple(output_tangents(_run, ctx.signature, values, results, tangents))
 
     @staticmethod
     def vmap(_: Any, in_dims: Sequence[int | None], kernel: Kernel, *values: Any) -> Any:
@@ -188,9 +192,6 @@ class _TransformedCall(_Call):
         return tuple(results), tuple(result_axes)
 
 
-# Between its graphs, torch.compile takes up each function that runs. It must leave these alone,
-# with all that they call, or it would turn our NumPy arrays into tensors.
+# Or torch.compile would turn our NumPy arrays into tensors.
 for _entry in (Kernel.__call__, _Call.backward, _TransformedCall.jvp, _TransformedCall.vmap):
-    set_code_exec_strategy(
-        _entry.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-    )
+    compat.skip_when_compiling(_entry)

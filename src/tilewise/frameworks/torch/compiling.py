@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from tilewise.frameworks.torch.calling import call_through_torch, is_transformed
-from tilewise.runtime.kernel import Kernel, with_keywords
-from tilewise.runtime.torch_hints import object_when_compiling
+from tilewise.frameworks.torch.compat import constant_when_compiling, object_when_compiling
+from tilewise.runtime.kernel import Kernel, options_of, with_keywords
 
 
 def call_in_graph(kernel: Kernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -22,9 +22,14 @@ def call_in_graph(kernel: Kernel, arguments: Sequence[Any], named: dict[str, Any
         and all(isinstance(target, torch.Tensor) for target in outs or ())
     )
     # Forward-mode autograd would pass an operator by without a word.
-    if not fits or is_transformed():
+    if not fits or is_transformed(values) or _updates_in_place(kernel):
         return _call_outside_graph(kernel, arguments, named)
     return call_through_torch(_taking(kernel, keywords) if keywords else kernel, values, outs)
+
+
+@constant_when_compiling
+def _updates_in_place(kernel: Kernel) -> bool:
+    return options_of(kernel).inplace
 
 
 _taking = object_when_compiling(with_keywords)

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from tilewise.frameworks.torch.compat import constant_when_compiling
 from tilewise.frameworks.torch.derivatives import input_gradients
 from tilewise.frameworks.torch.tensors import TORCH_DTYPES, compute_into
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.runtime.kernel import Kernel, signature_at, unpickle_kernel
 from tilewise.runtime.pickling import save_signature
-from tilewise.runtime.torch_hints import constant_when_compiling
 from tilewise.schedule.signature import Signature
 
 

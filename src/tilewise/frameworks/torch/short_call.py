@@ -15,7 +15,14 @@ import torch
 
 from tilewise.frameworks.cuda import kinds as cuda_kinds
 from tilewise.frameworks.cuda.call import call_on_device
-from tilewise.frameworks.torch.tensors import PLAIN_TYPES, TORCH_DTYPES, check_tensor, compute
+from tilewise.frameworks.torch.tensors import (
+    PLAIN_TYPES,
+    TORCH_DTYPES,
+    check_tensor,
+    compute,
+    has_memory,
+    reach,
+)
 from tilewise.runtime.cpu.call import CpuCall
 from tilewise.runtime.kernel import Kernel, prepared_calls, signature_of
 
@@ -67,6 +74,8 @@ def _call_if_on_device(kernel: Kernel, arguments: Sequence[Any]) -> Any:
             is_dense = value.is_cuda and value.layout is torch.strided and not value.is_nested
             if not is_dense or value.is_neg() or (value.requires_grad and torch.is_grad_enabled()):
                 return None
+            if not (value.data_ptr() and has_memory(value, reach(value))):
+                return None
         elif type(value) not in (int, float):
             return None
     return call_on_device(kernel, arguments, None)
@@ -89,6 +98,7 @@ def _prepare(kernel: Kernel, arguments: Sequence[Any]) -> _Prepared:
     if not (_CAN_STAND_IN and call.only_traversal) or math.prod(output.shape) > _MOST_ELEMENTS:
         return through_numpy
     run, scalars = call.only_traversal.run, [(place, layouts[place].dtype) for place in places]
+    reaches = [(place, reach(arguments[place])) for place in tensors]
     model = next((place for place in tensors if layouts[place] == output), None)
     allocate: Any = torch.empty_like
     if model is None:
@@ -98,6 +108,9 @@ def _prepare(kernel: Kernel, arguments: Sequence[Any]) -> _Prepared:
         allocate = partial(torch.Tensor.new_empty_strided, **options)
 
     def on_addresses(arguments: Sequence[Any], operands: list[Any]) -> Any:
+        for place, elements in reaches:
+            if not has_memory(arguments[place], elements):
+                return None
         if scalars:
             signature.check_scalars(arguments)
             for place, dtype in scalars:

@@ -9,6 +9,7 @@ import torch
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.frameworks.cuda.call import call_on_device
 from tilewise.frameworks.cuda.kinds import is_cuda_array
+from tilewise.frameworks.torch import compat
 from tilewise.ir.dtypes import BFLOAT16, BY_NAME, INT4, INT16, Array, as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
@@ -49,6 +50,19 @@ def check_tensor(tensor: Any) -> None:
         )
 
 
+def reach(tensor: Any) -> int:
+    """How many elements of its storage a tensor spans, from its first."""
+    if not tensor.numel():
+        return 0
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def has_memory(tensor: Any, elements: int) -> bool:
+    """PyTorch lets a storage shrink under the tensors that use it."""
+    needed = (tensor.storage_offset() + elements) * tensor.itemsize
+    return not elements or needed <= tensor.untyped_storage().nbytes()
+
+
 def as_tensor_argument(value: Any) -> Any:
     """A tensor or a Python scalar. Other data is copied: autograd could not see it change."""
     if isinstance(value, torch.Tensor):
@@ -59,7 +73,10 @@ def as_tensor_argument(value: Any) -> Any:
     if is_python_scalar(value):
         return value
     if is_cuda_array(value):
-        return torch.as_tensor(value, device="cuda")
+        raise BadTypeError(
+            f"The call mixes PyTorch tensors with a CUDA array of type {type(value).__name__}, "
+            "whose stream and device may differ. Convert it, with no copy, by torch.from_dlpack."
+        )
     array = as_host_argument(value)
     return as_tensor(array.astype(as_dtype(array.dtype)))
 
@@ -80,13 +97,18 @@ def _as_plain(value: Any) -> Any:
     """What the CPU's or the GPU's runtime takes for an argument."""
     if not isinstance(value, torch.Tensor):
         return as_host_argument(value)
-    if torch._C._functorch.is_legacy_batchedtensor(value):
+    if compat.is_old_batch(value):
         raise UnsupportedError(
             "Tilewise does not take the batches of vectorize=True or is_grads_batched=True. Use "
             "torch.func.jacrev or torch.func.vmap."
         )
-    # Autograd has a kind of zero tensor that owns no memory.
-    tensor = value.clone() if value._is_zerotensor() else value.resolve_neg()
+    tensor = value.clone() if compat.is_zero_tensor(value) else value
+    if not has_memory(tensor, reach(tensor)):
+        raise BadValueError(
+            f"A tensor of the shape {tuple(tensor.shape)} has a storage too small for its "
+            "elements, as after resize_(0) or sharding. Restore its storage first."
+        )
+    tensor = tensor.resolve_neg()
     return tensor if tensor.is_cuda else _as_array(tensor.detach())
 
 

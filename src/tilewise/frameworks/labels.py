@@ -1,0 +1,53 @@
+"""The labels of pandas and xarray arguments, and whether they agree with their positions."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from tilewise._errors import BadValueError
+
+PANDAS_TYPES = ("Series", "DataFrame")
+XARRAY_TYPES = ("DataArray", "Variable", "Dataset")
+
+
+class Axis(NamedTuple):
+    # xarray's name for the dimension.
+    name: Hashable | None
+    # A pandas Index.
+    labels: Any | None
+
+
+def is_instance(value: Any, module: str, *names: str) -> bool:
+    """Whoever holds an object of a library's has imported that library already."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, it) for it in names))
+
+
+def labelled_axes(value: Any) -> list[Axis]:
+    if is_instance(value, "pandas", *PANDAS_TYPES):
+        return [Axis(None, index) for index in value.axes]
+    if is_instance(value, "xarray", "DataArray"):
+        return [Axis(name, value.indexes.get(name)) for name in value.dims]
+    if is_instance(value, "xarray", "Variable"):
+        return [Axis(name, None) for name in value.dims]
+    return []
+
+
+def check_labels(arguments: Sequence[Any]) -> None:
+    """Refuse arguments whose library would pair other elements than broadcasting does."""
+    names: dict[int, Hashable] = {}
+    indexes: dict[int, Any] = {}
+    for argument in arguments:
+        for place, (name, index) in enumerate(reversed(labelled_axes(argument))):
+            if name is not None and names.setdefault(place, name) != name:
+                _refuse(f"the dimension {name!r} of one lies where another has {names[place]!r}")
+            if index is not None and not indexes.setdefault(place, index).equals(index):
+                _refuse("their indexes differ" + ("" if name is None else f" along {name!r}"))
+
+
+def _refuse(cause: str) -> None:
+    raise BadValueError(
+        f"The arguments' labels disagree with their positions: {cause}. Make the kernel with "
+        "labels=True, as in tw.kernel(function, labels=True), to align them. To pair them by "
+        "position, pass their .values."
+    )

@@ -1,0 +1,110 @@
+"""Every private name of PyTorch's that Tilewise uses. Importing this does not import PyTorch.
+
+Eager calls only gain speed by them, and take a slower, public way where one is missing.
+"""
+
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _find(path: str) -> Any:
+    """What a dotted path names under `torch`, or None."""
+    found: Any = sys.modules["torch"]
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+# Eager calls
+
+
+def watchers() -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Tests of whether a tracer, and whether a mode, may be watching every operator.
+
+    Where there is no telling, one may be: the call then goes through our operator, which is right
+    in any case.
+    """
+    is_tracing, modes = _find("_C._is_tracing"), _find("_C._len_torch_dispatch_stack")
+    return is_tracing or (lambda: True), modes or (lambda: True)
+
+
+def transform_test() -> Callable[..., Any]:
+    """A test of whether forward-mode autograd or torch.func is at work on some tensors."""
+    torch, forward_ad = sys.modules["torch"], _find("autograd.forward_ad")
+    are_active = _find("_C._are_functorch_transforms_active")
+    if are_active and hasattr(forward_ad, "_current_level"):
+        return lambda _: forward_ad._current_level >= 0 or are_active()
+    return lambda values: any(
+        torch.func.debug_unwrap(it, recurse=False) is not it
+        or forward_ad.unpack_dual(it).tangent is not None
+        for it in values
+        if isinstance(it, torch.Tensor)
+    )
+
+
+def is_old_batch(tensor: Any) -> bool:
+    test = _find("_C._functorch.is_legacy_batchedtensor")
+    return bool(test and test(tensor))
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Autograd has a kind of zero tensor that owns no memory."""
+    return hasattr(tensor, "_is_zerotensor") and bool(tensor._is_zerotensor())
+
+
+def current_stream(device: int) -> int:
+    # What torch.compile's own code calls. torch.cuda.current_stream builds an object first.
+    torch = sys.modules["torch"]
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    handle: int = raw(device) if raw else torch.cuda.current_stream(device).cuda_stream
+    return handle
+
+
+def forward_mode_switch() -> Any:
+    """A context manager that takes True or False, or None if there is none."""
+    return _find("autograd.forward_ad._set_fwd_grad_enabled")
+
+
+# torch.compile traces into every Python function that a model calls, but can't follow NumPy's
+# dtypes or LLVM.
+
+_results = SimpleNamespace()
+
+
+def skip_when_compiling(function: Callable[..., Any]) -> None:
+    """Between its graphs, the compiler must leave this function alone, with all that it calls."""
+    names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+    mark, strategy, skip = found = [_find(f"_C._dynamo.eval_frame.{name}") for name in names]
+    if None not in found:
+        mark(function.__code__, strategy(skip, skip))
+
+
+def replace_when_compiling(function: Callable[..., Any], stand_in: Callable[..., Any]) -> None:
+    vars(function)["_torchdynamo_inline"] = stand_in
+
+
+def constant_when_compiling(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`: it runs once, and must return plain data."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def object_when_compiling(function: _Function) -> _Function:
+    """The same for a function that returns any object. Ordinary calls pay nothing for it."""
+
+    @constant_when_compiling
+    def store(*arguments: Any, **options: Any) -> str:
+        result = function(*arguments, **options)
+        name = f"at_{id(result)}"
+        setattr(_results, name, result)
+        return name
+
+    def look_up(*arguments: Any, **options: Any) -> Any:
+        return getattr(_results, store(*arguments, **options))
+
+    replace_when_compiling(function, look_up)
+    return function
