@@ -11,11 +11,11 @@ from tilewise.npu.fitting.curve import scattered
 from tilewise.npu.fitting.network import Layer, run_float
 from tilewise.npu.fitting.search import Miss, approximate
 from tilewise.npu.fitting.task import Task, default_tolerance
-from tilewise.npu.legalize.building import replace_nodes
 from tilewise.npu.legalize.chains import Chain, chain_function, holds_floats, operands
 from tilewise.npu.legalize.emit import choose_layout, emit, multiply_adds
+from tilewise.npu.legalize.proposals import Edit, RefusalError
 from tilewise.npu.legalize.report import Plot, Rewrite, describe_error
-from tilewise.npu.legalize.state import Legalization, RefusalError
+from tilewise.npu.legalize.state import Legalization
 from tilewise.quantization.calibration import Observed
 from tilewise.quantization.schemes import activation_grid, element_bytes, has_8_bits, quantized_span
 from tilewise.quantization.simulation import largest_error
@@ -30,15 +30,15 @@ _NODES_TO_A_CAST = 4
 _LARGEST_VALUE = 2.0**126
 
 
-def approximate_chain(chain: Chain, job: Legalization) -> Rewrite:
-    """Change the model if some approximation meets the tolerance."""
+def approximate_chain(chain: Chain, job: Legalization) -> Edit:
+    """The best approximation that meets the tolerance."""
     task = _task(chain, job)
     if chain.numerator is not None:
         return _approximate_quotient(chain, task, job)
     found = approximate(task, job.deployment.runs)
     if isinstance(found, Miss):
         raise _explain_miss(found, task, chain, job)
-    return _apply(chain, found, job)
+    return _edit(chain, found, job)
 
 
 def _task(chain: Chain, job: Legalization) -> Task:
@@ -91,7 +91,7 @@ def _picks_out_a_point(node: ir.Node, source: ir.Value) -> bool:
     return not all(value is source or constant_scalar(value) == 0 for value in operands(node))
 
 
-def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Rewrite:
+def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Edit:
     """a / f(x) as a times an approximation of 1 / f(x), judged by the product's error."""
     assert chain.numerator is not None
     numerator, quotient = job.calibration[chain.numerator], job.calibration[chain.output]
@@ -101,9 +101,10 @@ def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Rewrit
             break
         error, floor = _quotient_errors(found, numerator, quotient)
         if within(error, task.tolerance):
-            rewrite = _apply(chain, found, job)
+            edit = _edit(chain, found, job)
+            rewrite = edit.rewrite
             note = "The errors are the quotient's; the plot is of the reciprocal."
-            return replace(
+            edit.rewrite = replace(
                 rewrite,
                 strategy=f"multiply by the reciprocal, as {rewrite.strategy}",
                 tolerance=task.tolerance,
@@ -112,6 +113,7 @@ def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Rewrit
                 output_span=quantized_span(task.scheme, *quotient.range),
                 notes=[*rewrite.notes, note],
             )
+            return edit
     reason = "multiplying by a rounded reciprocal misses the tolerance"
     raise RefusalError(reason, _other_types(task, job))
 
@@ -133,13 +135,12 @@ def _quotient_errors(
     return largest_error(rewritten, native, span, where), largest_error(native, true, span, where)
 
 
-def _apply(chain: Chain, found: Approximation, job: Legalization) -> Rewrite:
-    task, seen, graph = found.task, job.calibration[chain.source], chain.nodes[-1].graph
-    assert graph is not None
+def _edit(chain: Chain, found: Approximation, job: Legalization) -> Edit:
+    task, seen = found.task, job.calibration[chain.source]
     layout = choose_layout(chain.source, seen.shape, found.output)
     if layout.reshaped and job.deployment.judge("Reshape").is_problem:
         raise RefusalError("its input needs a Reshape to meet a Conv, and the target has none")
-    build = job.names.builder(graph, str(chain.nodes[-1].name))
+    build = job.names.builder(None, str(chain.nodes[-1].name))
     result = emit(build, found.output, chain.source, layout)
     products = 0
     if chain.numerator is not None:
@@ -168,8 +169,7 @@ def _apply(chain: Chain, found: Approximation, job: Legalization) -> Rewrite:
         notes=_caveats(chain, found, job),
         plot=_plot(found),
     )
-    replace_nodes(chain.nodes, build.nodes)
-    return rewrite
+    return Edit(chain.nodes, build.nodes, rewrite)
 
 
 def _caveats(chain: Chain, found: Approximation, job: Legalization) -> list[str]:

@@ -38,8 +38,8 @@ class Names:
         self._taken.add(name)
         return name
 
-    def builder(self, graph: ir.Graph, prefix: str) -> "NodeBuilder":
-        """For nodes named after `prefix`, whose constants go into `graph` at once."""
+    def builder(self, graph: ir.Graph | None, prefix: str) -> "NodeBuilder":
+        """For nodes named after `prefix`, whose constants go into `graph`, if given, at once."""
         self._model.ir_version = max(self._model.ir_version, FREE_INITIALIZERS)
         return NodeBuilder(
             self._model.opset_imports[""],

@@ -43,10 +43,6 @@ class Chain:
         quotient = operands(self.nodes[-1]) if self.numerator is not None else []
         return [self.source, self.output, *quotient]
 
-    @property
-    def is_intact(self) -> bool:
-        return all(node.graph is not None for node in self.nodes)
-
 
 class ChainFinder:
     """Finds chains in a model that does not change meanwhile."""

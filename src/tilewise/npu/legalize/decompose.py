@@ -18,7 +18,7 @@ from tilewise.ir.shapes import UNKNOWN_SIZE, broadcast_shape
 from tilewise.npu.check.constants import constant_value, is_standard
 from tilewise.npu.check.patterns import USUAL_GELU, gelu_around
 from tilewise.npu.check.placement import judge_node
-from tilewise.npu.legalize.building import Names, NodeBuilder, outside_values, replace_nodes
+from tilewise.npu.legalize.building import Names, NodeBuilder, outside_values
 from tilewise.onnx.nodes import opset_of
 from tilewise.onnx.operators import identities_of
 from tilewise.ops.definitions import NotApplicableError, Tensor, require
@@ -37,7 +37,7 @@ _INTEGER_OPS = ("Add", "Sub", "Mul", "Div", "Neg", "Max", "Min", "Identity", "Ca
 
 @dataclass(frozen=True)
 class Decomposition:
-    """A proposal to put `added` in the place of `nodes`. Apply or discard it before the next."""
+    """A proposal to put `added` in the place of `nodes`. Make it an edit, or discard it."""
 
     nodes: tuple[ir.Node, ...]
     strategy: str
@@ -63,9 +63,6 @@ class Decomposition:
             node.name = names.fresh(str(node.name))
         for value in (*constants, *results):
             value.name = names.fresh(str(value.name))
-
-    def apply(self) -> None:
-        replace_nodes(self.nodes, self.added)
 
     def discard(self) -> None:
         _detach(self.added)

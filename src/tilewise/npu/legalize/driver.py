@@ -14,6 +14,7 @@ from tilewise._files import AnyPath
 from tilewise.datasets.samples import JoinedSamples, Samples, SampleSource
 from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.check.report import WHOLE_MODEL, Problem, check_model
+from tilewise.npu.legalize.options import Options
 from tilewise.npu.legalize.passes import passes
 from tilewise.npu.legalize.report import LegalizeReport, Rewrite
 from tilewise.npu.legalize.running import Comparison
@@ -76,7 +77,7 @@ def legalize_build(
     declared = [ir.serde.serialize_value(value) for value in model.graph.outputs]
     samples = _samples(build, model_inputs(model), calibration, mean, std)
     with tempfile.TemporaryFile() as file:
-        job = Legalization(model, build, samples, tolerance, progress, Comparison(file))
+        job = Legalization(model, build, samples, Options(tolerance), progress, Comparison(file))
         for run_pass in passes():
             run_pass(job)
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from tilewise.datasets.samples import Sample
 from tilewise.npu.check.constants import is_standard
 from tilewise.npu.legalize.building import Names, NodeBuilder
+from tilewise.npu.legalize.proposals import all_values
 from tilewise.npu.legalize.running import open_session
 from tilewise.onnx.tensors import Array
 from tilewise.quantization.calibration import Calibration, Observed
@@ -34,7 +35,7 @@ def measure_ranges(
     `on_result` is given each sample, with the model's own outputs for it.
     """
     copy = model.clone()
-    twins = dict(zip(_all_values(model), _all_values(copy), strict=True))
+    twins = dict(zip(all_values(model), all_values(copy), strict=True))
     instruments = _Instruments(copy)
     summaries = {value: instruments.summary(twins[value]) for value in dict.fromkeys(values)}
     measured = {value: summary for value, summary in summaries.items() if summary is not None}
@@ -52,14 +53,6 @@ def measure_ranges(
         for value, (low, minus_high, finite, *sizes) in zip(measured, least.tolist(), strict=True)
         if math.isfinite(low) and math.isfinite(minus_high)
     )
-
-
-def _all_values(model: ir.Model) -> list[ir.Value]:
-    values: list[ir.Value] = []
-    for graph in model.graphs():
-        values += [*graph.inputs, *graph.initializers.values()]
-        values += [value for node in graph for value in node.outputs]
-    return values
 
 
 class _Instruments:

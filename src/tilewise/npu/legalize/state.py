@@ -11,7 +11,7 @@ from tilewise.datasets.samples import JoinedSamples, Samples
 from tilewise.npu.build import Build
 from tilewise.npu.fitting.task import Task, default_tolerance
 from tilewise.npu.legalize.building import Names
-from tilewise.npu.legalize.chains import Chain
+from tilewise.npu.legalize.options import Options
 from tilewise.npu.legalize.report import Rewrite, Widening
 from tilewise.npu.legalize.running import Comparison
 from tilewise.quantization.calibration import Calibration
@@ -26,13 +26,6 @@ _Item = TypeVar("_Item")
 _HARMFUL_FLOOR = 2
 
 
-class RefusalError(Exception):
-    """Why a node stays, and what the user can do."""
-
-    def __init__(self, reason: str = "", fix: str = "") -> None:
-        self.reason, self.fix = reason, fix
-
-
 @dataclass
 class Legalization:
     """The fields with defaults are filled in by the passes, in this order."""
@@ -40,13 +33,14 @@ class Legalization:
     model: ir.Model
     build: Build
     samples: Samples | JoinedSamples
-    chosen_tolerance: float | None
+    options: Options
     progress: Progress
     original: Comparison
-    # Each node that the target lacks, in the model's order, with the chains that could replace it.
-    lacking: dict[ir.Node, list[Chain]] = field(default_factory=dict)
-    # Of those, the ones that have a decomposition, with the tensors that it reads and writes.
-    decomposable: dict[ir.Node, list[ir.Value]] = field(default_factory=dict)
+    # The nodes that `--keep` names, which no edit may take in.
+    kept: set[ir.Node] = field(default_factory=set)
+    # Each other node that the target lacks, in the model's order.
+    lacking: dict[ir.Node, None] = field(default_factory=dict)
+    # Of every float tensor that is not a constant.
     calibration: Calibration[ir.Value] = field(default_factory=Calibration)
     # By name, the nodes to which a build config gives a type of their own.
     layer_types: Mapping[str, str] = field(default_factory=dict)
@@ -72,7 +66,7 @@ class Legalization:
         return self.deployment.target.schemes.get(own, self.deployment.scheme)
 
     def tolerance(self, scheme: Scheme) -> float:
-        return self.chosen_tolerance or default_tolerance(scheme)
+        return self.options.tolerance or default_tolerance(scheme)
 
     @property
     def wide_scheme(self) -> Scheme | None:
