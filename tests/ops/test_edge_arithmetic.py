@@ -85,3 +85,13 @@ def test_floor_divide_is_the_floor_of_the_exact_quotient(dtype):
         held = ~special & (abs(a / b) < 2.0 ** (np.finfo(dtype).nmant - 2))
     pairs = zip(a[held].tolist(), b[held].tolist(), strict=True)
     assert actual[held].tolist() == [math.floor(Fraction(x) / Fraction(y)) for x, y in pairs]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_floor_divide_is_right_up_to_the_last_whole_float(dtype):
+    """NumPy's own is off by one for some of these."""
+    rng, last = np.random.default_rng(0), 2.0 ** (np.finfo(dtype).nmant + 1)
+    b = (rng.uniform(0.1, 10, 2000) * rng.choice([-1, 1], 2000)).astype(dtype)
+    a = (b * rng.uniform(-0.99, 0.99, 2000) * last).astype(dtype)
+    pairs = zip(a.tolist(), b.tolist(), strict=True)
+    assert tw.floor_divide(a, b).tolist() == [Fraction(x) // Fraction(y) for x, y in pairs]

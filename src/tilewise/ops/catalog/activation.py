@@ -31,7 +31,8 @@ from tilewise.ops.numerics.tiers import DECIDING_BITS, FAST_BITS, HIGH_BITS, Est
 from tilewise.ops.numerics.value import Value, fma, libm, rare, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Option, composition, identity, register
-from tilewise.ops.traced import Traced, apply, clip
+from tilewise.ops.slopes import saturated
+from tilewise.ops.traced import Traced, apply
 
 # The tanh form of gelu is x * sigmoid(x * (_LINEAR + _CUBIC * x**2)).
 _LINEAR = 2 * SQRT2 / SQRT_PI
@@ -164,14 +165,18 @@ def _sigmoid_slope(x: Traced) -> Traced:
     return apply("sigmoid", x) * apply("sigmoid", -x)
 
 
+def _silu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
+    return g * (apply("sigmoid", x) + saturated(x) * _sigmoid_slope(x))
+
+
 def _gelu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
+    x = saturated(x)
     density = apply("exp", x * x * -0.5) * float(1 / (SQRT2 * SQRT_PI))
     return g * (apply("erfc", x * float(-1 / SQRT2)) * 0.5 + x * density)
 
 
 def _tanh_gelu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
-    # Far out, the slope is 0 or 1, but the cubic would overflow.
-    x = clip(x, _FAR_LEFT, -_FAR_LEFT)
+    x = saturated(x)
     argument = _tanh_gelu_argument(x)
     steepness = float(_LINEAR) + float(3 * _CUBIC) * (x * x)
     return g * (apply("sigmoid", argument) + x * _sigmoid_slope(argument) * steepness)
@@ -235,7 +240,7 @@ register(
     ),
     reference=lambda x: _gated_reference(x, x),
     precise=lambda mp, x: x / (1 + mp.exp(-x)),
-    derivative=lambda g, y, x: g * (apply("sigmoid", x) + x * _sigmoid_slope(x)),
+    derivative=_silu_gradient,
     definitions=(
         composition(lambda x: _gated(x, _composed_sigmoid(x))),
         identity("x times Sigmoid", lambda x: x * apply("sigmoid", x)),

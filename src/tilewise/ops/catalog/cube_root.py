@@ -79,7 +79,7 @@ register(
     ),
     reference=np.cbrt,
     precise=lambda mp, x: mp.sign(x) * mp.cbrt(abs(x)),
-    derivative=lambda g, y, x: g / (3 * y * y),
+    derivative=lambda g, y, x: g / (3 * y) / y,
     fits={
         "cbrt/float32": Fit(
             lambda h: (h, 1, h),

@@ -68,15 +68,18 @@ def _remainder(goal: Goal, a: Value, b: Value) -> Value:
 
 
 def _floor_divide(goal: Goal, a: Value, b: Value) -> Value:
-    rest = _fmod(goal, a, b)
-    borrow = _has_wrong_sign(rest, b).to(a.dtype)
     if not a.is_float:
-        return _truncated_quotient(a, b) - borrow
-    # The quotient is whole but for rounding; a tie goes down, as in NumPy and Python.
-    quotient = (a.to(FLOAT64) - rest.to(FLOAT64)) / b.to(FLOAT64) - borrow.to(FLOAT64)
+        return _truncated_quotient(a, b) - _has_wrong_sign(_fmod(goal, a, b), b).to(a.dtype)
+    # In float64, so that a floor too long for float32 is rounded once.
+    dividend, divisor = a.to(FLOAT64), b.to(FLOAT64)
+    quotient = dividend / divisor
     whole = quotient.unary(Primitive.FLOOR)
-    whole = select(quotient - whole > 0.5, whole + 1, whole).to(a.dtype)
-    return select(b == 0, a / b, copysign(whole, a / b))
+    # The division may have rounded up to a whole number, which the sign of the rest shows.
+    rest = select(whole == 0, dividend, fma(-whole, divisor, dividend))
+    is_too_large = ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+    floor = select(is_too_large, whole - 1, whole).to(a.dtype)
+    # As in NumPy, an infinite dividend gives NaN, unless the divisor is zero.
+    return select((abs(a) == math.inf) & (b != 0), math.nan, floor)
 
 
 def _less_multiples(whole: str) -> Definition:

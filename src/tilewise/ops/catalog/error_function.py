@@ -8,7 +8,8 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import register
-from tilewise.ops.traced import apply
+from tilewise.ops.slopes import saturated
+from tilewise.ops.traced import Traced, apply
 
 # erfc(4) is under 2**-25, half the gap below 1.
 _ERF_IS_ONE = 4
@@ -55,6 +56,10 @@ def _fast_erfc(x: Value, bits: int) -> Estimate:
     return Estimate(select(x < 0, 2 - tail, tail), x < _ERFC_IS_NORMAL)
 
 
+def _erf_slope(x: Traced) -> Traced:
+    return apply("exp", -apply("square", saturated(x))) * float(2 / SQRT_PI)
+
+
 def _fit_of_u(square_limit: int, terms: Terms) -> Fit:
     fit = odd_whole(1, terms, lambda mp, t: mp.tan(mp.asin(mp.erf(t))), lead=1)
     return fit._replace(high=square_limit, gain=lambda mp, t: 1 - mp.erf(t) ** 2)
@@ -66,7 +71,7 @@ register(
     expand=Tiers(_wide_erf, "erf", high=_high_erf, fast=_fast_erf),
     reference=bell.special_function("erf"),
     precise=lambda mp, x: mp.erf(x),
-    derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(2 / SQRT_PI)),
+    derivative=lambda g, y, x: g * _erf_slope(x),
     onnx="Erf",
     fits={
         "erf": _fit_of_u(_ERF_IS_ONE**2, {26: 10, 40: 18, 70: 37}),
@@ -90,7 +95,7 @@ register(
     expand=Tiers(bell.wide_erfc, "erfc", fast=_fast_erfc),
     reference=bell.special_function("erfc"),
     precise=lambda mp, x: mp.erfc(x),
-    derivative=lambda g, y, x: g * (apply("exp", -(x * x)) * float(-2 / SQRT_PI)),
+    derivative=lambda g, y, x: -g * _erf_slope(x),
     fits={
         "erfc": bell.wide_erfc_fit({26: 11, 40: 16, 70: 28}),
         "erfc/float32": _ERFC_TAIL.fit(9.2, {12: 6, 23: 10}),

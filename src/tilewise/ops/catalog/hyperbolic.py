@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewise.ops.definitions import composed
+from tilewise.ops.definitions import composed, where
 from tilewise.ops.numerics import exp
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, wide_exp, wide_expm1
 from tilewise.ops.numerics.fits import LN2, even, odd, polynomial
@@ -118,6 +118,12 @@ def _fast_tanh(x: Value, bits: int) -> Estimate:
     return Estimate(fma(t, above, below) / fma(t, below, above))
 
 
+def _tanh_gradient(g: Traced, y: Traced, x: Traced) -> Traced:
+    """1 - y**2 cancels as y nears 1, so there it is exp(-2 |x|) * (1 + |y|)**2."""
+    far = apply("exp", abs(x) * -2) * apply("square", abs(y) + 1)
+    return g * where(abs(x) < 0.5, 1 - y * y, far)
+
+
 def _composed_tanh(x: Traced) -> Traced:
     rise = composed("expm1", apply("minimum", x, math.ceil(_TANH_IS_ONE)) * 2)
     return rise / (rise + 2)
@@ -155,7 +161,7 @@ register(
     expand=Tiers(_wide_tanh, "tanh", high=_high_tanh, fast=_fast_tanh),
     reference=np.tanh,
     precise=lambda mp, x: mp.tanh(x),
-    derivative=lambda g, y, x: g * (1 - y * y),
+    derivative=_tanh_gradient,
     onnx="Tanh",
     # Up to ln(2) / 4.
     fits={"tanh/float32": even(0.1734, {12: 1, 23: 2}, lambda mp, t: mp.tanh(t) / t)},

@@ -17,6 +17,7 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import register
+from tilewise.ops.slopes import one_minus_square
 from tilewise.ops.traced import apply
 
 # Below this, 4 * x**2 is a float32.
@@ -106,7 +107,7 @@ register(
     expand=Tiers(_wide_acosh, "acosh", high=_high_acosh, fast=_fast_acosh),
     reference=np.arccosh,
     precise=lambda mp, x: mp.acosh(x),
-    derivative=lambda g, y, x: g / (apply("sqrt", x - 1) * apply("sqrt", x + 1)),
+    derivative=lambda g, y, x: g / apply("sqrt", x - 1) / apply("sqrt", x + 1),
     onnx="Acosh",
 )
 register(
@@ -115,6 +116,6 @@ register(
     expand=Tiers(_wide_atanh, "atanh", high=_high_atanh, fast=_fast_atanh),
     reference=np.arctanh,
     precise=lambda mp, x: mp.atanh(x),
-    derivative=lambda g, y, x: g / ((1 - x) * (1 + x)),
+    derivative=lambda g, y, x: g / one_minus_square(x),
     onnx="Atanh",
 )

@@ -27,6 +27,7 @@ from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import composition, register
+from tilewise.ops.slopes import Direction, one_minus_square
 from tilewise.ops.traced import Traced, apply
 
 # Less the bits of s, those of 1 plus those of 1/2 give 1 / (2 s), up to 12.5% too large. Taking
@@ -164,10 +165,12 @@ def _fast_atan2(y: Value, x: Value, bits: int) -> Estimate:
     return Estimate(result, is_within(abs(x) + abs(y), SMALLEST_NORMAL, math.inf))
 
 
-def _atan2_gradient(g: Traced, _: Traced, y: Traced, x: Traced) -> tuple[Traced, Traced]:
-    radius = apply("hypot", x, y)
-    by_y, by_x = (apply("where", radius == 0, 0, g * (it / radius) / radius) for it in (x, -y))
-    return by_y, by_x
+def _atan2_gradient(g: Traced, _: Traced, y: Traced, x: Traced | int) -> tuple[Traced, Traced]:
+    """(x, -y) / (x**2 + y**2), and 0 at the origin."""
+    point = Direction.of(y, x)
+    divisor = where(point.longer == 0, math.inf, point.longer)
+    along_y, along_x = point.scaled(g / (1 + point.ratio * point.ratio))
+    return along_x / divisor, -along_y / divisor
 
 
 def _composed_atan2(y: Traced, x: Traced) -> Traced:
@@ -183,7 +186,7 @@ register(
     expand=Tiers(_wide_asin, "asin", high=_high_asin, fast=_fast_asin),
     reference=np.arcsin,
     precise=lambda mp, x: mp.asin(x),
-    derivative=lambda g, y, x: g * apply("rsqrt", (1 - x) * (1 + x)),
+    derivative=lambda g, y, x: g * apply("rsqrt", one_minus_square(x)),
     onnx="Asin",
     fits={"asin/float32": odd(0.5, {12: 2, 26: 5})},
 )
@@ -195,7 +198,7 @@ register(
     ),
     reference=np.arccos,
     precise=lambda mp, x: mp.acos(x),
-    derivative=lambda g, y, x: -g * apply("rsqrt", (1 - x) * (1 + x)),
+    derivative=lambda g, y, x: -g * apply("rsqrt", one_minus_square(x)),
     # It has no identity by asin: an edge code just outside -1..1 breaks Qualcomm's Asin.
     onnx="Acos",
 )
@@ -205,7 +208,7 @@ register(
     expand=Tiers(_wide_atan, "atan", high=_high_atan, fast=_fast_atan),
     reference=np.arctan,
     precise=lambda mp, x: mp.atan(x),
-    derivative=lambda g, y, x: g / (1 + x * x),
+    derivative=lambda g, y, x: _atan2_gradient(g, y, x, 1)[0],
     onnx="Atan",
     fits={
         "atan": odd(0.4143, {26: 5, 40: 8, 70: 14}),  # Up to tan(pi / 8).

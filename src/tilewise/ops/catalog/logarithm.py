@@ -66,6 +66,11 @@ def _float64_logaddexp(a: Value, b: Value) -> Value:
     return larger + libm("log1p", libm("exp", gap))
 
 
+def _logaddexp_gradient(g: Traced, _: Traced, a: Traced, b: Traced) -> tuple[Traced, Traced]:
+    lead = where((a == b) & apply("isinf", a), 0, a - b)  # Equal infinities share alike.
+    return g * apply("sigmoid", lead), g * apply("sigmoid", -lead)
+
+
 def _composed_log1p(x: Traced) -> Traced:
     """The rounding error of u = 1 + x cancels in log(u) / (u - 1)."""
     u = x + 1
@@ -129,7 +134,7 @@ register(
     expand=Tiers(_wide_logaddexp, _float64_logaddexp, fast=_fast_logaddexp),
     reference=np.logaddexp,
     precise=lambda mp, a, b: max(a, b) + mp.log1p(mp.exp(-abs(a - b))),
-    derivative=lambda g, y, a, b: (g * apply("sigmoid", a - b), g * apply("sigmoid", b - a)),
+    derivative=_logaddexp_gradient,
     definitions=(composition(_composed_logaddexp),),
     # Near its zero it cancels, so there its bound is absolute.
     ulp_floors={"fast": 2.0**-3, "high": 2.0**-12},

@@ -27,6 +27,7 @@ from tilewise.ops.numerics.tiers import Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal, composition, identity, register
+from tilewise.ops.slopes import Direction
 from tilewise.ops.traced import PROMOTE, Traced, apply
 
 # Within these, a square root's residual is normal.
@@ -104,13 +105,26 @@ def _pow_reference(x: Any, y: Any) -> Any:
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
 
 
-def _pow_gradient(g: Traced, result: Traced, x: Traced, y: Traced) -> tuple[Traced, Traced]:
+def _pow_gradient_by_base(g: Traced, x: Traced, y: Traced) -> Traced:
     # A constant exponent must stay one, or the slope of x**2 would take a general power.
     exponent = y.node.args[0] if y.node.op == PROMOTE else y.node
-    lowered = float(constant_value(exponent)) - 1 if exponent.op == CONSTANT else y - 1
-    by_base = apply("where", y == 0, 0, g * (y * x**lowered))
-    by_power = apply("where", (x == 0) & (y >= 0), 0, g * (result * apply("log", x)))
-    return by_base, by_power
+    if exponent.op == CONSTANT and constant_value(exponent) != 0:
+        return g * (y * x ** (float(constant_value(exponent)) - 1))
+    # The zero of y = 0 outweighs an infinite power, and reaches each higher derivative as its g.
+    factor, power = g * y, x ** (y - 1)
+    return factor * where((factor == 0) & ~apply("isfinite", power), 0, power)
+
+
+def _pow_gradient(g: Traced, result: Traced, x: Traced, y: Traced) -> tuple[Traced, Traced]:
+    is_flat = ((x == 0) & (y >= 0)) | ((x == math.inf) & (y < 0))
+    return _pow_gradient_by_base(g, x, y), g * (result * apply("log", where(is_flat, 1, x)))
+
+
+def _hypot_gradient(g: Traced, _: Traced, a: Traced, b: Traced) -> tuple[Traced, Traced]:
+    """(a, b) / hypot(a, b), and 0 at the origin, as for abs."""
+    point = Direction.of(a, b)
+    cosine = apply("rsqrt", 1 + point.ratio * point.ratio)
+    return point.scaled(g * apply("sign", point.longer) * cosine)
 
 
 def _whole_power(x: Traced, exponent: int) -> Traced:
@@ -215,7 +229,7 @@ register(
     ),
     reference=lambda x: 1 / np.sqrt(x),
     precise=lambda mp, x: 1 / mp.sqrt(x),
-    derivative=lambda g, y, x: g * -0.5 * (y * y * y),
+    derivative=lambda g, y, x: g * (y * -0.5 * y * y),
     definitions=(composition(_composed_rsqrt),),
 )
 register(
@@ -224,6 +238,6 @@ register(
     expand=Tiers(_wide_hypot, "hypot", fast=_fast_hypot),
     reference=np.hypot,
     precise=lambda mp, a, b: mp.hypot(a, b),
-    derivative=lambda g, y, a, b: (g * (a / y), g * (b / y)),
+    derivative=_hypot_gradient,
     definitions=(composition(_composed_hypot),),
 )
