@@ -2,9 +2,11 @@
 
     python -m tools.fit_coefficients [NAME ...]
 
-With names, only those are fitted again. What each is fitted to is in its op's record.
+With names, which may hold a *, only those and any new ones are fitted. What each is fitted to is in
+its op's record.
 """
 
+import fnmatch
 import json
 import sys
 from pathlib import Path
@@ -12,14 +14,18 @@ from pathlib import Path
 import mpmath as mp
 from mpmath import sqrt
 
+from tilewise.ops.numerics.fits import Constants, Fit
 from tilewise.ops.registry import OPS
 from tools.minimax import Problem, Real
 
 OUTPUT = Path(__file__).parents[1] / "src/tilewise/ops/numerics/coefficients.json"
 WORKING_BITS = 400
+_DIGITS = {"float32": 24, "float64": 53}
 
-
-FITS = {name: op for op in OPS.values() for name in op.fits}
+FITS = {name: op for op in OPS.values() for name, it in op.fits.items() if isinstance(it, Fit)}
+LISTS = {
+    name: it for op in OPS.values() for name, it in op.fits.items() if isinstance(it, Constants)
+}
 
 
 def as_floats(number: Real, count: int) -> str:
@@ -38,10 +44,16 @@ def fit_constants() -> dict[str, str]:
         return {name: as_floats(value, 6) for name, value in values.items()}
 
 
+def fit_list(name: str) -> list[str]:
+    with mp.workprec(WORKING_BITS):
+        return [as_floats(mp.mpf(value), LISTS[name].words) for value in LISTS[name].of(mp)]
+
+
 def fit_polynomial(name: str) -> dict[str, list[str]]:
     op = FITS[name]
     fit = op.fits[name]
-    function = fit.of or op.precise
+    assert isinstance(fit, Fit)
+    function, digits = fit.of or op.precise, _DIGITS.get(name.rpartition("/")[2])
 
     def target_and_weight(v: Real) -> tuple[Real, Real]:
         assert function is not None
@@ -54,8 +66,8 @@ def fit_polynomial(name: str) -> dict[str, list[str]]:
         problem = Problem(target_and_weight, fit.low, fit.high)
         for bits, terms in fit.terms.items():
             coefficients = problem.minimax(terms)
-            if name.endswith("/float32"):
-                coefficients = problem.rounded(coefficients, 24)
+            if digits:
+                coefficients = problem.rounded(coefficients, digits)
             reached = float(-mp.log(problem.error(coefficients), 2))
             print(f"{name:24} {terms:2} terms for {bits} bits: {reached:.1f}")
             if reached < bits:
@@ -65,11 +77,15 @@ def fit_polynomial(name: str) -> dict[str, list[str]]:
 
 
 def main(names: list[str]) -> None:
-    stored = json.loads(OUTPUT.read_bytes())["polynomials"]
-    stored |= {name: fit_polynomial(name) for name in names or FITS}
-    polynomials = {name: fitted for name, fitted in stored.items() if name in FITS}
-    data = {"constants": fit_constants(), "polynomials": polynomials}
-    OUTPUT.write_text(json.dumps(data, indent=1) + "\n")
+    data = json.loads(OUTPUT.read_bytes()) | {"constants": fit_constants()}
+    chosen = {it for name in names or ["*"] for it in fnmatch.filter([*FITS, *LISTS], name)}
+    for kind, wanted, find in (("polynomials", FITS, fit_polynomial), ("lists", LISTS, fit_list)):
+        stored = data.get(kind, {})
+        data[kind] = {
+            name: find(name) if name in chosen or name not in stored else stored[name]
+            for name in wanted
+        }
+    OUTPUT.write_text(json.dumps(data, indent=1, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":

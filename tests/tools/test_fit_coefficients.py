@@ -16,6 +16,7 @@ def test_fits_are_reproduced_bit_for_bit(name):
 
 def test_nothing_is_stored_but_the_fits_and_constants():
     assert set(STORED["polynomials"]) == set(fit_coefficients.FITS)
+    assert STORED["lists"] == {it: fit_coefficients.fit_list(it) for it in fit_coefficients.LISTS}
     assert STORED["constants"] == fit_coefficients.fit_constants()
 
 

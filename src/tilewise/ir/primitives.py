@@ -43,6 +43,12 @@ class Primitive(StrEnum):
     CONVERT = "CONVERT"
     # (table, byte): the table is an input of 256 entries, indexed by the byte's bits.
     LOOKUP = "LOOKUP"
+    # (index): the attribute holds the bits of a power of two of constants, each as wide as the
+    # index, 32 or 64 bits. The index's low bits pick one.
+    PICK = "PICK"
+    # (y, n, product): the last operand, which is y * 2**n, rounded once, by other primitives.
+    # A back end that has one instruction for it uses that instead.
+    SCALE = "SCALE"
 
     # (ordinary, common, *arguments): SELECT between `common` and the attribute, a graph, applied
     # to the arguments. A back end runs that graph only when some lane is not ordinary.

@@ -17,7 +17,7 @@ _UNIFORM: dict[str, tuple[int, tuple[DType, ...]]] = {
     **dict.fromkeys(_COMPARISONS, (2, (*_NUMBERS, BOOL))),
     **dict.fromkeys((P.AND, P.OR, P.XOR), (2, _BITS)),
     **dict.fromkeys((P.SHIFT_LEFT, P.SHIFT_RIGHT), (2, INTEGERS)),
-    P.FMA: (3, _REAL),
+    **dict.fromkeys((P.FMA, P.SCALE), (3, _REAL)),
 }
 
 
@@ -48,6 +48,9 @@ def _is_sound(node: Node, graph: Graph) -> bool:
             return len(types) == 1
         case P.LOOKUP:
             return types in ([own, INT8], [own, UINT8]) and node.args[0].op == INPUT
+        case P.PICK:
+            fits = len(types) == 1 and types[0] in INTEGERS and types[0].itemsize == own.itemsize
+            return fits and own.itemsize >= 4 and len(node.attribute).bit_count() == 1
         case P.RARE:
             return types[:2] == [BOOL, own] and _fits(node.attribute, types[2:], own)
         case P.CALL:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import FLOATS, HALVES, DType
-from tilewise.ops.numerics.fits import Fit
+from tilewise.ops.numerics.fits import Constants, Fit
 from tilewise.ops.numerics.value import Value
 from tilewise.ops.promotion import Rule, floating
 
@@ -96,8 +96,8 @@ class Op:
     # (the result's gradient, the result, *operands), all traced, to the operand's gradient, or a
     # tuple with one per operand (None where none flows). None: the gradient is zero.
     derivative: Callable[..., Any] | None = None
-    # The polynomials that approximate it, by the names that expansions ask for them.
-    fits: Mapping[str, Fit] = field(default_factory=dict)
+    # Its polynomials and tables, by the names that expansions ask for them.
+    fits: Mapping[str, Fit | Constants] = field(default_factory=dict)
     # Tried in this order.
     definitions: tuple[Definition, ...] = ()
     option: Option | None = None

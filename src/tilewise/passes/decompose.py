@@ -94,6 +94,8 @@ def _as_op(node: Node, args: tuple[Node, ...]) -> Node:
     if node.op == Primitive.CONVERT:
         truncates = args[0].dtype in FLOATS and node.dtype in INTEGERS
         return Node(CAST, node.dtype, args, "trunc" if truncates else "rint")
+    if node.op == Primitive.SCALE:
+        return args[-1]
     if node.op == Primitive.RARE:
         # A tile has no branches: both sides are computed.
         ordinary, common, *operands = args

@@ -11,6 +11,8 @@ _WORTH_STORING = 8
 _COSTS: dict[str, int] = {
     Primitive.BITCAST: 0,
     Primitive.HUB: 0,
+    Primitive.SCALE: 0,
+    Primitive.PICK: 3,
     Primitive.DIVIDE: 6,
     Primitive.SQRT: 8,
     Primitive.RARE: 8,

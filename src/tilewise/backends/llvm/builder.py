@@ -26,6 +26,7 @@ class Module:
         self.preamble: dict[str, None] = {}
         self.functions: list[Function] = []
         self.subroutines: dict[Hashable, str] = {}
+        self.tables: dict[Hashable, str] = {}
 
     def text(self) -> str:
         return "\n".join([*self.preamble, *(function.text() for function in self.functions)])

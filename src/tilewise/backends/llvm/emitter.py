@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from tilewise.backends.llvm.builder import Function, memory_type, scalar_type
 from tilewise.backends.llvm.half import half_conversion
 from tilewise.backends.llvm.lookup import Lookup, prepare_lookup
+from tilewise.backends.llvm.tables import pick
 from tilewise.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, Node, constant_value
@@ -129,6 +130,12 @@ class Emitter:
                 return value(f"bitcast {type_} {operands[0]} to {self.vector(node.dtype)}")
             case Primitive.CONVERT:
                 return self._convert(operands[0], source, node.dtype)
+            case Primitive.PICK:
+                bits = 8 * source.itemsize
+                entry = pick(self.function, node.attribute, operands[0], self.lanes, bits)
+                return value(f"bitcast {type_} {entry} to {self.vector(node.dtype)}")
+            case Primitive.SCALE:
+                return self._scale(source, *operands)
             case Primitive.LIBM:
                 return self._libm(node.attribute, operands)
             case Primitive.HUB:
@@ -173,6 +180,27 @@ class Emitter:
         spread = value(f"sext {before} {operand} to {bits}")
         sign = value(f"and {bits} {spread}, splat (i32 {-(2**31)})")
         return value(f"bitcast {bits} {value(f'or {bits} {wide}, {sign}')} to {after}")
+
+    def _scale(self, dtype: DType, y: str, n: str, product: str) -> str:
+        """VSCALEF rounds y * 2**n once, subnormal or not. LLVM drops what is then unused."""
+        if not self.function.module.machine.has("avx512f") or self.lanes * dtype.itemsize % 64:
+            return product
+        value, width, scalar = self.function.value, 64 // dtype.itemsize, scalar_type(dtype)
+        name = f"llvm.x86.avx512.mask.scalef.{'ps' if dtype == FLOAT32 else 'pd'}.512"
+        register, whole = f"<{width} x {scalar}>", self.vector(dtype)
+        suffixes = [f"v{count}f{8 * dtype.itemsize}" for count in (width, self.lanes)]
+        extract, insert = ".".join(suffixes), ".".join(reversed(suffixes))
+        call, result = self.function.call_external, value(f"freeze {whole} poison")
+        for start in (("i64", str(lane)) for lane in range(0, self.lanes, width)):
+            parts = [
+                (register, call(register, f"llvm.vector.extract.{extract}", [(whole, it), start]))
+                for it in (y, n)
+            ]
+            # No lane is masked, and 4 asks for the current rounding mode.
+            part = call(register, name, [*parts, parts[0], (f"i{width}", "-1"), ("i32", "4")])
+            into = [(whole, result), (register, part), start]
+            result = call(whole, f"llvm.vector.insert.{insert}", into)
+        return result
 
     def _libm(self, name: str, operands: Sequence[str]) -> str:
         value, type_ = self.function.value, self.vector(FLOAT64)

@@ -7,7 +7,7 @@ import numpy as np
 from tilewise.ops.definitions import where
 from tilewise.ops.numerics import exp
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, REDUCED_LIMIT, SATURATED_EXPONENT
-from tilewise.ops.numerics.fits import LN2, Fit, after_linear
+from tilewise.ops.numerics.fits import LN2, Fit, Terms, after_linear
 from tilewise.ops.numerics.floats import at_least, copysign, nearest_power
 from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value
@@ -52,6 +52,10 @@ def _fast_expm1(x: Value, bits: int) -> Estimate:
     return Estimate(copysign(result, x), x < ORDINARY_EXPONENT)
 
 
+def _cubic(terms: Terms) -> Fit:
+    return Fit(lambda r: (r, r + r**2 / 2, r**3), -REDUCED_LIMIT, REDUCED_LIMIT, terms)
+
+
 def _composed_exp2(x: Traced) -> Traced:
     """exp(x ln 2) in two factors. The first has the large part of the exponent, and no rounding."""
     x = clip(x, -_SATURATED_POWER, _SATURATED_POWER)
@@ -78,7 +82,8 @@ register(
     fits={
         "exp/float32": Fit(
             lambda r: (r, 1 + r, r**2), -REDUCED_LIMIT, REDUCED_LIMIT, {12: 2, 23: 4, 26: 5}
-        )
+        ),
+        "exp/float64": Fit(lambda r: (r, 1 + r, r**2), -REDUCED_LIMIT, REDUCED_LIMIT, {55: 10}),
     },
 )
 register(
@@ -107,6 +112,9 @@ register(
     fits={
         "expm1": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {12: 3, 26: 5, 40: 8, 70: 13}),
         "expm1/float32": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {12: 3, 26: 5, 30: 6}),
+        "expm1/float64": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {55: 10}),
+        "expm1_cubic/float32": _cubic({28: 5}),
+        "expm1_cubic/float64": _cubic({57: 10}),
     },
     definitions=(composition(_composed_expm1),),
 )

@@ -92,7 +92,11 @@ register(
     derivative=lambda g, y, x: g / x,
     onnx="Log",
     # Up to s = (sqrt(2) - 1) / (sqrt(2) + 1).
-    fits={"log": odd(0.1716, {26: 3, 35: 4, 40: 5, 70: 9}, lambda mp, s: 2 * mp.atanh(s), slope=2)},
+    fits={
+        "log": odd(0.1716, {26: 3, 35: 4, 40: 5, 70: 9}, lambda mp, s: 2 * mp.atanh(s), slope=2),
+        "log_series/float32": odd(0.4001, {28: 3}, lambda mp, t: 2 * mp.atanh(t / 2)),
+        "log_series/float64": odd(0.3432, {57: 7}, lambda mp, t: 2 * mp.atanh(t / 2)),
+    },
 )
 register(
     "log2",

@@ -3,14 +3,21 @@
 Everywhere, x = n * ln 2 + r with |r| <= ln(2) / 2, so that exp(x) = 2**n * (1 + expm1(r)).
 """
 
+from typing import NamedTuple
+
 from tilewise.ops.numerics.fits import LN2, polynomial
 from tilewise.ops.numerics.floats import (
+    PowerOfTwo,
+    at_least,
+    at_most,
     fma_with_error,
+    nearest_integer,
     nearest_power,
     ordered_two_sum,
     split_constant,
     subtract_multiple,
 )
+from tilewise.ops.numerics.formats import format_of
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
 
@@ -85,3 +92,60 @@ def expm1_as_sum(x: Value, bits: int) -> tuple[Value, Value]:
     head, error = fma_with_error(scale, r_head, scale - 1)
     rest = fma(r * r, polynomial(r, "expm1", bits), r_tail)
     return ordered_two_sum(head, fma(scale, rest, error))
+
+
+def clamp(x: Value) -> Value:
+    """x, held to where exp(x) has only just become zero or infinite. A NaN passes."""
+    limit = format_of(x).vanishing_exponent * LN2
+    return at_least(at_most(x, limit), -limit)
+
+
+def split(x: Value, bits: int, offset: int = 0) -> tuple[PowerOfTwo, Value]:
+    """2**(n + offset) and exp(r), for an x within twice the range of `clamp`."""
+    power = PowerOfTwo.nearest(x, 1 / LN2, offset)
+    n = nearest_integer(x, 1 / LN2, 2 * format_of(x).max_exponent + offset).value
+    return power, exp_reduced(subtract_multiple(x, n, LN2, parts=2), bits)
+
+
+def exp_everywhere(x: Value, bits: int) -> Value:
+    power, reduced = split(clamp(x), bits)
+    return power.times(reduced)
+
+
+class Exponential(NamedTuple):
+    """power * (1 + head + tail), where head + tail is expm1(r) to the format's `sum_bits`.
+
+    The tail is up to a fortieth of the head. The methods give a head that is the rounded sum.
+    """
+
+    power: PowerOfTwo
+    head: Value
+    tail: Value
+
+    def significand(self) -> tuple[Value, Value]:
+        """exp(r), from 0.7 to 1.42."""
+        total, error = ordered_two_sum(self.head.like(1), self.head)
+        return ordered_two_sum(total, error + self.tail)
+
+    def plus(self, addend: Value) -> tuple[Value, Value]:
+        """exp(x) - 2**n + addend, for a normal 2**n and an addend that is 0 or the larger part."""
+        scale = self.power.value()
+        total, error = fma_with_error(scale, self.head, addend)
+        return ordered_two_sum(total, fma(scale, self.tail, error))
+
+    def minus_one(self) -> tuple[Value, Value]:
+        """expm1(x), for |n| up to the format's digits, where 2**n - 1 is exact."""
+        return self.plus(self.power.value() - 1)
+
+
+def exponential(x: Value, x_tail: Value | None = None, offset: int = 0) -> Exponential:
+    """exp(x + x_tail) * 2**offset, for a finite x, and a tail of a few of its ULP at most."""
+    power = PowerOfTwo.nearest(x, 1 / LN2, offset)
+    n = nearest_integer(x, 1 / LN2, 2 * format_of(x).max_exponent + offset).value
+    ln2_head, ln2_tail = split_constant(LN2, x.dtype, 2)
+    r = fma(n, -ln2_head, x)
+    r_tail = n * -ln2_tail if x_tail is None else fma(n, -ln2_tail, x_tail)
+    head, error = fma_with_error(r * 0.5, r, r)
+    cubic = polynomial(r, "expm1_cubic", format_of(x).sum_bits)
+    rest = fma(r * r * r, cubic, error)
+    return Exponential(power, head, rest + fma(r_tail, head + rest, r_tail))

@@ -1,14 +1,14 @@
 """What polynomials are fitted to, and the numbers that tools/fit_coefficients.py finds."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewise.ops.numerics.floats import horner
-from tilewise.ops.numerics.value import Value
+from tilewise.ops.numerics.value import Value, fma, pick
 
 _DATA = json.loads(files(__package__).joinpath("coefficients.json").read_bytes())
 
@@ -31,8 +31,23 @@ def coefficients(name: str, bits: int) -> tuple[Fraction, ...]:
 
 
 def polynomial(x: Value, name: str, bits: int) -> Value:
-    """A fit in float32, whose coefficients were chosen to be floats."""
-    return horner(x, coefficients(f"{name}/float32", bits))
+    """A fit in x's dtype, whose coefficients were chosen to be floats of it."""
+    return horner(x, coefficients(f"{name}/{x.dtype.name}", bits))
+
+
+def piecewise(x: Value, index: Value, names: Sequence[str], bits: int) -> Value:
+    """In each lane, the fit that the index picks. All have one number of terms."""
+    rows = (coefficients(f"{name}/{x.dtype.name}", bits) for name in names)
+    highest, *lower = (pick(index, it, x.dtype) for it in reversed([*zip(*rows, strict=True)]))
+    for coefficient in lower:
+        highest = fma(highest, x, coefficient)
+    return highest
+
+
+@cache
+def constants(name: str) -> tuple[Fraction, ...]:
+    """The numbers that an op's record lists under this name, as `Constants`."""
+    return tuple(map(_sum_of_floats, _DATA["lists"][name]))
 
 
 # (the mpmath module, t) to a number.
@@ -41,11 +56,20 @@ Function: TypeAlias = Callable[[Any, Any], Any]
 Terms: TypeAlias = Mapping[int, int]
 
 
+class Constants(NamedTuple):
+    """Numbers that take mpmath to find, such as a table's entries."""
+
+    # The mpmath module to the numbers.
+    of: Callable[[Any], Iterable[Any]]
+    # Each is kept as a sum of this many float64 values.
+    words: int = 2
+
+
 class Fit(NamedTuple):
     """The P that gives f(t) = base + factor * P(v) the least relative error, from low to high.
 
-    A fit whose name ends in /float32 gets float32 coefficients. An interval reaches a little past
-    its nominal end wherever the rounding in an argument reduction can.
+    A fit whose name ends in /float32 or /float64 gets coefficients of that dtype. An interval
+    reaches a little past its nominal end wherever the rounding in an argument reduction can.
     """
 
     # v to (t, base, factor).

@@ -1,5 +1,6 @@
 """Small tools on floats: signs, clamps, exact sums, and powers of two."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -7,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise.ir.dtypes import DType, unsigned_like
-from tilewise.ops.numerics.value import Number, Term, Value, fma, select
+from tilewise.ir.primitives import Primitive
+from tilewise.ops.numerics.formats import format_of
+from tilewise.ops.numerics.value import Number, Term, Value, fma, primitive_value, select
 
 SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
@@ -135,3 +138,33 @@ def nearest_power(
     """n = round(x * factor), and 2**(n + offset), provided that this is normal."""
     n = nearest_integer(x, factor, bias=int(np.finfo(x.dtype).maxexp) - 1 + offset)
     return n.value, (n.low_bits << fraction_bits(x.dtype)).view(x.dtype)
+
+
+class PowerOfTwo(NamedTuple):
+    """2**n, where n may be twice as far out as a float's exponent."""
+
+    # Its low bits hold n plus twice the bias.
+    n: Integer
+
+    @staticmethod
+    def nearest(x: Value, factor: Value | Number | None = None, offset: int = 0) -> "PowerOfTwo":
+        """2**(round(x * factor) + offset)"""
+        n = nearest_integer(x, factor, bias=2 * format_of(x).max_exponent + offset)
+        return PowerOfTwo(n._replace(value=n.value + offset) if offset else n)
+
+    def value(self, offset: int = 0) -> Value:
+        """2**(n + offset), provided that this is normal."""
+        form = format_of(self.n.value)
+        biased = self.n.low_bits + (offset - form.max_exponent)
+        return (biased << form.fraction_bits).view(self.n.value.dtype)
+
+    def times(self, y: Value) -> Value:
+        """y * 2**n, rounded once, even to a subnormal, zero or infinity.
+
+        y * 2**(n / 2) must be zero or normal, unless y is not finite. A NaN for n needs a NaN y.
+        """
+        places, low_bits = format_of(y).fraction_bits, self.n.low_bits
+        first = (low_bits << (places - 1)) & y.like(math.inf).bits
+        second = (low_bits << places) - first
+        product = y * first.view(y.dtype) * second.view(y.dtype)
+        return primitive_value(Primitive.SCALE, y.dtype, y, self.n.value, product)

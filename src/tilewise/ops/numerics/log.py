@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, UINT64
 from tilewise.ops.numerics.fits import LN2, SQRT2, polynomial
-from tilewise.ops.numerics.floats import SMALLEST_NORMAL, fraction_bits, is_within, split_constant
+from tilewise.ops.numerics.floats import (
+    SMALLEST_NORMAL,
+    fraction_bits,
+    is_within,
+    ordered_two_sum,
+    split_constant,
+    two_sum,
+)
+from tilewise.ops.numerics.formats import format_of
 from tilewise.ops.numerics.value import Value, fma, select
 from tilewise.ops.numerics.wide import Wide
 
@@ -90,3 +98,42 @@ def corrected_log(u: Value, correction: Value, bits: int) -> Value:
     error = fma(e.value, ln2_head, -head) + f
     small = fma(e.value, ln2_tail, correction) + error
     return head + fma(f * f, polynomial(f, "log1p", bits), small)
+
+
+def _as_sum(e: Value, f: Value, f_tail: Value | None) -> tuple[Value, Value]:
+    """e * ln 2 + log1p(f + f_tail). That is 2 atanh(t / 2), where t = f / (1 + f / 2)."""
+    half = f * 0.5
+    t = f / (half + 1)
+    z = t * t
+    residual = fma(-t, half, f - t)
+    # The slope of the result is 1 / (1 + f) in f, and 1 / (1 + t / 2) in the residual.
+    slope = fma(t, fma(t, 0.25, -0.5), 1)
+    ln2_head, ln2_tail = split_constant(LN2, f.dtype, 2)
+    head = fma(e, ln2_head, t)
+    small = fma(e, ln2_tail, fma(e, ln2_head, -head) + t)
+    if f_tail is not None:
+        residual = fma(f_tail, fma(t, -0.5, 1), residual)
+    series = polynomial(z, "log_series", format_of(f).sum_bits)
+    return ordered_two_sum(head, fma(t * z, series, fma(residual, slope, small)))
+
+
+def log_as_sum(u: Value, u_tail: Value | None = None) -> tuple[Value, Value]:
+    """log(u + u_tail) to the format's `sum_bits`, as the rounded result and the rest.
+
+    u is positive and normal. With a tail, of an ULP at most, 1 / u is normal too.
+    """
+    e = exponent(u)
+    f = e.remove_from(u) - 1
+    if u_tail is None:
+        return _as_sum(e.value, f, None)
+    return _as_sum(e.value, *ordered_two_sum(f, u_tail * e.inverse_power))
+
+
+def log1p_as_sum(t: Value, t_tail: Value | None = None) -> tuple[Value, Value]:
+    """The same for log(1 + t + t_tail), however small t is. Gives +0 at -0."""
+    u, error = two_sum(t, t.like(1))
+    e = exponent(u)
+    f, f_tail = ordered_two_sum(e.remove_from(u) - 1, error * e.inverse_power)
+    if t_tail is not None:
+        f_tail = fma(t_tail, e.inverse_power, f_tail)
+    return _as_sum(e.value, f, f_tail)

@@ -42,17 +42,21 @@ class Tiers:
     """An op's expansion, given its algorithms."""
 
     general: Callable[..., Wide]
-    # The name of a libm function, or an expansion built on some.
+    # (*operands): `high` in float64, on every input. Or the name of a libm function.
     float64: str | Callable[..., Value]
     # (*operands)
     high: Callable[..., Estimate] | None = None
     # (*operands, bits)
     fast: Callable[..., Estimate] | None = None
+    # (*operands), on every input.
+    fast_float64: Callable[..., Value] | None = None
 
     def __call__(self, goal: Goal, *operands: Value) -> Value:
         if goal.precision == "exact":
             return self._exact(goal, *operands)
         if goal.dtype == FLOAT64:
+            if goal.precision == "fast" and self.fast_float64:
+                return self.fast_float64(*operands)
             if isinstance(self.float64, str):
                 return libm(self.float64, *operands)
             return self.float64(*operands)

@@ -1,7 +1,7 @@
 """Values made of primitives, with operators, so that an expansion reads like the mathematics."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -142,6 +142,18 @@ def fma(a: Value, b: Term, c: Term) -> Value:
 
 def sqrt(x: Value) -> Value:
     return x.unary(Primitive.SQRT)
+
+
+def pick(index: Value, entries: Sequence[Number], dtype: DType) -> Value:
+    """The entry that the index's low bits name. The index is an integer as wide as the dtype.
+
+    The entries are padded to a power of two. Up to 128 bytes of them stay in registers on x86.
+    """
+    bits = [literal(entry, dtype).node.attribute for entry in entries]
+    bits += bits[-1:] * (2 ** (len(bits) - 1).bit_length() - len(bits))
+    if len(set(bits)) == 1:
+        return literal(entries[0], dtype)
+    return primitive_value(Primitive.PICK, dtype, index, attribute=tuple(bits))
 
 
 def libm(name: str, *operands: Value) -> Value:
