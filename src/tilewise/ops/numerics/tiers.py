@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewise._errors import UnsupportedError
-from tilewise.ir.dtypes import FLOAT32, FLOAT64
+from tilewise.ir.dtypes import FLOAT32, FLOAT64, INT32
 from tilewise.ops.numerics.floats import ordered_two_sum
+from tilewise.ops.numerics.formats import DOUBLE, SINGLE
 from tilewise.ops.numerics.rounding import convert, narrow, round_to_odd, widen
 from tilewise.ops.numerics.value import Value, libm, rare
 from tilewise.ops.numerics.wide import Wide
@@ -37,6 +38,15 @@ class Estimate(NamedTuple):
     ordinary: Value | None = None
 
 
+class Screened(NamedTuple):
+    """A result in float64, good to SCREENING_BITS where `ordinary` holds (None: everywhere)."""
+
+    value: Value
+    # Signs and special cases cost half as much after the rounding to float32.
+    finish: Callable[[Value], Value] = lambda rounded: rounded
+    ordinary: Value | None = None
+
+
 @dataclass(frozen=True)
 class Tiers:
     """An op's expansion, given its algorithms."""
@@ -50,6 +60,8 @@ class Tiers:
     fast: Callable[..., Estimate] | None = None
     # (*operands), on every input.
     fast_float64: Callable[..., Value] | None = None
+    # (x): a cheaper first try at `exact` in float32 than the general algorithm is.
+    exact: Callable[[Value], Screened] | None = None
 
     def __call__(self, goal: Goal, *operands: Value) -> Value:
         if goal.precision == "exact":
@@ -79,8 +91,11 @@ class Tiers:
             raise UnsupportedError(
                 f'has no precision="exact" in {goal.dtype.name}. Use "high" for it.'
             )
-        y = self.general(Wide.of(operands[0], SCREENING_BITS)).head
-        rounded, settled = _screen_half(y, goal) if goal.is_half else _screen(y)
+        if self.exact and not goal.is_half:
+            rounded, settled = _screen_by_bits(self.exact(*operands))
+        else:
+            y = self.general(Wide.of(operands[0], SCREENING_BITS)).head
+            rounded, settled = _screen_half(y, goal) if goal.is_half else _screen(y)
 
         def decide(x: Value) -> Value:
             result = self.general(Wide.of(x, DECIDING_BITS))
@@ -95,6 +110,16 @@ def _screen(y: Value) -> tuple[Value, Value]:
     """y in float32, and whether both ends of its error interval round alike."""
     inner, outer = ((y * (1 + side * _SCREENING_ERROR)).to(FLOAT32) for side in (-1, 1))
     return inner, inner.bits == outer.bits
+
+
+def _screen_by_bits(y: Screened) -> tuple[Value, Value]:
+    """The same, from how near the bits that rounding drops are to a half.
+
+    A subnormal float32 drops more bits, so there only the sweep shows that the result is right.
+    """
+    dropped, doubt = 2 ** (DOUBLE.digits - SINGLE.digits), 2 ** (DOUBLE.digits - SCREENING_BITS)
+    settled = (y.value.bits.to(INT32) + (doubt - dropped // 2)) & (dropped - 2 * doubt) > 0
+    return y.finish(y.value.to(FLOAT32)), settled if y.ordinary is None else settled & y.ordinary
 
 
 def _screen_half(y: Value, goal: Goal) -> tuple[Value, Value]:
