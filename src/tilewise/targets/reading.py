@@ -14,6 +14,7 @@ from tilewise.targets.target import (
     STATUSES,
     Fact,
     Memory,
+    Rates,
     Scheme,
     Target,
     Toolchain,
@@ -28,7 +29,7 @@ _CONFIGS = ("pulsar2", "none")
 
 def read_target(root: Section, files: tuple[Path, ...]) -> Target:
     """`root` holds what it inherits already, from the files after the first."""
-    root.allow_only(*_HEAD_KEYS, *_TABLES, "ops", "patterns")
+    root.allow_only(*_HEAD_KEYS, *_TABLES, "cost", "ops", "patterns")
     toolchain, quantization, memory, sources, tiles, processor = map(root.section, _TABLES)
     kind = root.choice("kind", ("npu", "cpu", "gpu"), "npu")
     if processor.entries and kind != "cpu":
@@ -51,6 +52,7 @@ def read_target(root: Section, files: tuple[Path, ...]) -> Target:
         sources={key: sources.get(key, str) for key in sources.entries},
         tiles=read_tiles(tiles) if tiles.entries else None,
         processor=_read_processor(processor) if processor.entries else None,
+        rates=_read_rates(root.section("cost")),
         files=files,
     )
 
@@ -80,6 +82,12 @@ def _read_scheme(shared: Section, dtype: str, types: tuple[str, ...]) -> Scheme:
     own = shared.section(dtype)
     weights = own.choice("weights", QUANTIZED_TYPES, dtype if dtype == "float16" else weights)
     return own.into(shared.into(Scheme(dtype), "types", "default", *types), weights=weights)
+
+
+def _read_rates(section: Section) -> Rates:
+    key = "fused_activations"
+    fused = section.several(key, str) if key in section.entries else Rates.fused_activations
+    return section.into(Rates(), fused_activations=tuple(name.strip() for name in fused))
 
 
 def _read_facts(entries: list[Section], only: tuple[str, ...] = ()) -> dict[str, tuple[Fact, ...]]:

@@ -74,6 +74,11 @@ class Scheme:
     weights_per_channel: bool = True
     # Whether a Clip is folded into the Conv before it ahead of quantization. None: not known.
     fuses_conv_clip: bool | None = None
+    # Whether constant scales and shifts join their neighbours ahead of quantization, and those
+    # that are left keep 16 bits or more.
+    folds_scales: bool = False
+    # Whether the range of a curve's input is cut off where the curve has gone flat.
+    trims_flat_ends: bool = False
     source: str = ""
 
 
@@ -87,6 +92,23 @@ class Toolchain:
     max_opset: int | None = None
     judged: str = ""
     config: str = "none"  # the format of its build configs, where Tilewise knows it
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What work costs, in the NPU's cycles, and the habits of the toolchain that change that."""
+
+    macs_per_cycle: int = 1024  # at 8 bits
+    bytes_per_cycle: int = 24
+    cpu_cycles_per_element: int = 7
+    handover_cycles: int = 50_000
+    # A Conv works on whole multiples of this many channels.
+    channel_multiple: int = 1
+    # Whether a grouped Conv may become a Split, a Conv for each group and a Concat.
+    splits_groups: bool = False
+    # The ops and patterns that cost nothing after a Conv or a MatMul.
+    fused_activations: tuple[str, ...] = ("Relu", "Clip")
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -119,4 +141,5 @@ class Target:
     sources: Mapping[str, str]
     tiles: TileRules | None
     processor: Machine | None  # None for a CPU: the one that this process runs on
+    rates: Rates = Rates()
     files: tuple[Path, ...] = field(default=(), compare=False)  # its own, and those it is like
