@@ -1,7 +1,7 @@
 """Speed on a GPU, beside PyTorch eager, torch.compile and a copy. `make gpu` runs it."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,7 +62,8 @@ def _arguments(workload: Workload, shape: tuple[int, ...]) -> list[Any]:
     return [x, alpha] if workload.takes_alpha else [x]
 
 
-def _report_throughput(workload: Workload) -> None:
+def _report_throughput(number: int) -> None:
+    workload = WORKLOADS[number]
     arguments = _arguments(workload, SHAPE)
     x = arguments[0]
     peers = {
@@ -76,7 +77,8 @@ def _report_throughput(workload: Workload) -> None:
     print(f"{workload.label:20} {ours:6.3f} ms {bandwidth:5.0f} GB/s  {'  '.join(ratios)}")
 
 
-def _report_launch(workload: Workload) -> None:
+def _report_launch(number: int) -> None:
+    workload = WORKLOADS[number]
     arguments = _arguments(workload, (1, 4, 64))
     contenders = {
         "ours": partial(workload.ours, *arguments),
@@ -87,15 +89,21 @@ def _report_launch(workload: Workload) -> None:
     print(f"{workload.label:20} {ours * 1e6:5.1f} us, {ours / theirs:.2f} times PyTorch eager's")
 
 
-def main() -> None:
+def _report_device() -> None:
     print(f"\nSpeed on {torch.cuda.get_device_name()}, PyTorch {torch.__version__}, at {SHAPE}.")
     print("A ratio above 1 means that Tilewise is faster.")
-    for workload in WORKLOADS:
-        _report_throughput(workload)
-    print("\nThe host's time for one call on 256 elements:")
-    for workload in (WORKLOADS[0], WORKLOADS[3]):
-        _report_launch(workload)
+
+
+def steps() -> Iterator[tuple[str, Callable[..., None], tuple[Any, ...]]]:
+    """Each step's name, function and arguments. Any of them can run in a process of its own."""
+    yield "naming the GPU", _report_device, ()
+    for number, workload in enumerate(WORKLOADS):
+        yield workload.label, _report_throughput, (number,)
+    yield "heading", print, ("\nThe host's time for one call on 256 elements:",)
+    for number in (0, 3):
+        yield WORKLOADS[number].label, _report_launch, (number,)
 
 
 if __name__ == "__main__":
-    main()
+    for _, function, arguments in steps():
+        function(*arguments)

@@ -53,6 +53,7 @@ class FakeDriver:
     """It has no function that synchronizes, so a call to one fails the test."""
 
     WITH_RESULT = ("cuCtxGetCurrent", "cuMemAlloc")
+    CUjit_option = SimpleNamespace(CU_JIT_ERROR_LOG_BUFFER=5, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES=6)
 
     def __init__(self):
         self.calls = []
@@ -88,7 +89,8 @@ class FakeDriver:
         return self.context_stack.pop()
 
     @_driver_function
-    def cuModuleLoadData(self, image):
+    def cuModuleLoadDataEx(self, image, count, options, values):
+        assert count == len(options) == len(values)
         assert image.endswith(b"\0")
         return SimpleNamespace(context=self.context_stack[-1], ptx=image[:-1].decode())
 

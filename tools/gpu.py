@@ -4,11 +4,12 @@ It installs nothing. The Python that runs it needs NumPy, ml_dtypes, llvmlite, S
 and a CUDA build of PyTorch. The exit status is 1 if a check failed, and 2 if there is no GPU.
 """
 
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tilewise.ir.dtypes import BOOL, Array, DType
 from tilewise.runtime.cuda.driver import open_device
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.verify.samples import every_value
+from tools.isolation import Failed, Worker
 from tools.op_matrix import (
     EVERY_DTYPE,
     Batch,
@@ -30,6 +32,8 @@ from tools.op_matrix import (
 # Compiling takes most of the time. Each worker costs a CUDA context.
 _MOST_WORKERS = 12
 _INPUTS_PER_FAMILY = 2**14
+# Far more than one kernel takes, or one torch.compile.
+_MOST_SECONDS = 180
 
 
 @cache
@@ -55,17 +59,57 @@ def compare(job: tuple[int, int]) -> list[str]:
     return mismatches(batch, inputs, run_on_gpu(batch.kernel, inputs))
 
 
+def attempt(worker: Worker, label: str, function: Callable[..., Any], *arguments: Any) -> list[str]:
+    """The function's own lines, or one that names what failed."""
+    try:
+        return worker.call(function, *arguments) or []
+    except Failed as error:
+        return [f"{label}: FAILED. {error}"]
+
+
+def _compare_all(jobs: Sequence[tuple[int, int]]) -> int:
+    """How many passed."""
+    passed = 0
+    with Worker(_MOST_SECONDS) as worker:
+        for job in jobs:
+            [label] = _kernels(EVERY_DTYPE[job[0]])[job[1]].labels
+            passed += _show(attempt(worker, label, compare, job))
+    return passed
+
+
+def _show(failures: Sequence[str]) -> bool:
+    for line in failures:
+        print(line)
+    return not failures
+
+
 def _check_bits() -> bool:
     jobs = [(n, k) for n, dtype in enumerate(EVERY_DTYPE) for k in range(len(_kernels(dtype)))]
     workers = min(tw.get_num_threads(), _MOST_WORKERS)
-    # A forked child can't use its parent's CUDA context.
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, tw.set_num_threads, (1,)) as pool:
-        failures = [line for lines in pool.map(compare, jobs, chunksize=8) for line in lines]
-    for line in failures:
-        print(line)
-    print(f"{len(jobs) - len(failures)} of {len(jobs)} kernels give the CPU's bits.")
-    return not failures
+    with ThreadPoolExecutor(workers) as pool:
+        passed = sum(pool.map(_compare_all, (jobs[first::workers] for first in range(workers))))
+    print(f"{passed} of {len(jobs)} kernels give the CPU's bits.")
+    return passed == len(jobs)
+
+
+def _run_check(check: Callable[[], bool]) -> list[str]:
+    label = check.__name__.replace("_", " ")
+    if not check():
+        return [f"{label}: FAILED"]
+    print(f"{label}: ok")
+    return []
+
+
+def _check_arrays_and_time() -> bool:
+    # Imported late, so that the workers for the bits don't each load PyTorch.
+    from benchmarks import gpu as benchmark
+    from tools.gpu_array_checks import CHECKS
+
+    with Worker(_MOST_SECONDS) as worker:
+        passed = [_show(attempt(worker, it.__name__, _run_check, it)) for it in CHECKS]
+        for label, function, arguments in benchmark.steps():
+            passed.append(_show(attempt(worker, label, function, *arguments)))
+    return all(passed)
 
 
 def main() -> int:
@@ -77,16 +121,7 @@ def main() -> int:
         return 2
     passed = _check_bits()
     print(f"{time.monotonic() - started:.0f} s so far.")
-
-    # Imported late, so that the workers above don't each load PyTorch.
-    from benchmarks import gpu as benchmark
-    from tools.gpu_array_checks import CHECKS
-
-    for check in CHECKS:
-        held = check()
-        print(f"{check.__name__.replace('_', ' ')}: {'ok' if held else 'FAILED'}")
-        passed &= held
-    benchmark.main()
+    passed &= _check_arrays_and_time()
     print(
         f"\nChecks {'passed' if passed else 'FAILED'}. It took {time.monotonic() - started:.0f} s."
     )

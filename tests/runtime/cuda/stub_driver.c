@@ -8,6 +8,9 @@
 #define MODULE ((void *)0xA0)
 #define FUNCTION ((void *)0xF0)
 #define INVALID_VALUE 1
+#define INVALID_PTX 218
+#define ERROR_LOG_BUFFER 5
+#define ERROR_LOG_BUFFER_SIZE_BYTES 6
 
 static void *current;
 
@@ -21,7 +24,14 @@ static int allocate(void **memory, size_t size) { return posix_memalign(memory, 
 static int release(void *memory) { free(memory); return 0; }
 static int copy(void *to, const void *from, size_t size) { memcpy(to, from, size); return 0; }
 
-static int load(void **module, const char *ptx) {
+/* It can't compile a square root. */
+static int load(void **module, const char *ptx, unsigned count, int *options, void **values) {
+    if (count != 2 || options[0] != ERROR_LOG_BUFFER || options[1] != ERROR_LOG_BUFFER_SIZE_BYTES)
+        return INVALID_VALUE;
+    if (strstr(ptx, "sqrt.")) {
+        snprintf(values[0], (unsigned)(uintptr_t)values[1], "ptxas error: no square roots");
+        return INVALID_PTX;
+    }
     *module = MODULE;
     return current == CONTEXT && strstr(ptx, ".entry tilewise_kernel0(") ? 0 : INVALID_VALUE;
 }
@@ -46,7 +56,7 @@ static const struct { const char *name; void *function; } exports[] = {
     {"cuInit", init}, {"cuDeviceGet", device_get}, {"cuDevicePrimaryCtxRetain", retain},
     {"cuCtxGetCurrent", get_current}, {"cuCtxPushCurrent", push}, {"cuCtxPopCurrent", pop},
     {"cuMemAlloc", allocate}, {"cuMemFree", release}, {"cuMemcpyHtoD", copy},
-    {"cuMemcpyDtoH", copy}, {"cuModuleLoadData", load}, {"cuModuleGetFunction", get_function},
+    {"cuMemcpyDtoH", copy}, {"cuModuleLoadDataEx", load}, {"cuModuleGetFunction", get_function},
     {"cuLaunchKernel", launch},
 };
 

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,15 +27,35 @@ assert np.array_equal(y, -x)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
-def test_every_argument_reaches_the_driver_in_the_form_that_it_documents(tmp_path):
+# `make gpu` on two kernels, of which the stub can't compile the first.
+_ONE_FAILING_KERNEL = """
+from tools import gpu
+
+labels = [it.labels[0].split()[0] for it in gpu._kernels(gpu.EVERY_DTYPE[2])]
+gpu._compare_all([(2, labels.index("sqrt")), (2, labels.index("negative"))])
+"""
+
+
+def run_on_the_stub(script, folder):
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and cc")
     source = Path(__file__).with_name("stub_driver.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
-    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
-    command = [sys.executable, "-c", _SCRIPT]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[3]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout == "grid 3 1 1 block 256 1 1 shared 0 stream 0x1\n"
+    return done.stdout
+
+
+def test_every_argument_reaches_the_driver_in_the_form_that_it_documents(tmp_path):
+    assert run_on_the_stub(_SCRIPT, tmp_path) == "grid 3 1 1 block 256 1 1 shared 0 stream 0x1\n"
+
+
+def test_a_kernel_that_fails_is_named_with_the_jit_log_and_the_next_one_runs(tmp_path):
+    output = run_on_the_stub(_ONE_FAILING_KERNEL, tmp_path)
+    assert re.search(r"sqrt float32.*FAILED.*INVALID_PTX.*ptxas error: no square roots", output)
+    assert "block 256" in output
 
 
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")

@@ -14,6 +14,9 @@ from tilewise.backends.cuda.simt import THREADS, Variant
 # PyTorch and CuPy call this stream 0, which an environment variable of cuda-bindings can redefine.
 LEGACY_STREAM = 1
 
+# Room for the first few dozen errors.
+_LOG_BYTES = 4096
+
 _ADVICE = {
     "CUDA_ERROR_OUT_OF_MEMORY": "Free some GPU memory, or use smaller arrays.",
     "CUDA_ERROR_INVALID_PTX": "Tilewise needs compute capability 7.5 or later.",
@@ -77,12 +80,21 @@ class Device:
 
     def function(self, variant: Variant) -> Any:
         if variant not in self._functions:
-            image = ptx_source([variant]).encode() + b"\0"
             with self.current():
-                module = self.call("cuModuleLoadData", image)
+                module = self._load(ptx_source([variant]))
                 function = self.call("cuModuleGetFunction", module, entry_name(0).encode())
             self._functions[variant] = function
         return self._functions[variant]
+
+    def _load(self, ptx: str) -> Any:
+        log, option = bytearray(_LOG_BYTES), self._api.CUjit_option
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        try:
+            image = ptx.encode() + b"\0"
+            return self.call("cuModuleLoadDataEx", image, len(options), options, [log, len(log)])
+        except TilewiseError as error:
+            text = log.partition(b"\0")[0].decode(errors="replace").strip()
+            raise TilewiseError(f"{error} The JIT log: {text or 'empty'}") from None
 
     def launch(self, function: Any, blocks: int, stream: int, parameters: bytes) -> None:
         """Queue a kernel. Every call comes through here, so it does not go through `call`."""
