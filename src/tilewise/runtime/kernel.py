@@ -5,7 +5,9 @@ The functions after the class are the only way in for the rest of Tilewise.
 
 import functools
 import inspect
+import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from tilewise.targets.catalog import TargetLike
 
 _MOST_PREPARED_CALLS = 256
+_numbers = itertools.count()
+_by_token: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
 
 
 class PreparedCalls(dict[Hashable, Callable[..., Any]]):
@@ -62,6 +66,8 @@ class Kernel:
         self._keywords: Keywords = ()
         self._calls = PreparedCalls()
         self._by_keywords: dict[Keywords, Kernel] = {}
+        self._token = f"kernel {next(_numbers)}"
+        _by_token[self._token] = self
 
     def __repr__(self) -> str:
         return repr(self._tracer)
@@ -244,6 +250,15 @@ def signature_of(kernel: Kernel, arguments: Sequence[Any]) -> Signature:
 
 def options_of(kernel: Kernel) -> Options:
     return kernel._tracer.options
+
+
+def token_of(kernel: Kernel) -> str:
+    """Text that stands for this one kernel, where only plain data can go."""
+    return kernel._token
+
+
+def kernel_by_token(token: str) -> Kernel:
+    return _by_token[token]
 
 
 def prepared_calls(kernel: Kernel) -> PreparedCalls:

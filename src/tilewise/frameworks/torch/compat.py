@@ -88,7 +88,10 @@ def replace_when_compiling(function: Callable[..., Any], stand_in: Callable[...,
 
 
 def constant_when_compiling(function: _Function) -> _Function:
-    """As `torch.compiler.assume_constant_result`: it runs once, and must return plain data."""
+    """As `torch.compiler.assume_constant_result`: it runs once, and must return plain data.
+
+    In PyTorch 2.11 it takes only plain data too, so a kernel goes in as its token.
+    """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 

@@ -7,7 +7,7 @@ import torch
 
 from tilewise.frameworks.torch.calling import call_through_torch, is_transformed
 from tilewise.frameworks.torch.compat import constant_when_compiling, object_when_compiling
-from tilewise.runtime.kernel import Kernel, options_of, with_keywords
+from tilewise.runtime.kernel import Kernel, kernel_by_token, options_of, token_of, with_keywords
 
 
 def call_in_graph(kernel: Kernel, arguments: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -21,18 +21,21 @@ def call_in_graph(kernel: Kernel, arguments: Sequence[Any], named: dict[str, Any
         and all(isinstance(value, torch.Tensor | int | float) for value in values)
         and all(isinstance(target, torch.Tensor) for target in outs or ())
     )
+    token = token_of(kernel)
     # Forward-mode autograd would pass an operator by without a word.
-    if not fits or is_transformed(values) or _updates_in_place(kernel):
+    if not fits or is_transformed(values) or _updates_in_place(token):
         return _call_outside_graph(kernel, arguments, named)
-    return call_through_torch(_taking(kernel, keywords) if keywords else kernel, values, outs)
+    return call_through_torch(_taking(token, keywords) if keywords else kernel, values, outs)
 
 
 @constant_when_compiling
-def _updates_in_place(kernel: Kernel) -> bool:
-    return options_of(kernel).inplace
+def _updates_in_place(token: str) -> bool:
+    return options_of(kernel_by_token(token)).inplace
 
 
-_taking = object_when_compiling(with_keywords)
+@object_when_compiling
+def _taking(token: str, keywords: tuple[str, ...]) -> Kernel:
+    return with_keywords(kernel_by_token(token), keywords)
 
 
 @torch.compiler.disable(reason="Only a call on tensors and Python scalars can be an operator.")  # type: ignore[untyped-decorator]

@@ -14,7 +14,7 @@ from tilewise.frameworks.torch.derivatives import input_gradients
 from tilewise.frameworks.torch.tensors import TORCH_DTYPES, compute_into
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops.promotion import Operand
-from tilewise.runtime.kernel import Kernel, signature_at, unpickle_kernel
+from tilewise.runtime.kernel import Kernel, kernel_by_token, signature_at, token_of, unpickle_kernel
 from tilewise.runtime.pickling import save_signature
 from tilewise.schedule.signature import Signature
 
@@ -28,7 +28,7 @@ def run_operator_into(kernel: Kernel, arguments: Sequence[Any], out: Sequence[An
 
 
 def returns_tuple(kernel: Kernel, arguments: Sequence[Any]) -> bool:
-    return _describe(kernel, *_types(arguments))[1]
+    return _describe(token_of(kernel), *_types(arguments))[1]
 
 
 def _operator_arguments(
@@ -38,7 +38,7 @@ def _operator_arguments(
     tensors = list(arguments)
     for place in scalars:
         tensors[place] = torch.ones((), dtype=dtypes[place], device="cpu") * arguments[place]
-    return _describe(kernel, dtypes, scalars)[0], tensors, list(scalars)
+    return _describe(token_of(kernel), dtypes, scalars)[0], tensors, list(scalars)
 
 
 def _types(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
@@ -63,10 +63,8 @@ def _signature(kernel: Kernel, dtypes: Sequence[Any], scalars: Sequence[int]) ->
 
 
 @constant_when_compiling
-def _describe(
-    kernel: Kernel, dtypes: tuple[Any, ...], scalars: tuple[int, ...]
-) -> tuple[str, bool]:
-    signature = _signature(kernel, dtypes, scalars)
+def _describe(token: str, dtypes: tuple[Any, ...], scalars: tuple[int, ...]) -> tuple[str, bool]:
+    signature = _signature(kernel_by_token(token), dtypes, scalars)
     return save_signature(signature), signature.returns_tuple
 
 
@@ -116,7 +114,7 @@ def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
     def run(kernel: Kernel, arguments: Sequence[Any]) -> Any:
         stand_ins = [tensors[place] for place in scalars]
         places = [place for place, it in enumerate(arguments) if any(it is s for s in stand_ins)]
-        text, _ = _describe(kernel, tuple(it.dtype for it in arguments), tuple(places))
+        text, _ = _describe(token_of(kernel), tuple(it.dtype for it in arguments), tuple(places))
         return torch.ops.tilewise.run(text, list(arguments), places)
 
     needed = ctx.needs_input_grad[1]
