@@ -297,3 +297,45 @@ def test_a_constant_of_one_element_adds_axes_to_an_input_of_unknown_rank():
     constants = {"c": np.ones((1, 1, 1), f32)}
     model = make_model([node("Add", "x c", "y")], {"x": None}, {"y": None}, constants)
     assert_like_onnxruntime(model, x=X[0])
+
+
+@pytest.mark.parametrize(
+    ("data", "scale", "precision"),
+    [
+        ("float16", "float16", None),
+        ("bfloat16", "bfloat16", None),
+        ("float32", "float16", None),
+        ("float16", "float16", "float32"),
+        ("float32", "float32", "float16"),
+        ("float32", "float32", "bfloat16"),
+        ("int32", "float32", "float64"),
+    ],
+)
+def test_quantization_divides_in_the_type_that_the_spec_names(data, scale, precision):
+    spread = 2**30 if data == "int32" else 9
+    x = np.random.default_rng(0).uniform(-spread, spread, 50_000).astype(data)
+    step = np.array(0.0371 * spread / 9 / 100, scale)
+    named = {"precision": helper.np_dtype_to_tensor_dtype(np.dtype(precision))} if precision else {}
+    model = make_model(
+        [node("QuantizeLinear", "x step zero", "y", **named)],
+        {"x": (data, [x.size])},
+        {"y": ("int16", [x.size])},
+        {"step": step, "zero": np.int16(3)},
+        opset=23,
+    )
+    quotient = x.astype(precision or scale) / step.astype(precision or scale)
+    expected = np.clip(np.rint(quotient.astype(np.float64)) + 3, -(2**15), 2**15 - 1)
+    np.testing.assert_array_equal(tilewise.onnx.load(model).run({"x": x})["y"], expected)
+
+
+def test_an_initializer_that_is_an_input_is_its_default():
+    nodes = [node("Identity", "w", "v"), node("Mul", "x v", "p"), node("Add", "p b", "y")]
+    constants = {"w": np.float32([1, 2, 3]), "b": np.float32(5)}
+    proto = make_model(nodes, {"x": [3], "w": [3], "b": []}, {"y": [3]}, constants)
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    loaded = tilewise.onnx.load(proto)
+    x, w, b = np.float32([1, 10, 100]), np.float32([7, 8, 9]), np.array(-1, np.float32)
+    for model in (loaded, pickle.loads(pickle.dumps(loaded))):
+        for extra in ({"w": w}, {}, {"b": b}, {"w": w, "b": b}):
+            feeds = {"x": x, **extra}
+            np.testing.assert_array_equal(model.run(feeds)["y"], session.run(None, feeds)[0])

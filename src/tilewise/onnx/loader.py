@@ -28,13 +28,15 @@ def load_model(
     source: ModelSource,
     *,
     input_shape: InputShapes | None = None,
+    resize: bool = False,
     weights: bool = True,
     for_kernel: bool = False,
 ) -> ir.Model:
     """A model that the caller may change, with local functions inlined and unique node names.
 
     Its shapes are the declared ones, until `annotate`. With `for_kernel`, it has only the nodes
-    that its outputs need, and only its inputs have a type.
+    that its outputs need, and only its inputs have a type. With `resize`, `input_shape` may change
+    fixed dimensions too.
     """
     proto = read_model(source, weights=weights)
     _limit_size(len(proto.graph.node), for_kernel)  # before the slow part
@@ -43,6 +45,7 @@ def load_model(
         for output in proto.graph.output:
             output.ClearField("type")
     model = _from_proto(proto)
+    resized = resize and _forget_fixed_sizes(model, input_shape or {})
     if input_shape:
         _fix_input_shapes(model, input_shape)
     _limit_size(_inlined_size(model), for_kernel)
@@ -62,7 +65,7 @@ def load_model(
         _require_defined(node.inputs, node_label(node))
         _require_well_formed(node)
     _require_defined(model.graph.outputs, "its output")
-    return model
+    return annotate(model) if resized and not for_kernel else model
 
 
 def annotate(model: ir.Model) -> ir.Model:
@@ -77,6 +80,14 @@ def default_opset(model: ir.Model) -> int:
     if model.opset_imports.get("", 0) < 1:
         raise BadValueError("The model names no version of the ONNX operator set. Export it again.")
     return model.opset_imports[""]
+
+
+def require_known_opset(model: ir.Model) -> None:
+    if (opset := default_opset(model)) > onnx.defs.onnx_opset_version():
+        raise UnsupportedError(
+            f"The model's opset {opset} is newer than onnx {onnx.__version__} knows. "
+            "Upgrade onnx, or export with an older opset."
+        )
 
 
 def model_inputs(model: ir.Model) -> list[TensorSpec]:
@@ -115,6 +126,22 @@ def _from_proto(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
+def _forget_fixed_sizes(model: ir.Model, shapes: InputShapes) -> bool:
+    """Whether `shapes` changes a fixed size. Of the other shapes, only the ranks then stay."""
+    changed = [
+        value
+        for value in true_inputs(model)
+        if isinstance(shape := shapes.get(str(value.name)), Sequence)
+        and not TensorSpec.from_value(value).accepts(shape)
+    ]
+    if changed:
+        computed = (value for node in model.graph.all_nodes() for value in node.outputs)
+        for value in (*changed, *computed):
+            if value.shape is not None:
+                value.shape = ir.Shape([None] * value.shape.rank())
+    return bool(changed)
+
+
 def _fix_input_shapes(model: ir.Model, shapes: InputShapes) -> None:
     inputs = {str(value.name): value for value in true_inputs(model)}
     named_sizes: dict[object, int] = {}
@@ -144,6 +171,11 @@ def _check_override(spec: TensorSpec, shape: Sequence[int]) -> None:
     ):
         raise BadValueError(
             f"The shape {shape!r} for input '{spec.name}' must be positive whole numbers."
+        )
+    if spec.shape is not None and len(shape) != len(spec.shape):
+        raise BadValueError(
+            f"The shape {format_shape(shape)} does not fit input '{spec.name}', which has "
+            f"{len(spec.shape)} dimensions. Give a size for each."
         )
     if not spec.accepts(shape):
         raise BadValueError(

@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from tilewise._errors import BadValueError
 from tilewise.onnx.nodes import attributes_of, schema_of
-from tilewise.onnx.steps import Step
-from tilewise.onnx.tensors import is_float
+from tilewise.onnx.steps import Step, require_supported
+from tilewise.onnx.tensors import is_float, numpy_dtype
 from tilewise.ops.conversions import cast, reinterpret
 from tilewise.ops.definitions import require
 from tilewise.ops.registry import OPS, Definition, Op, identity
@@ -137,8 +137,19 @@ def _reinterpretation(dtype: np.dtype[Any]) -> Kernel:
 def _quantize(
     node: _Node, x: TensorLike, scale: TensorLike, zero_point: TensorLike = None
 ) -> TensorLike:
+    """The division is rounded to the type `precision`, which by default is the scale's."""
     zero_point = 0 if zero_point is None else zero_point
-    return tw.quantize(convert(x, np.float32), convert(scale, np.float32), zero_point, node.dtype)
+    named = node.attributes.get("precision")
+    dtype = (
+        require_supported(numpy_dtype(named, "precision"), "precision") if named else scale.dtype
+    )
+    if dtype == np.float32:
+        return tw.quantize(convert(x, dtype), convert(scale, dtype), zero_point, node.dtype)
+    if not is_float(dtype):
+        dtype = np.dtype(np.float64)  # It holds every int32, and the quotient's fraction.
+    quotient = tw.cast(tw.divide(tw.cast(x, dtype), tw.cast(scale, dtype)), dtype)
+    steps = tw.round(quotient) if dtype == np.float64 else quotient
+    return tw.quantize(convert(steps, np.float32), np.float32(1), zero_point, node.dtype)
 
 
 def _dequantize(

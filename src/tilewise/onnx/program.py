@@ -1,7 +1,7 @@
 """An element-wise model as one kernel, with the list of its arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,14 @@ class Program:
     outputs: Sequence[TensorSpec]
     precision: str
     visit: Visitor = _unchanged
+    # The values of the inputs that a call may leave out.
+    defaults: Mapping[str, Array] = field(default_factory=dict)
+    # Initializers that are inputs too are constants here, and inputs with defaults there.
+    overridable: "Program | None" = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the kernel, which is made again from the steps.
-        return Program, tuple(getattr(self, field.name) for field in fields(self))
+        return Program, tuple(getattr(self, it.name) for it in fields(self))
 
     @lazy
     def arguments(self) -> list[TensorSpec]:
@@ -79,8 +83,19 @@ class Program:
 
         return Kernel(model, precision=self.precision)
 
+    @property
+    def optional_inputs(self) -> list[TensorSpec]:
+        other = self.overridable
+        return [] if other is None else [it for it in other.inputs if it.name in other.defaults]
+
+    def taking(self, names: Iterable[str]) -> "Program":
+        """The program for a call that gives these inputs."""
+        other = self.overridable
+        return self if other is None or other.defaults.keys().isdisjoint(names) else other
+
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        return self.name_results(self.kernel(*self.bind(feeds)))
+        program = self.taking(feeds) if isinstance(feeds, Mapping) else self
+        return program.name_results(program.kernel(*program.bind(feeds)))
 
     def bind(self, feeds: Mapping[str, Any]) -> list[Any]:
         """The kernel's arguments for these inputs."""
@@ -88,6 +103,7 @@ class Program:
             raise BadTypeError(
                 f"The inputs are given as {type(feeds).__name__}. Give {{input name: array}}."
             )
+        feeds = {**self.defaults, **feeds}
         match_names(feeds, self.inputs, "The call")
         arrays = {spec.name: _fit(spec, feeds[spec.name]) for spec in self.inputs}
         views = [view.apply(arrays[view.source.name]) for view in self.views]

@@ -111,7 +111,7 @@ def _calibrate(program: Program, samples: Iterable[Mapping[str, Array]]) -> Cali
 def _tensors_to_quantize(program: Program) -> list[str]:
     """Every float tensor but scalar constants and exponents, which an NPU builds into its ops."""
     computed: list[TensorSpec] = []
-    scalars = {"", *program.scalars}
+    scalars = {"", *program.scalars, *(k for k, it in program.defaults.items() if it.size == 1)}
     exponents = set()
     for step in program.steps:
         if step.op in QUANTIZATION_OPS:
@@ -121,7 +121,7 @@ def _tensors_to_quantize(program: Program) -> list[str]:
             )
         if scalars.issuperset(step.data_inputs):
             scalars.update(spec.name for spec in step.outputs)
-        elif step.op == "Pow" and step.inputs[1] in program.constants:
+        elif step.op == "Pow" and step.inputs[1] in {*program.constants, *program.defaults}:
             exponents.add(step.inputs[1])
         computed += step.outputs
     skipped = scalars | exponents

@@ -4,14 +4,15 @@ import dataclasses
 import gc
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.onnx.loader import default_opset, load_model, model_inputs
+from tilewise._errors import BadValueError, TilewiseError, UnsupportedError
+from tilewise.onnx.loader import load_model, model_inputs, require_known_opset
 from tilewise.onnx.model_file import InputShapes, ModelSource
 from tilewise.onnx.nodes import QUANTIZATION_OPS, is_microsoft_quantization, node_label
 from tilewise.onnx.operators import is_elementwise
@@ -52,17 +53,30 @@ def read_program(
     """Check a whole model, so that a program that is returned can be compiled."""
     model = load_model(source, input_shape=input_shape, for_kernel=True)
     _require_elementwise(model.graph)
-    if (opset := default_opset(model)) > onnx.defs.onnx_opset_version():
-        raise UnsupportedError(
-            f"The model's opset {opset} is newer than onnx {onnx.__version__} knows. "
-            "Upgrade onnx, or export with an older opset."
-        )
-    program = _ProgramParts(model).finish(precision)
+    require_known_opset(model)
+    program = _ProgramParts(model, model_inputs(model)).finish(precision)
+    program = dataclasses.replace(program, overridable=_overridable(model, program))
     del model
     if sum(array.nbytes for array in program.constants.values()) > _BYTES_WORTH_COLLECTING:
         gc.collect()  # The graph has cycles, and holds a second copy of the constants.
     program.kernel  # noqa: B018 - refuses an unknown precision
     return program
+
+
+def _overridable(model: ir.Model, program: Program) -> Program | None:
+    """The program in which an initializer that is listed as an input is only its default."""
+    stored = {str(it.name): it for it in model.graph.inputs if it.is_initializer()}
+    # Old exporters list every weight, even one that has to be constant, such as Dropout's mode.
+    with suppress(TilewiseError):
+        if stored:
+            defaults = {
+                name: program.constants[name] if name in program.constants else _stored_array(value)
+                for name, value in stored.items()
+            }
+            inputs = [*program.inputs, *map(TensorSpec.from_value, stored.values())]
+            opened = _ProgramParts(model, inputs).finish(program.precision)
+            return dataclasses.replace(opened, defaults=defaults)
+    return None
 
 
 def fits_a_kernel(node: ir.Node) -> bool:
@@ -91,8 +105,8 @@ def _require_elementwise(graph: ir.Graph) -> None:
 class _ProgramParts:
     """Collects a program's parts, node by node."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._inputs = model_inputs(model)
+    def __init__(self, model: ir.Model, inputs: Sequence[TensorSpec]) -> None:
+        self._inputs = inputs
         for spec in self._inputs:
             require_supported(spec.dtype, f"Input '{spec.name}'")
         self._known = {spec.name: spec for spec in self._inputs}
