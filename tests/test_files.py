@@ -1,7 +1,11 @@
+import signal
+import subprocess
+import sys
+
 import pytest
 
 from tilewise._errors import BadValueError
-from tilewise._files import atomic_output, check_output, read_text, write_file
+from tilewise._files import atomic_output, read_text, write_file, write_files
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -31,13 +35,27 @@ def test_missing_folders_are_made_and_impossible_ones_reported(tmp_path):
         write_file(tmp_path / "a" / "b" / "c", b"1")
 
 
-def test_an_output_may_be_neither_a_folder_nor_an_input(tmp_path):
-    (tmp_path / "in").touch()
-    (tmp_path / "alias").symlink_to(tmp_path / "in")
-    with pytest.raises(BadValueError, match="also an input"):
-        check_output(tmp_path / "alias", None, tmp_path / "in")
+def test_no_file_is_replaced_unless_all_can_be_written(tmp_path):
+    (tmp_path / "a").write_text("old")
     with pytest.raises(BadValueError, match="is a folder"):
-        check_output(tmp_path)
+        write_files({tmp_path / "a": "new", tmp_path / "more" / "b": "new", tmp_path: "new"})
+    assert [it.read_text() for it in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_during_a_write_leaves_nothing(tmp_path, name):
+    code = f"""if True:
+        import signal
+        from tilewise._files import atomic_output
+        signal.signal(signal.{name}, signal.SIG_DFL)
+        with atomic_output("new/out") as scratch:
+            scratch.write_text("half")
+            signal.raise_signal(signal.{name})
+    """
+    ended = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (-getattr(signal, name), b"")
+    assert not list(tmp_path.iterdir())
 
 
 def test_text_is_utf8_with_or_without_a_mark(tmp_path):

@@ -85,6 +85,7 @@ def test_external_data_works_from_another_folder(
 ):
     if too_large_for_one_file:
         monkeypatch.setattr(saving, "_MAX_INLINE_BYTES", 0)
+        monkeypatch.setattr(saving, "_MIN_EXTERNAL_BYTES", 64)
     out = tmp_path / "elsewhere" / "out.onnx"
     assert cli("legalize", *external, "-o", out).status == 0
     assert out.with_name("out.onnx.data").exists() == too_large_for_one_file

@@ -1,8 +1,10 @@
 """Argument parsing, and the mapping from errors to messages and exit statuses."""
 
+import io
 import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +13,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from tilewise._errors import TilewiseError
+from tilewise._files import guarding_inputs, unwinding_on_termination
 from tilewise.cli.output import note, print_json
 from tilewise.tiling.tile_choice import DoesNotFitError
 
@@ -84,6 +87,28 @@ def _root(
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        # On Windows a pipe has a legacy encoding, which lacks most characters.
+        if isinstance(stream, io.TextIOWrapper) and stream.errors != "backslashreplace":
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with unwinding_on_termination(), guarding_inputs():
+            status = _run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError as error:
+        _abandon_output(error)
+        return _EXIT_BAD_INPUT
+    except SystemExit as error:
+        # Typer and Rich answer a closed pipe with status 1, which here means "no".
+        if not isinstance(error.__context__, BrokenPipeError):
+            raise
+        _abandon_output(error.__context__)
+        return _EXIT_BAD_INPUT
+    return status
+
+
+def _run(arguments: list[str]) -> int:
     try:
         status = typer.main.get_command(app).main(
             arguments or ["--help"], prog_name="tilewise", standalone_mode=False
@@ -99,12 +124,32 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except MemoryError:
         message = "Out of memory. Use smaller inputs, or a machine with more memory."
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        message = (
+            f"Tilewise did not expect this input ({type(error).__name__}: {error}). Please report "
+            "it, with the traceback that the same command prints under PYTHONDEVMODE=1."
+        )
     else:
         return int(status or 0) if arguments else _EXIT_BAD_INPUT
     note(f"error: {message}")
     if "--json" in arguments:
         print_json({"ok": False, "error": message})
     return _EXIT_BAD_INPUT
+
+
+def _abandon_output(error: OSError) -> None:
+    """Close a stream that can't be written. Python would try again as it exits, and fail."""
+    if not isinstance(error, BrokenPipeError):
+        with suppress(OSError):
+            note(f"error: Can't print the result: {error.strerror}. Send it somewhere else.")
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with suppress(OSError):
+                stream.close()
 
 
 def _usage_message(error: Any) -> str:

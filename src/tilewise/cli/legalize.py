@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewise._errors import BadValueError
-from tilewise._files import write_file
+from tilewise._files import reserve_outputs, write_file
 from tilewise.cli import options
 from tilewise.cli.output import exit_unless, print_json, progress_bar, say
 
@@ -50,8 +49,9 @@ def legalize(
     from tilewise.cli.legalize_report import print_report, report_page
     from tilewise.npu.build import resolve_build
     from tilewise.npu.legalize.driver import legalize_build
-    from tilewise.npu.legalize.saving import check_outputs, save_model
+    from tilewise.npu.legalize.saving import save_model
 
+    reserve_outputs(output, report)
     build = resolve_build(
         model,
         target=target,
@@ -61,11 +61,6 @@ def legalize(
         input_shape=options.parse_input_shapes(input_shape),
         config=config,
     )
-    if report is not None and report.resolve() == output.resolve():
-        raise BadValueError(f"-o and --report both name {output}. Choose two names.")
-    datasets = [dataset.path for dataset in build.config.datasets] if build.config else []
-    inputs = (calibration, config, *build.deployment.target.files, *datasets)
-    check_outputs([output, *filter(None, [report])], build.source, *inputs)
     images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
 
     with progress_bar() as progress:
@@ -74,7 +69,7 @@ def legalize(
         if report is not None:
             write_file(report, report_page(result, Path(str(build.source)).name, progress))
         progress("Writing the model", 0, None)
-        save_model(result.model, output, build.source)
+        save_model(result.model, output)
 
     if as_json:
         print_json({**result.to_json(), "file": output})

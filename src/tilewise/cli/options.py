@@ -56,11 +56,15 @@ Calibration = Annotated[
 ]
 Mean = Annotated[
     list[str] | None,
-    Option("--mean", metavar="M ...", help="Subtracted from each channel of an image (0 to 255)."),
+    Option(
+        "--mean",
+        metavar="M ...",
+        help="Subtracted from images (0 to 255); for Rockchip, arrays too.",
+    ),
 ]
 Std = Annotated[
     list[str] | None,
-    Option("--std", metavar="S ...", help="Divides each channel of an image, after the mean."),
+    Option("--std", metavar="S ...", help="Divides each channel, after the mean."),
 ]
 Report = Annotated[
     Path | None, Option("--report", metavar="FILE.html", help="Also write an HTML report.")

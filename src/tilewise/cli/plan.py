@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from tilewise._errors import BadValueError
-from tilewise._files import check_output, write_file
+from tilewise._files import reserve_outputs, write_file
 from tilewise.cli import options
 from tilewise.cli.output import note, print_json, say
 
@@ -50,14 +50,13 @@ def plan(
     from tilewise.runtime.plan import plan_json, plan_tables
     from tilewise.targets.catalog import load_target
 
+    reserve_outputs(report)
     chip = load_target(target)
     wishes = {
         "tile": None if tile is None else options.parse_sizes(tile, "--tile"),
         "memory": None if memory is None else _parse_bytes(memory),
         "memory_level": memory_level,
     }
-    if report:
-        check_output(report, model, *chip.files)
     shapes = options.parse_input_shapes(input_shape)
     program = read_program(model, precision=precision, input_shape=shapes)
     planned = plan_program(program, chip, None, **wishes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from tilewise._errors import BadValueError
-from tilewise._files import check_output
+from tilewise._files import reserve_outputs
 from tilewise.cli import options
 from tilewise.cli.output import note, print_json, print_table, progress_bar, say
 
@@ -45,7 +45,9 @@ def run(
     """Run an element-wise ONNX model as one fused kernel, in float or quantized as on an NPU."""
     from tilewise.datasets.images import ImageOptions
     from tilewise.datasets.run_files import input_paths, read_inputs, write_outputs
+    from tilewise.datasets.sample_reader import SampleReader
     from tilewise.datasets.samples import Samples
+    from tilewise.npu.build import normalizes_arrays
     from tilewise.onnx.execute import execute
     from tilewise.onnx.quantized_run import run_quantized
     from tilewise.onnx.reader import read_program
@@ -53,26 +55,29 @@ def run(
 
     if quantize and calibration is None:
         raise BadValueError("--quantize needs samples to find each range. Add --calibration DATA.")
+    reserve_outputs(output)
     chip = load_target(target)
     shapes = options.parse_input_shapes(input_shape)
     program = read_program(model, precision=precision, input_shape=shapes)
-    paths = input_paths(inputs or (), program.inputs)
-    check_output(output, model, calibration, *chip.files, *paths.values())
-    images = ImageOptions(
-        options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
-    )
-    feeds = read_inputs(paths, program.inputs, images)
+    required = program.inputs
+    paths = input_paths(inputs or (), required, program.optional_inputs)
+    program = program.taking(paths)
+    means, stds = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
+    of_arrays = normalizes_arrays(chip)
+    reader = SampleReader(program.inputs, ImageOptions(means, stds, arrays=of_arrays))
+    feeds = read_inputs(paths, program.inputs, reader)
 
     quantized = None
-    notes: list[str] = []
+    notes = reader.notes
     if calibration is None:
         results = execute(program, feeds, chip, notes)
     else:
-        samples = Samples(calibration, program.inputs, mean=images.mean, std=images.std)
+        samples = Samples(calibration, required, mean=means, std=stds, normalize_arrays=of_arrays)
         with progress_bar() as update:
-            counted = _counted(samples, update)
+            counted = (feeds | sample for sample in _counted(samples, update))
             quantized = run_quantized(program, feeds, counted, chip, quantize)
         results = dict(quantized.outputs)
+        notes = list(dict.fromkeys([*notes, *samples.notes, *quantized.notes]))
     write_outputs(output, results)
 
     for text in notes:
@@ -103,7 +108,6 @@ def _summary(
         summary |= {
             "tensors": quantized.tensors,
             "errors": quantized.errors,
-            "notes": quantized.notes,
         }
     return summary
 
@@ -119,8 +123,6 @@ def _print_quantization(quantized: "QuantizedRun") -> None:
     say()
     for name, error in quantized.errors.items():
         say(f"{name}: error against float {error.max_error:.2g} at most, {error.rms_error:.2g} RMS")
-    for text in quantized.notes:
-        note(f"note: {text}")
 
 
 def _format_scale(scale: float) -> str:

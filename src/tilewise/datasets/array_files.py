@@ -2,6 +2,7 @@
 
 import lzma
 import math
+import struct
 import tarfile
 import tokenize
 import zipfile
@@ -33,8 +34,10 @@ _DAMAGE = (
     OSError,
     RuntimeError,  # zipfile's error for a password or an unknown compression
     SyntaxError,
+    TypeError,  # Pillow's, for a TIFF without a size
     ValueError,
     lzma.LZMAError,
+    struct.error,
     tarfile.TarError,
     tokenize.TokenError,
     zipfile.BadZipFile,
@@ -132,6 +135,13 @@ def _read_npy(stream: IO[bytes], size: int, label: str, spec: TensorSpec) -> Arr
     if array.dtype == np.dtype("V2") and spec.dtype.name == "bfloat16":
         array = array.view(spec.dtype)  # np.save has no name for bfloat16.
     return spec.fit(array, label)
+
+
+def npz_names(stream: IO[bytes]) -> list[str]:
+    """The names of its arrays, but for the one that np.savez makes up for a lone array."""
+    with zipfile.ZipFile(stream) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+    return [] if names == ["arr_0"] else names
 
 
 def _read_npz(stream: IO[bytes], label: str, inputs: Sequence[TensorSpec]) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -11,8 +11,15 @@ from tilewise._errors import BadValueError
 from tilewise.ir.shapes import format_shape
 from tilewise.onnx.tensors import Array, TensorSpec, is_float
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp")
+# One for all channels, or one for each.
+Numbers: TypeAlias = float | Sequence[float] | None
 
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp"),
+    *(".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
+)
+
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 _MODE_BY_CHANNELS: dict[int | str, str] = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -20,9 +27,43 @@ _MODE_BY_CHANNELS: dict[int | str, str] = {1: "L", 3: "RGB", 4: "RGBA"}
 class ImageOptions:
     """An input is (pixel - mean) / std, for pixels of 0 to 255, in the model's channel order."""
 
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
+    mean: Numbers = None
+    std: Numbers = None
     bgr: bool = False
+    # Whether the mean and std apply to arrays too, as they do in rknn-toolkit2.
+    arrays: bool = False
+
+    def __post_init__(self) -> None:
+        for name, given in (("mean", self.mean), ("std", self.std)):
+            try:
+                is_finite = bool(np.isfinite(_numbers(given, 0.0)).all())
+            except (TypeError, ValueError):
+                is_finite = False
+            if not is_finite:
+                raise BadValueError(
+                    f"The {name} is {given!r}. Give one finite number, or one for each channel."
+                )
+        if not _numbers(self.std, 1.0).all():
+            raise BadValueError("The std divides each value, so it can't be 0. Use 1 for none.")
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(_numbers(self.mean, 0.0).any() or (_numbers(self.std, 1.0) != 1).any())
+
+
+def normalize_array(array: Array, options: ImageOptions, *, is_only_input: bool) -> Array | None:
+    """None if the options are not for this array. Its channels are axis 1, or else the last."""
+    if not (options.arrays and options.normalizes and is_float(array.dtype) and array.ndim):
+        return None
+    count = max(_numbers(options.mean, 0.0).size, _numbers(options.std, 1.0).size)
+    second = min(1, array.ndim - 1)
+    fitting = [axis for axis in (second, -1) if count in (1, array.shape[axis])]
+    if not fitting and not is_only_input:
+        return None
+    axis = fitting[0] if fitting else second
+    values = _normalize(np.moveaxis(array, axis, -1), options)
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(np.moveaxis(values, -1, axis), array.dtype)
 
 
 def read_image(stream: IO[bytes], label: str, spec: TensorSpec, options: ImageOptions) -> Array:
@@ -55,29 +96,42 @@ def read_image(stream: IO[bytes], label: str, spec: TensorSpec, options: ImageOp
 
 def _decode(stream: IO[bytes], label: str) -> Image.Image:
     try:
-        image = ImageOps.exif_transpose(Image.open(stream, formats=("JPEG", "PNG", "BMP", "WEBP")))
+        opened = Image.open(stream, formats=_FORMATS)
+        image = ImageOps.exif_transpose(opened)
     except UnidentifiedImageError:
-        raise BadValueError(f"{label} is not a JPEG or PNG image. Convert or remove it.") from None
+        raise BadValueError(
+            f"{label} is not a JPEG or PNG image, nor BMP, WebP, TIFF, GIF or PPM. "
+            "Convert or remove it."
+        ) from None
     except Image.DecompressionBombError as error:
         raise BadValueError(f"{label} is too large: {error} Scale it down.") from None
-    if image.mode == "I;16":  # Pillow's own conversion to 8 bits clips instead of scaling.
+    # The other frames of a JPEG or a PNG are previews or decoration.
+    if opened.format in ("TIFF", "GIF", "WEBP") and getattr(opened, "is_animated", False):
+        raise BadValueError(f"{label} holds several images. Save each in a file of its own.")
+    # Pillow's own conversion to 8 bits clips instead of scaling.
+    if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise BadValueError(
+            f"{label} has signed or 32-bit pixels, of no set range. Use .npy files."
+        )
     return image
 
 
 def _normalize(pixels: Array, options: ImageOptions) -> Array:
     mean = _per_channel("mean", options.mean, 0.0, pixels.shape[-1])
     std = _per_channel("std", options.std, 1.0, pixels.shape[-1])
-    if not std.all():
-        raise BadValueError("The std divides each pixel, so it can't be 0. Use 1 for no scaling.")
     return np.asarray((pixels - mean) / std)
 
 
-def _per_channel(
-    name: str, given: float | Sequence[float] | None, default: float, channels: int
-) -> Array:
-    values = np.asarray(default if given is None else given, np.float32).ravel()
-    if values.size not in (1, channels) or not np.isfinite(values).all():
+def _numbers(given: Numbers, default: float) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(default if given is None else given, np.float32).ravel()
+
+
+def _per_channel(name: str, given: Numbers, default: float, channels: int) -> Array:
+    values = _numbers(given, default)
+    if values.size not in (1, channels):
         raise BadValueError(
             f"The {name} is {values.tolist()}, but the input has {channels} channel(s). "
             "Give one finite number, or one for each channel."

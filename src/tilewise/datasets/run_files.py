@@ -9,24 +9,29 @@ import numpy as np
 
 from tilewise._errors import BadValueError
 from tilewise._files import atomic_output
-from tilewise.datasets.images import ImageOptions
 from tilewise.datasets.sample_files import disk_file
+from tilewise.datasets.sample_reader import SampleReader
 from tilewise.onnx.tensors import Array, TensorSpec, match_names
 
 
-def input_paths(assignments: Sequence[str], inputs: Sequence[TensorSpec]) -> dict[str, Path]:
+def input_paths(
+    assignments: Sequence[str], inputs: Sequence[TensorSpec], optional: Sequence[TensorSpec]
+) -> dict[str, Path]:
     """Each input's file, from NAME=FILE items. A lone file needs no name."""
     names = [spec.name for spec in inputs]
+    others = [spec.name for spec in optional]
     usage = " ".join(f"--input {name}=FILE.npy" for name in names)
     if names and not assignments:
         raise BadValueError(f"The model needs its inputs. Add: {usage}")
     paths: dict[str, Path] = {}
     for assignment in assignments:
         # Names and paths may both hold "=".
-        matches = [name for name in names if assignment.startswith(f"{name}=")]
+        matches = [name for name in (*names, *others) if assignment.startswith(f"{name}=")]
         if not matches and ("=" not in assignment or Path(assignment).is_file()):
             # Only an .npz file can serve several inputs.
             if len(assignments) == 1 and (len(names) == 1 or assignment.lower().endswith(".npz")):
+                held = disk_file(assignment, "input file").array_names() if others else []
+                names += [name for name in others if name in held]
                 return dict.fromkeys(names, Path(assignment))
             raise BadValueError(f"--input {assignment} names no input. Write: {usage}")
         name = max(matches, key=len, default=assignment.partition("=")[0])
@@ -34,17 +39,18 @@ def input_paths(assignments: Sequence[str], inputs: Sequence[TensorSpec]) -> dic
             raise BadValueError(f"--input names '{name}' twice. Give it once.")
         # Shells leave the tilde in NAME=~/x.npy alone. Path.expanduser fails on an unknown user.
         paths[name] = Path(os.path.expanduser(assignment[len(name) + 1 :]))  # noqa: PTH111
-    match_names(paths, inputs, "--input")
+    match_names((name for name in paths if name not in others), inputs, "--input")
     return paths
 
 
 def read_inputs(
-    paths: Mapping[str, Path], inputs: Sequence[TensorSpec], images: ImageOptions
+    paths: Mapping[str, Path], inputs: Sequence[TensorSpec], reader: SampleReader
 ) -> dict[str, Array]:
-    """An array for each input."""
+    """An array for each input that has a file."""
     feeds: dict[str, Array] = {}
     for spec in inputs:
-        feeds |= disk_file(paths[spec.name], "input file").read([spec], images)
+        if spec.name in paths:
+            feeds |= reader.read(disk_file(paths[spec.name], "input file"), [spec])
     return feeds
 
 

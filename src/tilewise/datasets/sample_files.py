@@ -5,12 +5,13 @@ import re
 import shlex
 import tarfile
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from tilewise._errors import BadValueError
 from tilewise._files import AnyPath, read_text, require_file
@@ -18,16 +19,19 @@ from tilewise.datasets.array_files import (
     PICKLE_SUFFIXES,
     SAMPLE_SUFFIXES,
     check_unpacked_size,
+    npz_names,
     read_arrays,
     reading,
 )
-from tilewise.datasets.images import ImageOptions
+from tilewise.datasets.images import IMAGE_SUFFIXES, ImageOptions
 from tilewise.onnx.tensors import Array, TensorSpec
 
 MAX_ARCHIVE_FILES = 200_000
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _WHAT = "calibration data"
+# What file managers and archivers add: never a sample, and not worth a note.
+_LITTER = re.compile(r"(^|/)(__MACOSX/|\._|(\.DS_Store|Thumbs\.db|desktop\.ini)$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,24 @@ class SampleFile:
         with reading(self.label), self.open() as stream:
             return read_arrays(stream, self.size, self.label, inputs, images)
 
+    @property
+    def is_image(self) -> bool:
+        return self.label.lower().endswith(IMAGE_SUFFIXES)
+
+    def array_names(self) -> list[str]:
+        """Only an .npz file names its arrays."""
+        if not self.label.lower().endswith(".npz"):
+            return []
+        with reading(self.label), self.open() as stream:
+            return npz_names(stream)
+
+
+class Found(NamedTuple):
+    """Each sample's files, in the order of their names or of the list, and the other files."""
+
+    samples: list[list[SampleFile]]
+    skipped: Sequence[str] = ()
+
 
 def disk_file(path: AnyPath, what: str) -> SampleFile:
     file = require_file(path, what)
@@ -51,14 +73,14 @@ def disk_file(path: AnyPath, what: str) -> SampleFile:
 
 
 @contextmanager
-def sample_files(path: Path, input_count: int) -> Iterator[list[list[SampleFile]]]:
-    """Each sample's files, in the order of their names or of the list. Never empty."""
+def sample_files(path: Path, input_count: int) -> Iterator[Found]:
+    """There is at least one sample."""
     name = path.name.lower()
     with ExitStack() as stack:
         if path.is_dir():
             samples = _folder_samples(path)
         elif name.endswith(".txt"):
-            samples = _listed_samples(path, input_count)
+            samples = Found(_listed_samples(path, input_count))
         elif name.endswith(".zip"):
             with reading(str(require_file(path, _WHAT))):
                 samples = _zip_samples(stack.enter_context(zipfile.ZipFile(path)), path)
@@ -66,21 +88,33 @@ def sample_files(path: Path, input_count: int) -> Iterator[list[list[SampleFile]
             with reading(str(require_file(path, _WHAT))):
                 samples = _tar_samples(stack.enter_context(tarfile.open(path)), path)
         else:
-            samples = [[disk_file(path, _WHAT)]]
+            samples = Found([[disk_file(path, _WHAT)]])
         yield samples
 
 
-def _folder_samples(folder: Path) -> list[list[SampleFile]]:
-    names = [
-        Path(parent, name).relative_to(folder).as_posix()
-        for parent, _, files in os.walk(folder)
-        for name in files
-    ]
-    return [[disk_file(folder / name, "sample")] for name in _choose(names, folder)]
+def _folder_samples(folder: Path) -> Found:
+    """Links to folders are followed, but no folder is read twice."""
+    names: list[str] = []
+
+    def report(error: OSError) -> None:
+        if Path(error.filename) == folder:
+            raise BadValueError(f"Can't read the {_WHAT} {folder}: {error.strerror}.")
+        names.append(f"{os.path.relpath(error.filename, folder)} ({error.strerror})")
+
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=report, followlinks=True):
+        here = Path(parent).relative_to(folder)
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort(key=lambda name: (name.startswith("."), name))
+        names += [(here / name).as_posix() for name in files]
+    return _choose(names, folder, lambda name: disk_file(folder / name, "sample"))
 
 
-def _zip_samples(archive: zipfile.ZipFile, path: Path) -> list[list[SampleFile]]:
-    files = {}
+def _zip_samples(archive: zipfile.ZipFile, path: Path) -> Found:
+    files, names = {}, []
     total = 0
     for count, info in enumerate(archive.infolist(), start=1):
         total += info.file_size
@@ -88,11 +122,13 @@ def _zip_samples(archive: zipfile.ZipFile, path: Path) -> list[list[SampleFile]]
         if not info.is_dir():
             label = f"{path}:{info.filename}"
             files[info.filename] = SampleFile(label, info.file_size, partial(archive.open, info))
-    return [[files[name]] for name in _choose(files, path)]
+            names.append(info.filename)
+    return _choose(names, path, files.__getitem__)
 
 
-def _tar_samples(archive: tarfile.TarFile, path: Path) -> list[list[SampleFile]]:
+def _tar_samples(archive: tarfile.TarFile, path: Path) -> Found:
     files: dict[str, SampleFile] = {}
+    names = []
     total = 0
     for count, member in enumerate(archive, start=1):
         total += member.size
@@ -103,13 +139,16 @@ def _tar_samples(archive: tarfile.TarFile, path: Path) -> list[list[SampleFile]]
             files[member.name] = SampleFile(label, member.size, opener, member.offset)
         elif member.islnk() and member.linkname in files:
             files[member.name] = files[member.linkname]
-        elif (member.issym() or member.islnk()) and _is_sample(member.name):
+        elif member.isdir():
+            continue
+        elif _is_sample(member.name):
             raise BadValueError(f"{label} is a link. Pack the files themselves: tar -h")
+        names.append(member.name)
     # tarfile takes a file that is cut inside a header for one that ends there.
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("no end-of-archive mark")
-    return [[files[name]] for name in _choose(files, path)]
+    return _choose(names, path, files.__getitem__)
 
 
 def _check_limits(path: Path, count: int, size: int, total: int) -> None:
@@ -125,18 +164,22 @@ def _is_sample(name: str, suffixes: tuple[str, ...] = SAMPLE_SUFFIXES) -> bool:
     return not hidden and name.lower().endswith(suffixes)
 
 
-def _choose(names: Iterable[str], container: Path) -> list[str]:
+def _choose(listed: Iterable[str], container: Path, find: Callable[[str], SampleFile]) -> Found:
     """The samples among the names, with 2.npy before 10.npy."""
-    names = list(names)
+    names = Counter(sorted(listed, key=lambda it: re.sub(r"\d+", lambda n: n[0].zfill(20), it)))
     chosen = [name for name in names if _is_sample(name)]
     # Pickles are kept only so that the error can name them.
     chosen = chosen or [name for name in names if _is_sample(name, PICKLE_SUFFIXES)]
     if not chosen:
         raise BadValueError(
-            f"The {_WHAT} {container} is empty: it holds no samples. "
+            f"The {_WHAT} {container} is empty: it holds no samples"
+            f"{f', only files such as {next(iter(names))}' if names else ''}. "
             f"Add files of one of these kinds: {', '.join(SAMPLE_SUFFIXES)}."
         )
-    return sorted(chosen, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    taken = set(chosen)
+    skipped = [it for it in names if it not in taken and not _LITTER.search(it.replace("\\", "/"))]
+    skipped += [f"an earlier {name}" for name in chosen if names[name] > 1]
+    return Found([[find(name)] for name in chosen], skipped)
 
 
 def _listed_samples(path: Path, input_count: int) -> list[list[SampleFile]]:

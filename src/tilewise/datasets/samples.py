@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike
 
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise._files import AnyPath
-from tilewise.datasets.images import ImageOptions
+from tilewise.datasets.images import ImageOptions, Numbers
 from tilewise.datasets.sample_files import sample_files
+from tilewise.datasets.sample_reader import SampleReader, abridged
 from tilewise.onnx.tensors import Array, TensorSpec, is_float, match_names
 
 Sample: TypeAlias = dict[str, Array]
@@ -26,7 +27,8 @@ class Samples:
     """Checked samples, each with a finite array of the right shape and dtype for every input.
 
     `limit` keeps the first samples, by file name; None or a negative number keeps all. `mean`,
-    `std` and `bgr` apply to images only. Bad data is reported when iteration reaches it.
+    `std` and `bgr` apply to images, and with `normalize_arrays` the first two apply to arrays too.
+    Bad data is reported when iteration reaches it, and `notes` are complete after one pass.
     """
 
     def __init__(
@@ -35,20 +37,32 @@ class Samples:
         inputs: Sequence[TensorSpec],
         *,
         limit: int | None = None,
-        mean: float | Sequence[float] | None = None,
-        std: float | Sequence[float] | None = None,
+        mean: Numbers = None,
+        std: Numbers = None,
         bgr: bool = False,
+        normalize_arrays: bool = False,
     ) -> None:
         self._inputs = inputs
         self._limit = None if limit is None or limit < 0 else limit
-        self._images = ImageOptions(mean, std, bgr)
+        self._reader = SampleReader(inputs, ImageOptions(mean, std, bgr, normalize_arrays))
+        self._left_out: list[str] = []
         self._source: Path | Iterable[Mapping[str, ArrayLike]]
         # The number of samples, where it is known before they are read.
         self.count: int | None = None
         if isinstance(source, str | os.PathLike):
             self._source = Path(source)
-            with sample_files(self._source, len(inputs)) as files:
-                self.count = len(files[: self._limit])
+            with sample_files(self._source, len(inputs)) as found:
+                self.count = len(found.samples[: self._limit])
+            if found.skipped:
+                self._left_out.append(
+                    f"Skipped in {source}, as hidden or not a kind of sample: "
+                    f"{abridged(found.skipped)}."
+                )
+            if self.count < len(found.samples):
+                self._left_out.append(
+                    f"Only the first {self.count} of the {len(found.samples)} samples in {source} "
+                    "are used. A calibration_size of -1 takes all."
+                )
         elif isinstance(source, Mapping | np.ndarray) or not isinstance(source, Iterable):
             raise BadTypeError(
                 "Calibration data is a path or an iterable of {input name: array}, not "
@@ -59,6 +73,11 @@ class Samples:
         else:
             self._source = source
 
+    @property
+    def notes(self) -> list[str]:
+        """What was given and not used."""
+        return [*self._left_out, *self._reader.notes]
+
     def __iter__(self) -> Iterator[Sample]:
         return self.read(by_name=False)
 
@@ -67,7 +86,8 @@ class Samples:
         if isinstance(self._source, Path):
             samples = self._from_files(self._source, by_name)
         else:
-            samples = self._from_mappings(self._source)
+            given = map(self._reader.normalized, self._from_mappings(self._source))
+            samples = (_checked(sample, "A normalized sample") for sample in given)
         empty = True
         for sample in samples:
             empty = False
@@ -77,14 +97,14 @@ class Samples:
 
     def _from_files(self, path: Path, by_name: bool) -> Iterator[Sample]:
         with sample_files(path, len(self._inputs)) as found:
-            chosen = found[: self._limit]
+            chosen = found.samples[: self._limit]
             if not by_name:
                 chosen.sort(key=lambda files: files[0].offset)
             for files in chosen:
                 shares = [self._inputs] if len(files) == 1 else [[spec] for spec in self._inputs]
                 sample: Sample = {}
                 for file, inputs in zip(files, shares, strict=True):
-                    sample |= _checked(file.read(inputs, self._images), file.label)
+                    sample |= _checked(self._reader.read(file, inputs), file.label)
                 yield sample
 
     def _from_mappings(self, source: Iterable[Mapping[str, ArrayLike]]) -> Iterator[Sample]:
@@ -96,6 +116,7 @@ class Samples:
                 )
             if any(spec.name not in given for spec in self._inputs):
                 match_names(given, self._inputs, label)
+            self._reader.record_names(map(str, given))
             sample = {spec.name: spec.fit(given[spec.name], label) for spec in self._inputs}
             yield _checked(sample, label)
 
@@ -106,6 +127,16 @@ class JoinedSamples:
     def __init__(self, parts: Sequence[Samples]) -> None:
         self._parts = parts
         self.count = min((part.count for part in parts if part.count is not None), default=None)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [note for part in self._parts for note in part.notes]
+        if len(counts := sorted({part.count or 0 for part in self._parts})) > 1:
+            notes.append(
+                f"The inputs' data sets hold {counts[0]} to {counts[-1]} samples. "
+                f"Only the first {counts[0]} of each are used."
+            )
+        return list(dict.fromkeys(notes))
 
     def __iter__(self) -> Iterator[Sample]:
         readers = [part.read(by_name=len(self._parts) > 1) for part in self._parts]

@@ -1,21 +1,25 @@
 """The model, target and options of one build, from flags and a Pulsar2 config together."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise._files import AnyPath
+from tilewise._files import AnyPath, protect
+from tilewise.datasets.images import Numbers
+from tilewise.datasets.samples import JoinedSamples, Samples, SampleSource
 from tilewise.npu.check.placement import op_name
 from tilewise.npu.pulsar2 import DEFAULT_HARDWARE, BuildConfig, read_config
 from tilewise.onnx.loader import load_model
 from tilewise.onnx.model_file import InputShapes, ModelSource
+from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment, deploy
 from tilewise.targets.section import did_you_mean
+from tilewise.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,34 @@ class Build:
     def load_model(self, *, weights: bool = True) -> ir.Model:
         for_kernel = not self.deployment.target.takes_onnx
         model = load_model(
-            self.source, input_shape=self.input_shape, weights=weights, for_kernel=for_kernel
+            self.source,
+            input_shape=self.input_shape,
+            resize=self.config is not None,  # as Pulsar2's input_shapes does
+            weights=weights,
+            for_kernel=for_kernel,
         )
         if self.deployment.avoid:
             _refuse_misspelt_ops(self.deployment, model)
         return model
+
+    def samples(
+        self, inputs: Sequence[TensorSpec], source: SampleSource | None, mean: Numbers, std: Numbers
+    ) -> Samples | JoinedSamples:
+        """Arguments win over the config, which still says whatever they leave out about images."""
+        if source is None:
+            assert self.config is not None
+            return self.config.samples(inputs, mean, std)
+        if self.config is not None and len(datasets := self.config.datasets) == 1:
+            mean = datasets[0].mean or None if mean is None else mean
+            std = datasets[0].std or None if std is None else std
+        bgr = self.config is not None and self.config.is_bgr(inputs)
+        of_arrays = normalizes_arrays(self.deployment.target)
+        return Samples(source, inputs, mean=mean, std=std, bgr=bgr, normalize_arrays=of_arrays)
+
+
+def normalizes_arrays(target: Target) -> bool:
+    """rknn-toolkit2 applies a mean and std to every sample, and Pulsar2 to images only."""
+    return target.toolchain.name.lower().startswith("rknn")
 
 
 def resolve_build(
@@ -54,6 +81,7 @@ def resolve_build(
     settings = None if config is None else read_config(config)
     source, chip, dtype, shapes, notes = model, target, quantize, {}, []
     if settings is not None:
+        protect(*(dataset.path for dataset in settings.datasets))  # even if a flag replaces them
         source = settings.model if model is None else model
         chip = target or settings.target or DEFAULT_HARDWARE
         dtype, shapes = quantize or settings.quantize, settings.input_shapes

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath, read_text, require_file
+from tilewise.datasets.images import Numbers
 from tilewise.datasets.samples import JoinedSamples, Samples
 from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.section import Section
@@ -88,8 +89,10 @@ class BuildConfig:
             types |= {str(node.name): entry.dtype for node in nodes if node.name in entry.layers}
         return types
 
-    def samples(self, inputs: Sequence[TensorSpec]) -> JoinedSamples:
-        """The calibration data for a model with these inputs."""
+    def samples(
+        self, inputs: Sequence[TensorSpec], mean: Numbers = None, std: Numbers = None
+    ) -> JoinedSamples:
+        """The calibration data for a model with these inputs. `mean` and `std` replace its own."""
         names = [spec.name for spec in inputs]
         listed = {dataset.tensor: dataset for dataset in self.datasets}
         for name in listed.keys() - {*names, _EVERY}:
@@ -106,14 +109,16 @@ class BuildConfig:
                     "Add an entry for it, or give --calibration."
                 )
             shares.setdefault(dataset, []).append(spec)
-        return JoinedSamples([self._read(dataset, specs) for dataset, specs in shares.items()])
+        return JoinedSamples([self._read(*share, mean, std) for share in shares.items()])
 
     def is_bgr(self, inputs: Sequence[TensorSpec]) -> bool:
         """Whether images for these inputs have blue first."""
         usual = self.colour_orders.get(_EVERY)
         return any(self.colour_orders.get(spec.name, usual) == "BGR" for spec in inputs)
 
-    def _read(self, dataset: Dataset, inputs: list[TensorSpec]) -> Samples:
+    def _read(
+        self, dataset: Dataset, inputs: list[TensorSpec], mean: Numbers, std: Numbers
+    ) -> Samples:
         if dataset.format == "NumpyObject":
             raise UnsupportedError(
                 f"{self.path}: NumpyObject data is pickled, and unpickling can run code. Save each "
@@ -123,8 +128,8 @@ class BuildConfig:
             dataset.path,
             inputs,
             limit=dataset.size,
-            mean=dataset.mean or None,
-            std=dataset.std or None,
+            mean=dataset.mean or None if mean is None else mean,
+            std=dataset.std or None if std is None else std,
             bgr=self.is_bgr(inputs),
         )
 

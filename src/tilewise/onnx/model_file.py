@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise._files import AnyPath, require_file
+from tilewise._files import AnyPath, protect, require_file
 
 ModelSource: TypeAlias = AnyPath | onnx.ModelProto
 InputShapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -38,6 +38,8 @@ def read_model(source: ModelSource, *, weights: bool = True) -> onnx.ModelProto:
     else:
         raise BadTypeError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
     for tensor in filter(external_data_helper.uses_external_data, all_tensors(model)):
+        if folder is not None:
+            protect(folder / _location(tensor))
         if weights:
             _load_tensor(tensor, folder)
         elif math.prod(tensor.dims) <= _SMALL_TENSOR_ELEMENTS:
@@ -104,8 +106,12 @@ def _names(model: onnx.ModelProto) -> Iterator[object]:
         yield from (attribute.name for attribute in node.attribute)
 
 
+def _location(tensor: onnx.TensorProto) -> str:
+    return os.fsdecode({it.key: it.value for it in tensor.external_data}.get("location", ""))
+
+
 def _load_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
-    location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    location = _location(tensor)
     if folder is None:
         raise BadValueError(
             f"The values of '{tensor.name}' are in the external file {location}, which a "
@@ -113,8 +119,8 @@ def _load_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
         )
     try:
         external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-    except (onnx.checker.ValidationError, ValueError, OSError) as error:
-        if (folder / location).resolve().is_relative_to(folder.resolve()):
+    except (onnx.checker.ValidationError, ValueError, TypeError, OSError) as error:
+        if not Path(location).is_absolute() and ".." not in Path(location).parts:
             require_file(folder / location, "model's external data")
         raise BadValueError(
             f"Can't read '{tensor.name}' from the external data {location}: {error}\n"

@@ -1,5 +1,9 @@
 """A call's code as text, and the files that let it run where Tilewise is not installed."""
 
+import inspect
+import os
+import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise._files import AnyPath, check_output, write_file
+from tilewise._files import AnyPath, guarding_inputs, protect, reserve_outputs, write_files
 from tilewise.backends.cpu.c_function import c_module
 from tilewise.backends.cpu.loop import add_loop
 from tilewise.backends.cuda.ptx import ptx_source
@@ -18,6 +22,7 @@ from tilewise.export.c_header import c_header, declaration
 from tilewise.export.c_interface import c_interface
 from tilewise.export.c_names import function_name
 from tilewise.export.pypto.source import pypto_source
+from tilewise.export.pypto.writer import FIRST_WORDS
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.call import CPU_BUDGET
@@ -86,8 +91,24 @@ def export_files(
         contents = {folder / f"{name}.py": source}
         exported = Exported(tuple(contents), warnings=warnings)
 
-    for path in contents:
-        check_output(path)
-    for path, content in contents.items():
-        write_file(path, content)
+    with guarding_inputs():
+        protect(*target.files)
+        if any(map(_holds_other_code, contents)):
+            protect(*_files_of_this_program())
+        reserve_outputs(*contents)
+        write_files(contents)
     return exported
+
+
+def _holds_other_code(path: Path) -> bool:
+    """The kernel `snake` is exported as snake.py, which may be the very file that defines it."""
+    file = Path(os.path.realpath(path))
+    is_code = path.suffix == ".py" and file.is_file()
+    return is_code and not file.read_bytes().startswith(FIRST_WORDS.encode())
+
+
+def _files_of_this_program() -> list[str]:
+    # A lazy module would import things if it were asked for an attribute.
+    imported = (inspect.getattr_static(it, "__file__", None) for it in list(sys.modules.values()))
+    running = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return [name for name in (*imported, *running) if isinstance(name, str)]

@@ -14,6 +14,8 @@ from tilewise.tiling.placement import Pass
 from tilewise.tiling.planner import Job
 from tilewise.tiling.program import FILL, Form
 
+FIRST_WORDS = '"""A PyPTO kernel for'
+
 _SPELLINGS = {
     "subtract": "sub",
     "multiply": "mul",
@@ -100,7 +102,7 @@ class Writer:
             parameters.append(f"    {name}: pypto.Tensor([], {_dtype(node.dtype)}),")
         [chip] = safe_identifiers([chip])
         lines = [
-            f'"""A PyPTO kernel for {chip.replace("_", "-")}, written by Tilewise.',
+            f"{FIRST_WORDS} {chip.replace('_', '-')}, written by Tilewise.",
             "",
             "It has not run on a chip. The tile shape was planned for these tensors:",
             "",

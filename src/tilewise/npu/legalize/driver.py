@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Real
 
@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath
-from tilewise.datasets.samples import JoinedSamples, Samples, SampleSource
+from tilewise.datasets.images import Numbers
+from tilewise.datasets.samples import SampleSource
 from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.check.report import WHOLE_MODEL, Problem, check_model
 from tilewise.npu.legalize.options import Options
@@ -22,10 +23,7 @@ from tilewise.npu.legalize.state import Legalization, Progress
 from tilewise.npu.pulsar2 import BuildConfig
 from tilewise.onnx.loader import model_inputs
 from tilewise.onnx.model_file import InputShapes, ModelSource
-from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.catalog import TargetLike
-
-Numbers = float | Sequence[float] | None
 
 _NO_REWRITE = "Change the model, or run this part on the CPU. Tilewise has no rewrite."
 _NO_CONVERSION = "it can't be converted", "Export the model again, in such an opset."
@@ -75,7 +73,7 @@ def legalize_build(
     progress("Reading the model", 0, None)
     model = build.load_model()
     declared = [ir.serde.serialize_value(value) for value in model.graph.outputs]
-    samples = _samples(build, model_inputs(model), calibration, mean, std)
+    samples = build.samples(model_inputs(model), calibration, mean, std)
     with tempfile.TemporaryFile() as file:
         job = Legalization(model, build, samples, Options(tolerance), progress, Comparison(file))
         for run_pass in passes():
@@ -94,7 +92,7 @@ def legalize_build(
         snr_db=job.snr_db,
         snr_samples=job.original.count if job.rewrites else 0,
         layer_configs=_layer_configs(job.rewrites, build),
-        notes=[*build.notes, *_notes(job), *left.notes],
+        notes=[*build.notes, *samples.notes, *_notes(job), *left.notes],
     )
 
 
@@ -112,34 +110,6 @@ def _check_options(build: Build, calibration: SampleSource | None, tolerance: ob
             f"The tolerance is {tolerance!r}. Give a fraction of the output's range, above 0 and "
             "at most 1, such as 0.01."
         )
-
-
-def _samples(
-    build: Build,
-    inputs: list[TensorSpec],
-    calibration: SampleSource | None,
-    mean: Numbers,
-    std: Numbers,
-) -> Samples | JoinedSamples:
-    """Flags win over the config, which still says whatever they leave out about images."""
-    datasets = build.config.datasets if build.config else []
-    if calibration is not None:
-        if len(datasets) == 1:
-            mean = datasets[0].mean or None if mean is None else mean
-            std = datasets[0].std or None if std is None else std
-        bgr = build.config is not None and build.config.is_bgr(inputs)
-        return Samples(calibration, inputs, mean=mean, std=std, bgr=bgr)
-    assert build.config is not None
-    given = {
-        key: tuple(value) if isinstance(value, Iterable) else (value,)
-        for key, value in (("mean", mean), ("std", std))
-        if value is not None
-    }
-    datasets = [
-        replace(each, mean=given.get("mean", each.mean), std=given.get("std", each.std))
-        for each in datasets
-    ]
-    return replace(build.config, datasets=datasets).samples(inputs)
 
 
 def _with_outputs(original: list[onnx.ValueInfoProto], model: onnx.ModelProto) -> onnx.ModelProto:

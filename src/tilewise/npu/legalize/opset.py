@@ -8,7 +8,7 @@ import onnx_ir as ir
 from tilewise.npu.check.patterns import gelu_around
 from tilewise.npu.check.placement import place
 from tilewise.npu.legalize.building import FREE_INITIALIZERS
-from tilewise.onnx.loader import annotate
+from tilewise.onnx.loader import annotate, require_known_opset
 from tilewise.targets.deployment import Deployment
 
 _GELU_OPSET = 20
@@ -22,6 +22,7 @@ def fit_opset(model: ir.Model, deployment: Deployment) -> ir.Model:
 
     Call it again after the rewrites: an op that the older opset lacks, such as Gelu, must go first.
     """
+    require_known_opset(model)
     wanted = _wanted_opset(model, deployment)
     if wanted != model.opset_imports[""] and _all_ops_exist(model, wanted):
         _convert(model, wanted)

@@ -3,46 +3,59 @@
 import gc
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
-import onnx_ir as ir
 from google.protobuf.wrappers_pb2 import UInt64Value
 
-from tilewise._files import AnyPath, atomic_output, check_output
-from tilewise.onnx.model_file import ModelSource, all_tensors, read_model
+from tilewise._files import atomic_output, reserve_outputs
+from tilewise.onnx.model_file import all_tensors
 
 # Under 2 GiB by enough for the nodes.
 _MAX_INLINE_BYTES = 1_900_000_000
+# Shape inference reads only the tensors in the model's own file, so the small ones stay there.
+_MIN_EXTERNAL_BYTES = 1024
+# ONNX asks for offsets that can be mapped into memory.
+_PAGE_BYTES = 4096
 _LENGTH_DELIMITED = 2
 
 
-def check_outputs(outputs: list[Path], source: ModelSource, *others: AnyPath | None) -> None:
-    """Refuse to write over the model, its external data, another input, or one output twice."""
-    inputs = list(others)
-    if not isinstance(source, onnx.ModelProto):
-        inputs.append(source)
-        if any(path.exists() for path in outputs):
-            inputs += [Path(source).parent / name for name in _data_files(source)]
-    for path in outputs:
-        check_output(path, *inputs)
-
-
-def save_model(model: onnx.ModelProto, path: Path, source: ModelSource) -> None:
+def save_model(model: onnx.ModelProto, path: Path) -> None:
     """As one file, or past the format's 2 GiB with the weights beside it in NAME.data.
 
     It takes `model` apart, which is of no use afterwards.
     """
     gc.collect()  # The graph that it was made from has cycles, and holds a copy of the weights.
-    weight_bytes = sum(tensor.ByteSize() for tensor in all_tensors(model))
     with atomic_output(path) as scratch:
-        if weight_bytes < _MAX_INLINE_BYTES:
+        if sum(map(_stored_bytes, all_tensors(model))) < _MAX_INLINE_BYTES:
             with scratch.open("wb") as file:
                 file.writelines(_pieces(model))
             return
         weights = path.resolve().with_name(f"{scratch.name}.data")
-        check_outputs([weights], source)
-        ir.save(ir.from_proto(model), scratch, format="protobuf", external_data=weights.name)
-        scratch.with_name(weights.name).replace(weights)
+        reserve_outputs(weights)
+        with atomic_output(weights) as scratch_weights:
+            with scratch_weights.open("wb") as file:
+                _move_weights(model, file, weights.name)
+            scratch.write_bytes(model.SerializeToString())
+
+
+def _stored_bytes(tensor: onnx.TensorProto) -> int:
+    """Protobuf finds a message's size by encoding it, which fails past 2 GiB."""
+    return len(tensor.raw_data) if tensor.HasField("raw_data") else int(tensor.ByteSize())
+
+
+def _move_weights(model: onnx.ModelProto, file: BinaryIO, location: str) -> None:
+    """onnx's own saver would append to an older file, and onnx-ir's leaves Constant nodes in."""
+    for tensor in all_tensors(model):
+        if len(data := tensor.raw_data) >= _MIN_EXTERNAL_BYTES:
+            file.write(bytes(-file.tell() % _PAGE_BYTES))
+            entries = {"location": location, "offset": file.tell(), "length": len(data)}
+            file.write(data)
+            tensor.ClearField("raw_data")
+            tensor.ClearField("external_data")
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in entries.items():
+                tensor.external_data.add(key=key, value=str(value))
 
 
 def _pieces(model: onnx.ModelProto) -> Iterator[bytes]:
@@ -65,10 +78,3 @@ def _header(field: int, size: int) -> bytes:
     """What protobuf writes before a nested message: its field's tag, and its size as a varint."""
     varint: bytes = UInt64Value(value=size).SerializeToString()[1:]
     return bytes([field << 3 | _LENGTH_DELIMITED]) + varint
-
-
-def _data_files(source: AnyPath) -> set[str]:
-    read_model(source, weights=False)  # for its clear errors
-    model = onnx.load(source, format="protobuf", load_external_data=False)
-    entries = (entry for tensor in all_tensors(model) for entry in tensor.external_data)
-    return {entry.value for entry in entries if entry.key == "location"}
