@@ -42,7 +42,7 @@ def test_the_table_tells_samples_from_sweeps():
         ("sine", ["'sine'", "acos, acosh"]),
         ("cast", ["approximates nothing", "acos, acosh"]),
         ("sin --dtype float8", ["float8", "float32, float16, bfloat16"]),
-        ("sin --dtype float64", ["no stated bound", "float32"]),
+        ("sin --dtype float64 --precision exact", ["sin", "float64", "high"]),
         ("sin --dtype int8", ["integers into floats", "float32"]),
         ("bitwise_and --dtype float32", ["bitwise_and", "integers"]),
         ("sin --precision best", ["best", "fast, high, exact"]),

@@ -24,7 +24,7 @@ _Dtype = Annotated[
     Option(
         "--dtype",
         metavar="D",
-        help="float32, float16, bfloat16 or an integer type. Default: those three floats.",
+        help="A float or integer type. Default: float32, float16 and bfloat16.",
     ),
 ]
 _Precision = Annotated[
@@ -32,7 +32,7 @@ _Precision = Annotated[
 ]
 _Exhaustive = Annotated[
     bool,
-    Option("--exhaustive", help="Every float32 input of a unary op; 10^8 pairs for a binary one."),
+    Option("--exhaustive", help="Every float32 input of a unary op; else 10^8 samples."),
 ]
 
 
@@ -70,7 +70,8 @@ def verify(
 def _row(result: "Result") -> tuple[str, ...]:
     every_input = f"all 2^{result.inputs.bit_length() - 1}"
     # Nine digits tell any two float32 values apart.
-    worst = [f"{it:.9g}" if isinstance(it, float) else str(it) for it in result.worst_input]
+    digits = "" if result.dtype == "float64" else ".9g"
+    worst = [format(it, digits if isinstance(it, float) else "") for it in result.worst_input]
     return (
         result.op,
         result.dtype,

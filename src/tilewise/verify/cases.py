@@ -21,7 +21,7 @@ from tilewise.targets.catalog import TargetLike, load_target
 from tilewise.targets.section import did_you_mean
 
 BOUNDED_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
-_DTYPES = {dtype.name: dtype for dtype in (*BOUNDED_FLOATS, *INTEGERS)}
+_DTYPES = {dtype.name: dtype for dtype in (FLOAT64, *BOUNDED_FLOATS, *INTEGERS)}
 _WITHOUT_A_RECORD = ("cast", "clip", "dequantize", "quantize")
 _FOR_INTEGER_OPS = (_DTYPES["int32"], _DTYPES["int16"])
 
@@ -133,9 +133,7 @@ def _op_named(name: str) -> str:
 def _dtype_named(name: str) -> DType:
     wanted = name.lower()
     if wanted not in _DTYPES:
-        is_double = wanted == FLOAT64.name
-        cause = "float64 has no stated bound" if is_double else f"verify knows no dtype {name!r}"
-        raise BadTypeError(f"{cause}. Use one of: {', '.join(_DTYPES)}.")
+        raise BadTypeError(f"verify knows no dtype {name!r}. Use one of: {', '.join(_DTYPES)}.")
     return _DTYPES[wanted]
 
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewise.ir.dtypes import FLOATS, Array, unsigned_like
+from tilewise.ir.dtypes import FLOAT64, FLOATS, Array, unsigned_like
 from tilewise.ops.registry import CORRECTLY_ROUNDED, Precision
 from tilewise.verify.cases import Case
 from tilewise.verify.close_calls import REFERENCE_ERROR, sharpened
+from tilewise.verify.doubles import TrueValues, double_errors, rounded_errors, true_values
 from tilewise.verify.ulps import ulp_errors
 
 # How far a float64 reference may move an error, in ULP of float32. Narrower types move less.
@@ -31,18 +32,32 @@ class Tally(NamedTuple):
         )
 
 
+def reference_for(case: Case, inputs: Sequence[Array]) -> Array | TrueValues:
+    if case.dtype == FLOAT64 and case.op.precise:
+        return true_values(case.op, inputs)
+    return case.reference(inputs)
+
+
 @np.errstate(all="ignore")
 def judge(
     case: Case,
     precision: Precision,
     inputs: Sequence[Array],
     results: Array,
-    reference: Array | None = None,
+    reference: Array | TrueValues | None = None,
 ) -> Tally:
     if reference is None:
-        reference = case.reference(inputs)
-    if results.dtype in FLOATS:
-        bound = case.op.bound(results.dtype, precision)
+        reference = reference_for(case, inputs)
+    bound = case.op.bound(results.dtype, precision)
+    if isinstance(reference, TrueValues):
+        floor = case.op.ulp_floors.get(precision, 0.0)
+        errors = double_errors(case.op, inputs, results, reference, bound, floor)
+        failed = errors > bound
+    elif results.dtype == FLOAT64:
+        # NumPy's result is the correctly rounded one.
+        errors = rounded_errors(results, reference)
+        failed = errors > 0
+    elif results.dtype in FLOATS:
         errors = _float_errors(case, precision, inputs, results, reference)
         failed = errors > bound
         # With three operands, a tie in the float64 reference may come of its own rounding.

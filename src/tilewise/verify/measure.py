@@ -15,8 +15,9 @@ from tilewise.ir.dtypes import Array
 from tilewise.ops.registry import Precision
 from tilewise.runtime.cpu.threads import set_num_threads
 from tilewise.verify import samples, sweep
+from tilewise.verify.boundaries import landmarks
 from tilewise.verify.cases import Case
-from tilewise.verify.judge import Tally, judge
+from tilewise.verify.judge import Tally, judge, reference_for
 
 # (what is being measured, parts done, parts in all)
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -120,7 +121,7 @@ def measure(
 
 def check_inputs(case: Case, inputs: Sequence[Array]) -> dict[Precision, Tally]:
     """Run and judge these inputs at each of the case's precisions."""
-    reference = case.reference(inputs)
+    reference = reference_for(case, inputs)
     return {
         precision: judge(case, precision, inputs, case.run(precision, inputs), reference)
         for precision in case.precisions
@@ -167,6 +168,7 @@ def _check_structured(case: Case) -> dict[Precision, Tally]:
 def _check_random(case: Case, seeds: range, size: int) -> dict[Precision, Tally]:
     totals = dict.fromkeys(case.precisions, Tally())
     for seed in seeds:
-        tallies = check_inputs(case, samples.random_inputs(case.dtype, case.op.arity, seed, size))
+        inputs = samples.random_inputs(case.dtype, case.op.arity, seed, size, landmarks(case))
+        tallies = check_inputs(case, inputs)
         totals = {precision: totals[precision].plus(it) for precision, it in tallies.items()}
     return totals

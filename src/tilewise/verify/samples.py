@@ -1,18 +1,15 @@
 """Inputs for the ops and dtypes that are not swept whole. All are seeded."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tilewise.ir.dtypes import FLOAT32, FLOAT64, FLOATS, UINT32, Array, DType, unsigned_like
-from tilewise.ir.graph import Graph
-from tilewise.ir.node import CONSTANT, constant_value
+from tilewise.ir.dtypes import FLOAT64, FLOATS, Array, DType, unsigned_like
+from tilewise.verify.boundaries import around, boundaries
 from tilewise.verify.cases import Case
 from tilewise.verify.ulps import format_of
 
-# On each side of a boundary: more than its rounding, or that of a square root of it, can move it.
-_NEIGHBOURS = 4
+_ONE = np.ones(1)
 
 
 def every_value(dtype: DType) -> Array:
@@ -29,62 +26,7 @@ def special_values(dtype: DType) -> Array:
     ends = [format_.smallest_subnormal, format_.smallest_normal, format_.max]
     whole = 2.0**format_.nmant
     sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 10, whole, 2 * whole, *map(float, ends), np.inf, np.nan]
-    return _around(np.array(sizes), dtype, 1)
-
-
-@np.errstate(all="ignore")
-def boundaries(case: Case) -> Array:
-    """The floats around each place where an algorithm may branch, or the result changes kind."""
-    graphs = [case.expansion(precision) for precision in case.precisions]
-    constants = np.abs([number for graph in graphs for number in _constants(graph)])
-    # Up to 300, past where exp overflows or vanishes, by any of the three units below.
-    halves = np.arange(1, 600) / 2
-    places = [
-        *(constants, np.sqrt(constants), 1 / constants, constants / 2, 1 - constants),
-        *(halves, halves * np.pi / 2, halves * np.log(2)),
-        *(2.0 ** np.arange(-149, 128, 0.5), np.array([0, np.inf, np.nan])),
-        _changes_of_kind(case) if case.op.arity == 1 else np.array([]),
-    ]
-    return _around(np.concatenate(places), case.dtype, _NEIGHBOURS)
-
-
-def _constants(graph: Graph) -> Iterator[float]:
-    """Every constant, subroutines' too. An integer may be the bits of a float."""
-    for node in graph.nodes:
-        if isinstance(node.attribute, Graph):
-            yield from _constants(node.attribute)
-        elif node.op == CONSTANT:
-            value = constant_value(node)
-            yield float(value)
-            if node.dtype.kind in "iu" and node.dtype.itemsize >= 4:
-                yield float(value.view(f"f{node.dtype.itemsize}"))
-
-
-def _changes_of_kind(case: Case) -> Array:
-    """The float32 inputs at which the result becomes zero, subnormal, one, infinite or NaN."""
-    format_ = format_of(case.dtype)
-    tiniest = float(format_.smallest_subnormal)
-    edges = [tiniest / 2, float(format_.smallest_normal), 1.0, float(format_.max), np.inf]
-
-    def kinds(bits: Array) -> Array:
-        reference = case.reference([bits.astype(UINT32).view(FLOAT32)])
-        return np.asarray(np.searchsorted(edges, np.abs(reference.astype(FLOAT64))))
-
-    step = 2**23
-    grid = np.arange(0, 2**32, step)
-    below: Array = grid[:-1][np.diff(kinds(grid)) != 0]
-    while step := step // 2:
-        below = np.where(kinds(below + step) == kinds(below), below + step, below)
-    return below.astype(UINT32).view(FLOAT32).astype(FLOAT64)
-
-
-@np.errstate(all="ignore")
-def _around(values: Array, dtype: DType, reach: int) -> Array:
-    """The values with both signs, and `reach` floats to either side of each."""
-    unsigned = unsigned_like(dtype)
-    bits = np.concatenate([values, -values]).astype(dtype).view(unsigned)
-    steps = np.arange(-reach, reach + 1).astype(unsigned)
-    return np.unique(bits[:, None] + steps).view(dtype)
+    return around(np.array(sizes), dtype, 1)
 
 
 def structured_inputs(case: Case) -> list[Array]:
@@ -98,11 +40,18 @@ def structured_inputs(case: Case) -> list[Array]:
 
 
 @np.errstate(all="ignore")
-def random_inputs(dtype: DType, arity: int, seed: int, size: int) -> list[Array]:
-    """One batch of operands. Successive seeds take the families of inputs in turn."""
+def random_inputs(
+    dtype: DType, arity: int, seed: int, size: int, landmarks: Array = _ONE
+) -> list[Array]:
+    """One batch of operands. Successive seeds take the families of inputs in turn.
+
+    One family of a single float64 operand gathers around the landmarks.
+    """
     draw = _Draw(dtype, seed, size)
     if dtype not in FLOATS:
         return [draw.integers() for _ in range(arity)]
+    if arity == 1 and dtype == FLOAT64:
+        return [_DOUBLES[seed % len(_DOUBLES)](draw, landmarks)]
     if arity == 1:
         return [(draw.moderate() if seed % 2 else draw.any_bits()).astype(dtype)]
     pair = [operand.astype(dtype) for operand in _PAIRS[seed % len(_PAIRS)](draw)]
@@ -120,6 +69,8 @@ class _Draw:
         self._unsigned = unsigned_like(dtype)
         self._random = np.random.default_rng(seed)
         self.format: Any = format_of(dtype) if dtype in FLOATS else None
+        # Those of the type that the op computes in.
+        self.digits = 53 if dtype == FLOAT64 else 24
 
     def uniform(self, low: float, high: float) -> Array:
         return self._random.uniform(low, high, self._size)
@@ -146,7 +97,15 @@ class _Draw:
         return self.sized(-12, 8)
 
     def special(self) -> Array:
-        return self._random.choice(special_values(self._dtype), self._size)
+        return self.among(special_values(self._dtype))
+
+    def among(self, values: Array) -> Array:
+        return self._random.choice(values, self._size)
+
+    def near(self, values: Array) -> Array:
+        """At every relative distance, down to none."""
+        moved: Array = values * (1 + self.sized(-self.digits - 1, -1))
+        return moved
 
     def nudged(self, values: Array) -> Array:
         """A few floats away."""
@@ -155,9 +114,37 @@ class _Draw:
         return bits.view(self._dtype)
 
 
+def _table_edges(draw: _Draw, _: Array) -> Array:
+    """A table is indexed by an input's leading bits, or by a multiple of 1 or ln 2 over 2**n."""
+    steps = np.rint(draw.sized(0, 20)) * draw.among(np.array([1, np.log(2)]))
+    leading_bits = np.ldexp(np.rint(draw.sized(12, 13)), np.rint(draw.sized(0, 10)).astype(int))
+    multiples = steps / draw.among(2.0 ** np.arange(1, 14))
+    return draw.nudged(np.where(draw.signs() > 0, multiples, leading_bits * 2.0**-12))
+
+
+_DOUBLES = (
+    lambda draw, _: draw.any_bits(),
+    lambda draw, _: draw.moderate(),
+    # From where x**2 vanishes beside x, to where 1 does.
+    lambda draw, _: draw.sized(-60, 60),
+    lambda draw, _: draw.uniform(0, 1),
+    lambda draw, _: draw.uniform(-1, 1),
+    lambda draw, _: draw.uniform(-4, 4),
+    # Out to where the normal distribution vanishes, and to where exp2 does.
+    lambda draw, _: draw.uniform(-40, 40),
+    lambda draw, _: draw.uniform(-1080, 1080),
+    lambda draw, _: draw.near(draw.signs()),
+    lambda draw, _: draw.near(np.rint(draw.sized(0, 9)) / 2),
+    lambda draw, _: draw.nudged(np.rint(draw.sized(0, 53)) * (np.pi / 4)),
+    lambda draw, _: draw.sized(-1074, -960),
+    lambda draw, landmarks: draw.near(draw.among(landmarks) * draw.signs()),
+    _table_edges,
+)
+
+
 def _close_in_size(draw: _Draw) -> tuple[Array, Array]:
     first = draw.any_bits().astype(FLOAT64)
-    return first, first * draw.sized(-26, 26)
+    return first, first * draw.sized(-draw.digits - 2, draw.digits + 2)
 
 
 def _nearly_equal(draw: _Draw) -> tuple[Array, Array]:
@@ -175,7 +162,7 @@ def _power_in_range(draw: _Draw, base: Array) -> tuple[Array, Array]:
 def _complementary_logarithms(draw: _Draw) -> tuple[Array, Array]:
     """Their exponentials add up to about 1, where logaddexp cancels."""
     first = -np.abs(draw.sized(-20, 4))
-    return first, np.log(-np.expm1(first)) * (1 + draw.sized(-24, -1))
+    return first, np.log(-np.expm1(first)) * (1 + draw.sized(-draw.digits, -1))
 
 
 def _at_an_end(draw: _Draw, exponent: int) -> tuple[Array, Array]:
@@ -191,9 +178,9 @@ _PAIRS = (
     lambda draw: (draw.special(), draw.any_bits()),
     lambda draw: (draw.any_bits(), draw.special()),
     lambda draw: _power_in_range(draw, draw.any_bits()),
-    lambda draw: _power_in_range(draw, 1 + draw.sized(-24, 0)),
+    lambda draw: _power_in_range(draw, 1 + draw.sized(-draw.digits, 0)),
     lambda draw: (draw.moderate(), np.rint(draw.sized(0, 9)) / 2),
-    lambda draw: (np.rint(draw.sized(0, 26)), np.rint(draw.sized(0, 12))),
+    lambda draw: (np.rint(draw.sized(0, draw.digits + 2)), np.rint(draw.sized(0, 12))),
     _complementary_logarithms,
     lambda draw: _at_an_end(draw, draw.format.minexp + 2),
     lambda draw: _at_an_end(draw, draw.format.maxexp),

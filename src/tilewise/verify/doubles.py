@@ -1,0 +1,104 @@
+"""The errors of float64 results, which take a reference wider than float64."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise.ir.dtypes import INT32, Array
+from tilewise.ops.registry import Op
+from tilewise.verify.close_calls import precise_value
+from tilewise.verify.extended import functions
+from tilewise.verify.extended.number import Extended, branching, extended, from_mpmath
+
+# The relative error that the extended reference is allowed, and what that is in ULP.
+EXTENDED_ERROR = 2.0**-72
+_MARGIN = EXTENDED_ERROR * 2**53
+# After so many failures in a batch that mpmath confirms, the rest are taken on trust.
+_ENOUGH_FAILURES = 4
+_FORMAT = np.finfo(np.float64)
+# A true value with an exponent past this is plainly zero or infinite in float64.
+_OUT_OF_RANGE = 1100
+
+
+class TrueValues(NamedTuple):
+    numbers: Extended
+    # Where the answer is a special value, or an operand is: there the float64 reference rules.
+    special_places: Array
+    special_values: Array
+
+
+@np.errstate(all="ignore")
+def true_values(op: Op, inputs: Sequence[Array]) -> TrueValues:
+    precise = op.precise
+    assert precise is not None
+    count = len(inputs[0])
+    numbers = branching(lambda *operands: precise(functions, *operands))(*map(extended, inputs))
+    if not numbers.rows.flags.writeable:  # A constant.
+        numbers = numbers.take(np.zeros(count, INT32))
+    is_special: Array = np.asarray(~np.isfinite(inputs).all(axis=0) | np.equal(inputs, 0).any(axis=0))
+    places = np.flatnonzero(is_special | ~(np.abs(numbers.head[:count]) > 0))
+    values = np.asarray(op.reference(*(array[places] for array in inputs)))
+
+    is_plain = np.isfinite(values) & (values != 0)
+    is_missing = is_plain & ~(np.abs(numbers.head[places]) > 0)
+    if len(missing := places[is_missing & ~is_special[places]]):
+        numbers.put(missing, _by_mpmath(op, inputs, missing))
+    # Extended zeros have no sign, and so know nothing of atan2(-0.0, -1).
+    keep = ~is_plain | (is_special[places] & (np.sign(values) != np.sign(numbers.head[places])))
+    return TrueValues(numbers, places[keep], values[keep])
+
+
+def _by_mpmath(op: Op, inputs: Sequence[Array], places: Array) -> Extended:
+    return from_mpmath(precise_value(op, *(it[place] for it in inputs)) for place in places)
+
+
+def _distances(results: Array, true: Extended, floor: float) -> Array:
+    """In ULP, with the rules of `ulp_errors`, for true values that are finite and not zero."""
+    count = len(results)
+    head, tail, exponent = true.head[:count], true.tail[:count], true.short_exponent[:count]
+    # Where a power of two is not plainly reached, the ULP is the smaller one below it.
+    binade = exponent - ((np.abs(head) == 1) & (head * tail <= 0)).astype(INT32)
+    lowest = int(np.log2(floor)) if floor else _FORMAT.minexp
+    last_place = binade.clip(lowest, _FORMAT.maxexp - 1) - _FORMAT.nmant
+    gap = extended(results) - true
+    errors: Array = np.abs(np.ldexp(gap.head[:count], gap.short_exponent[:count] - last_place))
+
+    if len(infinite := np.flatnonzero(np.isinf(results))):
+        # Infinity counts as the float after the largest, once the true value is past that one.
+        excess = (abs(true.take(infinite)) - _FORMAT.max) / math.ulp(_FORMAT.max)
+        short = 1 - np.asarray(excess)[: len(infinite)]
+        errors[infinite] = np.where(short < 1, short.clip(0), np.inf)
+    wrong_sign = np.signbit(results) != (head < 0)
+    errors[np.isnan(errors) | (wrong_sign & (binade >= lowest) if floor else wrong_sign)] = np.inf
+    return errors
+
+
+@np.errstate(all="ignore")
+def rounded_errors(results: Array, reference: Array, floor: float = 0.0) -> Array:
+    """Distances from a reference that is itself a float64. Special values must match exactly."""
+    is_plain = np.isfinite(reference) & (reference != 0)
+    errors = np.where(is_plain, _distances(results, extended(reference), floor), np.inf)
+    is_same = (results == reference) & (np.signbit(results) == np.signbit(reference))
+    errors[is_same | (np.isnan(results) & np.isnan(reference))] = 0
+    return errors
+
+
+def double_errors(
+    op: Op, inputs: Sequence[Array], results: Array, true: TrueValues, bound: float, floor: float
+) -> Array:
+    """Each result's error in ULP. mpmath has the last word near or past the bound."""
+    errors = _distances(results, true.numbers, floor)
+    errors[true.special_places] = 0
+    in_range = np.abs(true.numbers.exponent[: len(results)]) < _OUT_OF_RANGE
+    doubtful = np.flatnonzero((errors > bound - _MARGIN) & in_range)
+    failures = 0
+    for place in doubtful[np.argsort(-errors[doubtful])].reshape(-1, 1):
+        errors[place] = _distances(results[place], _by_mpmath(op, inputs, place), floor)
+        failures += int(errors[place[0]] > bound)
+        if failures == _ENOUGH_FAILURES:
+            break
+    if len(places := true.special_places):
+        errors[places] = rounded_errors(results[places], true.special_values, floor)
+    return errors
