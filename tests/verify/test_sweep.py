@@ -8,7 +8,8 @@ from tilewise.ir.dtypes import FLOAT32, INT32
 from tilewise.ops.registry import OPS
 from tilewise.verify import measure, sweep
 from tilewise.verify.cases import RUNNERS, Case
-from tilewise.verify.screen import parity, plain_answers
+from tilewise.verify.close_calls import REFERENCE_ERROR
+from tilewise.verify.screen import block_reference, parity, plain_answers
 
 
 def block_of(value):
@@ -112,6 +113,18 @@ def test_a_plain_answer_holds_up_to_the_edge_of_its_range(name):
             value, is_slope = answers[block]
             guess = x * value if is_slope else np.full_like(x, value)
             assert_same_bits(guess, case.reference([x]).astype(np.float32), [x])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("log", 1), ("sin", np.pi), ("sin", 3e3), ("sin", 1e9), ("tan", np.pi / 2), ("erfc", 9)],
+)
+@np.errstate(all="ignore")
+def test_the_interpolated_reference_is_the_reference(name, value):
+    case, start = Case(name, FLOAT32), block_of(value)
+    x = np.arange(start, start + sweep.BLOCK, dtype=np.uint32).view(np.float32)
+    found, expected = block_reference(case, x), case.reference([x])
+    np.testing.assert_allclose(found, expected, rtol=REFERENCE_ERROR / 2)
 
 
 def test_worker_processes_give_the_same_results():

@@ -37,7 +37,9 @@ def true_values(op: Op, inputs: Sequence[Array]) -> TrueValues:
     numbers = branching(lambda *operands: precise(functions, *operands))(*map(extended, inputs))
     if not numbers.rows.flags.writeable:  # A constant.
         numbers = numbers.take(np.zeros(count, INT32))
-    is_special: Array = np.asarray(~np.isfinite(inputs).all(axis=0) | np.equal(inputs, 0).any(axis=0))
+    is_special: Array = np.asarray(
+        ~np.isfinite(inputs).all(axis=0) | np.equal(inputs, 0).any(axis=0)
+    )
     places = np.flatnonzero(is_special | ~(np.abs(numbers.head[:count]) > 0))
     values = np.asarray(op.reference(*(array[places] for array in inputs)))
 

@@ -10,7 +10,7 @@ from tilewise.ir.dtypes import FLOAT32, UINT32, Array
 from tilewise.ops.registry import Precision
 from tilewise.verify.cases import Case
 from tilewise.verify.judge import Tally, judge
-from tilewise.verify.screen import Screen, ever_rounds, parity, plain_answers
+from tilewise.verify.screen import Screen, block_reference, ever_rounds, parity, plain_answers
 
 # A part is one float32 exponent, with both signs.
 PARTS = 256
@@ -113,7 +113,9 @@ def _sweep_approximation(case: Case, starts: Array, suspects: dict[Precision, _S
                     continue
 
                 if reference is None:
-                    reference = case.reference([x]) if at_minus_x is None else symmetry * at_minus_x
+                    reference = (
+                        block_reference(case, x) if at_minus_x is None else symmetry * at_minus_x
+                    )
                 bound = case.op.bound(FLOAT32, precision)
                 worst = screen.worst_places(results, reference, bound)
                 places = _EVERY_PLACE if worst is None else worst
