@@ -74,12 +74,12 @@ class Scheme:
     weights_per_channel: bool = True
     # Whether a Clip is folded into the Conv before it ahead of quantization. None: not known.
     fuses_conv_clip: bool | None = None
+    source: str = ""
     # Whether constant scales and shifts join their neighbours ahead of quantization, and those
     # that are left keep 16 bits or more.
     folds_scales: bool = False
     # Whether the range of a curve's input is cut off where the curve has gone flat.
     trims_flat_ends: bool = False
-    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,8 @@ class Rates:
     handover_cycles: int = 50_000
     # A Conv works on whole multiples of this many channels.
     channel_multiple: int = 1
+    # A map is stored in blocks of this many channels. If over 1, a Reshape has to move data.
+    channel_block: int = 1
     # Whether a grouped Conv may become a Split, a Conv for each group and a Concat.
     splits_groups: bool = False
     # The ops and patterns that cost nothing after a Conv or a MatMul.
