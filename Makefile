@@ -55,7 +55,7 @@ gpu:
 windows:
 	tools/windows.sh
 
-judges: $(VENV)/.installed
+judges: $(VENV)/.with-judges
 	tools/vendor_envs.sh
 	$(PYTHON) -m tools.judge_rewrites
 

@@ -14,10 +14,11 @@ import numpy as np
 import onnxruntime
 
 from tilewise.npu.legalize.report import LegalizeReport
+from tilewise.npu.vendors.jobs import Job, Outcome
 from tilewise.onnx import legalize
 from tilewise.targets.deployment import deploy
 from tools import judge_cases as cases
-from tools.vendors import Job, Outcome, run_vendor
+from tools.vendor_runs import run_jobs
 
 TARGETS = ("rk3588", "rv1106", "qnn-htp")
 MAX_STEPS = 2
@@ -54,10 +55,8 @@ def judge_ops(target: str) -> Iterator[Row]:
     for op, limits, shape in trials:
         data = [{"x": cases.sweep(*limits, shape)}]
         reports.append(legalize(cases.one_op(op, shape), target=target, calibration=data))
-        jobs.append(
-            Job(reports[-1].model, data, deployment.dtype, [{"x": cases.on_grid(data[0]["x"])}])
-        )
-    outcomes = run_vendor(target, jobs)
+        jobs.append(Job(reports[-1].model, deployment, data, [{"x": cases.on_grid(data[0]["x"])}]))
+    outcomes = run_jobs(jobs)
     for (op, limits, shape), report, job, outcome in zip(
         trials, reports, jobs, outcomes, strict=True
     ):
@@ -65,7 +64,7 @@ def judge_ops(target: str) -> Iterator[Row]:
         if outcome.outputs:
             x, y = job.calibration[0]["x"], outcome.outputs[0]["y"]
             steps = cases.steps_from_ideal(cases.TRANSCENDENTALS[op][0], x, y.reshape(x.shape))
-        passed = report.ok and outcome.status == "npu" and steps <= MAX_STEPS + _STEP_ROUNDING
+        passed = report.ok and _on_npu(outcome) and steps <= MAX_STEPS + _STEP_ROUNDING
         name = f"{op} {limits[0]:.4g}..{limits[1]:.4g}"
         name += "" if shape == cases.MAP_SHAPE else f" {list(shape)}"
         yield passed, f"{name:32} {steps:5.2f} steps  {_describe(report, outcome)}"
@@ -73,30 +72,33 @@ def judge_ops(target: str) -> Iterator[Row]:
 
 def judge_networks(target: str) -> Iterator[Row]:
     """Where the target runs the op, it is avoided, and the rewrite stands against the native op."""
-    dtype = deploy(target).dtype
     calibration, unseen = cases.noise_samples(8, seed=1), cases.noise_samples(4, seed=2)
     for kind, ops in _NETWORKS.items():
         model = cases.conv_network(kind)
         report = legalize(model, target=target, calibration=calibration, avoid=ops)
         session = onnxruntime.InferenceSession(model.SerializeToString())
         true = np.array([session.run(None, sample)[0] for sample in unseen])
-        jobs = [Job(each, calibration, dtype, unseen) for each in (model, report.model)]
-        original, rewritten = run_vendor(target, jobs)
+        jobs = [Job(each, deploy(target), calibration, unseen) for each in (model, report.model)]
+        original, rewritten = run_jobs(jobs)
         before, after = (
             cases.snr(true, np.array([outputs["y"] for outputs in outcome.outputs]))
             if outcome.outputs
             else np.nan
             for outcome in (original, rewritten)
         )
-        passed = report.ok and rewritten.status == "npu" and before - after <= MAX_LOSS_DB
-        place = "NPU" if original.status == "npu" else "CPU"
+        passed = report.ok and _on_npu(rewritten) and before - after <= MAX_LOSS_DB
+        place = "NPU" if _on_npu(original) else "CPU"
         figures = f"{after:.1f} dB, against {before:.1f} with the op on the {place}"
         yield passed, f"{kind + ' network':32} {figures}  {_describe(report, rewritten)}"
 
 
+def _on_npu(outcome: Outcome) -> bool:
+    return outcome.builds and not outcome.cpu_layers
+
+
 def _describe(report: LegalizeReport, outcome: Outcome) -> str:
     strategies = "; ".join(rewrite.strategy for rewrite in report.rewrites) or "no rewrite"
-    trouble = "" if outcome.status == "npu" else f"  [{outcome.status}: {outcome.message}]"
+    trouble = "" if _on_npu(outcome) else f"  [{outcome.message or outcome.cpu_layers}]"
     return strategies + trouble
 
 

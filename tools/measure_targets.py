@@ -14,10 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewise.npu.check.patterns import match_at
+from tilewise.npu.vendors.jobs import Job, Outcome
 from tilewise.onnx.loader import annotate, load_model
 from tilewise.targets.catalog import load_target
+from tilewise.targets.deployment import deploy
 from tools.op_probes import OP_PROBES, PATTERN_PROBES, Probe
-from tools.vendors import Job, Outcome, run_vendor
+from tools.vendor_runs import run_jobs
 
 # With the patterns to try. Qualcomm's route fuses none: it judges each quantized node by itself.
 TARGETS = {**dict.fromkeys(("rk3588", "rk3566", "rv1106"), PATTERN_PROBES), "qnn-htp": []}
@@ -38,8 +40,13 @@ class Finding:
 
 
 def status_of(probe: Probe, outcome: Outcome) -> str:
-    on_cpu = {op for op, place, _ in outcome.layers if place != "NPU"}
-    return "npu" if outcome.status == "cpu" and on_cpu <= set(probe.helpers) else outcome.status
+    if not outcome.builds:
+        return "unsupported" if outcome.status == "refused" else "crashed"
+    on_cpu = {layer.op for layer in outcome.cpu_layers}
+    if outcome.name == "onnxruntime-qnn":
+        # The HTP has no CPU layers of its own: these are nodes that it refused.
+        return "unsupported" if on_cpu else "npu"
+    return "npu" if on_cpu <= set(probe.helpers) else "cpu"
 
 
 def op_findings(results: Iterable[tuple[Probe, str]]) -> list[Finding]:
@@ -110,7 +117,8 @@ def toml_tables(section: str, by_dtype: dict[str, list[Finding]], order: list[Li
 def build_all(target: str, dtype: str, probes: list[Probe]) -> list[tuple[Probe, str]]:
     print(f"{target} in {dtype}: {len(probes)} models", flush=True)
     built = (probe.build() for probe in probes)
-    outcomes = run_vendor(target, [Job(model, [sample], dtype) for model, sample in built])
+    deployment = deploy(target, quantize=dtype)
+    outcomes = run_jobs([Job(model, deployment, [sample]) for model, sample in built])
     return list(zip(probes, map(status_of, probes, outcomes), strict=True))
 
 

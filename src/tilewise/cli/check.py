@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 from tilewise.cli import options
 from tilewise.cli.output import exit_unless, print_json, printable, say
@@ -14,8 +16,18 @@ if TYPE_CHECKING:
 EXAMPLES = (
     "tilewise check sin.onnx --target ax620e --toolchain 3.3",
     "tilewise check model.onnx --target rk3588 --input-shape ids=1,128 --json",
+    "tilewise check model.onnx --target rk3588 --vendor ~/rknn/bin/python",
     "tilewise check --config config.json",
 )
+
+Vendor = Annotated[
+    str | None,
+    Option(
+        "--vendor",
+        metavar="PYTHON",
+        help="A Python that has the target's own compiler, to build and simulate the model.",
+    ),
+]
 
 _NAMES_PER_LINE = 4
 
@@ -28,6 +40,7 @@ def check(
     quantize: options.Quantize = None,
     input_shape: options.InputShape = None,
     config: options.Config = None,
+    vendor: Vendor = None,
     as_json: options.Json = False,
 ) -> None:
     """List the nodes that won't run on a target's NPU, with the reason and the fix."""
@@ -41,6 +54,7 @@ def check(
         quantize=quantize,
         input_shape=options.parse_input_shapes(input_shape),
         config=config,
+        vendor=vendor,
     )
     if as_json:
         print_json(report.to_json())
@@ -64,13 +78,16 @@ def print_problems(problems: Sequence[Problem]) -> None:
         say()
 
 
-def _grouped(problems: Iterable[Problem]) -> list[list[Problem]]:
+def _grouped(problems: Sequence[Problem]) -> list[list[Problem]]:
     by_op: dict[str, dict[tuple[str, str], list[Problem]]] = {}
     for problem in problems:
         causes = by_op.setdefault(problem.op, {})
         causes.setdefault((problem.reason, problem.fix), []).append(problem)
     ops = sorted(by_op.values(), key=lambda causes: -sum(map(len, causes.values())))
-    return [group for causes in ops for group in causes.values()]
+    groups = (group for causes in ops for group in causes.values())
+    # Sorted by size only among problems of one gravity, in which order they come.
+    order = list(dict.fromkeys(problem.status for problem in problems))
+    return sorted(groups, key=lambda group: order.index(group[0].status))
 
 
 def _print_report(report: CheckReport) -> None:
@@ -81,6 +98,10 @@ def _print_report(report: CheckReport) -> None:
     for text in report.notes:
         say(printable(f"Note: {text}"))
     setting = f"{report.target} ({', '.join(filter(None, (report.toolchain, report.quantize)))})"
+    if report.vendor and report.vendor["builds"]:
+        say(
+            printable(f"Built by {report.vendor['name']} {report.vendor['version']}, with no chip.")
+        )
     count = len(report.problems)
     if count:
         say(f"{count} problem{'s' * (count > 1)} for {setting}.", "bold red")

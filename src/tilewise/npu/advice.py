@@ -1,11 +1,14 @@
 """`tilewise.onnx.check`: the nodes that won't run, each with what the user can do about it."""
 
+import os
 import shlex
+import subprocess
 from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from tilewise._errors import BadValueError
 from tilewise._files import AnyPath
 from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.check.constants import Folding
@@ -14,6 +17,9 @@ from tilewise.npu.check.placement import Placement, judge_node
 from tilewise.npu.check.report import CheckReport, Problem, check_model
 from tilewise.npu.legalize.chains import ChainFinder
 from tilewise.npu.legalize.decompose import decompose
+from tilewise.npu.vendors.compiler import check_vendor, run_vendor
+from tilewise.npu.vendors.jobs import Job
+from tilewise.npu.vendors.verdict import overruled, stand_in_sample
 from tilewise.onnx.loader import annotate
 from tilewise.onnx.model_file import InputShapes, ModelSource
 from tilewise.onnx.reader import fits_a_kernel
@@ -30,11 +36,13 @@ def check(
     quantize: str | None = None,
     input_shape: InputShapes | None = None,
     config: AnyPath | None = None,
+    vendor: AnyPath | None = None,
 ) -> CheckReport:
     """Find every node of a model, a path or a ModelProto, that the target's NPU won't run.
 
     The report has `ok`, `problems` and `unknown`. `config` is a Pulsar2 build config, which gives
-    whatever the other arguments leave out. The model is not changed, nor run.
+    whatever the other arguments leave out. `vendor` is a Python that has the target's own compiler,
+    which then has the last word. The model is not changed.
     """
     build = resolve_build(
         model,
@@ -45,11 +53,19 @@ def check(
         input_shape=input_shape,
         config=config,
     )
-    loaded = build.load_model(weights=False)
+    if vendor is not None:
+        check_vendor(vendor, build.deployment.target)
+    loaded = build.load_model(weights=vendor is not None)
     if not build.deployment.target.takes_onnx:
         return _check_own_target(loaded, build.deployment)
     annotate(loaded)
-    report = check_model(loaded, build.deployment, _Adviser(build, loaded))
+    advise = _Adviser(build, loaded)
+    report = check_model(loaded, build.deployment, advise)
+    if vendor is not None:
+        (outcome,) = run_vendor(vendor, [Job(loaded, build.deployment, [stand_in_sample(loaded)])])
+        if outcome.status == "missing":
+            raise BadValueError(outcome.message)
+        report = overruled(report, loaded, build.deployment, outcome, advise)
     return replace(report, notes=[*build.notes, *report.notes])
 
 
@@ -77,7 +93,8 @@ class _Adviser:
         self._folding = Folding(model)
         self._chains = ChainFinder(model)
         data = [] if build.config and build.config.datasets else ["--calibration", "DATA"]
-        self._command = shlex.join(["tilewise", "legalize", *build.flags, *data, "-o", "OUT.onnx"])
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        self._command = join(["tilewise", "legalize", *build.flags, *data, "-o", "OUT.onnx"])
 
     def __call__(self, placement: Placement | None) -> str:
         if placement is None:

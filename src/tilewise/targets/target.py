@@ -91,6 +91,7 @@ class Toolchain:
     min_opset: int | None = None
     max_opset: int | None = None
     judged: str = ""
+    platform: str = ""  # what it calls the chip, where it builds for several
     config: str = "none"  # the format of its build configs, where Tilewise knows it
 
 

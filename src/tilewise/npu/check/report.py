@@ -39,13 +39,15 @@ class CheckReport:
     problems: list[Problem]
     unknown: list[Problem]
     notes: list[str]
+    vendor: dict[str, Any] | None = None
 
     @property
     def ok(self) -> bool:
         return not self.problems
 
     def to_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
+        record = {key: value for key, value in asdict(self).items() if value is not None}
+        return {"ok": self.ok, **record}
 
 
 def check_model(

@@ -1,0 +1,1 @@
+"""Build and simulate models with the vendors' own compilers, with no chip attached."""

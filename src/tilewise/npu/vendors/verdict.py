@@ -1,0 +1,104 @@
+"""Let what a vendor's compiler did with a model overrule what the target file foretold."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from tilewise._errors import BadValueError
+from tilewise.npu.check.placement import Placement, op_name
+from tilewise.npu.check.report import WHOLE_MODEL, CheckReport, Problem
+from tilewise.npu.vendors.jobs import Layer, Outcome
+from tilewise.onnx.loader import true_inputs
+from tilewise.onnx.tensors import Array
+from tilewise.targets.deployment import Deployment, Verdict
+
+# Compilers add these of their own accord, to change a tensor's layout or type.
+MOVES = frozenset(
+    (
+        *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "exDataConvert"),
+        *("QuantizeLinear", "DequantizeLinear"),
+    )
+)
+
+
+def stand_in_sample(model: ir.Model) -> dict[str, Array]:
+    """Data to quantize by where there is none. It lies inside most ops' domains."""
+    random, sample = np.random.default_rng(0), {}
+    for value in true_inputs(model):
+        if value.dtype is None or value.shape is None or value.shape.is_dynamic():
+            raise BadValueError(
+                f"The vendor's compiler needs a fixed shape for input '{value.name}'. "
+                f"Add: --input-shape {value.name}=1,..."
+            )
+        shape, dtype = value.shape.numpy(), value.dtype.numpy()
+        # Of integers, 1 is a valid index, length, mask and divisor alike.
+        is_float = value.dtype.is_floating_point()
+        values = random.uniform(0.1, 0.9, shape) if is_float else np.ones(shape)
+        sample[str(value.name)] = np.asarray(values, dtype)
+    return sample
+
+
+def overruled(
+    report: CheckReport,
+    model: ir.Model,
+    deployment: Deployment,
+    outcome: Outcome,
+    advise: Callable[[Placement], str] = lambda placement: "",
+) -> CheckReport:
+    """The report on `model`, once its compiler has had its say."""
+    report = replace(report, vendor=outcome.summary())
+    if not outcome.builds:
+        status = "unsupported" if outcome.status == "refused" else "unknown"
+        failure = Problem(WHOLE_MODEL, "build", status, outcome.message.removesuffix("."))
+        return replace(report, problems=[failure, *report.problems])
+
+    source = f"{outcome.name} {outcome.version}, run on this model"
+    reason = f"{outcome.name} {outcome.version} left it to the CPU"
+    foreseen = {problem.node: problem for problem in report.problems}
+    problems = {name: it for name, it in foreseen.items() if deployment.avoids(it.op)}
+    moves = []
+    for layer, node in zip(outcome.cpu_layers, nodes_of(outcome.cpu_layers, model), strict=True):
+        name = layer.name if node is None else str(node.name)
+        if name in foreseen:
+            problems[name] = foreseen[name]
+        elif layer.op in MOVES:
+            moves.append(layer)
+        else:
+            fix = "" if node is None else advise(Placement(node, Verdict("cpu", reason, source)))
+            op = layer.op if node is None else op_name(node)
+            problems[name] = Problem(name, op, "cpu", reason, fix, source)
+    cleared = len(foreseen.keys() - problems.keys())
+    notes = [*report.notes, *_notes(outcome, moves, cleared)]
+    return replace(report, problems=list(problems.values()), unknown=[], notes=notes)
+
+
+def nodes_of(layers: list[Layer], model: ir.Model) -> list[ir.Node | None]:
+    """A layer has its node's name, or else that name or its output's with a suffix."""
+    nodes = list(model.graph.all_nodes())
+    named = {str(value.name): node for node in nodes for value in node.outputs}
+    named |= {str(node.name): node for node in nodes}
+
+    def find(layer: Layer) -> ir.Node | None:
+        ends = (end for end, mark in enumerate(f"{layer.name}_") if mark in "_-#/")
+        stems = (layer.name[:end] for end in sorted(ends, reverse=True))
+        node = next((named[stem] for stem in stems if stem in named), None)
+        # A move that the compiler added is named after its neighbour.
+        return None if node and layer.op in MOVES and node.op_type not in MOVES else node
+
+    return list(map(find, layers))
+
+
+def _notes(outcome: Outcome, moves: list[Layer], cleared: int) -> Iterator[str]:
+    if cleared:
+        yield (
+            f"{outcome.name} found no fault with {cleared} node{'s' * (cleared > 1)} that the "
+            "target file holds to be a problem."
+        )
+    if moves:
+        ops = ", ".join(sorted({layer.op for layer in moves}))
+        yield f"{outcome.name} also moves data on the CPU, in {len(moves)} of its layers ({ops})."
+    if outcome.bytes:
+        cycles = f"{outcome.cycles:,} NPU cycles and " if outcome.cycles else ""
+        yield f"{outcome.name} estimates {cycles}{outcome.bytes:,} bytes of memory traffic."

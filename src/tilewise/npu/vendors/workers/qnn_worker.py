@@ -1,0 +1,115 @@
+"""Quantize with ONNX Runtime, then build and run on Qualcomm's x86 emulator of the HTP."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnxruntime
+import onnxruntime_qnn
+from onnxruntime.quantization import QuantType, quantize
+from onnxruntime.quantization.execution_providers.qnn import (
+    get_qnn_qdq_config,
+    qnn_preprocess_model,
+)
+from worker_loop import read_samples, serve, simulate
+
+if TYPE_CHECKING:
+    from worker_loop import Record
+
+QUANT_TYPES = {
+    "uint8": QuantType.QUInt8,
+    "int8": QuantType.QInt8,
+    "uint16": QuantType.QUInt16,
+    "int16": QuantType.QInt16,
+}
+QUANTIZATION_OPS = ("QuantizeLinear", "DequantizeLinear")
+DRAM_BYTES = re.compile(rb'"dram_(?:read|write)": (\d+)')
+
+
+class Calibration:
+    """What the quantizer asks of a data reader."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._samples = read_samples("calibration")
+        self._names = names
+
+    def get_next(self) -> dict[str, Any] | None:
+        arrays = next(self._samples, None)
+        return None if arrays is None else by_name(self._names, arrays)
+
+
+def by_name(names: list[str], arrays: Any) -> dict[str, Any]:
+    return {name: arrays[index] for index, name in enumerate(names)}
+
+
+def prepared_model(request: Record) -> str:
+    """The HTP takes a float model as it is, though its emulator does not round to float16."""
+    model = "model.onnx"
+    if request["preprocess"] and qnn_preprocess_model(model, "fused.onnx", fuse_layernorm=True):
+        model = "fused.onnx"
+    if not request["quantize"]:
+        return model
+    # With no real weights, a norm's scale is best stored like the activations.
+    unsigned = not request["has_weights"] and request["dtype"].startswith("u")
+    config = get_qnn_qdq_config(
+        model,
+        Calibration(request["inputs"]),
+        activation_type=QUANT_TYPES[request["dtype"]],
+        weight_type=QUANT_TYPES["uint8" if unsigned else request["weights"]],
+        per_channel=request["has_weights"] and request["per_channel"],
+    )
+    quantize(model, "quantized.onnx", config)
+    return "quantized.onnx"
+
+
+def open_session(model: str) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    # With these two, the compiler writes out each partition's memory traffic.
+    options.add_session_config_entry("ep.context_enable", "1")
+    tracing = {"profiling_level": "optrace", "profiling_file_path": "profile.csv"}
+    name = onnxruntime_qnn.get_ep_name()
+    # The emulator is offered as a CPU. A real HTP would be an NPU.
+    emulators = [
+        device
+        for device in onnxruntime.get_ep_devices()
+        if device.ep_name == name and device.device.type == onnxruntime.OrtHardwareDeviceType.CPU
+    ]
+    if not emulators:
+        raise RuntimeError("ONNX Runtime offers no emulator of the HTP here. Use x86-64 Linux.")
+    backend = onnxruntime_qnn.get_qnn_htp_path()
+    options.add_provider_for_devices(
+        emulators, {"backend_path": backend, "offload_graph_io_quantization": "0", **tracing}
+    )
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+def read_layers(session: Any) -> Record:
+    layers, partitions = [], 0
+    for part in session.get_provider_graph_assignment_info():
+        place = "NPU" if part.ep_name == onnxruntime_qnn.get_ep_name() else "CPU"
+        partitions += place == "NPU"
+        layers += [(node.op_type, place, node.name) for node in part.get_nodes()]
+    # Conversions follow a refused node to the CPU. They count only where they are there alone.
+    ops = [layer for layer in layers if layer[0] not in QUANTIZATION_OPS]
+    layers = ops if any(place == "CPU" for _, place, _ in ops) else layers
+    traces = [path.read_bytes() for path in Path().glob("*_schematic.bin")]
+    traffic = sum(int(count) for trace in traces for count in DRAM_BYTES.findall(trace))
+    return {"builds": True, "layers": layers, "partitions": partitions, "bytes": traffic}
+
+
+def build(request: Record, result: Record) -> None:
+    session = open_session(prepared_model(request))
+    result.update(read_layers(session))
+    simulate(lambda arrays: session.run(None, by_name(request["inputs"], arrays)))
+
+
+if __name__ == "__main__":
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.register_execution_provider_library(
+        onnxruntime_qnn.get_ep_name(), onnxruntime_qnn.get_library_path()
+    )
+    serve(onnxruntime_qnn.__version__, build)

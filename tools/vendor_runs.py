@@ -1,0 +1,50 @@
+"""Run jobs in the environments of tools/vendor_envs.sh, and keep the outcomes of unchanged ones."""
+
+import hashlib
+import pickle
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tilewise.npu.vendors import compiler
+from tilewise.npu.vendors.jobs import Job, Outcome, write_job
+
+ROOT = Path(__file__).resolve().parents[1]
+CACHE = ROOT / "build" / "judges" / "outcomes"
+
+_ENVIRONMENTS = {"rknn-toolkit2": ROOT / ".venv-rknn", "onnxruntime-qnn": ROOT / ".venv-qnn"}
+
+
+def run_jobs(jobs: Sequence[Job]) -> list[Outcome]:
+    """Each compiler is started once, for the jobs that it has not done before."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    paths = [CACHE / _digest(job) for job in jobs]
+    for name, environment in _ENVIRONMENTS.items():
+        new = {
+            path: job
+            for path, job in zip(paths, jobs, strict=True)
+            if job.deployment.target.toolchain.name == name and not path.exists()
+        }
+        outcomes = compiler.run_vendor(environment, list(new.values())) if new else []
+        for path, outcome in zip(new, outcomes, strict=True):
+            if outcome.status == "missing":
+                raise SystemExit(f"{outcome.message}\nBuild it: tools/vendor_envs.sh")
+            path.write_bytes(pickle.dumps(outcome))
+    return [pickle.loads(path.read_bytes()) for path in paths]
+
+
+def _digest(job: Job) -> str:
+    """Of all that the compiler is given, its pinned version, and the code that drives it."""
+    digest = hashlib.sha256(job.deployment.target.toolchain.name.encode())
+    code = sorted(Path(compiler.__file__).parent.glob("workers/*.py"))
+    with tempfile.TemporaryDirectory() as scratch:
+        write_job(job, Path(scratch, "job"))
+        for path in [ROOT / "tools/vendor_envs.sh", *code, *sorted(Path(scratch).glob("job/*"))]:
+            if path.suffix == ".npz":
+                with np.load(path) as arrays:
+                    digest.update(b"".join(array.tobytes() for array in arrays.values()))
+            else:
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
