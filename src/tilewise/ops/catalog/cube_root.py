@@ -10,8 +10,8 @@ import numpy as np
 from tilewise.ir.dtypes import INT32
 from tilewise.ops.definitions import where
 from tilewise.ops.numerics.exp import wide_exp
-from tilewise.ops.numerics.fits import Fit, polynomial
-from tilewise.ops.numerics.floats import fraction_bits, two_product, with_sign_of
+from tilewise.ops.numerics.fits import Fit, coefficients
+from tilewise.ops.numerics.floats import fraction_bits, horner, two_product, with_sign_of
 from tilewise.ops.numerics.log import wide_log
 from tilewise.ops.numerics.tiers import FAST_BITS, Estimate, Tiers
 from tilewise.ops.numerics.value import Value, fma, select
@@ -46,7 +46,7 @@ def _cbrt(x: Value, bits: int, newton_steps: int) -> Value:
     square = r * r
     rough = a * square
     h = fma(-rough, r, 1)
-    excess = h * polynomial(h, "cbrt", bits)
+    excess = h * horner(h, coefficients("cbrt/float32", bits))
     y = fma(rough, excess, rough)
     slope = fma(square, excess, square) * (1 / 3)  # 1 / (3 y**2)
     for _ in range(newton_steps):
