@@ -36,6 +36,28 @@ _OTHERS = {
     "erfc": scipy.special.erfc,
     "relu": lambda x: np.maximum(x, 0),
 }
+_FLOATS, _BITS = "float32 float16 bfloat16", "int8 uint8 int16 uint16"
+_TAKES = {
+    **dict.fromkeys(["add", "sub", "mul", "neg", "remainder"], f"{_FLOATS} int16 int32"),
+    **dict.fromkeys(["minimum", "maximum"], f"{_FLOATS} int16 int32"),
+    **dict.fromkeys(["bitwise_and", "bitwise_or", "bitwise_xor"], _BITS),
+    "fmod": _FLOATS,
+    "floor_div": f"{_FLOATS} int8 uint8 int32",
+}
+_BUFFER_BYTES = 196_608
+
+
+def _within_limits(pypto, name, function):
+    def call(*operands, **options):
+        result = function(*operands, **options)
+        tensors = [it for it in (*operands, result) if isinstance(it, np.ndarray)]
+        assert name not in _TAKES or result.dtype.name in _TAKES[name].split()
+        assert all(pypto.tiles[-1][-1] * it.itemsize % 32 == 0 for it in tensors)
+        sizes = {id(it): it.itemsize for it in tensors}
+        assert np.prod(pypto.tiles[-1]) * sum(sizes.values()) <= _BUFFER_BYTES
+        return result
+
+    return call
 
 
 def _checked(function, *, takes_bool=False):
@@ -69,9 +91,8 @@ def _cast(x, dtype, mode=np.rint, satmode=None):
     assert dtype.name in _CASTS[x.dtype.name].split()
     if dtype.kind in "iu" and x.dtype.kind not in "iu":
         assert satmode == "ON"
-        return np.clip(mode(x.astype(float)), np.iinfo(dtype).min, np.iinfo(dtype).max).astype(
-            dtype
-        )
+        limits = np.iinfo(dtype)
+        return np.clip(mode(x.astype(float)), limits.min, limits.max).astype(dtype)
     return x.astype(dtype)
 
 
@@ -101,6 +122,8 @@ def _module():
         expand_clone=np.broadcast_to,
         full=lambda shape, value, dtype: np.full(shape, _element(value, dtype)),
     )
+    for name in (*functions, "cast", "where", "logical_and", "logical_not"):
+        setattr(pypto, name, _within_limits(pypto, name, getattr(pypto, name)))
     return pypto
 
 

@@ -77,7 +77,7 @@ def test_the_source_keeps_to_what_pypto_takes(function, arguments):
 
 
 def test_the_tile_is_the_planned_one():
-    kernel, x = unary_kernel("sin"), dummy((4096, 7000), "float16")
+    kernel, x = unary_kernel("sin"), dummy((4096, 7008), "float16")
     tile = kernel.plan(x, target="ascend-a2").tile_shape
     assert f"pypto.set_vec_tile_shapes{tile}" in export(kernel, x).source
 
@@ -116,8 +116,68 @@ def test_broadcasting_over_five_axes_is_left_to_the_caller():
     assert "expand every input to 2x3x2x3x5" in written.warnings[0]
 
 
-def test_dtypes_that_pypto_may_refuse_are_warned_of():
-    assert "add on int64" in export(tw.kernel(lambda x: x + 1), CODES).warnings[0]
+@pytest.mark.parametrize(
+    ("function", "dtype", "message"),
+    [
+        (lambda x: x + 1, "int64", "add on int64"),
+        (lambda x: tw.fmod(x, 3), "int32", "fmod on int32"),
+        (lambda x: tw.fmod(x, np.inf), "float32", "fmod with an infinite"),
+        (lambda x: x % 3, "uint8", "remainder on uint8"),
+        (lambda x: x % 3, "int32", "past 2"),
+        (lambda x: x // 3, "int16", "floor_div on int16"),
+        (lambda x: x // 3, "int64", "floor_div on int64"),
+        (lambda x: -x, "int8", "neg on int8"),
+        (lambda x: -x, "int64", "neg on int64"),
+        (lambda x: x | 3, "int64", "bitwise_or on int64"),
+        (lambda x: tw.cast(x, "uint32"), "float32", "cast from float32 to uint32"),
+        (lambda x: tw.cast(x, "bfloat16", rounding="odd"), "float32", "CAST_ODD"),
+    ],
+)
+def test_what_pypto_may_refuse_is_warned_of(function, dtype, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        tw.kernel(function).source(CODES.astype(dtype), target="ascend-a2")
+    assert caught[0].filename == __file__
+
+
+CAST_DTYPES = ["bool", "int8", "uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32"]
+
+
+@pytest.mark.parametrize("source", CAST_DTYPES)
+def test_every_cast_goes_by_pairs_that_pypto_has(source):
+    values = (CODES * 7 if source.endswith("16") else CODES * 977).astype(source)
+    for dtype in CAST_DTYPES:
+        kernel = tw.kernel(lambda x, dtype=dtype: tw.cast(x, dtype))
+        with np.errstate(all="ignore"):
+            assert not check(kernel, [values], kernel(values)).warnings
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "tile"),
+    [(tw.exp, "float32", 8), (tw.abs, "float16", 16), (tw.isfinite, "float32", 32)],
+)
+@pytest.mark.parametrize("shape", [(37, 255), (3,), (5000, 3), (9, 100_001)])
+def test_the_last_axis_of_a_tile_is_aligned(function, dtype, tile, shape):
+    assert export(tw.kernel(function), dummy(shape, dtype)).tile_shape[-1] % tile == 0
+
+
+def test_the_tile_has_room_for_what_pypto_adds():
+    [length] = export(tw.kernel(lambda x: ~x), dummy((10**8,), "bool")).tile_shape
+    assert 4 * length + 20.25 * 1024 <= 196_608  # An input and an output, each twice.
+    [length] = export(tw.kernel(lambda x, y: x < y), *[dummy((10**8,), "int8")] * 2).tile_shape
+    assert (4 + 4 + 1) * length <= 196_608  # They are compared in float32.
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"), [("abs", 2**29, "under 18,000"), ("cosh", 10**7, "12 bytes")]
+)
+def test_a_large_tensor_is_warned_of_and_a_small_one_is_not(name, size, message):
+    assert message in " ".join(export(unary_kernel(name), dummy((size,))).warnings)
+    assert message not in " ".join(export(unary_kernel(name), dummy((4096,))).warnings)
+
+
+def test_broadcasting_over_two_axes_is_warned_of():
+    arguments = dummy((4, 5, 6)), dummy((5, 1))
+    assert "one axis only in fmod" in " ".join(export(op_kernel("fmod"), *arguments).warnings)
 
 
 def test_what_pypto_cannot_take_is_refused():

@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -42,7 +43,12 @@ class Exported(NamedTuple):
 def source_text(request: Request, stem: str) -> str:
     target = request.target
     if target.kind == "npu":
-        return pypto_source(request.job(), target, function_name(stem), request.arguments)[0]
+        source, messages = pypto_source(
+            request.job(), target, function_name(stem), request.arguments
+        )
+        for message in messages:
+            warnings.warn(message, stacklevel=3)  # at the caller of Kernel.source
+        return source
 
     placed = list(map(frameworks.place, request.arguments))
     budget = GPU_BUDGET if target.kind == "gpu" else CPU_BUDGET
@@ -87,9 +93,9 @@ def export_files(
             'Python. kernel.source(..., target="cuda") gives the PTX.'
         )
     else:
-        source, warnings = pypto_source(request.job(), target, name, request.arguments)
+        source, messages = pypto_source(request.job(), target, name, request.arguments)
         contents = {folder / f"{name}.py": source}
-        exported = Exported(tuple(contents), warnings=warnings)
+        exported = Exported(tuple(contents), warnings=messages)
 
     with guarding_inputs():
         protect(*target.files)

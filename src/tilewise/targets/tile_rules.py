@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewise.ir.dtypes import BY_NAME, FLOAT32, HALVES, INTEGERS, DType, Shape
@@ -107,6 +107,8 @@ class TileRules:
     ops: tuple[TileOp, ...] = ()
     # Codes have none to read, and PyPTO 0.2 can't view float32 as int32.
     reads_float_bits: bool = field(default=True, kw_only=True)
+    # Whether a tile's last axis must be aligned itself, even if it then passes the tensor's end.
+    pads_tiles: bool = field(default=False, kw_only=True)
 
     @cached_property
     def _by_name_and_dtype(self) -> dict[tuple[str, DType], TileOp]:
@@ -114,9 +116,6 @@ class TileRules:
 
     def find(self, name: str, dtype: DType) -> TileOp | None:
         return self._by_name_and_dtype.get((name, dtype))
-
-    def for_pypto(self) -> TileRules:
-        return replace(self, ops=tuple(op for op in self.ops if op.pypto), reads_float_bits=False)
 
     def summary(self) -> dict[str, object]:
         facts: dict[str, object] = {key: getattr(self, key) for key in _SIZES}

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Shape
@@ -45,7 +46,17 @@ class Room:
     memory_bytes: int
     workspace_limit: int | None
 
+    @cached_property
+    def _padding(self) -> int:
+        program = self.allocation.program
+        narrowest = min((form.itemsize for form in program.forms.values()), default=1)
+        return _ceil_div(program.rules.alignment, narrowest) if program.rules.pads_tiles else 1
+
+    def _padded(self, tile: Shape) -> Shape:
+        return (*tile[:-1], round_up(tile[-1], self._padding))
+
     def fits(self, tile: Shape) -> bool:
+        tile = self._padded(tile)
         if self.workspace_limit and self.allocation.workspace_bytes(tile) > self.workspace_limit:
             return False
         return self.allocation.peak_bytes(tile) <= self.memory_bytes
@@ -56,7 +67,7 @@ class Room:
         return max(tiles, key=math.prod, default=None)
 
     def best_tile(self, shape: Shape, limit: Shape) -> Shape | None:
-        """The tile, no larger than `limit`, with which the busiest core finishes first."""
+        """The tile, within `limit` but for padding, with which the busiest core finishes first."""
         full = list(dict.fromkeys(self._full_tiles(limit)))
         if not full:
             return None
@@ -73,7 +84,7 @@ class Room:
         tiles = full + [self._evened(shape, tile, cores) for tile in full]
         if all(TileGrid(shape, tile).tile_count >= rules.cores for tile in full):
             tiles = [tile for tile in tiles if self._fill(tile) >= _LEAST_FILL] or tiles
-        return min(tiles, key=cost)
+        return min(map(self._padded, tiles), key=cost)
 
     @property
     def _itemsizes(self) -> set[int]:

@@ -6,25 +6,21 @@ between certain pairs of dtypes.
 
 from collections.abc import Mapping
 
+from tilewise.export.pypto.limits import BYTES, CASTS, NUMBERS
 from tilewise.ir.dtypes import (
-    BFLOAT16,
     BOOL,
     FLOAT16,
     FLOAT32,
     FLOATS,
-    HALVES,
-    INT4,
-    INT8,
     INT16,
     INT32,
     INT64,
     UINT8,
-    UINT16,
     Array,
     DType,
 )
 from tilewise.ir.node import CONSTANT, Node, constant, constant_value
-from tilewise.ops.traced import CAST, REINTERPRET
+from tilewise.ops.traced import CAST
 from tilewise.tiling.program import FILL, TileProgram
 
 _MIRRORED = {
@@ -38,25 +34,6 @@ _MIRRORED = {
 _COMMUTING = ("add", "multiply", "minimum", "maximum", "bitwise_and", "bitwise_or", "bitwise_xor")
 _ON_ZERO_AND_ONE = {"bitwise_and": "minimum", "bitwise_or": "maximum", "bitwise_xor": "not_equal"}
 _WHOLE = {"rint": "round", "floor": "floor", "ceil": "ceil", "trunc": "trunc"}
-_BYTES = (INT8, UINT8)
-
-# The dtypes that PyPTO's reference lists for every chip. Ops that aren't here go unchecked.
-_NUMBERS = (*HALVES, FLOAT32, INT16, INT32)
-_LISTED: dict[str, tuple[DType, ...]] = {
-    **dict.fromkeys(("add", "subtract", "multiply", "minimum", "maximum", "where"), _NUMBERS),
-    **dict.fromkeys(_MIRRORED, (FLOAT16, FLOAT32)),
-    **dict.fromkeys(("bitwise_left_shift", "bitwise_right_shift"), (INT16, UINT16)),
-    REINTERPRET: (),
-    CAST: (*_NUMBERS, *_BYTES, INT4, INT64),
-}
-
-
-def unlisted_dtype(node: Node) -> DType | None:
-    """A dtype of the node's that PyPTO may refuse."""
-    if node.op not in _LISTED:
-        return None
-    dtypes = (node.args[-1].dtype, node.dtype) if node.op == CAST else (node.args[-1].dtype,)
-    return next((dtype for dtype in dtypes if dtype not in _LISTED[node.op]), None)
 
 
 class Dialect:
@@ -107,29 +84,35 @@ def _cast(value: Node, dtype: DType, rounding: str = "rint") -> Node:
     if value.op == CONSTANT:
         return constant(constant_value(value), dtype)
     if source == BOOL:
-        held = dtype if dtype in _NUMBERS else FLOAT16
+        held = dtype if dtype in NUMBERS else FLOAT16
         return _cast(Node("where", held, (value, constant(1, held), constant(0, held))), dtype)
     if dtype == BOOL:
         number = value if source == FLOAT16 else _cast(value, FLOAT32)
         return Node("not_equal", BOOL, (number, constant(0, number.dtype)))
-    if source in _BYTES and dtype != FLOAT16:
-        return _cast(_cast(value, FLOAT16), dtype, rounding)
-    if dtype in _BYTES and source != FLOAT16:
-        return _cast(_cast(_byte_in_float32(value, dtype, rounding), FLOAT16), dtype, "trunc")
-    no_direct_way = BFLOAT16 in (source, dtype) or (source, dtype) == (INT16, INT32)
-    if no_direct_way and FLOAT32 not in (source, dtype):
-        return _cast(_cast(value, FLOAT32), dtype, rounding)
+    if dtype in BYTES and source not in FLOATS:
+        return _cast(_cast(_low_byte(value, dtype), FLOAT16), dtype, "trunc")
+    if dtype in BYTES and source != FLOAT16:
+        return _cast(_cast(_whole(value, rounding), FLOAT16), dtype, "trunc")
+    if source in CASTS and dtype in CASTS and dtype not in CASTS[source]:
+        between = FLOAT16 if source in BYTES else FLOAT32
+        between = INT32 if (source, dtype) == (INT64, INT16) else between
+        if between not in (source, dtype):
+            return _cast(_cast(value, between), dtype, rounding)
     return Node(CAST, dtype, (value,), rounding)
 
 
-def _byte_in_float32(value: Node, dtype: DType, rounding: str) -> Node:
-    """A whole number that float16 turns into the right byte. Floats saturate; integers wrap."""
-    if value.dtype in FLOATS:
-        wide = _cast(value, FLOAT32)
-        if rounding in _WHOLE:
-            return Node(_WHOLE[rounding], FLOAT32, (wide,))
-        return _cast(_cast(wide, INT32, rounding), FLOAT32)
-    lowest = constant(-128 if dtype == INT8 else 0, INT32)
-    shifted = Node("subtract", INT32, (_cast(value, INT32), lowest))
-    wrapped = Node("bitwise_and", INT32, (shifted, constant(255, INT32)))
-    return _cast(Node("add", INT32, (wrapped, lowest)), FLOAT32)
+def _whole(value: Node, rounding: str) -> Node:
+    """In float32. A whole number passes through float16 to the right byte, or saturates."""
+    wide = _cast(value, FLOAT32)
+    if rounding in _WHOLE:
+        return Node(_WHOLE[rounding], FLOAT32, (wide,))
+    return _cast(_cast(wide, INT32, rounding), FLOAT32)
+
+
+def _low_byte(value: Node, dtype: DType) -> Node:
+    """What an integer wraps to, in int16: the widest type with bitwise ops on every chip."""
+    byte = Node("bitwise_and", INT16, (_cast(value, INT16), constant(255, INT16)))
+    if dtype == UINT8:
+        return byte
+    sign = constant(128, INT16)
+    return Node("subtract", INT16, (Node("bitwise_xor", INT16, (byte, sign)), sign))

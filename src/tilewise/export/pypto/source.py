@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.export.pypto.limits import pass_warnings, pypto_rules
 from tilewise.export.pypto.writer import Writer
 from tilewise.ir.shapes import format_extents
 from tilewise.targets.target import Target
@@ -24,7 +25,7 @@ def pypto_source(
             f"PyPTO does not compile for {target.name}, so there is no source to write. Use "
             "ascend-a2, ascend-a3 or ascend-a5; for a chip that takes ONNX, see tilewise legalize."
         )
-    chip = Chip.of(replace(target, tiles=target.tiles.for_pypto()))
+    chip = Chip.of(replace(target, tiles=pypto_rules(target.tiles)))
     for tensor in job.outputs:
         if not math.prod(tensor.shape):
             raise BadValueError(f"{tensor.name!r} is empty, and PyPTO takes no empty tensor.")
@@ -40,10 +41,18 @@ def pypto_source(
         np.array(value if tensor.is_scalar else 0, node.dtype)
         for value, tensor, node in zip(arguments, job.inputs, job.graph.inputs, strict=True)
     ]
-    writer = Writer(job, name, scalars)
-    source = writer.source(passes, target.name)
+    memory_bytes = chip.memory_bytes
+    while True:
+        writer = Writer(job, name, scalars)
+        source = writer.source(passes, target.name)
+        if writer.largest_call <= memory_bytes:
+            break
+        # The dialect computes some narrow values in wider types, which the plan has not counted.
+        chip = replace(chip, memory_bytes=chip.memory_bytes // 2)
+        passes = plan_passes(job, chip)
     warnings += dict.fromkeys(plain(it) for planned in passes for it in planned.program.warnings)
-    return source, (*warnings, *writer.warnings)
+    others = dict.fromkeys(it for planned in passes for it in pass_warnings(planned, memory_bytes))
+    return source, (*warnings, *writer.warnings, *others)
 
 
 def _without_broadcasting(job: Job, chip: Chip) -> Job:

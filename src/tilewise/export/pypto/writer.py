@@ -4,7 +4,8 @@ import keyword
 import math
 from collections.abc import Sequence
 
-from tilewise.export.pypto.dialect import Dialect, unlisted_dtype
+from tilewise.export.pypto.dialect import Dialect
+from tilewise.export.pypto.limits import unlisted_use
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, Array, DType, Shape
 from tilewise.ir.names import safe_identifiers
 from tilewise.ir.node import CONSTANT, Node, constant_value
@@ -71,6 +72,8 @@ class Writer:
         self._temporaries = 0
         self._body: list[str] = []
         self._unlisted: dict[str, None] = {}
+        # The bytes of one call's operands and result, of those written so far.
+        self.largest_call = 0
 
     @property
     def warnings(self) -> list[str]:
@@ -169,8 +172,10 @@ class Writer:
             function = _BOOL_SPELLINGS.get(node.op, function)
         if node.op == FILL:
             function = "full" if node.args[0].op == CONSTANT else "expand_clone"
-        if (dtype := unlisted_dtype(node)) is not None:
-            self._unlisted[f"{function} on {dtype.name}"] = None
+        if (use := unlisted_use(node)) is not None:
+            self._unlisted[f"{function} {use}"] = None
+        sizes = [it.dtype.itemsize for it in {node, *node.args} if it.op != CONSTANT]
+        self.largest_call = max(self.largest_call, sum(sizes) * math.prod(planned.grid.tile))
         operands = [_number(it, function) if it.op == CONSTANT else names[it] for it in node.args]
 
         rules = planned.program.rules
