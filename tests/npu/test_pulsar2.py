@@ -2,10 +2,13 @@ import io
 import json
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from PIL import Image
 
-from tests.helpers import npy_bytes, write_tar
+import tilewise.onnx
+from tests.helpers import npy_bytes, save_model, write_tar
 from tests.onnx.graphs import parse
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.npu.pulsar2 import read_config
@@ -95,10 +98,62 @@ def test_layer_types(tmp_path):
     assert read.quantize is None
     assert read.layer_types(annotate(load_model(model))) == {
         "A": "uint16",
-        "B": "int16",
+        "B": "uint16",
         "C": "float32",
         "E": "uint16",
     }
+
+
+def test_a_stretch_wins_over_the_whole_model_and_ops_type_what_is_inserted(tmp_path):
+    layers = [
+        {"start_tensor_names": "x", "end_tensor_names": "a", "data_type": "S16"},
+        {"start_tensor_names": "DEFAULT", "end_tensor_names": "DEFAULT", "data_type": 3},
+        {"op_type": "Conv", "data_type": "U8"},
+    ]
+    read = config(tmp_path, layer_configs=layers)
+    model = load_model(parse("[A] a = Sin(x) [B] y = Cos(a)"))
+    assert read.layer_types(model) == {"A": "int16", "B": "uint16"}
+    assert read.rewrite_type("int16", ["Clip", "Conv"]) == "uint8"
+    assert read.rewrite_type("int16", ["Mul"]) == "int16"
+
+
+@pytest.mark.parametrize(
+    "text", ["a:1x3,0:2x4", "a:1x3, 0:2x4,", "a:1,3;0:2,4", "a:1,3,0:2,4", "a: 1x3 0: 2X4"]
+)
+def test_input_shapes_as_users_write_them(tmp_path, text):
+    (tmp_path / "config.json").write_text(json.dumps({"input_shapes": text}))
+    assert read_config(tmp_path / "config.json").input_shapes == {"a": (1, 3), "0": (2, 4)}
+
+
+def test_input_shapes_may_change_a_fixed_size(tmp_path):
+    model = onnx.shape_inference.infer_shapes(parse("a = Relu(x) y = Atan(a)"))
+    x = np.linspace(-1, 2, 100, dtype=np.float32).reshape(1, 4, 5, 5)
+    settings = {"input": str(save_model(model, tmp_path / "m.onnx")), "input_shapes": "x:1x4x5x5"}
+    (path := tmp_path / "config.json").write_text(json.dumps(settings))
+    report = tilewise.onnx.legalize(config=path, avoid=["Atan"], calibration=[{"x": x}])
+    onnx.checker.check_model(report.model, full_check=True)
+    session = onnxruntime.InferenceSession(report.model.SerializeToString())
+    assert session.get_outputs()[0].shape == [1, 4, 5, 5]
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], np.arctan(x.clip(0)), atol=0.02)
+
+
+def test_keys_that_are_not_applied_are_named(tmp_path):
+    def notes(**settings):
+        (path := tmp_path / "config.json").write_text(
+            json.dumps({"target_hardware": 0, **settings})
+        )
+        return " ".join(tilewise.onnx.check(parse("[A] y = Relu(x)"), config=path).notes)
+
+    usual = {"layer_name": "A", "data_type": "U16", "weight_data_type": "S8"}
+    assert not notes(
+        op_processors=[], quant={"enable_smooth_quant": False, "layer_configs": [usual]}
+    )
+    layer = {**usual, "layer_name": "Lost", "weight_data_type": "FP32", "output_data_type": "FP32"}
+    quant = {"highest_mix_precision": True, "enable_smooth_quant": True}
+    patches = {"op_processors": [{"op_name": "A"}], "const_processors": [{"name": "w"}]}
+    text = notes(**patches, quant={**quant, "layer_configs": [layer]}, input_shape="x:1")
+    for word in (*patches, *quant, "weight_data_type", "output_data_type", "Lost", "input_shapes?"):
+        assert word in text
 
 
 @pytest.mark.parametrize(

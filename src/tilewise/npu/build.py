@@ -44,6 +44,8 @@ class Build:
         )
         if self.deployment.avoid:
             _refuse_misspelt_ops(self.deployment, model)
+        if self.config is not None:
+            self.notes.extend(it for it in self.config.notes_on(model) if it not in self.notes)
         return model
 
     def samples(
@@ -85,6 +87,7 @@ def resolve_build(
         source = settings.model if model is None else model
         chip = target or settings.target or DEFAULT_HARDWARE
         dtype, shapes = quantize or settings.quantize, settings.input_shapes
+        notes += settings.notes
         if quantize:
             settings = settings.without_quantize()
         if not (target or settings.target):

@@ -1,28 +1,56 @@
 """Read the parts of a Pulsar2 build config that say what is built, and how it is quantized."""
 
+import difflib
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import json5
+import numpy as np
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath, read_text, require_file
 from tilewise.datasets.images import Numbers
+from tilewise.datasets.sample_reader import abridged
 from tilewise.datasets.samples import JoinedSamples, Samples
+from tilewise.npu.layer_configs import EVERY, LayerType, absent_names, node_types, op_types
 from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.section import Section
 
 DEFAULT_HARDWARE = "AX650"
 MAX_CONFIG_BYTES = 256 * 1024
 
-_EVERY = "DEFAULT"
 _DEFAULT_SAMPLE_COUNT = 32
 _FORMATS = ("Image", "Numpy", "Binary", "NumpyObject")
-_DATA_TYPES = {"U8": "uint8", "S8": "int8", "U16": "uint16", "S16": "int16", "FP32": "float32"}
+_TYPE_NUMBERS = {1: "U8", 2: "S8", 3: "U16", 4: "S16", 5: "U32", 6: "S32", 9: "FP16", 10: "FP32"}
+# Protobuf takes an enum's number for its name.
+_ENUMS: dict[str, Mapping[int, str]] = {
+    "target_hardware": {0: "AX650", 1: "AX620E", 2: "M76H", 5: "M57"},
+    "calibration_format": dict(enumerate(_FORMATS)),
+    "calibration_method": dict(enumerate(("MinMax", "Percentile", "MSE", "KL"))),
+    "tensor_format": dict(enumerate(("AutoColorSpace", "GRAY", "BGR", "RGB", "RGBA"))),
+    **dict.fromkeys(("data_type", "weight_data_type", "output_data_type"), _TYPE_NUMBERS),
+}
+_DATA_TYPES = {"U8": "uint8", "S8": "int8", "U16": "uint16", "S16": "int16"}
+_DATA_TYPES |= {"FP16": "float16", "FP32": "float32"}
+# Keys that change the model or its numbers in ways that are not simulated, with their defaults.
+_UNAPPLIED = {
+    **dict.fromkeys(("op_processors", "quant_op_processors", "const_processors")),
+    "model_type": "ONNX",
+}
+_UNAPPLIED_QUANT = {
+    **dict.fromkeys(("highest_mix_precision", "transformer_opt_level", "enable_smooth_quant")),
+    **dict.fromkeys(("enable_easy_quant", "enable_brecq", "enable_lsq", "enable_adaround")),
+    "conv_bias_data_type": "S32",
+}
+_ROOT_KEYS = ("input", "target_hardware", "input_shapes", "quant", "input_processors")
+_QUANT_KEYS = ("input_configs", "layer_configs", "calibration_method")
+# A name may hold colons, and sizes may be separated by commas, as the entries may.
+_SHAPE = re.compile(r"[;,\s]*+([^;,]+?)\s*:\s*(\d{1,18}(?:\s*[xX,]\s*\d{1,18})*)\s*(?:[;,\s]+|$)")
 # Strings and JavaScript's comments, which stay, or a comment in Python's manner, which goes.
 _HASH_COMMENT = re.compile(
     r"""("(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|//.*|/\*(?s:.*?)(?:\*/|\Z))|#.*"""
@@ -42,21 +70,6 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class LayerType:
-    """One entry of quant.layer_configs: a type for named layers, kinds of op, or a stretch."""
-
-    dtype: str
-    layers: tuple[str, ...]
-    ops: tuple[str, ...]
-    start: tuple[str, ...]
-    end: tuple[str, ...]
-
-    @property
-    def is_whole_model(self) -> bool:
-        return self.start == self.end == (_EVERY,)
-
-
-@dataclass(frozen=True)
 class BuildConfig:
     path: Path
     model: Path | None
@@ -66,28 +79,36 @@ class BuildConfig:
     layers: list[LayerType]
     colour_orders: dict[str, str]
     calibration_method: str
+    notes: list[str]
 
     @property
     def quantize(self) -> str | None:
         """The type that the config sets from the model's inputs to its outputs, if it does."""
         whole = [entry.dtype for entry in self.layers if entry.is_whole_model]
-        return whole[-1] if whole and whole[-1] != "float32" else None
+        return whole[-1] if whole and "float" not in whole[-1] else None
 
     def without_quantize(self) -> "BuildConfig":
         """For a build whose type is given by a flag. Single layers keep their own."""
         return replace(self, layers=[entry for entry in self.layers if not entry.is_whole_model])
 
     def layer_types(self, model: ir.Model) -> dict[str, str]:
-        """The type of each node that has its own. Names win over stretches, and those over ops."""
-        nodes = list(model.graph.all_nodes())
-        types: dict[str, str] = {}
-        for entry in self.layers:
-            types |= {str(node.name): entry.dtype for node in nodes if node.op_type in entry.ops}
-        for entry in self.layers:
-            types |= {str(node.name): entry.dtype for node in _stretch(model.graph, entry)}
-        for entry in self.layers:
-            types |= {str(node.name): entry.dtype for node in nodes if node.name in entry.layers}
-        return types
+        """The type of each node that has its own, in the original or in a rewritten model."""
+        return node_types(self.layers, model)
+
+    def rewrite_type(self, replaced: str, inserted: Iterable[str]) -> str:
+        """The narrowest type of a rewrite's ops. One with no entry has the replaced node's type."""
+        by_op = op_types(self.layers)
+        types = [by_op.get(op, replaced) for op in inserted]
+        return min(types, key=lambda dtype: np.dtype(dtype).itemsize, default=replaced)
+
+    def notes_on(self, model: ir.Model) -> list[str]:
+        absent = list(dict.fromkeys(absent_names(self.layers, model)))
+        if not absent:
+            return []
+        return [
+            f"The config's layer_configs name {abridged(absent)}, which the model lacks, "
+            "so those names set no type here."
+        ]
 
     def samples(
         self, inputs: Sequence[TensorSpec], mean: Numbers = None, std: Numbers = None
@@ -95,14 +116,14 @@ class BuildConfig:
         """The calibration data for a model with these inputs. `mean` and `std` replace its own."""
         names = [spec.name for spec in inputs]
         listed = {dataset.tensor: dataset for dataset in self.datasets}
-        for name in listed.keys() - {*names, _EVERY}:
+        for name in listed.keys() - {*names, EVERY}:
             raise BadValueError(
                 f"{self.path}: quant.input_configs names '{name}', which is not an input. "
                 f"The model's inputs are: {', '.join(names)}."
             )
         shares: dict[Dataset, list[TensorSpec]] = {}
         for spec in inputs:
-            dataset = listed.get(spec.name, listed.get(_EVERY))
+            dataset = listed.get(spec.name, listed.get(EVERY))
             if dataset is None:
                 raise BadValueError(
                     f"{self.path}: quant.input_configs has no data for input '{spec.name}'. "
@@ -113,7 +134,7 @@ class BuildConfig:
 
     def is_bgr(self, inputs: Sequence[TensorSpec]) -> bool:
         """Whether images for these inputs have blue first."""
-        usual = self.colour_orders.get(_EVERY)
+        usual = self.colour_orders.get(EVERY)
         return any(self.colour_orders.get(spec.name, usual) == "BGR" for spec in inputs)
 
     def _read(
@@ -140,23 +161,48 @@ def read_config(path: AnyPath) -> BuildConfig:
     root = _parse(file)
     quant = root.section("quant")
     model = root.optional("input", str)
+    typed = (it for it in quant.sections("layer_configs") if "data_type" in it.entries)
+    layers = list(map(_read_layer_type, typed))
     return BuildConfig(
         path=file,
         model=_locate(model, file) if model else None,
         target=root.optional("target_hardware", str) or None,
         input_shapes=_read_shapes(root),
         datasets=[_read_dataset(entry, file) for entry in quant.sections("input_configs")],
-        layers=[
-            _read_layer_type(entry)
-            for entry in quant.sections("layer_configs")
-            if "data_type" in entry.entries
-        ],
+        layers=layers,
         colour_orders={
-            entry.get("tensor_name", str, _EVERY): entry.get("tensor_format", str, "").upper()
+            entry.get("tensor_name", str, EVERY): entry.get("tensor_format", str, "").upper()
             for entry in root.sections("input_processors")
         },
         calibration_method=quant.get("calibration_method", str, "MinMax"),
+        notes=list(_notes(root, layers)),
     )
+
+
+def _notes(root: Section, layers: list[LayerType]) -> Iterator[str]:
+    quant = root.section("quant")
+    checks = [(root, _UNAPPLIED), (quant, _UNAPPLIED_QUANT)]
+    for entry in quant.sections("layer_configs"):
+        usual = {"weight_data_type": "S8", "output_data_type": entry.entries.get("data_type")}
+        checks.append((entry, usual))
+    keys = dict.fromkeys(
+        key
+        for section, defaults in checks
+        for key, default in defaults.items()
+        if (value := section.entries.get(key)) and str(value).upper() != str(default).upper()
+    )
+    if keys:
+        yield (
+            f"The config sets {', '.join(keys)}, which Tilewise does not apply. "
+            "Pulsar2's result may differ from this one."
+        )
+    if any("float" in entry.dtype for entry in layers):
+        yield "The config keeps some layers in float. Here they are judged as quantized ones."
+    for section, known in ((root, _ROOT_KEYS), (quant, _QUANT_KEYS)):
+        for key in section.entries.keys() - known:
+            # Pulsar2 adds keys with each version, so only a slip of a letter or two is pointed out.
+            if close := difflib.get_close_matches(key, known, 1, cutoff=0.9):
+                yield f"The config's {section.path}{key} is not read. Did you mean {close[0]}?"
 
 
 def _parse(file: Path) -> Section:
@@ -178,33 +224,41 @@ def _parse(file: Path) -> Section:
 
 
 def _as_protobuf_reads(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """The config is a protobuf message, whose JSON takes targetHardware too, and 10.0 for 10."""
+    """The config is a protobuf message, whose JSON takes targetHardware, 10.0 and "10" too."""
     plain = {}
     for key, value in entries.items():
-        whole = isinstance(value, float) and value.is_integer()
-        plain[re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()] = int(value) if whole else value
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
+        if name == "calibration_size" and re.fullmatch(r"-?[0-9]{1,18}", str(value)):
+            value = int(value)
+        if type(value) is int:
+            value = _ENUMS.get(name, {}).get(value, value)
+        plain[name] = int(value) if isinstance(value, float) and value.is_integer() else value
     return plain
 
 
 def _locate(name: str, config: Path) -> Path:
     """Pulsar2 reads paths from the working folder. Failing that, look beside the config."""
-    beside = config.parent / name
-    return beside if beside.exists() and not Path(name).exists() else Path(name)
+    path = Path(name.replace("\\", "/"))
+    # Unlike pathlib's, this test does not raise on an overlong name.
+    return next(filter(os.path.exists, (Path(name), path, config.parent / path)), path)
 
 
 def _read_shapes(root: Section) -> dict[str, tuple[int, ...]]:
-    shapes = {}
-    for entry in filter(str.strip, root.get("input_shapes", str, "").split(";")):
-        name, _, sizes = entry.replace(" ", "").rpartition(":")
-        if not name or not re.fullmatch(r"[0-9]{1,18}([xX][0-9]{1,18})*", sizes):
-            raise root.error("input_shapes", f"has {entry!r}. Write: input:1x3x224x224;mask:1x64")
-        shapes[name] = tuple(map(int, sizes.lower().split("x")))
+    shapes, position = {}, 0
+    text = ";".join(root.several("input_shapes", str)).strip(";, \t\r\n")
+    while position < len(text):
+        if (found := _SHAPE.match(text, position)) is None:
+            raise root.error(
+                "input_shapes", f"has {text[position:]!r:.60}. Write: input:1x3x224x224;mask:1x64"
+            )
+        shapes[found[1]] = tuple(map(int, re.findall(r"\d+", found[2])))
+        position = found.end()
     return shapes
 
 
 def _read_dataset(entry: Section, config: Path) -> Dataset:
     return Dataset(
-        tensor=entry.get("tensor_name", str, _EVERY),
+        tensor=entry.get("tensor_name", str, EVERY),
         path=_locate(entry.get("calibration_dataset", str), config),
         format=entry.choice("calibration_format", _FORMATS, "Image"),
         # In protobuf, 0 is the same as leaving the number out.
@@ -222,27 +276,3 @@ def _read_layer_type(entry: Section) -> LayerType:
         start=entry.several("start_tensor_names", str),
         end=entry.several("end_tensor_names", str),
     )
-
-
-def _stretch(graph: ir.Graph, entry: LayerType) -> set[ir.Node]:
-    """The nodes on a path from a start tensor to an end tensor."""
-    if not entry.start or not entry.end:
-        return set()
-    values = ir.convenience.create_value_mapping(graph)
-
-    def named(names: tuple[str, ...], default: Iterable[ir.Value]) -> list[ir.Value]:
-        return list(default) if _EVERY in names else [values[n] for n in names if n in values]
-
-    first = [user for value in named(entry.start, graph.inputs) for user in value.consumers()]
-    last = [node for value in named(entry.end, graph.outputs) if (node := value.producer())]
-    return _reach(first, ir.Node.successors) & _reach(last, ir.Node.predecessors)
-
-
-def _reach(nodes: list[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
-    reached: set[ir.Node] = set()
-    while nodes:
-        node = nodes.pop()
-        if node not in reached:
-            reached.add(node)
-            nodes.extend(step(node))
-    return reached
