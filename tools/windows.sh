@@ -20,7 +20,7 @@ if [ ! "$home/ready" -nt pyproject.toml ]; then
   # pip reads markers for the system that it runs on, so Windows's own needs are named.
   python3 -m pip install --quiet --no-compile --target "$home/python/Lib/site-packages" \
     --platform win_amd64 --python-version 3.12 --only-binary :all: \
-    . colorama tzdata hypothesis pytest
+    '.[test]' colorama tzdata
   rm -r "$home/python/Lib/site-packages/tilewise"
   # It crashes Wine 8, and Python does without it.
   rm "$home/python/DLLs/_wmi.pyd"

@@ -16,6 +16,8 @@ from tilewise.ops.traced import Traced, apply
 from tilewise.runtime.kernel import Kernel
 
 _op_kernels: dict[tuple[str, str | None], Kernel] = {}
+# Calling it by name saves a trip through C, and a fifth of a small call.
+_call = Kernel.__call__
 
 
 def op_kernel(name: str, precision: str | None = None) -> Kernel:
@@ -30,15 +32,15 @@ def _standard_function(op: Op) -> Callable[..., Any]:
     name = op.name
 
     def unary(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
-        return op_kernel(name, precision)(x, out=out)
+        return _call(op_kernel(name, precision), x, out=out)
 
     def binary(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
-        return op_kernel(name, precision)(x1, x2, out=out)
+        return _call(op_kernel(name, precision), x1, x2, out=out)
 
     def ternary(
         x1: Any, x2: Any, x3: Any, /, *, out: Any = None, precision: str | None = None
     ) -> Any:
-        return op_kernel(name, precision)(x1, x2, x3, out=out)
+        return _call(op_kernel(name, precision), x1, x2, x3, out=out)
 
     function: Callable[..., Any] = (unary, binary, ternary)[op.arity - 1]
     if op.option:

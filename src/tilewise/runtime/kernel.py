@@ -8,7 +8,7 @@ import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -21,7 +21,9 @@ from tilewise.ops.registry import as_precision
 from tilewise.ops.traced import as_traced, inline, recorder_of, scalar_operand
 from tilewise.runtime.arguments import as_example, frameworks, operand_of
 from tilewise.runtime.cpu.call import prepare_call
+from tilewise.runtime.cpu.shortcuts import HostCall
 from tilewise.runtime.pickling import restore, save_tracer
+from tilewise.runtime.prepared import PreparedCalls
 from tilewise.runtime.tracer import GraphFunction, Keywords, Options, Tracer
 from tilewise.schedule.signature import Signature
 from tilewise.tracing.updates import update
@@ -30,19 +32,9 @@ if TYPE_CHECKING:
     from tilewise.runtime.plan import Plan, Request
     from tilewise.targets.catalog import TargetLike
 
-_MOST_PREPARED_CALLS = 256
+_NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefd")
 _numbers = itertools.count()
 _by_token: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
-
-
-class PreparedCalls(dict[Hashable, Callable[..., Any]]):
-    """A kernel's calls, each made ready for one set of layouts."""
-
-    def remember(self, key: Hashable, call: Callable[..., Any]) -> Callable[..., Any]:
-        if len(self) >= _MOST_PREPARED_CALLS:
-            self.clear()
-        self[key] = call
-        return call
 
 
 class Kernel:
@@ -81,15 +73,19 @@ class Kernel:
                     f"Write tw.kernel(function, precision={named['precision']!r})."
                 )
             return with_keywords(self, tuple(named))(*arguments, *named.values(), out=out)
-        outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
+        calls = self._calls
+        attempt = calls.attempt
+        results = attempt(calls.shortcuts, arguments, out)
+        return self._call(arguments, out) if results is None else results
 
-        # Every small call pays for these lines, so they test exact types and build one key.
+    def _call(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
         key: list[object] = []
         for argument in arguments:
             kind = type(argument)
             if kind is np.ndarray:
                 key.append((argument.dtype, argument.shape, argument.strides))
-            elif kind is float or kind is bool:
+            elif kind is float or kind is bool or kind in _NUMPY_SCALARS:
                 key.append(kind)
             elif kind is int:
                 key.append(kind if -(2**63) <= argument < 2**63 else scalar_operand(argument))
@@ -102,14 +98,18 @@ class Kernel:
                     return self._adapt(self, arguments, outs)
                 key.append((array.dtype, array.shape, array.strides))
 
-        call = self._calls.get(tuple(key))
-        if call is None:
+        calls = self._calls
+        prepared = calls.get(tuple(key))
+        if prepared is None:
             signature = signature_of(self, arguments)
             if signature.updates:
                 return self._adapt(self, arguments, outs)
-            call = prepare_call(signature, arguments, outs)
-            self._calls.remember(tuple(key), call)
-        return call(arguments, outs)
+            prepared = calls.remember(
+                tuple(key), HostCall(prepare_call(signature, arguments, outs))
+            )
+        elif shortcut := prepared.shortcut(arguments, out):
+            calls.promote(shortcut)
+        return prepared.run(arguments, outs)
 
     def plan(
         self,

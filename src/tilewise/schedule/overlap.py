@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,17 @@ from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Array
 from tilewise.schedule.layout import Layout
 from tilewise.schedule.stages import Schedule
+
+
+class Hazard(NamedTuple):
+    """Two arrays, and the distances between their addresses at which their spans touch."""
+
+    source: int
+    target: int
+    start: int
+    stop: int
+    # Whether each element is read before it is written, so that the two may be the very same.
+    may_coincide: bool
 
 
 class Overlaps:
@@ -24,29 +35,30 @@ class Overlaps:
             for number in range(first_out + len(out))
             if number not in by_value and 0 not in self._layouts[number].shape
         ]
-        inputs = [number for number in in_memory if number < first_out]
-        outputs = in_memory[len(inputs) :]
-        self._output_pairs = list(itertools.combinations(outputs, 2))
-        self._input_pairs = []
-        for source, target in itertools.product(inputs, outputs):
-            read, written = self._layouts[source], self._layouts[target]
-            (first, stop), (written_first, written_stop) = _span(read), _span(written)
-            # The distances from the output's address at which the input's span touches its span.
-            touching = range(written_first - stop + 1, written_stop - first)
-            reads_first = schedule.writes_at_once and _footprint(read) == _footprint(written)
-            self._input_pairs.append((source, target, touching, reads_first))
+        self._first_out = first_out
+        self.hazards = []
+        for source, target in itertools.combinations(in_memory, 2):
+            if target >= first_out:
+                read, written = self._layouts[source], self._layouts[target]
+                (first, stop), (written_first, written_stop) = _span(read), _span(written)
+                reads_first = source < first_out and schedule.writes_at_once
+                may_coincide = reads_first and _footprint(read) == _footprint(written)
+                touching = written_first - stop + 1, written_stop - first
+                self.hazards.append(Hazard(source, target, *touching, may_coincide))
 
     def endangered_inputs(self, addresses: Sequence[Any]) -> set[int]:
         """The inputs that writing `out` could change before they are read."""
-        for pair in self._output_pairs:
-            first, second = (ghost(self._layouts[place], addresses[place]) for place in pair)
+        endangered = set()
+        for source, target, start, stop, may_coincide in self.hazards:
+            distance = addresses[source] - addresses[target]
+            if not start <= distance < stop or (may_coincide and not distance):
+                continue
+            if source < self._first_out:
+                endangered.add(source)
+                continue
+            first, second = (ghost(self._layouts[it], addresses[it]) for it in (source, target))
             if np.shares_memory(first, second):
                 raise BadValueError("Two arrays of out= overlap. Give each result its own memory.")
-        endangered = set()
-        for source, target, touching, reads_first in self._input_pairs:
-            distance = addresses[source] - addresses[target]
-            if distance in touching and (distance or not reads_first):
-                endangered.add(source)
         return endangered
 
 

@@ -16,10 +16,13 @@ frames = torch._C._dynamo.eval_frame
 names = ["_is_tracing", "_len_torch_dispatch_stack", "_are_functorch_transforms_active"]
 hidden = [(torch._C, name) for name in names]
 hidden += [(frames, it) for it in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")]
+hidden += [(torch._C._dynamo.guards, "_empty_strided_cpu")]
 saved = [getattr(*it) for it in hidden]
 for it in hidden:
     delattr(*it)
 import tilewise.frameworks.torch.calling
+from tilewise.frameworks.torch.compat import allocator
+assert allocator((2, 3), (1, 2), torch.int8)().stride() == (1, 2)
 for it, value in zip(hidden, saved):
     setattr(*it, value)
 

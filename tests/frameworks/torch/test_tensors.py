@@ -154,3 +154,31 @@ def test_a_tensor_that_has_lost_its_storage_is_refused(left, start):
 def test_symbolic_tracing_is_told_what_works():
     with pytest.raises(tw.UnsupportedError, match=r"symbolic_trace.*torch\.export"):
         torch.fx.symbolic_trace(lambda x: tw.sin(x))
+
+
+@pytest.mark.parametrize("with_out", [False, True])
+def test_a_repeated_call_still_notices_what_a_layout_does_not_show(with_out):
+    def fresh():
+        return torch.arange(4.0)
+
+    kernel, out = tw.kernel(lambda x: 2 * x), torch.empty(4) if with_out else None
+    for _ in range(3):
+        assert kernel(fresh(), out=out).tolist() == [0, 2, 4, 6]
+    assert kernel(fresh()._neg_view(), out=out).tolist() == [0, -2, -4, -6]
+    shrunk = fresh()
+    shrunk.untyped_storage().resize_(8)
+    for bad in (shrunk, fresh().to_sparse(), fresh().to("meta")):
+        with pytest.raises(tw.TilewiseError):
+            kernel(bad, out=out)
+    if with_out:
+        version = out._version
+        kernel(fresh(), out=out)
+        assert out._version == version + 1
+        with torch.inference_mode():
+            frozen = torch.empty(4)
+        for x, target in ((fresh().requires_grad_(), out), (fresh(), frozen)):
+            with pytest.raises(RuntimeError):
+                kernel(x, out=target)
+    else:
+        assert kernel(fresh().requires_grad_()).requires_grad
+        assert torch.func.jvp(kernel, (fresh(),), (torch.ones(4),))[1].tolist() == [2] * 4

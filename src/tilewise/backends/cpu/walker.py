@@ -17,7 +17,7 @@ from tilewise.backends.llvm.machine import host
 
 # The arrays arrive as a Python tuple, because asking NumPy for an address takes longer than a
 # small kernel. These offsets are fixed by the C ABIs of CPython and NumPy.
-_TUPLE_ITEMS = tuple.__basicsize__
+TUPLE_ITEMS = tuple.__basicsize__
 ARRAY_DATA = object.__basicsize__
 
 
@@ -43,10 +43,11 @@ class Staging(NamedTuple):
 class Walk:
     def __init__(self) -> None:
         self._code = NativeFunction(_Walker().module.text(), "walk")
+        self.address = self._code.address
         # ctypes converts Python integers fastest as pointers, and frees the GIL for the call.
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
         # (the table's address, the id of a tuple of arrays, first tile, stop)
-        self.run: Callable[[int, int, int, int], None] = prototype(self._code.address)
+        self.run: Callable[[int, int, int, int], None] = prototype(self.address)
 
 
 compiled_walk = cache(Walk)
@@ -112,7 +113,7 @@ class _Walker:
 
     def _prepare(self, operand: str, count: str) -> None:
         function, value = self.function, self.function.value
-        array = function.load("ptr", function.element("i8", "%arrays", _TUPLE_ITEMS), operand)
+        array = function.load("ptr", function.element("i8", "%arrays", TUPLE_ITEMS), operand)
         data = function.load("ptr", function.element("i8", array, ARRAY_DATA))
         function.store("ptr", data, self.tiles, operand)
         steps = function.element("i64", self._record(operand), len(Staging._fields))

@@ -16,7 +16,12 @@ from tilewise.frameworks.torch.derivatives import (
     output_tangents,
 )
 from tilewise.frameworks.torch.operators import returns_tuple, run_operator, run_operator_into
-from tilewise.frameworks.torch.short_call import call_if_ordinary
+from tilewise.frameworks.torch.short_call import (
+    call_if_ordinary,
+    has_modes,
+    is_tracing,
+    is_transformed,
+)
 from tilewise.frameworks.torch.tensors import (
     PLAIN_TYPES,
     as_tensor_argument,
@@ -27,17 +32,13 @@ from tilewise.frameworks.torch.tensors import (
 )
 from tilewise.runtime.kernel import Kernel
 
-_is_tracing, _has_modes = compat.watchers()
-is_transformed = compat.transform_test()
-
 
 class InPlaceError(UnsupportedError, RuntimeError):
     """PyTorch's own functions raise RuntimeError for the same uses of out=."""
 
 
 def call_on_tensors(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
-    is_watched = _is_tracing() or _has_modes() or is_transformed(arguments)
-    results = None if is_watched or out is not None else call_if_ordinary(kernel, arguments)
+    results = call_if_ordinary(kernel, arguments, out)
     return call_through_torch(kernel, arguments, out) if results is None else results
 
 
@@ -61,7 +62,7 @@ def _tensors(values: Sequence[Any]) -> list[Any]:
 
 def _is_recorded(tensors: Sequence[Any]) -> Any:
     """Whether a compiler or a mode watches every operator, or a subclass of Tensor may."""
-    is_watched = is_dynamo_compiling() or _is_tracing() or _has_modes()
+    is_watched = is_dynamo_compiling() or is_tracing() or has_modes()
     return is_watched or any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
 
 

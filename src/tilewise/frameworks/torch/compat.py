@@ -5,6 +5,7 @@ Eager calls only gain speed by them, and take a slower, public way where one is 
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -44,6 +45,13 @@ def transform_test() -> Callable[..., Any]:
         for it in values
         if isinstance(it, torch.Tensor)
     )
+
+
+def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
+    """What makes such a tensor on the CPU. torch.compile's own way takes half the time."""
+    if quick := _find("_C._dynamo.guards._empty_strided_cpu"):
+        return partial(quick, shape, strides, dtype)
+    return partial(_find("empty_strided"), shape, strides, dtype=dtype, device="cpu")
 
 
 def is_old_batch(tensor: Any) -> bool:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from tilewise.frameworks.torch.calling import call_through_torch, is_transformed
+from tilewise.frameworks.torch.calling import call_through_torch
 from tilewise.frameworks.torch.compat import constant_when_compiling, object_when_compiling
+from tilewise.frameworks.torch.short_call import is_transformed
 from tilewise.runtime.kernel import Kernel, kernel_by_token, options_of, token_of, with_keywords
 
 

@@ -1,71 +1,69 @@
 """The short way for the commonest call: plain tensors that need no gradient, and Python scalars.
 
 On few elements, making NumPy views of tensors takes longer than PyTorch's whole call. So such a
-call is prepared once for its layouts, and then handed bare addresses.
+call gets a shortcut, whose machine code reads the tensors through DLPack.
 """
 
-import ctypes
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 import torch
 
 from tilewise.frameworks.cuda import kinds as cuda_kinds
 from tilewise.frameworks.cuda.call import call_on_device
+from tilewise.frameworks.torch import compat
 from tilewise.frameworks.torch.tensors import (
     PLAIN_TYPES,
     TORCH_DTYPES,
     check_tensor,
-    compute,
     has_memory,
     reach,
 )
 from tilewise.runtime.cpu.call import CpuCall
+from tilewise.runtime.cpu.shortcuts import Begin, Shortcut, make_shortcut
 from tilewise.runtime.kernel import Kernel, prepared_calls, signature_of
+from tilewise.schedule.layout import Layout
 
 # Larger results come from NumPy's allocator, which asks the system for huge pages.
 _MOST_ELEMENTS = 2**16
 
-# Compiled code reads an array's address from the first word after the object's header. A ctypes
-# object keeps its address in that place too, so it can stand in for an array.
-_at_address: Callable[[int], Any] = ctypes.c_char.from_address
-_probe = _at_address(id(None))
-_CAN_STAND_IN = ctypes.c_void_p.from_address(id(_probe) + object.__basicsize__).value == id(None)
-
-# From the arguments, and the same with a stand-in for each tensor, to the result.
-_Prepared: TypeAlias = Callable[[Sequence[Any], list[Any]], Any]
+is_tracing, has_modes = compat.watchers()
+is_transformed = compat.transform_test()
 
 
-def call_if_ordinary(kernel: Kernel, arguments: Sequence[Any]) -> Any:
+def call_if_ordinary(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
     """The result, or None if the call must take the long way."""
-    key: list[Any] = []
-    operands = []
-    for value in arguments:
+    values = (*arguments, *(out or ()))
+    if is_tracing() or has_modes() or is_transformed(values):
+        return None
+    key: list[Any] = [out is None, len(arguments)]
+    for place, value in enumerate(values):
         kind = type(value)
         if kind in PLAIN_TYPES:
             if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
                 return None
             if not value.is_cpu:
-                return _call_if_on_device(kernel, arguments)
+                return None if out is not None else _call_if_on_device(kernel, arguments)
             try:
-                key.append((value.dtype, value.shape, value.stride()))
-                address = value.data_ptr()
+                key.append((kind, value.dtype, value.shape, value.stride()))
+                if not value.data_ptr():
+                    return None
             except RuntimeError:
                 return None  # Sparse, nested or the like.
-            if not address:
-                return None
-            operands.append(_at_address(address))
-        elif kind is float or (kind is int and -(2**63) <= value < 2**63):
+        elif place < len(arguments) and (kind is float or (kind is int and abs(value) < 2**63)):
             key.append(kind)
-            operands.append(value)
         else:
             return None
-    calls = prepared_calls(kernel)
-    call = calls.get(tuple(key)) or calls.remember(tuple(key), _prepare(kernel, arguments))
-    return call(arguments, operands)
+    calls, arguments = prepared_calls(kernel), tuple(arguments)
+    found = calls.get(tuple(key))
+    if found is None:
+        found = calls.remember(tuple(key), _prepare(kernel, arguments, out))
+    shortcut, returns_tuple = found
+    if shortcut is None:
+        return None
+    calls.promote(shortcut)
+    return calls.attempt((shortcut,), arguments, out if returns_tuple or out is None else out[0])
 
 
 def _call_if_on_device(kernel: Kernel, arguments: Sequence[Any]) -> Any:
@@ -81,42 +79,57 @@ def _call_if_on_device(kernel: Kernel, arguments: Sequence[Any]) -> Any:
     return call_on_device(kernel, arguments, None)
 
 
-def _prepare(kernel: Kernel, arguments: Sequence[Any]) -> _Prepared:
-    tensors = [place for place, value in enumerate(arguments) if type(value) in PLAIN_TYPES]
+def _prepare(
+    kernel: Kernel, arguments: tuple[Any, ...], out: tuple[Any, ...] | None
+) -> tuple[Shortcut | None, bool]:
+    """The shortcut, if there can be one, and whether the kernel returns a tuple."""
+    values = (*arguments, *(out or ()))
+    tensors = [place for place, value in enumerate(values) if type(value) in PLAIN_TYPES]
     for place in tensors:
-        check_tensor(arguments[place])
+        check_tensor(values[place])
     signature = signature_of(kernel, arguments)
-    layouts = [cuda_kinds.place(value).layout for value in arguments]
+    signature.check_scalars(arguments)
+    layouts = [cuda_kinds.place(value).layout for value in values]
+    if any(math.prod(it.shape) > _MOST_ELEMENTS for it in layouts):
+        return None, signature.returns_tuple
+    count = len(arguments)
+    scalars = [place for place in range(count) if place not in tensors]
+    call = CpuCall(signature, layouts[:count], scalars, None if out is None else layouts[count:])
+    makers = list(map(_maker, call.to_allocate))
+    reaches = [(place, reach(values[place])) for place in tensors]
+    begin = _begin(reaches, makers, signature.returns_tuple)
+    given = out if signature.returns_tuple or out is None else out[0]
+    return make_shortcut(call, arguments, given, begin), signature.returns_tuple
 
-    def through_numpy(arguments: Sequence[Any], _: list[Any]) -> Any:
-        results = compute(kernel, arguments)
-        return results if signature.returns_tuple else results[0]
 
-    places = [place for place in range(len(arguments)) if place not in tensors]
-    call = CpuCall(signature, layouts, places, None)
-    output = call.to_allocate[0]
-    if not (_CAN_STAND_IN and call.only_traversal) or math.prod(output.shape) > _MOST_ELEMENTS:
-        return through_numpy
-    run, scalars = call.only_traversal.run, [(place, layouts[place].dtype) for place in places]
-    reaches = [(place, reach(arguments[place])) for place in tensors]
-    model = next((place for place in tensors if layouts[place] == output), None)
-    allocate: Any = torch.empty_like
-    if model is None:
-        model = tensors[0]
-        strides = [step // output.dtype.itemsize for step in output.strides]
-        options = {"size": output.shape, "stride": strides, "dtype": TORCH_DTYPES[output.dtype]}
-        allocate = partial(torch.Tensor.new_empty_strided, **options)
+def _maker(result: Layout) -> Callable[[], Any]:
+    strides = tuple(step // result.dtype.itemsize for step in result.strides)
+    return compat.allocator(result.shape, strides, TORCH_DTYPES[result.dtype])
 
-    def on_addresses(arguments: Sequence[Any], operands: list[Any]) -> Any:
+
+def _begin(
+    reaches: Sequence[tuple[int, int]], makers: Sequence[Callable[[], Any]], returns_tuple: bool
+) -> Begin:
+    """It tests all that a tensor's layout doesn't tell."""
+
+    def begin(values: tuple[Any, ...], out: Any) -> Any:
+        if out is not None:
+            targets = out if returns_tuple else (out,)
+            values += targets
+        if is_tracing() or has_modes() or is_transformed(values):
+            return None
         for place, elements in reaches:
-            if not has_memory(arguments[place], elements):
+            tensor = values[place]
+            if tensor.requires_grad and torch.is_grad_enabled():
                 return None
-        if scalars:
-            signature.check_scalars(arguments)
-            for place, dtype in scalars:
-                operands[place] = np.array(operands[place], dtype)
-        result = allocate(arguments[model])
-        run((*operands, _at_address(result.data_ptr())))
-        return result
+            if tensor.is_neg() or not has_memory(tensor, elements):
+                return None
+        if out is not None:
+            for tensor in targets:
+                if tensor.is_inference() and not torch.is_inference_mode_enabled():
+                    return None
+            torch.autograd.graph.increment_version(targets)
+            return out
+        return tuple([make() for make in makers]) if returns_tuple else makers[0]()
 
-    return on_addresses
+    return begin

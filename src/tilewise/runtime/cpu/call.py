@@ -1,7 +1,7 @@
 """A kernel's call on NumPy arrays and Python scalars, prepared once per set of layouts."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,26 +25,15 @@ _word_at = ctypes.c_size_t.from_address
 
 def prepare_call(
     signature: Signature, arguments: Sequence[Any], out: Sequence[Array] | None
-) -> Callable[[Sequence[Any], Sequence[Array] | None], Any]:
-    """A function of such arguments and `out`. In the commonest case it skips all that it can."""
+) -> "CpuCall":
     signature.check_scalars(arguments)
     targets = None if out is None else list(map(host_layout, out))
     scalars = [place for place, it in enumerate(arguments) if not isinstance(it, np.ndarray)]
-    call = CpuCall(signature, list(map(host_layout, arguments)), scalars, targets)
-    if scalars or out is not None or not arguments or call.only_traversal is None:
-        return call.__call__
-    run, [(dtype, shape, strides)] = call.only_traversal.run, call.to_allocate
-
-    def plain_call(arguments: Sequence[Any], _: Sequence[Array] | None) -> Array:
-        result: Array = np.ndarray(shape, dtype, None, 0, strides)
-        run((*arguments, result))
-        return result
-
-    return plain_call
+    return CpuCall(signature, list(map(host_layout, arguments)), scalars, targets)
 
 
 class CpuCall:
-    """`scalars` are the places of the arguments that are Python scalars."""
+    """`scalars` are the places of the arguments that are Python or NumPy scalars."""
 
     def __init__(
         self,
@@ -54,25 +43,24 @@ class CpuCall:
         out: Sequence[Layout] | None,
     ) -> None:
         schedule = Schedule(signature, arguments, out, CPU_BUDGET)
-        self._signature = signature
+        self.signature = signature
         self._scalars = [(place, arguments[place].dtype) for place in scalars]
         self._gives_scalars = len(scalars) == len(arguments) and out is None
         self._results = slice(schedule.results.start, schedule.results.stop)
-        self._overlaps = Overlaps(schedule, scalars, out or ())
-        self._launches = [_Launch(stage) for stage in schedule.stages if 0 not in stage.shape]
+        self.overlaps = Overlaps(schedule, scalars, out or ())
+        self.launches = [_Launch(stage) for stage in schedule.stages if 0 not in stage.shape]
         self.to_allocate = schedule.to_allocate
-
-        # Where the whole call is one loop over the arguments and the one result.
-        self.only_traversal = None
-        if len(self._launches) == len(schedule.stages) == 1 and not signature.returns_tuple:
-            [stage] = schedule.stages
-            if len(stage.reads) == len(arguments) and not stage.tables:
-                self.only_traversal = self._launches[0].traversal
+        # Whether the whole call is one loop on the caller's thread.
+        self.is_small = (
+            len(self.launches) == len(schedule.stages) == 1
+            and not (schedule.stages[0].tables or self._gives_scalars)
+            and self.launches[0].traversal.is_for_one_thread
+        )
 
     def __call__(self, arguments: Sequence[Any], out: Sequence[Array] | None) -> Any:
         arrays = list(arguments)
         if self._scalars:
-            self._signature.check_scalars(arguments)
+            self.signature.check_scalars(arguments)
             for place, dtype in self._scalars:
                 arrays[place] = np.array(arguments[place], dtype)
         if out is not None:
@@ -81,19 +69,19 @@ class CpuCall:
             arrays += out
             # Several times as quick as any way that NumPy has to tell an address.
             addresses = [_word_at(id(array) + ARRAY_DATA).value for array in arrays]
-            if endangered := self._overlaps.endangered_inputs(addresses):
+            if endangered := self.overlaps.endangered_inputs(addresses):
                 # A copy may lie differently from its original.
                 safe = [it.copy("K") if n in endangered else it for n, it in enumerate(arguments)]
-                return prepare_call(self._signature, safe, out)(safe, out)
+                return prepare_call(self.signature, safe, out)(safe, out)
 
         for dtype, shape, strides in self.to_allocate:
             arrays.append(np.ndarray(shape, dtype, None, 0, strides))
-        for launch in self._launches:
+        for launch in self.launches:
             launch(arrays)
         results = arrays[self._results]
         if self._gives_scalars:
             results = [result[()] for result in results]
-        return tuple(results) if self._signature.returns_tuple else results[0]
+        return tuple(results) if self.signature.returns_tuple else results[0]
 
 
 class _Launch:
@@ -101,6 +89,7 @@ class _Launch:
 
     def __init__(self, stage: Stage) -> None:
         self._reads, self._writes = stage.reads, stage.writes
+        self.operands = (*stage.reads, *stage.writes)
         self._tables = [_FilledTable(stage, table) for table in stage.tables]
         self.traversal = Traversal(stage).compile()
 

@@ -48,8 +48,8 @@ class Traversal:
         self._grid = TileGrid(extents, self._choose_tile(extents))
         modes = (self._input_mode(stage.layouts[place], place) for place in range(tables.start))
         self.modes = (*modes, *[Mode.TABLE] * len(tables))
-        self._tile_count = self._grid.tile_count
-        self._work = math.prod(stage.shape) * (stage.cost + _MEMORY_COST * len(strides))
+        self.tile_count = self._grid.tile_count
+        self.work = math.prod(stage.shape) * (stage.cost + _MEMORY_COST * len(strides))
 
     def _choose_tile(self, extents: Shape) -> Shape:
         pairs = zip(self._dtypes, self._strides, strict=True)
@@ -105,7 +105,7 @@ class Traversal:
             tile_elements=tile_elements,
             edge_elements=tile_elements // grid.tile[axis] * edge,
         )
-        self._table = self._keep([*header, *counts, *records])
+        self.table = self._keep([*header, *counts, *records])
         return self
 
     def _keep(self, numbers: Sequence[int] | Array) -> int:
@@ -130,15 +130,19 @@ class Traversal:
             return Staging(copy_in=copy.address, scratch_offset=scratch_offset, rows=rows)
         return Staging(copy_out=copy.address, scratch_offset=scratch_offset, rows=rows)
 
+    @property
+    def is_for_one_thread(self) -> bool:
+        return self.work < 2 * _WORK_PER_THREAD
+
     def run(self, arrays: tuple[Array, ...]) -> None:
-        if self._work < 2 * _WORK_PER_THREAD:
-            self._walk.run(self._table, id(arrays), 0, self._tile_count)
+        if self.is_for_one_thread:
+            self._walk.run(self.table, id(arrays), 0, self.tile_count)
             return
-        threads = min(get_num_threads(), self._work // _WORK_PER_THREAD)
-        rounds = math.ceil(self._work / (_WORK_PER_PIECE * threads))
+        threads = min(get_num_threads(), self.work // _WORK_PER_THREAD)
+        rounds = math.ceil(self.work / (_WORK_PER_PIECE * threads))
         run_pieces(
-            lambda tiles: self._walk.run(self._table, id(arrays), tiles.start, tiles.stop),
-            deal(self._tile_count, rounds * threads),
+            lambda tiles: self._walk.run(self.table, id(arrays), tiles.start, tiles.stop),
+            deal(self.tile_count, rounds * threads),
             threads,
         )
 
