@@ -183,11 +183,15 @@ def unwinding_on_termination() -> Iterator[None]:
 def atomic_output(path: AnyPath) -> Iterator[Path]:
     """Yield a scratch path, which becomes `path` only if the block succeeds.
 
-    Missing folders are made. The scratch file has the same name, in a folder of its own.
+    Missing folders are made. The scratch file is in a folder of its own.
     """
     with _writing(path), unwinding_on_termination():
         if (final := _destination(path)) is None:
-            yield Path(path)
+            # Formats such as zip seek, which /dev/null only pretends to do.
+            with tempfile.TemporaryDirectory(prefix="tilewise-") as folder:
+                yield (scratch := Path(folder, "output"))
+                with scratch.open("rb") as source, Path(path).open("wb") as device:
+                    shutil.copyfileobj(source, device)
             return
         # In a folder that exists, so that a failure leaves no new one behind.
         nearest = next(filter(Path.exists, final.parents), final.parent)

@@ -134,3 +134,27 @@ def test_an_opset_from_the_future():
     save_model(unary_model("Sin", [8], opset=99), "new.onnx")
     words = "legalize new.onnx --target rk3588 --calibration x.npy -o out.onnx"
     assert_refused(words.split(), "opset 99 is newer")
+
+
+def test_results_can_be_thrown_away():
+    assert cli(*RUN.split(), os.devnull).status == 0
+    assert cli(*LEGALIZE.split(), "-o", os.devnull, "--report", os.devnull).status == 0
+
+
+@pytest.mark.parametrize("target", ["cpu", "ascend-a2"])
+def test_a_model_that_no_array_can_feed(target):
+    twice = unary_model("Sin")
+    twice.graph.input.append(twice.graph.input[0])
+    models = {
+        "too large for any memory": unary_model("Sin", [2**40, 2**40]),
+        "has 70 axes": unary_model("Sin", [1] * 70),
+        "2 inputs named 'x'": twice,
+    }
+    for cause, model in models.items():
+        path = save_model(model, "odd.onnx")
+        assert_refused(["export", path, "--target", target, "-o", "out"], cause)
+
+
+def test_an_unforeseen_error_is_not_the_answer_no(monkeypatch):
+    monkeypatch.setattr(np, "frombuffer", lambda *_: {}["lost"])
+    assert_refused([*RUN.split(), "out.npz"], "KeyError: 'lost'")

@@ -121,7 +121,8 @@ def _decode(stream: IO[bytes], label: str) -> Image.Image:
 def _normalize(pixels: Array, options: ImageOptions) -> Array:
     mean = _per_channel("mean", options.mean, 0.0, pixels.shape[-1])
     std = _per_channel("std", options.std, 1.0, pixels.shape[-1])
-    return np.asarray((pixels - mean) / std)
+    with np.errstate(over="ignore"):  # An infinite sample is refused later, by name.
+        return np.asarray((pixels - mean) / std)
 
 
 def _numbers(given: Numbers, default: float) -> Array:

@@ -1,6 +1,7 @@
 """A program on a target: run there, planned for it, or exported to it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,7 @@ def _has_one_shape(program: Program) -> bool:
 def _arguments_of_any_size(program: Program) -> list[Array]:
     def example(spec: TensorSpec) -> Array:
         declared = ("?",) if spec.shape is None else spec.shape
-        shape = [size if isinstance(size, int) else 2 for size in declared]
-        return np.broadcast_to(np.zeros((), spec.dtype), shape)
+        shape = tuple(size if isinstance(size, int) else 2 for size in declared)
+        return np.broadcast_to(np.zeros((), spec.dtype), replace(spec, shape=shape).static_shape())
 
     return program.bind({spec.name: example(spec) for spec in program.inputs})

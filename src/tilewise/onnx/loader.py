@@ -2,6 +2,7 @@
 
 import graphlib
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -118,6 +119,9 @@ def _from_proto(proto: onnx.ModelProto) -> ir.Model:
                 "The model holds a sparse tensor or a map. Export it with dense tensors only."
             ) from None
         raise _invalid(str(cause)) from None
+    for name, count in Counter(it.name for it in proto.graph.input).most_common(1):
+        if count > 1:
+            raise _invalid(f"it has {count} inputs named '{name}'")
     # Where an input is an output too, onnx-ir has kept what the output declares.
     for declared, value in zip(proto.graph.input, model.graph.inputs, strict=True):
         ir.serde.deserialize_value_info_proto(declared, value)

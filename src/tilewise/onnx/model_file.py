@@ -119,7 +119,7 @@ def _load_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:
         )
     try:
         external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-    except (onnx.checker.ValidationError, ValueError, TypeError, OSError) as error:
+    except (onnx.checker.ValidationError, OSError, RuntimeError, TypeError, ValueError) as error:
         if not Path(location).is_absolute() and ".." not in Path(location).parts:
             require_file(folder / location, "model's external data")
         raise BadValueError(

@@ -19,6 +19,8 @@ Array: TypeAlias = NDArray[Any]
 # A dynamic dimension is its name, or "?" when it has none.
 Shape: TypeAlias = tuple[int | str, ...]
 
+_MAX_AXES = 64  # NumPy's limit
+
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype == BFLOAT16
@@ -56,6 +58,11 @@ class TensorSpec:
         """The shape, which must have no dynamic dimension."""
         if self.shape is not None and all(isinstance(size, int) for size in self.shape):
             sizes = tuple(int(size) for size in self.shape)
+            if len(sizes) > _MAX_AXES:
+                raise BadValueError(
+                    f"Input '{self.name}' has {len(sizes)} axes, and an array at most {_MAX_AXES}. "
+                    "Merge some."
+                )
             if math.prod(filter(None, sizes)) * self.dtype.itemsize > sys.maxsize:
                 raise BadValueError(
                     f"Input '{self.name}' is {format_shape(sizes)}, too large for any memory. "

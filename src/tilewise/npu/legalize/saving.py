@@ -8,6 +8,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.wrappers_pb2 import UInt64Value
 
+from tilewise._errors import BadValueError
 from tilewise._files import atomic_output, reserve_outputs
 from tilewise.onnx.model_file import all_tensors
 
@@ -31,6 +32,11 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
             with scratch.open("wb") as file:
                 file.writelines(_pieces(model))
             return
+        if path.exists() and not path.is_file():
+            raise BadValueError(
+                f"The weights need a file of their own beside {path}, which is a pipe or a device. "
+                "Name a regular file."
+            )
         weights = path.resolve().with_name(f"{scratch.name}.data")
         reserve_outputs(weights)
         with atomic_output(weights) as scratch_weights:
