@@ -156,5 +156,5 @@ def test_a_model_that_no_array_can_feed(target):
 
 
 def test_an_unforeseen_error_is_not_the_answer_no(monkeypatch):
-    monkeypatch.setattr(np, "frombuffer", lambda *_: {}["lost"])
+    monkeypatch.setattr(np.lib.format, "write_array", lambda *_, **__: {}["lost"])
     assert_refused([*RUN.split(), "out.npz"], "KeyError: 'lost'")

@@ -176,3 +176,12 @@ def test_a_broken_config(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(BadValueError, match=message):
         read_config(tmp_path / "config.json")
+
+
+def test_a_mean_and_std_are_not_for_arrays(tmp_path):
+    dataset = str(write_tar(tmp_path / "d.tar", {"0.npy": npy_bytes(np.float32([7]))}))
+    entry = {"calibration_dataset": dataset, "calibration_format": 1, "calibration_size": "-1"}
+    entry |= {"calibration_mean": ["1.5"], "calibration_std": [0]}
+    samples = config(tmp_path, input_configs=[entry]).samples([spec("x", 1)])
+    assert [it["x"].tolist() for it in samples] == [[7]]
+    assert "not applied to x" in samples.notes[0]

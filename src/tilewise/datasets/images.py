@@ -33,19 +33,6 @@ class ImageOptions:
     # Whether the mean and std apply to arrays too, as they do in rknn-toolkit2.
     arrays: bool = False
 
-    def __post_init__(self) -> None:
-        for name, given in (("mean", self.mean), ("std", self.std)):
-            try:
-                is_finite = bool(np.isfinite(_numbers(given, 0.0)).all())
-            except (TypeError, ValueError):
-                is_finite = False
-            if not is_finite:
-                raise BadValueError(
-                    f"The {name} is {given!r}. Give one finite number, or one for each channel."
-                )
-        if not _numbers(self.std, 1.0).all():
-            raise BadValueError("The std divides each value, so it can't be 0. Use 1 for none.")
-
     @property
     def normalizes(self) -> bool:
         return bool(_numbers(self.mean, 0.0).any() or (_numbers(self.std, 1.0) != 1).any())
@@ -121,18 +108,26 @@ def _decode(stream: IO[bytes], label: str) -> Image.Image:
 def _normalize(pixels: Array, options: ImageOptions) -> Array:
     mean = _per_channel("mean", options.mean, 0.0, pixels.shape[-1])
     std = _per_channel("std", options.std, 1.0, pixels.shape[-1])
+    if not std.all():
+        raise BadValueError("The std divides each value, so it can't be 0. Use 1 for no scaling.")
     with np.errstate(over="ignore"):  # An infinite sample is refused later, by name.
         return np.asarray((pixels - mean) / std)
 
 
 def _numbers(given: Numbers, default: float) -> Array:
-    with np.errstate(over="ignore"):
-        return np.asarray(default if given is None else given, np.float32).ravel()
+    try:
+        with np.errstate(over="ignore"):
+            values = np.asarray(() if given is None else given, np.float32).ravel()
+    except (TypeError, ValueError):
+        raise BadValueError(
+            f"A mean or std is {given!r}. Give a number or a list of them."
+        ) from None
+    return values if values.size else np.array([default], np.float32)
 
 
 def _per_channel(name: str, given: Numbers, default: float, channels: int) -> Array:
     values = _numbers(given, default)
-    if values.size not in (1, channels):
+    if values.size not in (1, channels) or not np.isfinite(values).all():
         raise BadValueError(
             f"The {name} is {values.tolist()}, but the input has {channels} channel(s). "
             "Give one finite number, or one for each channel."

@@ -228,12 +228,19 @@ def _as_protobuf_reads(entries: Mapping[str, Any]) -> dict[str, Any]:
     plain = {}
     for key, value in entries.items():
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
-        if name == "calibration_size" and re.fullmatch(r"-?[0-9]{1,18}", str(value)):
-            value = int(value)
+        if name in ("calibration_size", "calibration_mean", "calibration_std"):
+            value = list(map(_unquoted, value)) if isinstance(value, list) else _unquoted(value)
         if type(value) is int:
             value = _ENUMS.get(name, {}).get(value, value)
         plain[name] = int(value) if isinstance(value, float) and value.is_integer() else value
     return plain
+
+
+def _unquoted(number: object) -> object:
+    try:
+        return float(number) if isinstance(number, str) else number
+    except ValueError:
+        return number
 
 
 def _locate(name: str, config: Path) -> Path:
