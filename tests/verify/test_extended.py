@@ -18,6 +18,7 @@ from tilewise.verify.doubles import EXTENDED_ERROR, true_values
 from tilewise.verify.judge import judge
 
 LARGEST, TINIEST = np.finfo(float).max, 2.0**-1074
+SIGNALLING_NAN = np.uint64(0x7FF0000000000001).view(float)
 HARDEST_FOR_SINES = 6381956970095103 * 2.0**797
 
 
@@ -89,6 +90,7 @@ def error_of(name, operands, result):
         ("log", 0, -math.inf, 0),
         ("atan2", (-0.0, -1), -math.pi, 0),
         ("atan2", (-0.0, -1), math.pi, math.inf),
+        ("pow", (SIGNALLING_NAN, 0), 1, 0),
         ("pow", (-2, 3), -8, 0),
         ("pow", (-2, 3), 8, math.inf),
         ("hypot", (3 * TINIEST, 4 * TINIEST), 7 * TINIEST, 2),

@@ -105,6 +105,8 @@ class Op:
     # ULP is the smallest that errors are counted in.
     half_bounds: Mapping[str, float] = field(default_factory=dict)
     ulp_floors: Mapping[str, float] = field(default_factory=dict)
+    # (*operands), as arrays, to where `ulp_floors` apply.
+    floors_where: Callable[..., Any] = lambda *operands: True
     # The ONNX op type and the NumPy ufunc that mean just this op.
     onnx: str | None = None
     ufunc: str | None = None

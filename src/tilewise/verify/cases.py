@@ -78,6 +78,11 @@ class Case:
         RUNNERS[self.runner](op_kernel(self.name, precision), inputs, out)
         return out
 
+    def floor(self, precision: Precision, inputs: Sequence[Array]) -> Array:
+        """At each input, the value whose ULP is the smallest that errors are counted in."""
+        floor = self.op.ulp_floors.get(precision, 0.0) * np.asarray(self.op.floors_where(*inputs))
+        return np.broadcast_to(floor, inputs[0].shape)
+
     def reference(self, inputs: Sequence[Array]) -> Array:
         """The op's value by NumPy or SciPy. Floats are float64, before and after."""
         with np.errstate(all="ignore"):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewise.ir.dtypes import INT32, Array
+from tilewise.ir.dtypes import INT32, INT64, Array
 from tilewise.ops.registry import Op
 from tilewise.verify.close_calls import precise_value
 from tilewise.verify.extended import functions
@@ -18,6 +18,7 @@ _MARGIN = EXTENDED_ERROR * 2**53
 # After so many failures in a batch that mpmath confirms, the rest are taken on trust.
 _ENOUGH_FAILURES = 4
 _FORMAT = np.finfo(np.float64)
+_BIAS = _FORMAT.maxexp - 1
 # A true value with an exponent past this is plainly zero or infinite in float64.
 _OUT_OF_RANGE = 1100
 
@@ -41,7 +42,8 @@ def true_values(op: Op, inputs: Sequence[Array]) -> TrueValues:
         ~np.isfinite(inputs).all(axis=0) | np.equal(inputs, 0).any(axis=0)
     )
     places = np.flatnonzero(is_special | ~(np.abs(numbers.head[:count]) > 0))
-    values = np.asarray(op.reference(*(array[places] for array in inputs)))
+    # The product makes a NaN quiet, which pow(NaN, 0) and hypot(NaN, inf) need in libm.
+    values = np.asarray(op.reference(*(array[places] * 1 for array in inputs)))
 
     is_plain = np.isfinite(values) & (values != 0)
     is_missing = is_plain & ~(np.abs(numbers.head[places]) > 0)
@@ -56,13 +58,13 @@ def _by_mpmath(op: Op, inputs: Sequence[Array], places: Array) -> Extended:
     return from_mpmath(precise_value(op, *(it[place] for it in inputs)) for place in places)
 
 
-def _distances(results: Array, true: Extended, floor: float) -> Array:
+def _distances(results: Array, true: Extended, floor: Array) -> Array:
     """In ULP, with the rules of `ulp_errors`, for true values that are finite and not zero."""
     count = len(results)
     head, tail, exponent = true.head[:count], true.tail[:count], true.short_exponent[:count]
     # Where a power of two is not plainly reached, the ULP is the smaller one below it.
     binade = exponent - ((np.abs(head) == 1) & (head * tail <= 0)).astype(INT32)
-    lowest = int(np.log2(floor)) if floor else _FORMAT.minexp
+    lowest = np.maximum((floor.view(INT64) >> _FORMAT.nmant) - _BIAS, _FORMAT.minexp).astype(INT32)
     last_place = binade.clip(lowest, _FORMAT.maxexp - 1) - _FORMAT.nmant
     gap = extended(results) - true
     errors: Array = np.abs(np.ldexp(gap.head[:count], gap.short_exponent[:count] - last_place))
@@ -73,22 +75,22 @@ def _distances(results: Array, true: Extended, floor: float) -> Array:
         short = 1 - np.asarray(excess)[: len(infinite)]
         errors[infinite] = np.where(short < 1, short.clip(0), np.inf)
     wrong_sign = np.signbit(results) != (head < 0)
-    errors[np.isnan(errors) | (wrong_sign & (binade >= lowest) if floor else wrong_sign)] = np.inf
+    errors[np.isnan(errors) | (wrong_sign & ((binade >= lowest) | (floor == 0)))] = np.inf
     return errors
 
 
 @np.errstate(all="ignore")
-def rounded_errors(results: Array, reference: Array, floor: float = 0.0) -> Array:
+def rounded_errors(results: Array, reference: Array) -> Array:
     """Distances from a reference that is itself a float64. Special values must match exactly."""
-    is_plain = np.isfinite(reference) & (reference != 0)
-    errors = np.where(is_plain, _distances(results, extended(reference), floor), np.inf)
+    is_plain, no_floor = np.isfinite(reference) & (reference != 0), np.zeros(len(results))
+    errors = np.where(is_plain, _distances(results, extended(reference), no_floor), np.inf)
     is_same = (results == reference) & (np.signbit(results) == np.signbit(reference))
     errors[is_same | (np.isnan(results) & np.isnan(reference))] = 0
     return errors
 
 
 def double_errors(
-    op: Op, inputs: Sequence[Array], results: Array, true: TrueValues, bound: float, floor: float
+    op: Op, inputs: Sequence[Array], results: Array, true: TrueValues, bound: float, floor: Array
 ) -> Array:
     """Each result's error in ULP. mpmath has the last word near or past the bound."""
     errors = _distances(results, true.numbers, floor)
@@ -97,10 +99,10 @@ def double_errors(
     doubtful = np.flatnonzero((errors > bound - _MARGIN) & in_range)
     failures = 0
     for place in doubtful[np.argsort(-errors[doubtful])].reshape(-1, 1):
-        errors[place] = _distances(results[place], _by_mpmath(op, inputs, place), floor)
+        errors[place] = _distances(results[place], _by_mpmath(op, inputs, place), floor[place])
         failures += int(errors[place[0]] > bound)
         if failures == _ENOUGH_FAILURES:
             break
     if len(places := true.special_places):
-        errors[places] = rounded_errors(results[places], true.special_values, floor)
+        errors[places] = rounded_errors(results[places], true.special_values)
     return errors

@@ -50,7 +50,7 @@ def judge(
         reference = reference_for(case, inputs)
     bound = case.op.bound(results.dtype, precision)
     if isinstance(reference, TrueValues):
-        floor = case.op.ulp_floors.get(precision, 0.0)
+        floor = case.floor(precision, inputs)
         errors = double_errors(case.op, inputs, results, reference, bound, floor)
         failed = errors > bound
     elif results.dtype == FLOAT64:
@@ -78,7 +78,7 @@ def _float_errors(
     case: Case, precision: Precision, inputs: Sequence[Array], results: Array, reference: Array
 ) -> Array:
     """Errors from float64, and from mpmath wherever float64 could change a verdict or the worst."""
-    floor = case.op.ulp_floors.get(precision, 0.0)
+    floor = case.floor(precision, inputs)
     errors = ulp_errors(results, reference, floor)
     if case.op.precise is None:
         return errors
@@ -87,10 +87,12 @@ def _float_errors(
     notable = min(errors.max() + 2 * ERROR_MARGIN, bound - ERROR_MARGIN)
     places = np.flatnonzero((2 * errors >= notable) & (errors <= bound + ERROR_MARGIN))
     # If the true value is just below a power of two, its ULP is half that of the reference.
-    if_smaller = ulp_errors(results[places], reference[places] * (1 - REFERENCE_ERROR), floor)
+    if_smaller = ulp_errors(
+        results[places], reference[places] * (1 - REFERENCE_ERROR), floor[places]
+    )
     places = places[np.maximum(errors[places], if_smaller - ERROR_MARGIN) >= notable]
     if len(places):
         operands = [array[places] for array in inputs]
         sharp = sharpened(case.op, operands, reference[places], results.dtype)
-        errors[places] = ulp_errors(results[places], sharp, floor)
+        errors[places] = ulp_errors(results[places], sharp, floor[places])
     return errors

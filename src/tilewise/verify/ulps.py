@@ -15,17 +15,17 @@ def format_of(dtype: DType) -> Any:
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
-def ulp_of(values: Array, dtype: DType, floor: float = 0.0) -> Array:
+def ulp_of(values: Array, dtype: DType, floor: Array | float = 0.0) -> Array:
     """The spacing of `dtype` at each float64 value, or at `floor` if that is larger."""
     format_ = format_of(dtype)
     powers = (values.view(UINT64) & EXPONENT_MASK).view(FLOAT64)
-    lowest, highest = max(floor, 2.0**format_.minexp), 2.0 ** (format_.maxexp - 1)
+    lowest, highest = np.maximum(floor, 2.0**format_.minexp), 2.0 ** (format_.maxexp - 1)
     spacing: Array = powers.clip(lowest, highest) * 2.0**-format_.nmant
     return spacing
 
 
 @np.errstate(all="ignore")
-def ulp_errors(results: Array, reference: Array, floor: float = 0.0) -> Array:
+def ulp_errors(results: Array, reference: Array, floor: Array | float = 0.0) -> Array:
     """Each result's distance from its float64 reference.
 
     It is infinite for a wrong sign (of zero too), a wrong or missing NaN, a missed zero or
