@@ -18,6 +18,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and modes")
 def test_writing_keeps_a_link_and_the_files_mode(tmp_path):
     path, link = tmp_path / "out", tmp_path / "link"
     path.touch(mode=0o600)

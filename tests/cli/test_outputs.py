@@ -102,7 +102,7 @@ def run_apart(*words, **options):
     return subprocess.run(command, stderr=subprocess.PIPE, **options)
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 @pytest.mark.parametrize("words", ["targets cpu --json", "targets --json", "targets cpu"])
 def test_printing_onto_a_full_disk(words):
     with Path("/dev/full").open("w") as full:

@@ -122,6 +122,8 @@ def _run(arguments: list[str]) -> int:
         return _EXIT_NO
     except (TilewiseError, OSError) as error:
         message = str(error)
+    except ImportError as error:
+        message = f"A library can't be loaded: {error}. Install Tilewise and its libraries again."
     except MemoryError:
         message = "Out of memory. Use smaller inputs, or a machine with more memory."
     except Exception as error:

@@ -50,7 +50,7 @@ _UNAPPLIED_QUANT = {
 _ROOT_KEYS = ("input", "target_hardware", "input_shapes", "quant", "input_processors")
 _QUANT_KEYS = ("input_configs", "layer_configs", "calibration_method")
 # A name may hold colons, and sizes may be separated by commas, as the entries may.
-_SHAPE = re.compile(r"[;,\s]*+([^;,]+?)\s*:\s*(\d{1,18}(?:\s*[xX,]\s*\d{1,18})*)\s*(?:[;,\s]+|$)")
+_SHAPE = re.compile(r"[;,\s]*+([^;,]+?):\s*(\d{1,18}(?:\s*[xX,]\s*\d{1,18})*)\s*(?:[;,\s]+|$)")
 # Strings and JavaScript's comments, which stay, or a comment in Python's manner, which goes.
 _HASH_COMMENT = re.compile(
     r"""("(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|//.*|/\*(?s:.*?)(?:\*/|\Z))|#.*"""
@@ -258,7 +258,7 @@ def _read_shapes(root: Section) -> dict[str, tuple[int, ...]]:
             raise root.error(
                 "input_shapes", f"has {text[position:]!r:.60}. Write: input:1x3x224x224;mask:1x64"
             )
-        shapes[found[1]] = tuple(map(int, re.findall(r"\d+", found[2])))
+        shapes[found[1].strip()] = tuple(map(int, re.findall(r"\d+", found[2])))
         position = found.end()
     return shapes
 
