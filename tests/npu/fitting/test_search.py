@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tilewise.npu.fitting.curve import Curve
-from tilewise.npu.fitting.network import INPUT, run_float
+from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, run_float
 from tilewise.npu.fitting.ramps import clip_ramps
 from tilewise.npu.fitting.search import Miss, approximate
 from tilewise.npu.fitting.task import Task, default_tolerance
@@ -59,18 +59,18 @@ def test_a_period_is_found_from_the_values_alone():
 
 
 @pytest.mark.parametrize("without", [(), ("Conv",), ("Mul", "Sigmoid")])
-def test_every_strategy_saturates_and_keeps_to_the_allowed_ops(without):
+def test_ramps_and_polynomials_saturate_and_keep_to_the_allowed_ops(without):
     task = make_task(np.sinh, -1, 2, WIDE)
-    found = search(task, without)
+    found = search(task, (*without, *ACTIVATIONS))
     assert not {layer.op for layer in found.output.network()} & set(without)
     far = in_float(found, [-1e6, -3, 4, 1e6])
     np.testing.assert_allclose(far, np.sinh([-1, -1, 2, 2]), atol=task.tolerance * task.span)
 
 
 def test_a_miss_names_the_ops_that_were_missing():
-    miss = search(make_task(np.sinh, -1, 2), without=("Clip",))
+    miss = search(make_task(np.sinh, -1, 2), without=("Clip", "Mul"))
     assert isinstance(miss, Miss)
-    assert miss.missing_ops == {"Clip"}
+    assert miss.missing_ops == {"Clip", "Mul"}
 
 
 def test_unknown_fusion_costs_more_than_known_fusion():

@@ -14,6 +14,7 @@ def rewritten(declared, actual, target="rk3588", dtype="float32", opset=17, **op
     model = unary_model("Atan", declared, dtype=dtype, opset=opset)
     ends = [np.full(actual, end, dtype) for end in (-6, 9)]
     samples = [{"x": x} for x in (*ends, sweep(-6, 9, actual).astype(dtype))]
+    options.setdefault("avoid", ["Mul"])  # Only Convs care about the shape.
     report = legalize(model, target=target, calibration=samples, tolerance=0.02, **options)
     assert report.ok and "Atan" not in ops(report.model)
     onnx.checker.check_model(report.model, full_check=True)
@@ -46,6 +47,8 @@ def test_fixed_shapes(shape):
         ("N", "L", 6),
         ("N", "A", "B"),
         ("N", 3, "H", "W"),
+        ("N", 96, "H", "W"),
+        (1, 96, "L"),
         ("N", "C", "H", 2),
     ],
 )
@@ -56,9 +59,12 @@ def test_dynamic_shapes_stay_dynamic(declared):
     assert_is_atan(rewritten(declared, sized(4)).model, sized(7))
 
 
-def test_a_map_needs_no_reshape_and_its_weights_grow_with_its_channels_alone():
-    narrow, wide = (rewritten(shape, shape).model for shape in ((1, 256, 2, 2), (1, 1024, 2, 2)))
-    assert "Reshape" not in ops(wide)
+@pytest.mark.parametrize(("target", "grouped"), [("rk3588", False), ("ax650", True)])
+def test_ramps_on_many_channels_stay_small_and_are_never_grouped_for_rockchip(target, grouped):
+    options = {"target": target, "avoid": ["Sigmoid", "Mul"]}
+    narrow, wide = (rewritten(it, it, **options).model for it in ((1, 256, 2, 2), (1, 1024, 2, 2)))
+    groups = [it.i for node in wide.graph.node for it in node.attribute if it.name == "group"]
+    assert (max(groups) > 1, "Reshape" in ops(wide)) == (grouped, not grouped)
     assert wide.ByteSize() < 4.1 * narrow.ByteSize()
 
 
@@ -75,7 +81,7 @@ def test_old_and_new_opsets(opset, target):
 
 def test_the_reported_cost_is_the_model_s():
     shape = (1, 8, 4, 4)
-    report = rewritten(shape, shape, avoid=["Sigmoid"])
+    report = rewritten(shape, shape, avoid=["Sigmoid", "Mul"])
     (rewrite,) = report.rewrites
     assert ops(report.model) == ["Conv", "Clip", "Conv"]
     weights = [tensor.dims for tensor in report.model.graph.initializer if len(tensor.dims) == 4]

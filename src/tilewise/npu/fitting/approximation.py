@@ -37,6 +37,7 @@ class Approximation:
     is rounded before its Clip, and is None unless the target leaves that open. `regridded_error`
     is for an input calibrated to another scale. `float_error` is against the function, in float.
     `tightness` is above 1 where the errors leave little room for a toolchain's own ways.
+    `rms_error` is against the function at each code, before the last rounding.
     """
 
     strategy: str
@@ -48,6 +49,7 @@ class Approximation:
     tightness: float = np.inf
     unfused_error: float | None = None
     regridded_error: float = 0.0
+    rms_error: float = np.inf
 
     @property
     def meets_tolerance(self) -> bool:
@@ -68,13 +70,14 @@ class Approximation:
         """On a sample of the codes. One that misses the tolerance is measured no further."""
         task, fused = self.task, self._fused
         codes = task.codes if has_8_bits(task.scheme) else task.curve.thinned(1024).x
-        self.error, self.tightness = self._errors(codes, fused)
+        self.error, self.tightness, self.rms_error = self._errors(codes, fused)
         if not self.meets_tolerance:
             return
         if task.scheme.fuses_conv_clip is None:
-            self.unfused_error, tightness = self._errors(codes, fused=False)
+            self.unfused_error, tightness, rms = self._errors(codes, fused=False)
             if not self.needs_fusion:
                 self.tightness, fused = max(self.tightness, tightness), False
+                self.rms_error = max(self.rms_error, rms)
         if task.values_per_sample < _DENSE_DATA:
             error = self._sparsely_calibrated()._errors(codes, fused)[0]
             self.tightness = max(self.tightness, error / task.tolerance)
@@ -108,21 +111,23 @@ class Approximation:
         calibration = calibrate(self.output, x, task.storage, np.ones(len(x), bool))[1]
         return replace(self, calibration=calibration)
 
-    def _errors(self, x: Floats, fused: bool, grid: Grid | None = None) -> tuple[float, float]:
-        """The largest error against the native op, and the tightness."""
+    def _errors(
+        self, x: Floats, fused: bool, grid: Grid | None = None
+    ) -> tuple[float, float, float]:
+        """The largest error against the native op, the tightness, and the RMS error."""
         task, grid = self.task, grid or self.task.input_grid
         native, true = task.native(x, grid), task.saturated(grid.snap(x).astype(np.float64))
-        error, worst = 0.0, 0.0
+        error, worst, rms, unit = 0.0, 0.0, 0.0, task.unit(true)
         for symmetric in {task.scheme.weights_symmetric, task.portable}:
             scheme = replace(task.scheme, fuses_conv_clip=fused, weights_symmetric=symmetric)
             raw, y = run_quantized(self.output, x, grid, self.calibration, scheme, task.storage)
             if not np.isfinite(y).all():
-                return np.inf, np.inf
-            error = max(error, largest_error(y, native, task.span))
-            own = (raw - true) / task.span
-            largest, rms = float(np.abs(own).max()), float(np.sqrt(np.mean(own**2)))
+                return np.inf, np.inf, np.inf
+            error = max(error, largest_error(y / unit, native / unit, 1.0))
+            own = (raw - true) / unit
+            largest, rms = float(np.abs(own).max()), max(rms, float(np.sqrt(np.mean(own**2))))
             worst = max(worst, largest / _ROOMY_LARGEST, rms / _ROOMY_RMS, error / ROOMY_ERROR)
-        return error, worst / task.tolerance
+        return error, worst / task.tolerance, rms
 
 
 def try_candidate(candidate: Candidate, task: Task) -> Approximation | None:
@@ -136,7 +141,7 @@ def try_candidate(candidate: Candidate, task: Task) -> Approximation | None:
     overflows = not all(seen.all_finite for seen in calibration.values())
     if overflows and task.scheme.activations != "float16":
         return None
-    float_error = largest_error(y, curve.y, task.span)
+    float_error = largest_error(y / task.unit(curve.y), curve.y / task.unit(curve.y), 1.0)
     if not within(float_error, task.tolerance):
         calibration[output] = _least_range(y, task)
     tried = Approximation(candidate.strategy, output, task, calibration, float_error)

@@ -17,6 +17,8 @@ from tilewise.targets.target import Scheme
 _BATCH = 4096
 # A node's fixed overhead, as the number of values per element that would take as long to write.
 _NODE_OVERHEAD = 1
+# And a Conv's: its block of zeros is multiplied too, and it may need the tensor reshaped.
+_CONV_OVERHEAD = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +56,20 @@ class Layer:
         fuses = scheme.fuses_conv_clip
         return sum(it.width for it in self.network() if not (fuses and it.is_clipped_convolution()))
 
+    @property
+    def is_affine(self) -> bool:
+        return self.op in ("Add", "Mul") and bool(self.constants)
+
     def cost(self, scheme: Scheme) -> int:
-        """One number to rank by. Element-wise work on an NPU is bound by memory traffic."""
-        return self.values_written(scheme) + _NODE_OVERHEAD * len(self.network())
+        """One number to rank by. Element-wise work on an NPU is bound by memory traffic.
+
+        A scale and the shift after it are one layer. A wide tensor costs its Convs' work as well.
+        """
+        layers = self.network()
+        joined = sum(it.is_affine and it.inputs[0].is_affine for it in layers)
+        convolved = sum(it.inputs[0].width + _CONV_OVERHEAD for it in layers if it.op == "Conv")
+        nodes = _NODE_OVERHEAD * (len(layers) - joined)
+        return self.values_written(scheme) - joined + convolved + nodes
 
 
 INPUT = Layer("Input")
@@ -81,6 +94,11 @@ def apply(op: str, *operands: Layer | float) -> Layer:
 
 def shift(x: Layer, offset: float) -> Layer:
     return apply("Add", x, offset) if offset else x
+
+
+def affine(x: Layer, scale: float, offset: float) -> Layer:
+    """In this order, Rockchip makes one layer of the two."""
+    return shift(x if scale == 1 else apply("Mul", x, scale), offset)
 
 
 def spread(x: Layer, weights: ArrayLike, biases: ArrayLike) -> Layer:
@@ -150,12 +168,31 @@ def _convolve(x: Floats, weights: Floats, bias: Floats) -> Floats:
     return (x * weights.T if x.shape[1] == 1 else x @ weights.T) + bias
 
 
+def _erf(x: Floats) -> Floats:
+    from scipy.special import erf  # Slow to import, and only fitting needs it.
+
+    return np.asarray(erf(x))
+
+
+# The curves that a search may use, where the chip has them.
+ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
+    "Elu": lambda x: np.where(x < 0, np.expm1(np.minimum(x, 0)), x),
+    "Tanh": np.tanh,
+    "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Gelu": lambda x: 0.5 * x * (1 + _erf(x * 0.5**0.5)),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "Erf": _erf,
+    "Atan": np.arctan,
+}
+
 _OPS: dict[str, Callable[..., Floats]] = {
+    **ACTIVATIONS,
     "Abs": np.abs,
     "Add": np.add,
     "Clip": np.clip,
     "Conv": _convolve,
     "Mul": np.multiply,
-    "Sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
     "Sub": np.subtract,
 }

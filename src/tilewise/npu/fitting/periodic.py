@@ -1,8 +1,9 @@
-"""Reduce a function that mirrors itself at even intervals to one rise or fall."""
+"""Reduce a function that mirrors itself, at zero or at even intervals, to one rise or fall."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -38,13 +39,31 @@ class _Mirrors:
         return (x - self.first) / self.spacing
 
 
-def range_reductions(task: Task) -> Iterator[RangeReduction]:
+@lru_cache(maxsize=1)  # The narrow families ask, and then the wide ones.
+def range_reductions(task: Task) -> tuple[RangeReduction, ...]:
     """The ways to fold the task's range, if its function is found to allow that."""
+    return tuple(_reductions(task))
+
+
+def _reductions(task: Task) -> Iterator[RangeReduction]:
+    curve = task.curve
+    if curve.low < 0 < curve.high and _is_even(task):
+        reach = scattered(0.0, max(-curve.low, curve.high))
+        sign = 1 if curve.high > -curve.low else -1
+        half = sample(lambda t: task.saturated(sign * t), reach, task.sampling_accuracy)
+        if half.resolved and len(half.turning_points()) < 2:
+            yield RangeReduction("1 fold by Abs", apply("Abs", INPUT), half)
     mirrors = _find_mirrors(task)
     if mirrors is not None:
         yield _fold_by_abs(task, mirrors)
         if mirrors.position(task.curve.high) - mirrors.position(task.curve.low) < MAX_RAMPS - 1:
             yield _triangle_wave(task, mirrors)
+
+
+def _is_even(task: Task) -> bool:
+    x = scattered(0.0, min(-task.curve.low, task.curve.high), 64)
+    alike = np.abs(task.saturated(x) - task.saturated(-x)).max() <= task.sampling_accuracy
+    return bool(alike and np.ptp(task.saturated(x)) > task.tolerance * task.span)
 
 
 def _find_mirrors(task: Task) -> _Mirrors | None:
@@ -90,10 +109,17 @@ def _half_period(task: Task, mirrors: _Mirrors, start: int, length: float) -> Cu
 def _fold_by_abs(task: Task, mirrors: _Mirrors) -> RangeReduction:
     """Each |u - c| halves the range, and at 8 bits costs half a step of the range before it."""
     low, high = mirrors.position(task.curve.low), mirrors.position(task.curve.high)
-    origin = round((low + high) / 2)
-    remaining = math.ceil(max(origin - low, high - origin) - 1e-3)
-    inside = apply("Clip", INPUT, task.curve.low, task.curve.high)
-    argument, folds = apply("Abs", shift(inside, -mirrors.at(origin))), 1
+
+    def reach(origin: int) -> int:
+        return math.ceil(max(origin - low, high - origin) - 1e-3)
+
+    # A mirror at zero needs no shift, and so no rounding. It is used unless it takes a fold more.
+    origin, zero = round((low + high) / 2), round(mirrors.position(0.0))
+    at_zero = abs(mirrors.position(0.0) - zero) < 1e-5
+    at_zero &= (reach(zero) - 1).bit_length() <= (reach(origin) - 1).bit_length()
+    origin = zero if at_zero else origin
+    remaining = reach(origin)
+    argument, folds = apply("Abs", INPUT if at_zero else shift(INPUT, -mirrors.at(origin))), 1
     while remaining > 1:
         remaining = math.ceil(remaining / 2)
         argument = apply("Abs", shift(argument, -remaining * mirrors.spacing))

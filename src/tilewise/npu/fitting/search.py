@@ -1,16 +1,19 @@
 """Find the cheapest approximation that meets the tolerance."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from tilewise.npu.fitting.activations import activation_networks
 from tilewise.npu.fitting.approximation import Approximation, try_candidate, within
 from tilewise.npu.fitting.curve import Curve
-from tilewise.npu.fitting.network import INPUT, Candidate, Layer
+from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, Candidate, Layer
 from tilewise.npu.fitting.periodic import RangeReduction, range_reductions
 from tilewise.npu.fitting.ramps import clip_ramps, polylines, staircases, zoned_ramps
 from tilewise.npu.fitting.smooth import polynomials, sigmoid_sums
 from tilewise.npu.fitting.task import Task
+from tilewise.quantization.schemes import has_8_bits
 
 # A toolchain never rounds quite as the simulation does. So the cost is weighed by this power of
 # the tightness, which makes an error right at the tolerance count six times over.
@@ -18,6 +21,14 @@ _TIGHTNESS_POWER = 8
 # The same for a rewrite that holds only on the calibrated input scale.
 _ONE_GRID_PENALTY = 1.5
 _ZONE_SIZES = (2, 4, 12)
+# A dearer network is worth offering if it has at most this much of the error: 2 dB less.
+_RUNG = 0.8
+# Shares of the tolerance to try next. At 8 bits, any rounding can make an error of one step.
+_FINER, _FINER_AT_8_BITS = (1 / 4, 1 / 16), (1 / 2,)
+# With no limit on the error, the search starts from this many tolerances. Past the second figure, a
+# share of the range, a network has little to do with the function. Past the third in float, its
+# error is too regular to hide in the noise of rounding.
+_LOOSE, _LOOSEST, _STRAYING = 6, 0.25, 0.05
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,7 @@ def approximate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss
     best: Approximation | None = None
     nearest: Approximation | None = None
     missing_ops: set[str] = set()
-    for candidate in heapq.merge(*_families(task), key=lambda it: it.output.cost(task.scheme)):
+    for candidate in _by_cost([*_narrow(task, runs), *_wide(task)], task):
         if best is not None and _rank(best) <= (False, False, candidate.output.cost(task.scheme)):
             break
         missing = {layer.op for layer in candidate.output.network() if not runs(layer.op)}
@@ -54,6 +65,72 @@ def approximate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss
     return best or Miss(nearest, frozenset(missing_ops))
 
 
+def improving_fits(
+    task: Task, runs: Callable[[str], bool], *, any_error: bool
+) -> Iterator[Approximation] | Miss:
+    """Ever dearer and better networks, each found only when asked for, but for the first.
+
+    With `any_error`, they begin far outside the tolerance, since a model may not notice.
+    """
+    coarse = _ladder(_loosened(task), runs, task.tolerance) if any_error else iter(())
+    first = next(coarse, None) or approximate(task, runs)
+    if isinstance(first, Miss):
+        return first
+
+    def dearer() -> Iterator[Approximation | Miss]:
+        yield from coarse
+        if not has_8_bits(task.scheme):
+            yield from _ladder(task, runs, 0.0)
+        shares = _FINER_AT_8_BITS if has_8_bits(task.scheme) else _FINER
+        for share in shares if first.task is task else (1.0, *shares):
+            yield approximate(replace(task, tolerance=share * task.tolerance), runs)
+
+    def better() -> Iterator[Approximation]:
+        yield (last := first)
+        for found in dearer():
+            if not isinstance(found, Miss) and found.rms_error < _RUNG * last.rms_error:
+                yield (last := found)
+
+    return better()
+
+
+def _loosened(task: Task) -> Task:
+    """Folds round the input again, which about doubles the native op's own error."""
+    loose = max(_LOOSE * task.tolerance, min(3 * task.error_floor, _LOOSEST))
+    return replace(task, tolerance=loose)
+
+
+def _ladder(task: Task, runs: Callable[[str], bool], enough: float) -> Iterator[Approximation]:
+    """Narrow networks within the tolerance, ever dearer and better, until the error is `enough`."""
+    rms = math.inf
+    for candidate in _by_cost(_narrow(task, runs), task):
+        if not all(runs(layer.op) for layer in candidate.output.network()):
+            continue
+        tried = try_candidate(candidate, task)
+        if tried is None or tried.rms_error >= _RUNG * rms or tried.needs_fusion:
+            continue
+        tried.measure_every_code()
+        if tried.meets_tolerance and within(tried.float_error, min(task.tolerance, _STRAYING)):
+            rms = tried.rms_error
+            yield tried
+            if within(tried.error, enough):
+                return
+
+
+def most_accurate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss:
+    """For a tensor so small that ramps cost nothing: of those that hold, the least RMS error."""
+    if not (_can_fit(task) and runs("Conv") and runs("Clip")):
+        return approximate(task, runs)
+    fits = polylines(task.curve, task)
+    found = (try_candidate(each, task) for each in clip_ramps(INPUT, fits, task))
+    good = [each for each in found if each and each.meets_tolerance and not each.needs_fusion]
+    if not good:
+        return approximate(task, runs)
+    best = min(good, key=lambda each: each.rms_error)
+    best.measure_every_code()
+    return best if best.meets_tolerance else approximate(task, runs)
+
+
 def _rank(tried: Approximation) -> tuple[bool, bool, float]:
     """Right between the codes comes first, then right with or without fusion, then cheap."""
     task = tried.task
@@ -64,26 +141,50 @@ def _rank(tried: Approximation) -> tuple[bool, bool, float]:
     return strays, tried.needs_fusion, weight
 
 
-def _families(task: Task) -> list[Iterator[Candidate]]:
-    """Streams of candidates, each in about rising order of cost, and made only when reached."""
-    if not task.fits_its_types or not task.curve.resolved or len(task.curve.x) < 2:
+def _can_fit(task: Task) -> bool:
+    return task.fits_its_types and task.curve.resolved and len(task.curve.x) >= 2
+
+
+def _by_cost(families: list[Iterator[Candidate]], task: Task) -> Iterator[Candidate]:
+    """Each family is in about rising order of cost, and makes a candidate only when reached."""
+    return heapq.merge(*families, key=lambda it: it.output.cost(task.scheme))
+
+
+def _narrow(task: Task, runs: Callable[[str], bool]) -> list[Iterator[Candidate]]:
+    """The families that keep to one value for each element, but for a triangle wave."""
+    activations = [name for name in ACTIVATIONS if runs(name)]
+    if "Tanh" in activations and "Sigmoid" in activations:
+        activations.remove("Sigmoid")  # It is the same curve.
+
+    def shapes(x: Layer, curve: Curve) -> list[Iterator[Candidate]]:
+        return [activation_networks(x, curve, task, activations), polynomials(x, curve, task)]
+
+    return _direct_and_reduced(task, shapes)
+
+
+def _wide(task: Task) -> list[Iterator[Candidate]]:
+    def shapes(x: Layer, curve: Curve) -> list[Iterator[Candidate]]:
+        fits = polylines(curve, task)
+        zoned = [
+            zoned_ramps(x, fits, task, size=size, recentred=recentred)
+            for size in _ZONE_SIZES
+            for recentred in (False, True)
+        ]
+        return [clip_ramps(x, fits, task), sigmoid_sums(x, curve, task), *zoned]
+
+    stairs = [staircases(task, curved=curved) for curved in (False, True) if _can_fit(task)]
+    return [*_direct_and_reduced(task, shapes), *stairs]
+
+
+def _direct_and_reduced(
+    task: Task, shapes: Callable[[Layer, Curve], list[Iterator[Candidate]]]
+) -> list[Iterator[Candidate]]:
+    if not _can_fit(task):
         return []
-    families = _shapes(INPUT, task.curve, task)
+    families = shapes(INPUT, task.curve)
     for reduction in range_reductions(task):
-        shapes = _shapes(reduction.argument, reduction.curve, task)
-        families += [_after(reduction, shape) for shape in shapes]
-    return [*families, staircases(task, curved=False), staircases(task, curved=True)]
-
-
-def _shapes(x: Layer, curve: Curve, task: Task) -> list[Iterator[Candidate]]:
-    fits = polylines(curve, task)
-    zoned = [
-        zoned_ramps(x, fits, task, size=size, recentred=recentred)
-        for size in _ZONE_SIZES
-        for recentred in (False, True)
-    ]
-    smooth = [polynomials(x, curve, task), sigmoid_sums(x, curve, task)]
-    return [clip_ramps(x, fits, task), *smooth, *zoned]
+        families += [_after(reduction, it) for it in shapes(reduction.argument, reduction.curve)]
+    return families
 
 
 def _after(reduction: RangeReduction, candidates: Iterator[Candidate]) -> Iterator[Candidate]:

@@ -6,7 +6,16 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from tilewise.npu.fitting.curve import Curve
-from tilewise.npu.fitting.network import INPUT, Candidate, Layer, apply, shift, spread, weighted_sum
+from tilewise.npu.fitting.network import (
+    INPUT,
+    Candidate,
+    Layer,
+    affine,
+    apply,
+    shift,
+    spread,
+    weighted_sum,
+)
 from tilewise.npu.fitting.task import Task
 from tilewise.quantization.grids import Floats
 from tilewise.quantization.schemes import has_8_bits
@@ -26,7 +35,7 @@ def polynomials(x: Layer, curve: Curve, task: Task) -> Iterator[Candidate]:
     centre, radius = (curve.low + curve.high) / 2, (curve.high - curve.low) / 2
     if x is INPUT:
         centre = float(task.input_grid.snap(centre))  # Whole steps move without rounding.
-    t = apply("Mul", shift(apply("Clip", x, curve.low, curve.high), -centre), 1 / radius)
+    t = affine(apply("Clip", x, curve.low, curve.high), 1 / radius, -centre / radius)
     nodes = chebyshev.chebpts1(_FIT_POINTS)
     values = np.interp(centre + radius * nodes, curve.x, curve.y)
     series = chebyshev.chebfit(nodes, values, _MAX_DEGREE)
@@ -36,11 +45,21 @@ def polynomials(x: Layer, curve: Curve, task: Task) -> Iterator[Candidate]:
             continue
         powers = chebyshev.cheb2poly(series[: degree + 1])
         powers = np.pad(powers, (0, degree + 1 - len(powers)))
-        powers[np.abs(powers) < allowed / 100] = 0  # An odd or even function needs half the Adds.
-        result = shift(apply("Mul", t, powers[-1]), powers[-2])
-        for coefficient in powers[-3::-1]:
-            result = shift(apply("Mul", result, t), coefficient)
-        yield Candidate(f"polynomial of degree {degree}", result)
+        powers[np.abs(powers) < allowed / 100] = 0
+        if powers[-1] or degree == 1:
+            yield Candidate(f"polynomial of degree {degree}", _horner(t, powers))
+
+
+def _horner(t: Layer, powers: Floats) -> Layer:
+    """An even or an odd polynomial is one in t squared, of half the degree."""
+    if len(powers) > 2 and not powers[1::2].any():
+        return _horner(apply("Mul", t, t), powers[::2])
+    if len(powers) > 2 and not powers[2::2].any():
+        return shift(apply("Mul", _horner(apply("Mul", t, t), powers[1::2]), t), powers[0])
+    result = affine(t, powers[-1], powers[-2])
+    for coefficient in powers[-3::-1]:
+        result = shift(apply("Mul", result, t), coefficient)
+    return result
 
 
 def sigmoid_sums(x: Layer, curve: Curve, task: Task) -> Iterator[Candidate]:

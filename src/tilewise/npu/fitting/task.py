@@ -20,6 +20,8 @@ _CLEARANCE = 1 / 64
 _NARROWEST_IN_FLOAT16 = 2.0**-15
 # Knots have this many of float32's 24 bits, and the rest place a value on the ramp between two.
 _RAMP_BITS = 15
+# Enough to find, to an 8-bit step, where the function stops moving.
+_END_PROBES = 257
 
 
 def default_tolerance(scheme: Scheme) -> float:
@@ -43,6 +45,12 @@ class Task:
     values_per_sample: int = 2**20
     # Whether a rewrite for asymmetric weights must hold for symmetric ones, which most tools use.
     portable: bool = True
+    # Where the fit must hold, if that is more than calibration saw.
+    widened_range: Range | None = None
+
+    @property
+    def domain(self) -> Range:
+        return self.widened_range or self.input_range
 
     @cached_property
     def input_grid(self) -> Grid:
@@ -60,7 +68,7 @@ class Task:
     @cached_property
     def codes(self) -> Floats:
         """Every value that the quantized input can take."""
-        return self.input_grid.values(*self.input_range).astype(np.float64)
+        return self.input_grid.values(*self.domain).astype(np.float64)
 
     def reference(self, x: Floats) -> Floats:
         """The function, with its value at the range's edge where a code lies outside its domain."""
@@ -75,6 +83,10 @@ class Task:
         """The function, cut off where the output's range would cut off the native op."""
         return np.clip(self.reference(x), *self._output_limits)
 
+    def unit(self, y: Floats) -> Floats:
+        """What the error of a result is a fraction of: the span, or its own size if far beyond."""
+        return np.maximum(self.span, np.where(np.abs(y) > self.span, 2 * np.abs(y), 0))
+
     def native(self, x: Floats, input_grid: Grid | None = None) -> Floats:
         """What a chip with the native op returns."""
         seen = (input_grid or self.input_grid).snap(x).astype(np.float64)
@@ -83,10 +95,12 @@ class Task:
     @cached_property
     def curve(self) -> Curve:
         """What a rewrite is fitted to: the function over the range and its edge codes."""
-        low, high = self.input_range
+        low, high = self._moving_range
         codes = self.codes if has_8_bits(self.scheme) else self.codes[[0, -1]]
+        step = self.input_grid.scale if isinstance(self.input_grid, IntegerGrid) else np.inf
+        codes = codes[(codes > low - step) & (codes < high + step)]
         inside = self._worth_fitting(np.append(scattered(low, high), np.clip(0.0, low, high)))
-        start = self.stored(np.concatenate([inside, codes, self.input_range]))
+        start = self.stored(np.concatenate([inside, codes, self.input_range, [low, high]]))
         return sample(self._clear_of_codes, start, self.sampling_accuracy, self._worth_fitting)
 
     @property
@@ -120,12 +134,30 @@ class Task:
         return largest_error(self.native(x), self.saturated(x), self.span)
 
     @cached_property
+    def _moving_range(self) -> Range:
+        """The domain, less any end on which the output's codes have cut the function off."""
+        ends = []
+        for inner, outer in zip(self.input_range, self.domain, strict=True):
+            x = np.linspace(inner, outer, _END_PROBES)
+            y = self.saturated(x)
+            moving = np.flatnonzero(np.abs(y - y[-1]) > self.sampling_accuracy)
+            ends.append(float(x[moving[-1] + 1]) if moving.size else inner)
+        return ends[0], ends[1]
+
+    @cached_property
     def _output_limits(self) -> Range:
         """The function's own extremes, or the quantized range's where it has a pole."""
         low, high = min(self.output_range[0], 0.0), max(self.output_range[1], 0.0)
         y = self.reference(scattered(*self.input_range))
         if y.min() < low - self.span or y.max() > high + self.span:
             return low, high
+        if self.widened_range and (
+            self.scheme.power_of_two or self.scheme.activations == "float16"
+        ):
+            # These types hold more than was seen.
+            farther = self.reference(scattered(*self.domain))
+            farther = farther.clip(*self.output_grid.values(-np.inf, np.inf)[[0, -1]])
+            y = np.append(y, farther)
         return min(low, float(y.min())), max(high, float(y.max()))
 
     @property
@@ -143,7 +175,7 @@ class Task:
             far_from_zero = np.abs(x) > 256 * self.input_grid.scale
             x = np.where(far_from_zero, self.input_grid.snap(x), x)
         # Beyond the range, only an edge code is ever seen.
-        return self.stored(np.clip(x, *self.input_range))
+        return self.stored(np.clip(x, *self.domain))
 
     def _clear_of_codes(self, x: Floats) -> Floats:
         """The function, with any jump moved off a code, where a rounded bias could cross it.

@@ -1,6 +1,8 @@
 """Replace a chain by an approximation, or say why none will do."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -8,14 +10,18 @@ import onnx_ir as ir
 from tilewise.npu.check.constants import constant_scalar, is_standard
 from tilewise.npu.fitting.approximation import Approximation, within
 from tilewise.npu.fitting.curve import scattered
+from tilewise.npu.fitting.domains import falls_short, holds_at_every_code, widened
 from tilewise.npu.fitting.network import Layer, run_float
-from tilewise.npu.fitting.search import Miss, approximate
+from tilewise.npu.fitting.search import Miss, approximate, improving_fits
 from tilewise.npu.fitting.task import Task, default_tolerance
-from tilewise.npu.legalize.chains import Chain, chain_function, holds_floats, operands
-from tilewise.npu.legalize.emit import choose_layout, emit, multiply_adds
+from tilewise.npu.legalize.chains import Chain, bounds_of, chain_function, holds_floats, operands
+from tilewise.npu.legalize.emit import choose_layout, emit, multiply_adds, offered_ops
 from tilewise.npu.legalize.proposals import Edit, RefusalError
 from tilewise.npu.legalize.report import Plot, Rewrite, describe_error
 from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.legalize.tidying import tidy_around
+from tilewise.npu.legalize.writer import Writer
+from tilewise.onnx.nodes import node_label
 from tilewise.quantization.calibration import Observed
 from tilewise.quantization.schemes import activation_grid, element_bytes, has_8_bits, quantized_span
 from tilewise.quantization.simulation import largest_error
@@ -30,15 +36,23 @@ _NODES_TO_A_CAST = 4
 _LARGEST_VALUE = 2.0**126
 
 
-def approximate_chain(chain: Chain, job: Legalization) -> Edit:
-    """The best approximation that meets the tolerance."""
-    task = _task(chain, job)
+def approximate_chain(chain: Chain, job: Legalization) -> Iterator[Edit]:
+    """Ever more accurate approximations. The first is made at once, or refused."""
+    seen = _task(chain, job)
     if chain.numerator is not None:
-        return _approximate_quotient(chain, task, job)
-    found = approximate(task, job.deployment.runs)
-    if isinstance(found, Miss):
-        raise _explain_miss(found, task, chain, job)
-    return _edit(chain, found, job)
+        return iter([_approximate_quotient(chain, seen, job)])
+    wide = widened(seen, job.options.margin, bounds_of(chain.source))
+    fits = improving_fits(wide, _offered(chain, job), any_error=job.options.auto)
+    if isinstance(fits, Miss) and wide.domain != seen.domain:
+        fits = improving_fits(seen, _offered(chain, job), any_error=job.options.auto)
+    if isinstance(fits, Miss):
+        raise _explain_miss(fits, seen, chain, job)
+    return (_edit(chain, found, job) for found in fits)
+
+
+def _offered(chain: Chain, job: Legalization) -> Callable[[str], bool]:
+    assert chain.source.dtype is not None
+    return offered_ops(job.deployment, job.model.opset_imports[""], chain.source.dtype.numpy())
 
 
 def _task(chain: Chain, job: Legalization) -> Task:
@@ -96,7 +110,9 @@ def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Edit:
     assert chain.numerator is not None
     numerator, quotient = job.calibration[chain.numerator], job.calibration[chain.output]
     for fraction in _RECIPROCAL_TOLERANCES if job.deployment.runs("Mul") else ():
-        found = approximate(replace(task, tolerance=fraction * task.tolerance), job.deployment.runs)
+        found = approximate(
+            replace(task, tolerance=fraction * task.tolerance), _offered(chain, job)
+        )
         if isinstance(found, Miss):
             break
         error, floor = _quotient_errors(found, numerator, quotient)
@@ -137,11 +153,11 @@ def _quotient_errors(
 
 def _edit(chain: Chain, found: Approximation, job: Legalization) -> Edit:
     task, seen = found.task, job.calibration[chain.source]
-    layout = choose_layout(chain.source, seen.shape, found.output)
+    layout = choose_layout(chain.source, seen.shape, found.output, job.deployment)
     if layout.reshaped and job.deployment.judge("Reshape").is_problem:
         raise RefusalError("its input needs a Reshape to meet a Conv, and the target has none")
     build = job.names.builder(None, str(chain.nodes[-1].name))
-    result = emit(build, found.output, chain.source, layout)
+    result = emit(Writer(build, job.deployment), found.output, chain.source, layout)
     products = 0
     if chain.numerator is not None:
         build.op("Mul", chain.numerator, result)
@@ -167,9 +183,28 @@ def _edit(chain: Chain, found: Approximation, job: Legalization) -> Edit:
         + item * job.calibration[chain.output].size,
         needs_16_bits=job.widening(task, chain.source, chain.output),
         notes=_caveats(chain, found, job),
-        plot=_plot(found),
+        plot=plot_of(found),
     )
-    return Edit(chain.nodes, build.nodes, rewrite)
+    # Build configs give types to tensors by name, and folding would take those tensors away.
+    folds = not (job.layer_types or rewrite.needs_16_bits)
+    tidy = partial(tidy_around, job=job, folds=folds)
+    return Edit(chain.nodes, build.nodes, rewrite, tidy, _short_of_its_domain(chain, task, job))
+
+
+def _short_of_its_domain(chain: Chain, task: Task, job: Legalization) -> list[str]:
+    margin, bounds, (low, high) = job.options.margin, bounds_of(chain.source), task.domain
+    if task.scheme.activations == "float16":
+        is_short, beyond = falls_short(task, margin, bounds), f"a margin of {margin:g}"
+    else:
+        is_short = not task.widened_range and not holds_at_every_code(task, bounds)
+        beyond = "the other codes"
+    if not is_short:
+        return []
+    return [
+        f"The fit for {node_label(chain.nodes[-1])} holds only while '{chain.source.name}' is "
+        f"between {low:.6g} and {high:.6g}; none was found for {beyond} beyond its calibrated "
+        "range. Calibrate on data that reaches as far as the real input does."
+    ]
 
 
 def _caveats(chain: Chain, found: Approximation, job: Legalization) -> list[str]:
@@ -262,7 +297,7 @@ def _other_types(task: Task, job: Legalization) -> str:
     return f"{retry} --tolerance, or run this part on the CPU."
 
 
-def _plot(found: Approximation) -> Plot:
+def plot_of(found: Approximation) -> Plot:
     task = found.task
     bends = np.clip(task.curve.thinned(_PLOT_POINTS // 2).x, *task.input_range)
     x = np.unique(task.stored(np.append(bends, scattered(*task.input_range, _PLOT_POINTS // 2))))

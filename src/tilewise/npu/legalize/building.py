@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from tilewise.npu.check.constants import is_standard
 
 # The opsets from which these settings are inputs, where they were attributes before.
-_AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceMin": 18}
+_AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13} | dict.fromkeys(
+    ("ReduceMin", "ReduceMax", "ReduceMean"), 18
+)
 _CLIP_BOUNDS_AS_INPUTS = 11
 # Before this version of the format, every initializer had to be a graph input too.
 FREE_INITIALIZERS = 4
@@ -24,6 +26,7 @@ class Names:
         self._model = model
         self._counts: dict[str, int] = {}
         self._taken: set[str | None] = set()
+        self._new: set[str] = set()
         for graph in model.graphs():
             self._taken.update(value.name for value in graph.inputs)
             self._taken.update(graph.initializers)
@@ -36,7 +39,11 @@ class Names:
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
+        self._new.add(name)
         return name
+
+    def is_new(self, name: str | None) -> bool:
+        return name in self._new
 
     def builder(self, graph: ir.Graph | None, prefix: str) -> "NodeBuilder":
         """For nodes named after `prefix`, whose constants go into `graph`, if given, at once."""
@@ -115,6 +122,13 @@ def outside_values(nodes: Sequence[ir.Node]) -> list[ir.Value]:
     own = {value for node in nodes for value in node.outputs}
     read = dict.fromkeys(value for node in nodes for value in node.inputs)
     return [value for value in read if value is not None and value not in own]
+
+
+def detach(nodes: Sequence[ir.Node]) -> None:
+    """Stop nodes that are in no graph from counting as users of their inputs."""
+    for node in nodes:
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
 
 
 def _remove(node: ir.Node) -> None:

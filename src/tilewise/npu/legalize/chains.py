@@ -1,14 +1,15 @@
 """Groups of element-wise nodes that together are one function of one tensor, and that function."""
 
-from collections.abc import Container, Iterator, Sequence
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.npu.check.constants import Folding, constant_value, is_standard
-from tilewise.npu.fitting.curve import Function
+from tilewise.npu.check.constants import Folding, constant_scalar, constant_value, is_standard
+from tilewise.npu.fitting.curve import Function, scattered
 from tilewise.npu.legalize.building import outside_values
 from tilewise.onnx.nodes import QUANTIZATION_OPS
 from tilewise.onnx.operators import apply_step, is_elementwise
@@ -16,10 +17,19 @@ from tilewise.onnx.steps import step_of
 from tilewise.onnx.tensors import Array, TensorSpec, is_float
 from tilewise.ops.promotion import Operand
 from tilewise.passes.reference import evaluate_reference
+from tilewise.quantization.calibration import Observed, Range
 from tilewise.quantization.simulation import Operation, evaluate
 from tilewise.tracing.trace import trace
 
 _MAX_NODES = 64
+# How far past a chain to look for nodes that magnify its error.
+_NODES_ONWARD = 12
+_PROBES = 512
+_BOUNDS: dict[str, Range] = {
+    **dict.fromkeys(("Relu", "Abs", "Exp", "Sqrt", "Softplus"), (0.0, math.inf)),
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0.0, 1.0)),
+    **dict.fromkeys(("Tanh", "Sin", "Cos", "Erf", "Softsign"), (-1.0, 1.0)),
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,22 @@ class ChainFinder:
             return []
         longest = max(found, key=lambda chain: sum(member in lacking for member in chain.nodes))
         return list(dict.fromkeys([longest, found[0]]))
+
+    def onward(self, chain: Chain) -> Iterator[Chain]:
+        """Chains that hold this one and go on after it, in the order of their last nodes."""
+        reached = list(chain.output.consumers())
+        for _ in range(_NODES_ONWARD if chain.numerator is None else 0):
+            reached = [
+                it for it in reached if it.graph is chain.output.graph and self._can_join(it)
+            ]
+            if not reached:
+                return
+            last = min(reached, key=self._order.__getitem__)
+            reached = [it for it in (*reached, *last.outputs[0].consumers()) if it is not last]
+            longer = self._ending_at(last, self._varying_operands(last))
+            whole = next((it for it in longer if set(chain.nodes) <= set(it.nodes)), None)
+            if whole is not None and holds_floats(whole.output):
+                yield whole
 
     def _float_end(self, node: ir.Node) -> ir.Node | None:
         """The node itself, or for a comparison the node that makes a number of it again."""
@@ -160,17 +186,58 @@ def as_operation(node: ir.Node) -> Operation[ir.Value]:
     return Operation(node.op_type, inputs, node.outputs[0], compute)
 
 
-def chain_function(nodes: Sequence[ir.Node], source: ir.Value) -> Function:
-    """The last node's result as a function of `source`. Any other operand is a uniform constant."""
+def chain_function(
+    nodes: Sequence[ir.Node], source: ir.Value, errors: Mapping[ir.Value, float] | None = None
+) -> Function:
+    """The last node's result as a function of `source`. Any other operand is a uniform constant.
+
+    `errors` are added to the tensors on the way.
+    """
     operations = [as_operation(node) for node in nodes]
     read = {value: uniform_constant(value) for value in outside_values(nodes)}
     constants = {value: number for value, number in read.items() if number is not None}
 
+    def visit(value: ir.Value, array: Array) -> Array:
+        return array + errors[value] if errors and value in errors else array
+
     def function(x: Array) -> Array:
-        result = evaluate(operations, {**constants, source: x})[nodes[-1].outputs[0]]
+        result = evaluate(operations, {**constants, source: x}, visit)[nodes[-1].outputs[0]]
         return np.broadcast_to(result, x.shape).astype(np.float64)
 
     return function
+
+
+def magnification(
+    chain: Chain, longer: Chain, seen: Mapping[ir.Value, Observed], error: float
+) -> float:
+    """How many times larger an error of the chain is at the end of the longer one.
+
+    Each error is a fraction of its own tensor's range.
+    """
+    if any(value not in seen for value in (chain.output, longer.source, longer.output)):
+        return 1.0
+    inner, outer = (np.ptp([0.0, *seen[it.output].range]) for it in (chain, longer))
+    x = scattered(*seen[longer.source].range, _PROBES)
+    true, *moved = (
+        chain_function(longer.nodes, longer.source, {chain.output: sign * error * inner})(x)
+        for sign in (0, -1, 1)
+    )
+    with np.errstate(all="ignore"):
+        change = np.abs(np.clip(moved, *seen[longer.output].range) - true)
+        return float(np.nan_to_num(np.fmax.reduce(change, None) / (error * outer), nan=1.0))
+
+
+def bounds_of(value: ir.Value) -> Range:
+    """What the node before it keeps the value within."""
+    node = value.producer()
+    if node is None or not is_standard(node):
+        return -math.inf, math.inf
+    if node.op_type == "Clip":
+        given = [constant_scalar(it) for it in (*node.inputs, None, None)[1:3]]
+        low = node.attributes.get_float("min", -math.inf) if given[0] is None else given[0]
+        high = node.attributes.get_float("max", math.inf) if given[1] is None else given[1]
+        return low, high
+    return _BOUNDS.get(node.op_type, (-math.inf, math.inf))
 
 
 def _wide_dtype(value: ir.Value) -> np.dtype[Any]:

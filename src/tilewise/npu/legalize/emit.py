@@ -5,14 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from tilewise.npu.fitting.network import INPUT, Layer
 from tilewise.npu.legalize.building import NodeBuilder
+from tilewise.npu.legalize.writer import Writer, fuses_gelu
 from tilewise.quantization.grids import Floats
+from tilewise.targets.deployment import Deployment
 
-# A block-diagonal Conv is one layer on an NPU, where a grouped one may be split into a layer per
-# group. But its weights grow with the square of its channels, so many channels come in blocks.
+# A block-diagonal Conv is one layer on an NPU, but its weights grow with the square of its
+# channels. So many channels come in blocks.
 _MAX_UNGROUPED, _MAX_BLOCK = 64, 32
 
 # A size is None where it is not fixed.
@@ -24,6 +28,7 @@ class ConvLayout:
     """How the elements meet the Convs: in `channels`, of which `block` form one group.
 
     A 3-D or 4-D map keeps its own channels. Any other tensor is `reshaped` to a map with one.
+    Where a toolchain would split groups into layers, a map is reshaped to one block instead.
     """
 
     sizes: Sizes
@@ -36,7 +41,21 @@ class ConvLayout:
         return 2 if self.reshaped else len(self.sizes) - 2
 
 
-def choose_layout(value: ir.Value, seen: Sequence[int], network: Layer) -> ConvLayout:
+def offered_ops(deployment: Deployment, opset: int, dtype: DTypeLike) -> Callable[[str], bool]:
+    """Which ops a network may use."""
+
+    def offers(op: str) -> bool:
+        is_native = onnx.defs.has(op, opset) and deployment.runs(op)
+        return is_native or (
+            op == "Gelu" and not deployment.avoids(op) and fuses_gelu(deployment, dtype)
+        )
+
+    return offers
+
+
+def choose_layout(
+    value: ir.Value, seen: Sequence[int], network: Layer, deployment: Deployment
+) -> ConvLayout:
     """`seen` is a shape that the value had on the calibration data."""
     sizes: list[int | None] = [None] * len(seen)
     if value.shape is not None and len(value.shape) == len(seen):
@@ -52,6 +71,8 @@ def choose_layout(value: ir.Value, seen: Sequence[int], network: Layer) -> ConvL
     if channels <= _MAX_UNGROUPED:
         return ConvLayout(sizes, channels, block=channels)
     block = max(size for size in range(1, _MAX_BLOCK + 1) if channels % size == 0)
+    if deployment.target.rates.splits_groups:
+        return ConvLayout(sizes, block, block, reshaped=True)
     return ConvLayout(sizes, channels, block)
 
 
@@ -64,12 +85,12 @@ def multiply_adds(network: Layer, layout: ConvLayout) -> int:
     )
 
 
-def emit(build: NodeBuilder, network: Layer, source: ir.Value, layout: ConvLayout) -> ir.Value:
-    """Add the network's nodes to `build`, and return its result."""
+def emit(writer: Writer, network: Layer, source: ir.Value, layout: ConvLayout) -> ir.Value:
+    """Add the network's nodes to the writer's, and return its result."""
     assert source.dtype is not None
-    dtype = source.dtype.numpy()
-    start, restore = _as_map(build, source, layout.sizes) if layout.reshaped else (source, None)
-    values = {INPUT: start}
+    build, dtype = writer.build, source.dtype.numpy()
+    start, restore = _as_map(build, source, layout) if layout.reshaped else (source, None)
+    values, start.type = {INPUT: start}, source.type
     for layer in network.network():
         inputs = [values[operand] for operand in layer.inputs]
         if layer.op == "Clip":
@@ -87,10 +108,16 @@ def emit(build: NodeBuilder, network: Layer, source: ir.Value, layout: ConvLayou
                 dilations=[1] * layout.spatial_axes,
                 pads=[0, 0] * layout.spatial_axes,
             )
+        elif layer.op == "Gelu":
+            writer.respell_gelu(inputs[0])
+            values[layer] = build.nodes[-1].outputs[0]
         else:
             constants = [build.constant(constant, dtype) for constant in layer.constants]
             values[layer] = build.op(layer.op, *inputs, *constants)
-    return restore(values[network]) if restore else values[network]
+        values[layer].type = source.type
+    result = restore(values[network]) if restore else values[network]
+    result.type = source.type
+    return result
 
 
 def _per_channel(conv: Layer, layout: ConvLayout) -> tuple[Floats, Floats]:
@@ -102,9 +129,10 @@ def _per_channel(conv: Layer, layout: ConvLayout) -> tuple[Floats, Floats]:
 
 
 def _as_map(
-    build: NodeBuilder, x: ir.Value, sizes: Sizes
+    build: NodeBuilder, x: ir.Value, layout: ConvLayout
 ) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
-    """x as (batch, 1, height, width), and the way back to its own shape."""
+    """x as (batch, channels, height, width), and the way back to its own shape."""
+    sizes, channels = layout.sizes, layout.channels
     batch, *rest = sizes if len(sizes) > 1 else (1, *sizes)
     unknown = rest.count(None)
     if len(sizes) == 3 and unknown == 2:
@@ -112,10 +140,10 @@ def _as_map(
 
     # In a Reshape, 0 keeps a size and -1 takes what is left.
     width = rest[-1] if rest else 1
-    height = None if None in rest[:-1] else math.prod(size or 1 for size in rest[:-1])
+    height = None if None in rest[:-1] else math.prod(it or 1 for it in rest[:-1]) // channels
     if height is None and width is None:
         height = 1
-    as_map = build.reshape(x, [batch or 0, 1, height or -1, width or -1])
+    as_map = build.reshape(x, [batch or 0, channels, height or -1, width or -1])
     if unknown > 1:
         return as_map, lambda y: build.op("Reshape", y, build.op("Shape", x))
     own = [batch or 0] * (len(sizes) > 1) + [size or -1 for size in rest]

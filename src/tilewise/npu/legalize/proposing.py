@@ -3,71 +3,129 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 
 from tilewise.npu.legalize.approximations import approximate_chain
-from tilewise.npu.legalize.chains import Chain, ChainFinder
+from tilewise.npu.legalize.chains import Chain, ChainFinder, magnification
 from tilewise.npu.legalize.decompose import decompose
 from tilewise.npu.legalize.decomposition_errors import find_flaw, measure_decomposition
 from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
 from tilewise.npu.legalize.state import Legalization
+from tilewise.onnx.nodes import node_label
+
+# A fit takes in the nodes after it if they make its error this many times larger.
+_MAGNIFIED = 1.5
+# Where they can't be taken in, this many times is worth a warning.
+_RUINOUS = 8
 
 
 def find_pieces(job: Legalization) -> Iterator[Piece]:
-    """From the end, so that a chain is met whole. Every node of `job.lacking` is in one piece."""
-    finder, lacking = ChainFinder(job.model), set(job.lacking)
-    taken: set[ir.Node] = set()
-    for node in job.track("Rewriting nodes", reversed(job.lacking), len(lacking)):
-        if node in taken:
-            continue
-        chains = [
-            chain
-            for chain in finder.around(node, lacking)
-            if taken.isdisjoint(chain.nodes) and job.kept.isdisjoint(chain.nodes)
-        ]
-        try:
-            edit = _rewrite(node, [] if job.options.exact_only else chains, job)
-        except RefusalError as refusal:
-            yield Piece([node], [], refusal=refusal)
-        else:
-            taken.update(edit.nodes)
-            yield Piece([it for it in edit.nodes if it in lacking], [Proposal([edit])])
+    """Every node of `job.lacking` is in one piece."""
+    yield from _ElementwisePieces(job, set(job.kept)).pieces()
 
 
-def _rewrite(node: ir.Node, chains: list[Chain], job: Legalization) -> Edit:
-    """Decompose the node if that holds once quantized, else approximate it."""
-    # A chain that must be approximated anyway may as well take this node in.
-    if len(chains) > 1 and any(_needs_approximating(it, job) for it in chains[0].nodes):
-        with suppress(RefusalError):
-            return approximate_chain(chains.pop(0), job)
+class _ElementwisePieces:
+    def __init__(self, job: Legalization, taken: set[ir.Node]) -> None:
+        self._job, self._taken = job, taken
+        self._finder = ChainFinder(job.model)
 
-    proposal = decompose(node, job.deployment)
-    if proposal is None:
+    def pieces(self) -> Iterator[Piece]:
+        """From the end, so that a chain is met whole."""
+        job = self._job
+        for node in job.track("Rewriting nodes", reversed(job.lacking), len(job.lacking)):
+            if node in self._taken:
+                continue
+            chains = list(filter(self._is_free, self._finder.around(node, job.lacking)))
+            try:
+                edits = self._rewrites(node, [] if job.options.exact_only else chains)
+            except RefusalError as refusal:
+                self._taken.add(node)
+                yield Piece([node], [], refusal=refusal)
+            else:
+                first = next(edits)
+                self._taken.update(first.nodes)
+                lacking = [it for it in first.nodes if it in job.lacking]
+                yield Piece(lacking, [Proposal([first])], (Proposal([it]) for it in edits))
+
+    def _is_free(self, chain: Chain) -> bool:
+        return self._taken.isdisjoint(chain.nodes)
+
+    def _rewrites(self, node: ir.Node, chains: list[Chain]) -> Iterator[Edit]:
+        """Decompose the node if that holds once quantized, else approximate it."""
+        job = self._job
+        # A chain that must be approximated anyway may as well take this node in.
+        if len(chains) > 1 and any(map(self._needs_approximating, chains[0].nodes)):
+            with suppress(RefusalError):
+                return self._approximations(chains.pop(0))
+
+        proposal = decompose(node, job.deployment)
+        if proposal is None:
+            if not chains:
+                raise RefusalError
+            return self._approximations(chains[-1])
+        rewrite = measure_decomposition(proposal, job)
+        flaw = find_flaw(rewrite, proposal, job.scheme(node), can_approximate=bool(chains))
+        if flaw is None:
+            proposal.make_names_unique(job.names)
+            exact = Edit(proposal.nodes, proposal.added, rewrite)
+            return self._or_approximations(exact, chains[-1:])
+        proposal.discard()
         if not chains:
-            raise RefusalError
-        return approximate_chain(chains[-1], job)
-    rewrite = measure_decomposition(proposal, job)
-    flaw = find_flaw(rewrite, proposal, job.scheme(node), can_approximate=bool(chains))
-    if flaw is None:
-        proposal.make_names_unique(job.names)
-        return Edit(proposal.nodes, proposal.added, rewrite)
-    proposal.discard()
-    if not chains:
-        raise RefusalError(flaw, "Clip its inputs in the model, or run this on the CPU.")
-    try:
-        edit = approximate_chain(chains[-1], job)
-    except RefusalError as refusal:
-        raise RefusalError(f"{refusal.reason}; {flaw}", refusal.fix) from None
-    notes = [f"Approximated, because {flaw}.", *edit.rewrite.notes]
-    edit.rewrite = replace(edit.rewrite, notes=notes)
+            raise RefusalError(flaw, "Clip its inputs in the model, or run this on the CPU.")
+        try:
+            edits = self._approximations(chains[-1])
+        except RefusalError as refusal:
+            raise RefusalError(f"{refusal.reason}; {flaw}", refusal.fix) from None
+        return map(partial(_with_note, f"Approximated, because {flaw}."), edits)
+
+    def _or_approximations(self, exact: Edit, chains: list[Chain]) -> Iterator[Edit]:
+        """Rounding can leave an exact rewrite less accurate than a fit."""
+        yield exact
+        for chain in chains:
+            with suppress(RefusalError):
+                for edit in approximate_chain(chain, self._job):
+                    covers = set(exact.nodes) <= set(edit.nodes)
+                    if covers and (edit.rewrite.error or 0) < (exact.rewrite.error or 0):
+                        yield edit
+
+    def _approximations(self, chain: Chain) -> Iterator[Edit]:
+        """Of the chain, with whatever follows it and would magnify its error."""
+        job = self._job
+        error = job.tolerance(job.scheme(chain.nodes[-1]))
+        whole, most = chain, 1.0
+        for longer in filter(self._is_free, self._finder.onward(chain)):
+            times = magnification(chain, longer, job.calibration, error)
+            if times > _MAGNIFIED * most:
+                whole, most = longer, times
+        if whole is not chain:
+            with suppress(RefusalError):
+                return approximate_chain(whole, job)
+        edits = approximate_chain(chain, job)
+        if most < _RUINOUS:
+            return edits
+        warning = (
+            f"The error of the fit for {node_label(chain.nodes[-1])} is {most:.0f} times as large "
+            f"after {node_label(whole.nodes[-1])}, and no fit was found for the two together. "
+            "Give them more bits, or run them on the CPU."
+        )
+        return map(partial(_with_warning, warning), edits)
+
+    def _needs_approximating(self, node: ir.Node) -> bool:
+        if node not in self._job.lacking:
+            return False
+        decomposition = decompose(node, self._job.deployment)
+        if decomposition is not None:
+            decomposition.discard()
+        return decomposition is None
+
+
+def _with_note(note: str, edit: Edit) -> Edit:
+    edit.rewrite = replace(edit.rewrite, notes=[note, *edit.rewrite.notes])
     return edit
 
 
-def _needs_approximating(node: ir.Node, job: Legalization) -> bool:
-    if node not in job.lacking:
-        return False
-    decomposition = decompose(node, job.deployment)
-    if decomposition is not None:
-        decomposition.discard()
-    return decomposition is None
+def _with_warning(warning: str, edit: Edit) -> Edit:
+    edit.warnings.append(warning)
+    return edit
