@@ -18,6 +18,7 @@ class Tuning(NamedTuple):
     max_copies: int
     max_copied_nodes: int
     register_pressure: float
+    least_masked_bytes: int
 
 
 @cache

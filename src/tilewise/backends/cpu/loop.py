@@ -6,6 +6,7 @@ The operands are the graph's inputs, then its outputs. An output may be the very
 from collections.abc import Sequence
 from functools import lru_cache
 
+from tilewise.backends.cpu.part_vector import PartVector
 from tilewise.backends.cpu.width import Width, choose_width
 from tilewise.backends.llvm.builder import Function, Module, memory_type
 from tilewise.backends.llvm.codegen import NativeFunction
@@ -22,9 +23,12 @@ LOOP_NAME = "tilewise_loop"
 _STEPS = "tilewise_steps"
 _VECTORS = "tilewise_vectors"
 _ONE_VECTOR = "tilewise_one_vector"
+_PART = "tilewise_part"
 
 # LLVM takes quadratic time to lift constants out of a loop, so a larger body is called from it.
 _MOST_NODES_IN_A_LOOP = 2000
+# Aligning the stores costs up to two vectors done alone, which fewer than these don't win back.
+_LEAST_VECTORS_TO_ALIGN = 64
 
 
 @lru_cache(maxsize=1024)
@@ -44,7 +48,8 @@ def loop_module(
     _vectors(module, graph, modes, width.lanes)
     if width.copies > 1:
         _steps(module, graph, modes, width)
-    _any_count(module, graph, modes, width, linkage)
+    _part(module, graph, modes, width.lanes)
+    _any_count(module, graph, width, linkage)
     return module
 
 
@@ -149,47 +154,50 @@ def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) ->
     function.do("ret void")
 
 
-def _any_count(
-    module: Module, graph: Graph, modes: Sequence[Mode], width: Width, linkage: str
-) -> None:
-    """Whole steps, then whole vectors. The tail is copied into buffers of one vector."""
-    function = Function(module, f"{linkage} void @{LOOP_NAME}(ptr %operands, i64 %count) nounwind")
-    value, lanes = function.value, width.lanes
+def _part(module: Module, graph: Graph, modes: Sequence[Mode], lanes: int) -> None:
+    """Less than one vector, by way of buffers, so that the body is not compiled once more."""
+    function = Function(module, _range_header(_PART))
     operands = (*graph.inputs, *graph.outputs)
-    types = [memory_type(node.dtype) for node in operands]
-    streams = [place for place, mode in enumerate(modes) if mode is Mode.STREAM]
-    outputs = range(len(modes), len(operands))
-    buffers = {
-        place: value(f"alloca <{lanes} x {types[place]}>, align 16")
-        for place in (*streams, *outputs)
-    }
-    padded = value(f"alloca ptr, i64 {len(operands)}")
+    count = function.value("sub i64 %stop, %start")
+    padded = function.reserve(f"[{len(operands)} x ptr]")
+    results = []
+    for place, node in enumerate(operands):
+        address, type_ = function.load("ptr", "%operands", place), memory_type(node.dtype)
+        if place >= len(modes) or modes[place] is Mode.STREAM:
+            part = PartVector(function, node.dtype, lanes, count)
+            start = function.element(type_, address, "%start")
+            if place < len(modes):
+                part.read(start)
+            else:
+                results.append((part, start))
+            address = part.buffer
+        function.store("ptr", address, padded, place)
+    _run(function, _VECTORS, 0, lanes, padded)
+    for part, start in results:
+        part.write(start)
+    function.do("ret void")
 
-    done = "0"
-    stages = [(_STEPS, lanes * width.copies)] * (width.copies > 1) + [(_VECTORS, lanes)]
-    for name, step in stages:
-        rest = value(f"urem i64 %count, {step}")
+
+def _any_count(module: Module, graph: Graph, width: Width, linkage: str) -> None:
+    """A head that aligns the first result, whole steps, whole vectors, and the tail."""
+    function = Function(module, f"{linkage} void @{LOOP_NAME}(ptr %operands, i64 %count) nounwind")
+    value, lanes, size = function.value, width.lanes, graph.outputs[0].dtype.itemsize
+
+    def run(name: str, start: str, stop: str) -> None:
+        with function.when(value(f"icmp ne i64 {start}, {stop}")):
+            _run(function, name, start, stop)
+
+    # A store that spans two cache lines costs two. Large arrays mostly share one misalignment, so
+    # this aligns the loads too.
+    behind = value(f"sub i64 0, {function.load('i64', '%operands', len(graph.inputs))}")
+    head = value(f"urem i64 {value(f'udiv i64 {behind}, {size}')}, {lanes}")
+    is_long = value(f"icmp uge i64 %count, {_LEAST_VECTORS_TO_ALIGN * lanes}")
+    done = value(f"select i1 {is_long}, i64 {head}, i64 0")
+    run(_PART, "0", done)
+    for name, step in [(_STEPS, lanes * width.copies)] * (width.copies > 1) + [(_VECTORS, lanes)]:
+        rest = value(f"urem i64 {value(f'sub i64 %count, {done}')}, {step}")
         stop = value(f"sub i64 %count, {rest}")
-        with function.when(value(f"icmp ne i64 {stop}, {done}")):
-            _run(function, name, done, stop)
+        run(name, done, stop)
         done = stop
-
-    def tail(place: int) -> tuple[str, str]:
-        start = function.element(types[place], function.load("ptr", "%operands", place), done)
-        return start, value(f"mul i64 {rest}, {operands[place].dtype.itemsize}")
-
-    with function.when(value(f"icmp ne i64 {rest}, 0")):
-        for place in range(len(operands)):
-            address = buffers.get(place) or function.load("ptr", "%operands", place)
-            function.store("ptr", address, padded, place)
-        for place in streams:
-            start, size = tail(place)
-            # Spare lanes repeat a real element: any other might send them down the rare path.
-            filler = function.splat(types[place], function.load(types[place], start), lanes)
-            function.store(f"<{lanes} x {types[place]}>", filler, buffers[place])
-            function.copy_bytes(buffers[place], start, size)
-        _run(function, _VECTORS, 0, lanes, padded)
-        for place in outputs:
-            start, size = tail(place)
-            function.copy_bytes(start, buffers[place], size)
+    run(_PART, done, "%count")
     function.do("ret void")

@@ -1,5 +1,6 @@
 """Which processor code is generated for."""
 
+import os
 import subprocess
 import sys
 from functools import cache
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import llvmlite.binding as llvm
 
 from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.backends.llvm.features import implied_features
 from tilewise.targets.processor import Machine as Machine
 from tilewise.targets.processor import instruction_sets
 
@@ -24,14 +26,35 @@ machine.emit_object(llvm.parse_assembly("define double @f(double %x) { ret doubl
 """
 
 
+_VARIABLE = "TILEWISE_CPU"
+# The features that our code can use. A virtual machine often hides others, which do no harm.
+_VECTOR_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "xop", "bmi", "sve")
+
+
 @cache
 def host() -> Machine:
-    features = llvm.get_host_cpu_features().flatten()
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    """The processor that kernels are compiled for: this one, unless TILEWISE_CPU names another."""
+    triple, present = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    cpu = os.environ.get(_VARIABLE, "").strip().lower()
+    if not cpu:
+        return Machine(triple, llvm.get_host_cpu_name(), present.flatten())
+    if _llvm_complaint(Machine(triple, cpu)):
+        raise BadValueError(
+            f"{_VARIABLE} is {cpu!r}, which LLVM doesn't know as a processor for {triple}. "
+            f"Use a name such as {_baseline(Machine(triple, cpu))['cpu']}, or unset it."
+        )
+    implied = implied_features(triple, cpu, sorted(present))
+    if lacking := [it for it in implied if not present[it] and it.startswith(_VECTOR_FEATURES)]:
+        raise BadValueError(
+            f"{_VARIABLE} is {cpu!r}, but this processor can't run its code: it lacks "
+            f"{', '.join(lacking)}. Name an older one, or unset it."
+        )
+    flags = (f"{'+' if present[it] and it in implied else '-'}{it}" for it in sorted(present))
+    return Machine(triple, cpu, ",".join(flags))
 
 
 def source_machine(target: "Target") -> Machine:
-    """The processor that a CPU's file states, or else the very one that this process runs on."""
+    """The processor that a CPU's file states, or else the one that kernels are compiled for."""
     if target.processor and (complaint := _llvm_complaint(target.processor)):
         raise BadValueError(
             f"{target.argument}: LLVM refuses [processor]: {complaint}. "
