@@ -52,8 +52,8 @@ GPU_PYTHON ?= python3
 gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m tools.gpu
 
-windows:
-	tools/windows.sh
+windows: $(VENV)/.installed
+	PYTHON=$(PYTHON) tools/windows.sh
 
 judges: $(VENV)/.with-judges
 	tools/vendor_envs.sh

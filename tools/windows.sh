@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# `make windows`: the tests that need no other toolchain, on Windows's Python under Wine.
+# `make windows`: Windows's Python under Wine must give Linux's bits, and pass the kernel tests.
 # It needs Wine (Debian's wine and wine64), and micromamba to fetch that Python from conda-forge.
 # Arguments replace the choice of tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-for program in wine micromamba; do
+for program in wine micromamba ld; do
   command -v $program >/dev/null || { echo "make windows needs $program." >&2; exit 2; }
 done
 
@@ -24,11 +24,23 @@ if [ ! "$home/ready" -nt pyproject.toml ]; then
   rm -r "$home/python/Lib/site-packages/tilewise"
   # It crashes Wine 8, and Python does without it.
   rm "$home/python/DLLs/_wmi.pyd"
+  # Wine 8 lacks this library, whose one function every extension written in Rust needs.
+  printf 'LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n' \
+    >"$home/random.def"
+  ld -m i386pep --dll -e 0 "$home/random.def" -o "$home/python/bcryptprimitives.dll"
   wine winecfg -v win10
   touch "$home/ready"
 fi
 
-[ $# -gt 0 ] || set -- tests/{backends/test_same_bits.py,cli,ops,released,runtime,schedule,tracing}
 # Under Wine, Python can't write to a file that it inherits, but can to a pipe.
-PYTHONPATH=src WINEPATH="Z:$home/python/Library/bin" \
-  wine "$home/python/python.exe" -m pytest --quiet -p no:cacheprovider "$@" </dev/null 2>&1 | cat
+windows_python() {
+  PYTHONPATH=src WINEPATH="Z:$home/python/Library/bin" \
+    wine "$home/python/python.exe" "$@" </dev/null 2>&1 | cat
+}
+
+if [ $# = 0 ]; then
+  "${PYTHON:-python3}" -m tools.bits write "$home/linux.npz"
+  windows_python -m tools.bits compare "Z:$home/linux.npz"
+  set -- tests/{backends/test_same_bits.py,cli,released,runtime,schedule,tracing}
+fi
+windows_python -m pytest --quiet -p no:cacheprovider "$@"

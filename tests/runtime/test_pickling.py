@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.ir.dtypes import BY_NAME
+from tilewise.ir.dtypes import DTYPES, as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.runtime.kernel import signature_at
 
-OPERANDS = [Operand(dtype) for dtype in BY_NAME.values()]
-OPERANDS += [Operand(BY_NAME[name], weak=True) for name in ("int64", "float64")]
+OPERANDS = [Operand(dtype) for dtype in DTYPES]
+OPERANDS += [Operand(as_dtype(name), weak=True) for name in ("int64", "float64")]
 X = np.linspace(0.25, 3, 12, dtype=np.float32)
 
 inner = tw.kernel(lambda x, n: (tw.exp(x) ** n, n * 2), precision="fast")
@@ -182,6 +182,6 @@ def test_pickles_of_format_1_still_open():
         for ours, theirs in zip(frozen["mixed"](*arguments, code=codes), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
     for name, (kernel, arity, dtype) in frozen["ops"].items():
-        graph = signature_at(kernel, (Operand(BY_NAME[dtype]),) * arity).graph
+        graph = signature_at(kernel, (Operand(as_dtype(dtype)),) * arity).graph
         assert graph.outputs[0].op == name
     assert frozen["function"] is tw.sin

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ def test_fortran_order_into_c_order(dtype, shape):
     assert_arrives(np.asfortranarray(numbered(shape, dtype)))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs mprotect")
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_nothing_is_read_past_either_end_of_an_array(dtype):
     page = mmap.PAGESIZE
