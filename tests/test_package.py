@@ -28,6 +28,12 @@ def test_editors_see_every_op_function():
 
 
 def test_importing_and_calling_loads_no_heavy_library():
-    code = "import sys, tilewise; tilewise.erf([0.5]); print(*sys.modules)"
+    code = "import sys, tilewise; tilewise.erf(tilewise.cast([0.5], 'f')); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"onnx", "onnxruntime", "torch", "scipy", "typer", "click", "rich", "dask"}
+    assert "ml_dtypes" not in loaded
+
+
+def test_bfloat16_works_by_name_before_ml_dtypes_is_imported():
+    code = "import tilewise as tw; print(tw.add(tw.cast([1.001], 'bfloat16'), 1)[0])"
+    assert float(subprocess.check_output([sys.executable, "-c", code])) == 2

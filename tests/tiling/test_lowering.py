@@ -6,7 +6,7 @@ import pytest
 import tilewise as tw
 from tests.numbers import assert_same_bits
 from tests.tiling.cases import FLOATS, dummy, random_array, unary_kernel
-from tilewise.ir.dtypes import BY_NAME, FLOAT64, INT4
+from tilewise.ir.dtypes import DTYPES, FLOAT64, INT4
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
 from tilewise.runtime.kernel import signature_of
@@ -45,7 +45,7 @@ def test_target_files_state_every_core_op(target):
 @pytest.mark.parametrize("name", OPS)
 def test_every_op_is_lowered_in_every_dtype_but_float64(name):
     planned = 0
-    for dtype in BY_NAME.values():
+    for dtype in DTYPES:
         arguments = [dummy((8,), dtype)] * OPS[name].arity
         try:
             graph = signature_of(op_kernel(name), arguments).graph

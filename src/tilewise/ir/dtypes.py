@@ -1,9 +1,15 @@
-"""The element types, and NumPy 2's promotion among them."""
+"""The element types, and NumPy 2's promotion among them.
 
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+bfloat16 and int4 come from ml_dtypes, which can take over a second to import. It is loaded only
+when one is named: by importing `BFLOAT16` or `INT4`, or by going through a group that holds one.
+"""
 
-import ml_dtypes
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeAlias
+
 import numpy as np
 
 from tilewise._errors import BadTypeError
@@ -13,7 +19,6 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 BOOL: DType = np.dtype(np.bool_)
-INT4: DType = np.dtype(ml_dtypes.int4)
 INT8: DType = np.dtype(np.int8)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
@@ -23,16 +28,56 @@ UINT16: DType = np.dtype(np.uint16)
 UINT32: DType = np.dtype(np.uint32)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-HALVES = (FLOAT16, BFLOAT16)
-FLOATS = (*HALVES, FLOAT32, FLOAT64)
+_LATE_NAMES = ("bfloat16", "int4")
+
+
+@cache
+def _named(name: str) -> DType:
+    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in _LATE_NAMES else name)
+
+
+if TYPE_CHECKING:
+    BFLOAT16: DType
+    INT4: DType
+else:
+
+    def __getattr__(name: str) -> DType:
+        if name not in ("BFLOAT16", "INT4"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _named(name.lower())
+
+
+class Group(Sequence[DType]):
+    """Dtypes by name. A test with `in` loads nothing, since whoever has a dtype has its module."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+        self._own = tuple(_named(it) for it in names if it not in _LATE_NAMES)
+        self._late = [it for it in names if it in _LATE_NAMES]
+
+    def __contains__(self, dtype: object) -> bool:
+        if dtype in self._own:
+            return True
+        return "ml_dtypes" in sys.modules and dtype in [_named(it) for it in self._late]
+
+    def __getitem__(self, place: Any) -> Any:
+        return tuple(map(_named, self.names))[place]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
 SIGNED = (INT8, INT16, INT32, INT64)
 UNSIGNED = (UINT8, UINT16, UINT32, UINT64)
 INTEGERS = (*SIGNED, *UNSIGNED)
-BY_NAME = {dtype.name: dtype for dtype in (*FLOATS, *INTEGERS, BOOL, INT4)}
+HALVES = Group("float16", "bfloat16")
+FLOATS = Group(*HALVES.names, "float32", "float64")
+DTYPES = Group(*FLOATS.names, *(it.name for it in INTEGERS), "bool", "int4")
+is_bfloat16 = Group("bfloat16").__contains__
+is_int4 = Group("int4").__contains__
 
 
 def as_dtype(spelling: Any) -> DType:
@@ -41,9 +86,9 @@ def as_dtype(spelling: Any) -> DType:
         name = "None" if spelling is None else np.dtype(spelling).name
     except (TypeError, ValueError):
         name = str(spelling).removeprefix("torch.").lower()
-    if name not in BY_NAME:
-        raise BadTypeError(f"Tilewise has no dtype {name}. Use one of: {', '.join(BY_NAME)}.")
-    return BY_NAME[name]
+    if name not in DTYPES.names:
+        raise BadTypeError(f"Tilewise has no dtype {name}. Use one of: {', '.join(DTYPES.names)}.")
+    return _named(name)
 
 
 def carrier(dtype: DType) -> DType:
@@ -62,9 +107,10 @@ def unsigned_like(dtype: DType) -> DType:
 def common_dtype(dtypes: Iterable[DType]) -> DType:
     """NumPy's promotion. bfloat16 promotes as float16 does, and the two meet in float32."""
     distinct = set(dtypes)
-    if BFLOAT16 not in distinct:
+    others = {dtype for dtype in distinct if not is_bfloat16(dtype)}
+    if others == distinct:
         return np.result_type(*distinct)
-    result = np.result_type(FLOAT16, *(distinct - {BFLOAT16}))
+    result = np.result_type(FLOAT16, *others)
     if result != FLOAT16:
         return result
-    return FLOAT32 if FLOAT16 in distinct else BFLOAT16
+    return FLOAT32 if FLOAT16 in distinct else _named("bfloat16")

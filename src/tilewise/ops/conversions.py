@@ -9,12 +9,12 @@ from tilewise.ir.dtypes import (
     FLOAT64,
     FLOATS,
     HALVES,
-    INT4,
     INT32,
     INT64,
     INTEGERS,
     UINT8,
     DType,
+    is_int4,
 )
 from tilewise.ir.node import Node
 from tilewise.ops.numerics.rounding import ROUNDINGS
@@ -25,7 +25,7 @@ from tilewise.ops.traced import CAST, REINTERPRET, Traced, apply, as_traced, pro
 def cast(x: Any, dtype: DType, rounding: str | None = None) -> Traced:
     value = as_traced(x)
     source = value.dtype
-    if INT4 in (source, dtype):
+    if is_int4(source) or is_int4(dtype):
         raise BadTypeError("cast does not take int4; only isfinite does. Use NumPy's astype.")
     if rounding is None:
         rounding = "trunc" if source in FLOATS and dtype in INTEGERS else "rint"
@@ -53,7 +53,7 @@ def reinterpret(x: Any, dtype: DType) -> Traced:
 
 
 def _as(value: Traced, dtype: DType) -> Traced:
-    if value.dtype == INT4:
+    if is_int4(value.dtype):
         raise BadTypeError("Quantization does not take int4; only isfinite does. Convert to int8.")
     return Traced(promote(value, dtype))
 

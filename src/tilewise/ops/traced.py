@@ -13,13 +13,13 @@ from tilewise.ir.dtypes import (
     BOOL,
     FLOAT64,
     HALVES,
-    INT4,
     INT64,
     INTEGERS,
     UINT64,
     DType,
     as_dtype,
     carrier,
+    is_int4,
 )
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
@@ -317,7 +317,7 @@ def apply(name: str, *operands: Any, precision: Precision | None = None) -> Trac
     """An op of the catalog on traced values and scalars. No precision means the kernel's."""
     op = OPS[name]
     values = [as_traced(operand) for operand in operands]
-    if name != "isfinite" and any(value.dtype == INT4 for value in values):
+    if name != "isfinite" and any(is_int4(value.dtype) for value in values):
         raise BadTypeError(f"{name} does not take int4; only isfinite does. Convert to int8 first.")
     if op.rule is promotion.comparison:
         values = [_comparable(*values), _comparable(*values[::-1])]

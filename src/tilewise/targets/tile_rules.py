@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewise.ir.dtypes import BY_NAME, FLOAT32, HALVES, INTEGERS, DType, Shape
+from tilewise.ir.dtypes import DTYPES, FLOAT32, HALVES, INTEGERS, DType, Shape, as_dtype
 from tilewise.targets.section import Section
 
 _DTYPE_GROUPS = {
     "floats": (*HALVES, FLOAT32),
     "integers": INTEGERS,
-    "any": tuple(BY_NAME.values()),
-    **{name: (dtype,) for name, dtype in BY_NAME.items()},
+    "any": tuple(DTYPES),
+    **{dtype.name: (dtype,) for dtype in DTYPES},
 }
 _SIZES = ("cores", "alignment", "repeat_bytes", "max_rank", "max_elements")
 _SHOWN_FLAGS = ("precision_flag", "aligned_rows", "composed")
@@ -132,7 +132,7 @@ class TileRules:
 def read_tiles(section: Section) -> TileRules:
     codes = None
     if "codes" in section.entries:
-        codes = BY_NAME[section.choice("codes", ("uint8", "int8", "uint16", "int16"))]
+        codes = as_dtype(section.choice("codes", ("uint8", "int8", "uint16", "int16")))
     ops = tuple(map(_read_op, section.sections("ops")))
     return section.into(TileRules(), "like", codes=codes, ops=ops, reads_float_bits=codes is None)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.ir.dtypes import BY_NAME, DType, as_dtype, unsigned_like
+from tilewise.ir.dtypes import DTYPES, DType, as_dtype, unsigned_like
 from tilewise.ir.node import constant
 from tilewise.ops import conversions
 from tilewise.ops.registry import Precision
@@ -48,7 +48,6 @@ _STEPS: dict[str, Callable[..., Traced]] = {
     "update": update,
 }
 _STEP_NAMES = {step.__name__: name for name, step in _STEPS.items()}
-_DTYPES = tuple(BY_NAME.values())
 
 
 class Recording(NamedTuple):
@@ -151,7 +150,7 @@ class _Recorder:
         if value.number not in self._dtypes:
             if self._questions == len(self._choices):
                 self._choices.append(0)
-            self._dtypes[value.number] = _DTYPES[self._choices[self._questions]]
+            self._dtypes[value.number] = DTYPES[self._choices[self._questions]]
             self._questions += 1
             self.add(_assume_dtype, value, self._dtypes[value.number])
         return self._dtypes[value.number]
@@ -170,7 +169,7 @@ def record(function: Callable[..., Any], argument_count: int) -> Iterator[Record
         except Exception as error:
             outcome = error
         yield outcome
-        while choices and choices[-1] == len(_DTYPES) - 1:
+        while choices and choices[-1] == len(DTYPES) - 1:
             choices.pop()
         if not choices:
             return

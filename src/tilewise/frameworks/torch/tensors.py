@@ -10,13 +10,13 @@ from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.frameworks.cuda.call import call_on_device
 from tilewise.frameworks.cuda.kinds import is_cuda_array
 from tilewise.frameworks.torch import compat
-from tilewise.ir.dtypes import BFLOAT16, BY_NAME, INT4, INT16, Array, as_dtype
+from tilewise.ir.dtypes import BFLOAT16, DTYPES, INT4, INT16, Array, as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
 from tilewise.runtime.kernel import Kernel, signature_at
 from tilewise.schedule.signature import Signature
 
-TORCH_DTYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if dtype != INT4}
+TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES if dtype != INT4}
 _OPERANDS = {theirs: Operand(ours) for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 

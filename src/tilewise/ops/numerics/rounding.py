@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from tilewise.ir.dtypes import (
-    BFLOAT16,
     BOOL,
     FLOAT16,
     FLOAT32,
@@ -17,6 +16,7 @@ from tilewise.ir.dtypes import (
     UINT16,
     UINT32,
     DType,
+    is_bfloat16,
 )
 from tilewise.ir.primitives import Primitive
 from tilewise.ops.numerics.floats import (
@@ -36,19 +36,19 @@ ROUNDINGS = ("rint", "round", "floor", "ceil", "trunc", "odd")
 
 def widen(stored: Value) -> Value:
     """A stored value in its carrier type."""
-    if stored.dtype == BFLOAT16:
+    if is_bfloat16(stored.dtype):
         return (stored.view(UINT16).to(UINT32) << 16).view(FLOAT32)
     return stored.to(FLOAT32) if stored.dtype == FLOAT16 else stored
 
 
 def narrow(x: Value, dtype: DType) -> Value:
     """A float as the next narrower type, ties to even. Any other value in its own type stays."""
-    if dtype != BFLOAT16:
+    if not is_bfloat16(dtype):
         return x.to(dtype)
     bits = x.view(UINT32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     # A NaN's payload could carry into the sign, or vanish.
-    return select(x == x, rounded, 0x7FC0).to(UINT16).view(BFLOAT16)
+    return select(x == x, rounded, 0x7FC0).to(UINT16).view(dtype)
 
 
 def convert(x: Value, dtype: DType, rounding: str) -> Value:
