@@ -28,6 +28,9 @@ INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
     "grid": ("float32", (1, 16, 16, 2)),
     "mask": ("bool", MAP),
     "ids": ("int64", (1, 8)),
+    "long": ("int64", MAP),
+    "whole": ("int32", MAP),
+    "column": ("float32", (1, 8, 1, 1)),
 }
 WEIGHTS: dict[str, tuple[int, ...]] = {
     "tensor": MAP,

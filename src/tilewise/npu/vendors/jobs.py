@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tilewise.npu.check.constants import Folding
 from tilewise.npu.check.weights import has_weights, is_quantized
 from tilewise.onnx.loader import true_inputs
 from tilewise.onnx.tensors import Array
@@ -116,6 +117,7 @@ def write_job(job: Job, folder: Path) -> None:
         "weights": scheme.weights,
         "per_channel": scheme.weights_per_channel,
         "has_weights": has_weights(model),
+        "has_constants": any(map(Folding(model).folds, model.graph)),
         "quantize": scheme.activations != "float16" and not is_quantized(model),
         "preprocess": job.preprocess,
         "inputs": names,

@@ -25,6 +25,7 @@ QUANT_TYPES = {
     "int16": QuantType.QInt16,
 }
 QUANTIZATION_OPS = ("QuantizeLinear", "DequantizeLinear")
+FUSIONS = ["Level1_RuleBasedTransformer", "GeluFusionL1", "LayerNormFusionL1", "MatMulAddFusion"]
 DRAM_BYTES = re.compile(rb'"dram_(?:read|write)": (\d+)')
 
 
@@ -44,6 +45,17 @@ def by_name(names: list[str], arrays: Any) -> dict[str, Any]:
     return {name: arrays[index] for index, name in enumerate(names)}
 
 
+def folded(model: str) -> str:
+    """The quantizer would take a computed constant, even a Resize's scales, for an activation."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = "folded.onnx"
+    onnxruntime.InferenceSession(
+        model, options, ["CPUExecutionProvider"], disabled_optimizers=FUSIONS
+    )
+    return "folded.onnx"
+
+
 def prepared_model(request: Record) -> str:
     """The HTP takes a float model as it is, though its emulator does not round to float16."""
     model = "model.onnx"
@@ -51,6 +63,8 @@ def prepared_model(request: Record) -> str:
         model = "fused.onnx"
     if not request["quantize"]:
         return model
+    if request["has_constants"]:
+        model = folded(model)
     # With no real weights, a norm's scale is best stored like the activations.
     unsigned = not request["has_weights"] and request["dtype"].startswith("u")
     config = get_qnn_qdq_config(

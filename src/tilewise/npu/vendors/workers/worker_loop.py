@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,9 +60,9 @@ def serve(version: str, build: Callable[[Record, Record], None]) -> None:
         try:
             build(json.loads(Path("request.json").read_text()), result)
         except Exception as error:
+            text = str(error).strip() or type(error).__name__
             # rknn-toolkit2 puts a whole traceback in its message.
-            lines = str(error).strip().splitlines() or [type(error).__name__]
-            result["message"] = lines[-1]
+            result["message"] = re.split(r"\n(?=\w+(?:Error|Exception): )", text)[-1]
         read_log()
         Path("result.part").write_text(json.dumps(result))
         Path("result.part").replace("result.json")
