@@ -64,7 +64,7 @@ def check(
 
 
 def print_problems(problems: Sequence[Problem]) -> None:
-    """One paragraph for the nodes that share an op, a reason and a fix; the largest first."""
+    """One paragraph for the nodes that share an op, a reason and a fix; urgent ones first."""
     for group in _grouped(problems):
         first, names = group[0], [printable(problem.node) for problem in group]
         style = "yellow" if first.status in ("cpu", "unknown") else "red"
@@ -79,15 +79,15 @@ def print_problems(problems: Sequence[Problem]) -> None:
 
 
 def _grouped(problems: Sequence[Problem]) -> list[list[Problem]]:
+    from tilewise.npu.check.report import urgency
+
     by_op: dict[str, dict[tuple[str, str], list[Problem]]] = {}
     for problem in problems:
         causes = by_op.setdefault(problem.op, {})
         causes.setdefault((problem.reason, problem.fix), []).append(problem)
     ops = sorted(by_op.values(), key=lambda causes: -sum(map(len, causes.values())))
     groups = (group for causes in ops for group in causes.values())
-    # Sorted by size only among problems of one gravity, in which order they come.
-    order = list(dict.fromkeys(problem.status for problem in problems))
-    return sorted(groups, key=lambda group: order.index(group[0].status))
+    return sorted(groups, key=lambda group: urgency(group[0]))
 
 
 def _print_report(report: CheckReport) -> None:

@@ -65,12 +65,13 @@ def _describe(target: Target) -> dict[str, Any]:
 
 def _row(fact: Fact) -> dict[str, Any]:
     bounds = (("from", fact.since), ("before", fact.before))
+    operands = [f"the operands are {' or '.join(fact.operands)}"] if fact.operands else []
     return {
         "op": fact.op,
         "status": fact.status,
         "versions": ", ".join(f"{word} {version}" for word, version in bounds if version),
         "types": list(fact.dtypes),
-        "limits": [str(limit) for limit in fact.limits],
+        "limits": [*operands, *map(str, fact.limits)],
         "note": fact.note,
         "source": fact.source,
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewise._errors import BadValueError
 from tilewise.targets.catalog import TargetLike, load_target
-from tilewise.targets.limits import Argument
+from tilewise.targets.limits import OPERANDS, Argument
 from tilewise.targets.target import PROBLEM_STATUSES, Fact, Scheme, Target, Version
 
 
@@ -61,9 +61,9 @@ class Deployment:
             return Verdict("unknown", f"the target file of {self.target.name} has no fact on it")
         return Verdict("unsupported", f"not among the ops listed for {self.target.name}")
 
-    def judge_pattern(self, pattern: str, form: str) -> Verdict | None:
+    def judge_pattern(self, pattern: str, form: str, ops: Iterable[str] = ()) -> Verdict | None:
         """The verdict on a group of nodes, if the toolchain treats this form of it as one op."""
-        arguments = {"form": Argument((form,))}
+        arguments = {"form": Argument((form,)), "ops": Argument(tuple(ops))}
         facts = self.target.patterns.get(pattern.lower(), ())
         fitting = (fact for fact in facts if all(limit.holds(arguments) for limit in fact.limits))
         return self._apply(tuple(replace(fact, limits=()) for fact in fitting), {})
@@ -81,7 +81,7 @@ class Deployment:
         held = None
         missed: list[Fact] = []
         for fact in reversed(facts):
-            if not fact.covers(self.version, self.dtype):
+            if not fact.covers(self.version, self.dtype) or not _fits_operands(fact, arguments):
                 continue
             broken = tuple(limit for limit in fact.limits if not limit.holds(arguments))
             if not broken:
@@ -111,9 +111,17 @@ class Deployment:
             "broken": f"listed for {setting}, but {self.toolchain} fails to build it",
             "unknown": f"not settled for {setting}",
         }[fact.status]
+        if fact.operands:
+            reason += f" where it computes on {' or '.join(fact.operands)}"
         if fact.limits:
             reason += f" when {_conditions(fact)}"
         return f"{reason} ({fact.note})" if fact.note else reason
+
+
+def _fits_operands(fact: Fact, arguments: Mapping[str, Argument]) -> bool:
+    if not fact.operands:
+        return True
+    return any(dtype in fact.operands for dtype in arguments.get(OPERANDS, Argument()).values or ())
 
 
 def _conditions(fact: Fact) -> str:

@@ -10,6 +10,9 @@ from tilewise.targets.section import Section
 
 Scalar = str | int | float
 
+# The argument that holds the type which a node computes on.
+OPERANDS = "operands"
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -18,6 +21,7 @@ class Argument:
     values: tuple[Scalar, ...] | None = None
     shape: tuple[int | None, ...] | None = None
     constant: bool = True
+    weight: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Limit:
     none_of: tuple[Scalar, ...] = ()
     absent: bool = False
     constant: bool = False
+    varies: bool = False
+    weight: bool = False
     scalar: bool = False
     per_channel: bool = False
     max_rank: int | None = None
@@ -45,6 +51,8 @@ class Limit:
             (self.none_of, f"other than {_either(self.none_of)}"),
             (self.absent, "left out"),
             (self.constant, "constant"),
+            (self.varies, "not constant"),
+            (self.weight, "quantized to int8, like the model's weights"),
             (self.scalar, "a scalar"),
             (self.per_channel, "one value per channel"),
             (self.max_rank is not None, f"of rank {self.max_rank} or less"),
@@ -58,6 +66,8 @@ class Limit:
         if argument is None:
             return True
         if self.absent or (self.constant and not argument.constant):
+            return False
+        if (self.varies and argument.constant) or (self.weight and not argument.weight):
             return False
         if argument.shape is not None and not self._allows_shape(argument.shape):
             return False

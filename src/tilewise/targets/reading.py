@@ -9,6 +9,7 @@ from tilewise.targets.limits import read_limits
 from tilewise.targets.processor import Machine, Tuning
 from tilewise.targets.section import Section
 from tilewise.targets.target import (
+    OPERAND_TYPES,
     PATTERNS,
     QUANTIZED_TYPES,
     STATUSES,
@@ -69,7 +70,10 @@ def _read_toolchain(section: Section) -> Toolchain:
     # A toolchain that is named like a format of configs reads that format.
     named = section.get("name", str, "").lower()
     config = section.choice("config", _CONFIGS, named if named in _CONFIGS else "none")
-    toolchain = section.into(Toolchain(), versions=tuple(sorted(versions)), config=config)
+    dynamic = section.choice("dynamic_shapes", ("unsupported", "cpu", "unknown"), "unknown")
+    toolchain = section.into(
+        Toolchain(), versions=tuple(sorted(versions)), config=config, dynamic_shapes=dynamic
+    )
     lowest, highest = toolchain.min_opset, toolchain.max_opset
     if lowest and highest and lowest > highest:
         raise section.error("min_opset", f"is {lowest}, above max_opset, {highest}.")
@@ -104,6 +108,7 @@ def _read_facts(entries: list[Section], only: tuple[str, ...] = ()) -> dict[str,
             since=since,
             before=before,
             dtypes=entry.choices("dtypes", QUANTIZED_TYPES),
+            operands=entry.choices("operands", OPERAND_TYPES),
             limits=tuple(read_limits(entry.section("limits"))),
         )
         names = entry.choices("names", only) if only else entry.several("names", str)

@@ -15,8 +15,13 @@ from tilewise.targets.tile_rules import TileRules
 QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16", "float16")
 PROBLEM_STATUSES = ("unsupported", "cpu", "broken")
 STATUSES = ("npu", *PROBLEM_STATUSES, "unknown")
-# Groups of nodes that a toolchain may treat as one op.
-PATTERNS = ("Gelu", "LayerNormalization", "RMSNormalization", "Snake")
+# Groups of nodes that a toolchain may treat as one op. One that holds another comes before it.
+PATTERNS = (
+    *("Gelu", "LayerNormalization", "RMSNormalization", "LpNormalization", "Snake", "Softmax"),
+    *("Mish", "Softplus", "Swish", "Clip"),
+)
+# The types, other than floats, that a fact may be about.
+OPERAND_TYPES = ("bool", *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")))
 
 
 @dataclass(frozen=True, order=True)
@@ -52,6 +57,7 @@ class Fact:
     since: Version | None = None
     before: Version | None = None
     limits: tuple[Limit, ...] = ()
+    operands: tuple[str, ...] = ()  # If any, it covers only nodes that compute on these types.
 
     def covers(self, version: Version | None, dtype: str) -> bool:
         if self.dtypes and dtype not in self.dtypes:
@@ -91,6 +97,7 @@ class Toolchain:
     min_opset: int | None = None
     max_opset: int | None = None
     judged: str = ""
+    dynamic_shapes: str = "unknown"  # the status of a node whose shape depends on the data
     platform: str = ""  # what it calls the chip, where it builds for several
     config: str = "none"  # the format of its build configs, where Tilewise knows it
 

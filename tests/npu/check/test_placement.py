@@ -109,11 +109,16 @@ def test_layer_normalization_is_fused_on_rockchip():
     assert problem_ops(parse(body % "x", constants=constants), "rk3588") == ["Sqrt", "Div"]
 
 
-def test_snake_gets_a_warning_on_axera():
+def test_snake_is_named_on_axera():
     body = "a = Mul(c, x) s = Sin(a) p = Mul(s, s) q = Div(p, c) y = Add(x, q)"
-    report = check(parse(body, constants="float c = {2}"), target="ax650")
-    assert report.ok
-    assert "Snake" in report.unknown[0].reason
+    model = parse(body, constants="float c = {2}")
+    (problem,) = check(model, target="ax650").problems
+    assert (problem.op, problem.status) == ("Sin", "broken")
+    assert "Snake" in problem.reason
+    assert "tilewise legalize" in problem.fix
+    untried = check(model, target="ax637")
+    assert untried.ok
+    assert "Snake" in untried.unknown[0].reason
 
 
 @pytest.mark.parametrize(

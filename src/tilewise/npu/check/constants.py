@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from tilewise.onnx.loader import true_inputs
-from tilewise.onnx.nodes import opset_of
+from tilewise.onnx.nodes import is_microsoft_quantization, opset_of
 from tilewise.onnx.tensors import Array
 
 _MAX_EVALUATED_ELEMENTS = 1 << 16
@@ -76,6 +76,9 @@ class Folding:
     def __init__(self, model: ir.Model) -> None:
         self._varying = set(true_inputs(model))
         self._varying_shape: set[ir.Value] = set()
+        self._after_varying_shape: set[ir.Value] = set()
+        # The nodes at which a shape comes to depend on the data, with no such node before them.
+        self.first_dynamic_shapes: list[ir.Node] = []
         self._visit(model.graph)
 
     def is_constant(self, value: ir.Value) -> bool:
@@ -84,23 +87,34 @@ class Folding:
     def folds(self, node: ir.Node) -> bool:
         return all(map(self.is_constant, node.outputs))
 
+    def follows_dynamic_shape(self, node: ir.Node) -> bool:
+        """Whether it is one of `first_dynamic_shapes`, or needs the result of one."""
+        return not self._after_varying_shape.isdisjoint(node.outputs)
+
     def _visit(self, graph: ir.Graph) -> None:
         for node in graph:
             varies = self._reads_data(node)
             shape_varies = self._shape_depends_on_data(node)
+            follows = not self._after_varying_shape.isdisjoint(node.inputs)
             for inner in inner_graphs(node):
                 # A body is taken to see data even in a loop over constants: it is not unrolled.
                 self._varying.update(inner.inputs)
                 self._visit(inner)
                 varies |= bool(inner.inputs) or not self._varying.isdisjoint(inner.outputs)
                 shape_varies |= not self._varying_shape.isdisjoint(inner.outputs)
+                follows |= not self._after_varying_shape.isdisjoint(inner.outputs)
             if varies:
                 self._varying.update(node.outputs)
             if varies and shape_varies:
                 self._varying_shape.update(v for v in node.outputs if not _has_static_shape(v))
+            if not follows and not self._varying_shape.isdisjoint(node.outputs):
+                self.first_dynamic_shapes.append(node)
+                follows = True
+            if follows:
+                self._after_varying_shape.update(node.outputs)
 
     def _reads_data(self, node: ir.Node) -> bool:
-        if not is_standard(node) or node.op_type in _RANDOM:
+        if not (is_standard(node) or is_microsoft_quantization(node)) or node.op_type in _RANDOM:
             return True
         if node.op_type in _SHAPE_READERS:
             return not self._varying_shape.isdisjoint(node.inputs)
@@ -164,9 +178,17 @@ def _evaluate(value: ir.Value, budget: list[int]) -> Array | None:
 def _stored(value: ir.Value) -> Array | None:
     try:
         tensor = ir.convenience.get_const_tensor(value)
-        return None if tensor is None or isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
+        return None if tensor is None or not _has_data(tensor) else tensor.numpy()
     except ValueError:  # a sparse constant, or data of the wrong length
         return None
+
+
+def _has_data(tensor: ir.TensorProtocol) -> bool:
+    """onnx-ir reads a tensor whose values were stripped as zeros."""
+    if isinstance(tensor, ir.serde.TensorProtoTensor) and not tensor.raw.HasField("raw_data"):
+        fields = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+        return tensor.size == 0 or any(getattr(tensor.raw, name) for name in fields)
+    return not isinstance(tensor, ir.ExternalTensor)
 
 
 def _stand_in(value: ir.Value, reader: ir.Node) -> Array | None:

@@ -6,7 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tilewise.npu.check.placement import Placement, op_name, place
+from tilewise.npu.check.constants import Folding
+from tilewise.npu.check.placement import DATA_DEPENDENT, Placement, op_name, place, running_nodes
+from tilewise.npu.check.splitting import where_to_split
 from tilewise.onnx.loader import true_inputs
 from tilewise.targets.deployment import Deployment
 
@@ -58,16 +60,29 @@ def check_model(
     """Check an annotated model. `advise` words the fix for a node, or given None for the opset."""
     problems = _opset_problems(model, deployment, advise(None))
     unknown: list[Problem] = []
+    split = ""
     for placement in place(model, deployment):
         node, verdict = placement.node, placement.verdict
-        fix = advise(placement) if verdict.is_problem else ""
+        if verdict.reason.startswith(DATA_DEPENDENT):
+            folding = Folding(model)
+            fix = split = split or where_to_split(model, running_nodes(model, folding), folding)
+        else:
+            fix = advise(placement) if verdict.is_problem else ""
         found = Problem(
             str(node.name), op_name(node), verdict.status, verdict.reason, fix, verdict.source
         )
         (problems if verdict.is_problem else unknown).append(found)
+    problems.sort(key=urgency)
     notes = [*_version_notes(deployment), *_shape_notes(model)]
     target = deployment.target.name
     return CheckReport(target, deployment.toolchain, deployment.dtype, problems, unknown, notes)
+
+
+def urgency(problem: Problem) -> int:
+    """Lowest for what stops the whole build and has no rewrite, highest for what only slows it."""
+    if problem.reason.startswith(DATA_DEPENDENT):
+        return 0
+    return 1 if problem.node == WHOLE_MODEL else 3 if problem.status == "cpu" else 2
 
 
 def _opset_problems(model: ir.Model, deployment: Deployment, fix: str) -> list[Problem]:

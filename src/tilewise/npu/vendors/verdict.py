@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tilewise._errors import BadValueError
 from tilewise.npu.check.placement import Placement, op_name
-from tilewise.npu.check.report import WHOLE_MODEL, CheckReport, Problem
+from tilewise.npu.check.report import WHOLE_MODEL, CheckReport, Problem, urgency
 from tilewise.npu.vendors.jobs import Layer, Outcome
 from tilewise.onnx.loader import true_inputs
 from tilewise.onnx.tensors import Array
@@ -52,7 +52,7 @@ def overruled(
     if not outcome.builds:
         status = "unsupported" if outcome.status == "refused" else "unknown"
         failure = Problem(WHOLE_MODEL, "build", status, outcome.message.removesuffix("."))
-        return replace(report, problems=[failure, *report.problems])
+        return replace(report, problems=sorted([failure, *report.problems], key=urgency))
 
     source = f"{outcome.name} {outcome.version}, run on this model"
     reason = f"{outcome.name} {outcome.version} left it to the CPU"
