@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import or_
+from operator import attrgetter, or_
 
 from tilewise.ir.lazy import lazy
 from tilewise.ir.node import INPUT, Node, input_node
@@ -59,7 +59,11 @@ class Graph:
         return self.rewrite(place).outputs
 
 
-def topological_order(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+def topological_order(
+    roots: Iterable[Node],
+    known: Iterable[Node] = (),
+    arguments: Callable[[Node], Sequence[Node]] = attrgetter("args"),
+) -> list[Node]:
     """The nodes under `roots`, arguments first, stopping at and leaving out `known` ones."""
     order: list[Node] = []
     seen = set(known)
@@ -71,7 +75,7 @@ def topological_order(roots: Iterable[Node], known: Iterable[Node] = ()) -> list
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+            stack.extend((arg, False) for arg in reversed(arguments(node)))
     return order
 
 

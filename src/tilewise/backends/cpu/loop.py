@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from tilewise.backends.cpu.part_vector import PartVector
-from tilewise.backends.cpu.width import Width, choose_width
+from tilewise.backends.cpu.width import Width, choose_width, loop_order
 from tilewise.backends.llvm.builder import Function, Module, memory_type
 from tilewise.backends.llvm.codegen import NativeFunction
 from tilewise.backends.llvm.emitter import Emitter
@@ -134,7 +134,7 @@ def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) ->
     step = width.lanes * width.copies
     with function.loop("%start", "%stop", step) as index:
         ordinary: dict[int, str] = {}
-        for node in graph.nodes:
+        for node in loop_order(graph):
             if node in rares:
                 emitter.values[node] = emitter.values[node.args[1]]
             body.compute(node, index)

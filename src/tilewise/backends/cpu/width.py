@@ -1,10 +1,11 @@
-"""How many elements one step of the vector loop takes."""
+"""How many elements one step of the vector loop takes, and in which order it works on them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.backends.llvm.lookup import shuffle_lanes
 from tilewise.backends.llvm.machine import Machine
-from tilewise.ir.graph import Graph
+from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, Node
 from tilewise.ir.primitives import Primitive
 
@@ -30,11 +31,29 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
     return Width(lanes, max(tuning.min_copies, min(fitting, tuning.max_copies)))
 
 
+def loop_order(graph: Graph) -> list[Node]:
+    """Each node's deepest argument first, or the others would wait for it in registers.
+
+    A rare path's condition still leads: those of all copies share one register.
+    """
+    depths: dict[Node, int] = {}
+    for node in graph.nodes:
+        is_free = node.op in (CONSTANT, Primitive.BITCAST)
+        depths[node] = max(map(depths.__getitem__, node.args), default=0) + (not is_free)
+
+    def arguments(node: Node) -> Sequence[Node]:
+        if node.op == Primitive.RARE:
+            return node.args
+        return sorted(node.args, key=depths.__getitem__, reverse=True)
+
+    return topological_order(graph.outputs, arguments=arguments)
+
+
 def _peak_registers(graph: Graph) -> int:
     """The most registers that one copy of the common path holds at once, constants aside."""
     live: set[Node] = set(graph.outputs)
     peak = 1
-    for node in reversed(graph.nodes):
+    for node in reversed(loop_order(graph)):
         peak = max(peak, sum(2 if value.dtype.itemsize == 8 else 1 for value in live))
         live.discard(node)
         needed = node.args[1:2] if node.op == Primitive.RARE else node.args
