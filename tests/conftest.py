@@ -10,10 +10,12 @@ def every_stage_is_verified():
 
     def make_and_verify(schedule, *arguments):
         make(schedule, *arguments)
+        graphs = {loop.graph for nest in schedule.nests for loop in nest.loops}
         for stage in schedule.stages:
-            for graph in {stage.graph, *(table.function for table in stage.tables)} - verified:
-                assert not faults(graph)
-                verified.add(graph)
+            graphs |= {stage.graph, *(table.function for table in stage.tables)}
+        for graph in graphs - verified:
+            assert not faults(graph)
+            verified.add(graph)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Schedule, "__init__", make_and_verify)

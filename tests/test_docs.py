@@ -103,6 +103,7 @@ def returned_objects():
 def real_entries():
     for prefix, module in {"tw": tw, "tilewise.onnx": tilewise.onnx}.items():
         yield from (entry(f"{prefix}.{name}", getattr(module, name)) for name in module.__all__)
+    yield from (entry(f"tw.{it}", getattr(tw, it)) for it in ("sum", "max", "min", "any", "all"))
     for kind, value in returned_objects().items():
         names = [name for name in dir(value) if not name.startswith("_")]
         assert names, kind

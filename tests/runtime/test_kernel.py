@@ -115,7 +115,7 @@ def inside(function, *arguments):
         (inside(lambda x: x * -(10**400)), ValueError, "fits no dtype"),
         (lambda: tw.quantize(np.zeros(2, ml_dtypes.int4), 1, 0, "int8"), TypeError, "int4"),
         (lambda: tw.dequantize(BYTES, ml_dtypes.int4(-1), 0), TypeError, "int4"),
-        (inside(lambda x: np.sum(x)), tw.UnsupportedError, r"np\.sum"),
+        (inside(lambda x: np.cumsum(x)), tw.UnsupportedError, r"np\.cumsum"),
         (inside(lambda x: x + X), TypeError, "Pass arrays in as arguments"),
         (inside(lambda x: None), TypeError, "returned nothing"),
         (inside(lambda x, y: x), TypeError, "missing.*'y'"),

@@ -51,6 +51,7 @@ def call_aligned(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] 
             "A kernel can't both align its arguments and update them in place. Return the new "
             "values, or pass the .values."
         )
+    signature.require_elementwise("labels=True", "Pass the .values, or reduce the result.")
     groups: dict[tuple[int, ...], list[int]] = {}
     for output in range(len(signature.graph.outputs)):
         groups.setdefault(signature.shaping_inputs(output), []).append(output)

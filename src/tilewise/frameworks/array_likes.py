@@ -20,12 +20,16 @@ def call_on_array_likes(
         [arguments[place] for place in signature.shaping_inputs(output)]
         for output in range(len(signature.graph.outputs))
     ]
+    if _masked(arguments):
+        signature.require_elementwise("a call on masked arrays", "Pass their .filled(...).")
     if out is not None:
         results = _write(kernel, plain, sources, out)
     else:
         computed = kernel(*plain)
         results = computed if signature.returns_tuple else (computed,)
-        results = tuple(map(_like_sources, results, sources))
+        # A subclass can't be told what a reduction has done to its axes.
+        if not signature.axis_ops:
+            results = tuple(map(_like_sources, results, sources))
     return results if signature.returns_tuple else results[0]
 
 

@@ -29,6 +29,7 @@ def call_on_dask_arrays(
     values = [_as_dask_argument(argument) for argument in arguments]
     signature = signature_of(kernel, values)
     signature.check_scalars(values)
+    signature.require_elementwise("a call on Dask arrays", "Use dask.array's own.")
     results: dict[int, Any] = {}
     for _, outputs in group_by_shape(enumerate(_output_shapes(signature, values))):
         restricted, inputs = restrict(signature, outputs)

@@ -3,7 +3,8 @@
 import importlib
 import pkgutil
 
-from tilewise.ops import catalog
+from tilewise.ops import along, catalog
 
-for _module in pkgutil.iter_modules(catalog.__path__):
-    importlib.import_module(f"{catalog.__name__}.{_module.name}")
+for _package in (catalog, along):
+    for _module in pkgutil.iter_modules(_package.__path__):
+        importlib.import_module(f"{_package.__name__}.{_module.name}")

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, wraps
-from typing import Any, NoReturn, ParamSpec, Protocol
+from functools import cache, partial, wraps
+from typing import Any, ParamSpec, Protocol
 
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.ir.axes import Along
 from tilewise.ir.dtypes import (
     BOOL,
     FLOAT64,
@@ -67,6 +68,11 @@ class Updater(Protocol):
 
 # Set while a kernel's function runs.
 current_updater: ContextVar[Updater | None] = ContextVar("current_updater", default=None)
+
+
+# NumPy's functions ("sum"), arrays' methods (".sum") and ufuncs' methods ("add.reduce") that are
+# not one op of the catalog. The modules that define them fill it in.
+NUMPY_FORMS: dict[str, Callable[..., "Traced"]] = {}
 
 
 def recorder_of(values: Sequence[Any]) -> Recorder | None:
@@ -175,10 +181,12 @@ class Traced:
     def __rdivmod__(self, other: Any) -> tuple["Traced", "Traced"]:
         return other // self, other % self
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if method := NUMPY_FORMS.get(f".{name}"):
+            return partial(method, self)
         raise _NoSuchAttributeError(
-            f"A value inside a kernel is one element, and has no .{name}. Use Tilewise's ops on it "
-            "(tw.cast, not .astype), and work with shapes and sums outside."
+            f"A value inside a kernel has no .{name}. Use Tilewise's ops on it (tw.cast, not "
+            ".astype), and work with shapes outside."
         )
 
     def __bool__(self) -> bool:
@@ -208,6 +216,8 @@ class Traced:
         return self if _is_whole(index) else self._refuse_as_sequence()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if form := NUMPY_FORMS.get(f"{ufunc.__name__}.{method}"):
+            return form(*operands, **options)
         name, updater = _ops_by_ufunc().get(ufunc.__name__), current_updater.get()
         match options:
             case {"out": (Traced() as target,)} if updater and name and method == "__call__":
@@ -231,13 +241,15 @@ class Traced:
 
     def __array_function__(self, function: Any, _: object, operands: Any, options: Any) -> Any:
         name = function.__name__
+        if function.__module__ == "numpy" and name in NUMPY_FORMS:
+            return NUMPY_FORMS[name](*operands, **options)
         if name == "clip" and len(operands) == 3 and not options:
             return clip(*operands)
         if name in ("where", "round") and len(operands) == OPS[name].arity and not options:
             return apply(name, *operands)
         raise UnsupportedError(
             f"np.{name}, called this way, can't be used inside a kernel. Use Tilewise's "
-            "element-wise ops there, and call it outside."
+            "ops there, and call it outside."
         )
 
 
@@ -361,6 +373,8 @@ def inline(graph: Graph, arguments: Sequence[Traced], precision: Precision | Non
             return promote(arguments[node.args[0].attribute], node.dtype)
         if node.op in OPS:
             return Node(node.op, node.dtype, args, node.attribute or precision)
+        if isinstance(node.attribute, Along) and not node.attribute.precision:
+            return Node(node.op, node.dtype, args, node.attribute._replace(precision=precision))
         return node.with_args(args)
 
     return [Traced(node) for node in graph.rewrite(place).outputs]

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from tilewise._errors import UnsupportedError
+from tilewise.ir.axes import SHAPED
 from tilewise.ir.dtypes import DType, carrier
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node
@@ -25,6 +26,8 @@ def expand(graph: Graph, precision: Precision) -> Graph:
         nonlocal inlined
         if node.op in (INPUT, CONSTANT):
             return widen(Value(node)).node
+        if node.op in SHAPED:
+            return Node(node.op, carrier(node.dtype), args, node.attribute)
         if node.op == PROMOTE:
             return convert(Value(*args), carrier(node.dtype), "rint").node
         if node.op == CAST:

@@ -7,7 +7,7 @@ from tilewise.ir.node import Node
 from tilewise.ir.primitives import Primitive
 
 # Reading a value back costs about as much as this many primitives.
-_WORTH_STORING = 8
+WORTH_STORING = 8
 _COSTS: dict[str, int] = {
     Primitive.BITCAST: 0,
     Primitive.HUB: 0,
@@ -33,7 +33,7 @@ def worthwhile_frontier(graph: Graph, is_early: Callable[[Node], bool]) -> list[
     for node in graph.nodes:
         if is_early(node):
             below = sum(work.get(arg, 0) for arg in set(node.args))
-            work[node] = min(cost(node) + below, _WORTH_STORING)
+            work[node] = min(cost(node) + below, WORTH_STORING)
         else:
             frontier.update(dict.fromkeys(filter(is_early, node.args)))
-    return [node for node in frontier if work[node] == _WORTH_STORING]
+    return [node for node in frontier if work[node] == WORTH_STORING]

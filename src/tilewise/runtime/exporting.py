@@ -14,6 +14,7 @@ import numpy as np
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath, guarding_inputs, protect, reserve_outputs, write_files
 from tilewise.backends.cpu.c_function import c_module
+from tilewise.backends.cpu.folding import add_row_loop
 from tilewise.backends.cpu.loop import add_loop
 from tilewise.backends.cuda.ptx import ptx_source
 from tilewise.backends.llvm.builder import Module
@@ -27,6 +28,7 @@ from tilewise.export.pypto.writer import FIRST_WORDS
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.call import CPU_BUDGET
+from tilewise.runtime.cpu.nests import arrange
 from tilewise.runtime.cpu.traversal import Traversal
 from tilewise.runtime.cuda.grid import GPU_BUDGET, plan_grid
 from tilewise.runtime.plan import Request
@@ -52,8 +54,10 @@ def source_text(request: Request, stem: str) -> str:
 
     placed = list(map(frameworks.place, request.arguments))
     budget = GPU_BUDGET if target.kind == "gpu" else CPU_BUDGET
-    stages = Schedule(request.signature, [it.layout for it in placed], None, budget).stages
+    schedule = Schedule(request.signature, [it.layout for it in placed], None, budget)
+    stages = schedule.stages
     if target.kind == "gpu":
+        request.signature.require_elementwise("a GPU", "Run the kernel on the CPU.")
         misalignments = [it.misalignment for it in placed]
         return ptx_source([plan_grid(stage, misalignments).variant for stage in stages])
 
@@ -61,6 +65,11 @@ def source_text(request: Request, stem: str) -> str:
     for stage in stages:
         for loop in (*(filling_stage(stage, table) for table in stage.tables), stage):
             add_loop(module, loop.graph, Traversal(loop).modes)
+    for nest in schedule.nests:
+        for tiled in nest.loops:
+            add_row_loop(
+                module, f"tilewise_rows{len(module.functions)}", arrange(tiled, nest.grid)[0]
+            )
     return assembly(module.text(), module.machine)
 
 
@@ -76,6 +85,7 @@ def export_files(
         raise BadValueError(f"The output {folder} is a file. Name a folder.")
     contents: dict[Path, bytes | str]
     if target.kind == "cpu":
+        signature.require_elementwise("C export", "Export the element-wise parts around it.")
         machine = export_machine(target)
         signature.check_scalars(request.arguments)
         shapes = [tuple(np.shape(argument)) for argument in request.arguments]

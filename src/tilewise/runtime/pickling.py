@@ -6,7 +6,8 @@ Every release must read all earlier formats. Format 1 has, beside the name and t
 - "graphs": the graph for each set of argument types that the kernel has been called with;
 - "recordings": for each way to call it, what its function does at any dtype.
 
-Format 2 adds "inplace", "labels" and the step "update". A kernel with none of them stays format 1.
+Format 2 adds "inplace", "labels", the steps "update" and "along", and nodes for the ops along axes,
+whose attribute is a list. A kernel with none of them stays format 1.
 """
 
 import inspect
@@ -17,6 +18,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise.ir.axes import Along
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
@@ -73,10 +75,11 @@ def save_tracer(tracer: Tracer) -> str:
     if failure is not None and not recordings and not graphs:
         raise failure
     options = {name: True for name in ("inplace", "labels") if getattr(tracer.options, name)}
-    updates = any(step[0] == "update" for recording in recordings for step in recording["steps"])
+    steps = {step[0] for recording in recordings for step in recording["steps"]}
+    has_axes = any(signature.axis_ops for signature in list(tracer.signatures.values()))
     return _text(
         {
-            "format": 2 if options or updates else 1,
+            "format": 2 if options or has_axes or steps & {"update", "along"} else 1,
             "name": getattr(tracer.function, "__name__", "kernel"),
             "precision": tracer.options.precision,
             **options,
@@ -92,7 +95,8 @@ def save_signature(signature: Signature) -> str:
     """A kernel for one set of argument types only."""
     graph = _encode_graph(signature, _Form(len(signature.operands), ()))
     empty: dict[str, Any] = {"name": "kernel", "parameters": [], "recordings": []}
-    return _text({**empty, "precision": signature.precision, "graphs": [graph]})
+    saved = {**empty, "precision": signature.precision, "graphs": [graph]}
+    return _text({"format": 2, **saved} if signature.axis_ops else saved)
 
 
 def _text(saved: dict[str, Any]) -> str:
@@ -199,6 +203,9 @@ def _decode_graph(saved: dict[str, Any]) -> Graph:
     inputs = [input_node(place, as_dtype(it[0])) for place, it in enumerate(saved["operands"])]
     nodes = list(inputs)
     for op, dtype, args, attribute in saved["nodes"]:
+        if isinstance(attribute, list):
+            axes, *rest = attribute
+            attribute = Along(None if axes is None else tuple(axes), *rest)
         nodes.append(Node(op, as_dtype(dtype), tuple(nodes[it] for it in args), attribute))
     return Graph(tuple(inputs), tuple(nodes[number] for number in saved["results"]))
 

@@ -51,6 +51,7 @@ class Request(NamedTuple):
 
     def job(self) -> Job:
         signature = self.signature
+        signature.require_elementwise("a tile plan", "Plan the element-wise parts around it.")
         signature.check_scalars(self.arguments)
         inputs = list(map(_tensor, self.input_names, self.arguments))
         shapes = signature.result_shapes([tensor.shape for tensor in inputs])

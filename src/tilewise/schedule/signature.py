@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tilewise._errors import BadTypeError, BadValueError
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import Shape, as_dtype
 from tilewise.ir.graph import Graph, positions
 from tilewise.ir.lazy import lazy
 from tilewise.ir.node import Node
 from tilewise.ir.shapes import broadcast_shape, broadcasts_to
+from tilewise.ops.along.registry import AXIS_OPS
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import Precision
+from tilewise.passes.bind import node_shapes
 from tilewise.passes.expand import expand
 from tilewise.schedule.layout import Layout
 from tilewise.tracing.integer_scalars import check_integer_steps, integer_steps
@@ -28,6 +30,18 @@ class Signature:
     precision: Precision
     # Only where the kernel writes to its arguments.
     updates: Updates | None = None
+
+    @lazy
+    def axis_ops(self) -> list[str]:
+        """The names of the ops that are not element-wise."""
+        return [node.op for node in self.graph.nodes if node.op in AXIS_OPS]
+
+    def require_elementwise(self, what: str, way_out: str) -> None:
+        if self.axis_ops:
+            raise UnsupportedError(
+                f"{self.axis_ops[0]} works along an axis, and {what} takes element-wise ops "
+                f"only. {way_out}"
+            )
 
     @lazy
     def primitives(self) -> Graph:
@@ -51,9 +65,12 @@ class Signature:
         self, shapes: Sequence[Any], broadcast: Callable[[Sequence[Any]], Any] = broadcast_shape
     ) -> list[Shape]:
         """A framework whose sizes may be symbols brings its own `broadcast`."""
+        known = node_shapes(self.graph, shapes, broadcast) if self.axis_ops else {}
         return [
-            broadcast([shapes[place] for place in self.shaping_inputs(output)])
-            for output in range(len(self.graph.outputs))
+            known[node]
+            if known and self.graph.sources[node]
+            else broadcast([shapes[place] for place in self.shaping_inputs(output)])
+            for output, node in enumerate(self.graph.outputs)
         ]
 
     def check_out(self, shapes: Sequence[Shape], out: Sequence[Layout]) -> None:

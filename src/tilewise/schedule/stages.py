@@ -11,10 +11,14 @@ from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, positions
 from tilewise.ir.primitives import Table
 from tilewise.ir.shapes import broadcast_shape
+from tilewise.passes.bind import bind
+from tilewise.passes.expand import expand
 from tilewise.passes.hoist import Hoisted, hoist
 from tilewise.passes.split import cost
 from tilewise.passes.tabulate import tabulate
+from tilewise.schedule.grouping import CACHE_TILING, Tiling
 from tilewise.schedule.layout import Layout, collapse, dense_layout, memory_order
+from tilewise.schedule.nests import Nest, Nests
 from tilewise.schedule.signature import Signature, group_by_shape
 
 # Hoisted work is a loop and an array of its own, so it must be a small part of the job.
@@ -31,6 +35,7 @@ class Budget(NamedTuple):
     most_hoisted_bytes: int = 2**63
     # For each stage.
     most_table_bytes: int = 2**63
+    tiling: Tiling = CACHE_TILING
 
 
 class Stage(NamedTuple):
@@ -55,7 +60,10 @@ class Stage(NamedTuple):
 
 
 class Schedule:
-    """Without `out`, the results are dense, and lie in memory as the arguments do."""
+    """Without `out`, the results are dense, and lie in memory as the arguments do.
+
+    An element-wise kernel has stages. One with ops along axes has nests instead.
+    """
 
     def __init__(
         self,
@@ -75,6 +83,10 @@ class Schedule:
         self._array_count = self.results.stop
         self.stages: list[Stage] = []
 
+        self.nests: list[Nest] = []
+        if signature.axis_ops:
+            self._add_nests(signature, shapes)
+            return
         whole = signature.primitives
         groups = group_by_shape(enumerate(shapes))
         # Then each element of an argument is read before the same element of a result is written.
@@ -92,6 +104,13 @@ class Schedule:
     def to_allocate(self) -> list[Layout]:
         """The arrays after those that the caller gives."""
         return self.layouts[self._given :]
+
+    def _add_nests(self, signature: Signature, shapes: Sequence[Shape]) -> None:
+        given = list(self._layouts.values())
+        bound = bind(signature.graph, [layout.shape for layout in given], signature.precision)
+        planned = Nests(expand(bound, signature.precision), given, shapes, self._budget.tiling)
+        self.nests, self.writes_at_once = planned.nests, False
+        self._layouts, self._array_count = dict(enumerate(planned.layouts)), len(planned.layouts)
 
     def _add(
         self, graph: Graph, reads: tuple[int, ...], writes: tuple[int, ...], shape: Shape

@@ -12,6 +12,7 @@ import numpy as np
 from tilewise.ir.dtypes import DTYPES, DType, as_dtype, unsigned_like
 from tilewise.ir.node import constant
 from tilewise.ops import conversions
+from tilewise.ops.along.registry import along
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, apply, apply_operator, as_traced
 from tilewise.tracing.trace import as_results
@@ -46,6 +47,7 @@ _STEPS: dict[str, Callable[..., Traced]] = {
     "assume_dtype": _assume_dtype,
     # From format 2 on.
     "update": update,
+    "along": along,
 }
 _STEP_NAMES = {step.__name__: name for name, step in _STEPS.items()}
 
@@ -64,6 +66,8 @@ def _encode(item: Any) -> Any:
         return item.number
     if item is None or isinstance(item, str):
         return item
+    if isinstance(item, tuple):
+        return {"axes": item}
     if isinstance(item, np.dtype):
         return {"dtype": item.name}
     as_traced(item)  # Refuses all but scalars.
@@ -82,6 +86,8 @@ def _decode(item: Any, values: Sequence[Traced]) -> Any:
             return np.array(bits, unsigned_like(dtype)).view(dtype)[()]
         case {"dtype": name}:
             return as_dtype(name)
+        case {"axes": axes}:
+            return tuple(axes)
         case {"float": digits}:
             return float.fromhex(digits)
         case {"integer": number}:
@@ -117,7 +123,7 @@ class _Recorder:
 
     def add(self, step: Callable[..., Traced], /, *args: Any, **options: Any) -> Traced:
         name = _STEP_NAMES[step.__name__]
-        if name in ("op", "operator") and self._precision and not options.get("precision"):
+        if name in ("op", "operator", "along") and self._precision and not options.get("precision"):
             options["precision"] = self._precision
         encoded = {option: _encode(item) for option, item in options.items()}
         result = _Untyped(self, len(self.arguments) + len(self.steps))

@@ -1,6 +1,7 @@
 """A call on tensors: straight to their memory, or through autograd and PyTorch's other layers."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,9 @@ from tilewise.frameworks.torch.tensors import (
     compute_into,
     signature_for,
 )
-from tilewise.runtime.kernel import Kernel
+from tilewise.passes.batch import batch
+from tilewise.runtime.kernel import Kernel, kernel_of
+from tilewise.schedule.signature import Signature
 
 
 class InPlaceError(UnsupportedError, RuntimeError):
@@ -173,7 +176,9 @@ class _TransformedCall(_Call):
     @staticmethod
     def vmap(_: Any, in_dims: Sequence[int | None], kernel: Kernel, *values: Any) -> Any:
         """Each batch axis goes in front of all the others."""
-        axes = in_dims[1:]
+        axes, signature = in_dims[1:], signature_for(kernel, values)
+        if signature.axis_ops:
+            return _run_batch(signature, values, axes)
         ranks = [
             getattr(value, "ndim", 0) if axis is None else value.ndim - 1
             for value, axis in zip(values, axes, strict=True)
@@ -182,7 +187,6 @@ class _TransformedCall(_Call):
             value if axis is None else value.movedim(axis, 0)[:, *(None,) * (max(ranks) - rank)]
             for value, axis, rank in zip(values, axes, ranks, strict=True)
         ]
-        signature = signature_for(kernel, values)
         results, result_axes = [], []
         for output, result in enumerate(_run(kernel, aligned)):
             sources = signature.shaping_inputs(output)
@@ -191,6 +195,31 @@ class _TransformedCall(_Call):
             results.append(result.flatten(0, padding) if is_batched else result)
             result_axes.append(0 if is_batched else None)
         return tuple(results), tuple(result_axes)
+
+
+def _run_batch(signature: Signature, values: Sequence[Any], axes: Sequence[int | None]) -> Any:
+    """vmap with ops along axes. A tensor that has no batch axis gets one, with no copy."""
+    moved = [
+        it if axis is None else it.movedim(axis, 0) for it, axis in zip(values, axes, strict=True)
+    ]
+    model = next(it for it, axis in zip(moved, axes, strict=True) if axis is not None)
+    for place, value in enumerate(values):
+        if axes[place] is None and isinstance(value, torch.Tensor):
+            near = value if value.ndim else value.to(model.device)
+            moved[place] = near.expand(model.shape[0], *value.shape)
+    ranks = tuple(it.ndim - 1 if isinstance(it, torch.Tensor) else None for it in moved)
+    results = _run(_batch_kernel(signature, ranks), moved)
+    sources = map(signature.shaping_inputs, range(len(results)))
+    return tuple(results), tuple(
+        0 if any(ranks[it] is not None for it in own) else None for own in sources
+    )
+
+
+@lru_cache(maxsize=256)
+def _batch_kernel(signature: Signature, ranks: tuple[int | None, ...]) -> Kernel:
+    return kernel_of(
+        Signature(signature.operands, batch(signature.graph, ranks), True, signature.precision)
+    )
 
 
 # Or torch.compile would turn our NumPy arrays into tensors.

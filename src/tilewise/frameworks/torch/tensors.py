@@ -82,6 +82,7 @@ def as_tensor_argument(value: Any) -> Any:
 
 
 def as_tensor(array: Array) -> Any:
+    array = np.asarray(array)  # A reduction may give a scalar.
     if array.dtype is BFLOAT16:
         return torch.from_numpy(array.view(INT16)).view(torch.bfloat16)
     return torch.from_numpy(array)

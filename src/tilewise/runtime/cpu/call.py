@@ -11,6 +11,7 @@ from tilewise.backends.cpu.walker import ARRAY_DATA
 from tilewise.ir.dtypes import Array
 from tilewise.ir.primitives import Table
 from tilewise.runtime.arguments import host_layout
+from tilewise.runtime.cpu.nests import NestLaunch
 from tilewise.runtime.cpu.traversal import Traversal
 from tilewise.schedule.layout import Layout
 from tilewise.schedule.overlap import Overlaps
@@ -49,6 +50,8 @@ class CpuCall:
         self._results = slice(schedule.results.start, schedule.results.stop)
         self.overlaps = Overlaps(schedule, scalars, out or ())
         self.launches = [_Launch(stage) for stage in schedule.stages if 0 not in stage.shape]
+        self._nests = [NestLaunch(nest, len(schedule.layouts)) for nest in schedule.nests]
+        self._unwraps = self._gives_scalars or (bool(signature.axis_ops) and out is None)
         self.to_allocate = schedule.to_allocate
         # Whether the whole call is one loop on the caller's thread.
         self.is_small = (
@@ -78,9 +81,11 @@ class CpuCall:
             arrays.append(np.ndarray(shape, dtype, None, 0, strides))
         for launch in self.launches:
             launch(arrays)
+        for nest in self._nests:
+            nest(arrays)
         results = arrays[self._results]
-        if self._gives_scalars:
-            results = [result[()] for result in results]
+        if self._unwraps:
+            results = [result if result.ndim else result[()] for result in results]
         return tuple(results) if self.signature.returns_tuple else results[0]
 
 

@@ -45,6 +45,8 @@ class HostCall:
 
 
 def _host_shortcut(call: CpuCall, arguments: tuple[Any, ...], out: Any) -> Shortcut | None:
+    if not call.is_small:
+        return None
     if out is not None:
         return make_shortcut(call, arguments, out, None)
     layouts, new = call.to_allocate, np.ndarray
@@ -56,7 +58,7 @@ def _host_shortcut(call: CpuCall, arguments: tuple[Any, ...], out: Any) -> Short
             lambda _, __: tuple([new(it.shape, it.dtype, None, 0, it.strides) for it in layouts]),
         )
     [(dtype, shape, strides)] = layouts
-    if call.is_small and np.empty(shape, dtype).strides == strides:
+    if np.empty(shape, dtype).strides == strides:
         empty = np.empty  # Twice as quick.
         return make_shortcut(call, arguments, None, lambda _, __: empty(shape, dtype))
     return make_shortcut(call, arguments, None, lambda _, __: new(shape, dtype, None, 0, strides))

@@ -1,5 +1,6 @@
 """The thread pool."""
 
+import math
 import os
 import sys
 import threading
@@ -12,6 +13,12 @@ from numbers import Integral
 from queue import SimpleQueue
 
 from tilewise._errors import BadTypeError, BadValueError
+from tilewise.schedule.grid import deal
+
+# Work is counted in primitives times elements; a million take some 15 microseconds.
+_WORK_PER_THREAD = 6_000_000
+_WORK_PER_PIECE = 200_000_000
+LEAST_SHARED_WORK = 2 * _WORK_PER_THREAD
 
 _VARIABLE = "TILEWISE_NUM_THREADS"
 _chosen_count: int | None = None
@@ -102,6 +109,16 @@ def _forget_threads() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
+
+
+def run_tiles(run: Callable[[range], None], tile_count: int, work: int) -> None:
+    """Deal the tiles to as many threads as the work is worth."""
+    if work < LEAST_SHARED_WORK:
+        run(range(tile_count))
+        return
+    threads = min(get_num_threads(), work // _WORK_PER_THREAD)
+    rounds = math.ceil(work / (_WORK_PER_PIECE * threads))
+    run_pieces(run, deal(tile_count, rounds * threads), threads)
 
 
 def run_pieces(work: Callable[[range], None], pieces: Sequence[range], threads: int) -> None:

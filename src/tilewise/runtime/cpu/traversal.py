@@ -12,8 +12,8 @@ from tilewise.backends.cpu.walker import Header, Staging, compiled_walk
 from tilewise.backends.llvm.machine import host
 from tilewise.backends.llvm.modes import Mode
 from tilewise.ir.dtypes import Array, DType, Shape
-from tilewise.runtime.cpu.threads import get_num_threads, run_pieces
-from tilewise.schedule.grid import TileGrid, deal, leading_tile
+from tilewise.runtime.cpu.threads import LEAST_SHARED_WORK, run_tiles
+from tilewise.schedule.grid import TileGrid, leading_tile
 from tilewise.schedule.layout import Layout, collapse, row_offsets
 from tilewise.schedule.stages import Stage
 
@@ -28,10 +28,8 @@ _WHOLE_STEPS = 32
 _CACHE_LINE = 64
 _BLOCK_WIDTHS = range(256, 15, -1)
 
-# Work is counted in primitives times elements; a million take some 15 microseconds.
-_MEMORY_COST = 4
-_WORK_PER_THREAD = 6_000_000
-_WORK_PER_PIECE = 200_000_000
+# Of a load or a store, in primitives.
+MEMORY_COST = 4
 
 
 class Traversal:
@@ -49,7 +47,7 @@ class Traversal:
         modes = (self._input_mode(stage.layouts[place], place) for place in range(tables.start))
         self.modes = (*modes, *[Mode.TABLE] * len(tables))
         self.tile_count = self._grid.tile_count
-        self.work = math.prod(stage.shape) * (stage.cost + _MEMORY_COST * len(strides))
+        self.work = math.prod(stage.shape) * (stage.cost + MEMORY_COST * len(strides))
 
     def _choose_tile(self, extents: Shape) -> Shape:
         pairs = zip(self._dtypes, self._strides, strict=True)
@@ -132,18 +130,16 @@ class Traversal:
 
     @property
     def is_for_one_thread(self) -> bool:
-        return self.work < 2 * _WORK_PER_THREAD
+        return self.work < LEAST_SHARED_WORK
 
     def run(self, arrays: tuple[Array, ...]) -> None:
         if self.is_for_one_thread:
             self._walk.run(self.table, id(arrays), 0, self.tile_count)
             return
-        threads = min(get_num_threads(), self.work // _WORK_PER_THREAD)
-        rounds = math.ceil(self.work / (_WORK_PER_PIECE * threads))
-        run_pieces(
+        run_tiles(
             lambda tiles: self._walk.run(self.table, id(arrays), tiles.start, tiles.stop),
-            deal(self.tile_count, rounds * threads),
-            threads,
+            self.tile_count,
+            self.work,
         )
 
 

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilewise._errors import UnsupportedError
 from tilewise.runtime.cuda.driver import Device
 from tilewise.runtime.cuda.grid import plan_grid
 from tilewise.schedule.stages import Schedule
@@ -21,6 +22,8 @@ class GpuCall:
         misalignments: Sequence[int | None],
         formats: Mapping[int, str],
     ) -> None:
+        if schedule.nests:
+            raise UnsupportedError("Reductions don't run on a GPU. Run the kernel on the CPU.")
         self._device = device
         self._launches = []
         for stage in schedule.stages:

@@ -1,0 +1,1 @@
+"""Ops along axes: reductions, softmax and the norms. Each is a composition around folds."""

@@ -1,0 +1,179 @@
+"""Sums, products, moments and extremes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilewise.ir.axes import Combine
+from tilewise.ir.dtypes import (
+    BOOL,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    UINT8,
+    UINT64,
+    DType,
+    carrier,
+    signed_like,
+)
+from tilewise.ops.along.registry import AxisOp, Over, register
+from tilewise.ops.along.rows import Rows, to
+from tilewise.ops.conversions import reinterpret
+from tilewise.ops.definitions import where
+from tilewise.ops.traced import Traced, apply
+
+
+def _total_dtype(dtype: DType) -> DType:
+    return dtype if dtype in FLOATS else UINT64 if dtype.kind == "u" else INT64
+
+
+def real_dtype(dtype: DType) -> DType:
+    return dtype if dtype in FLOATS else FLOAT64
+
+
+def one_nan(x: Traced) -> Traced:
+    """Which of two NaNs an addition passes on depends on the processor, and on the code."""
+    return where(x == x, x, math.nan)
+
+
+def _total(combine: Combine, rows: Rows, x: Traced) -> Traced:
+    if x.dtype not in FLOATS:
+        return rows.fold(combine, to(x, _total_dtype(x.dtype)))
+    total = rows.fold(combine, to(x, rows.accumulator(x.dtype)))
+    # A row of one element is not folded, but as in NumPy the sum of -0 is +0.
+    return one_nan(total + 0.0 if combine is Combine.ADD else total)
+
+
+def _mean(rows: Rows, x: Traced) -> Traced:
+    total = _total(Combine.ADD, rows, to(x, real_dtype(x.dtype)))
+    return one_nan(to(total, FLOAT64) / rows.length)
+
+
+def squared_deviations(rows: Rows, x: Traced) -> tuple[Traced, Traced]:
+    """The mean, and their sum. In two passes and in float64, a float32 row loses nothing."""
+    wide = to(x, FLOAT64)
+    mean = rows.mean(wide)
+    deviation = wide - mean
+    return mean, rows.sum(deviation * deviation)
+
+
+def _variance(rows: Rows, x: Traced, ddof: Traced) -> Traced:
+    return one_nan(squared_deviations(rows, x)[1] / apply("relu", rows.length - ddof))
+
+
+def _product_slope(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
+    """The product of the others. Zeros stay factors, so that the next derivative is right too."""
+    is_zero, wide = x == 0, to(x, FLOAT64)
+    nonzero = where(is_zero, 1, wide)
+    other_zeros = over("sum", is_zero) - is_zero
+    the_other_zero = over("sum", where(is_zero, wide, 0)) - where(is_zero, wide, 0)
+    factor = where(other_zeros == 0, 1, where(other_zeros == 1, the_other_zero, 0))
+    return g * (over("prod", nonzero) / nonzero * factor)
+
+
+def _half_variance_slope(over: Over, x: Traced, ddof: Traced) -> Traced:
+    wide = to(x, FLOAT64)
+    return (wide - over("mean", wide)) * (1 / (over("length", x) - ddof))
+
+
+def _deviation_slope(over: Over, g: Traced, y: Traced, x: Traced, ddof: Traced) -> Traced:
+    # As in PyTorch, a constant row has no slope.
+    return _half_variance_slope(over, x, ddof) * where(y == 0, 0, g / where(y == 0, 1, y))
+
+
+def _flipped(bits: Traced) -> Traced:
+    """A float's bits to an integer that is ordered as the float is, and back."""
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & int(np.iinfo(bits.dtype).max))
+
+
+def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
+    """Floats are compared as integers, which is quicker than to look out for NaN and -0."""
+    if x.dtype not in FLOATS:
+        return rows.fold(combine, to(x, UINT8) if x.dtype == BOOL else x)
+    dtype = carrier(x.dtype)
+    # The NaNs at the losing end wrap around to the winning one.
+    nans = (2 ** np.finfo(dtype).nmant - 1) * (1 if combine is Combine.MAX else -1)
+    keys = _flipped(reinterpret(to(x, dtype), signed_like(dtype))) - nans
+    return one_nan(reinterpret(_flipped(rows.fold(combine, keys) + nans), dtype))
+
+
+def _reaches(x: Traced, extreme: Traced) -> Any:
+    return (x == extreme) | (x != x) if x.dtype in FLOATS else x == extreme
+
+
+def _place_of_extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
+    is_extreme = _reaches(x, to(_extreme(combine, rows, x), x.dtype))
+    return rows.fold(Combine.MIN, where(is_extreme, rows.position, int(np.iinfo(INT64).max)))
+
+
+def _extreme_slope(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
+    """As in PyTorch's amax, ties share it."""
+    is_extreme = _reaches(x, y)
+    return where(is_extreme, g / to(over("sum", is_extreme), g.dtype), 0)
+
+
+register(
+    AxisOp(
+        "sum",
+        lambda rows, x: _total(Combine.ADD, rows, x),
+        rule=_total_dtype,
+        derivative=lambda over, g, y, x: g,
+    )
+)
+register(
+    AxisOp(
+        "prod",
+        lambda rows, x: _total(Combine.MULTIPLY, rows, x),
+        rule=_total_dtype,
+        derivative=_product_slope,
+    )
+)
+register(
+    AxisOp("mean", _mean, rule=real_dtype, derivative=lambda over, g, y, x: g / over("length", x))
+)
+register(
+    AxisOp(
+        "var",
+        _variance,
+        rule=real_dtype,
+        setting="ddof",
+        derivative=lambda over, g, y, x, ddof: _half_variance_slope(over, x, ddof) * (2 * g),
+    )
+)
+register(
+    AxisOp(
+        "std",
+        lambda rows, x, ddof: one_nan(apply("sqrt", _variance(rows, x, ddof))),
+        rule=real_dtype,
+        setting="ddof",
+        derivative=_deviation_slope,
+    )
+)
+
+
+def _register_extremes(combine: Combine, logical: str) -> None:
+    register(
+        AxisOp(
+            combine.value,
+            lambda rows, x: _extreme(combine, rows, x),
+            derivative=_extreme_slope,
+            needs_elements=True,
+            approximates=False,
+        )
+    )
+    register(
+        AxisOp(
+            f"arg{combine.value}",
+            lambda rows, x: _place_of_extreme(combine, rows, x),
+            rule=lambda _: INT64,
+            needs_elements=True,
+        )
+    )
+    register(
+        AxisOp(logical, lambda rows, x: _extreme(combine, rows, to(x, BOOL)), rule=lambda _: BOOL)
+    )
+
+
+_register_extremes(Combine.MAX, "any")
+_register_extremes(Combine.MIN, "all")

@@ -1,0 +1,123 @@
+"""The record of an op along axes, and the table of all such records."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import Any
+
+from tilewise._errors import BadTypeError, BadValueError
+from tilewise.ir.axes import Along
+from tilewise.ir.dtypes import FLOAT64, DType, Shape, is_int4
+from tilewise.ir.node import Node
+from tilewise.ir.shapes import broadcasts_to
+from tilewise.ops.along.rows import kept_shape, resolve_axes
+from tilewise.ops.registry import Precision
+from tilewise.ops.traced import Traced, as_traced, promote, recordable
+
+
+class Form(Enum):
+    """The shape of a result."""
+
+    REDUCED = "the operand's, without the axes or with size 1 along them"
+    SAME = "the operand's"
+    EXPANDED = "the operand's, with new axes of size 1"
+    LIKE = "the second operand's, whose values are not read"
+
+
+@dataclass(frozen=True)
+class AxisOp:
+    name: str
+    # (rows, *operands) to the result, in element-wise ops and folds. A reduction keeps its axes.
+    compose: Callable[..., Traced]
+    _: KW_ONLY
+    form: Form = Form.REDUCED
+    # The result's dtype, from the first operand's.
+    rule: Callable[[DType], DType] = lambda dtype: dtype
+    # (an `Over`, the result's gradient, the result, *operands) to the first operand's gradient, or
+    # a tuple with one for each. For a reduction, the first two keep their axes. None: zero.
+    derivative: Callable[..., Any] | None = None
+    # The name of a second operand, one float64 for each row.
+    setting: str | None = None
+    needs_elements: bool = False
+    # Whether a float result may be rounded more than once, so that "exact" is refused.
+    approximates: bool = True
+
+    def axes(self, along: Along, rank: int) -> tuple[int, ...]:
+        added = len(along.axes or ()) if self.form is Form.EXPANDED else 0
+        return resolve_axes(self.name, along.axes, rank + added)
+
+    def shape(self, along: Along, shapes: Sequence[Shape]) -> Shape:
+        """Sizes may be a framework's symbols."""
+        shape = tuple(shapes[0])
+        axes = self.axes(along, len(shape))
+        if self.form is Form.LIKE:
+            return shapes[1]
+        if self.form is Form.EXPANDED:
+            sizes = iter(shape)
+            return tuple(1 if n in axes else next(sizes) for n in range(-len(shape) - len(axes), 0))
+        if self.needs_elements and any(shape[axis] == 0 for axis in axes):
+            raise BadValueError(
+                f"{self.name} of a zero-size axis has no value: the shape is {shape}. Test for an "
+                "empty array first."
+            )
+        if self.setting and not broadcasts_to(shapes[1], kept_shape(shape, axes)):
+            raise BadValueError(
+                f"{self.name} takes a number as {self.setting}, not the shape {tuple(shapes[1])}."
+            )
+        if self.form is Form.SAME:
+            return shape
+        if along.keepdims:
+            return kept_shape(shape, axes)
+        return tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in axes)
+
+
+AXIS_OPS: dict[str, AxisOp] = {}
+
+
+def register(op: AxisOp) -> None:
+    AXIS_OPS[op.name] = op
+
+
+def as_axes(name: str, axis: Any) -> tuple[int, ...] | None:
+    """What a user gives as `axis`."""
+    if axis is None:
+        return None
+    axes = axis if isinstance(axis, tuple | list) else (axis,)
+    for it in axes:
+        if isinstance(it, Traced):
+            raise BadTypeError(
+                f"{name}'s axis must be known when the kernel is traced, so it can't be one of "
+                "the kernel's arguments. Write it in the function."
+            )
+        if isinstance(it, bool) or not hasattr(it, "__index__"):
+            raise BadTypeError(f"{name} takes an integer, a tuple or None as axis, not {axis!r}.")
+    return tuple(operator.index(it) for it in axes)
+
+
+@recordable
+def along(
+    name: str,
+    *operands: Any,
+    axes: tuple[int, ...] | None = None,
+    keepdims: bool = False,
+    precision: Precision | None = None,
+) -> Traced:
+    """An op along axes on traced values. No precision means the kernel's."""
+    op = AXIS_OPS[name]
+    first, *others = map(as_traced, operands)
+    if is_int4(first.dtype):
+        raise BadTypeError(f"{name} does not take int4; only isfinite does. Convert to int8 first.")
+    args = (first.node, *(promote(it, FLOAT64) if op.setting else it.node for it in others))
+    return Traced(Node(name, op.rule(first.dtype), args, Along(axes, keepdims, precision)))
+
+
+class Over:
+    """For derivatives: `over("sum", x)` is another op along the same axes, which it keeps."""
+
+    def __init__(self, attribute: Along) -> None:
+        self.axes = attribute.axes
+        self._attribute = attribute._replace(keepdims=True)._asdict()
+
+    def __call__(self, name: str, *operands: Any) -> Traced:
+        return along(name, *operands, **self._attribute)
