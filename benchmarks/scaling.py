@@ -1,5 +1,6 @@
 """Tilewise away from the headline case: odd values, huge and tiny arrays, layouts and starting."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -257,3 +258,27 @@ def memory(options: Options) -> Table:
         extra = _in_new_process(code)
     caption = "Snake's peak memory beyond its input and output, the compiler included"
     return Table(caption, ["float32 elements", "MB"], [[f"{size:,}", f"{extra / 1e6:.0f}"]])
+
+
+def growth_in_bytes(first: int, last: int) -> int:
+    """Between two counts of kernels, each of which is made, called and dropped."""
+    import psutil
+
+    x, resident = ordinary(100), []
+    for number in range(1, last + 1):
+        kernel = tw.kernel(lambda x, number=number: x * 0.5 + number)
+        for _ in range(3):
+            kernel(x)
+        if number in (first, last):
+            gc.collect()
+            resident.append(psutil.Process().memory_info().rss)
+    return int(resident[1] - resident[0])
+
+
+def turnover(options: Options) -> Table:
+    first, last = 1500, 2500 if options.quick else 5000
+    code = (
+        f"from benchmarks.scaling import growth_in_bytes; print(growth_in_bytes({first}, {last}))"
+    )
+    rows = [[f"{first:,} to {last:,}", f"{_in_new_process(code) / 1e6:.1f}"]]
+    return Table("How much the process grows with short-lived kernels", ["kernels", "MB"], rows)

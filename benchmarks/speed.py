@@ -37,6 +37,7 @@ OTHERS = {
     "layouts": "broadcasts, strides and mixed memory orders",
     "large": "2**26 elements on all cores, beside a copy",
     "memory": "the peak memory of a large call",
+    "turnover": "memory after thousands of short-lived kernels",
     "start": "import and first call, beside importing scipy.special",
     "compiling": "first calls, beside torch.compile",
     "training": "a forward and backward pass, beside PyTorch",
