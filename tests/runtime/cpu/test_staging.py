@@ -34,7 +34,18 @@ def test_close_rows(dtype, rows):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "shape", [(8, 8), (70, 11), (67, 512), (100, 1031), (131, 1500), (70, 5, 30), (3, 600)]
+    "shape",
+    [
+        (8, 8),
+        (70, 11),
+        (67, 512),
+        (100, 1031),
+        (131, 1500),
+        (70, 5, 30),
+        (3, 600),
+        (67, 9000),
+        (19, 4099),
+    ],
 )
 def test_fortran_order_into_c_order(dtype, shape):
     assert_arrives(np.asfortranarray(numbered(shape, dtype)))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tilewise.backends.llvm.builder import Function
 
 _VECTOR_BYTES = 32
+CACHE_LINE = 64
 
 
 def _shuffle(function: Function, type_: str, a: str, b: str, picks: Sequence[int]) -> str:
@@ -61,11 +62,20 @@ def copy_transposed(function: Function, itemsize: int, rows: str, length: str, s
         lines = []
         for _ in range(size):
             lines.append(function.load(vector, source))
+            _prefetch(function, function.element("i8", source, CACHE_LINE))
             source = function.element("i8", source, stride)
         for line in _transpose(function, vector, lines):
             function.store(vector, line, target)
             target = function.element(item, target, length)
     return done
+
+
+def _prefetch(function: Function, address: str) -> None:
+    """The next tile's line. The processor can't guess it: each is on a page of its own."""
+    to_read, into_level_2, data = ("i32", "0"), ("i32", "2"), ("i32", "1")
+    function.call_external(
+        "void", "llvm.prefetch.p0", [("ptr", address), to_read, into_level_2, data]
+    )
 
 
 def _transpose(function: Function, type_: str, lines: list[str]) -> list[str]:

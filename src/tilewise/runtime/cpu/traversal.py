@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from tilewise.backends.cpu.block_copies import CACHE_LINE
 from tilewise.backends.cpu.loop import compiled_loop
 from tilewise.backends.cpu.staging import SLACK_BYTES, choose_copy, compiled_copy
 from tilewise.backends.cpu.walker import Header, Staging, compiled_walk
@@ -22,11 +23,10 @@ _LONG_ROW = 1024
 _DIRECT_TILE = 16384
 _STAGED_TILE = 4096
 _SCRATCH_BYTES = 2**17
-# A transposing copy takes this many rows at a time.
-_FEWEST_ROWS = 8
+# The scratch area is on the stack, so this is as much as a transposed operand may have.
+_TRANSPOSING_BYTES = 2**18
 _WHOLE_STEPS = 32
-_CACHE_LINE = 64
-_BLOCK_WIDTHS = range(256, 15, -1)
+_NARROWEST_BLOCK = 16
 
 # Of a load or a store, in primitives.
 MEMORY_COST = 4
@@ -42,19 +42,21 @@ class Traversal:
         self._dtypes[tables.start : tables.start] = [self._graph.inputs[it].dtype for it in tables]
         strides = list(stage.strides)
         strides[tables.start : tables.start] = [(0,) * len(stage.extents)] * len(tables)
-        extents, self._strides = _block_transposes(stage.extents, strides, self._dtypes)
-        self._grid = TileGrid(extents, self._choose_tile(extents))
+        extents, self._strides, elements = _block_transposes(stage.extents, strides, self._dtypes)
+        self._grid = TileGrid(extents, self._choose_tile(extents, elements))
         modes = (self._input_mode(stage.layouts[place], place) for place in range(tables.start))
         self.modes = (*modes, *[Mode.TABLE] * len(tables))
         self.tile_count = self._grid.tile_count
         self.work = math.prod(stage.shape) * (stage.cost + MEMORY_COST * len(strides))
 
-    def _choose_tile(self, extents: Shape) -> Shape:
+    def _choose_tile(self, extents: Shape, elements: int | None) -> Shape:
         pairs = zip(self._dtypes, self._strides, strict=True)
         direct = all(it.isnative and steps[-1] in (0, it.itemsize) for it, steps in pairs)
         room = max(_WHOLE_STEPS, _SCRATCH_BYTES // sum(dtype.itemsize for dtype in self._dtypes))
-        if extents[-1] < _LONG_ROW:
-            most = min(room, max(_STAGED_TILE, _FEWEST_ROWS * extents[-1]))
+        if elements:
+            most = elements
+        elif extents[-1] < _LONG_ROW:
+            most = min(room, _STAGED_TILE)
         else:
             most = min(extents[-1], _DIRECT_TILE if direct else min(room, _STAGED_TILE))
         tile = list(leading_tile(extents, most))
@@ -92,7 +94,7 @@ class Traversal:
             staging = self._staging(place, dtype, scratch)
             if staging.rows:
                 size = tile_elements * dtype.itemsize + SLACK_BYTES
-                scratch += size + -size % _CACHE_LINE
+                scratch += size + -size % CACHE_LINE
             steps = [stride * length for stride, length in zip(strides, grid.tile, strict=True)]
             records += [*staging, *steps[axis::-1]]
         header = Header(
@@ -150,29 +152,44 @@ def _cut_axis(shape: Shape, tile: Shape) -> int:
 
 def _block_transposes(
     extents: Shape, strides: list[Shape], dtypes: Sequence[DType]
-) -> tuple[Shape, list[Shape]]:
+) -> tuple[Shape, list[Shape], int | None]:
     """Where an operand lies across the rows, walk so that a tile has whole cache lines of it.
 
-    Its own innermost axis goes next to last, and long rows are cut into equal blocks.
+    Its own innermost axis goes next to last. Rows stay whole if they can, since the other operands
+    then need no staging, and are else cut into equal blocks. Also returns the elements of a tile.
     """
     *outer, last = range(len(extents))
     across = (
-        axis
+        (axis, CACHE_LINE // dtype.itemsize)
         for dtype, steps in zip(dtypes, strides, strict=True)
         for axis in outer
-        if steps[axis] == dtype.itemsize and abs(steps[last]) >= _CACHE_LINE
+        if steps[axis] == dtype.itemsize and abs(steps[last]) >= CACHE_LINE
     )
-    axis = next(across, None)
+    axis, rows = next(across, (None, 0))
     if axis is None:
-        return extents, strides
+        return extents, strides, None
     outer.remove(axis)
-    widths = _BLOCK_WIDTHS if extents[last] >= _LONG_ROW else ()
-    width = next((it for it in widths if extents[last] % it == 0), extents[last])
+    rows, width = min(rows, extents[axis]), extents[last]
+    staged = sum(
+        dtype.itemsize
+        for dtype, steps in zip(dtypes, strides, strict=True)
+        if (steps[axis], steps[last]) != (width * dtype.itemsize, dtype.itemsize)
+        or not dtype.isnative
+    )
+    elements: int | None = None
+    if rows * width * staged > _TRANSPOSING_BYTES:
+        widest = _TRANSPOSING_BYTES // (rows * sum(dtype.itemsize for dtype in dtypes))
+        blocks = (it for it in range(widest, _NARROWEST_BLOCK - 1, -1) if width % it == 0)
+        width = next(blocks, width)
+        elements = rows * width if width <= widest else None
+    elif rows * width > _STAGED_TILE:
+        elements = rows * width
 
     def arranged(values: Shape, blocks: int, within_block: int) -> Shape:
         return (*(values[it] for it in outer), blocks, values[axis], within_block)
 
-    return collapse(
+    shape, steps = collapse(
         arranged(extents, extents[last] // width, width),
         [arranged(steps, steps[last] * width, steps[last]) for steps in strides],
     )
+    return shape, steps, elements
