@@ -120,10 +120,15 @@ def test_tables_follow_the_scalars_of_each_call(toolchain, tmp_path):
 
 
 @on_both
-def test_only_float64_transcendentals_need_libm(toolchain, tmp_path):
-    path, _ = tw.kernel(tw.sin).export(np.ones(3), target=toolchain.target, directory=tmp_path)
-    defined, needed = symbols(path)
-    assert defined == {"sin_kernel"} and needed - {"memcpy"} == {"sin"}
+def test_float64_transcendentals_give_the_same_bits_and_need_no_libm(toolchain, tmp_path):
+    """Huge angles and the logarithm in pow read tables that the object holds."""
+    kernel = tw.kernel(lambda x, y: (tw.sin(x), tw.pow(abs(x), y)))
+    x, y = normal(99).astype("f8") * np.logspace(-20, 300, 99), normal(99).astype("f8")
+    path, _ = kernel.export(x, y, target=toolchain.target, directory=tmp_path, name="both")
+    assert symbols(path)[1] <= {"memcpy", "memset"}
+    [results] = run_calls(toolchain, tmp_path, [Call("both", [x, y], kernel(x, y))])
+    for result, expected in zip(results, kernel(x, y), strict=True):
+        assert_same_bits(result, expected)
 
 
 @on_both

@@ -101,6 +101,8 @@ class Op:
     # Tried in this order.
     definitions: tuple[Definition, ...] = ()
     option: Option | None = None
+    # Values of its last operand that cost far less as constants. Its function compiles them in.
+    cheap_constants: tuple[float, ...] = ()
     # By precision, where they are not the usual ones: its bounds in 16 bits, and the value whose
     # ULP is the smallest that errors are counted in.
     half_bounds: Mapping[str, float] = field(default_factory=dict)

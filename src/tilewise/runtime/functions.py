@@ -45,8 +45,31 @@ def _standard_function(op: Op) -> Callable[..., Any]:
     function: Callable[..., Any] = (unary, binary, ternary)[op.arity - 1]
     if op.option:
         function = _with_option(name, op.option, function)
+    if op.cheap_constants:
+        function = _with_cheap_constants(op, function)
     function.__name__ = function.__qualname__ = name
     function.__doc__ = op.summary
+    return function
+
+
+def _beside_constant(x: Traced, *, name: str, constant: float, is_int: bool) -> Traced:
+    """`is_int` keeps 2 and 2.0 apart, which are one key in a cache and promote differently."""
+    return apply(name, x, int(constant) if is_int else float(constant))
+
+
+def _with_cheap_constants(op: Op, plain: Callable[..., Any]) -> Callable[..., Any]:
+    name, cheap = op.name, op.cheap_constants
+
+    def function(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+        if type(x2) not in (int, float) or x2 not in cheap or isinstance(x1, int | float):
+            return plain(x1, x2, out=out, precision=precision)
+        # Under torch.compile x2 may be a symbol, so the constant is the record's own.
+        constant, is_int = cheap[cheap.index(x2)], isinstance(x2, int)
+        kernel = kernel_with(
+            _beside_constant, precision, name=name, constant=constant, is_int=is_int
+        )
+        return _call(kernel, x1, out=out)
+
     return function
 
 

@@ -101,9 +101,9 @@ def test_an_8_bit_chain_is_a_table_in_shared_memory():
     assert "ld.shared" in after and ".f32" not in after.split("ret;")[0]
 
 
-def test_float64_transcendentals_are_refused_with_a_way_out():
-    with pytest.raises(tw.UnsupportedError, match=r"float64 sin.*float32"):
-        tw.kernel(tw.sin).source(X.astype("f8"), target="cuda")
+def test_float64_transcendentals_call_no_library_and_hold_their_tables():
+    ptx = tw.kernel(tw.sin).source(X.astype("f8"), target="cuda")
+    assert "fma.rn.f64" in ptx and "ld.global.nc" in ptx and ".extern" not in ptx
 
 
 def test_too_many_arrays_for_the_parameter_block_are_refused():

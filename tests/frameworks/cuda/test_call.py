@@ -154,7 +154,6 @@ def misaligned():
         (lambda x: tw.negative(to_gpu(X.astype(">f4"))), ValueError, "byte-swapped"),
         (lambda x: tw.negative(misaligned()), ValueError, "not aligned"),
         (lambda x: tw.negative(OtherCudaArray()), TypeError, r"OtherCudaArray.*cupy\.asarray"),
-        (lambda x: tw.sin(to_gpu(X.astype("f8"))), tw.UnsupportedError, "float64 sin"),
     ],
 )
 def test_bad_calls_say_what_to_do_and_launch_nothing(gpu, call, error, message):

@@ -242,6 +242,25 @@ class Emitter:
         return value(f"icmp ne i{self.lanes} {packed}, -1")
 
     def _rare(self, node: Node, operands: Sequence[Sequence[str]]) -> list[str]:
+        """A vector with no ordinary lane skips the common path, which LLVM sinks to its one use."""
+        if self.lanes == 1 or len(operands) > 1:
+            return self._mend(node, operands)
+        function, value = self.function, self.function.value
+        [(ordinary, _, *arguments)] = operands
+        packed = value(f"bitcast {self.vector(BOOL)} {ordinary} to i{self.lanes}")
+        ends: list[str] = []
+
+        def end(result: str) -> None:
+            ends.append(f"[{result}, %{function.block}]")
+
+        function.branch(
+            value(f"icmp eq i{self.lanes} {packed}, 0"),
+            rarely=lambda: end(self._call(node.attribute, arguments)),
+            usually=lambda: end(*self._mend(node, operands)),
+        )
+        return [value(f"phi {self.vector(node.dtype)} {', '.join(ends)}")]
+
+    def _mend(self, node: Node, operands: Sequence[Sequence[str]]) -> list[str]:
         function, value = self.function, self.function.value
         type_, flags, bits = self.vector(node.dtype), self.vector(BOOL), 8 * node.dtype.itemsize
         mask = self.and_masks([ordinary for ordinary, *_ in operands], bits)

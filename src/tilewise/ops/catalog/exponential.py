@@ -1,32 +1,51 @@
 """exp, exp2 and expm1."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 
+from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.definitions import where
 from tilewise.ops.numerics import exp
-from tilewise.ops.numerics.exp import ORDINARY_EXPONENT, REDUCED_LIMIT, SATURATED_EXPONENT
-from tilewise.ops.numerics.fits import LN2, Fit, Terms, after_linear
-from tilewise.ops.numerics.floats import at_least, copysign, nearest_power
-from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
-from tilewise.ops.numerics.value import Value
+from tilewise.ops.numerics.exp import REDUCED_LIMIT, SATURATED_EXPONENT
+from tilewise.ops.numerics.fits import LN2, Fit, Terms, after_linear, coefficients
+from tilewise.ops.numerics.floats import (
+    PowerOfTwo,
+    at_least,
+    at_most,
+    horner,
+    nearest_integer,
+    nearest_power,
+    ordered_two_sum,
+    sign_bit,
+    subtract_multiple,
+)
+from tilewise.ops.numerics.formats import DOUBLE, format_of
+from tilewise.ops.numerics.tiers import SCREENING_BITS, Screened, Tiers
+from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import composition, register
 from tilewise.ops.traced import Traced, apply, clip
 
-# Within this, 2**n times anything from 1/2 to 2 is a normal float32.
-_ORDINARY_POWER = 125
 # Past this, a power of two is zero or infinite in float32.
 _SATURATED_POWER = 160
-# Within this, |n| <= 24, so that 2**n - 1 is a float32. It is cut to tenths, to stay clear.
-_EXPM1_LIMIT = math.floor(24.5 * LN2 * 10) / 10
 # So few bits that its product with any exponent is a float32.
 _LN2_HEAD = math.floor(LN2 * 2**15) / 2**15
 
 
-def _exp(x: Value, bits: int = HIGH_BITS) -> Estimate:
-    return Estimate(exp.exp(x, bits), abs(x) < ORDINARY_EXPONENT)
+def _exp(x: Value, bits: int | None = None) -> Value:
+    return exp.exp_everywhere(x, bits or format_of(x).high_bits)
+
+
+def _screened_exp2(x: Value, factor: Fraction | None) -> Screened:
+    """2**(x * factor), for a clamped x. The power of two is added into the exponent's bits."""
+    wide = x.to(FLOAT64)
+    n = nearest_integer(wide, factor)
+    r = wide - n.value if factor is None else fma(wide, factor, -n.value)
+    reduced = horner(r, [1, *coefficients("exp2", SCREENING_BITS)])
+    # A NaN from float32 has no low bits, and so stays one.
+    return Screened((reduced.bits + (n.low_bits << DOUBLE.fraction_bits)).view(FLOAT64))
 
 
 def _wide_exp2(x: Wide) -> Wide:
@@ -36,20 +55,53 @@ def _wide_exp2(x: Wide) -> Wide:
     return exp.wide_expm1_reduced((x - n) * LN2).times_plus(scale, scale)
 
 
-def _exp2(x: Value, bits: int = HIGH_BITS) -> Estimate:
-    n, scale = nearest_power(x)
-    return Estimate(scale * exp.exp2_reduced(x - n, bits), abs(x) < _ORDINARY_POWER)
+def _clamp_power(x: Value) -> Value:
+    limit = format_of(x).vanishing_exponent
+    return at_least(at_most(x, limit), -limit)
 
 
-def _high_expm1(x: Value) -> Estimate:
-    # Just past n = 0 the sum cancels, and magnifies the polynomial's error.
-    head, _ = exp.expm1_as_sum(x, HIGH_BITS + 2)
-    return Estimate(copysign(head, x), abs(x) < _EXPM1_LIMIT)
+def _exp2(x: Value, bits: int | None = None) -> Value:
+    x = _clamp_power(x)
+    power = PowerOfTwo.nearest(x)
+    return power.times(exp.exp2_reduced(x - power.n.value, bits or format_of(x).high_bits))
 
 
-def _fast_expm1(x: Value, bits: int) -> Estimate:
-    result = exp.expm1(at_least(x, -ORDINARY_EXPONENT), bits)
-    return Estimate(copysign(result, x), x < ORDINARY_EXPONENT)
+def _clamp_for_expm1(x: Value) -> Value:
+    """Further down, exp(x) is under a quarter of the ULP of the result, -1."""
+    form = format_of(x)
+    return at_least(at_most(x, form.vanishing_exponent * LN2), -(form.digits + 2) * LN2)
+
+
+def _keep_sign(y: Value, x: Value) -> Value:
+    """For a y that has x's sign already, but at -0."""
+    return (y.bits | sign_bit(x)).view(y.dtype)
+
+
+def _high_expm1(x: Value) -> Value:
+    """2**n * (1 - 2**-n + expm1(r)), which overflows no sooner than it must."""
+    power, head, tail = exp.exponential(_clamp_for_expm1(x))
+    lead, lead_error = ordered_two_sum(x.like(1), -power.inverse())
+    total, error = ordered_two_sum(lead, head)
+    return _keep_sign(power.times(total + (error + lead_error + tail)), x)
+
+
+def _fast_expm1(x: Value, bits: int) -> Value:
+    clamped = _clamp_for_expm1(x)
+    power = PowerOfTwo.nearest(clamped, 1 / LN2)
+    excess = exp.expm1_reduced(subtract_multiple(clamped, power.n.value, LN2, parts=2), bits)
+    return _keep_sign(power.times((1 - power.inverse()) + excess), x)
+
+
+def _screened_expm1(x: Value) -> Screened:
+    wide = _clamp_for_expm1(x).to(FLOAT64)
+    n, scale = nearest_power(wide, 1 / LN2)
+    r = fma(n, -LN2, wide)
+    slope = horner(r, [1, *coefficients("expm1", SCREENING_BITS)])
+    return Screened(fma(scale * r, slope, scale - 1), lambda y: _keep_sign(y, x))
+
+
+def _of_base_two(terms: Terms) -> Fit:
+    return Fit(lambda r: (r, 1, r), -0.5, 0.5, terms)
 
 
 def _cubic(terms: Terms) -> Fit:
@@ -74,7 +126,13 @@ def _composed_expm1(x: Traced) -> Traced:
 register(
     "exp",
     "e to the power x.",
-    expand=Tiers(exp.wide_exp, "exp", high=_exp, fast=_exp),
+    expand=Tiers(
+        exp.wide_exp,
+        _exp,
+        high=_exp,
+        fast=_exp,
+        exact=lambda x: _screened_exp2(exp.clamp(x), 1 / LN2),
+    ),
     reference=np.exp,
     precise=lambda mp, x: mp.exp(x),
     derivative=lambda g, y, x: g * y,
@@ -89,11 +147,21 @@ register(
 register(
     "exp2",
     "2 to the power x.",
-    expand=Tiers(_wide_exp2, "exp2", high=_exp2, fast=_exp2),
+    expand=Tiers(
+        _wide_exp2,
+        _exp2,
+        high=_exp2,
+        fast=_exp2,
+        exact=lambda x: _screened_exp2(_clamp_power(x), None),
+    ),
     reference=np.exp2,
     precise=lambda mp, x: mp.power(2, x),
     derivative=lambda g, y, x: g * y * float(LN2),
-    fits={"exp2/float32": Fit(lambda r: (r, 1, r), -0.5, 0.5, {12: 3, 23: 5, 26: 6})},
+    fits={
+        "exp2": _of_base_two({40: 8}),
+        "exp2/float32": _of_base_two({12: 3, 23: 5, 26: 6}),
+        "exp2/float64": _of_base_two({55: 11}),
+    },
     definitions=(composition(_composed_exp2),),
 )
 register(
@@ -101,9 +169,11 @@ register(
     "exp(x) - 1, accurate near zero.",
     expand=Tiers(
         lambda x: exp.wide_expm1(x).where(x.head == 0, x),
-        "expm1",
+        _high_expm1,
         high=_high_expm1,
         fast=_fast_expm1,
+        fast_float64=lambda x: _fast_expm1(x, DOUBLE.fast_bits),
+        exact=_screened_expm1,
     ),
     reference=np.expm1,
     precise=lambda mp, x: mp.expm1(x),

@@ -1,47 +1,98 @@
 """log, log2, log10, log1p and logaddexp."""
 
 import math
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
+from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.definitions import where
-from tilewise.ops.numerics import log
+from tilewise.ops.numerics import exp, log
 from tilewise.ops.numerics.exp import wide_exp
-from tilewise.ops.numerics.fits import LN2, LN10, after_linear, odd
-from tilewise.ops.numerics.floats import copysign, two_sum
-from tilewise.ops.numerics.tiers import HIGH_BITS, SCREENING_BITS, Estimate, Tiers
-from tilewise.ops.numerics.value import Value, fma, libm, select
+from tilewise.ops.numerics.fits import LN2, LN10, SQRT2, Fit, Terms, after_linear, coefficients, odd
+from tilewise.ops.numerics.floats import at_least, horner, split_constant, two_sum
+from tilewise.ops.numerics.formats import DOUBLE, format_of
+from tilewise.ops.numerics.tiers import DECIDING_BITS, HIGH_BITS, SCREENING_BITS, Screened, Tiers
+from tilewise.ops.numerics.value import Value, fma, rare, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import composition, register
 from tilewise.ops.traced import Traced, apply
 
-# Below this, x - x**2 / 2 is log1p(x) to a relative 2**-27.
-_SERIES_LIMIT = 2.0**-13
+# With 1 + f from here to twice as much, f is exact for any 1 + x.
+_EXACT_START = 0.75
+# Near its zero logaddexp cancels, so there errors count in the ULP of these.
+_FLOORS = {"fast": 2.0**-3, "high": 2.0**-12}
 
 
-def _log(x: Value, bits: int = HIGH_BITS) -> Estimate:
-    return Estimate(log.log(x, bits), log.is_ordinary(x))
+def _log(x: Value, bits: int | None = None) -> Value:
+    return log.log_everywhere(x, bits or format_of(x).high_bits)
 
 
-def _fast_log2(x: Value, bits: int) -> Estimate:
-    e = log.exponent(x)
-    fraction = log.log1p_reduced(e.remove_from(x) - 1, bits)
-    return Estimate(fma(fraction, 1 / LN2, e.value), log.is_ordinary(x))
+def _high_log_to(log_of_base: Fraction, x: Value) -> Value:
+    parts = log.split(x)
+    head, tail = log.sum_of_parts(parts.e, parts.m - 1, None)
+    factor, factor_tail = split_constant(1 / log_of_base, x.dtype, 2)
+    return log.with_special_cases(fma(head, factor, fma(head, factor_tail, tail * factor)), x)
 
 
-def _fast_log10(x: Value, bits: int) -> Estimate:
-    return Estimate(log.log(x, bits) * (1 / LN10), log.is_ordinary(x))
+def _fast_log_to(log_of_base: Fraction, x: Value, bits: int) -> Value:
+    e, unit, m = log.split(x)
+    whole = e * (LN2 / log_of_base / unit)
+    fraction = log.log1p_by_quotient(m - 1, m + 1, bits)
+    return log.with_special_cases(fma(fraction, 1 / log_of_base, whole), x)
 
 
-def _high_log1p(x: Value) -> Estimate:
-    u, error = two_sum(x, x.like(1))
-    series = fma(x * -0.5, x, x)
-    result = select(abs(x) < _SERIES_LIMIT, series, log.corrected_log(u, error / u, HIGH_BITS))
-    return Estimate(result, log.is_ordinary(u))
+def _screened(log_of_base: Fraction, e: Value, unit: int, f: Value) -> Value:
+    s = f / (f + 2)
+    series = [it / log_of_base for it in (Fraction(2), *coefficients("log", SCREENING_BITS))]
+    return fma(s, horner(s * s, series), e.to(FLOAT64) * (LN2 / log_of_base / unit))
 
 
-def _fast_log1p(x: Value, bits: int) -> Estimate:
-    return Estimate(copysign(log.log1p(x, bits), x), log.is_ordinary(x + 1))
+def _screened_log_to(log_of_base: Fraction, x: Value) -> Screened:
+    e, unit, m = log.split(x)
+    y = _screened(log_of_base, e, unit, (m - 1).to(FLOAT64))
+    return Screened(y, lambda rounded: log.with_special_cases(rounded, x))
+
+
+def _to_base(log_of_base: Fraction) -> Tiers:
+    high, fast = partial(_high_log_to, log_of_base), partial(_fast_log_to, log_of_base)
+    return Tiers(
+        lambda x: log.wide_log(x) * (1 / log_of_base),
+        high,
+        high=high,
+        fast=fast,
+        fast_float64=lambda x: fast(x, DOUBLE.high_bits),
+        exact=partial(_screened_log_to, log_of_base),
+    )
+
+
+def _log1p(x: Value, bits: int = HIGH_BITS) -> Value:
+    """Each step keeps the sign of -0."""
+    start = 1 / SQRT2 if x.dtype == FLOAT64 else _EXACT_START
+    (minus_e, unit, scaled), inverse = log.split_one_plus(x, start)
+    f = scaled - (1 - inverse)
+    return log.with_special_cases(
+        fma(minus_e, -LN2 / unit, log.log1p_by_quotient(f, f + 2, bits)), x + 1
+    )
+
+
+def _high_log1p_float64(x: Value) -> Value:
+    (minus_e, _, scaled), inverse = log.split_one_plus(x, 1 / SQRT2)
+    lead = inverse - 1
+    f = scaled + lead
+    head, _ = log.sum_of_parts(-minus_e, f, (lead - f) + scaled)
+    return select(x == 0, x, log.with_special_cases(head, x + 1))
+
+
+def _screened_log1p(x: Value) -> Screened:
+    (minus_e, unit, scaled), inverse = log.split_one_plus(x, 1 / SQRT2)
+    y = _screened(Fraction(1), minus_e, -unit, scaled.to(FLOAT64) - (1 - inverse.to(FLOAT64)))
+    return Screened(y, lambda rounded: log.with_special_cases(rounded, x + 1))
+
+
+def _quotient_fit(limit: float, terms: Terms) -> Fit:
+    return odd(limit, terms, lambda mp, s: 2 * mp.atanh(s), slope=2)
 
 
 def _larger_and_gap(a: Value, b: Value) -> tuple[Value, Value]:
@@ -56,14 +107,41 @@ def _wide_logaddexp(a: Wide, b: Wide, bits: int = SCREENING_BITS) -> Wide:
     return term.where(gap == -math.inf, 0) + larger
 
 
-def _fast_logaddexp(a: Value, b: Value, _: int) -> Estimate:
+def _fast_logaddexp(a: Value, b: Value, _: int) -> Value:
     result = _wide_logaddexp(Wide.of(a, HIGH_BITS), Wide.of(b, HIGH_BITS), HIGH_BITS)
-    return Estimate(result.head.to(a.dtype))
+    return result.head.to(a.dtype)
 
 
-def _float64_logaddexp(a: Value, b: Value) -> Value:
+def _larger_and_exact_gap(a: Value, b: Value) -> tuple[Value, Value, Value]:
+    """The gap as a sum, held to where its exponential is zero."""
     larger, gap = _larger_and_gap(a, b)
-    return larger + libm("log1p", libm("exp", gap))
+    _, error = two_sum(select(a > b, b, a), -larger)
+    clamped = exp.clamp(gap)
+    return larger, clamped, select((clamped == gap) & (gap < 0), error, 0)
+
+
+def _float64_logaddexp(a: Value, b: Value) -> tuple[Value, Value]:
+    """The result, and its second term."""
+    larger, gap, gap_tail = _larger_and_exact_gap(a, b)
+    exponential = exp.exponential(gap, gap_tail)
+    head, tail = exponential.significand()
+    # Where the power is subnormal, the tail's product would be too, and is far too small to count.
+    small = exponential.power.times(head)
+    term, term_tail = log.log1p_as_sum(small, small * (tail / head))
+    total, error = two_sum(larger, term)
+    return select(abs(total) < math.inf, total + (error + term_tail), total), term
+
+
+def _cancelling_logaddexp(a: Value, b: Value) -> Value:
+    larger, *gap = _larger_and_exact_gap(a, b)
+    return (log.wide_log1p(wide_exp(Wide(gap[0], gap[1], DECIDING_BITS))) + larger).head
+
+
+def _high_logaddexp_float64(a: Value, b: Value) -> Value:
+    """The term is good to 57 bits, so the result may be 4 times smaller, and no more."""
+    result, term = _float64_logaddexp(a, b)
+    cancels = term * 0.25 > at_least(abs(result), _FLOORS["high"])
+    return rare(~cancels, result, _cancelling_logaddexp, a, b)
 
 
 def _logaddexp_gradient(g: Traced, _: Traced, a: Traced, b: Traced) -> tuple[Traced, Traced]:
@@ -86,14 +164,23 @@ def _composed_logaddexp(a: Traced, b: Traced) -> Traced:
 register(
     "log",
     "The natural logarithm of x.",
-    expand=Tiers(log.wide_log, "log", high=_log, fast=_log),
+    expand=Tiers(
+        log.wide_log,
+        _log,
+        high=_log,
+        fast=_log,
+        fast_float64=lambda x: _log(x, DOUBLE.fast_bits),
+        exact=partial(_screened_log_to, Fraction(1)),
+    ),
     reference=np.log,
     precise=lambda mp, x: mp.log(x),
     derivative=lambda g, y, x: g / x,
     onnx="Log",
     # Up to s = (sqrt(2) - 1) / (sqrt(2) + 1).
     fits={
-        "log": odd(0.1716, {26: 3, 35: 4, 40: 5, 70: 9}, lambda mp, s: 2 * mp.atanh(s), slope=2),
+        "log": _quotient_fit(0.1716, {26: 3, 35: 4, 40: 5, 70: 9}),
+        "log_quotient/float32": _quotient_fit(0.2001, {12: 1, 26: 3}),
+        "log_quotient/float64": _quotient_fit(0.1716, {52: 6, 55: 7}),
         "log_series/float32": odd(0.4001, {28: 3}, lambda mp, t: 2 * mp.atanh(t / 2)),
         "log_series/float64": odd(0.3432, {57: 7}, lambda mp, t: 2 * mp.atanh(t / 2)),
     },
@@ -101,7 +188,7 @@ register(
 register(
     "log2",
     "The logarithm of x to base 2.",
-    expand=Tiers(lambda x: log.wide_log(x) * (1 / LN2), "log2", fast=_fast_log2),
+    expand=_to_base(LN2),
     reference=np.log2,
     precise=lambda mp, x: mp.log(x, 2),
     derivative=lambda g, y, x: g / (x * float(LN2)),
@@ -110,7 +197,7 @@ register(
 register(
     "log10",
     "The logarithm of x to base 10.",
-    expand=Tiers(lambda x: log.wide_log(x) * (1 / LN10), "log10", fast=_fast_log10),
+    expand=_to_base(LN10),
     reference=np.log10,
     precise=lambda mp, x: mp.log10(x),
     derivative=lambda g, y, x: g / x / float(LN10),
@@ -121,9 +208,11 @@ register(
     "log(1 + x), accurate near zero.",
     expand=Tiers(
         lambda x: log.wide_log1p(x).where(x.head == 0, x),
-        "log1p",
-        high=_high_log1p,
-        fast=_fast_log1p,
+        _high_log1p_float64,
+        high=_log1p,
+        fast=_log1p,
+        fast_float64=lambda x: _log1p(x, DOUBLE.high_bits),
+        exact=_screened_log1p,
     ),
     reference=np.log1p,
     precise=lambda mp, x: mp.log1p(x),
@@ -135,11 +224,15 @@ register(
 register(
     "logaddexp",
     "log(exp(x1) + exp(x2)), without overflow.",
-    expand=Tiers(_wide_logaddexp, _float64_logaddexp, fast=_fast_logaddexp),
+    expand=Tiers(
+        _wide_logaddexp,
+        _high_logaddexp_float64,
+        fast=_fast_logaddexp,
+        fast_float64=lambda a, b: _float64_logaddexp(a, b)[0],
+    ),
     reference=np.logaddexp,
     precise=lambda mp, a, b: max(a, b) + mp.log1p(mp.exp(-abs(a - b))),
     derivative=_logaddexp_gradient,
     definitions=(composition(_composed_logaddexp),),
-    # Near its zero it cancels, so there its bound is absolute.
-    ulp_floors={"fast": 2.0**-3, "high": 2.0**-12},
+    ulp_floors=_FLOORS,
 )

@@ -158,6 +158,12 @@ class PowerOfTwo(NamedTuple):
         biased = self.n.low_bits + (offset - form.max_exponent)
         return (biased << form.fraction_bits).view(self.n.value.dtype)
 
+    def inverse(self) -> Value:
+        """2**-n, or zero where that is too small to be normal."""
+        form = format_of(self.n.value)
+        biased = 3 * form.max_exponent - self.n.low_bits
+        return at_least((biased << form.fraction_bits).view(self.n.value.dtype), 0)
+
     def times(self, y: Value) -> Value:
         """y * 2**n, rounded once, even to a subnormal, zero or infinity.
 

@@ -4,20 +4,23 @@ Everywhere, u = 2**e * (1 + f) with f near 0, so that log(u) = e * ln 2 + log1p(
 """
 
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, UINT64
 from tilewise.ops.numerics.fits import LN2, SQRT2, polynomial
 from tilewise.ops.numerics.floats import (
     SMALLEST_NORMAL,
+    at_least,
     fraction_bits,
+    is_negative,
     is_within,
     ordered_two_sum,
     split_constant,
     two_sum,
 )
-from tilewise.ops.numerics.formats import format_of
-from tilewise.ops.numerics.value import Value, fma, select
+from tilewise.ops.numerics.formats import DOUBLE, SINGLE, format_of
+from tilewise.ops.numerics.value import Value, fma, literal, select
 from tilewise.ops.numerics.wide import Wide
 
 
@@ -100,7 +103,83 @@ def corrected_log(u: Value, correction: Value, bits: int) -> Value:
     return head + fma(f * f, polynomial(f, "log1p", bits), small)
 
 
-def _as_sum(e: Value, f: Value, f_tail: Value | None) -> tuple[Value, Value]:
+class Split(NamedTuple):
+    """2**e * m. e comes times `unit`, which saves a shift where a constant can make up for it."""
+
+    scaled_e: Value
+    unit: int
+    m: Value
+
+    @property
+    def e(self) -> Value:
+        return self.scaled_e if self.unit == 1 else self.scaled_e * (1 / self.unit)
+
+
+def split(x: Value, start: float | Fraction = 1 / SQRT2) -> Split:
+    """A positive, finite x, with start <= m < 2 * start. Any other x gives finite parts too."""
+    form = format_of(x)
+    places = form.fraction_bits
+    # A subnormal is its own bits, read as a whole number, times a power of two.
+    whole = x.bits.to(FLOAT32) if x.dtype == FLOAT32 else _laid_in(x.view(UINT64), 0)
+    normalized = whole.bits - ((places - form.min_exponent) << places)
+    bits = select(x.bits < x.like(form.smallest_normal).bits, normalized, x.bits)
+    field = (bits - x.like(start).bits) & (-1 << places)
+    return Split(*_as_float(field), (bits - field).view(x.dtype))
+
+
+def _as_float(field: Value) -> tuple[Value, int]:
+    """A signed number in the place of a float's sign and exponent, times a unit, and that unit."""
+    if field.dtype.itemsize == 4:
+        return field.to(FLOAT32), 2**SINGLE.fraction_bits
+    return _laid_in(field.view(UINT64) >> DOUBLE.fraction_bits, 2**11), 1
+
+
+def _laid_in(number: Value, sign: int) -> Value:
+    """A whole number under 2**52 as a float64. `sign` is its bit, if any, that counts negative."""
+    base = literal(2**52 + sign, FLOAT64)
+    return (number ^ base.view(UINT64)).view(FLOAT64) - base
+
+
+def with_special_cases(y: Value, x: Value, *, may_be_negative: bool = True) -> Value:
+    """y where x is positive and finite, else log(x). y is finite, and log(x) or near it."""
+    # Only an infinity or a NaN outdoes y here.
+    beyond = x - format_of(x).largest
+    y = select(y > beyond, y, beyond)
+    if may_be_negative:
+        y = select(is_negative(x), math.nan, y)
+    return select(x == 0, -math.inf, y)
+
+
+def log1p_by_quotient(f: Value, two_plus_f: Value, bits: int, addend: Value | None = None) -> Value:
+    """log1p(f) = 2 atanh(s), where s = f / (2 + f). Since 2 s = f - s f, only a fifth is rounded.
+
+    f is from -0.3 to 0.42, or to 0.5 in float32. A division costs less than the terms it saves.
+    """
+    s = f / two_plus_f
+    z = s * s
+    factor = fma(-z, polynomial(z, "log_quotient", bits), f)
+    return fma(-s, factor, f) if addend is None else f - fma(s, factor, -addend)
+
+
+def log_everywhere(x: Value, bits: int) -> Value:
+    """Within 1 ULP at `high_bits`: where the last sum could round too much, it is exact."""
+    e, unit, m = split(x)
+    ln2_head, ln2_tail = split_constant(LN2 / unit, x.dtype, 2)
+    # ln 2 is off by a sixteenth of its ULP in float32, and by a fifth in float64.
+    needs_tail = x.dtype == FLOAT64 and bits > format_of(x).fast_bits
+    fraction = log1p_by_quotient(m - 1, m + 1, bits, e * ln2_tail if needs_tail else None)
+    return with_special_cases(fma(e, ln2_head, fraction), x)
+
+
+def split_one_plus(t: Value, start: float | Fraction) -> tuple[Split, Value]:
+    """With the e of 1 + t: -e beside t * 2**-e, and 2**-e, or zero if that is subnormal."""
+    places, one = format_of(t).fraction_bits, t.like(1).bits
+    field = (t.like(start).bits + (2**places - 1) - (t + 1).bits) & (-1 << places)
+    scaled = Split(*_as_float(field), (t.bits + field).view(t.dtype))
+    return scaled, at_least((one + field).view(t.dtype), 0)
+
+
+def sum_of_parts(e: Value, f: Value, f_tail: Value | None) -> tuple[Value, Value]:
     """e * ln 2 + log1p(f + f_tail). That is 2 atanh(t / 2), where t = f / (1 + f / 2)."""
     half = f * 0.5
     t = f / (half + 1)
@@ -125,8 +204,8 @@ def log_as_sum(u: Value, u_tail: Value | None = None) -> tuple[Value, Value]:
     e = exponent(u)
     f = e.remove_from(u) - 1
     if u_tail is None:
-        return _as_sum(e.value, f, None)
-    return _as_sum(e.value, *ordered_two_sum(f, u_tail * e.inverse_power))
+        return sum_of_parts(e.value, f, None)
+    return sum_of_parts(e.value, *ordered_two_sum(f, u_tail * e.inverse_power))
 
 
 def log1p_as_sum(t: Value, t_tail: Value | None = None) -> tuple[Value, Value]:
@@ -136,4 +215,4 @@ def log1p_as_sum(t: Value, t_tail: Value | None = None) -> tuple[Value, Value]:
     f, f_tail = ordered_two_sum(e.remove_from(u) - 1, error * e.inverse_power)
     if t_tail is not None:
         f_tail = fma(t_tail, e.inverse_power, f_tail)
-    return _as_sum(e.value, f, f_tail)
+    return sum_of_parts(e.value, f, f_tail)

@@ -7,7 +7,7 @@ rest to the general one, on the rare path.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, INT32
@@ -55,9 +55,9 @@ class Tiers:
     # (*operands): `high` in float64, on every input. Or the name of a libm function.
     float64: str | Callable[..., Value]
     # (*operands)
-    high: Callable[..., Estimate] | None = None
+    high: Callable[..., Estimate | Value] | None = None
     # (*operands, bits)
-    fast: Callable[..., Estimate] | None = None
+    fast: Callable[..., Estimate | Value] | None = None
     # (*operands), on every input.
     fast_float64: Callable[..., Value] | None = None
     # (x): a cheaper first try at `exact` in float32 than the general algorithm is.
@@ -78,6 +78,8 @@ class Tiers:
             estimate = self.high(*operands)
         else:
             return self._everywhere(*operands)
+        if isinstance(estimate, Value):
+            return estimate
         if estimate.ordinary is None:
             return estimate.value
         return rare(estimate.ordinary, estimate.value, self._everywhere, *operands)
@@ -88,9 +90,7 @@ class Tiers:
     def _exact(self, goal: Goal, *operands: Value) -> Value:
         """Evaluate in float64, and again in double words where the rounding is in doubt."""
         if goal.dtype == FLOAT64 or len(operands) > 1:
-            raise UnsupportedError(
-                f'has no precision="exact" in {goal.dtype.name}. Use "high" for it.'
-            )
+            refuse_exact(goal)
         if self.exact and not goal.is_half:
             rounded, settled = _screen_by_bits(self.exact(*operands))
         else:
@@ -104,6 +104,10 @@ class Tiers:
             return convert(odd, FLOAT32, "odd" if goal.is_half else "rint")
 
         return rare(settled, rounded, decide, *operands)
+
+
+def refuse_exact(goal: Goal) -> NoReturn:
+    raise UnsupportedError(f'has no precision="exact" in {goal.dtype.name}. Use "high" for it.')
 
 
 def _screen(y: Value) -> tuple[Value, Value]:

@@ -1,0 +1,115 @@
+"""Powers within 1 ULP, in their own dtype: small whole ones by products, others by exp and log."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from tilewise.ir.dtypes import FLOAT32, FLOAT64, DType
+from tilewise.ops.numerics import log
+from tilewise.ops.numerics.fits import LN2, Constants, Fit, constants, odd, polynomial
+from tilewise.ops.numerics.floats import (
+    PowerOfTwo,
+    ordered_two_sum,
+    split_constant,
+    two_product,
+    with_sign_of,
+)
+from tilewise.ops.numerics.formats import format_of
+from tilewise.ops.numerics.value import Value, fma, pick, select
+
+# exp multiplies the logarithm's relative error by up to 2**7 in float32, and 2**10 in float64.
+# With so many centres in a binade, only 2**-11 or 2**-15 of the logarithm is rounded.
+_CENTRES = {FLOAT32: 8, FLOAT64: 32}
+_LOG_BITS = {FLOAT32: 35, FLOAT64: 68}
+
+
+def _start(centres: int) -> float:
+    """The centres are the shortest floats from 3/4 up to 3/2. Their cells begin here."""
+    return 0.75 - 1 / (4 * centres)
+
+
+def _logs_of_centres(centres: int, mp: Any) -> Iterator[Any]:
+    for cell in range(centres):
+        below_one = 0.75 + cell / (2 * centres)
+        yield mp.log(below_one if below_one <= 1 else 2 * below_one - 1)
+
+
+def log_fits(dtype: DType, terms: int) -> dict[str, Fit | Constants]:
+    centres = _CENTRES[dtype]
+    series = odd(0.5 / centres, {_LOG_BITS[dtype]: terms}, lambda mp, t: 2 * mp.atanh(t / 2))
+    return {
+        f"pow_series/{dtype.name}": series,
+        f"pow_centres/{dtype.name}": Constants(partial(_logs_of_centres, centres)),
+    }
+
+
+def long_log(a: Value) -> tuple[Value, Value]:
+    """log(a) as a sum, for a positive, finite a. It is e ln 2 + log(centre) + 2 atanh(t / 2)."""
+    form, centres = format_of(a), _CENTRES[a.dtype]
+    places = form.digits - centres.bit_length()
+    e, unit_of_e, m = log.split(a, _start(centres))
+    cell = (m.bits - m.like(_start(centres)).bits) >> places
+    centre = ((m.bits + (1 << places - 1)) & (-1 << places)).view(a.dtype)
+
+    distance = m - centre
+    half = distance * 0.5
+    inverse = 1 / (centre + half)
+    t = distance * inverse
+    t_tail = fma(-t, half, fma(-t, centre, distance)) * inverse
+
+    # The heads are so short that their sum is exact for any e.
+    unit = 2 ** (form.digits - form.vanishing_exponent.bit_length())
+    logs = (LN2, *constants(f"pow_centres/{a.dtype.name}"))
+    ln2_head, *heads = (round(it * unit) / unit for it in logs)
+    ln2_tail, *tails = ((it * unit - round(it * unit)) / unit for it in logs)
+    head, error = ordered_two_sum(fma(e, ln2_head / unit_of_e, pick(cell, heads, a.dtype)), t)
+    small = fma(e, ln2_tail / unit_of_e, pick(cell, tails, a.dtype)) + (error + t_tail)
+    z = t * t
+    series = fma(t, polynomial(z, "pow_series", _LOG_BITS[a.dtype]), t_tail * 0.25)
+    return ordered_two_sum(head, fma(z, series, small))
+
+
+def exp_of_sum(p: Value, p_tail: Value) -> Value:
+    """For a clamped p, and a tail of a few of its ULP. It leaves room for the error of the sum."""
+    power = PowerOfTwo.nearest(p, 1 / LN2)
+    ln2_head, ln2_tail = split_constant(LN2, p.dtype, 2)
+    r_head, r_tail = fma(power.n.value, -ln2_head, p), fma(power.n.value, -ln2_tail, p_tail)
+    r = r_head + r_tail
+    head, error = ordered_two_sum(p.like(1), r_head)
+    curve = polynomial(r, "exp", format_of(p).high_bits)
+    return power.times(head + fma(r * r, curve, error + r_tail))
+
+
+def _above(x: Value, limit: float) -> Value:
+    """The larger of the two, in one instruction. A NaN gives the limit."""
+    return select(x > limit, x, limit)
+
+
+def _last_product(
+    base: Value, excess: Value | None, count: int
+) -> tuple[Value, Value, Value | None]:
+    """a, b and c, where a * b + c is (base * (1 + excess))**count.
+
+    c is a single product, so that it is off by half a ULP at most where the result is subnormal.
+    """
+    lower = count - 1 if count % 2 else count // 2
+    if lower == 1:
+        return base, base, None if excess is None else (excess + excess) * base * base
+    a, b, c = _last_product(base, excess, lower)
+    part, tail = two_product(a, b)
+    tail = tail if c is None else tail + c
+    if count % 2 == 0:
+        return part, part, (part + part) * tail
+    return part, base, (tail if excess is None else fma(part, excess, tail)) * base
+
+
+def whole_power(x: Value, exponent: int) -> Value:
+    """x**exponent, which is not 0, 1, 2 or -1. Each product's rounding error is carried along."""
+    base, excess = abs(x) if exponent % 2 else x, None
+    if exponent < 0:
+        base, excess = 1 / base, _above(fma(-base, 1 / base, 1), -1)
+    a, b, c = _last_product(base, excess, abs(exponent))
+    assert c is not None
+    # Only beside a product that overflows can the errors be infinite or NaN.
+    size = fma(a, b, _above(c, -format_of(x).largest / 2))
+    return with_sign_of(size, x) if exponent % 2 else size
