@@ -3,6 +3,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 from onnx import helper
@@ -339,3 +340,19 @@ def test_an_initializer_that_is_an_input_is_its_default():
         for extra in ({"w": w}, {}, {"b": b}, {"w": w, "b": b}):
             feeds = {"x": x, **extra}
             np.testing.assert_array_equal(model.run(feeds)["y"], session.run(None, feeds)[0])
+
+
+def test_repeated_runs_match_inputs_by_name_and_still_convert_them():
+    model = tilewise.onnx.load(
+        onnx.parser.parse_model("""
+            <ir_version: 8, opset_import: ["": 17]>
+            less (float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }
+        """)
+    )
+    a, b = f32([5, 7]), f32([1, 2])
+    for feeds in 3 * [{"a": a, "b": b}, {"b": b, "a": a}, {"a": a.astype(float), "b": b}]:
+        np.testing.assert_array_equal(model.run(feeds)["y"], f32([4, 5]), strict=True)
+    # One array under both names must not teach it that their order doesn't matter.
+    model = pickle.loads(pickle.dumps(model))
+    assert model.run({"b": a, "a": a})["y"].tolist() == [0, 0]
+    assert model.run({"b": b, "a": a})["y"].tolist() == [4, 5]

@@ -18,6 +18,8 @@ from tilewise.runtime.kernel import Kernel
 # Sees each tensor by name as it is computed, and returns the value to go on with.
 Visitor = Callable[[str, TensorLike], TensorLike]
 
+_MOST_READY_LAYOUTS = 256
+
 
 @dataclass(frozen=True)
 class AxisView:
@@ -94,8 +96,26 @@ class Program:
         return self if other is None or other.defaults.keys().isdisjoint(names) else other
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        key = _plain_layouts(feeds)
+        if names := self._ready.get(key):
+            results = self.kernel(*feeds.values(), *self.constants.values())
+            return dict(zip(names, results, strict=False))
         program = self.taking(feeds) if isinstance(feeds, Mapping) else self
-        return program.name_results(program.kernel(*program.bind(feeds)))
+        arguments = program.bind(feeds)
+        results = program.kernel(*arguments)
+        named = program.name_results(results)
+        given, taken = [*feeds.values(), *self.constants.values(), *results], named.values()
+        is_in_order = program is self and list(feeds) == [spec.name for spec in self.inputs]
+        if key and is_in_order and list(map(id, given)) == list(map(id, [*arguments, *taken])):
+            if len(self._ready) >= _MOST_READY_LAYOUTS:
+                self._ready.clear()
+            self._ready[key] = self.output_names
+        return named
+
+    @lazy
+    def _ready(self) -> dict[object, list[str]]:
+        """Output names, for the feeds that passed through as they were. Checks cost much."""
+        return {}
 
     def bind(self, feeds: Mapping[str, Any]) -> list[Any]:
         """The kernel's arguments for these inputs."""
@@ -158,6 +178,18 @@ class Program:
             expiring.append(set(step.inputs) - needed)
             needed.update(step.inputs)
         return expiring[::-1]
+
+
+def _plain_layouts(feeds: Any) -> object:
+    """A key for a dictionary of NumPy arrays, and None for anything else."""
+    if type(feeds) is not dict:
+        return None
+    key = []
+    for name, array in feeds.items():
+        if type(array) is not np.ndarray:
+            return None
+        key.append((name, array.dtype, array.shape))
+    return tuple(key)
 
 
 def _fit(spec: TensorSpec, given: Any) -> Any:

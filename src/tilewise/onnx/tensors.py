@@ -111,7 +111,8 @@ class TensorSpec:
             array = np.asarray(values)
         except (TypeError, ValueError, RuntimeError) as error:
             raise BadTypeError(f"{origin} is not an array ({error}). Give a NumPy array.") from None
-        array = array.reshape(self.fit_shape(array.shape, origin))
+        if (shape := self.fit_shape(array.shape, origin)) != array.shape:
+            array = array.reshape(shape)
         if array.dtype == self.dtype:
             return array
         if array.dtype.kind in "biu" or is_float(array.dtype):

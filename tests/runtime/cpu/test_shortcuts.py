@@ -87,3 +87,14 @@ def test_no_reference_is_kept_or_lost():
 def test_a_huge_integer_leaves_no_shortcut_for_a_small_one(huge):
     x = np.ones(4)
     assert warmed(lambda x, k: x * k, x, huge)(x, -3).tolist() == [-3] * 4
+
+
+def test_a_table_serves_repeated_calls_and_follows_its_scalars():
+    def function(codes, scale=0.1):
+        return tw.quantize(tw.sin(tw.dequantize(codes, scale, 0)), 1 / 127, 0, "int8")
+
+    codes = np.arange(5000).astype(np.uint8)
+    for arguments in ([codes], [codes, 0.1]):
+        kernel = warmed(function, *arguments)
+        np.testing.assert_array_equal(kernel(*arguments), function(codes))
+    np.testing.assert_array_equal(kernel(codes, 0.3), function(codes, 0.3))

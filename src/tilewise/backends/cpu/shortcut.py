@@ -36,7 +36,7 @@ class Header(NamedTuple):
     value_count: int
     # A `Pattern` for each value.
     patterns: int
-    # The value that each of the walk's operands is.
+    # Each of the walk's operands: the number of a value, or else the address of an array object.
     operand_count: int
     operands: int
     hazard_count: int
@@ -305,8 +305,11 @@ class _Attempt(_Writer):
         # The walk reads a tuple of arrays. It finds each slot where it expects an array's address.
         arrays, thread = function.reserve(f"[{MOST_VALUES} x ptr]"), function.reserve("ptr")
         with function.loop(0, self._own("operand_count")) as operand:
-            slot = self._slot(self.load("i64", self._own("operands", "ptr"), operand))
-            function.store("ptr", function.element("i8", slot, -ARRAY_DATA), arrays, operand)
+            word = self.load("i64", self._own("operands", "ptr"), operand)
+            function.store("i64", word, arrays, operand)
+            with self.when(f"ult i64 {word}, {MOST_VALUES}"):
+                stand_in = function.element("i8", self._slot(word), -ARRAY_DATA)
+                function.store("ptr", stand_in, arrays, operand)
         as_tuple = function.element("i8", arrays, -TUPLE_ITEMS)
         frees_gil = f"ne i64 {self._own('frees_gil')}, 0"
         with self.when(frees_gil):

@@ -56,7 +56,8 @@ class CpuCall:
         # Whether the whole call is one loop on the caller's thread.
         self.is_small = (
             len(self.launches) == len(schedule.stages) == 1
-            and not (schedule.stages[0].tables or self._gives_scalars)
+            and self.launches[0].has_fixed_tables
+            and not self._gives_scalars
             and self.launches[0].traversal.is_for_one_thread
         )
 
@@ -94,9 +95,13 @@ class _Launch:
 
     def __init__(self, stage: Stage) -> None:
         self._reads, self._writes = stage.reads, stage.writes
-        self.operands = (*stage.reads, *stage.writes)
         self._tables = [_FilledTable(stage, table) for table in stage.tables]
         self.traversal = Traversal(stage).compile()
+        self.has_fixed_tables = all(table.is_fixed for table in self._tables)
+
+    def fixed_operands(self) -> list[int | Array]:
+        """Each operand's number among the call's arrays, or for a fixed table the table."""
+        return [*self._reads, *(table.entries(()) for table in self._tables), *self._writes]
 
     def __call__(self, arrays: Sequence[Array]) -> None:
         operands = [arrays[number] for number in self._reads]
@@ -114,6 +119,7 @@ class _FilledTable:
         self._codes = table.codes
         self._stage = filling_stage(stage, table)
         self._traversal = Traversal(self._stage).compile()
+        self.is_fixed = not self._stage.reads
         self._latest: tuple[list[bytes] | None, Array] = None, self._codes
 
     def entries(self, arrays: Sequence[Array]) -> Array:

@@ -81,10 +81,11 @@ def make_shortcut(
         return int(array.ctypes.data)
 
     patterns = [_pattern(it, place >= len(arguments), keep) for place, it in enumerate(values)]
-    if None in patterns or len(values) > MOST_VALUES:
+    [launch], hazards = call.launches, call.overlaps.hazards
+    kept.append(operands := launch.fixed_operands())
+    if None in patterns or max(len(values), len(operands)) > MOST_VALUES:
         return None
     kept += [(type(it), it.dtype) for it in values if hasattr(it, "dtype")]
-    [launch], hazards = call.launches, call.overlaps.hazards
     header = Header(
         walk_table=launch.traversal.table,
         tile_count=launch.traversal.tile_count,
@@ -94,8 +95,8 @@ def make_shortcut(
         argument_count=len(arguments),
         value_count=len(values),
         patterns=keep(patterns),
-        operand_count=len(launch.operands),
-        operands=keep(launch.operands),
+        operand_count=len(operands),
+        operands=keep([it if isinstance(it, int) else id(it) for it in operands]),
         hazard_count=len(hazards),
         hazards=keep(hazards),
     )
