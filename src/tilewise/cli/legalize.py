@@ -7,12 +7,15 @@ from typer import Option
 
 from tilewise._files import reserve_outputs, write_file
 from tilewise.cli import options
-from tilewise.cli.output import exit_unless, print_json, progress_bar, say
+from tilewise.cli.check import Vendor
+from tilewise.cli.output import exit_unless, print_json, progress_bar
 
 EXAMPLES = (
     "tilewise legalize sin.onnx --target ax620e --toolchain 3.3 --calibration data.tar -o out.onnx",
-    "tilewise legalize model.onnx --target rk3588 --calibration dataset.txt -o out.onnx"
-    " --report report.html",
+    "tilewise legalize model.onnx --target rk3588 --calibration dataset.txt --tolerance auto"
+    " -o out.onnx --report report.html",
+    "tilewise legalize model.onnx --target rk3588 --calibration train/ --validation test/"
+    " --tolerance auto --max-loss 0.5 --vendor ~/rknn/bin/python -o out.onnx",
     "tilewise legalize --config config.json -o out.onnx",
 )
 
@@ -20,12 +23,41 @@ _Output = Annotated[
     Path, Option("-o", "--output", metavar="OUT.onnx", help="Where the rewritten model goes.")
 ]
 _Tolerance = Annotated[
-    float | None,
+    str | None,
     Option(
         "--tolerance",
-        metavar="FRACTION",
-        help="Of a rewritten output's range. Default: 2 steps at 8 bits, else 0.004.",
+        metavar="FRACTION|auto",
+        help="Each rewrite's error, of its output's range. Default: 2 steps at 8 bits, else 0.004. "
+        "With auto, the cheapest rewrites within --max-loss.",
     ),
+]
+_MaxLoss = Annotated[
+    float | None,
+    Option(
+        "--max-loss",
+        metavar="DB",
+        help="The SNR that an output may lose once quantized. Default: 1 at 8 bits, else 3.",
+    ),
+]
+_Validation = Annotated[
+    Path | None,
+    Option(
+        "--validation",
+        metavar="DATA",
+        help="Samples to judge on. Default: calibration samples that the fits did not see.",
+    ),
+]
+_Margin = Annotated[
+    float | None,
+    Option(
+        "--margin",
+        metavar="FRACTION",
+        help="How far past its calibrated range a fit should hold in float16. Default: 0.25.",
+    ),
+]
+_ExactOnly = Annotated[bool, Option("--exact-only", help="Use no approximations.")]
+_Keep = Annotated[
+    list[str] | None, Option("--keep", metavar="NODE ...", help="Leave these nodes alone.")
 ]
 
 
@@ -36,6 +68,12 @@ def legalize(
     calibration: options.Calibration = None,
     quantize: options.Quantize = None,
     tolerance: _Tolerance = None,
+    max_loss: _MaxLoss = None,
+    validation: _Validation = None,
+    margin: _Margin = None,
+    exact_only: _ExactOnly = False,
+    keep: _Keep = None,
+    vendor: Vendor = None,
     toolchain: options.Toolchain = None,
     avoid: options.Avoid = None,
     report: options.Report = None,
@@ -49,9 +87,18 @@ def legalize(
     from tilewise.cli.legalize_report import print_report, report_page
     from tilewise.npu.build import resolve_build
     from tilewise.npu.legalize.driver import legalize_build
+    from tilewise.npu.legalize.options import read_options
     from tilewise.npu.legalize.saving import save_model
 
     reserve_outputs(output, report)
+    wishes = read_options(
+        tolerance=_number_if_any(tolerance),
+        max_loss=max_loss,
+        margin=margin,
+        exact_only=exact_only,
+        keep=keep,
+        vendor=vendor,
+    )
     build = resolve_build(
         model,
         target=target,
@@ -64,7 +111,7 @@ def legalize(
     images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
 
     with progress_bar() as progress:
-        result = legalize_build(build, calibration, tolerance, *images, progress)
+        result = legalize_build(build, wishes, calibration, validation, *images, progress)
         # The model goes last, so that a report that can't be written leaves an older model alone.
         if report is not None:
             write_file(report, report_page(result, Path(str(build.source)).name, progress))
@@ -74,6 +121,12 @@ def legalize(
     if as_json:
         print_json({**result.to_json(), "file": output})
     else:
-        print_report(result)
-        say(f"Wrote {output}" + (f" and {report}" if report else ""))
+        print_report(result, f"Wrote {output}" + (f" and {report}" if report else ""))
     exit_unless(result.ok)
+
+
+def _number_if_any(word: str | None) -> float | str | None:
+    try:
+        return word and float(word)
+    except ValueError:
+        return word

@@ -2,20 +2,49 @@
 
 import json
 import math
+from typing import cast
 
 from markupsafe import Markup
 from rich.filesize import decimal
 
 from tilewise.cli.check import print_problems
-from tilewise.cli.output import printable, say
+from tilewise.cli.output import print_table, printable, say
 from tilewise.cli.page import inline_svg, new_figure, render_page
-from tilewise.npu.legalize.report import LegalizeReport, Plot, Rewrite, describe_error
+from tilewise.npu.legalize.report import (
+    LegalizeReport,
+    Plot,
+    Rewrite,
+    counted,
+    describe_error,
+    describe_snr,
+)
 from tilewise.npu.legalize.state import Progress
 
 _FUNCTION, _REWRITE, _FLOOR = "#1c2430", "#e8590c", "#9aa5b1"
+_STYLES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red"}
+_QUALITY_HEADERS = ("SNR once quantized", "original", "legalized", "change")
+_COST_HEADERS = ("estimated cost", "original", "legalized", "change")
+_COSTS = {
+    "cpu_nodes": "nodes on the CPU",
+    "handovers": "hand-overs to and from it",
+    "macs": "multiply-accumulates",
+    "bytes": "memory read",
+    "cycles": "NPU cycles",
+}
 
 
-def print_report(report: LegalizeReport) -> None:
+def print_report(report: LegalizeReport, written: str) -> None:
+    """Warnings stand at the top, and again at the end, where a terminal leaves the reader."""
+    say(printable(_verdict(report)), _STYLES[_mood(report)])
+    say()
+    if report.quality:
+        print_table(_QUALITY_HEADERS, _quality_rows(report))
+        say()
+    print_table(_COST_HEADERS, _cost_rows(report))
+    say()
+    if report.warnings and (report.rewrites or report.problems):
+        _print_warnings(report)
+        say()
     for rewrite in report.rewrites:
         say(printable(f"{_subject(rewrite)}: {rewrite.strategy}"), "bold")
         for label, text in _facts(rewrite):
@@ -32,7 +61,13 @@ def print_report(report: LegalizeReport) -> None:
         say(printable(text))
     for text in _notes(report):
         say(printable(f"Note: {text}"))
-    say(printable(_verdict(report)), "bold green" if report.ok else "bold red")
+    say(written)
+    _print_warnings(report)
+
+
+def _print_warnings(report: LegalizeReport) -> None:
+    for text in report.warnings:
+        say(printable(f"Warning: {text}"), "bold yellow")
 
 
 def report_page(report: LegalizeReport, model_name: str, progress: Progress) -> str:
@@ -53,8 +88,13 @@ def report_page(report: LegalizeReport, model_name: str, progress: Progress) -> 
     return render_page(
         "legalize.html",
         title=printable(f"{model_name}, legalized for {report.target}"),
-        ok=report.ok,
-        verdict=_verdict(report),
+        mood=_mood(report),
+        verdict=printable(_verdict(report)),
+        tables=[
+            (_QUALITY_HEADERS, [list(map(printable, row)) for row in _quality_rows(report)]),
+            (_COST_HEADERS, _cost_rows(report)),
+        ],
+        warnings=[printable(text) for text in report.warnings],
         snr=[printable(line) for line in _snr_lines(report)],
         notes=[printable(text) for text in _notes(report)],
         problems=[
@@ -94,7 +134,7 @@ def _facts(rewrite: Rewrite) -> list[tuple[str, str]]:
         facts.append(("input", "{:.6g} to {:.6g}".format(*rewrite.input_range)))
     allowed = describe_error(rewrite.tolerance, rewrite.quantize)
     error, floor = _error(rewrite, rewrite.error), _error(rewrite, rewrite.error_floor)
-    cost = f"{_counted(rewrite.added_nodes, 'node')} added"
+    cost = f"{counted(rewrite.added_nodes, 'node')} added"
     if rewrite.memory_bytes:
         memory, before = decimal(rewrite.memory_bytes), decimal(rewrite.native_memory_bytes)
         cost += f", {rewrite.macs:,} MACs, {memory} of memory for tensors (native: {before})"
@@ -112,7 +152,8 @@ def _remarks(rewrite: Rewrite) -> list[str]:
         return rewrite.notes
     floor = wide.error_floor * rewrite.output_span
     advice = (
-        f"The floor is what hurts: '{wide.tensor}' needs 16 bits, which bring it to {floor:.2g}."
+        f"Even a native op is poor here: '{wide.tensor}' needs 16 bits, which bring the error "
+        f"floor to {floor:.2g}."
     )
     return [*rewrite.notes, advice]
 
@@ -123,7 +164,7 @@ def _snr_lines(report: LegalizeReport) -> list[str]:
             return "can't be compared, since its shape changed or it holds NaN"
         return "identical" if snr == math.inf else f"{snr:.1f} dB"
 
-    basis = f"in float, on {_counted(report.snr_samples, 'calibration sample')}"
+    basis = f"in float, on {counted(report.snr_samples, 'calibration sample')}"
     return [
         f"SNR of '{name}' against the original ({basis}): {worded(snr)}"
         for name, snr in report.snr_db.items()
@@ -131,19 +172,53 @@ def _snr_lines(report: LegalizeReport) -> list[str]:
 
 
 def _notes(report: LegalizeReport) -> list[str]:
-    ops = sorted({problem.op for problem in report.unknown})
-    unknown = f"The target file has no verdict on {', '.join(ops)}, so those were left alone."
-    return [*report.notes, unknown] if ops else report.notes
+    ops: dict[str, set[str]] = {}
+    for problem in report.unknown:
+        ops.setdefault(problem.reason, set()).add(problem.op)
+    unknown = (
+        f"No verdict on {', '.join(sorted(names))}, so left alone: {reason}."
+        for reason, names in ops.items()
+    )
+    return [*report.notes, *unknown]
 
 
 def _verdict(report: LegalizeReport) -> str:
-    left = _counted(len(report.problems), "problem") if report.problems else "no problems"
+    left = counted(len(report.problems), "problem") if report.problems else "no problems"
     setting = f"{report.target} ({report.toolchain}, {report.quantize})"
-    return f"{_counted(len(report.rewrites), 'rewrite')}, and {left} left for {setting}."
+    text = f"{counted(len(report.rewrites), 'rewrite')}, and {left} left for {setting}"
+    if report._loses_too_much:
+        text += ", but the model loses too much accuracy"
+    elif report.warnings:
+        text += f", {'but' if report.ok else 'with'} {counted(len(report.warnings), 'warning')}"
+    if report.vendor and report.vendor["builds"]:
+        text += f". Built by {report.vendor['name']} {report.vendor['version']}, with no chip"
+    return f"{text}."
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def _mood(report: LegalizeReport) -> str:
+    return "bad" if not report.ok else "warning" if report.warnings else "good"
+
+
+def _quality_rows(report: LegalizeReport) -> list[list[str]]:
+    rows = []
+    for name, quality in report.quality.items():
+        before, after = quality["original_db"], quality["legalized_db"]
+        change = math.nan if before is None or after is None else round(after - before, 1) + 0.0
+        worded = f"{change:+.1f} dB" if math.isfinite(change) else ""
+        rows.append([name, describe_snr(before), describe_snr(after), worded])
+    return rows
+
+
+def _cost_rows(report: LegalizeReport) -> list[list[str]]:
+    rows = []
+    before, after = (cast(dict[str, int], report.cost[key]) for key in ("before", "after"))
+    for key, label in _COSTS.items():
+        if key in before and key in after:
+            worded = decimal if key == "bytes" else "{:,}".format
+            is_work = before[key] and key not in ("cpu_nodes", "handovers")
+            change = f"{after[key] / before[key]:,.2f} times" if is_work else ""
+            rows.append([label, worded(before[key]), worded(after[key]), change])
+    return rows
 
 
 def _draw(plot: Plot) -> Markup:

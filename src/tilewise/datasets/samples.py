@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +21,7 @@ from tilewise.onnx.tensors import Array, TensorSpec, is_float, match_names
 
 Sample: TypeAlias = dict[str, Array]
 SampleSource: TypeAlias = AnyPath | Iterable[Mapping[str, ArrayLike]]
+_Item = TypeVar("_Item")
 
 
 class Samples:
@@ -69,7 +70,7 @@ class Samples:
                 f"{type(source).__name__}. Put a single sample in a list."
             )
         elif isinstance(source, Iterator):
-            self._source = _Spool(self._from_mappings(source))
+            self._source = Spool(self._from_mappings(source))
         else:
             self._source = source
 
@@ -144,18 +145,24 @@ class JoinedSamples:
             yield {name: array for piece in pieces for name, array in piece.items()}
 
 
-class _Spool:
-    """A one-shot iterator's samples in a temporary file, to be read again without the memory."""
+class Spool(Generic[_Item]):
+    """Samples, or the like, in a temporary file, to be read again without the memory."""
 
-    def __init__(self, samples: Iterable[Sample]) -> None:
+    def __init__(self, items: Iterable[_Item] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed with this object
         weakref.finalize(self, self._file.close)
-        self._offsets = []
-        for sample in samples:
-            self._offsets.append(self._file.tell())
-            pickle.dump(sample, self._file)
+        self._offsets: list[int] = []
+        for item in items:
+            self.append(item)
 
-    def __iter__(self) -> Iterator[Sample]:
+    def append(self, item: _Item) -> None:
+        self._offsets.append(self._file.seek(0, os.SEEK_END))
+        pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[_Item]:
         for offset in self._offsets:
             self._file.seek(offset)
             yield pickle.load(self._file)  # The file has no name, and only we wrote it.

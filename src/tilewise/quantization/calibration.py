@@ -15,12 +15,25 @@ Range: TypeAlias = tuple[float, float]
 
 @dataclass
 class Observed:
-    """The extremes of a tensor's finite values and, where that was measured, its largest shape."""
+    """The extremes of a tensor's finite values and, where that was measured, its largest shape.
+
+    `set_by` are the first samples, by their places in the data, that reached `low` and `high`.
+    """
 
     low: float = math.inf
     high: float = -math.inf
     all_finite: bool = True
     shape: tuple[int, ...] = ()
+    set_by: tuple[int, ...] = ()
+
+    def __or__(self, other: "Observed") -> "Observed":
+        return Observed(
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.all_finite and other.all_finite,
+            max(self.shape, other.shape, key=math.prod),
+            self.set_by + other.set_by,
+        )
 
     @property
     def is_empty(self) -> bool:

@@ -13,6 +13,8 @@ from tilewise._errors import BadValueError
 
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
+FLOAT16_MAX = float(np.finfo(np.float16).max)
+
 _INTEGER_TYPES = ("uint8", "int8", "uint16", "int16")
 
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
@@ -77,6 +79,11 @@ class IntegerGrid(Grid):
         steps = np.asarray(codes, np.float32) - np.float32(self.zero_point)
         with np.errstate(over="ignore"):
             return np.asarray(steps * np.float32(self.scale))
+
+    @property
+    def limits(self) -> Floats:
+        """The values of the lowest and the highest code."""
+        return self.dequantize(code_range(self.dtype))
 
     def values(self, low: float, high: float) -> Floats:
         first, last = self.quantize([low, high]).tolist()

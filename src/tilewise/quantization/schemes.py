@@ -1,13 +1,17 @@
 """What a quantization scheme does to activations, weights and biases."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
+from tilewise.ir.dtypes import Array
 from tilewise.quantization.grids import Float16Grid, Floats, Grid, IntegerGrid, code_range
 from tilewise.targets.target import Scheme
 
-_INT32_MAX = 2.0**31 - 1
+INT32_MAX = 2.0**31 - 1
+# Weights that span less are as good as zeros, and their scale would vanish in float32.
+_NARROWEST_WEIGHTS = 1e-30
 
 
 def has_8_bits(scheme: Scheme) -> bool:
@@ -51,29 +55,60 @@ def largest_weight_code(scheme: Scheme) -> int | None:
     return (last - first) // 2
 
 
+@dataclass(frozen=True)
+class WeightGrids:
+    """A grid for each channel, or one for all, as arrays that broadcast against the weights."""
+
+    scale: Floats
+    zero_point: Array
+    lowest_code: int
+
+    def quantize(self, weights: Floats) -> Array:
+        codes = np.rint(weights / self.scale.astype(np.result_type(weights, np.float32)))
+        codes += self.zero_point
+        np.clip(codes, self.lowest_code, np.iinfo(self.zero_point.dtype).max, out=codes)
+        return np.asarray(codes, self.zero_point.dtype).reshape(weights.shape)
+
+    def snap(self, weights: Floats) -> Floats:
+        return (self.quantize(weights).astype(np.float64) - self.zero_point) * self.scale
+
+
+def weight_grids(
+    weights: Floats, scheme: Scheme, axis: int | None, least_scale: Floats | float = 0.0
+) -> WeightGrids:
+    """For integer weights whose channels lie along `axis`. `least_scale` may be by channel."""
+    weights = np.atleast_1d(weights)
+    across = tuple(other for other in range(weights.ndim) if other != axis)
+    low = np.minimum(weights.min(across, keepdims=True), 0.0).astype(np.float64)
+    high = np.maximum(weights.max(across, keepdims=True), 0.0).astype(np.float64)
+    first, last = code_range(scheme.weights)
+    if scheme.weights_symmetric:
+        first, high = first + 1, np.maximum(-low, high)
+        low = -high
+    scale = np.where(high - low > _NARROWEST_WEIGHTS, (high - low) / (last - first), 1.0)
+    is_by_channel = np.size(least_scale) == scale.size
+    scale = np.maximum(
+        scale, np.reshape(least_scale, scale.shape) if is_by_channel else np.max(least_scale)
+    )
+    if scheme.power_of_two:
+        scale = 2.0 ** np.ceil(np.log2(scale))
+    if scheme.weights_symmetric:
+        zero_point = np.full(scale.shape, (first + last) // 2)
+    else:
+        with np.errstate(invalid="ignore"):
+            zero_point = np.nan_to_num(first - np.rint(low / scale))
+    return WeightGrids(scale, zero_point.astype(scheme.weights), first)
+
+
 def round_convolution(
     weights: Floats, bias: Floats, scheme: Scheme, input_grid: Grid
 ) -> tuple[Floats, Floats]:
     """The weights (outputs by inputs) and the bias, as the chip holds them."""
-    largest_code = largest_weight_code(scheme)
-    if largest_code is None:
+    if scheme.weights == "float16":
         return Float16Grid().snap(weights), Float16Grid().snap(bias)
-
-    axis = 1 if scheme.weights_per_channel else None
-    low = np.minimum(weights.min(axis, keepdims=True), 0.0)
-    high = np.maximum(weights.max(axis, keepdims=True), 0.0)
-    if scheme.weights_symmetric:
-        codes_across, width = 2 * largest_code, 2 * np.maximum(-low, high)
-        low = -width / 2
-    else:
-        codes_across, width = 2 * largest_code + 1, high - low
-    scale = np.where(width > 0, width / codes_across, 1.0)
-    if scheme.power_of_two:
-        scale = 2.0 ** np.ceil(np.log2(scale))
-    first = np.rint(low / scale)
-    rounded = np.clip(np.rint(weights / scale), first, first + codes_across) * scale
-
+    grids = weight_grids(weights, scheme, 0 if scheme.weights_per_channel else None)
     if not isinstance(input_grid, IntegerGrid):
-        return rounded, input_grid.snap(bias)
-    bias_scale = input_grid.scale * scale[:, 0]
-    return rounded, np.clip(np.rint(bias / bias_scale), -_INT32_MAX, _INT32_MAX) * bias_scale
+        return grids.snap(weights), input_grid.snap(bias)
+    bias_scale = input_grid.scale * grids.scale[:, 0]
+    codes = np.clip(np.rint(bias / bias_scale), -INT32_MAX, INT32_MAX)
+    return grids.snap(weights), codes * bias_scale

@@ -1,5 +1,6 @@
 """Run a graph in float, or as a chip would once its toolchain has quantized it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
@@ -60,7 +61,10 @@ class Quantizer(Generic[Tensor]):
         self.grids.update(fixed_grids or {})
         self._operations = [replace(each, constants=self._constants(each)) for each in operations]
         if scheme.fuses_conv_clip:
-            clipped = {each.inputs[0] for each in operations if each.op == "Clip"}
+            reads = Counter(tensor for each in operations for tensor in each.inputs)
+            clipped = {
+                e.inputs[0] for e in operations if e.op == "Clip" and reads[e.inputs[0]] == 1
+            }
             for fused in clipped.intersection(e.output for e in operations if e.op == "Conv"):
                 self.grids.pop(fused, None)
 

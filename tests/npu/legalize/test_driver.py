@@ -26,10 +26,10 @@ def test_every_sample_of_a_generator_counts_and_none_is_kept():
     model = unary_model("Atan", (1, 50_000))
 
     def peak_and_range(count):
-        samples = ({"x": np.full((1, 50_000), index, np.float32)} for index in range(count))
+        samples = ({"x": np.full((1, 50_000), it, np.float32)} for it in np.linspace(0, 99, count))
         tracemalloc.start()
         try:
-            report = legalize(model, target="rk3588", calibration=samples, tolerance=0.1)
+            report = legalize(model, target="rk3588", calibration=samples, max_loss=np.inf)
             return tracemalloc.get_traced_memory()[1], report.rewrites[0].input_range
         finally:
             tracemalloc.stop()

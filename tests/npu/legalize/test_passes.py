@@ -21,7 +21,8 @@ def model_of(nodes, outputs="y", inputs="x", functions=(), **constants):
 
 
 def legalized(model, target="rk3588", samples=({"x": X},), **options):
-    report = legalize(model, target=target, calibration=samples, **options)
+    """With the first rewrite of each place, whatever the whole model makes of it."""
+    report = legalize(model, target=target, calibration=samples, max_loss=np.inf, **options)
     onnx.checker.check_model(report.model, full_check=True)
     for sample in samples:
         true = run(model, **sample)

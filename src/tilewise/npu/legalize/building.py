@@ -115,7 +115,7 @@ def replace_nodes(nodes: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
     for node in reversed(nodes):
         _remove(node)
     for value in read:
-        _drop_unused_constant(value)
+        drop_unused_constant(value)
 
 
 def outside_values(nodes: Sequence[ir.Node]) -> list[ir.Value]:
@@ -136,7 +136,7 @@ def _remove(node: ir.Node) -> None:
         node.graph.remove(node, safe=True)
 
 
-def _drop_unused_constant(value: ir.Value) -> None:
+def drop_unused_constant(value: ir.Value) -> None:
     if value.uses() or value.is_graph_output() or value.is_graph_input():
         return
     producer = value.producer()

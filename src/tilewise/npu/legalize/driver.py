@@ -1,32 +1,27 @@
-"""`tilewise.onnx.legalize`: run the passes, and report on what they did and left."""
+"""`tilewise.onnx.legalize`: study the model, propose rewrites, choose among them and report."""
 
-import math
-import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from numbers import Real
+import re
+from collections.abc import Iterable
 
-import onnx
 import onnx_ir as ir
 
-from tilewise._errors import BadValueError, UnsupportedError
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise._files import AnyPath
 from tilewise.datasets.images import Numbers
-from tilewise.datasets.samples import SampleSource
+from tilewise.datasets.samples import JoinedSamples, Samples, SampleSource
 from tilewise.npu.build import Build, resolve_build
-from tilewise.npu.check.report import WHOLE_MODEL, Problem, check_model
-from tilewise.npu.legalize.options import Options
+from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
 from tilewise.npu.legalize.passes import passes
-from tilewise.npu.legalize.report import LegalizeReport, Rewrite
-from tilewise.npu.legalize.running import Comparison
+from tilewise.npu.legalize.proposing import find_pieces
+from tilewise.npu.legalize.report import LegalizeReport
+from tilewise.npu.legalize.selection import select
 from tilewise.npu.legalize.state import Legalization, Progress
-from tilewise.npu.pulsar2 import BuildConfig
+from tilewise.npu.legalize.summary import summarize
+from tilewise.npu.vendors.compiler import check_vendor
 from tilewise.onnx.loader import model_inputs
 from tilewise.onnx.model_file import InputShapes, ModelSource
+from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.catalog import TargetLike
-
-_NO_REWRITE = "Change the model, or run this part on the CPU. Tilewise has no rewrite."
-_NO_CONVERSION = "it can't be converted", "Export the model again, in such an opset."
 
 
 def legalize(
@@ -35,20 +30,35 @@ def legalize(
     target: TargetLike | None = None,
     calibration: SampleSource | None = None,
     quantize: str | None = None,
-    tolerance: float | None = None,
+    tolerance: float | str | None = None,
     toolchain: str | None = None,
     avoid: Iterable[str] = (),
     input_shape: InputShapes | None = None,
     mean: Numbers = None,
     std: Numbers = None,
     config: AnyPath | None = None,
+    max_loss: float | None = None,
+    validation: SampleSource | None = None,
+    margin: float = DEFAULT_MARGIN,
+    exact_only: bool = False,
+    keep: Iterable[str] = (),
+    vendor: AnyPath | None = None,
 ) -> LegalizeReport:
     """Rewrite the nodes of a model, a path or a ModelProto, that the target's NPU won't run.
 
-    `calibration` is a path or an iterable of {input name: array}. `tolerance` is a fraction of
-    each rewritten output's range. The report has `ok`, `rewrites`, `problems` and the new `model`;
-    the one that was given is not changed.
+    `calibration` and `validation` are paths or iterables of {input name: array}. `tolerance` is a
+    fraction of each rewritten output's range, or "auto". `max_loss` is how many dB of SNR an output
+    of the quantized model may lose. The report has `ok`, `quality`, `cost`, `warnings`, `rewrites`,
+    `problems` and the new `model`; the one that was given is not changed.
     """
+    options = read_options(
+        tolerance=tolerance,
+        max_loss=max_loss,
+        margin=margin,
+        exact_only=exact_only,
+        keep=keep,
+        vendor=vendor,
+    )
     build = resolve_build(
         model,
         target=target,
@@ -58,45 +68,32 @@ def legalize(
         input_shape=input_shape,
         config=config,
     )
-    return legalize_build(build, calibration, tolerance, mean, std, lambda *_: None)
+    return legalize_build(build, options, calibration, validation, mean, std, lambda *_: None)
 
 
 def legalize_build(
     build: Build,
+    options: Options,
     calibration: SampleSource | None,
-    tolerance: float | None,
+    validation: SampleSource | None,
     mean: Numbers,
     std: Numbers,
     progress: Progress,
 ) -> LegalizeReport:
-    _check_options(build, calibration, tolerance)
+    _check_build(build, options, calibration)
     progress("Reading the model", 0, None)
     model = build.load_model()
     declared = [ir.serde.serialize_value(value) for value in model.graph.outputs]
-    samples = build.samples(model_inputs(model), calibration, mean, std)
-    with tempfile.TemporaryFile() as file:
-        job = Legalization(model, build, samples, Options(tolerance), progress, Comparison(file))
-        for run_pass in passes():
-            run_pass(job)
-
-    progress("Checking the result", 0, None)
-    left = check_model(job.model, build.deployment)
-    return LegalizeReport(
-        model=_with_outputs(declared, ir.to_proto(job.model)),
-        target=left.target,
-        toolchain=left.toolchain,
-        quantize=left.quantize,
-        rewrites=job.rewrites,
-        problems=[_with_cause(problem, job) for problem in left.problems],
-        unknown=left.unknown,
-        snr_db=job.snr_db,
-        snr_samples=job.original.count if job.rewrites else 0,
-        layer_configs=_layer_configs(job.rewrites, build),
-        notes=[*build.notes, *samples.notes, *_notes(job), *left.notes],
-    )
+    inputs = model_inputs(model)
+    samples = build.samples(inputs, calibration, mean, std)
+    held_out = None if validation is None else _validation(build, inputs, validation, mean, std)
+    job = Legalization(model, build, samples, held_out, options, progress)
+    for run_pass in passes():
+        run_pass(job)
+    return summarize(job, select(job, list(find_pieces(job))), declared)
 
 
-def _check_options(build: Build, calibration: SampleSource | None, tolerance: object) -> None:
+def _check_build(build: Build, options: Options, calibration: SampleSource | None) -> None:
     target = build.deployment.target
     if not target.takes_onnx:
         raise UnsupportedError(
@@ -105,57 +102,19 @@ def _check_options(build: Build, calibration: SampleSource | None, tolerance: ob
         )
     if calibration is None and not (build.config and build.config.datasets):
         raise BadValueError("Rewrites need each tensor's range. Add --calibration DATA.")
-    if tolerance is not None and not (isinstance(tolerance, Real) and 0 < float(tolerance) <= 1):
-        raise BadValueError(
-            f"The tolerance is {tolerance!r}. Give a fraction of the output's range, above 0 and "
-            "at most 1, such as 0.01."
-        )
+    if options.vendor is not None:
+        check_vendor(options.vendor, target)
 
 
-def _with_outputs(original: list[onnx.ValueInfoProto], model: onnx.ModelProto) -> onnx.ModelProto:
-    """Shape inference renames and fixes dynamic sizes, and callers go by the declared ones."""
-    for declared, output in zip(original, model.graph.output, strict=True):
-        if declared.type.tensor_type.HasField("shape"):
-            output.type.CopyFrom(declared.type)
-    return model
-
-
-def _with_cause(problem: Problem, job: Legalization) -> Problem:
-    usual = _NO_CONVERSION if problem.node == WHOLE_MODEL else ("", "")
-    cause, fix = job.refusals.get(problem.node, usual)
-    reason = f"{problem.reason}, and {cause}" if cause else problem.reason
-    return replace(problem, reason=reason, fix=fix or _NO_REWRITE)
-
-
-def _layer_configs(rewrites: list[Rewrite], build: Build) -> list[dict[str, object]]:
-    """Pulsar2's way to ask for 16 bits. Tensor names outlast a rewrite; node names do not."""
-    if build.deployment.target.toolchain.config != "pulsar2":
-        return []
-    return [
-        {"start_tensor_names": [wide.tensor], "end_tensor_names": [wide.output], "data_type": "U16"}
-        for rewrite in rewrites
-        if (wide := rewrite.needs_16_bits) is not None
-    ]
-
-
-def _notes(job: Legalization) -> Iterator[str]:
-    if job.build.config is not None and job.rewrites:
-        yield from _config_notes(job.build.config, job.rewrites)
-    changed = any(value != math.inf for value in job.snr_db.values())
-    if changed and any(node.op_type.startswith("Random") for node in job.model.graph.all_nodes()):
-        yield "The model has random nodes, and whatever noise they add counts against the SNR."
-
-
-def _config_notes(config: BuildConfig, rewrites: list[Rewrite]) -> Iterator[str]:
-    if config.calibration_method.lower() != "minmax":
-        yield (
-            f"The config calibrates by {config.calibration_method}, and the errors here "
-            "were simulated for MinMax."
-        )
-    named = {name for entry in config.layers for name in (*entry.layers, *entry.ops)}
-    gone = named.intersection(name for each in rewrites for name in (*each.nodes, *each.ops))
-    if gone:
-        yield (
-            f"The config's layer_configs name {', '.join(sorted(gone))}, which a rewrite replaced. "
-            "Name those layers by start_tensor_names and end_tensor_names instead."
-        )
+def _validation(
+    build: Build, inputs: list[TensorSpec], source: SampleSource, mean: Numbers, std: Numbers
+) -> Samples | JoinedSamples:
+    """Read once now, so that bad data is refused before the slow part, and under its own name."""
+    try:
+        samples = build.samples(inputs, source, mean, std)
+        for _ in samples:
+            pass
+    except (BadTypeError, BadValueError) as error:
+        text = re.sub(r"(^|^The )[Cc]alibration (?=data|sample)", "The validation ", str(error))
+        raise type(error)(f"--validation: {text}") from None
+    return samples

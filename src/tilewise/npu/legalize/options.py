@@ -1,6 +1,12 @@
 """What the user asks of `legalize`, beyond the build itself."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
+
+from tilewise._errors import BadTypeError, BadValueError
+from tilewise._files import AnyPath
 
 DEFAULT_MARGIN = 0.25
 
@@ -15,3 +21,42 @@ class Options:
     margin: float = DEFAULT_MARGIN
     exact_only: bool = False
     keep: frozenset[str] = frozenset()
+    vendor: AnyPath | None = None
+
+
+def read_options(
+    *,
+    tolerance: float | str | None,
+    max_loss: float | None,
+    margin: float | None,
+    exact_only: bool,
+    keep: Iterable[str] | None,
+    vendor: AnyPath | None,
+) -> Options:
+    auto = isinstance(tolerance, str) and tolerance.strip().lower() == "auto"
+    fraction = None if auto else _number(tolerance)
+    if fraction is not None and not 0 < fraction <= 1:
+        raise BadValueError(
+            f"The tolerance is {tolerance!r}. Give a fraction of the output's range, above 0 and "
+            "at most 1, such as 0.01, or auto."
+        )
+    loss = _number(max_loss)
+    if loss is not None and not loss >= 0:
+        raise BadValueError(f"--max-loss is {max_loss!r}. Give decibels, 0 or more, such as 1.5.")
+    room = DEFAULT_MARGIN if margin is None else _number(margin)
+    if room is None or not 0 <= room < math.inf:
+        raise BadValueError(
+            f"--margin is {margin!r}. Give a fraction of the calibrated range, 0 or more, "
+            "such as 0.25."
+        )
+    if not isinstance(keep, Iterable | None):
+        raise BadTypeError(f"keep is {type(keep).__name__}. Give a list of node names.")
+    names = frozenset([keep] if isinstance(keep, str) else map(str, keep or ()))
+    return Options(fraction, auto, loss, room, bool(exact_only), names, vendor)
+
+
+def _number(given: object) -> float | None:
+    """NaN, which is in no range, for anything but a number."""
+    if given is None:
+        return None
+    return float(given) if isinstance(given, Real) else math.nan

@@ -1,32 +1,37 @@
-"""What `legalize` does to a model, as a list of passes."""
+"""What `legalize` learns about a model before it rewrites anything, as a list of passes."""
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+from tilewise._errors import BadValueError
+from tilewise.datasets.samples import Sample
 from tilewise.npu.check.placement import place
-from tilewise.npu.legalize.chains import holds_floats
+from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.opset import fit_opset
-from tilewise.npu.legalize.proposals import Edit, all_values, apply_edits
-from tilewise.npu.legalize.proposing import find_pieces
+from tilewise.npu.legalize.proposals import all_values
+from tilewise.npu.legalize.qdq import annotate_through_quantization, given_grids
 from tilewise.npu.legalize.ranges import measure_ranges
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.loader import annotate
+from tilewise.targets.section import did_you_mean
+
+_MAX_COMPARED_SAMPLES = 8
 
 
 def passes() -> list[Callable[[Legalization], None]]:
     return [
         infer_shapes,
         convert_opset,
+        read_layer_types,
+        read_scales,
         find_lacking_nodes,
         calibrate,
-        read_layer_types,
-        rewrite_nodes,
-        convert_opset,  # again, since a node that stood in the way may be gone
-        compare_outputs,
     ]
 
 
 def infer_shapes(job: Legalization) -> None:
-    annotate(job.model)
+    annotate_through_quantization(job.model)
 
 
 def convert_opset(job: Legalization) -> None:
@@ -34,44 +39,55 @@ def convert_opset(job: Legalization) -> None:
     job.model = fit_opset(job.model, job.deployment)
 
 
-def find_lacking_nodes(job: Legalization) -> None:
-    """The nodes that the NPU won't run, but for those that the user wants kept."""
-    job.kept = {node for node in job.model.graph.all_nodes() if node.name in job.options.keep}
-    lacking = (found.node for found in place(job.model, job.deployment) if found.verdict.is_problem)
-    job.lacking = dict.fromkeys(node for node in lacking if node not in job.kept)
-
-
-def calibrate(job: Legalization) -> None:
-    """The ranges that a rewrite may need, and in the same run the outputs to compare with."""
-    values = [value for value in all_values(job.model) if value.const_value is None]
-    samples = job.track("Measuring ranges", job.samples, job.samples.count)
-    floats = filter(holds_floats, values)
-    job.calibration = measure_ranges(job.model, floats, samples, job.original.record)
-
-
 def read_layer_types(job: Legalization) -> None:
-    """While the nodes that a build config names are still there."""
     if job.build.config is not None:
         job.layer_types = job.build.config.layer_types(job.model)
 
 
-def rewrite_nodes(job: Legalization) -> None:
-    edits: list[Edit] = []
-    for piece in find_pieces(job):
-        refusals = dict.fromkeys(piece.nodes, piece.refusal)
-        if piece.proposals:
-            edits += piece.proposals[0].edits
-            refusals = dict(piece.proposals[0].refusals)
-        job.refusals.update((str(node.name), (it.reason, it.fix)) for node, it in refusals.items())
-    order = {node: index for index, node in enumerate(job.model.graph.all_nodes())}
-    edits.sort(key=lambda edit: order[edit.nodes[-1]])
-    job.rewrites = [edit.rewrite for edit in edits]
-    job.model = apply_edits(job.model, edits)
+def read_scales(job: Legalization) -> None:
+    """A QDQ model's own types win over the options. A node has the widest of its tensors'."""
+    job.grids = given_grids(job.model)
+    if not job.grids:
+        return
+    ((usual, _),) = Counter(grid.dtype for grid in job.grids.values()).most_common(1)
+    if usual in job.deployment.target.schemes:
+        job.deployment = replace(job.deployment, dtype=usual)
+    types = {}
+    for node in job.model.graph.all_nodes():
+        own = [job.grids[it].dtype for it in (*operands(node), *node.outputs) if it in job.grids]
+        types[str(node.name)] = max(own, key=lambda dtype: dtype.endswith("16"), default=usual)
+    job.layer_types = types
 
 
-def compare_outputs(job: Legalization) -> None:
-    """With the original's, in float."""
-    if job.rewrites:
-        job.original.limit(sum(rewrite.macs for rewrite in job.rewrites))
-        count = job.original.count
-        job.snr_db = job.original.snr(job.model, job.track("Comparing", range(count), count))
+def find_lacking_nodes(job: Legalization) -> None:
+    """The nodes that the NPU won't run, but for those that the user wants kept."""
+    nodes = {str(node.name): node for node in job.model.graph.all_nodes()}
+    for name in sorted(job.options.keep - nodes.keys()):
+        hint = did_you_mean(name, nodes) or " tilewise check lists the names."
+        raise BadValueError(f"--keep names {name!r}, which is not a node of the model.{hint}")
+    job.kept = {nodes[name] for name in job.options.keep}
+    job.lacking = {
+        found.node: found.verdict
+        for found in place(job.model, job.deployment)
+        if found.verdict.is_problem and found.node not in job.kept
+    }
+
+
+def calibrate(job: Legalization) -> None:
+    """Every tensor's range, and in the same run the outputs to compare with in float."""
+
+    def record(sample: Sample, outputs: list[Any]) -> None:
+        job.sample_count += 1
+        if job.sample_count <= _MAX_COMPARED_SAMPLES:
+            job.first_cases.append((sample, outputs))
+
+    job.calibration = measure_ranges(
+        job.model,
+        [it for it in all_values(job.model) if it.const_value is None and holds_floats(it)],
+        lambda: job.track("Measuring ranges", job.samples, job.samples.count),
+        record,
+    )
+    # A fit must hold on every code of a scale that is given, whatever this data reaches.
+    for value in job.grids.keys() & job.calibration.keys():
+        low, high = job.grids[value].limits.tolist()
+        job.calibration[value] = replace(job.calibration[value], low=low, high=high, set_by=())

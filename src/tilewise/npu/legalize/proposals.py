@@ -6,6 +6,7 @@ only to leave it out of the next copy.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -78,7 +79,7 @@ class Proposal:
     edits: Sequence[Edit]
     refusals: Mapping[ir.Node, RefusalError] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def nodes(self) -> set[ir.Node]:
         return {node for edit in self.edits for node in edit.nodes}
 

@@ -4,8 +4,8 @@ The model is given extra nodes that reduce each tensor to a short summary, so ne
 nor the samples are ever held together. Summaries combine by their element-wise minimum.
 """
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -21,45 +21,77 @@ from tilewise.quantization.calibration import Calibration, Observed
 _MAX_RANK = 8
 # The minimum, minus the maximum, 1 if all is finite, and minus each size; 1 stands for no axis.
 _SUMMARY_LENGTH = 3 + _MAX_RANK
-_FIRST_OPSET_WITH_WHERE = 9
+FIRST_OPSET_WITH_WHERE = 9
+
+# A calibration by name, which holds for every copy of a model.
+Seen: TypeAlias = dict[str | None, Observed]
+_Summarize = Callable[[NodeBuilder, ir.Value], ir.Value]
 
 
 def measure_ranges(
     model: ir.Model,
     values: Iterable[ir.Value],
-    samples: Iterable[Sample],
-    on_result: Callable[[Sample, list[Array]], None],
+    samples: Callable[[], Iterable[Sample]],
+    on_result: Callable[[Sample, list[Array]], None] = lambda *_: None,
+    label: str = "calibration sample",
 ) -> Calibration[ir.Value]:
     """What was seen of each value that held a finite number on some sample.
 
     `on_result` is given each sample, with the model's own outputs for it.
     """
+    seen = _measure(model, values, samples(), on_result, label, _summarize)
+    # To leave out what is not finite takes several times as long, and is seldom needed.
+    if doubtful := [value for value, it in seen.items() if not it.all_finite]:
+        seen |= _measure(model, doubtful, samples(), lambda *_: None, label, _summarize_finite)
+    return Calibration((v, it) for v, it in seen.items() if np.isfinite([it.low, it.high]).all())
+
+
+def by_name(calibration: Mapping[ir.Value, Observed]) -> Seen:
+    """Two branches of an If may each have a tensor of one name, and then share a range."""
+    seen: Seen = {}
+    for value, observed in calibration.items():
+        name = value.name
+        seen[name] = seen[name] | observed if name in seen else observed
+    return seen
+
+
+def _measure(
+    model: ir.Model,
+    values: Iterable[ir.Value],
+    samples: Iterable[Sample],
+    on_result: Callable[[Sample, list[Array]], None],
+    label: str,
+    summarize: _Summarize,
+) -> dict[ir.Value, Observed]:
     copy = model.clone()
     twins = dict(zip(all_values(model), all_values(copy), strict=True))
-    instruments = _Instruments(copy)
+    instruments = _Instruments(copy, summarize)
     summaries = {value: instruments.summary(twins[value]) for value in dict.fromkeys(values)}
     measured = {value: summary for value, summary in summaries.items() if summary is not None}
     own_outputs = len(copy.graph.outputs)
     copy.graph.outputs.extend(measured.values())
 
     least = np.full((len(measured), _SUMMARY_LENGTH), np.inf)
+    set_by = np.zeros((len(measured), 2), int)
     with open_session(copy) as run:
         for index, sample in enumerate(samples):
-            results = run(sample, f"calibration sample {index}")
-            least = np.fmin(least, np.reshape(results[own_outputs:], least.shape))
+            results = run(sample, f"{label} {index}")
+            latest = np.reshape(results[own_outputs:], least.shape)
+            set_by[latest[:, :2] < least[:, :2]] = index
+            least = np.fmin(least, latest)
             on_result(sample, results[:own_outputs])
-    return Calibration(
-        (value, Observed(low, -minus_high, finite == 1, tuple(int(-s) for s in sizes if s <= 0)))
-        for value, (low, minus_high, finite, *sizes) in zip(measured, least.tolist(), strict=True)
-        if math.isfinite(low) and math.isfinite(minus_high)
-    )
+    rows = zip(measured, least.tolist(), map(tuple, set_by.tolist()), strict=True)
+    return {
+        value: Observed(low, -minus_high, finite >= 1, tuple(int(-s) for s in sizes if s <= 0), by)
+        for value, (low, minus_high, finite, *sizes), by in rows
+    }
 
 
 class _Instruments:
     """Adds the measuring nodes to a model."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, summarize: _Summarize) -> None:
+        self._model, self._summarize = model, summarize
         self._names = Names(model)
         self._owners = {
             attribute.as_graph(): node
@@ -73,7 +105,7 @@ class _Instruments:
         graph, producer = value.graph, value.producer()
         assert isinstance(graph, ir.Graph)
         build = self._builder(graph)
-        summary = _summarize(build, value)
+        summary = self._summarize(build, value)
         if producer is not None:
             graph.insert_after(producer, build.nodes)
         else:
@@ -119,21 +151,41 @@ class _Instruments:
 
 
 def _summarize(build: NodeBuilder, value: ir.Value) -> ir.Value:
-    def as_float(x: ir.Value) -> ir.Value:
-        return build.op("Cast", x, to=ir.DataType.FLOAT)
+    """Right if the tensor's sum is finite, which it says in place of whether all of it is."""
+    x = _flat(build, value)
+    low, high, total = (build.op(op, x) for op in ("ReduceMin", "ReduceMax", "ReduceSum"))
+    finite = _is_finite(build, total)
+    return _packed(build, value, low, build.op("Neg", high), _as_float(build, finite))
 
-    x = build.reshape(as_float(value), [-1])
-    infinity = build.constant(np.inf, np.float32)
-    finite = build.op("Less", build.op("Abs", x), infinity)
+
+def _summarize_finite(build: NodeBuilder, value: ir.Value) -> ir.Value:
+    x = _flat(build, value)
+    finite, infinity = _is_finite(build, x), build.constant(np.inf, np.float32)
     parts = []
     for signed in (x, build.op("Neg", x)):
-        can_mask = build.opset >= _FIRST_OPSET_WITH_WHERE
+        can_mask = build.opset >= FIRST_OPSET_WITH_WHERE
         masked = build.op("Where", finite, signed, infinity) if can_mask else signed
         parts.append(build.op("ReduceMin", masked))
-    parts.append(build.op("ReduceMin", as_float(finite)))
-    parts.append(build.op("Neg", as_float(build.op("Shape", value))))
-    padded = build.op("Concat", *parts, build.constant(np.ones(_MAX_RANK), np.float32), axis=0)
+    return _packed(build, value, *parts, build.op("ReduceMin", _as_float(build, finite)))
+
+
+def _packed(build: NodeBuilder, value: ir.Value, *parts: ir.Value) -> ir.Value:
+    sizes = build.op("Neg", _as_float(build, build.op("Shape", value)))
+    no_axes = build.constant(np.ones(_MAX_RANK), np.float32)
+    padded = build.op("Concat", *parts, sizes, no_axes, axis=0)
     return build.op("Gather", padded, build.constant(np.arange(_SUMMARY_LENGTH), np.int64))
+
+
+def _flat(build: NodeBuilder, x: ir.Value) -> ir.Value:
+    return build.reshape(x if x.dtype == ir.DataType.FLOAT else _as_float(build, x), [-1])
+
+
+def _as_float(build: NodeBuilder, x: ir.Value) -> ir.Value:
+    return build.op("Cast", x, to=ir.DataType.FLOAT)
+
+
+def _is_finite(build: NodeBuilder, x: ir.Value) -> ir.Value:
+    return build.op("Less", build.op("Abs", x), build.constant(np.inf, np.float32))
 
 
 def _nothing_seen(build: NodeBuilder) -> ir.Value:

@@ -1,7 +1,8 @@
 """The result of legalizing a model."""
 
+import math
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import onnx
 
@@ -70,9 +71,26 @@ class Rewrite:
         return record | {"needs_16_bits": self.needs_16_bits and asdict(self.needs_16_bits)}
 
 
+class Quality(TypedDict):
+    """An output's SNR once quantized, against the original in float. None: can't be compared."""
+
+    original_db: float | None
+    legalized_db: float | None
+
+
+class Cost(TypedDict):
+    """`bytes` are those that the layers read. Only a vendor's compiler gives `cycles`."""
+
+    cpu_nodes: int
+    handovers: int
+    macs: int
+    bytes: int
+    cycles: NotRequired[int]
+
+
 @dataclass(frozen=True)
 class LegalizeReport:
-    """`model` has every rewrite that met the tolerance, and `problems` is what is left.
+    """`model` has every rewrite that was chosen, and `problems` is what is left.
 
     `snr_db` compares each output with the original's in float, on `snr_samples` calibration
     samples. It is infinite for an unchanged output, and None for one that can't be compared.
@@ -89,14 +107,21 @@ class LegalizeReport:
     snr_samples: int
     layer_configs: list[dict[str, Any]]
     notes: list[str]
+    quality: dict[str, Quality] = field(default_factory=dict)
+    cost: dict[str, Cost] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    vendor: dict[str, Any] | None = None
+    _loses_too_much: bool = field(default=False, repr=False)
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        return not (self.problems or self._loses_too_much)
 
     def to_json(self) -> dict[str, Any]:
         record = {each.name: getattr(self, each.name) for each in fields(self)}
-        del record["model"]
+        del record["model"], record["_loses_too_much"]
+        if self.vendor is None:
+            del record["vendor"]
         return {
             "ok": self.ok,
             **record,
@@ -109,3 +134,11 @@ class LegalizeReport:
 def describe_error(error: float, dtype: str) -> str:
     """In steps at 8 bits, else as a share of the output's range."""
     return f"{255 * error:.1f} steps" if dtype.endswith("int8") else f"{error:.2%} of the range"
+
+
+def describe_snr(snr: float | None) -> str:
+    return "can't be compared" if snr is None else "exact" if snr == math.inf else f"{snr:.1f} dB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,12 +1,11 @@
 """Run whole models with onnxruntime, and compare a rewritten one with the original."""
 
 import math
-import pickle
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -18,9 +17,9 @@ from tilewise.onnx.tensors import Array
 # onnx stamps a model with its newest format, which onnxruntime refuses even if nothing needs it.
 _NEWEST_FORMAT = 10
 _FATAL_ONLY = 4
-_MAX_COMPARED_SAMPLES = 8
-# Wide rewrites are slow on a CPU, so fewer samples are compared once they add this much work.
-_MAX_ADDED_MACS = 3 * 10**11
+
+# A sample, and the outputs that are true for it.
+Case: TypeAlias = tuple[Sample, list[Any]]
 
 
 @contextmanager
@@ -30,13 +29,15 @@ def open_session(model: ir.Model) -> Iterator[Callable[[Sample, str], list[Any]]
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    # Its rewrites would move, merge and add roundings.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # In the order of the graph, a tensor is measured as soon as it is made, and then freed.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
     options.enable_mem_reuse = False
     options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of each weight
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with tempfile.TemporaryDirectory(prefix="tilewise-") as folder:
         path = Path(folder, "model.onnx")
         _save(model, path)
@@ -74,44 +75,33 @@ def _save(model: ir.Model, path: Path) -> None:
         model.ir_version = version
 
 
-class Comparison:
-    """Keeps the first samples and the original's outputs in a nameless file, to spare memory."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.count = 0
-
-    def record(self, sample: Sample, outputs: list[Any]) -> None:
-        if self.count < _MAX_COMPARED_SAMPLES:
-            pickle.dump((sample, outputs), self._file, pickle.HIGHEST_PROTOCOL)
-            self.count += 1
-
-    def limit(self, added_macs: int) -> None:
-        self.count = min(self.count, max(1, _MAX_ADDED_MACS // max(added_macs, 1)))
-
-    def snr(self, model: ir.Model, indices: Iterable[int]) -> dict[str, float | None]:
-        """Each numeric output's SNR in dB: infinite if unchanged, None if its shape differs."""
-        energies: dict[str, Array] = {}
-        names = [str(value.name) for value in model.graph.outputs]
-        self._file.seek(0)
-        with open_session(model) as run:
-            for index in indices:
-                sample, before = pickle.load(self._file)
-                after = run(sample, f"calibration sample {index}, once it is rewritten")
-                for name, old, new in zip(names, before, after, strict=True):
-                    if isinstance(old, np.ndarray) and old.dtype.kind in "biuf":
-                        energies[name] = energies.get(name, 0) + _energies(old, new)
-        return {name: _decibels(*energy) for name, energy in energies.items()}
+def compare(model: ir.Model, cases: Iterable[Case], label: str) -> list[float | None]:
+    """The SNR of each of the model's outputs. `label` says what the samples are."""
+    with open_session(model) as run:
+        return snr_of(
+            (true, run(sample, f"{label} {index}")) for index, (sample, true) in enumerate(cases)
+        )
 
 
-def _energies(original: Array, rewritten: Array) -> Array:
+def snr_of(results: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[float | None]:
+    """In dB, for each output, over pairs of true and other outputs.
+
+    It is infinite if they are the same, and None if the other holds NaN or has another shape.
+    """
+    energies = [list(map(_energies, true, other)) for true, other in results]
+    return [_decibels(*energy) for energy in np.sum(energies, axis=0).tolist()]
+
+
+def _energies(original: Any, rewritten: Any) -> Array:
     """Of the signal and of the noise, where the original is finite."""
-    if original.shape != rewritten.shape:
+    is_numeric = isinstance(original, np.ndarray) and original.dtype.kind in "biuf"
+    if not is_numeric or original.shape != rewritten.shape:
         return np.array([np.nan, np.nan])
     finite = np.isfinite(original)
     signal = original[finite].astype(np.float64)
     noise = rewritten[finite] - signal
-    return np.array([signal @ signal, noise @ noise])
+    with np.errstate(all="ignore"):
+        return np.array([signal @ signal, noise @ noise])
 
 
 def _decibels(signal: float, noise: float) -> float | None:

@@ -7,15 +7,21 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from tilewise.datasets.samples import JoinedSamples, Samples
+from tilewise.datasets.samples import JoinedSamples, Samples, Spool
 from tilewise.npu.build import Build
 from tilewise.npu.fitting.task import Task, default_tolerance
 from tilewise.npu.legalize.building import Names
+from tilewise.npu.legalize.chip.cost import Estimate, estimate_cost
+from tilewise.npu.legalize.chip.shapes import largest_shapes
+from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.options import Options
-from tilewise.npu.legalize.report import Rewrite, Widening
-from tilewise.npu.legalize.running import Comparison
+from tilewise.npu.legalize.ranges import Seen, by_name
+from tilewise.npu.legalize.report import Widening
+from tilewise.npu.legalize.running import Case
 from tilewise.quantization.calibration import Calibration
+from tilewise.quantization.grids import IntegerGrid
 from tilewise.quantization.schemes import has_8_bits
+from tilewise.targets.deployment import Verdict
 from tilewise.targets.target import Scheme
 
 # Takes a stage's name, how much of it is done, and of how much, if that is known.
@@ -28,26 +34,29 @@ _HARMFUL_FLOOR = 2
 
 @dataclass
 class Legalization:
-    """The fields with defaults are filled in by the passes, in this order."""
+    """The fields with defaults are filled in by the passes, in this order. No edit is applied to
+    `model`, only to copies of it.
+    """
 
     model: ir.Model
     build: Build
     samples: Samples | JoinedSamples
+    validation: Samples | JoinedSamples | None
     options: Options
     progress: Progress
-    original: Comparison
     # The nodes that `--keep` names, which no edit may take in.
     kept: set[ir.Node] = field(default_factory=set)
-    # Each other node that the target lacks, in the model's order.
-    lacking: dict[ir.Node, None] = field(default_factory=dict)
+    # Each other node that the target lacks, in the model's order, with why.
+    lacking: dict[ir.Node, Verdict] = field(default_factory=dict)
     # Of every float tensor that is not a constant.
     calibration: Calibration[ir.Value] = field(default_factory=Calibration)
-    # By name, the nodes to which a build config gives a type of their own.
+    sample_count: int = 0
+    # The first calibration samples, with the model's outputs.
+    first_cases: Spool[Case] = field(default_factory=Spool)
+    # By name, the nodes to which a build config or a QDQ model gives a type of their own.
     layer_types: Mapping[str, str] = field(default_factory=dict)
-    rewrites: list[Rewrite] = field(default_factory=list)
-    # By node name, a refusal's reason and fix.
-    refusals: dict[str, tuple[str, str]] = field(default_factory=dict)
-    snr_db: dict[str, float | None] = field(default_factory=dict)
+    # The tensors whose scales a QDQ model fixes.
+    grids: Mapping[ir.Value, IntegerGrid] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.deployment = self.build.deployment
@@ -56,13 +65,28 @@ class Legalization:
     def names(self) -> Names:
         return Names(self.model)
 
+    @cached_property
+    def seen(self) -> Seen:
+        return by_name(self.calibration)
+
+    @cached_property
+    def cost(self) -> Estimate:
+        return estimate_cost(self.model, largest_shapes(self.model, self.seen), self.deployment)
+
+    @cached_property
+    def effort(self) -> Effort:
+        return Effort.of(self.model, self.cost.totals)
+
     def track(self, stage: str, items: Iterable[_Item], total: int | None) -> Iterator[_Item]:
         for done, item in enumerate(items):
             self.progress(stage, done, total)
             yield item
 
-    def scheme(self, node: ir.Node) -> Scheme:
-        own = self.layer_types.get(str(node.name), "")
+    def scheme(self, node: ir.Node, inserted: Iterable[str] = ()) -> Scheme:
+        """The node's own, or that of the ops that are `inserted` in its place."""
+        own = self.layer_types.get(str(node.name), self.deployment.dtype)
+        if self.build.config is not None:
+            own = self.build.config.rewrite_type(own, inserted)
         return self.deployment.target.schemes.get(own, self.deployment.scheme)
 
     def tolerance(self, scheme: Scheme) -> float:

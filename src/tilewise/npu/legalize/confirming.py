@@ -1,0 +1,72 @@
+"""Have the vendor's own compiler build and simulate the original and the legalized model."""
+
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+
+from tilewise.npu.legalize.choosing import Scores
+from tilewise.npu.legalize.proposals import Edit
+from tilewise.npu.legalize.quality import Simulator
+from tilewise.npu.legalize.report import Cost
+from tilewise.npu.legalize.running import snr_of
+from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.vendors.compiler import run_vendor
+from tilewise.npu.vendors.jobs import Job, Outcome
+from tilewise.onnx.tensors import Array
+
+
+class Vendor:
+    """Builds each choice of edits once."""
+
+    def __init__(self, job: Legalization, simulator: Simulator) -> None:
+        self._job, self._simulator = job, simulator
+        self._outcomes: dict[frozenset[Edit], Outcome] = {}
+
+    def build(self, *choices: Collection[Edit]) -> list[Outcome]:
+        """All in one call, since a compiler takes seconds to start."""
+        job, cases = self._job, self._simulator.validation.cases
+        assert job.options.vendor is not None
+        waiting = {frozenset(it): it for it in choices if frozenset(it) not in self._outcomes}
+        if waiting:
+            job.progress(f"Running {job.deployment.target.toolchain.name}", 0, None)
+            models = map(self._simulator.finished, waiting.values())
+            jobs = [Job(it, job.deployment, job.samples, (x for x, _ in cases)) for it in models]
+            self._outcomes.update(zip(waiting, run_vendor(job.options.vendor, jobs), strict=True))
+        return [self._outcomes[frozenset(edits)] for edits in choices]
+
+    def scores(self, edits: Collection[Edit]) -> Scores:
+        """For the float outputs that its simulator gave, if it rounds as the chip would."""
+        (outcome,), validation = self.build(edits), self._simulator.validation
+        is_emulated_in_float32 = outcome.name == "onnxruntime-qnn" and not self._job.grids
+        if not any(outcome.outputs) or (
+            is_emulated_in_float32 and self._job.deployment.dtype == "float16"
+        ):
+            return {}
+        tensors = list(dict.fromkeys(validation.judged.values()))
+        names = [name for name, tensor in validation.judged.items() if name == tensor]
+        pairs = []
+        for (_, outputs), got in zip(validation.cases, outcome.outputs, strict=True):
+            if got is not None:
+                true = [outputs[tensors.index(name)] for name in names]
+                # Rockchip's simulator may add axes of size 1.
+                pairs.append((true, _shaped_like(true, [got[name] for name in names])))
+        return dict(zip(names, snr_of(pairs), strict=True))
+
+
+def with_vendor_s_figures(cost: Cost, outcome: Outcome) -> Cost:
+    if not outcome.builds:
+        return cost
+    figures = cost.copy()
+    figures["cpu_nodes"] = len(outcome.cpu_layers)
+    places = [layer.place == "NPU" for layer in outcome.layers]
+    if any(places):
+        figures["handovers"] = sum(a != b for a, b in pairwise(places))
+    if outcome.bytes is not None:
+        figures["bytes"] = outcome.bytes
+    if outcome.cycles is not None:
+        figures["cycles"] = outcome.cycles
+    return figures
+
+
+def _shaped_like(true: Sequence[Array], got: Sequence[Array]) -> list[Array]:
+    pairs = zip(true, got, strict=True)
+    return [it.reshape(like.shape) if it.size == like.size else it for like, it in pairs]

@@ -1,0 +1,130 @@
+"""The samples that a model is judged on, and the outputs that are true for them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from tilewise.datasets.samples import Sample, Spool
+from tilewise.npu.check.constants import Folding
+from tilewise.npu.legalize.chains import holds_floats, operands
+from tilewise.npu.legalize.proposals import Edit, all_values
+from tilewise.npu.legalize.qdq import without_rounding
+from tilewise.npu.legalize.ranges import Seen, by_name, measure_ranges
+from tilewise.npu.legalize.report import counted
+from tilewise.npu.legalize.running import Case
+from tilewise.npu.legalize.state import Legalization
+
+# An SNR over this many values is good to 0.1 dB, if they are independent.
+_ENOUGH_VALUES = 4096
+# Samples differ more than their values do, so a few are taken even of a large output.
+_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
+_MOST_RECALIBRATED = 16
+
+
+@dataclass(frozen=True)
+class Validation:
+    """`judged` names, for each output, the tensor that stands for it, and `cases` hold their true
+    values. `seen` has the ranges of the rewrites' inputs on them.
+
+    `extremes` are the calibration samples that set the ends of the rewrites' ranges, which are
+    enough to calibrate the tensors inside a rewrite.
+    """
+
+    judged: dict[str, str]
+    cases: Spool[Case]
+    seen: Seen
+    extremes: Spool[Sample]
+    notes: list[str]
+
+
+def prepare_validation(job: Legalization, edits: Collection[Edit]) -> Validation:
+    """A fit knows of the data only its ranges' ends, so it did not see a sample that set none.
+
+    Those are held out at no cost: the fits, and the scales, still cover all calibration data.
+    """
+    inputs = dict.fromkeys(value for edit in edits for value in edit.inputs)
+    nodes = (node for edit in edits for node in (*edit.nodes, *edit.added))
+    fitted = {
+        *inputs,
+        *(value for node in nodes for value in node.outputs),
+    } & job.calibration.keys()
+    ends = Counter(index for value in fitted for index in job.calibration[value].set_by)
+    by_ends = sorted(range(job.sample_count), key=lambda index: (ends[index], -index))
+    affordable = job.effort.samples
+    extremes = Spool(_picked(job.samples, by_ends[::-1][: min(affordable, _MOST_RECALIBRATED)]))
+
+    judged = _judged_tensors(job.model)
+    samples: Iterable[Sample] | None = job.validation
+    unseen: list[int] = []
+    if samples is None:
+        size = min((job.seen[it].size for it in judged.values() if it in job.seen), default=0)
+        wanted = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, _ENOUGH_VALUES // max(size, 1)))
+        spare = [index for index in by_ends if not ends[index]]
+        unseen = spare[: min(wanted, affordable)]
+        samples = Spool(_picked(job.samples, unseen or by_ends[: min(wanted, affordable)]))
+
+    model = with_outputs(without_rounding(job.model) if job.grids else job.model, judged.values())
+    names = {value.name for value in inputs if value in job.calibration}
+    cases: Spool[Case] = Spool()
+    seen = measure_ranges(
+        model,
+        [value for value in all_values(model) if value.name in names],
+        lambda: job.track("Running the original", samples, None),
+        lambda sample, outputs: cases.append((sample, outputs)),
+        "validation sample",
+    )
+    notes = list(_notes(job, judged, len(cases), bool(unseen)))
+    return Validation(judged, cases, by_name(seen), extremes, notes)
+
+
+def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
+    """The model, or a copy of it, with these tensors as its outputs."""
+    names = list(dict.fromkeys(names))
+    if names == [value.name for value in model.graph.outputs]:
+        return model
+    copy = model.clone()
+    values = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
+    copy.graph.outputs[:] = [values[name] for name in names]
+    return copy
+
+
+def numeric_outputs(model: ir.Model) -> list[ir.Value]:
+    tensors = (it for it in model.graph.outputs if isinstance(it.type, ir.TensorType | None))
+    return [value for value in tensors if value.dtype != ir.DataType.STRING]
+
+
+def _picked(samples: Iterable[Sample], indices: Collection[int]) -> Iterator[Sample]:
+    first = zip(range(max(indices) + 1), samples, strict=False)
+    return (sample for index, sample in first if index in indices)
+
+
+def _judged_tensors(model: ir.Model) -> dict[str, str]:
+    """An SNR means nothing for a class's number or a code, so the floats before them count."""
+    folding, judged = Folding(model), {}
+    for output in numeric_outputs(model):
+        value = output
+        while not holds_floats(value) and (node := value.producer()) is not None:
+            varying = [it for it in operands(node) if not folding.is_constant(it)]
+            if len(varying) != 1 or node.op_type in ("If", "Loop", "Scan"):
+                break
+            (value,) = varying
+        judged[str(output.name)] = str((value if holds_floats(value) else output).name)
+    return judged
+
+
+def _notes(job: Legalization, judged: dict[str, str], count: int, unseen: bool) -> Iterator[str]:
+    if job.validation is not None:
+        yield f"Quality was judged on {counted(count, 'validation sample')}."
+        yield from job.validation.notes
+    elif unseen:
+        yield f"Quality was judged on {counted(count, 'calibration sample')} that no fit saw."
+    else:
+        yield (
+            "There are too few calibration samples to hold any out, so quality was judged on "
+            f"{count} that the fits saw. Give more, or add --validation DATA."
+        )
+    for output, tensor in judged.items():
+        if output != tensor:
+            yield f"'{output}' holds no floats, so its quality is that of '{tensor}', its source."
