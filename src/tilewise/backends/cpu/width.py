@@ -1,10 +1,12 @@
 """How many elements one step of the vector loop takes, and in which order it works on them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise.backends.llvm.lookup import shuffle_lanes
 from tilewise.backends.llvm.machine import Machine
+from tilewise.ir.dtypes import BOOL
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, Node
 from tilewise.ir.primitives import Primitive
@@ -20,15 +22,24 @@ class Width(NamedTuple):
 def choose_width(graph: Graph, machine: Machine) -> Width:
     tuning = machine.tuning
     ops = {node.op for node in graph.nodes}
-    lane_bytes = min(max(node.dtype.itemsize for node in graph.nodes), 4)
+    widest = max(node.dtype.itemsize for node in graph.nodes)
+    # Where float64 is only a step on the way, the narrower ends fill a register, and it takes two.
+    is_all_wide = all(
+        it.dtype.itemsize == 8 or it.dtype == BOOL for it in (*graph.inputs, *graph.outputs)
+    )
+    lane_bytes = widest if is_all_wide else min(widest, 4)
     lanes = tuning.vector_bytes // lane_bytes
     if Primitive.LOOKUP in ops and lane_bytes == 1:
         # The shuffles of one look-up are independent of each other already.
         return Width(shuffle_lanes(machine) or lanes, 1)
     if len(graph.nodes) > tuning.max_copied_nodes or Primitive.LIBM in ops:
         return Width(lanes, 1)
-    fitting = int(tuning.register_pressure * tuning.vector_registers / _peak_registers(graph))
-    return Width(lanes, max(tuning.min_copies, min(fitting, tuning.max_copies)))
+    peak = _peak_registers(graph, lane_bytes, machine)
+    fitting = int(tuning.register_pressure * tuning.vector_registers / peak)
+    # Half as many lanes need twice the copies to fill a step.
+    least = tuning.min_copies * (2 if lane_bytes == 8 else 1)
+    most = math.ceil(tuning.max_copies / (2 if widest > lane_bytes else 1))
+    return Width(lanes, min(max(least, fitting), max(most, tuning.min_copies)))
 
 
 def loop_order(graph: Graph) -> list[Node]:
@@ -49,13 +60,17 @@ def loop_order(graph: Graph) -> list[Node]:
     return topological_order(graph.outputs, arguments=arguments)
 
 
-def _peak_registers(graph: Graph) -> int:
+def _peak_registers(graph: Graph, lane_bytes: int, machine: Machine) -> int:
     """The most registers that one copy of the common path holds at once, constants aside."""
     live: set[Node] = set(graph.outputs)
     peak = 1
     for node in reversed(loop_order(graph)):
-        peak = max(peak, sum(2 if value.dtype.itemsize == 8 else 1 for value in live))
-        live.discard(node)
+        peak = max(peak, sum(2 if value.dtype.itemsize > lane_bytes else 1 for value in live))
+        if node not in live:
+            continue
+        live.remove(node)
         needed = node.args[1:2] if node.op == Primitive.RARE else node.args
+        if node.op == Primitive.SCALE:
+            needed = node.args[:2] if machine.has("avx512f") else node.args[2:]
         live.update(arg for arg in needed if arg.op != CONSTANT)
     return peak
