@@ -144,7 +144,7 @@ QUANTIZED = make_model(
     [
         ({"sin.onnx": b""}, "", "is empty"),
         ({"sin.onnx": unary_model("Sin").SerializeToString()[:30]}, "", "cut off"),
-        ({"sin.onnx": unary_model("Softmax").SerializeToString()}, "", "not an element-wise"),
+        ({"sin.onnx": unary_model("Hardmax").SerializeToString()}, "", "not an element-wise"),
         ({"x.npy": npy_bytes(np.ones(7))}, "", "needs [1, 255]"),
         ({"x.npy": npy_bytes(np.array([{}]))}, "", "pickled"),
         ({"x.npy": pickle.dumps(X)}, "", "pickled"),

@@ -19,6 +19,11 @@ ELEMENTWISE = set(
     QuantizeLinear Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
     Sub Sum SwiGLU Swish Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
 )
+ALONG_AXES = set(
+    """ArgMax ArgMin LayerNormalization LogSoftmax RMSNormalization ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
+    Softmax""".split()  # noqa: SIM905
+)
 OUR_TYPES = {
     onnx.TensorProto.DataType.Value(name)
     for name in """FLOAT FLOAT16 BFLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32
@@ -36,7 +41,7 @@ def cases():
 def is_ours(case):
     graph = case.model.graph
     return (
-        all(node.op_type in ELEMENTWISE for node in graph.node)
+        all(node.op_type in ELEMENTWISE | ALONG_AXES for node in graph.node)
         and all(v.type.tensor_type.elem_type in OUR_TYPES for v in (*graph.input, *graph.output))
         and "blocked" not in case.name
         and "training" not in case.name
@@ -65,8 +70,9 @@ def check_case(case):
             np.testing.assert_allclose(*wide, rtol=rtol, atol=case.atol)
 
 
-def test_every_elementwise_case_in_our_dtypes_passes(cases):
+def test_every_case_of_our_ops_in_our_dtypes_passes(cases):
     ours = [case for case in cases if is_ours(case)]
+    print(len(ours), len(cases))
     assert len(ours) >= 455
     failures = {}
     for case in ours:

@@ -40,6 +40,7 @@ def execute(
     notes: list[str] | None = None,
 ) -> dict[str, Array]:
     """The outputs by name, as NumPy arrays. What a user should know of them is added to `notes`."""
+    program = program.with_axes_from(feeds)
     if target.tiles is not None and target.tiles.codes is None:
         arguments = program.bind(feeds)
         plan = plan_program(program, target, arguments)

@@ -7,6 +7,11 @@ import onnx
 import onnx_ir as ir
 
 QUANTIZATION_OPS = ("QuantizeLinear", "DequantizeLinear")
+SOFTMAX_OPS = ("Softmax", "LogSoftmax")
+NORM_OPS = ("LayerNormalization", "RMSNormalization")
+ARG_OPS = ("ArgMax", "ArgMin")
+_REDUCED = ("Sum", "Prod", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
+OPS_ALONG_AXES = (*SOFTMAX_OPS, *NORM_OPS, *ARG_OPS, *(f"Reduce{it}" for it in _REDUCED))
 
 
 def node_label(node: ir.Node) -> str:

@@ -1,7 +1,7 @@
-"""An element-wise model as one kernel, with the list of its arguments."""
+"""A model as one kernel, with the list of its arguments."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from tilewise._errors import BadTypeError, TilewiseError
 from tilewise.ir.lazy import lazy
 from tilewise.onnx.operators import TensorLike, apply_step, convert
+from tilewise.onnx.nodes import OPS_ALONG_AXES
+from tilewise.onnx.reductions import apply_along_axes, awaited_axes, with_axes
 from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import Array, TensorSpec, match_names
 from tilewise.ops.traced import as_traced
@@ -95,12 +97,35 @@ class Program:
         other = self.overridable
         return self if other is None or other.defaults.keys().isdisjoint(names) else other
 
+    def with_axes_from(self, feeds: Mapping[str, Any]) -> "Program":
+        """The program for a call. Where an input holds a node's axes, each value has a kernel."""
+        if not self._axes_inputs:
+            return self
+        arguments = dict(zip((it.name for it in self.inputs), self.bind(feeds), strict=False))
+        axes = {name: tuple(_as_list(arguments[name])) for name in self._axes_inputs}
+        key = tuple(axes.values())
+        if key not in self._by_axes:
+            steps = [
+                with_axes(step, axes[name]) if (name := awaited_axes(step)) else step
+                for step in self.steps
+            ]
+            self._by_axes[key] = replace(self, steps=steps)
+        return self._by_axes[key]
+
+    @lazy
+    def _axes_inputs(self) -> list[str]:
+        return list(filter(None, map(awaited_axes, self.steps)))
+
+    @lazy
+    def _by_axes(self) -> dict[object, "Program"]:
+        return {}
+
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         key = _plain_layouts(feeds)
         if names := self._ready.get(key):
             results = self.kernel(*feeds.values(), *self.constants.values())
             return dict(zip(names, results, strict=False))
-        program = self.taking(feeds) if isinstance(feeds, Mapping) else self
+        program = self.taking(feeds).with_axes_from(feeds) if isinstance(feeds, Mapping) else self
         arguments = program.bind(feeds)
         results = program.kernel(*arguments)
         named = program.name_results(results)
@@ -159,7 +184,8 @@ class Program:
             values[spec.name] = self.visit(spec.name, argument)
         for step, expired in zip(self.steps, self._expiring, strict=True):
             try:
-                results = apply_step(step, [values[name] for name in step.inputs])
+                apply = apply_along_axes if step.op in OPS_ALONG_AXES else apply_step
+                results = apply(step, [values[name] for name in step.inputs])
             except TilewiseError as error:
                 raise type(error)(f"{step.label}: {error}") from None
             for spec, result in zip(step.outputs, results, strict=True):
@@ -190,6 +216,11 @@ def _plain_layouts(feeds: Any) -> object:
             return None
         key.append((name, array.dtype, array.shape))
     return tuple(key)
+
+
+def _as_list(array: Any) -> list[int]:
+    """From any kind of array, on any device."""
+    return [int(it) for it in array.reshape(-1)]
 
 
 def _fit(spec: TensorSpec, given: Any) -> Any:

@@ -58,6 +58,7 @@ def run_quantized(
         target = load_target("cpu")
     else:
         scheme = Scheme(dtype or "uint8")
+    program = program.with_axes_from(feeds)
     calibration = _calibrate(program, samples)
     grids = Quantizer(scheme, calibration).grids
     tensors = {name: grid for name, grid in grids.items() if isinstance(grid, IntegerGrid)}

@@ -1,4 +1,4 @@
-"""From an element-wise ONNX graph to a program."""
+"""From an ONNX graph of element-wise ops and reductions to a program."""
 
 import dataclasses
 import gc
@@ -14,9 +14,10 @@ import onnx_ir as ir
 from tilewise._errors import BadValueError, TilewiseError, UnsupportedError
 from tilewise.onnx.loader import load_model, model_inputs, require_known_opset
 from tilewise.onnx.model_file import InputShapes, ModelSource
-from tilewise.onnx.nodes import QUANTIZATION_OPS, is_microsoft_quantization, node_label
+from tilewise.onnx.nodes import OPS_ALONG_AXES, QUANTIZATION_OPS, is_microsoft_quantization, node_label, opset_of
 from tilewise.onnx.operators import is_elementwise
 from tilewise.onnx.program import AxisView, Program
+from tilewise.onnx.reductions import awaited_axes, settle, with_axes
 from tilewise.onnx.steps import Step, require_supported, step_of
 from tilewise.onnx.tensors import Array, TensorSpec, numpy_dtype
 
@@ -26,7 +27,7 @@ _BYTES_WORTH_COLLECTING = 2**24
 
 
 class Model:
-    """An element-wise ONNX model, compiled to one fused kernel on its first run."""
+    """An ONNX model of element-wise ops and reductions, compiled to one fused kernel on its first run."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -43,7 +44,7 @@ class Model:
 def load(
     model: ModelSource, *, precision: str = "high", input_shape: InputShapes | None = None
 ) -> Model:
-    """Read an element-wise ONNX model from a path or a `ModelProto`, which is left unchanged."""
+    """Read an ONNX model from a path or a `ModelProto`, which is left unchanged."""
     return Model(read_program(model, precision=precision, input_shape=input_shape))
 
 
@@ -52,7 +53,7 @@ def read_program(
 ) -> Program:
     """Check a whole model, so that a program that is returned can be compiled."""
     model = load_model(source, input_shape=input_shape, for_kernel=True)
-    _require_elementwise(model.graph)
+    _require_known_ops(model.graph)
     require_known_opset(model)
     program = _ProgramParts(model, model_inputs(model)).finish(precision)
     program = dataclasses.replace(program, overridable=_overridable(model, program))
@@ -85,19 +86,23 @@ def fits_a_kernel(node: ir.Node) -> bool:
     return node.op_type == "Constant" or is_elementwise(node.op_type)
 
 
-def _require_elementwise(graph: ir.Graph) -> None:
-    foreign = [node for node in graph if not fits_a_kernel(node)]
+def _require_known_ops(graph: ir.Graph) -> None:
+    foreign = [
+        node
+        for node in graph
+        if not (fits_a_kernel(node) or (node.op_type in OPS_ALONG_AXES and not node.domain))
+    ]
     if not foreign:
         return
     first = foreign[0]
-    cause = "is not an element-wise op"
+    cause = "is not an element-wise op or a reduction"
     if first.domain:
         cause = f"is from the domain '{first.domain}', not an element-wise op of standard ONNX"
     counts = Counter(node.op_type for node in foreign[1:]).most_common(_OPS_NAMED_IN_AN_ERROR)
     others = ", ".join(f"{count} {op}" for op, count in counts)
     raise UnsupportedError(
         f"{node_label(first)} {cause}{f'; nor are {others}' if others else ''}.\n"
-        "Only element-wise graphs compile: cut one out with onnx.utils.extract_model. "
+        "Only graphs of those compile: cut one out with onnx.utils.extract_model. "
         "Whole models work with tilewise check and tilewise legalize."
     )
 
@@ -132,6 +137,8 @@ class _ProgramParts:
             step = self._retype_exponent(step)
         elif step.op == "Dropout":
             self._require_inference(step)
+        elif step.op in OPS_ALONG_AXES:
+            step = settle(self._with_constant_axes(step), self._known[step.inputs[0]], opset_of(node))
         self._steps.append(step)
         self._known.update({spec.name: spec for spec in step.outputs})
 
@@ -143,6 +150,9 @@ class _ProgramParts:
         if any(spec.shape is None for spec in self._outputs):
             # The axes that such a constant adds can't be put back from the output's declared rank.
             foldable = {name for name in foldable if constants[name].ndim <= 1}
+        if any(step.op in OPS_ALONG_AXES for step in self._steps):
+            # An axis is counted by the rank, which such a constant may add to.
+            foldable = {name for name in foldable if constants[name].ndim == 0}
         # A kernel gives an output that depends on no argument the shape of all its arguments.
         foldable -= _sole_sources(self._steps, output_names, foldable)
         arrays = {name: array for name, array in constants.items() if name not in foldable}
@@ -159,6 +169,17 @@ class _ProgramParts:
     def _add_constant(self, name: str, array: Array) -> None:
         self._constants[name] = array
         self._known[name] = TensorSpec(name, array.dtype, array.shape)
+
+    def _with_constant_axes(self, step: Step) -> Step:
+        name = awaited_axes(step)
+        if name in self._constants:
+            return with_axes(step, self._constants[name].reshape(-1).tolist())
+        if name and self._known[name] not in self._inputs:
+            raise UnsupportedError(
+                f"{step.label} takes its axes '{name}' from another node. Make them a constant "
+                "or an input."
+            )
+        return step
 
     def _require_inference(self, step: Step) -> None:
         training = step.inputs[2] if len(step.inputs) > 2 else ""

@@ -1,4 +1,4 @@
-"""One element-wise node, checked against its schema, with its results' dtypes and shapes."""
+"""One node of a kernel, checked against its schema, with its results' dtypes and shapes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.shapes import broadcast_shape, format_shape
-from tilewise.onnx.nodes import QUANTIZATION_OPS, attributes_of, node_label, opset_of, schema_of
+from tilewise.onnx.nodes import OPS_ALONG_AXES, QUANTIZATION_OPS, attributes_of, node_label, opset_of, schema_of
 from tilewise.onnx.tensors import Shape, TensorSpec, is_float, numpy_dtype
 
 _FIRST_NUMPY_BROADCASTING_OPSET = 7
 # Their other operands give a type or a setting, and no shape.
-_SHAPED_BY_FIRST_INPUT = ("CastLike", "Dropout", *QUANTIZATION_OPS)
+_SHAPED_BY_FIRST_INPUT = ("CastLike", "Dropout", *QUANTIZATION_OPS, *OPS_ALONG_AXES)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def step_of(node: ir.Node, operands: Sequence[TensorSpec | None]) -> Step:
 def _has_old_meaning(node: ir.Node, attributes: Mapping[str, Any]) -> bool:
     return opset_of(node) < _FIRST_NUMPY_BROADCASTING_OPSET and (
         node.op_type in ("PRelu", "Dropout")
-        or "axis" in attributes
+        or ("axis" in attributes and node.op_type not in OPS_ALONG_AXES)
         or isinstance(attributes.get("to"), str)
     )
 

@@ -12,8 +12,8 @@ from tilewise.runtime.functions import kernel_with
 Axis: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None
 
 
-def _call(
-    name: str, operands: Sequence[Any], axis: Axis, keepdims: bool, out: Any, precision: str | None
+def call_along(
+    name: str, operands: Sequence[Any], axis: Axis, keepdims: bool, out: Any = None, precision: str | None = None
 ) -> Any:
     kernel = kernel_with(
         _traced, precision, name=name, axes=as_axes(name, axis), keepdims=bool(keepdims)
@@ -50,7 +50,7 @@ def sum(
     precision: str | None = None,
 ) -> Any:
     """The sum. Integers and bool give 64 bits."""
-    return _call("sum", [x], axis, keepdims, out, precision)
+    return call_along("sum", [x], axis, keepdims, out, precision)
 
 
 def prod(
@@ -63,7 +63,7 @@ def prod(
     precision: str | None = None,
 ) -> Any:
     """The product. Integers and bool give 64 bits."""
-    return _call("prod", [x], axis, keepdims, out, precision)
+    return call_along("prod", [x], axis, keepdims, out, precision)
 
 
 def mean(
@@ -76,7 +76,7 @@ def mean(
     precision: str | None = None,
 ) -> Any:
     """The mean. Integers give float64."""
-    return _call("mean", [x], axis, keepdims, out, precision)
+    return call_along("mean", [x], axis, keepdims, out, precision)
 
 
 def var(
@@ -90,7 +90,7 @@ def var(
     precision: str | None = None,
 ) -> Any:
     """The variance: the squared deviations from the mean, over their count minus ddof."""
-    return _call("var", [x, ddof], axis, keepdims, out, precision)
+    return call_along("var", [x, ddof], axis, keepdims, out, precision)
 
 
 def std(
@@ -104,7 +104,7 @@ def std(
     precision: str | None = None,
 ) -> Any:
     """The standard deviation: the root of var."""
-    return _call("std", [x, ddof], axis, keepdims, out, precision)
+    return call_along("std", [x, ddof], axis, keepdims, out, precision)
 
 
 def max(
@@ -117,7 +117,7 @@ def max(
     precision: str | None = None,
 ) -> Any:
     """The largest value. NaN passes on, and -0 is below +0."""
-    return _call("max", [x], axis, keepdims, out, precision)
+    return call_along("max", [x], axis, keepdims, out, precision)
 
 
 def min(
@@ -130,7 +130,7 @@ def min(
     precision: str | None = None,
 ) -> Any:
     """The smallest value. NaN passes on, and -0 is below +0."""
-    return _call("min", [x], axis, keepdims, out, precision)
+    return call_along("min", [x], axis, keepdims, out, precision)
 
 
 def argmax(
@@ -143,7 +143,7 @@ def argmax(
     precision: str | None = None,
 ) -> Any:
     """The place of the first largest value, or the first NaN. Several axes count as one."""
-    return _call("argmax", [x], axis, keepdims, out, precision)
+    return call_along("argmax", [x], axis, keepdims, out, precision)
 
 
 def argmin(
@@ -156,7 +156,7 @@ def argmin(
     precision: str | None = None,
 ) -> Any:
     """The place of the first smallest value, or the first NaN. Several axes count as one."""
-    return _call("argmin", [x], axis, keepdims, out, precision)
+    return call_along("argmin", [x], axis, keepdims, out, precision)
 
 
 def any(
@@ -169,7 +169,7 @@ def any(
     precision: str | None = None,
 ) -> Any:
     """Whether any value is not zero."""
-    return _call("any", [x], axis, keepdims, out, precision)
+    return call_along("any", [x], axis, keepdims, out, precision)
 
 
 def all(
@@ -182,7 +182,7 @@ def all(
     precision: str | None = None,
 ) -> Any:
     """Whether no value is zero."""
-    return _call("all", [x], axis, keepdims, out, precision)
+    return call_along("all", [x], axis, keepdims, out, precision)
 
 
 def logsumexp(
@@ -195,19 +195,19 @@ def logsumexp(
     precision: str | None = None,
 ) -> Any:
     """log(sum(exp(x))), with no overflow."""
-    return _call("logsumexp", [x], axis, keepdims, out, precision)
+    return call_along("logsumexp", [x], axis, keepdims, out, precision)
 
 
 def softmax(x: Any, /, axis: Axis = -1, *, out: Any = None, precision: str | None = None) -> Any:
     """exp(x) / sum(exp(x)), with no overflow."""
-    return _call("softmax", [x], axis, False, out, precision)
+    return call_along("softmax", [x], axis, False, out, precision)
 
 
 def log_softmax(
     x: Any, /, axis: Axis = -1, *, out: Any = None, precision: str | None = None
 ) -> Any:
     """x - logsumexp(x), accurate near zero too."""
-    return _call("log_softmax", [x], axis, False, out, precision)
+    return call_along("log_softmax", [x], axis, False, out, precision)
 
 
 def layer_norm(

@@ -1,6 +1,8 @@
 """Sums, products, moments and extremes."""
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -102,9 +104,10 @@ def _reaches(x: Traced, extreme: Traced) -> Any:
     return (x == extreme) | (x != x) if x.dtype in FLOATS else x == extreme
 
 
-def _place_of_extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
+def _place_of_extreme(combine: Combine, rows: Rows, x: Traced, last: bool = False) -> Traced:
     is_extreme = _reaches(x, to(_extreme(combine, rows, x), x.dtype))
-    return rows.fold(Combine.MIN, where(is_extreme, rows.position, int(np.iinfo(INT64).max)))
+    among = Combine.MAX if last else Combine.MIN
+    return rows.fold(among, where(is_extreme, rows.position, Traced(among.identity(INT64))))
 
 
 def _extreme_slope(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
@@ -152,28 +155,18 @@ register(
 )
 
 
-def _register_extremes(combine: Combine, logical: str) -> None:
-    register(
-        AxisOp(
-            combine.value,
-            lambda rows, x: _extreme(combine, rows, x),
-            derivative=_extreme_slope,
-            needs_elements=True,
-            approximates=False,
-        )
-    )
-    register(
-        AxisOp(
-            f"arg{combine.value}",
-            lambda rows, x: _place_of_extreme(combine, rows, x),
-            rule=lambda _: INT64,
-            needs_elements=True,
-        )
-    )
+def _register_extremes(combine: Combine, logical: str, lenient: str) -> None:
+    """ONNX asks for the last place too, and for an extreme of nothing."""
+    of_any = AxisOp(lenient, partial(_extreme, combine), derivative=_extreme_slope, approximates=False)
+    register(of_any)
+    register(replace(of_any, name=combine.value, needs_elements=True))
+    for name, last in ((f"arg{combine}", False), (f"last_arg{combine}", True)):
+        place = partial(_place_of_extreme, combine, last=last)
+        register(AxisOp(name, place, rule=lambda _: INT64, needs_elements=True))
     register(
         AxisOp(logical, lambda rows, x: _extreme(combine, rows, to(x, BOOL)), rule=lambda _: BOOL)
     )
 
 
-_register_extremes(Combine.MAX, "any")
-_register_extremes(Combine.MIN, "all")
+_register_extremes(Combine.MAX, "any", "max_or_lowest")
+_register_extremes(Combine.MIN, "all", "min_or_highest")
