@@ -24,12 +24,22 @@ def _torch_snake(x: Any, alpha: Any) -> Any:
     return _snake(torch, x, alpha)
 
 
+def _torch_softmax(x: Any) -> Any:
+    return torch.softmax(x, -1)
+
+
+def _torch_rms_norm(x: Any) -> Any:
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
 class Workload(NamedTuple):
     label: str
     ours: Callable[..., Any]
     theirs: Callable[..., Any]
     dtype: Any = torch.float32
     takes_alpha: bool = False
+    # The length of a row, for an op along the last axis.
+    row: int | None = None
 
 
 _FAST_SNAKE = tw.kernel(partial(_snake, tw), precision="fast")
@@ -39,6 +49,12 @@ WORKLOADS = (
     Workload("erf float32 high", tw.erf, torch.erf),
     Workload("Snake float32 fast", _FAST_SNAKE, _torch_snake, torch.float32, True),
     Workload("Snake bfloat16 fast", _FAST_SNAKE, _torch_snake, torch.bfloat16, True),
+    *(
+        Workload(f"{ours.__name__} {row} {name}", ours, theirs, getattr(torch, name), row=row)
+        for ours, theirs in ((tw.softmax, _torch_softmax), (tw.rms_norm, _torch_rms_norm))
+        for name in ("float32", "bfloat16")
+        for row in (128, 4096, 2**15)
+    ),
 )
 
 
@@ -59,6 +75,7 @@ def _median_milliseconds(run: Callable[[], object]) -> float:
 def _arguments(workload: Workload, shape: tuple[int, ...]) -> list[Any]:
     x = (3 * torch.randn(shape, device="cuda")).to(workload.dtype)
     alpha = (0.5 + torch.rand(shape[1], 1, device="cuda")).to(workload.dtype)
+    x = x.view(-1, workload.row) if workload.row else x
     return [x, alpha] if workload.takes_alpha else [x]
 
 
@@ -66,6 +83,8 @@ def _report_throughput(number: int) -> None:
     workload = WORKLOADS[number]
     arguments = _arguments(workload, SHAPE)
     x = arguments[0]
+    # Or one function at several shapes would reach the limit on compiling it again.
+    torch.compiler.reset()
     peers = {
         "copy": partial(torch.empty_like(x).copy_, x),
         "eager": partial(workload.theirs, *arguments),
@@ -74,7 +93,7 @@ def _report_throughput(number: int) -> None:
     ours = _median_milliseconds(partial(workload.ours, *arguments))
     ratios = [f"{_median_milliseconds(run) / ours:.2f}x {name}" for name, run in peers.items()]
     bandwidth = 2 * x.nbytes / ours / 1e6
-    print(f"{workload.label:20} {ours:6.3f} ms {bandwidth:5.0f} GB/s  {'  '.join(ratios)}")
+    print(f"{workload.label:24} {ours:6.3f} ms {bandwidth:5.0f} GB/s  {'  '.join(ratios)}")
 
 
 def _report_launch(number: int) -> None:

@@ -48,7 +48,7 @@ class Returned:
         self.arrays = arrays
 
 
-def _tensor(array: Array) -> Any:
+def as_tensor(array: Array) -> Any:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -80,7 +80,7 @@ def mkl_ops(name: str, x: Array, y: Array) -> dict[str, Contender]:
 
 
 def torch_op(name: str, inputs: Sequence[Array], y: Array) -> Contender:
-    return partial(getattr(_TORCH_WITH_OUT, name), *map(_tensor, inputs), out=_tensor(y))
+    return partial(getattr(_TORCH_WITH_OUT, name), *map(as_tensor, inputs), out=as_tensor(y))
 
 
 def torch_compiled(
@@ -93,7 +93,7 @@ def torch_compiled(
     # Or every formula would count against one limit on recompiling `into`.
     torch.compiler.reset()
     compiled = torch.compile(into, fullgraph=True, dynamic=False)
-    return partial(compiled, list(map(_tensor, outputs)), *map(_tensor, inputs))
+    return partial(compiled, list(map(as_tensor, outputs)), *map(as_tensor, inputs))
 
 
 def jax_compiled(formula: Formula, inputs: Sequence[Array], like: Sequence[Array]) -> Returned:

@@ -41,7 +41,10 @@ OTHERS = {
     "start": "import and first call, beside importing scipy.special",
     "compiling": "first calls, beside torch.compile",
     "training": "a forward and backward pass, beside PyTorch",
+    "rows": "softmax, logsumexp and the norms, beside PyTorch and JAX",
+    "sums": "sum and max along each axis, beside NumPy",
 }
+_MODULES = {"training": "training", "rows": "reductions", "sums": "reductions"}
 SECTIONS = BESIDE_PEERS | OTHERS
 _LIBRARIES = ("numpy", "scipy", "torch", "onnxruntime", "jax", "numexpr")
 
@@ -128,7 +131,7 @@ def main() -> None:
             report.update_pages({"held": blocks["summary"]})
     for name in filter(OTHERS.__contains__, sections):
         tw.set_num_threads(1)
-        module = "training" if name == "training" else "scaling"
+        module = _MODULES.get(name, "scaling")
         table = getattr(import_module(f"benchmarks.{module}"), name)(options).markdown(processor)
         print(f"\n{table}", flush=True)
         if writes_all:

@@ -1,5 +1,8 @@
 """A GPU kernel's LLVM IR, run on the CPU with thread and block numbers supplied by a loop.
 
+Where threads meet, each is a greenlet. A warp runs alone as far as the next barrier, so a barrier
+that is missing shows, and all its threads must reach each shuffle.
+
 Two habits of the hardware are kept: an access must be as aligned as it claims, and float32
 arithmetic gives one positive NaN, whatever its operands were.
 """
@@ -7,13 +10,15 @@ arithmetic gives one positive NaN, whatever its operands were.
 import ctypes
 import re
 
+from greenlet import getcurrent, greenlet
+
 from tilewise.backends.llvm.codegen import NativeFunction
 
 _RUNTIME = """
 @tid = internal global i32 0
 @ctaid = internal global i32 0
 @nctaid = internal global i32 0
-@stops_at_barrier = internal global i1 false
+@meet = internal global ptr null
 @misaligned = internal global i64 0
 
 define internal void @check_alignment(ptr %address, i64 %mask) noinline {
@@ -31,26 +36,33 @@ define internal <1 x float> @one_nan(<1 x float> %x) noinline {
   ret <1 x float> %y
 }
 
-define i64 @run_block(ptr %parameters, i32 %block, i32 %blocks, i32 %threads, i1 %stop) {
+define internal i32 @shuffle(i32 %mask, i32 %value, i32 %distance, i32 %segment) noinline {
+  %meet = load ptr, ptr @meet
+  %result = call i32 %meet(i32 %value, i32 %distance)
+  ret i32 %result
+}
+
+define i64 @run_threads(ptr %words, i32 %block, i32 %blocks, i32 %first, i32 %stop, ptr %meet) {
 entry:
   store i32 %block, ptr @ctaid
   store i32 %blocks, ptr @nctaid
-  store i1 %stop, ptr @stops_at_barrier
-  store i64 0, ptr @misaligned
+  store ptr %meet, ptr @meet
   br label %each
 each:
-  %thread = phi i32 [0, %entry], [%next, %each]
+  %thread = phi i32 [%first, %entry], [%next, %each]
   store i32 %thread, ptr @tid
-  call void @ENTRY(ptr %parameters)
+  call void @ENTRY(ptr %words)
   %next = add i32 %thread, 1
-  %more = icmp ult i32 %next, %threads
+  %more = icmp ult i32 %next, %stop
   br i1 %more, label %each, label %done
 done:
   %fault = load i64, ptr @misaligned
+  store i64 0, ptr @misaligned
   ret i64 %fault
 }
 """
 _BARRIER = "call void @llvm.nvvm.barrier0()"
+_WARP = 32
 _FLOAT32_ARITHMETIC = (
     r"f(?:add|sub|mul|div|neg) <1 x float>.*|call <1 x float> @llvm\..*|fpext <1 x half>.*"
 )
@@ -76,20 +88,49 @@ class EmulatedKernel:
             r"\1.raw = \2\n\1 = call <1 x float> @one_nan(<1 x float> \1.raw)",
             ir,
         )
-        ir = ir.replace(
-            _BARRIER,
-            "%stop = load i1, ptr @stops_at_barrier\nbr i1 %stop, label %wait, label %go_on\n"
-            "wait:\nret void\ngo_on:",
+        # A barrier is a meeting at the distance 0.
+        ir = ir.replace(_BARRIER, "call i32 @shuffle(i32 -1, i32 0, i32 0, i32 31)")
+        ir = re.sub(
+            r"@llvm\.nvvm\.shfl\.sync\.bfly\.i32(\(i32 -1, .*, i32 31\))", r"@shuffle\1", ir
         )
-        self._code = NativeFunction(ir + _RUNTIME.replace("ENTRY", entry), "run_block")
-        types = (ctypes.c_char_p, *[ctypes.c_int32] * 3, ctypes.c_bool)
-        self._run_block = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(self._code.address)
+        self._code = NativeFunction(ir + _RUNTIME.replace("ENTRY", entry), "run_threads")
+        types = (ctypes.c_char_p, *[ctypes.c_int32] * 4, type(_meet))
+        self._run_threads = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(self._code.address)
 
     def launch(self, parameters, blocks, threads, *, last_only=False):
         """Blocks run last to first, since a GPU promises no order."""
         assert len(parameters) == self.parameter_bytes
         for block in [blocks - 1] if last_only else reversed(range(blocks)):
-            # All threads run up to the barrier, and then each runs again from the start.
-            for stop in (True, False) if self._has_barrier else (False,):
-                misaligned = self._run_block(parameters, block, blocks, threads, stop)
+
+            def run(first, count=1, block=block):
+                misaligned = self._run_threads(
+                    parameters, block, blocks, first, first + count, _meet
+                )
                 assert not misaligned, "a load or store is less aligned than it claims"
+
+            if self._has_barrier:
+                _run_together(run, threads, backwards=block % 2)
+            else:
+                run(0, threads)
+
+
+@ctypes.CFUNCTYPE(*[ctypes.c_int32] * 3)
+def _meet(value, distance):
+    return getcurrent().parent.switch((value, distance))
+
+
+def _run_together(run, count, backwards):
+    threads = [greenlet(run) for _ in range(count)]
+    # What each thread is resumed with: at first its number.
+    replies = list(range(count))
+    starts = range(0, count, _WARP)
+    while not threads[0].dead:
+        for first in reversed(starts) if backwards else starts:
+            warp = range(first, first + _WARP)
+            while True:
+                met = [threads[it].switch(replies[it]) or (0, None) for it in warp]
+                [distance] = {distance for _, distance in met}
+                if not distance:
+                    break
+                replies[first : first + _WARP] = (met[lane ^ distance][0] for lane in range(_WARP))
+        assert len({it.dead for it in threads}) == 1, "only some threads reach a barrier"

@@ -18,6 +18,7 @@ from tilewise.ir.dtypes import BOOL, Array, DType
 from tilewise.runtime.cuda.driver import open_device
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.verify.samples import every_value
+from tools.gpu_reductions import CASES, compare_reductions
 from tools.isolation import Failed, Worker
 from tools.op_matrix import (
     EVERY_DTYPE,
@@ -89,7 +90,10 @@ def _check_bits() -> bool:
     with ThreadPoolExecutor(workers) as pool:
         passed = sum(pool.map(_compare_all, (jobs[first::workers] for first in range(workers))))
     print(f"{passed} of {len(jobs)} kernels give the CPU's bits.")
-    return passed == len(jobs)
+    with Worker(_MOST_SECONDS) as worker:
+        folded = sum(_show(attempt(worker, it, compare_reductions, it)) for it in CASES)
+    print(f"{folded} of {len(CASES)} kernels with reductions do.")
+    return passed == len(jobs) and folded == len(CASES)
 
 
 def _run_check(check: Callable[[], bool]) -> list[str]:

@@ -81,6 +81,17 @@ def gradients() -> bool:
     return bool(torch.equal(on_gpu.grad.cpu(), on_cpu.grad))
 
 
+def gradients_through_sums() -> bool:
+    """alpha is broadcast, so its gradient is a sum too."""
+    given = torch.randn(9, 40, 3000), torch.rand(40, 1) + 0.5
+    found = []
+    for device in ("cuda", "cpu"):
+        x, alpha = (it.detach().to(device).requires_grad_() for it in given)
+        total = tw.sum(tw.logsumexp(tw.layer_norm(_snake(x, alpha)), -1))
+        found.append([it.cpu() for it in torch.autograd.grad(total, (x, alpha))])
+    return all(map(torch.equal, *found))
+
+
 def cupy_arrays() -> bool:
     import cupy
 
@@ -98,5 +109,6 @@ CHECKS = [
     indices_past_32_bits,
     current_stream_and_no_waiting,
     gradients,
+    gradients_through_sums,
     *([cupy_arrays] if importlib.util.find_spec("cupy") else []),
 ]

@@ -50,7 +50,10 @@ def test_bad_and_computed_axes_name_the_node():
 
 
 def test_the_command_line_runs_a_reduction_and_does_not_plan_one(tmp_path):
-    model, out = save_model(unary_model("Softmax", X.shape), tmp_path / "m.onnx"), tmp_path / "o.npz"
+    model, out = (
+        save_model(unary_model("Softmax", X.shape), tmp_path / "m.onnx"),
+        tmp_path / "o.npz",
+    )
     np.save(tmp_path / "x.npy", X)
     run = ("run", model, "--input", f"x={tmp_path / 'x.npy'}", "-o", out)
     assert cli(*run).status == 0

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.frameworks.dask_folds import fold_lazily
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar
 from tilewise.runtime.cpu.threads import one_thread
 from tilewise.runtime.kernel import Kernel, kernel_of, signature_of
@@ -29,7 +30,11 @@ def call_on_dask_arrays(
     values = [_as_dask_argument(argument) for argument in arguments]
     signature = signature_of(kernel, values)
     signature.check_scalars(values)
-    signature.require_elementwise("a call on Dask arrays", "Use dask.array's own.")
+    if signature.axis_ops:
+        if any(np.ma.isMaskedArray(getattr(value, "_meta", None)) for value in values):
+            signature.require_elementwise("a call on masked arrays", "Pass them filled.")
+        folded = fold_lazily(signature, values, _map_blocks)
+        return tuple(folded) if signature.returns_tuple else folded[0]
     results: dict[int, Any] = {}
     for _, outputs in group_by_shape(enumerate(_output_shapes(signature, values))):
         restricted, inputs = restrict(signature, outputs)
@@ -60,7 +65,8 @@ def _output_shapes(signature: Signature, values: Sequence[Any]) -> list[tuple[in
         ) from None
 
 
-def _map_blocks(kernel: Kernel, values: Sequence[Any]) -> list[Any]:
+def _map_blocks(kernel: Kernel, values: Sequence[Any], folded: int | None = None) -> list[Any]:
+    """The kernel may leave one axis, counted from the right, with size 1 in each block."""
     arrays = [value for value in values if isinstance(value, da.Array)]
     # Empty arrays tell each result's kind and dtype, and bring out errors before any task runs.
     metas = kernel(*(it._meta if isinstance(it, da.Array) else it for it in values))
@@ -75,7 +81,14 @@ def _map_blocks(kernel: Kernel, values: Sequence[Any]) -> list[Any]:
         indexed += [value, axes(value.ndim) if isinstance(value, da.Array) else None]
     rank = max(array.ndim for array in arrays)
     task = partial(_run_block, kernel)
-    blocks = da.blockwise(task, axes(rank), *indexed, meta=metas[0], token="tilewise")
+    blocks = da.blockwise(
+        task,
+        axes(rank),
+        *indexed,
+        meta=metas[0],
+        token="tilewise",
+        adjust_chunks=None if folded is None else {-1 - folded: 1},
+    )
     if len(metas) == 1:
         return [blocks]
     return [

@@ -8,8 +8,8 @@ import numpy as np
 
 from tilewise._errors import BadTypeError, TilewiseError
 from tilewise.ir.lazy import lazy
-from tilewise.onnx.operators import TensorLike, apply_step, convert
 from tilewise.onnx.nodes import OPS_ALONG_AXES
+from tilewise.onnx.operators import TensorLike, apply_step, convert
 from tilewise.onnx.reductions import apply_along_axes, awaited_axes, with_axes
 from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import Array, TensorSpec, match_names

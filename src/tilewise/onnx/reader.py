@@ -14,7 +14,13 @@ import onnx_ir as ir
 from tilewise._errors import BadValueError, TilewiseError, UnsupportedError
 from tilewise.onnx.loader import load_model, model_inputs, require_known_opset
 from tilewise.onnx.model_file import InputShapes, ModelSource
-from tilewise.onnx.nodes import OPS_ALONG_AXES, QUANTIZATION_OPS, is_microsoft_quantization, node_label, opset_of
+from tilewise.onnx.nodes import (
+    OPS_ALONG_AXES,
+    QUANTIZATION_OPS,
+    is_microsoft_quantization,
+    node_label,
+    opset_of,
+)
 from tilewise.onnx.operators import is_elementwise
 from tilewise.onnx.program import AxisView, Program
 from tilewise.onnx.reductions import awaited_axes, settle, with_axes
@@ -27,7 +33,7 @@ _BYTES_WORTH_COLLECTING = 2**24
 
 
 class Model:
-    """An ONNX model of element-wise ops and reductions, compiled to one fused kernel on its first run."""
+    """An ONNX model of element-wise ops and reductions, compiled on its first run."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -138,7 +144,9 @@ class _ProgramParts:
         elif step.op == "Dropout":
             self._require_inference(step)
         elif step.op in OPS_ALONG_AXES:
-            step = settle(self._with_constant_axes(step), self._known[step.inputs[0]], opset_of(node))
+            step = settle(
+                self._with_constant_axes(step), self._known[step.inputs[0]], opset_of(node)
+            )
         self._steps.append(step)
         self._known.update({spec.name: spec for spec in step.outputs})
 

@@ -32,8 +32,8 @@ _REDUCE_OPS: dict[str, Callable[[_Over, TensorLike], TensorLike]] = {
     "ReduceSum": lambda over, x: over("sum", x),
     "ReduceProd": lambda over, x: over("prod", x),
     "ReduceMean": lambda over, x: over("mean", x),
-    "ReduceMax": lambda over, x: over("max_or_lowest", x),
-    "ReduceMin": lambda over, x: over("min_or_highest", x),
+    "ReduceMax": lambda over, x: over("max:empty", x),
+    "ReduceMin": lambda over, x: over("min:empty", x),
     "ReduceL1": lambda over, x: over("sum", tw.abs(x)),
     "ReduceL2": lambda over, x: tw.sqrt(over("sum", tw.square(convert(x, FLOAT64)))),
     "ReduceSumSquare": lambda over, x: over("sum", tw.square(_wide(x))),
@@ -78,8 +78,8 @@ def settle(step: Step, data: TensorSpec, opset: int) -> Step:
     if len(step.outputs) > 1:
         stashed = numpy_dtype(step.attributes["stash_type"], step.label)
         dtypes += [require_supported(stashed, step.label)] * 2
-    specs = zip(step.outputs, dtypes, shapes, strict=False)
-    return dataclasses.replace(step, outputs=tuple(TensorSpec(it.name, *rest) for it, *rest in specs))
+    outputs = map(TensorSpec, [it.name for it in step.outputs], dtypes, shapes)
+    return dataclasses.replace(step, outputs=tuple(outputs))
 
 
 def _axes(step: Step, shape: Shape | None, opset: int) -> tuple[int, ...]:
@@ -111,10 +111,10 @@ def apply_along_axes(step: Step, operands: Sequence[TensorLike]) -> tuple[Tensor
     if step.op in _REDUCE_OPS:
         results = [_REDUCE_OPS[step.op](over, x)]
     elif step.op in ARG_OPS:
-        last = "last_" if step.attributes.get("select_last_index") else ""
-        results = [over(f"{last}{step.op.lower()}", x)]
+        last = ":last" if step.attributes.get("select_last_index") else ""
+        results = [over(f"{step.op.lower()}{last}", x)]
     elif step.op in SOFTMAX_OPS:
-        results = [over("shares" if step.op == "Softmax" else "log_shares", x)]
+        results = [over("softmax:empty" if step.op == "Softmax" else "log_softmax:empty", x)]
     else:
         eps = step.attributes["epsilon"]
         norm: Any = reductions.rms_norm if step.op == "RMSNormalization" else reductions.layer_norm

@@ -10,7 +10,14 @@ import onnx_ir as ir
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.shapes import broadcast_shape, format_shape
-from tilewise.onnx.nodes import OPS_ALONG_AXES, QUANTIZATION_OPS, attributes_of, node_label, opset_of, schema_of
+from tilewise.onnx.nodes import (
+    OPS_ALONG_AXES,
+    QUANTIZATION_OPS,
+    attributes_of,
+    node_label,
+    opset_of,
+    schema_of,
+)
 from tilewise.onnx.tensors import Shape, TensorSpec, is_float, numpy_dtype
 
 _FIRST_NUMPY_BROADCASTING_OPSET = 7

@@ -56,7 +56,7 @@ def bind(graph: Graph, shapes: Sequence[Shape], precision: Precision) -> Graph:
         op, own = AXIS_OPS[node.op], node.attribute.precision or precision
         if own == "exact" and op.approximates and node.dtype in FLOATS:
             raise UnsupportedError(
-                f'{op.name} has no precision="exact". Use "high" for it: tw.{op.name}(..., '
+                f'{op.title} has no precision="exact". Use "high" for it: tw.{op.title}(..., '
                 'precision="high") works inside an exact kernel too.'
             )
         given = [known[arg] for arg in node.args]

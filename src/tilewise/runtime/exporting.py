@@ -30,7 +30,8 @@ from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.call import CPU_BUDGET
 from tilewise.runtime.cpu.nests import arrange
 from tilewise.runtime.cpu.traversal import Traversal
-from tilewise.runtime.cuda.grid import GPU_BUDGET, plan_grid
+from tilewise.runtime.cuda.grid import GPU_BUDGET
+from tilewise.runtime.cuda.nests import plan_grids
 from tilewise.runtime.plan import Request
 from tilewise.schedule.stages import Schedule, filling_stage
 
@@ -55,14 +56,12 @@ def source_text(request: Request, stem: str) -> str:
     placed = list(map(frameworks.place, request.arguments))
     budget = GPU_BUDGET if target.kind == "gpu" else CPU_BUDGET
     schedule = Schedule(request.signature, [it.layout for it in placed], None, budget)
-    stages = schedule.stages
     if target.kind == "gpu":
-        request.signature.require_elementwise("a GPU", "Run the kernel on the CPU.")
         misalignments = [it.misalignment for it in placed]
-        return ptx_source([plan_grid(stage, misalignments).variant for stage in stages])
+        return ptx_source([grid.variant for grid in plan_grids(schedule, misalignments)])
 
     module = Module(source_machine(target))
-    for stage in stages:
+    for stage in schedule.stages:
         for loop in (*(filling_stage(stage, table) for table in stage.tables), stage):
             add_loop(module, loop.graph, Traversal(loop).modes)
     for nest in schedule.nests:

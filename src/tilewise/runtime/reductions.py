@@ -13,7 +13,12 @@ Axis: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None
 
 
 def call_along(
-    name: str, operands: Sequence[Any], axis: Axis, keepdims: bool, out: Any = None, precision: str | None = None
+    name: str,
+    operands: Sequence[Any],
+    axis: Axis,
+    keepdims: bool,
+    out: Any = None,
+    precision: str | None = None,
 ) -> Any:
     kernel = kernel_with(
         _traced, precision, name=name, axes=as_axes(name, axis), keepdims=bool(keepdims)

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.ir.axes import BLOCK
+from tilewise.ir.dtypes import DType, Shape
 from tilewise.schedule.loops import Loop
 
+_CACHE_LINE = 64
 # In elements, for each fold: 8 MB.
 _MOST_PARTIAL_RESULTS = 2**20
 
 
 class Tiling(NamedTuple):
-    """What suits a device. All are counts of elements."""
+    """What suits a device. Tiles and runs count elements."""
 
     # The tile to aim for, where loops hand values on, and where a loop runs alone.
     shared_tile: int
@@ -21,11 +23,14 @@ class Tiling(NamedTuple):
     largest_tile: int
     # The shortest piece of the axis that is innermost in memory.
     least_run: int
+    most_scratch_bytes: int
 
 
 # In float32: a tile and what is made of it fit a first-level cache, the largest rows a second-level
 # one, and a run is a page, within which a processor fetches ahead.
-CACHE_TILING = Tiling(shared_tile=2**12, lone_tile=2**15, largest_tile=2**18, least_run=1024)
+CACHE_TILING = Tiling(
+    shared_tile=2**12, lone_tile=2**15, largest_tile=2**18, least_run=1024, most_scratch_bytes=2**22
+)
 
 
 class Member(NamedTuple):
@@ -34,6 +39,10 @@ class Member(NamedTuple):
     order: Sequence[int]
     # Its own axis for each of the group's.
     axes: Mapping[int, int]
+
+    def shape_in(self, tile: Mapping[int, int]) -> Shape:
+        lengths = {self.axes[axis]: length for axis, length in tile.items()}
+        return tuple(lengths.get(axis, size) for axis, size in enumerate(self.loop.shape))
 
 
 class Group:
@@ -61,7 +70,8 @@ class Group:
         # A small group's results are in cache anyway, and its axes would only bind the large loop.
         is_dwarfed = _size(self.members, {}) <= tiling.largest_tile < math.prod(loop.shape)
         least = self._least_tile(members, list(axes), tiling)
-        if is_dwarfed or _size(members, least) > tiling.largest_tile:
+        is_large = _size(members, least) > tiling.largest_tile
+        if is_dwarfed or is_large or _scratch_bytes(members, least) > tiling.most_scratch_bytes:
             return False
         self._append(members[-1])
         return True
@@ -90,7 +100,8 @@ class Group:
         tile = self._least_tile(self.members, self.cuts, tiling)
         aim = tiling.shared_tile if len(self.members) > 1 else tiling.lone_tile
         for axis in reversed(self.cuts):
-            length = tile[axis] * max(1, aim // _size(self.members, tile))
+            room = tiling.most_scratch_bytes // max(1, _scratch_bytes(self.members, tile))
+            length = tile[axis] * max(1, min(room, aim // _size(self.members, tile)))
             whole = self.extents[axis]
             tile[axis] = whole if length >= whole else 1 << length.bit_length() - 1
         return tile
@@ -98,11 +109,23 @@ class Group:
 
 def _size(members: Sequence[Member], tile: Mapping[int, int]) -> int:
     """The elements of the largest loop within a tile."""
-    sizes = []
-    for loop, _, own in members:
-        lengths = {own[axis]: length for axis, length in tile.items()}
-        sizes.append(math.prod(lengths.get(axis, size) for axis, size in enumerate(loop.shape)))
-    return max(sizes)
+    return max(math.prod(member.shape_in(tile)) for member in members)
+
+
+def _scratch_bytes(members: Sequence[Member], tile: Mapping[int, int]) -> int:
+    """For all that the loops hand on within a tile."""
+    read = {use.source for member in members for use in member.loop.reads}
+    return sum(
+        scratch_size(node.dtype, member.loop.written(member.shape_in(tile), combine))
+        for member in members
+        for number, node, combine in member.loop.outputs
+        if number in read
+    )
+
+
+def scratch_size(dtype: DType, shape: Shape) -> int:
+    size = math.prod(shape) * dtype.itemsize
+    return size + -size % _CACHE_LINE
 
 
 def group_loops(loops: Sequence[tuple[Loop, Sequence[int]]], tiling: Tiling) -> list[Group]:

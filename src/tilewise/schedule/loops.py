@@ -37,6 +37,14 @@ class Loop(NamedTuple):
     # 1 where each element is the result of a run of blocks.
     block: int = BLOCK
 
+    @property
+    def outputs(self) -> list[tuple[int, Node, Combine | None]]:
+        return list(zip(self.writes, self.graph.outputs, self.combines, strict=True))
+
+    def written(self, shape: Shape, combine: Combine | None, parts: int = 1) -> Shape:
+        """An output's shape, given the loop's or a tile's."""
+        return tuple(parts if combine and n == self.axis else it for n, it in enumerate(shape))
+
 
 class _Job(NamedTuple):
     """What can share a loop. Sorted, each comes after those whose results it needs."""

@@ -17,7 +17,7 @@ from tilewise.passes.bind import node_shapes
 from tilewise.passes.flatten import Placement
 from tilewise.passes.split import cost
 from tilewise.schedule.grid import TileGrid
-from tilewise.schedule.grouping import Group, Tiling, group_loops
+from tilewise.schedule.grouping import Group, Tiling, group_loops, scratch_size
 from tilewise.schedule.layout import Layout, dense_layout, memory_order
 from tilewise.schedule.loops import Cut, Loop, Use
 
@@ -25,7 +25,6 @@ from tilewise.schedule.loops import Cut, Loop, Use
 SCRATCH = -1
 NOWHERE = -2
 
-_CACHE_LINE = 64
 # In elements. A value that is stored only to save work must not cost much memory.
 _MOST_OPTIONAL = 2**20
 # Shorter than this, an axis is not worth running vectors along.
@@ -116,8 +115,8 @@ class Nests:
         arrays = [it for it in loop.reads if not isinstance(it.source, Index)]
         known = [_spread(self._layouts[it.source].strides, it, rank) for it in arrays]  # type: ignore[index]
         order = memory_order(loop.shape, known)
-        for number, node, combine in _outputs(loop):
-            shape = _folded(loop.shape, loop.axis if combine else None)
+        for number, node, combine in loop.outputs:
+            shape = loop.written(loop.shape, combine)
             self._layouts.setdefault(number, dense_layout(node.dtype, shape, order))
         return order
 
@@ -140,8 +139,8 @@ class Nests:
 
     def _in_parts(self, loop: Loop, count: int, order: Sequence[int]) -> tuple[Loop, Loop]:
         """A loop that leaves a partial result for each tile, and the loop that folds those."""
-        shape = _folded(loop.shape, loop.axis, count)
-        folds = [it for it in _outputs(loop) if it[2]]
+        folds = [it for it in loop.outputs if it[2]]
+        shape = loop.written(loop.shape, folds[0][2], count)
         parts = {}
         for number, node, _ in folds:
             parts[number] = max(self._layouts) + 1
@@ -159,11 +158,9 @@ class Nests:
         rank = len(loop.shape)
         tile = tuple(grid.tile[walked[n]] if n in walked else it for n, it in enumerate(loop.shape))
         uses = [(use, False) for use in loop.reads]
-        for number, node, combine in _outputs(loop):
+        for number, node, combine in loop.outputs:
             if number in self._local:
-                self._reserve(
-                    number, node.dtype, _folded(tile, loop.axis if combine else None), order
-                )
+                self._reserve(number, node.dtype, loop.written(tile, combine), order)
             uses.append((Use(number, _long_axes(loop.shape)), bool(combine)))
 
         places, strides = [], []
@@ -192,8 +189,7 @@ class Nests:
     def _reserve(self, number: int, dtype: DType, shape: Shape, order: Sequence[int]) -> None:
         short_first = sorted(order, key=lambda axis: shape[axis] >= _SHORT_AXIS)
         self._scratch[number] = self._scratch_bytes, dense_layout(dtype, shape, short_first)
-        size = math.prod(shape) * dtype.itemsize
-        self._scratch_bytes += size + -size % _CACHE_LINE
+        self._scratch_bytes += scratch_size(dtype, shape)
 
     def _locate(self, source: int | Index) -> tuple[int, int, Layout]:
         if isinstance(source, Index):
@@ -201,14 +197,6 @@ class Nests:
         if source in self._local:
             return SCRATCH, *self._scratch[source]
         return self._homes.setdefault(source, len(self._homes)), 0, self._layouts[source]
-
-
-def _outputs(loop: Loop) -> list[tuple[int, Node, Combine | None]]:
-    return list(zip(loop.writes, loop.graph.outputs, loop.combines, strict=True))
-
-
-def _folded(shape: Shape, axis: int | None, size: int = 1) -> Shape:
-    return tuple(size if place == axis else it for place, it in enumerate(shape))
 
 
 def _long_axes(shape: Shape) -> Placement:

@@ -34,7 +34,7 @@ class Signature:
     @lazy
     def axis_ops(self) -> list[str]:
         """The names of the ops that are not element-wise."""
-        return [node.op for node in self.graph.nodes if node.op in AXIS_OPS]
+        return [AXIS_OPS[node.op].title for node in self.graph.nodes if node.op in AXIS_OPS]
 
     def require_elementwise(self, what: str, way_out: str) -> None:
         if self.axis_ops:

@@ -4,21 +4,20 @@
               void *work)
 
 `strides` has each operand's from column to column, then each one's from row to row. Vectors run
-along the columns. Finished blocks wait on a stack, where two of one size are combined, as a binary
-counter carries.
+along the columns.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
 from tilewise.backends.cpu.columns import Columns, Sink, invariants_of
-from tilewise.backends.cpu.ports import Port, Row, Step, lane_numbers, smaller
+from tilewise.backends.cpu.ports import Port, Row, Step, lane_numbers
 from tilewise.backends.cpu.width import Width, choose_width
 from tilewise.backends.llvm.builder import Function, Module, scalar_type
 from tilewise.backends.llvm.codegen import NativeFunction
-from tilewise.backends.llvm.combining import Combiner
+from tilewise.backends.llvm.combining import Combiner, paired_blocks, smaller
 from tilewise.backends.llvm.machine import Machine
 from tilewise.ir.axes import LANES, Combine
 from tilewise.ir.graph import Graph
@@ -105,35 +104,12 @@ class _Writer:
         stored = [None if place in self._folded else it for place, it in enumerate(rows)]
         return Columns(self.function, self._graph, self._width, stored, invariants, sink)
 
-    @contextmanager
     def _blocks(
         self, count: str, merge: Callable[[str, str], None]
-    ) -> Iterator[tuple[str, str, str]]:
-        """Each block's start and stop, and its slot on the stack. The result ends in slot 0."""
-        function, value = self.function, self.function.value
-        if not self._is_ordered:
-            yield "0", count, "0"
-            return
-
-        def bits(name: str, number: str) -> str:
-            flag = [("i1", "true")] * (name == "cttz")
-            return function.call_external("i64", f"llvm.{name}.i64", [("i64", number), *flag])
-
-        def merge_down(top: str, times: str) -> None:
-            with function.loop(0, times) as done:
-                upper = value(f"sub i64 {top}, {done}")
-                merge(value(f"sub i64 {upper}, 1"), upper)
-
-        # The block's length is a power of two.
-        shift = bits("cttz", "%block")
-        with function.loop(0, count, "%block") as start:
-            number = value(f"lshr i64 {start}, {shift}")
-            slot, stop = bits("ctpop", number), value(f"add i64 {start}, %block")
-            yield start, smaller(function, stop, count), slot
-            # The last block carries all the way.
-            is_last = value(f"icmp sge i64 {stop}, {count}")
-            carries = bits("cttz", value(f"add i64 {number}, 1"))
-            merge_down(slot, value(f"select i1 {is_last}, i64 {slot}, i64 {carries}"))
+    ) -> AbstractContextManager[tuple[str, str, str]]:
+        if self._is_ordered:
+            return paired_blocks(self.function, count, "%block", merge)
+        return nullcontext(("0", count, "0"))
 
     def fold_columns(self) -> None:
         function, lanes = self.function, self._width.lanes

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from tilewise.backends.llvm.builder import Function, memory_type
+from tilewise.backends.llvm.combining import smaller
 from tilewise.ir.dtypes import DType
 
 
@@ -108,10 +109,6 @@ class Row(NamedTuple):
         for lane, address in reversed(list(enumerate(self._lanes_at(column, last)))):
             item = function.value(f"extractelement {self.vector} {vector}, i32 {lane}")
             function.store(self.item, item, address)
-
-
-def smaller(function: Function, a: str, b: str | int) -> str:
-    return function.call_external("i64", "llvm.smin.i64", [("i64", a), ("i64", str(b))])
 
 
 def lane_numbers(type_: str, lanes: int) -> str:

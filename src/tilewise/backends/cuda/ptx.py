@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from tilewise._errors import UnsupportedError
+from tilewise.backends.cuda.nest_kernel import add_nest_kernel
+from tilewise.backends.cuda.nest_variant import NestVariant
 from tilewise.backends.cuda.simt import Variant, add_kernel
 from tilewise.backends.llvm.builder import Module
 from tilewise.backends.llvm.codegen import assembly
@@ -18,10 +20,15 @@ def entry_name(number: int) -> str:
     return f"tilewise_kernel{number}"
 
 
-def ptx_source(variants: Sequence[Variant]) -> str:
+def ptx_source(variants: Sequence[Variant | NestVariant]) -> str:
     """One PTX module, with a kernel for each variant."""
     module = Module(_MACHINE)
     for number, variant in enumerate(variants):
+        if isinstance(variant, NestVariant):
+            for loop in variant.loops:
+                _refuse_libm(loop.graph)
+            add_nest_kernel(module, entry_name(number), variant)
+            continue
         for graph in (*(table.function for table in variant.tables), variant.graph):
             _refuse_libm(graph)
         add_kernel(module, entry_name(number), variant)

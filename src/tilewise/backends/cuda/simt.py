@@ -43,13 +43,32 @@ def add_kernel(module: Module, name: str, variant: Variant) -> None:
     _KernelWriter(module, name, variant).write()
 
 
+def kernel_function(module: Module, name: str, words: int) -> Function:
+    parameter = f"ptr byval([{words} x i64]) align {WORD_BYTES} %parameters"
+    return Function(module, f"ptx_kernel void @{name}({parameter}) nounwind")
+
+
+def special_register(function: Function, name: str) -> str:
+    narrow = function.call_external("i32", f"llvm.nvvm.read.ptx.sreg.{name}.x", [])
+    return function.value(f"zext i32 {narrow} to i64")
+
+
+def shared_memory(function: Function, name: str, size: int) -> str:
+    """The address of so many bytes, which each block has to itself."""
+    memory = f"internal addrspace(3) global [{size} x i8] undef, align {WORD_BYTES}"
+    function.module.preamble[f"@{name} = {memory}"] = None
+    return function.value(f"addrspacecast ptr addrspace(3) @{name} to ptr")
+
+
+def barrier(function: Function) -> None:
+    function.call_external("void", "llvm.nvvm.barrier0", [])
+
+
 class _KernelWriter:
     def __init__(self, module: Module, name: str, variant: Variant) -> None:
         self.name = name
         self.variant = variant
-        words = word_count(variant.rank, variant.accesses)
-        parameter = f"ptr byval([{words} x i64]) align {WORD_BYTES} %parameters"
-        self.function = Function(module, f"ptx_kernel void @{name}({parameter}) nounwind")
+        self.function = kernel_function(module, name, word_count(variant.rank, variant.accesses))
         self.indexer = Indexer(self.function, "%parameters", variant.rank, variant.accesses)
         self.graph, self.tables = variant.graph, variant.tables
         self.inputs = self.graph.inputs[: len(self.graph.inputs) - len(self.tables)]
@@ -60,7 +79,9 @@ class _KernelWriter:
 
     def write(self) -> None:
         function, value, variant = self.function, self.function.value, self.variant
-        thread, block, blocks = map(self._special_register, ("tid", "ctaid", "nctaid"))
+        thread, block, blocks = (
+            special_register(function, it) for it in ("tid", "ctaid", "nctaid")
+        )
         self._emit_invariants()
         self._fill_tables(thread)
 
@@ -80,10 +101,6 @@ class _KernelWriter:
         with function.loop(start, count, value(f"mul i64 {blocks}, {THREADS}")) as index:
             self._step([index], 1)
         function.do("ret void")
-
-    def _special_register(self, name: str) -> str:
-        narrow = self.function.call_external("i32", f"llvm.nvvm.read.ptx.sreg.{name}.x", [])
-        return self.function.value(f"zext i32 {narrow} to i64")
 
     def _emit_invariants(self) -> None:
         emitter = Emitter(self.function, 1)
@@ -105,15 +122,12 @@ class _KernelWriter:
             values = [code, *(self.invariants[inputs[place]] for place in table.scalar_inputs)]
             entry = emitter.result(table.function, values)
 
-            type_, symbol = memory_type(node.dtype), f"@{self.name}_table{node.attribute}"
-            entries = f"[{THREADS} x {type_}] undef, align {node.dtype.itemsize}"
-            function.module.preamble[f"{symbol} = internal addrspace(3) global {entries}"] = None
-            address = function.value(f"addrspacecast ptr addrspace(3) {symbol} to ptr")
-            slot = function.element(type_, address, thread)
+            address = shared_memory(function, f"{self.name}_table{node.attribute}", table.size)
+            slot = function.element(memory_type(node.dtype), address, thread)
             emitter.store(node.dtype, entry, slot, node.dtype.itemsize)
             self.table_addresses[node] = address
         if self.tables:
-            function.call_external("void", "llvm.nvvm.barrier0", [])
+            barrier(function)
 
     def _step(self, starts: Sequence[str], lanes: int) -> None:
         """Compute the vectors that start at these indices. All loads come before any store."""

@@ -95,16 +95,12 @@ def input_gradients(
     for shape, outputs in group_by_shape((it, output_gradients[it].shape) for it in reached):
         wanted = tuple(sorted({place for output in outputs for place in reached[output]}))
         broadcast = tuple(place for place in wanted if arguments[place].shape != shape)
-        on_gpu = bool(broadcast) and output_gradients[outputs[0]].is_cuda
-        kernel, inputs = _gradient_kernel(
-            signature, outputs, wanted, () if on_gpu else broadcast, on_gpu
-        )
+        kernel, inputs = _gradient_kernel(signature, outputs, wanted, broadcast)
         seeds = [output_gradients[output] for output in outputs]
         shares = run(kernel, [*(arguments[place] for place in inputs), *seeds])
         for place, share in zip(wanted, shares, strict=True):
-            if on_gpu:
-                argument = arguments[place]
-                share = share.sum_to_size(argument.shape).to(argument.device, argument.dtype)
+            if place in broadcast:  # It may be a scalar on the host, beside CUDA tensors.
+                share = share.to(arguments[place].device)
             totals[place] = share if totals[place] is None else totals[place] + share
     return totals
 

@@ -155,12 +155,17 @@ register(
 )
 
 
-def _register_extremes(combine: Combine, logical: str, lenient: str) -> None:
+def _register_extremes(combine: Combine, logical: str) -> None:
     """ONNX asks for the last place too, and for an extreme of nothing."""
-    of_any = AxisOp(lenient, partial(_extreme, combine), derivative=_extreme_slope, approximates=False)
+    of_any = AxisOp(
+        f"{combine}:empty",
+        partial(_extreme, combine),
+        derivative=_extreme_slope,
+        approximates=False,
+    )
     register(of_any)
     register(replace(of_any, name=combine.value, needs_elements=True))
-    for name, last in ((f"arg{combine}", False), (f"last_arg{combine}", True)):
+    for name, last in ((f"arg{combine}", False), (f"arg{combine}:last", True)):
         place = partial(_place_of_extreme, combine, last=last)
         register(AxisOp(name, place, rule=lambda _: INT64, needs_elements=True))
     register(
@@ -168,5 +173,5 @@ def _register_extremes(combine: Combine, logical: str, lenient: str) -> None:
     )
 
 
-_register_extremes(Combine.MAX, "any", "max_or_lowest")
-_register_extremes(Combine.MIN, "all", "min_or_highest")
+_register_extremes(Combine.MAX, "any")
+_register_extremes(Combine.MIN, "all")

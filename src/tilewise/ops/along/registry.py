@@ -27,6 +27,7 @@ class Form(Enum):
 
 @dataclass(frozen=True)
 class AxisOp:
+    # Pickles hold it. After a colon, what sets it apart from the public op.
     name: str
     # (rows, *operands) to the result, in element-wise ops and folds. A reduction keeps its axes.
     compose: Callable[..., Traced]
@@ -43,9 +44,13 @@ class AxisOp:
     # Whether a float result may be rounded more than once, so that "exact" is refused.
     approximates: bool = True
 
+    @property
+    def title(self) -> str:
+        return self.name.partition(":")[0]
+
     def axes(self, along: Along, rank: int) -> tuple[int, ...]:
         added = len(along.axes or ()) if self.form is Form.EXPANDED else 0
-        return resolve_axes(self.name, along.axes, rank + added)
+        return resolve_axes(self.title, along.axes, rank + added)
 
     def shape(self, along: Along, shapes: Sequence[Shape]) -> Shape:
         """Sizes may be a framework's symbols."""
@@ -58,12 +63,12 @@ class AxisOp:
             return tuple(1 if n in axes else next(sizes) for n in range(-len(shape) - len(axes), 0))
         if self.needs_elements and any(shape[axis] == 0 for axis in axes):
             raise BadValueError(
-                f"{self.name} of a zero-size axis has no value: the shape is {shape}. Test for an "
+                f"{self.title} of a zero-size axis has no value: the shape is {shape}. Test for an "
                 "empty array first."
             )
         if self.setting and not broadcasts_to(shapes[1], kept_shape(shape, axes)):
             raise BadValueError(
-                f"{self.name} takes a number as {self.setting}, not the shape {tuple(shapes[1])}."
+                f"{self.title} takes a number as {self.setting}, not the shape {tuple(shapes[1])}."
             )
         if self.form is Form.SAME:
             return shape
@@ -107,7 +112,9 @@ def along(
     op = AXIS_OPS[name]
     first, *others = map(as_traced, operands)
     if is_int4(first.dtype):
-        raise BadTypeError(f"{name} does not take int4; only isfinite does. Convert to int8 first.")
+        raise BadTypeError(
+            f"{op.title} does not take int4; only isfinite does. Convert to int8 first."
+        )
     args = (first.node, *(promote(it, FLOAT64) if op.setting else it.node for it in others))
     return Traced(Node(name, op.rule(first.dtype), args, Along(axes, keepdims, precision)))
 

@@ -127,7 +127,7 @@ register(
         _log_softmax,
         form=Form.SAME,
         rule=float_dtype,
-        derivative=lambda over, g, y, x: g - over("shares", x) * over("sum", g),
+        derivative=lambda over, g, y, x: g - over("softmax:empty", x) * over("sum", g),
         needs_elements=True,
     )
 )
@@ -136,9 +136,9 @@ register(
         "logsumexp",
         _logsumexp,
         rule=real_dtype,
-        derivative=lambda over, g, y, x: g * over("shares", x),
+        derivative=lambda over, g, y, x: g * over("softmax:empty", x),
     )
 )
 # The same, but empty rows pass, as they do through logsumexp and in ONNX.
-register(replace(AXIS_OPS["log_softmax"], name="log_shares", needs_elements=False))
-register(replace(AXIS_OPS["softmax"], name="shares", needs_elements=False))
+register(replace(AXIS_OPS["log_softmax"], name="log_softmax:empty", needs_elements=False))
+register(replace(AXIS_OPS["softmax"], name="softmax:empty", needs_elements=False))

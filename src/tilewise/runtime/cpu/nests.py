@@ -61,7 +61,7 @@ class NestLaunch:
 
     def __init__(self, nest: Nest, array_count: int) -> None:
         grid = nest.grid
-        self._walk = compiled_nest_walk().run
+        self._walk = compiled_nest_walk()
         # The tables hold bare addresses, so what they point to is kept here.
         self._kept: list[object] = []
         self._tile_count = grid.tile_count
@@ -108,6 +108,6 @@ class NestLaunch:
     def __call__(self, arrays: Sequence[Array]) -> None:
         def run(tiles: range) -> None:
             operands = (*arrays, np.empty(self._scratch_bytes, UINT8))
-            self._walk(self._table, id(operands), tiles.start, tiles.stop)
+            self._walk.run(self._table, id(operands), tiles.start, tiles.stop)
 
         run_tiles(run, self._tile_count, self._work)

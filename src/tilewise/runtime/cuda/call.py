@@ -4,16 +4,15 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewise._errors import UnsupportedError
 from tilewise.runtime.cuda.driver import Device
-from tilewise.runtime.cuda.grid import plan_grid
+from tilewise.runtime.cuda.nests import plan_grids
 from tilewise.schedule.stages import Schedule
 
 _ADDRESS_FORMAT = "Q"
 
 
 class GpuCall:
-    """`misalignments` are as `plan_grid` takes them, and `formats` pack what is passed by value."""
+    """`misalignments` are as `plan_grids` takes them. `formats` pack what is passed by value."""
 
     def __init__(
         self,
@@ -22,20 +21,16 @@ class GpuCall:
         misalignments: Sequence[int | None],
         formats: Mapping[int, str],
     ) -> None:
-        if schedule.nests:
-            raise UnsupportedError("Reductions don't run on a GPU. Run the kernel on the CPU.")
         self._device = device
         self._launches = []
-        for stage in schedule.stages:
-            grid = plan_grid(stage, misalignments)
-            operands = (*stage.reads, *stage.writes)
-            words = "".join(formats.get(number, _ADDRESS_FORMAT) for number in operands)
+        for grid in plan_grids(schedule, misalignments):
+            words = "".join(formats.get(number, _ADDRESS_FORMAT) for number in grid.operands)
             block = struct.Struct(f"<{words}")
             if grid.blocks:
-                self._launches.append((device.function(grid.variant), grid, block.pack, operands))
+                self._launches.append((device.function(grid.variant), grid, block.pack))
 
     def queue(self, words: Sequence[Any], stream: int) -> None:
         """A word is an array's address, or a scalar's value."""
-        for function, grid, pack, operands in self._launches:
-            parameters = pack(*map(words.__getitem__, operands)) + grid.index_words
+        for function, grid, pack in self._launches:
+            parameters = pack(*map(words.__getitem__, grid.operands)) + grid.index_words
             self._device.launch(function, grid.blocks, stream, parameters)

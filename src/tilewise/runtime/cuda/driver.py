@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.backends.cuda.nest_variant import NestVariant
 from tilewise.backends.cuda.ptx import entry_name, ptx_source
 from tilewise.backends.cuda.simt import THREADS, Variant
 
@@ -60,7 +61,7 @@ class Device:
         self._context = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal))
         self._context_address = int(self._context)
         # Modules stay loaded: a queued launch or a captured CUDA graph may still need one.
-        self._functions: dict[Variant, Any] = {}
+        self._functions: dict[Variant | NestVariant, Any] = {}
 
     def call(self, name: str, *arguments: Any) -> Any:
         """A driver function's result, if it has one."""
@@ -78,7 +79,7 @@ class Device:
         finally:
             self.call("cuCtxPopCurrent")
 
-    def function(self, variant: Variant) -> Any:
+    def function(self, variant: Variant | NestVariant) -> Any:
         if variant not in self._functions:
             with self.current():
                 module = self._load(ptx_source([variant]))

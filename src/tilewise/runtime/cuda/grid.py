@@ -13,16 +13,24 @@ from tilewise.backends.cuda.indexing import (
     Access,
     index_words,
 )
+from tilewise.backends.cuda.nest_variant import NestVariant
 from tilewise.backends.cuda.simt import SHARED_MEMORY_BYTES, THREADS, Variant
-from tilewise.ir.dtypes import Shape
+from tilewise.ir.dtypes import DType, Shape
 from tilewise.runtime.arguments import Placed
+from tilewise.schedule.grouping import Tiling
 from tilewise.schedule.layout import dense_layout
 from tilewise.schedule.stages import Budget, Stage
 
 # One more launch costs a few microseconds, in which a GPU streams some million elements.
-GPU_BUDGET = Budget(least_size_to_hoist=2**22, most_table_bytes=SHARED_MEMORY_BYTES)
+GPU_BUDGET = Budget(
+    least_size_to_hoist=2**22,
+    most_table_bytes=SHARED_MEMORY_BYTES,
+    # A tile gives each thread one lane of one block, or of four, and a run is what a warp reads.
+    # With this much shared memory, an H100 still holds six blocks on each multiprocessor.
+    tiling=Tiling(2**12, 2**14, largest_tile=2**18, least_run=32, most_scratch_bytes=2**15),
+)
 
-_MOST_BLOCKS = 2**31 - 1
+MOST_BLOCKS = 2**31 - 1
 # Every block fills the tables anew, so fewer blocks take more steps each.
 _MOST_BLOCKS_WITH_TABLES = 8192
 # A second vector keeps more loads in flight, but every element that a thread holds takes registers.
@@ -32,9 +40,11 @@ _MOST_WORK_FOR_VECTORS = 1000
 
 
 class Grid(NamedTuple):
-    variant: Variant
+    variant: Variant | NestVariant
     blocks: int
     index_words: bytes
+    # The numbers of the arrays whose words come before those.
+    operands: tuple[int, ...]
 
 
 def plan_grid(stage: Stage, misalignments: Sequence[int | None]) -> Grid:
@@ -53,18 +63,31 @@ def plan_grid(stage: Stage, misalignments: Sequence[int | None]) -> Grid:
 
     variant = _choose_variant(stage, operands, extents, strides)
     words = index_words(extents, strides, variant.accesses)
-    if WORD_BYTES * (len(operands) + len(words)) > MOST_PARAMETER_BYTES:
-        raise UnsupportedError(
-            f"The addresses and strides of {len(operands)} arrays exceed a GPU kernel's "
-            f"{MOST_PARAMETER_BYTES} bytes of parameters. Split it into several kernels."
-        )
+    require_room(len(operands) + len(words), len(operands))
     chunks, tail = divmod(math.prod(shape), variant.chunk)
     wanted = max(chunks, math.ceil(tail / THREADS))
     return Grid(
         variant,
-        min(wanted, _MOST_BLOCKS_WITH_TABLES if stage.tables else _MOST_BLOCKS),
+        min(wanted, _MOST_BLOCKS_WITH_TABLES if stage.tables else MOST_BLOCKS),
         struct.pack(f"<{len(words)}Q", *words),
+        numbers,
     )
+
+
+def require_room(words: int, arrays: int) -> None:
+    if WORD_BYTES * words > MOST_PARAMETER_BYTES:
+        raise UnsupportedError(
+            f"The addresses and strides of {arrays} arrays exceed a GPU kernel's "
+            f"{MOST_PARAMETER_BYTES} bytes of parameters. Split it into several kernels."
+        )
+
+
+def require_aligned(dtype: DType, misalignment: int, strides: Sequence[int]) -> None:
+    if not dtype.isnative or math.gcd(misalignment, *strides) % dtype.itemsize:
+        raise BadValueError(
+            f"A {dtype.name} array is byte-swapped, or its elements are not aligned to their "
+            "size, so a GPU can't read it. Pass a plain copy."
+        )
 
 
 def _choose_variant(
@@ -88,11 +111,7 @@ def _access(operand: Placed, extents: Shape, strides: Shape, lanes: int) -> Acce
     if operand.misalignment is None:
         return Access.VALUE
     dtype = operand.layout.dtype
-    if not dtype.isnative or math.gcd(operand.misalignment, *strides) % dtype.itemsize:
-        raise BadValueError(
-            f"A {dtype.name} array is byte-swapped, or its elements are not aligned to their "
-            "size, so a GPU can't read it. Pass a plain copy."
-        )
+    require_aligned(dtype, operand.misalignment, strides)
     if not any(strides):
         return Access.UNIFORM
     vector_bytes = lanes * dtype.itemsize
