@@ -174,7 +174,8 @@ def _erf(x: Floats) -> Floats:
     return np.asarray(erf(x))
 
 
-# The curves that a search may use, where the chip has them.
+# The curves that a search may use, where the chip has them. HardSwish would add little to Gelu, and
+# Rockchip reshapes around it unless the tensor is 4-D.
 ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "Elu": lambda x: np.where(x < 0, np.expm1(np.minimum(x, 0)), x),
     "Tanh": np.tanh,
@@ -182,7 +183,6 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "Softplus": lambda x: np.logaddexp(x, 0),
     "Gelu": lambda x: 0.5 * x * (1 + _erf(x * 0.5**0.5)),
     "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
-    "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Erf": _erf,
     "Atan": np.arctan,
 }

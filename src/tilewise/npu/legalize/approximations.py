@@ -1,6 +1,8 @@
 """Replace a chain by an approximation, or say why none will do."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +17,7 @@ from tilewise.npu.fitting.network import Layer, run_float
 from tilewise.npu.fitting.search import Miss, approximate, improving_fits
 from tilewise.npu.fitting.task import Task, default_tolerance
 from tilewise.npu.legalize.chains import Chain, bounds_of, chain_function, holds_floats, operands
-from tilewise.npu.legalize.emit import choose_layout, emit, multiply_adds, offered_ops
+from tilewise.npu.legalize.emit import FITTING_OPS, choose_layout, emit, multiply_adds, offered_ops
 from tilewise.npu.legalize.proposals import Edit, RefusalError
 from tilewise.npu.legalize.report import Plot, Rewrite, describe_error
 from tilewise.npu.legalize.state import Legalization
@@ -47,7 +49,15 @@ def approximate_chain(chain: Chain, job: Legalization) -> Iterator[Edit]:
         fits = improving_fits(seen, _offered(chain, job), any_error=job.options.auto)
     if isinstance(fits, Miss):
         raise _explain_miss(fits, seen, chain, job)
-    return (_edit(chain, found, job) for found in fits)
+    return itertools.chain([_edit(chain, next(fits), job)], _unless_refused(chain, fits, job))
+
+
+def _unless_refused(
+    chain: Chain, fits: Iterator[Approximation], job: Legalization
+) -> Iterator[Edit]:
+    for found in fits:
+        with suppress(RefusalError):
+            yield _edit(chain, found, job)
 
 
 def _offered(chain: Chain, job: Legalization) -> Callable[[str], bool]:
@@ -92,7 +102,7 @@ def _task(chain: Chain, job: Legalization) -> Task:
             raise RefusalError("its divisor reaches zero, so the reciprocal has no range")
         before = chain_function(chain.nodes[:-1], chain.source) if chain.nodes[:-1] else np.asarray
         function, output_range = (lambda x: 1 / before(x)), (1 / divisor.high, 1 / divisor.low)
-    scheme = job.scheme(chain.nodes[-1])
+    scheme = job.scheme(chain.nodes[-1], FITTING_OPS)
     tolerance = job.tolerance(scheme)
     storage = dtype.numpy().name
     return Task(function, source.range, output_range, scheme, tolerance, storage, source.size)

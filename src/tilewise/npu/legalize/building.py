@@ -15,6 +15,8 @@ _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13} | dict.fromke
     ("ReduceMin", "ReduceMax", "ReduceMean"), 18
 )
 _CLIP_BOUNDS_AS_INPUTS = 11
+# Exporters share a weight through Identity, and leave a gain as 1 / alpha.
+WEIGHT_OPS = ("Constant", "Identity", "Reciprocal", "Neg", "Div")
 # Before this version of the format, every initializer had to be a graph input too.
 FREE_INITIALIZERS = 4
 
@@ -140,7 +142,10 @@ def drop_unused_constant(value: ir.Value) -> None:
     if value.uses() or value.is_graph_output() or value.is_graph_input():
         return
     producer = value.producer()
-    if producer is not None and is_standard(producer, "Constant"):
+    if producer is not None and is_standard(producer, *WEIGHT_OPS):
+        read = [it for it in producer.inputs if it is not None]
         _remove(producer)
+        for each in read:
+            drop_unused_constant(each)
     elif value.is_initializer() and value.graph is not None:
         del value.graph.initializers[str(value.name)]

@@ -26,7 +26,6 @@ from tilewise.onnx.tensors import Array
 from tilewise.quantization.calibration import Calibration
 from tilewise.quantization.schemes import element_bytes, quantized_span
 from tilewise.quantization.simulation import Operation, Quantizer, evaluate, largest_error
-from tilewise.targets.target import Scheme
 
 _POINTS = 4096
 _PLOTTED = slice(None, None, 4)
@@ -45,7 +44,7 @@ _OVER_TOLERANCE = (
 
 def measure_decomposition(proposal: Decomposition, job: Legalization) -> Rewrite:
     """The report on a proposal that has not been applied yet."""
-    scheme = job.scheme(proposal.nodes[-1])
+    scheme = job.scheme(proposal.nodes[-1], [node.op_type for node in proposal.added])
     rewrite = Rewrite(
         nodes=[str(node.name) for node in proposal.nodes],
         ops=[node.op_type for node in proposal.nodes],
@@ -103,11 +102,12 @@ def measure_decomposition(proposal: Decomposition, job: Legalization) -> Rewrite
 
 
 def find_flaw(
-    rewrite: Rewrite, proposal: Decomposition, scheme: Scheme, *, can_approximate: bool
+    rewrite: Rewrite, proposal: Decomposition, job: Legalization, *, can_approximate: bool
 ) -> str | None:
     """Why the measured decomposition should not be used, if there is a reason."""
     if any(node.op_type in _JUMPING for node in proposal.added):
         return None
+    scheme = job.deployment.target.schemes[rewrite.quantize]
     # The model's own float type can ruin it: (x - c) + c fails for a huge x.
     error, when = rewrite.float_error, "even in float, on values of this size"
     if within(error, max(rewrite.tolerance, default_tolerance(scheme))):

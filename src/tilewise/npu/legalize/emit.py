@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from tilewise.npu.fitting.network import INPUT, Layer
+from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, Layer
 from tilewise.npu.legalize.building import NodeBuilder
 from tilewise.npu.legalize.writer import Writer, fuses_gelu
 from tilewise.quantization.grids import Floats
@@ -18,6 +18,9 @@ from tilewise.targets.deployment import Deployment
 # A block-diagonal Conv is one layer on an NPU, but its weights grow with the square of its
 # channels. So many channels come in blocks.
 _MAX_UNGROUPED, _MAX_BLOCK = 64, 32
+
+# What a fit may insert, for a build config that gives ops types of their own.
+FITTING_OPS = ("Conv", "Clip", "Add", "Mul", "Abs", *ACTIVATIONS)
 
 # A size is None where it is not fixed.
 Sizes = Sequence[int | None]

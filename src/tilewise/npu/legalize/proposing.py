@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from tilewise.npu.legalize.approximations import approximate_chain
 from tilewise.npu.legalize.chains import Chain, ChainFinder, magnification
+from tilewise.npu.legalize.compound.pieces import compound_pieces
 from tilewise.npu.legalize.decompose import decompose
 from tilewise.npu.legalize.decomposition_errors import find_flaw, measure_decomposition
 from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
@@ -23,7 +24,9 @@ _RUINOUS = 8
 
 def find_pieces(job: Legalization) -> Iterator[Piece]:
     """Every node of `job.lacking` is in one piece."""
-    yield from _ElementwisePieces(job, set(job.kept)).pieces()
+    taken = set(job.kept)
+    yield from compound_pieces(job, taken)
+    yield from _ElementwisePieces(job, taken).pieces()
 
 
 class _ElementwisePieces:
@@ -66,7 +69,7 @@ class _ElementwisePieces:
                 raise RefusalError
             return self._approximations(chains[-1])
         rewrite = measure_decomposition(proposal, job)
-        flaw = find_flaw(rewrite, proposal, job.scheme(node), can_approximate=bool(chains))
+        flaw = find_flaw(rewrite, proposal, job, can_approximate=bool(chains))
         if flaw is None:
             proposal.make_names_unique(job.names)
             exact = Edit(proposal.nodes, proposal.added, rewrite)

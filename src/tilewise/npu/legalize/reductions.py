@@ -1,5 +1,8 @@
 """ONNX's reductions, in the forms of every opset."""
 
+import math
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from tilewise.npu.check.constants import constant_value, is_standard
@@ -21,6 +24,20 @@ def reduced_axes(node: ir.Node) -> tuple[int, ...] | None:
         return None
     rank = len(data.shape)
     return tuple(sorted({int(axis) % rank for axis in axes} or range(rank)))
+
+
+def reduced_size(value: ir.Value, axes: Sequence[int]) -> int | None:
+    """How many elements one result takes in, if that is fixed."""
+    sizes = [None if value.shape is None else value.shape[axis] for axis in axes]
+    fixed = [size for size in sizes if isinstance(size, int)]
+    return math.prod(fixed) if len(fixed) == len(sizes) else None
+
+
+def is_closed(nodes: Sequence[ir.Node]) -> bool:
+    """Whether the nodes are in one graph, and only the last one's result is read from outside."""
+    inner = [value for node in nodes[:-1] for value in node.outputs]
+    stays = all(not it.is_graph_output() and set(it.consumers()) <= set(nodes) for it in inner)
+    return stays and all(node.graph is nodes[-1].graph for node in nodes)
 
 
 def spare_the_batch_axis(value: ir.Value, job: Legalization) -> None:

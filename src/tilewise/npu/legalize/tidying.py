@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tilewise.npu.check.constants import constant_value, is_standard
 from tilewise.npu.check.patterns import match_at
-from tilewise.npu.legalize.building import NodeBuilder, replace_nodes
+from tilewise.npu.legalize.building import WEIGHT_OPS, NodeBuilder, replace_nodes
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.reductions import spare_the_batch_axis
 from tilewise.npu.legalize.state import Legalization
@@ -116,7 +116,10 @@ def _fixed(value: ir.Value | None) -> Array | None:
     if (node := value.producer()) is None:
         array = None if value.const_value is None else value.const_value.numpy()
     else:
-        array = constant_value(value) if is_standard(node, "Constant") else None
+        is_fixed = is_standard(node, *WEIGHT_OPS) and all(
+            _fixed(it) is not None for it in operands(node)
+        )
+        array = constant_value(value) if is_fixed else None
     return None if array is None or not np.isfinite(array).all() else array.astype(np.float64)
 
 

@@ -1,0 +1,1 @@
+"""Functions of several tensors or of whole rows, each rewritten as one piece."""

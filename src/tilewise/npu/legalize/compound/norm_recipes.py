@@ -1,0 +1,146 @@
+"""The ways to compute a norm: as the target's own op, in its usual spelling, or with fits."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from tilewise.npu.check.constants import constant_value
+from tilewise.npu.legalize.building import NodeBuilder
+from tilewise.npu.legalize.compound.composer import Composer, Recipe, Statistics, sizes_of
+from tilewise.npu.legalize.compound.norms import Norm
+from tilewise.npu.legalize.compound.row_scaling import Rows, probe_rows, scale_rows
+from tilewise.npu.legalize.state import Legalization
+from tilewise.ops.definitions import require
+
+_FLOAT16 = np.finfo(np.float16)
+# An epsilon of zero would make NaN of a row of zeros, where the ops give zeros.
+_LEAST_EPSILON = 1e-24
+
+# Writes the norm itself, of a tensor, without its gain, scale and bias.
+_Core = Callable[[Composer, Norm, ir.Value], ir.Value]
+
+
+@dataclass(frozen=True)
+class NormRecipes:
+    norm: Norm
+
+    @property
+    def nodes(self) -> Sequence[ir.Node]:
+        return self.norm.nodes
+
+    @property
+    def inputs(self) -> Sequence[ir.Value]:
+        return [self.norm.x]
+
+    def probes(self, build: NodeBuilder, *inputs: ir.Value) -> list[ir.Value]:
+        x = build.op("Cast", inputs[0], to=ir.DataType.FLOAT)
+        x = build.reshape(x, [0, self.norm.groups, -1]) if self.norm.groups else x
+        if self.norm.centred:
+            x = build.op("Sub", x, build.along("ReduceMean", x, self.norm.axes))
+        return probe_rows(build, x, self.norm.axes)
+
+    def shrinking(self, job: Legalization) -> float:
+        """The power of two that keeps the squares within float16, over the margin too."""
+        seen = job.calibration.get(self.norm.x)
+        types = job.scheme(self.nodes[-1]).activations, self.norm.x.dtype
+        if seen is None or (types[0] != "float16" and types[1] != ir.DataType.FLOAT16):
+            return 1.0
+        # Taking the mean off can't make a value larger than the range is wide.
+        peak = seen.high - seen.low if self.norm.centred else max(seen.high, -seen.low)
+        excess = peak * (1 + job.options.margin) / math.sqrt(_FLOAT16.max)
+        return 2.0 ** -math.ceil(math.log2(excess)) if excess > 1 else 1.0
+
+    def exact_recipes(self, job: Legalization) -> Iterator[Recipe]:
+        shrinking = self.shrinking(job)
+        for op in _ops_for(self.norm):
+            if op != self.nodes[0].op_type or shrinking != 1:
+                yield partial(self._write, f"as the op {op}", partial(_as_op, op), shrinking)
+        yield partial(self._write, "written out as toolchains fuse it", _spelled, shrinking)
+        yield partial(self._write, "written out", partial(_spelled, expands=True), shrinking)
+
+    def fitted_recipes(self, job: Legalization, statistics: Statistics) -> Iterator[Recipe]:
+        shrinking = self.shrinking(job)
+        core = partial(_fitted, Rows.of(statistics(), shrinking))
+        yield partial(self._write, "written out, with a fitted 1 / sqrt", core, shrinking)
+
+    def _write(self, how: str, core: _Core, shrinking: float, write: Composer) -> str:
+        norm, x = self.norm, self.norm.x
+        is_float16 = "float16" in (write.scheme.activations, write.dtype.name)
+        least = float(_FLOAT16.smallest_subnormal) if is_float16 else _LEAST_EPSILON
+        if shrinking != 1:
+            x = write.op("Mul", x, shrinking)
+            how += f", on its input over {1 / shrinking:g}, which keeps the squares within float16"
+        x.shape = norm.x.shape
+        if norm.groups:
+            batch, *rest = sizes_of(x)
+            size = None if None in rest else math.prod(it or 1 for it in rest) // norm.groups
+            x = write.reshape(x, [0, norm.groups, -1])
+            x.shape = ir.Shape([batch, norm.groups, size])
+        y = core(write, replace(norm, epsilon=max(norm.epsilon * shrinking**2, least)), x)
+        if norm.groups:
+            y = write.reshape_like(y, norm.x)
+        if norm.gain != 1:
+            y = write.op("Mul", y, norm.gain)
+        for op, operand, neutral in (("Mul", norm.scale, 1), ("Add", norm.bias, 0)):
+            array = constant_value(operand)
+            if operand is not None and (array is None or (array != neutral).any()):
+                y = write.op(op, y, _lined_up(write, norm, operand))
+        return f"{'layer' if norm.centred else 'RMS'} norm {how}"
+
+
+def _lined_up(write: Composer, norm: Norm, operand: ir.Value) -> ir.Value:
+    if not norm.by_channel:
+        return operand
+    _, channels, *rest = sizes_of(norm.x)
+    shape, array = [-1] + [1] * len(rest), constant_value(operand)
+    if array is None:
+        require(not norm.groups or sizes_of(operand) == [channels])
+        return write.reshape(operand, shape)
+    require(channels or not norm.groups)
+    # Before opset 21, a group norm has one number for each group.
+    return write.constant(np.repeat(array, (channels or array.size) // array.size).reshape(shape))
+
+
+def _ops_for(norm: Norm) -> Iterator[str]:
+    rank = 3 if norm.groups else len(sizes_of(norm.x))
+    if norm.centred and norm.axes == tuple(range(2, rank)) and (norm.by_channel or rank > 3):
+        yield "InstanceNormalization"
+    if norm.axes == tuple(range(norm.axes[0], rank)):
+        yield "LayerNormalization" if norm.centred else "RMSNormalization"
+
+
+def _as_op(op: str, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
+    sizes = sizes_of(x)
+    is_instance = op == "InstanceNormalization"
+    shape = sizes[1:2] if is_instance else sizes[norm.axes[0] :]
+    require(None not in shape and write.has(op))
+    ones = np.ones([size or 1 for size in shape])
+    terms = [ones, 0 * ones] if norm.centred else [ones]
+    axis = {} if is_instance else {"axis": norm.axes[0] - len(sizes)}
+    return write.op(op, x, *terms, epsilon=norm.epsilon, **axis)
+
+
+def _spelled(write: Composer, norm: Norm, x: ir.Value, *, expands: bool = False) -> ir.Value:
+    op = write.math if expands else write.op
+    d = op("Sub", x, write.reduce("ReduceMean", x, norm.axes)) if norm.centred else x
+    mean_square = write.reduce("ReduceMean", op("Mul", d, d), norm.axes)
+    return op("Div", d, op("Sqrt", op("Add", mean_square, norm.epsilon)))
+
+
+def _fitted(rows: Rows, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
+    like, axes, sizes = x, norm.axes, sizes_of(x)
+    is_flattened = set(axes) >= set(range(1, len(sizes)))
+    if is_flattened:
+        # The rows need an axis that is not the batch.
+        count = 1 if 0 in axes else sizes[0]
+        x = write.reshape(x, [1 if 0 in axes else 0, -1])
+        x = write.typed(write.build.along("Unsqueeze", x, [0]))
+        width = None if None in sizes[axes[0] :] else math.prod(it or 1 for it in sizes[axes[0] :])
+        axes, sizes = (2,), [1, count, width]
+    d = write.math("Sub", x, write.reduce("ReduceMean", x, axes)) if norm.centred else x
+    y = scale_rows(write, d, sizes, axes, rows, norm.epsilon)
+    return write.reshape_like(y, like) if is_flattened else y
