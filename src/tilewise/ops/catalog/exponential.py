@@ -55,13 +55,8 @@ def _wide_exp2(x: Wide) -> Wide:
     return exp.wide_expm1_reduced((x - n) * LN2).times_plus(scale, scale)
 
 
-def _clamp_power(x: Value) -> Value:
-    limit = format_of(x).vanishing_exponent
-    return at_least(at_most(x, limit), -limit)
-
-
 def _exp2(x: Value, bits: int | None = None) -> Value:
-    x = _clamp_power(x)
+    x = exp.clamp(x, 1)
     power = PowerOfTwo.nearest(x)
     return power.times(exp.exp2_reduced(x - power.n.value, bits or format_of(x).high_bits))
 
@@ -152,7 +147,7 @@ register(
         _exp2,
         high=_exp2,
         fast=_exp2,
-        exact=lambda x: _screened_exp2(_clamp_power(x), None),
+        exact=lambda x: _screened_exp2(exp.clamp(x, 1), None),
     ),
     reference=np.exp2,
     precise=lambda mp, x: mp.power(2, x),

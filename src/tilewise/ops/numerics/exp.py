@@ -18,7 +18,7 @@ from tilewise.ops.numerics.floats import (
     subtract_multiple,
 )
 from tilewise.ops.numerics.formats import format_of
-from tilewise.ops.numerics.value import Value, fma
+from tilewise.ops.numerics.value import Number, Value, fma
 from tilewise.ops.numerics.wide import Wide
 
 # ln(2) / 2, and room for the rounding of n.
@@ -94,14 +94,17 @@ def expm1_as_sum(x: Value, bits: int) -> tuple[Value, Value]:
     return ordered_two_sum(head, fma(scale, rest, error))
 
 
-def clamp(x: Value) -> Value:
-    """x, held to where exp(x) has only just become zero or infinite. A NaN passes."""
-    limit = format_of(x).vanishing_exponent * LN2
-    return at_least(at_most(x, limit), -limit)
+def clamp(x: Value, unit: Number = LN2) -> Value:
+    """x, held to where 2**(x / unit) is zero or infinite already. A NaN passes.
+
+    At the lower end `PowerOfTwo.times` multiplies by zero, which is quicker than an underflow.
+    """
+    form = format_of(x)
+    return at_least(at_most(x, form.vanishing_exponent * unit), -2 * form.max_exponent * unit)
 
 
 def split(x: Value, bits: int, offset: int = 0) -> tuple[PowerOfTwo, Value]:
-    """2**(n + offset) and exp(r), for an x within twice the range of `clamp`."""
+    """2**(n + offset) and exp(r), for an n within what `PowerOfTwo` holds."""
     power = PowerOfTwo.nearest(x, 1 / LN2, offset)
     n = nearest_integer(x, 1 / LN2, 2 * format_of(x).max_exponent + offset).value
     return power, exp_reduced(subtract_multiple(x, n, LN2, parts=2), bits)

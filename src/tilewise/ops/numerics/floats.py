@@ -167,7 +167,8 @@ class PowerOfTwo(NamedTuple):
     def times(self, y: Value) -> Value:
         """y * 2**n, rounded once, even to a subnormal, zero or infinity.
 
-        y * 2**(n / 2) must be zero or normal, unless y is not finite. A NaN for n needs a NaN y.
+        y * 2**(n / 2) must be exact, unless the result is zero or not finite. A NaN for n needs a
+        NaN for y.
         """
         places, low_bits = format_of(y).fraction_bits, self.n.low_bits
         first = (low_bits << (places - 1)) & y.like(math.inf).bits

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, DType
 from tilewise.ops.numerics import log
 from tilewise.ops.numerics.fits import LN2, Constants, Fit, constants, odd, polynomial
 from tilewise.ops.numerics.floats import (
     PowerOfTwo,
+    at_most,
     ordered_two_sum,
     split_constant,
     two_product,
@@ -85,31 +86,41 @@ def _above(x: Value, limit: float) -> Value:
     return select(x > limit, x, limit)
 
 
-def _last_product(
-    base: Value, excess: Value | None, count: int
-) -> tuple[Value, Value, Value | None]:
-    """a, b and c, where a * b + c is (base * (1 + excess))**count.
+class _Product(NamedTuple):
+    """a * b, and two factors of the small error in that."""
 
-    c is a single product, so that it is off by half a ULP at most where the result is subnormal.
+    a: Value
+    b: Value
+    error: tuple[Value, Value] | None
+
+
+def _last_product(base: Value, excess: Value | None, count: int) -> _Product:
+    """(base * (1 + excess))**count.
+
+    The error is one product, so that it is off by half a ULP at most where the result is subnormal.
     """
     lower = count - 1 if count % 2 else count // 2
     if lower == 1:
-        return base, base, None if excess is None else (excess + excess) * base * base
-    a, b, c = _last_product(base, excess, lower)
+        return _Product(base, base, None if excess is None else ((excess + excess) * base, base))
+    a, b, error = _last_product(base, excess, lower)
     part, tail = two_product(a, b)
-    tail = tail if c is None else tail + c
+    tail = tail if error is None else fma(*error, tail)
     if count % 2 == 0:
-        return part, part, (part + part) * tail
-    return part, base, (tail if excess is None else fma(part, excess, tail)) * base
+        return _Product(part, part, (part + part, tail))
+    return _Product(part, base, (tail if excess is None else fma(part, excess, tail), base))
 
 
 def whole_power(x: Value, exponent: int) -> Value:
     """x**exponent, which is not 0, 1, 2 or -1. Each product's rounding error is carried along."""
-    base, excess = abs(x) if exponent % 2 else x, None
+    # In any other odd power, an error that is zero could have the wrong sign.
+    takes_sign_apart = exponent % 2 and exponent != 3
+    base, excess = abs(x) if takes_sign_apart else x, None
     if exponent < 0:
         base, excess = 1 / base, _above(fma(-base, 1 / base, 1), -1)
-    a, b, c = _last_product(base, excess, abs(exponent))
-    assert c is not None
-    # Only beside a product that overflows can the errors be infinite or NaN.
-    size = fma(a, b, _above(c, -format_of(x).largest / 2))
-    return with_sign_of(size, x) if exponent % 2 else size
+    a, b, factors = _last_product(base, excess, abs(exponent))
+    assert factors is not None
+    # Only beside a product that overflows can the error be infinite or NaN.
+    limit = format_of(x).largest / 2
+    error = _above(factors[0] * factors[1], -limit)
+    result = fma(a, b, at_most(error, limit) if exponent == 3 else error)
+    return with_sign_of(result, x) if takes_sign_apart else result
