@@ -34,6 +34,10 @@ def accurate_peer(row: Row) -> str:
     return fastest_peer(row, 1) or fastest_peer(row, 4) or "PyTorch"
 
 
+def _named(peer: str) -> Callable[[Row], str]:
+    return lambda row: peer
+
+
 class Comparison(NamedTuple):
     group: str
     precision: str
@@ -63,15 +67,21 @@ COMPARISONS = [
     HIGH,
     FAST,
     EXACT,
-    Comparison("float32", "high", "PyTorch", lambda row: "PyTorch"),
-    Comparison("float32", "high", "MKL's own 1 ULP functions", lambda row: MKL_1_ULP),
-    Comparison("float32", "fast", "MKL's own 4 ULP functions", lambda row: MKL_4_ULP),
+    Comparison("float32", "high", "PyTorch", _named("PyTorch")),
+    Comparison("float32", "high", "MKL's own 1 ULP functions", _named(MKL_1_ULP)),
+    Comparison("float32", "fast", "MKL's own 4 ULP functions", _named(MKL_4_ULP)),
     Comparison("float64", "high", _ACCURATE, accurate_peer),
     FLOAT16,
     BFLOAT16,
     UINT8,
     FUSED,
     FUSED._replace(precision="high"),
+    *(
+        Comparison(group, "high", peer, _named(peer))
+        for group in ("special32", "special64")
+        for peer in ("SciPy", "PyTorch")
+    ),
+    Comparison("formulas64", "high", "the fastest of NumPy and the compilers", fastest_peer),
 ]
 HEADLINES = [HIGH, FAST, FLOAT16, BFLOAT16, UINT8, FUSED]
 

@@ -39,9 +39,20 @@ RANGES = {
     "gelu": [(-4, 4)],
     "softplus": [(-8, 8)],
 }
+SPECIAL_RANGES = {
+    "lgamma": [(0.01, 30)],
+    "digamma": [(0.01, 30)],
+    "erfinv": [(-0.9999, 0.9999)],
+    "ndtr": [(-6, 6)],
+    "log_ndtr": [(-10, 10)],
+    "ndtri": [(1e-6, 0.9999)],
+    "logit": [(1e-6, 0.9999)],
+    "xlogy": [(0, 10), (0.01, 100)],
+}
 
 NUMPY = SimpleNamespace(
     **vars(np),
+    **{name: getattr(scipy.special, name.replace("lgamma", "gammaln")) for name in SPECIAL_RANGES},
     erf=scipy.special.erf,
     erfc=scipy.special.erfc,
     sigmoid=scipy.special.expit,
@@ -51,6 +62,12 @@ NUMPY = SimpleNamespace(
 )
 _MPMATH = SimpleNamespace(
     **vars(mpmath),
+    lgamma=mpmath.loggamma,
+    ndtr=mpmath.ncdf,
+    log_ndtr=lambda x: mpmath.log1p(-mpmath.ncdf(-x)) if x > 0 else mpmath.log(mpmath.ncdf(x)),
+    ndtri=lambda p: mpmath.erfinv(2 * p - 1) * mpmath.sqrt(2),
+    logit=lambda p: mpmath.log(p / (1 - p)),
+    xlogy=lambda x, y: x * mpmath.log(y),
     pow=mpmath.power,
     silu=lambda x: x * mpmath.sigmoid(x),
     gelu=lambda x: x * mpmath.ncdf(x),
@@ -74,7 +91,8 @@ def uniform(low: float, high: float, shape: Any, dtype: Any = np.float32, seed: 
 
 
 def arguments_of(op: str, size: int, dtype: Any = np.float32) -> list[Array]:
-    return [uniform(*limits, size, dtype, seed) for seed, limits in enumerate(RANGES[op])]
+    ranges = (RANGES | SPECIAL_RANGES)[op]
+    return [uniform(*limits, size, dtype, seed) for seed, limits in enumerate(ranges)]
 
 
 def true_values(op: str, arguments: list[Array]) -> Array:

@@ -30,9 +30,10 @@ MKL_1_ULP, MKL_4_ULP = "MKL 1 ULP", "MKL 4 ULP"
 MKL_MODES = {MKL_1_ULP: 0x102, MKL_4_ULP: 0x101}
 
 _ACTIVATIONS = {name: getattr(torch.nn.functional, name) for name in ("gelu", "softplus")}
+_SPECIAL = {name: getattr(torch.special, name) for name in ("ndtr", "log_ndtr", "ndtri")}
 _TORCH = SimpleNamespace(**vars(torch), **_ACTIVATIONS, silu=torch.nn.functional.silu)
 # torch.nn.functional.silu has no `out`, but the function that it calls has.
-_TORCH_WITH_OUT = SimpleNamespace(**vars(torch), **_ACTIVATIONS, silu=torch._C._nn.silu)
+_TORCH_WITH_OUT = SimpleNamespace(**vars(torch), **_ACTIVATIONS, **_SPECIAL, silu=torch._C._nn.silu)
 
 torch.set_num_threads(1)
 numexpr.set_num_threads(1)

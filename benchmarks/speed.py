@@ -27,6 +27,9 @@ BESIDE_PEERS = {
     "bfloat16": "the same in bfloat16",
     "uint8": "quantized ONNX models (sigmoid, sin, tanh-exp), beside ONNX Runtime",
     "fused": "snake, tanh-gelu, rotary and box-muller, beside the compilers",
+    "special32": "special functions in float32, beside SciPy and PyTorch",
+    "special64": "the same in float64",
+    "formulas64": "black-scholes and haversine in float64, beside NumPy and the compilers",
 }
 # Each is a function of that name, which returns a table.
 OTHERS = {

@@ -16,6 +16,7 @@ from benchmarks import peers
 from benchmarks.inputs import (
     NUMPY,
     RANGES,
+    SPECIAL_RANGES,
     Array,
     aligned,
     arguments_of,
@@ -85,20 +86,22 @@ def _single_op(op: str, dtype: np.dtype[Any], options: Options) -> Workload:
         precision: bound
         for precision, bound in _BOUNDS[dtype.name].items()
         if precision in (options.precisions or [precision])
-        and not (precision == "exact" and len(arguments) > 1)
+        and not (precision == "exact" and (len(arguments) > 1 or op in SPECIAL_RANGES))
     }
     contenders: dict[str, Any] = {
         precision: partial(getattr(tw, op), *arguments, out=y, precision=precision)
         for precision in bounds
     }
     contenders["PyTorch"] = peers.torch_op(op, arguments, y)
-    if dtype.itemsize > 2:
+    if op in SPECIAL_RANGES:
+        contenders["SciPy"] = partial(getattr(NUMPY, op), *arguments, out=y)
+    elif dtype.itemsize > 2:
         contenders |= _other_peers(op, arguments, y, options.quick)
     return Workload(op, [y], contenders, lambda ys: largest_ulp_error(ys[0], truth), bounds)
 
 
-def single_ops(dtype: Any, options: Options) -> Iterator[Workload]:
-    return (_single_op(op, np.dtype(dtype), options) for op in options.chosen(RANGES))
+def single_ops(dtype: Any, options: Options, ops: dict[str, Any] = RANGES) -> Iterator[Workload]:
+    return (_single_op(op, np.dtype(dtype), options) for op in options.chosen(ops))
 
 
 # The scale and zero point of each chain's output.
@@ -202,6 +205,84 @@ def fused_kernels(options: Options) -> Iterator[Workload]:
     return (_fused(name, cases[name], options) for name in options.chosen(cases))
 
 
+_INTEREST, _VOLATILITY, _EARTH_RADIUS = 0.1, 0.2, 6371.0
+
+
+def _black_scholes(m: Any, price: Any, strike: Any, years: Any) -> tuple[Any, Any]:
+    """The values of a European call and put."""
+    deviation = _VOLATILITY * m.sqrt(years)
+    upper = (m.log(price / strike) + (_INTEREST + _VOLATILITY**2 / 2) * years) / deviation
+    above, below = (0.5 + 0.5 * m.erf(it * math.sqrt(0.5)) for it in (upper, upper - deviation))
+    discounted = strike * m.exp(-_INTEREST * years)
+    call = price * above - discounted * below
+    return call, call - price + discounted
+
+
+def _haversine(m: Any, *degrees: Any) -> tuple[Any]:
+    """Kilometres between two points, each given as its longitude and latitude."""
+    east, north, east_to, north_to = (it * (math.pi / 180) for it in degrees)
+    across = m.cos(north) * m.cos(north_to) * m.sin((east_to - east) / 2) ** 2
+    return (2 * _EARTH_RADIUS * m.asin(m.sqrt(m.sin((north_to - north) / 2) ** 2 + across)),)
+
+
+def _numexpr_black_scholes(arrays: Sequence[Array], outputs: Sequence[Array]) -> Contender:
+    """numexpr has no erf, so SciPy's runs between its steps."""
+    price, strike, years = arrays
+    above, below, discounted = (aligned(price) for _ in range(3))
+    named = {"p": price, "s": strike, "t": years, "a": above, "b": below, "d": discounted}
+    named |= {"r": _INTEREST, "v": _VOLATILITY, "c": outputs[0]}
+    upper = "(log(p / s) + (r + v * v / 2) * t) / (v * sqrt(2 * t))"
+    before = [upper, "a - v * sqrt(t / 2)", "s * exp(-r * t)"]
+    after = ["p * (0.5 + 0.5 * a) - d * (0.5 + 0.5 * b)", "c - p + d"]
+    steps = [
+        peers.numexpr_compiled(before, named, [above, below, discounted]),
+        *(partial(NUMPY.erf, it, out=it) for it in (above, below)),
+        peers.numexpr_compiled(after, named, outputs),
+    ]
+    return lambda: [step() for step in steps]
+
+
+def _numexpr_haversine(arrays: Sequence[Array], outputs: Sequence[Array]) -> Contender:
+    named = dict(zip("abcd", arrays, strict=True)) | {"k": math.pi / 180, "h": math.pi / 360}
+    square = "sin((d - b) * h)**2 + cos(b * k) * cos(d * k) * sin((c - a) * h)**2"
+    return peers.numexpr_compiled([f"{2 * _EARTH_RADIUS} * arcsin(sqrt({square}))"], named, outputs)
+
+
+# The formula, the same for numexpr, and the range of each argument.
+_FORMULAS = {
+    "black-scholes": (_black_scholes, _numexpr_black_scholes, [(10, 50), (10, 50), (1, 2)]),
+    "haversine": (_haversine, _numexpr_haversine, [(-180, 180), (-90, 90)] * 2),
+}
+
+
+def _float64_formula(name: str, options: Options) -> Workload:
+    """Errors are distances from NumPy's results, in 1e-15 of the largest of those."""
+    formula, by_numexpr, ranges = _FORMULAS[name]
+    size = options.size(15)
+    arrays = [uniform(*limits, size, np.float64, seed) for seed, limits in enumerate(ranges)]
+    truths = formula(NUMPY, *arrays)
+    outputs = tuple(map(aligned, truths))
+    # Between opposite points of the globe, asin magnifies a rounding some hundred times.
+    bounds = dict.fromkeys(options.precisions or ("fast", "high"), 1000.0)
+    contenders: dict[str, Any] = {
+        it: partial(tw.kernel(partial(formula, tw), precision=it), *arrays, out=outputs)
+        for it in bounds
+    }
+    contenders["NumPy"] = Returned(partial(formula, NUMPY, *arrays), lambda results: results)
+    contenders["torch.compile"] = peers.torch_compiled(formula, arrays, outputs)
+    contenders["JAX"] = peers.jax_compiled(formula, arrays, outputs)
+    contenders["numexpr"] = by_numexpr(arrays, outputs)
+
+    def error(results: Sequence[Array]) -> float:
+        return 1e15 * abs(np.subtract(results, truths)).max() / np.max(truths)
+
+    return Workload(name, outputs, contenders, error, bounds)
+
+
+def float64_formulas(options: Options) -> Iterator[Workload]:
+    return (_float64_formula(name, options) for name in options.chosen(_FORMULAS))
+
+
 GROUPS: dict[str, Callable[[Options], Iterator[Workload]]] = {
     "float32": partial(single_ops, np.float32),
     "float64": partial(single_ops, np.float64),
@@ -209,4 +290,7 @@ GROUPS: dict[str, Callable[[Options], Iterator[Workload]]] = {
     "bfloat16": partial(single_ops, ml_dtypes.bfloat16),
     "uint8": quantized_chains,
     "fused": fused_kernels,
+    "special32": partial(single_ops, np.float32, ops=SPECIAL_RANGES),
+    "special64": partial(single_ops, np.float64, ops=SPECIAL_RANGES),
+    "formulas64": float64_formulas,
 }

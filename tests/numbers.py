@@ -2,7 +2,15 @@
 
 import numpy as np
 
+from tilewise.ops.registry import OPS
 from tilewise.verify import samples
+
+SPECIAL_FUNCTIONS = ("lgamma", "digamma", "erfinv", "ndtr", "log_ndtr", "ndtri", "logit", "xlogy")
+
+
+def offers_exact(name):
+    """Whether an op that approximates has "exact" in float32 and narrower."""
+    return OPS[name].arity == 1 and name not in SPECIAL_FUNCTIONS
 
 
 def quick_inputs(case, batch=1024):

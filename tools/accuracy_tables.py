@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from tilewise._errors import BadTypeError
 from tilewise._files import write_file
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32
@@ -47,8 +49,14 @@ def _ops() -> str:
     rows = []
     for name, op in sorted(OPS.items()):
         summary = re.sub(r"([*|<])", r"\\\1", op.summary)
-        rows.append((f"`{name}`", summary, _takes(op), f"`np.{op.ufunc}`" if op.ufunc else ""))
-    return _table(("op", "result", "takes", "NumPy ufunc"), rows)
+        rows.append((f"`{name}`", summary, _takes(op), _ufunc(op)))
+    return _table(("op", "result", "takes", "ufunc"), rows)
+
+
+def _ufunc(op: Op) -> str:
+    if op.ufunc is None:
+        return ""
+    return f"`{'np' if hasattr(np, op.ufunc) else 'scipy.special'}.{op.ufunc}`"
 
 
 def _takes(op: Op) -> str:

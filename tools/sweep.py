@@ -1,6 +1,6 @@
 """Sweep each op whose algorithm has changed since its last sweep, and record the results.
 
-    python -m tools.sweep [OP ...] [--workers N] [--again] [--list]
+    python -m tools.sweep [OP ...] [--dtype D] [--workers N] [--again] [--list]
 
 Results are saved after each op and dtype, so a run that is stopped carries on where it was.
 The tables of docs/accuracy.md are written anew at the end.
@@ -30,6 +30,9 @@ def _describe(result: Result) -> str:
 def main(arguments: Sequence[str] | None = None, cpus: int = 1) -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("ops", nargs="*", metavar="OP", help="default: every op")
+    parser.add_argument(
+        "--dtype", help="default: every float type, or the integers of a bitwise op"
+    )
     parser.add_argument("--workers", type=int, default=cpus, help="processes")
     parser.add_argument("--again", action="store_true", help="sweep unchanged ops too")
     parser.add_argument("--list", action="store_true", help="only list what is stale or failed")
@@ -38,7 +41,7 @@ def main(arguments: Sequence[str] | None = None, cpus: int = 1) -> int:
     if options.workers < 1:
         parser.error("--workers must be at least 1.")
     try:
-        cases = select_cases(options.ops)
+        cases = select_cases(options.ops, options.dtype)
     except TilewiseError as error:
         parser.error(str(error))
     stale = cases if options.again else stale_cases(cases, read_record(options.record))

@@ -22,7 +22,7 @@ def test_a_nan_is_never_accurate():
     assert inputs.largest_ulp_error(np.float32([1, np.nan]), np.float64([1, 2])) == np.inf
 
 
-@pytest.mark.parametrize("op", inputs.RANGES)
+@pytest.mark.parametrize("op", inputs.RANGES | inputs.SPECIAL_RANGES)
 def test_the_two_references_agree(op):
     singles = inputs.arguments_of(op, 20)
     by_mpmath = inputs.true_values(op, [array.astype(np.float64) for array in singles])

@@ -48,6 +48,7 @@ WIDER_SIZES = [1e-150, 300.5, 700.5, 1e70, 1e150]
 # Past these, the op's slopes are 0, 1 or infinite, which the test of limits covers.
 LARGEST = dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh", "tanh", "sigmoid", "silu"], 1e3)
 LARGEST |= {"softplus": 1e3, "erf": 30, "erfc": 30, "gelu": 30, "gelu_tanh": 21}
+LARGEST |= {"ndtr": 38, "log_ndtr": INF}
 FAR_APART = [(0.7, 1.9), (-3.5, 1e-6), (1e-9, 2e-9), (3e9, -1e9), (1e-4, -3e5), (2e30, 3e30)]
 POINTS = {
     "pow": [(1.5, 2.5), (1e-8, 3), (1e8, -1), (2, 0), (1e-9, 1), (1.0001, 1e5), (1.001, -2e4)],
@@ -83,6 +84,9 @@ def derivatives(function, points, dtype, orders=ORDERS):
 @cache
 def true_derivative(name, point, path):
     """None outside the domain. A central difference, with the digits to resolve a tail."""
+    if name in ("lgamma", "digamma"):
+        is_pole = point[0] <= 0 and point[0].is_integer()
+        return None if is_pole else mp.psi(len(path) - (name == "lgamma"), point[0])
     function = TAILS.get(name) or EXACT.get(name) or (lambda *it: OPS[name].precise(mp, *it))
     if name in TAILS and abs(point[0]) < 1:
         function = getattr(mp, name)
@@ -99,7 +103,7 @@ def true_derivative(name, point, path):
                 moved[place] += sign * steps[place]
             try:
                 value = function(*moved)
-            except ValueError:
+            except (ValueError, ZeroDivisionError):
                 return None
             if not (isinstance(value, mp.mpf) and mp.isfinite(value)):
                 return None
@@ -115,6 +119,8 @@ def points_of(name, dtype):
     else:
         sizes = SIZES + WIDER_SIZES * (dtype == "float64")
         points = [(sign * it,) for it in sizes if it < LARGEST.get(name, INF) for sign in (1, -1)]
+        if name in ("lgamma", "digamma"):
+            points = [(it,) for (it,) in points if it > -1e6]  # The others are poles.
     # Short enough for float32, so that both dtypes share the true values.
     return [tuple(float(mp.fadd(it, 0, prec=24)) for it in point) for point in points]
 
@@ -123,8 +129,12 @@ def allowance(name, point, true, format_):
     """64 roundings, more where a rounded argument is magnified, and a floor beside a zero."""
     size = abs(point[0])
     magnified = size**2 if name in ("erf", "erfc", "gelu", "gelu_tanh", "ndtr") else 0
+    magnified += size**2 * (name == "log_ndtr" and point[0] > 0)
+    if name == "ndtri":
+        magnified = -2 * math.log(size)  # About the square of its result.
     # Terms of size 1 cancel to give these their zeros.
     floor = name in ("sigmoid", "silu", "softplus", "gelu", "gelu_tanh") and size < 3
+    floor |= name in ("ndtr", "log_ndtr") and (-10 if name == "log_ndtr" else -3) < point[0] < 3
     return (64 + 4 * magnified) * float(format_.eps) * (abs(true) + floor) + float(format_.tiny)
 
 
@@ -150,6 +160,7 @@ LIMITS = dict.fromkeys(["tanh", "sigmoid", "erf", "erfc", "atan", "asinh", "cbrt
 LIMITS |= dict.fromkeys(["silu", "softplus", "gelu", "gelu_tanh", "relu"], (FLAT, RISING))
 LIMITS |= dict.fromkeys(["exp", "exp2", "expm1"], (FLAT, None))
 LIMITS |= dict.fromkeys(["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "acosh"], (None, FLAT))
+LIMITS |= {"ndtr": (FLAT, FLAT), "log_ndtr": (None, FLAT), "digamma": (None, FLAT)}
 LIMITS |= {"reciprocal": (FLAT, FLAT), "abs": ([-1, 0, 0], RISING)}
 
 
@@ -164,7 +175,7 @@ def test_slopes_reach_their_limits_at_the_largest_floats_and_at_infinity(name, d
 
 
 SMOOTH_AT_ZERO = """sin cos tan asin acos atan sinh cosh tanh asinh atanh exp exp2 expm1 log1p erf
-erfc sigmoid silu softplus gelu gelu_tanh square""".split()  # noqa: SIM905
+erfc sigmoid silu softplus gelu gelu_tanh square erfinv ndtr log_ndtr""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", SMOOTH_AT_ZERO)
@@ -180,6 +191,8 @@ def test_no_branch_of_a_formula_shows_at_zero(name):
         *[(name, 0, INF) for name in ("sqrt", "cbrt", "log", "log2", "log10")],
         *[(name, 1, INF) for name in ("asin", "acosh", "atanh")],
         *[("asin", -1, INF), ("atanh", -1, INF), ("log1p", -1, INF)],
+        *[(name, 1, INF) for name in ("erfinv", "ndtri", "logit")],
+        *[("erfinv", -1, INF), ("ndtri", 0, INF), ("logit", 0, INF), ("digamma", 0, INF)],
         *[("acos", 1, -INF), ("acos", -1, -INF), ("rsqrt", 0, -INF), ("reciprocal", 0, -INF)],
     ],
 )

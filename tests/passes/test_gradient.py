@@ -14,6 +14,8 @@ from tilewise.passes.reference import evaluate_reference
 from tilewise.tracing.trace import trace
 
 STEP = 1e-6
+# Probabilities, and ranges with few poles.
+RANGES = {"logit": (0.01, 0.99), "ndtri": (0.01, 0.99), "lgamma": (-0.99, 3), "digamma": (-0.99, 3)}
 
 
 def graph_of(function, *dtypes):
@@ -31,7 +33,7 @@ def gives_floats(op):
 def test_every_record_has_the_slope_of_its_reference(name):
     arity = OPS[name].arity
     graph = graph_of(lambda *values: apply(name, *values), *[FLOAT64] * arity)
-    arrays = list(np.random.default_rng(0).uniform(-3, 3, (arity, 400)))
+    arrays = list(np.random.default_rng(0).uniform(*RANGES.get(name, (-3, 3)), (arity, 400)))
     seed = np.linspace(0.5, 2, 400)
     gradients = evaluate_reference(gradient(graph, range(arity)), [*arrays, seed])
     for place, actual in enumerate(gradients):

@@ -75,9 +75,10 @@ def test_compositions_are_close_and_keep_special_values(name):
     assert any(warning.startswith(name) for warning in plan.warnings)
     special = ~np.isfinite(expected) | (expected == 0)
     assert_same_bits(actual[special], expected[special], [it[special] for it in arguments])
-    # These three magnify the rounding of an exponent, and logaddexp cancels near its zero.
-    relative = 1.5e-5 if name in ("pow", "gelu", "gelu_tanh") else 4e-7
-    absolute = 1e-7 if name == "logaddexp" else 1e-44
+    # The first ones magnify the rounding of an exponent. The last ones cancel near their zeros.
+    magnifying = dict.fromkeys(["pow", "gelu", "gelu_tanh", "ndtr", "log_ndtr"], 1.5e-5)
+    relative = (magnifying | {"erfinv": 8e-7, "ndtri": 8e-7}).get(name, 4e-7)
+    absolute = {"logaddexp": 1e-7, "lgamma": 1e-6, "digamma": 1e-6}.get(name, 1e-44)
     np.testing.assert_allclose(actual[~special], expected[~special], relative, absolute)
 
 

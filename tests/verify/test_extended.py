@@ -76,6 +76,7 @@ def error_of(name, operands, result):
         ("exp2", -1074.5, TINIEST, 1 - 0.5**0.5),
         ("exp2", -1074.5, 0.0, 0.5**0.5),
         ("exp2", -1e300, 0.0, 0),
+        ("exp2", -1e300, TINIEST, 1),
         ("exp2", -1e300, -0.0, math.inf),
         ("exp2", 1024, math.inf, 0),
         ("exp2", 1024 - 2.0**-43, math.inf, math.inf),

@@ -61,6 +61,13 @@ class Primitive(StrEnum):
     HUB = "HUB"
 
 
+class Column(NamedTuple):
+    """PICK's attribute, where a few tables are read at one index. A row of them fills 16 bytes."""
+
+    tables: tuple[tuple[int, ...], ...]
+    place: int
+
+
 class Table(NamedTuple):
     """What LOOKUP reads: `function(codes, *scalars)`, so new scalars need no new code."""
 

@@ -50,7 +50,8 @@ def _is_sound(node: Node, graph: Graph) -> bool:
             return types in ([own, INT8], [own, UINT8]) and node.args[0].op == INPUT
         case P.PICK:
             fits = len(types) == 1 and types[0] in INTEGERS and types[0].itemsize == own.itemsize
-            return fits and own.itemsize >= 4 and len(node.attribute).bit_count() == 1
+            tables = getattr(node.attribute, "tables", [node.attribute])
+            return fits and own.itemsize >= 4 and all(len(it).bit_count() == 1 for it in tables)
         case P.RARE:
             return types[:2] == [BOOL, own] and _fits(node.attribute, types[2:], own)
         case P.CALL:

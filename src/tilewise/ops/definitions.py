@@ -1,7 +1,7 @@
 """What the formulas of `Op.definitions` are written with."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -65,6 +65,15 @@ def clip_node(x: Tensor, low: float | None, high: float | None) -> Traced:
 
 def where(condition: Traced, chosen: Any, otherwise: Any) -> Traced:
     return apply("where", condition, chosen, otherwise)
+
+
+def polynomial_of(x: Traced, coefficients: Sequence[SupportsFloat]) -> Traced:
+    """Lowest degree first, and at least two."""
+    *lower, second, highest = map(float, coefficients)
+    total = x * highest + second
+    for coefficient in reversed(lower):
+        total = total * x + coefficient
+    return total
 
 
 def has_sign_bit(x: Traced) -> Traced:

@@ -62,6 +62,9 @@ def cos(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
 def cosh(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """The hyperbolic cosine of x."""
 
+def digamma(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """The derivative of lgamma."""
+
 def divide(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """x1 / x2. Integers give float64."""
 
@@ -76,6 +79,9 @@ def erf(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
 
 def erfc(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """1 - erf(x), accurate for large x."""
+
+def erfinv(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """The inverse of erf."""
 
 def exp(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """e to the power x."""
@@ -125,6 +131,9 @@ def less(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) 
 def less_equal(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """x1 <= x2."""
 
+def lgamma(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """The logarithm of the magnitude of the gamma function of x."""
+
 def log(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """The natural logarithm of x."""
 
@@ -136,6 +145,9 @@ def log1p(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
 
 def log2(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """The logarithm of x to base 2."""
+
+def log_ndtr(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """log(ndtr(x)), accurate in both tails."""
 
 def logaddexp(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """log(exp(x1) + exp(x2)), without overflow."""
@@ -152,6 +164,9 @@ def logical_or(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = 
 def logical_xor(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """The logical xor of x1 and x2."""
 
+def logit(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """log(x / (1 - x)), the inverse of sigmoid."""
+
 def maximum(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """The larger of x1 and x2. NaN passes on, and -0 is below +0."""
 
@@ -160,6 +175,12 @@ def minimum(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = Non
 
 def multiply(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """x1 * x2."""
+
+def ndtr(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """The standard normal distribution function of x."""
+
+def ndtri(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """The inverse of ndtr: the standard normal quantile of x."""
 
 def negative(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """-x."""
@@ -223,3 +244,6 @@ def trunc(x: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
 
 def where(x1: Any, x2: Any, x3: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
     """x2 where x1 is true, else x3."""
+
+def xlogy(x1: Any, x2: Any, /, *, out: Any = None, precision: str | None = None) -> Any:
+    """x1 * log(x2), and 0 where x1 is 0."""

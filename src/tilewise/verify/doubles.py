@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewise.ir.dtypes import INT32, INT64, Array
+from tilewise.ir.dtypes import FLOAT64, INT32, INT64, Array
 from tilewise.ops.registry import Op
 from tilewise.verify.close_calls import precise_value
 from tilewise.verify.extended import functions
@@ -21,6 +21,8 @@ _FORMAT = np.finfo(np.float64)
 _BIAS = _FORMAT.maxexp - 1
 # A true value with an exponent past this is plainly zero or infinite in float64.
 _OUT_OF_RANGE = 1100
+# So many binades from the format's range, it no longer matters how far a true value is.
+_FAR_OFF = 200
 
 
 class TrueValues(NamedTuple):
@@ -58,16 +60,22 @@ def _by_mpmath(op: Op, inputs: Sequence[Array], places: Array) -> Extended:
     return from_mpmath(precise_value(op, *(it[place] for it in inputs)) for place in places)
 
 
+def _power_of_two(exponent: Array) -> Array:
+    return np.asarray((exponent + _BIAS) << _FORMAT.nmant).view(FLOAT64)
+
+
 def _distances(results: Array, true: Extended, floor: Array) -> Array:
     """In ULP, with the rules of `ulp_errors`, for true values that are finite and not zero."""
     count = len(results)
-    head, tail, exponent = true.head[:count], true.tail[:count], true.short_exponent[:count]
+    head, tail, exponent = true.head[:count], true.tail[:count], true.exponent[:count]
     # Where a power of two is not plainly reached, the ULP is the smaller one below it.
-    binade = exponent - ((np.abs(head) == 1) & (head * tail <= 0)).astype(INT32)
-    lowest = np.maximum((floor.view(INT64) >> _FORMAT.nmant) - _BIAS, _FORMAT.minexp).astype(INT32)
-    last_place = binade.clip(lowest, _FORMAT.maxexp - 1) - _FORMAT.nmant
-    gap = extended(results) - true
-    errors: Array = np.abs(np.ldexp(gap.head[:count], gap.short_exponent[:count] - last_place))
+    binade = exponent - ((np.abs(head) == 1) & (head * tail <= 0))
+    lowest = np.maximum((floor.view(INT64) >> _FORMAT.nmant) - _BIAS, _FORMAT.minexp)
+    leading = np.minimum(np.maximum(binade, lowest), _BIAS)
+    # Both are scaled so that the ULP is 2**-51.
+    scale = _power_of_two(np.clip(exponent - leading + 1, -_FAR_OFF, _FAR_OFF))
+    scaled = results * _power_of_two(1 - leading)
+    errors: Array = np.abs(scaled - head * scale - tail * scale) * 2.0**51
 
     if len(infinite := np.flatnonzero(np.isinf(results))):
         # Infinity counts as the float after the largest, once the true value is past that one.

@@ -14,14 +14,16 @@ OWN_NAMES = {
     "duplicate": torch.clone,
     "fma": lambda a, b, c: a * b + c,
     "gelu": F.gelu,
+    "log_ndtr": torch.special.log_ndtr,
+    "ndtr": torch.special.ndtr,
     "silu": F.silu,
     "softplus": F.softplus,
 }
 UNARY = """exp log sqrt rsqrt reciprocal abs relu ceil floor trunc duplicate sin cos asin acos atan
 sinh cosh asinh acosh atanh erf erfc tan tanh exp2 expm1 log2 log10 log1p sigmoid silu gelu softplus
-round sign negative square cbrt""".split()  # noqa: SIM905
+round sign negative square cbrt lgamma ndtr log_ndtr erfinv logit""".split()  # noqa: SIM905
 BINARY = """add subtract multiply divide pow atan2 hypot logaddexp minimum maximum fmod remainder
-copysign""".split()  # noqa: SIM905
+copysign xlogy""".split()  # noqa: SIM905
 
 
 def snake(x, alpha, sin=tw.sin):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tests.numbers import assert_same_bits, quick_inputs
+from tests.numbers import assert_same_bits, offers_exact, quick_inputs
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, HALVES
 from tilewise.ops.numerics.exp import ORDINARY_EXPONENT
 from tilewise.ops.registry import OPS
@@ -37,7 +37,7 @@ def test_high_in_16_bits_is_the_float32_result_rounded(name):
 @pytest.mark.parametrize("name", APPROXIMATIONS)
 def test_exact_is_refused_where_it_is_not_offered(name):
     arity = OPS[name].arity
-    for dtype in (FLOAT64,) if arity == 1 else (FLOAT64, FLOAT32, *HALVES):
+    for dtype in (FLOAT64,) if offers_exact(name) else (FLOAT64, FLOAT32, *HALVES):
         with pytest.raises(tw.UnsupportedError, match=f"{name} .*exact"):
             op_kernel(name, "exact")(*[np.ones(3, dtype)] * arity)
 

@@ -1,4 +1,7 @@
-"""Zeros, infinities, NaN and exact points, written out from Annex F and not from a library."""
+"""Zeros, infinities, NaN and exact points, written out from Annex F and not from a library.
+
+The special functions have SciPy's values.
+"""
 
 import itertools
 import math
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tests.numbers import assert_same_bits
+from tests.numbers import assert_same_bits, offers_exact
 from tilewise.ir.dtypes import FLOAT64, FLOATS
 from tilewise.ops.registry import OPS, PRECISIONS
 from tilewise.runtime.functions import op_kernel
@@ -28,9 +31,11 @@ UNARY = {
     "ceil": (0.0, -0.0, INF, -INF, {-0.5: -0.0}),
     "cos": (1, 1, NAN, NAN, {}),
     "cosh": (1, 1, INF, INF, {1000: INF, -1000: INF}),
+    "digamma": (-INF, INF, INF, NAN, {-1: NAN, -2048: NAN}),
     "duplicate": (0.0, -0.0, INF, -INF, {}),
     "erf": (0.0, -0.0, 1, -1, {}),
     "erfc": (1, 1, 0.0, 2, {1000: 0.0}),
+    "erfinv": (0.0, -0.0, NAN, NAN, {1: INF, -1: -INF, 1.5: NAN, -1.5: NAN}),
     "exp": (1, 1, INF, 0.0, {1000: INF, -1000: 0.0}),
     "exp2": (1, 1, INF, 0.0, {2048: INF, -2048: 0.0}),
     "expm1": (0.0, -0.0, INF, -1, {1000: INF}),
@@ -38,10 +43,15 @@ UNARY = {
     "gelu": (0.0, -0.0, INF, -0.0, {-1000: -0.0}),
     "gelu_tanh": (0.0, -0.0, INF, -0.0, {-1000: -0.0}),
     "hub": (0.0, -0.0, INF, -INF, {}),
+    "lgamma": (INF, INF, INF, -INF, {1: 0.0, 2: 0.0, -1: INF, -2048: INF}),
     "log": (-INF, -INF, INF, NAN, {1: 0.0, -1: NAN}),
     "log10": (-INF, -INF, INF, NAN, {1: 0.0, -1: NAN}),
     "log1p": (0.0, -0.0, INF, NAN, {-1: -INF, -2: NAN}),
     "log2": (-INF, -INF, INF, NAN, {1: 0.0, -1: NAN}),
+    "log_ndtr": (-math.log(2), -math.log(2), -0.0, -INF, {1000: -0.0}),
+    "logit": (-INF, -INF, NAN, NAN, {0.5: 0.0, 1: INF, 1.5: NAN, -0.5: NAN}),
+    "ndtr": (0.5, 0.5, 1, 0.0, {-1000: 0.0, 1000: 1}),
+    "ndtri": (-INF, -INF, NAN, NAN, {0.5: 0.0, 1: INF, 1.5: NAN, -0.5: NAN}),
     "negative": (-0.0, 0.0, -INF, INF, {}),
     "reciprocal": (INF, -INF, 0.0, -0.0, {}),
     "relu": (0.0, 0.0, INF, 0.0, {-1: 0.0}),
@@ -107,6 +117,17 @@ def logaddexp_rule(x, y):
     return max(x, y) if (math.isinf(x) or math.isinf(y)) and max(x, y) != 0 else None
 
 
+def xlogy_rule(x, y):
+    if math.isnan(y):
+        return NAN
+    if x == 0:
+        return 0.0
+    logarithm = NAN if y < 0 else {0: -INF, 1: 0.0, INF: INF}.get(y)
+    if logarithm is None:
+        return None if math.isfinite(x) else x * (y - 1)
+    return x * logarithm
+
+
 def fmod_rule(x, y):
     if not math.isfinite(x) or math.isnan(y) or y == 0:
         return NAN
@@ -127,6 +148,7 @@ BINARY = {
     "atan2": atan2_rule,
     "hypot": hypot_rule,
     "logaddexp": logaddexp_rule,
+    "xlogy": xlogy_rule,
     "fmod": fmod_rule,
     "minimum": ordered_rule(min),
     "maximum": ordered_rule(max),
@@ -139,7 +161,7 @@ def check(name, points):
     *operands, expected = np.array(points).T
     is_exact = np.isnan(expected) | (expected.astype(np.float16) == expected)
     for dtype, precision in itertools.product(FLOATS, PRECISIONS):
-        if precision == "exact" and op.precise and (dtype == FLOAT64 or op.arity > 1):
+        if precision == "exact" and op.precise and (dtype == FLOAT64 or not offers_exact(name)):
             continue
         inputs = [operand.astype(dtype) for operand in operands]
         results = op_kernel(name, precision)(*inputs)

@@ -9,7 +9,7 @@ from tilewise.backends.llvm.machine import Machine
 from tilewise.ir.dtypes import BOOL
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, Node
-from tilewise.ir.primitives import Primitive
+from tilewise.ir.primitives import Column, Primitive
 
 
 class Width(NamedTuple):
@@ -39,7 +39,11 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
     # Half as many lanes need twice the copies to fill a step.
     least = tuning.min_copies * (2 if lane_bytes == 8 else 1)
     most = math.ceil(tuning.max_copies / (2 if widest > lane_bytes else 1))
-    return Width(lanes, min(max(least, fitting), max(most, tuning.min_copies)))
+    copies = min(max(least, fitting), max(most, tuning.min_copies))
+    if any(isinstance(node.attribute, Column) for node in graph.nodes):
+        # Each lane's place in the table takes an integer register, and those run out first.
+        copies = min(copies, max(12 // lanes, tuning.min_copies))
+    return Width(lanes, copies)
 
 
 def loop_order(graph: Graph) -> list[Node]:

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from tilewise.backends.llvm.builder import Function, memory_type, scalar_type
 from tilewise.backends.llvm.half import half_conversion
 from tilewise.backends.llvm.lookup import Lookup, prepare_lookup
-from tilewise.backends.llvm.tables import pick
+from tilewise.backends.llvm.tables import pick, pick_row
 from tilewise.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, Node, constant_value
-from tilewise.ir.primitives import Primitive
+from tilewise.ir.primitives import Column, Primitive
 
 # For floats, signed integers, and unsigned integers or bool.
 _INSTRUCTIONS: dict[str, tuple[str, str, str]] = {
@@ -51,6 +51,7 @@ class Emitter:
         self.copies = copies
         self.values: dict[Node, list[str]] = {}
         self._tables: dict[Node, Lookup] = {}
+        self._rows: dict[tuple[object, str], list[str]] = {}
 
     def vector(self, dtype: DType) -> str:
         return f"<{self.lanes} x {scalar_type(dtype)}>"
@@ -131,8 +132,7 @@ class Emitter:
             case Primitive.CONVERT:
                 return self._convert(operands[0], source, node.dtype)
             case Primitive.PICK:
-                bits = 8 * source.itemsize
-                entry = pick(self.function, node.attribute, operands[0], self.lanes, bits)
+                entry = self._pick(node.attribute, operands[0], 8 * source.itemsize)
                 return value(f"bitcast {type_} {entry} to {self.vector(node.dtype)}")
             case Primitive.SCALE:
                 return self._scale(source, *operands)
@@ -141,6 +141,14 @@ class Emitter:
             case Primitive.HUB:
                 return operands[0]
         raise AssertionError(f"{node} is not a primitive, or is an input with no value")
+
+    def _pick(self, table: Column | tuple[int, ...], index: str, bits: int) -> str:
+        if not isinstance(table, Column):
+            return pick(self.function, table, index, self.lanes, bits)
+        key = table.tables, index
+        if key not in self._rows:
+            self._rows[key] = pick_row(self.function, table.tables, index, self.lanes, bits)
+        return self._rows[key][table.place]
 
     def _typed(self, nodes: Sequence[Node], values: Sequence[str]) -> str:
         pairs = zip(nodes, values, strict=True)

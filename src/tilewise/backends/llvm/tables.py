@@ -1,6 +1,6 @@
 """PICK: small constant tables stay in registers and are permuted. Others are read from memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from tilewise.backends.llvm.builder import Function
@@ -11,7 +11,25 @@ _MOST_REGISTERS = 4
 
 def pick(function: Function, entries: Sequence[int], index: str, lanes: int, bits: int) -> str:
     """entries[index mod their number]. Both are integers of this many bits, 32 or 64."""
-    machine, table_bits = function.module.machine, bits * len(entries)
+    if way := _way_in_registers(function, len(entries), lanes, bits):
+        return way(_Picker(function, bits), entries, index, lanes)
+    return _load_each(function, entries, index, lanes, bits)
+
+
+def pick_row(
+    function: Function, tables: Sequence[Sequence[int]], index: str, lanes: int, bits: int
+) -> list[str]:
+    """The same for each of the tables, whose entries at one index fill 16 bytes."""
+    # Rows cost about half as much as single loads, so permutes stop paying at half the size.
+    if lanes % len(tables) or _way_in_registers(function, 2 * len(tables[0]), lanes, bits):
+        return [pick(function, entries, index, lanes, bits) for entries in tables]
+    return _load_rows(_Picker(function, bits), tables, index, lanes)
+
+
+def _way_in_registers(
+    function: Function, count: int, lanes: int, bits: int
+) -> Callable[..., str] | None:
+    machine, table_bits = function.module.machine, bits * count
     ways = (
         (machine.has("avx512f") and table_bits <= 512 * _MOST_REGISTERS, 512, _avx512),
         (machine.has("avx2") and table_bits <= 256 * _MOST_REGISTERS, 256, _avx2),
@@ -19,8 +37,8 @@ def pick(function: Function, entries: Sequence[int], index: str, lanes: int, bit
     )
     for fits, register_bits, way in ways:
         if fits and lanes * bits % register_bits == 0:
-            return way(_Picker(function, bits), entries, index, lanes)
-    return _load_each(function, entries, index, lanes, bits)
+            return way
+    return None
 
 
 def _literal(entries: Sequence[int], lanes: int, bits: int) -> str:
@@ -144,20 +162,58 @@ def _neon(picker: _Picker, entries: Sequence[int], index: str, lanes: int) -> st
     return picker.by_register(index, lanes, width, one)
 
 
-def _load_each(
-    function: Function, entries: Sequence[int], index: str, lanes: int, bits: int
-) -> str:
-    """No gather: it is slower than this on Zen, and on Intel since the microcode for Downfall."""
+def _addresses(
+    function: Function, entries: Sequence[int], index: str, lanes: int, bits: int, width: int = 1
+) -> Iterator[str]:
+    """Of each lane's row, in a table in memory that has `width` entries to a row."""
     value, module, scalar = function.value, function.module, f"i{bits}"
     type_ = f"<{lanes} x {scalar}>"
     symbol = module.tables.setdefault((bits, *entries), f"@tilewise_table{len(module.tables)}")
     data = f"[{len(entries)} x {scalar}] [{_literal(entries, len(entries), bits)[1:-1]}]"
     module.preamble[f"{symbol} = private unnamed_addr constant {data}, align 64"] = None
-    within = value(f"and {type_} {index}, splat ({scalar} {len(entries) - 1})")
-    result = "poison"
+    within = value(f"and {type_} {index}, splat ({scalar} {len(entries) // width - 1})")
+    if width > 1:
+        within = value(f"mul {type_} {within}, splat ({scalar} {width})")
     for lane in range(lanes):
         place = value(f"extractelement {type_} {within}, i32 {lane}")
         place = place if bits == 64 else value(f"zext i32 {place} to i64")
-        entry = value(f"load {scalar}, ptr {function.element(scalar, symbol, place)}")
-        result = value(f"insertelement {type_} {result}, {scalar} {entry}, i32 {lane}")
+        yield function.element(scalar, symbol, place)
+
+
+def _load_each(
+    function: Function, entries: Sequence[int], index: str, lanes: int, bits: int
+) -> str:
+    """No gather: it is slower than this on Zen, and on Intel since the microcode for Downfall."""
+    value, scalar, result = function.value, f"i{bits}", "poison"
+    for lane, address in enumerate(_addresses(function, entries, index, lanes, bits)):
+        entry = value(f"load {scalar}, ptr {address}")
+        result = value(f"insertelement <{lanes} x {scalar}> {result}, {scalar} {entry}, i32 {lane}")
     return result
+
+
+def _load_rows(
+    picker: _Picker, tables: Sequence[Sequence[int]], index: str, lanes: int
+) -> list[str]:
+    """Each lane loads its row. Then every 16 bytes of the vectors are transposed, by zipping."""
+    function, width = picker.function, len(tables)
+    entries = [entry for row in zip(*tables, strict=True) for entry in row]
+    rows = [
+        function.value(f"load {picker.type_(width)}, ptr {address}, align 16")
+        for address in _addresses(function, entries, index, lanes, picker.bits, width)
+    ]
+
+    def joined(parts: Sequence[str]) -> str:
+        if (half := len(parts) // 2) == 0:
+            return parts[0]
+        low, high = joined(parts[:half]), joined(parts[half:])
+        return picker.shuffle(low, high, half * width, range(len(parts) * width))
+
+    def zipped(a: str, b: str, start: int) -> str:
+        order = (at - at % width + start + at % width // 2 + at % 2 * lanes for at in range(lanes))
+        return picker.shuffle(a, b, lanes, order)
+
+    vectors, half = [joined(rows[at::width]) for at in range(width)], width // 2
+    for _ in range(width.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [zipped(a, b, start) for a, b in pairs for start in (0, half)]
+    return vectors

@@ -124,10 +124,10 @@ def split(x: Value, start: float | Fraction = 1 / SQRT2) -> Split:
     normalized = whole.bits - ((places - form.min_exponent) << places)
     bits = select(x.bits < x.like(form.smallest_normal).bits, normalized, x.bits)
     field = (bits - x.like(start).bits) & (-1 << places)
-    return Split(*_as_float(field), (bits - field).view(x.dtype))
+    return Split(*as_float(field), (bits - field).view(x.dtype))
 
 
-def _as_float(field: Value) -> tuple[Value, int]:
+def as_float(field: Value) -> tuple[Value, int]:
     """A signed number in the place of a float's sign and exponent, times a unit, and that unit."""
     if field.dtype.itemsize == 4:
         return field.to(FLOAT32), 2**SINGLE.fraction_bits
@@ -175,7 +175,7 @@ def split_one_plus(t: Value, start: float | Fraction) -> tuple[Split, Value]:
     """With the e of 1 + t: -e beside t * 2**-e, and 2**-e, or zero if that is subnormal."""
     places, one = format_of(t).fraction_bits, t.like(1).bits
     field = (t.like(start).bits + (2**places - 1) - (t + 1).bits) & (-1 << places)
-    scaled = Split(*_as_float(field), (t.bits + field).view(t.dtype))
+    scaled = Split(*as_float(field), (t.bits + field).view(t.dtype))
     return scaled, at_least((one + field).view(t.dtype), 0)
 
 
@@ -206,6 +206,12 @@ def log_as_sum(u: Value, u_tail: Value | None = None) -> tuple[Value, Value]:
     if u_tail is None:
         return sum_of_parts(e.value, f, None)
     return sum_of_parts(e.value, *ordered_two_sum(f, u_tail * e.inverse_power))
+
+
+def positive_log_as_sum(u: Value) -> tuple[Value, Value]:
+    """The same for a u that may be subnormal."""
+    e, unit, m = split(u)
+    return sum_of_parts(e if unit == 1 else e * (1 / unit), m - 1, None)
 
 
 def log1p_as_sum(t: Value, t_tail: Value | None = None) -> tuple[Value, Value]:

@@ -106,6 +106,19 @@ class Tiers:
         return rare(settled, rounded, decide, *operands)
 
 
+@dataclass(frozen=True)
+class Native:
+    """An expansion that computes in its operands' own dtype, on every input. It has no `exact`."""
+
+    high: Callable[..., Value]
+    fast: Callable[..., Value] | None = None
+
+    def __call__(self, goal: Goal, *operands: Value) -> Value:
+        if goal.precision == "exact":
+            refuse_exact(goal)
+        return (self.fast if goal.precision == "fast" and self.fast else self.high)(*operands)
+
+
 def refuse_exact(goal: Goal) -> NoReturn:
     raise UnsupportedError(f'has no precision="exact" in {goal.dtype.name}. Use "high" for it.')
 

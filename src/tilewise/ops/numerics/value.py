@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewise.ir.dtypes import BOOL, FLOATS, HALVES, DType, signed_like
+from tilewise.ir.dtypes import BOOL, FLOATS, HALVES, DType, signed_like, unsigned_like
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, Node, constant, constant_value, input_node
-from tilewise.ir.primitives import Primitive
+from tilewise.ir.primitives import Column, Primitive
 
 Number: TypeAlias = int | float | Fraction
 Term: TypeAlias = "Value | Number"
@@ -149,11 +149,28 @@ def pick(index: Value, entries: Sequence[Number], dtype: DType) -> Value:
 
     The entries are padded to a power of two. Up to 128 bytes of them stay in registers on x86.
     """
-    bits = [literal(entry, dtype).node.attribute for entry in entries]
-    bits += bits[-1:] * (2 ** (len(bits) - 1).bit_length() - len(bits))
+    bits = _padded_bits(entries, dtype)
     if len(set(bits)) == 1:
         return literal(entries[0], dtype)
-    return primitive_value(Primitive.PICK, dtype, index, attribute=tuple(bits))
+    return primitive_value(Primitive.PICK, dtype, index, attribute=bits)
+
+
+def pick_row(index: Value, rows: Sequence[Sequence[Number]], dtype: DType) -> list[Value]:
+    """The same for each column. From memory, that takes half the instructions of single picks."""
+    tables = [_padded_bits(column, dtype) for column in zip(*rows, strict=True)]
+    together = 16 // dtype.itemsize
+    tables += tables[-1:] * (-len(tables) % together)
+    columns = (
+        Column(tuple(tables[at - at % together :][:together]), at % together)
+        for at in range(len(rows[0]))
+    )
+    return [primitive_value(Primitive.PICK, dtype, index, attribute=it) for it in columns]
+
+
+def _padded_bits(entries: Sequence[Number], dtype: DType) -> tuple[int, ...]:
+    bits = np.array(list(map(float, entries)) if dtype in FLOATS else entries, dtype)
+    padded = np.pad(bits, (0, 2 ** (len(bits) - 1).bit_length() - len(bits)), "edge")
+    return tuple(padded.view(unsigned_like(dtype)).tolist())
 
 
 def libm(name: str, *operands: Value) -> Value:

@@ -298,6 +298,9 @@ _RISING_SLOPE = polynomial(lambda: np.polynomial.polynomial.polyder(_RISING_TERM
 _LOG_GAMMA_NEAR_TWO = _series(
     lambda k: (-1) ** (k + 1) * (mpmath.zeta(k + 1) - 1) / (k + 1) if k else 1 - mpmath.euler, 24
 )
+# The float nearest to digamma's zero, and Taylor's series about it, for |t| <= 2**-10.
+_DIGAMMA_ZERO = 1.4616321449683622
+_DIGAMMA_NEAR_ZERO = _series(lambda k: mpmath.psi(k, _DIGAMMA_ZERO) / mpmath.factorial(k), 11)
 
 
 @branching
@@ -318,4 +321,6 @@ def digamma(x: Extended) -> Extended:
     if not x < _STIRLING_HOLDS:
         z = 1 / (x * x)
         return log(x) - 0.5 / x - z * _DIGAMMA_REST(z)
+    if abs(x - _DIGAMMA_ZERO) < 2**-10:
+        return _DIGAMMA_NEAR_ZERO(x - _DIGAMMA_ZERO)
     return digamma(x + _STIRLING_HOLDS) - 1 / x - _RISING_SLOPE(x) / _RISING(x) if x > 0 else nan

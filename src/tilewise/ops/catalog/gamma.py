@@ -1,0 +1,317 @@
+"""lgamma and digamma.
+
+A table serves from 1/2 to 8, Stirling's series above, and one step of the recurrence below.
+Negative x is reflected, on the rare path, and in float64 since the terms cancel there.
+"""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewise.ir.dtypes import FLOAT64
+from tilewise.ir.primitives import Primitive
+from tilewise.ops.definitions import polynomial_of, where
+from tilewise.ops.numerics import log
+from tilewise.ops.numerics.bell import special_function
+from tilewise.ops.numerics.curves import Curve, Pieces
+from tilewise.ops.numerics.fits import Constants, Fit, Function, constants, polynomial
+from tilewise.ops.numerics.floats import (
+    is_within,
+    ordered_two_sum,
+    sign_bit,
+    split_constant,
+    two_product,
+    two_sum,
+)
+from tilewise.ops.numerics.formats import DOUBLE, format_of
+from tilewise.ops.numerics.powers import long_log
+from tilewise.ops.numerics.tiers import DECIDING_BITS, Native
+from tilewise.ops.numerics.value import Value, fma, rare, select
+from tilewise.ops.numerics.wide import Wide
+from tilewise.ops.registry import composition, register
+from tilewise.ops.traced import Traced, apply
+
+_Sum: TypeAlias = tuple[Value, Value]
+_Logarithm: TypeAlias = Callable[[Value], _Sum]
+
+_SMALL, _LARGE = 0.5, 8
+# Below this, either function is its pole alone: -log|x|, or -1 / x.
+_TINY = 2.0**-64
+# The two terms of a reflection cancel beside each pole, so for negative x the bound is absolute
+# where the result is smaller than this.
+_FLOORS = {"fast": 0.5, "high": 0.5}
+
+_LGAMMA = Curve(
+    "lgamma",
+    [lambda mp, x: mp.loggamma(x)],
+    {"float32": Pieces(_SMALL, _LARGE, 5), "float64": Pieces(_SMALL, _LARGE, 13)},
+    is_fine=True,
+)
+_DIGAMMA = Curve(
+    "digamma",
+    [lambda mp, x: mp.digamma(x)],
+    {"float32": Pieces(_SMALL, _LARGE, 5), "float64": Pieces(_SMALL, _LARGE, 13)},
+    is_fine=True,
+    zero=1.4616321449683622,
+)
+
+
+def _beside_pole(name: str, function: Function) -> Curve:
+    """What a reflection's trigonometric term has besides its pole, at a distance f from it."""
+    return Curve(name, [function], {"float64": Pieces(0, 0.5, 15)}, shift=1, is_fine=True)
+
+
+_LOG_SINC = _beside_pole("lgamma_reflected", lambda mp, f: mp.log(mp.sincpi(f)))
+_COTANGENT_REST = _beside_pole(
+    "digamma_reflected", lambda mp, f: mp.pi * mp.cospi(f) / mp.sinpi(f) - 1 / f if f else f
+)
+
+
+def _stirling_fits(name: str, rest: Function, power: int) -> dict[str, Fit]:
+    """rest(x) = P(1 / x**2) / x**power. It is under a 700th of the result."""
+
+    def fit(bits: int, terms: int) -> Fit:
+        return Fit(lambda z: (z**-0.5, 0, z ** (power / 2)), 0, _LARGE**-2, {bits: terms}, rest)
+
+    return {f"{name}/float32": fit(19, 2), f"{name}/float64": fit(48, 7)}
+
+
+def _stirling_series(z: Value, name: str) -> Value:
+    return polynomial(z, name, format_of(z).digits - 5)
+
+
+def _choose(condition: Value, chosen: _Sum, otherwise: _Sum) -> _Sum:
+    return select(condition, chosen[0], otherwise[0]), select(condition, chosen[1], otherwise[1])
+
+
+def _from_table(curve: Curve, x: Value) -> _Sum:
+    """At x, or at x + 1 if x is small."""
+    return curve.at(*ordered_two_sum(select(x < _SMALL, 1, x.like(0)), x))
+
+
+def _added(a: _Sum, b: _Sum) -> _Sum:
+    total, carry = two_sum(a[0], b[0])
+    return total, carry + (a[1] + b[1])
+
+
+def _positive_lgamma(x: Value, logarithm: _Logarithm) -> _Sum:
+    """A large x gives (x - 1/2) (log(x) - 1) + (log(2 pi) - 1) / 2 + the series."""
+    is_large, zero = x >= _LARGE, x.like(0)
+    log_x, log_tail = logarithm(x)
+    log_x = log_x - select(is_large, 1, zero)
+    factor, factor_tail = _choose(
+        is_large, ordered_two_sum(x, x.like(-0.5)), (select(x < _SMALL, -1, zero), zero)
+    )
+    product, error = two_product(factor, log_x)
+    error = fma(factor, log_tail, fma(factor_tail, log_x, error))
+
+    inverse = 1 / x
+    head, tail = split_constant(constants("stirling")[0], x.dtype, 2)
+    series = fma(inverse, _stirling_series(inverse * inverse, "lgamma_large"), tail)
+    rest = _choose(is_large, (x.like(head), series), _from_table(_LGAMMA, x))
+    return _added((product, error), rest)
+
+
+def _reciprocal(x: Value) -> _Sum:
+    inverse = 1 / x
+    return inverse, fma(-inverse, x, 1) * inverse
+
+
+def _positive_digamma(x: Value, logarithm: _Logarithm) -> _Sum:
+    """A large x gives log(x) - 1 / (2 x) - the series."""
+    is_large, zero = x >= _LARGE, x.like(0)
+    inverse, inverse_tail = _reciprocal(x)
+    z = inverse * inverse
+    series = inverse * -0.5, fma(-z, _stirling_series(z, "digamma_large"), inverse_tail * -0.5)
+    pole = _choose(x < _SMALL, (-inverse, -inverse_tail), (zero, zero))
+    return _added(
+        _choose(is_large, logarithm(x), pole), _choose(is_large, series, _from_table(_DIGAMMA, x))
+    )
+
+
+def _wide(pair: _Sum) -> Wide:
+    return Wide(*two_sum(*pair), DECIDING_BITS)
+
+
+def _reflection_log(given: Value) -> _Logarithm:
+    """A float64 result needs more of the logarithms that cancel than `log_as_sum` gives."""
+    return long_log if given.dtype == FLOAT64 else log.log_as_sum
+
+
+def _from_pole(a: Value) -> Value:
+    return a - a.unary(Primitive.RINT)
+
+
+def _lgamma_anywhere(given: Value) -> Value:
+    """gamma(-a) gamma(a) = -pi / (a sin(pi a))"""
+    x = given.to(FLOAT64)
+    logarithm = _reflection_log(given)
+    a = abs(x)
+    f = abs(_from_pole(a))
+    direct = _wide(_positive_lgamma(a, logarithm))
+    product, error = two_product(a, f)
+    reflected = -(direct + _wide(logarithm(product)) + _wide(_LOG_SINC.at(f)) + error / product)
+    result = select(x < 0, select(f == 0, math.inf, reflected.head), direct.head)
+
+    if given.dtype == FLOAT64:
+        log_a, log_tail = log.positive_log_as_sum(a)
+        huge = fma(a, log_a - 1, a * log_tail)
+        result = select(x > _largest_ordinary(x), huge, select(a < _TINY, -log_a, result))
+    return select(x == 0, math.inf, select(a < math.inf, result, x)).to(given.dtype)
+
+
+def _digamma_anywhere(given: Value) -> Value:
+    """digamma(-a) = digamma(a) + 1 / a + pi cot(pi a)"""
+    x = given.to(FLOAT64)
+    a = abs(x)
+    f = _from_pole(a)
+    direct = _wide(_positive_digamma(a, _reflection_log(given)))
+    cotangent = _wide(_reciprocal(f)) + _wide(_COTANGENT_REST.at(abs(f))).flip_sign(sign_bit(f))
+    reflected = select(f == 0, math.nan, (direct + _wide(_reciprocal(a)) + cotangent).head)
+    result = select(x < 0, reflected, select(x < math.inf, log.log_as_sum(a)[0], x))
+    return select(a < _TINY, -1 / x, result).to(given.dtype)
+
+
+def _largest_ordinary(x: Value) -> float:
+    """Up to here, x * log(x) is finite."""
+    return format_of(x).largest / DOUBLE.max_exponent
+
+
+def _expansion(
+    positive: Callable[[Value, _Logarithm], _Sum], anywhere: Callable[[Value], Value]
+) -> Native:
+    def expand(x: Value) -> Value:
+        head, tail = positive(x, log.log_as_sum)
+        ordinary = is_within(x, format_of(x).smallest_normal, _largest_ordinary(x))
+        return rare(ordinary, head + tail, anywhere, x)
+
+    return Native(expand)
+
+
+# The Bernoulli numbers B2 to B16. By dtype: how far x is shifted up, and how many of them serve.
+_BERNOULLI = "1/6 -1/30 1/42 -1/30 5/66 -691/2730 7/6 -3617/510"
+_TRIGAMMA_SHAPES = {False: (6, 4), True: (14, 8)}
+
+
+def _bernoulli_series(z: Traced, terms: int, divisor: Callable[[int], int] = lambda n: 1) -> Traced:
+    """B2 / divisor(2) + z * B4 / divisor(4) + ..."""
+    numbers = enumerate(_BERNOULLI.split()[:terms], 1)
+    return polynomial_of(z, [Fraction(number) / divisor(2 * k) for k, number in numbers])
+
+
+def _trigamma(x: Traced) -> Traced:
+    """The slope of digamma, in ops that have slopes themselves."""
+    shift, terms = _TRIGAMMA_SHAPES[x.dtype == FLOAT64]
+    is_negative = x < 0
+    a = where(is_negative, 1 - x, x)
+    inverse = 1 / (a + shift)
+    z = inverse * inverse
+    total = inverse + z * (inverse * _bernoulli_series(z, terms) + 0.5)
+    for step in reversed(range(shift)):
+        total = total + apply("square", 1 / (a + step))
+    return where(is_negative, _squared_cosecant(where(is_negative, x, 0.5)) - total, total)
+
+
+def _squared_cosecant(x: Traced) -> Traced:
+    """(pi / sin(pi x))**2, by a tangent whose argument keeps its digits."""
+    f = abs(x - apply("round", x))
+    is_far = f > 0.25
+    tangent = apply("tan", where(is_far, 0.5 - f, f) * math.pi)
+    cotangent = where(is_far, tangent, 1 / where(is_far, 1, tangent))
+    return (cotangent * cotangent + 1) * math.pi**2
+
+
+# In a tile plan, Stirling's series takes over here, with this many terms.
+_TILE_SHIFT, _TILE_TERMS = 4, 4
+
+
+def _composed_lgamma(x: Traced) -> Traced:
+    a = abs(x)
+    is_small = a < _TILE_SHIFT
+    u = where(is_small, a + _TILE_SHIFT, a)
+    rising = where(is_small, (a + 1) * (a + 2) * (a + 3), 1)
+    series = _bernoulli_series(1 / (u * u), _TILE_TERMS, lambda n: n * (n - 1)) / u
+    direct = (u - 0.5) * (apply("log", u) - 1) + (series + float(constants("stirling")[0]))
+    direct = direct - apply("log", rising) - where(is_small, apply("log", a), 0)
+    sine = apply("sin", abs(x - apply("round", x)) * math.pi)
+    reflected = -(direct + apply("log", a) + apply("log", sine / math.pi))
+    result = where(x < 0, where(sine == 0, math.inf, reflected), direct)
+    return where((x == 1) | (x == 2), 0, where(a == math.inf, x, result))
+
+
+def _composed_digamma(x: Traced) -> Traced:
+    a = where(x < 0, 1 - x, x)
+    inverse = 1 / (a + _TILE_SHIFT)
+    z = inverse * inverse
+    total = inverse * 0.5 + z * _bernoulli_series(z, _TILE_TERMS, lambda n: n)
+    for step in reversed(range(1, _TILE_SHIFT)):
+        total = total + 1 / (a + step)
+    direct = apply("log", a + _TILE_SHIFT) - total - 1 / a
+    angle = (x - apply("round", x)) * math.pi
+    reflected = direct - apply("cos", angle) * math.pi / apply("sin", angle)
+    return where(x < 0, where(angle == 0, math.nan, reflected), direct)
+
+
+def _lgamma_reference(x: Any) -> Any:
+    """SciPy's, which for real x cancels beside 1 and 2, and overflows at subnormals."""
+    x = np.asarray(x)
+    result = np.where(np.abs(x) < _TINY, -np.log(np.abs(x)), special_function("gammaln")(x))
+    near = np.abs(np.abs(x - 1.5) - 0.5) < 0.1
+    result[near] = special_function("loggamma")(x[near] + 0j).real + 0.0
+    return result
+
+
+def _precise_lgamma(mp: Any, x: Any) -> Any:
+    if x > 0:
+        return mp.loggamma(x)
+    return mp.log(mp.pi / abs(x * mp.sinpi(x))) - mp.loggamma(-x)
+
+
+def _precise_digamma(mp: Any, x: Any) -> Any:
+    if x > 0:
+        return mp.digamma(x)
+    return mp.digamma(1 - x) - mp.pi * mp.cospi(x) / mp.sinpi(x)
+
+
+register(
+    "lgamma",
+    "The logarithm of the magnitude of the gamma function of x.",
+    expand=_expansion(_positive_lgamma, _lgamma_anywhere),
+    reference=_lgamma_reference,
+    precise=_precise_lgamma,
+    derivative=lambda g, y, x: g * apply("digamma", x),
+    ufunc="gammaln",
+    fits={
+        **_LGAMMA.fits,
+        **_LOG_SINC.fits,
+        **_stirling_fits(
+            "lgamma_large",
+            lambda mp, x: mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2,
+            power=1,
+        ),
+        "stirling": Constants(lambda mp: [(mp.log(2 * mp.pi) - 1) / 2]),
+    },
+    definitions=(composition(_composed_lgamma),),
+    ulp_floors=_FLOORS,
+    floors_where=lambda x: x < 0,
+)
+register(
+    "digamma",
+    "The derivative of lgamma.",
+    expand=_expansion(_positive_digamma, _digamma_anywhere),
+    reference=special_function("digamma"),
+    precise=_precise_digamma,
+    derivative=lambda g, y, x: g * _trigamma(x),
+    ufunc="psi",
+    fits={
+        **_DIGAMMA.fits,
+        **_COTANGENT_REST.fits,
+        **_stirling_fits("digamma_large", lambda mp, x: mp.log(x) - 0.5 / x - mp.digamma(x), 2),
+    },
+    definitions=(composition(_composed_digamma),),
+    ulp_floors=_FLOORS,
+    floors_where=lambda x: x < 0,
+)
