@@ -65,10 +65,8 @@ def source_text(request: Request, stem: str) -> str:
         for loop in (*(filling_stage(stage, table) for table in stage.tables), stage):
             add_loop(module, loop.graph, Traversal(loop).modes)
     for nest in schedule.nests:
-        for tiled in nest.loops:
-            add_row_loop(
-                module, f"tilewise_rows{len(module.functions)}", arrange(tiled, nest.grid)[0]
-            )
+        for _, code, _ in arrange(nest):
+            add_row_loop(module, f"tilewise_rows{len(module.functions)}", code)
     return assembly(module.text(), module.machine)
 
 

@@ -26,10 +26,10 @@ class Tiling(NamedTuple):
     most_scratch_bytes: int
 
 
-# In float32: a tile and what is made of it fit a first-level cache, the largest rows a second-level
+# In float32: a tile fits a first-level cache, the largest rows a second-level
 # one, and a run is a page, within which a processor fetches ahead.
 CACHE_TILING = Tiling(
-    shared_tile=2**12, lone_tile=2**15, largest_tile=2**18, least_run=1024, most_scratch_bytes=2**22
+    shared_tile=2**13, lone_tile=2**15, largest_tile=2**18, least_run=1024, most_scratch_bytes=2**22
 )
 
 

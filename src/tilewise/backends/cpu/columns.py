@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from tilewise.backends.cpu.ports import Row, Step
-from tilewise.backends.cpu.width import Width
+from tilewise.backends.cpu.width import Width, loop_order
 from tilewise.backends.llvm.builder import Function
 from tilewise.backends.llvm.emitter import Emitter
 from tilewise.backends.llvm.joins import Join, fork, go
@@ -24,7 +24,7 @@ class Sink(Protocol):
 
 
 class Columns:
-    """`rows` are the inputs, then the outputs: None for those that go to the sink."""
+    """`rows` are the inputs, the outputs (None if it goes to the sink), then any to prefetch."""
 
     def __init__(
         self,
@@ -39,7 +39,8 @@ class Columns:
         self._invariants, self._sink = invariants, sink
         pairs = zip(graph.inputs, rows, strict=False)
         self._loads = {node: row for node, row in pairs if row and node not in invariants}
-        outputs = list(zip(graph.outputs, rows[len(graph.inputs) :], strict=True))
+        outputs = list(zip(graph.outputs, rows[len(graph.inputs) :], strict=False))
+        self._ahead = [row for row in rows[len(graph.inputs) + len(outputs) :] if row]
         self._stores = [(node, row) for node, row in outputs if row]
         self._folded = [node for node, row in outputs if row is None]
 
@@ -94,7 +95,9 @@ class Columns:
         rares = {it for it in self._graph.nodes if it.op == Primitive.RARE} - emitter.values.keys()
         conditions = {node.args[0] for node in rares}
         ordinary: dict[int, str] = {}
-        for node in self._graph.nodes:
+        for row in self._ahead:
+            row.prefetch(first, lanes * copies)
+        for node in loop_order(self._graph):
             if node in rares:
                 emitter.values[node] = emitter.values[node.args[1]]
             elif node in self._loads:

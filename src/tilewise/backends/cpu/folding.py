@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewise.backends.cpu.columns import Columns, Sink, invariants_of
 from tilewise.backends.cpu.ports import Port, Row, Step, lane_numbers
 from tilewise.backends.cpu.width import Width, choose_width
@@ -24,6 +26,8 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.node import input_node
 
 _PARAMETERS = "ptr %operands, ptr %strides, i64 %columns, i64 %rows, i64 %block, ptr %work"
+# A body this short is mostly one chain, whose latency only more copies hide.
+_MOST_NODES_IN_ONE_CHAIN = 70
 # One for each bit of a count of blocks.
 _STACK_DEPTH = 64
 # In `work`, a row of states is padded to this many, each of this many bytes.
@@ -39,6 +43,8 @@ class RowLoop(NamedTuple):
     ports: tuple[Port, ...]
     combines: tuple[Combine | None, ...]
     folds_rows: bool
+    # The item sizes of further operands, which are only fetched into the cache.
+    prefetches: tuple[int, ...] = ()
 
     def work_bytes(self, columns: int, rows: int) -> int:
         if not self.folds_rows:
@@ -75,11 +81,14 @@ class _Writer:
         self.combiners = [Combiner(function, it, node.dtype) for _, (node, it) in outputs if it]
         self._folded = [len(loop.graph.inputs) + place for place, (_, it) in outputs if it]
         self._is_ordered = any(it.rounds for it in self.combiners)
+        if len(loop.graph.nodes) <= _MOST_NODES_IN_ONE_CHAIN:
+            copies = max(copies, function.module.machine.tuning.max_copies)
         # A power of two, so that rows of the usual lengths have no tail.
         copies = 1 << copies.bit_length() - 1
         self._width = Width(min(lanes, LANES) if self._is_ordered else lanes, copies)
 
-        count = len(loop.ports)
+        ahead = [Port(Step.DENSE, np.dtype(f"u{size}")) for size in loop.prefetches]
+        count = len(loop.ports) + len(ahead)
         self._first_row = [
             Row(
                 function,
@@ -88,7 +97,7 @@ class _Writer:
                 function.load("i64", "%strides", place),
                 self._width.lanes,
             )
-            for place, port in enumerate(loop.ports)
+            for place, port in enumerate((*loop.ports, *ahead))
         ]
         self._row_strides = [function.load("i64", "%strides", count + it) for it in range(count)]
         self._fixed = invariants_of(loop.graph, self._first_row, [Step.FIXED], {})

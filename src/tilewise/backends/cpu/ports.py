@@ -7,6 +7,8 @@ from tilewise.backends.llvm.builder import Function, memory_type
 from tilewise.backends.llvm.combining import smaller
 from tilewise.ir.dtypes import DType
 
+_CACHE_LINE = 64
+
 
 class Step(Enum):
     """What changes from column to column."""
@@ -99,6 +101,14 @@ class Row(NamedTuple):
             item = function.load(self.item, address)
             vector = value(f"insertelement {self.vector} {vector}, {self.item} {item}, i32 {lane}")
         return self._in_order(vector)
+
+    def prefetch(self, column: str, count: int) -> None:
+        first = self._at(column)
+        for offset in range(0, count * self.port.dtype.itemsize, _CACHE_LINE):
+            # To be read, into all levels of the data cache. A bad address does no harm.
+            hints = [("i32", "0"), ("i32", "3"), ("i32", "1")]
+            line = self.function.element("i8", first, offset)
+            self.function.call_external("void", "llvm.prefetch.p0", [("ptr", line), *hints])
 
     def store(self, vector: str, column: str, last: str | None = None) -> None:
         function, vector = self.function, self._in_order(vector)

@@ -19,6 +19,7 @@ from tilewise.ir.dtypes import (
     carrier,
     signed_like,
 )
+from tilewise.ir.node import constant
 from tilewise.ops.along.registry import AxisOp, Over, register
 from tilewise.ops.along.rows import Rows, to
 from tilewise.ops.conversions import reinterpret
@@ -84,20 +85,22 @@ def _deviation_slope(over: Over, g: Traced, y: Traced, x: Traced, ddof: Traced) 
     return _half_variance_slope(over, x, ddof) * where(y == 0, 0, g / where(y == 0, 1, y))
 
 
-def _flipped(bits: Traced) -> Traced:
-    """A float's bits to an integer that is ordered as the float is, and back."""
-    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & int(np.iinfo(bits.dtype).max))
-
-
 def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
     """Floats are compared as integers, which is quicker than to look out for NaN and -0."""
     if x.dtype not in FLOATS:
         return rows.fold(combine, to(x, UINT8) if x.dtype == BOOL else x)
-    dtype = carrier(x.dtype)
-    # The NaNs at the losing end wrap around to the winning one.
-    nans = (2 ** np.finfo(dtype).nmant - 1) * (1 if combine is Combine.MAX else -1)
-    keys = _flipped(reinterpret(to(x, dtype), signed_like(dtype))) - nans
-    return one_nan(reinterpret(_flipped(rows.fold(combine, keys) + nans), dtype))
+    dtype, integers = carrier(x.dtype), signed_like(carrier(x.dtype))
+    infinity, sign = constant(math.inf, dtype).attribute, int(np.iinfo(integers).min)
+
+    def in_order(bits: Traced) -> Traced:
+        """Its own inverse. -inf is the least integer, so the NaNs past it wrap to the top."""
+        return where(bits < 0, infinity - bits, bits)
+
+    def mirrored(bits: Traced) -> Traced:
+        return bits ^ sign if combine is Combine.MIN else bits
+
+    top = rows.fold(Combine.MAX, in_order(mirrored(reinterpret(to(x, dtype), integers))))
+    return one_nan(reinterpret(mirrored(in_order(top)), dtype))
 
 
 def _reaches(x: Traced, extreme: Traced) -> Any:

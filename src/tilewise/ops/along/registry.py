@@ -88,6 +88,8 @@ def as_axes(name: str, axis: Any) -> tuple[int, ...] | None:
     """What a user gives as `axis`."""
     if axis is None:
         return None
+    if type(axis) is int:  # Small calls feel the rest.
+        return (axis,)
     axes = axis if isinstance(axis, tuple | list) else (axis,)
     for it in axes:
         if isinstance(it, Traced):

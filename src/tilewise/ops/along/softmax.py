@@ -63,11 +63,12 @@ def _weigher(rows: Rows, x: Traced, top: Traced) -> Callable[[Traced], Traced]:
         rounded = apply("fma", r, float(1 / LN2), rounder)
         for part in split_constant(LN2, FLOAT32, 2):
             r = apply("fma", rounded - rounder, -part, r)
-        highest, *lower = [float(it) for it in reversed(terms)] + [1.0, 1.0]
+        highest, *lower = [float(it) for it in reversed(terms)] + [1.0]
         series: Traced | float = highest
         for coefficient in lower:
             series = apply("fma", series, r, coefficient)
-        return reinterpret(reinterpret(rounded, INT32) << 23, FLOAT32) * series
+        scale = reinterpret(reinterpret(rounded, INT32) << 23, FLOAT32)
+        return apply("fma", scale * r, series, scale)
 
     return weigh
 

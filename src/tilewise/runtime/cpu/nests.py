@@ -1,7 +1,9 @@
 """Running a nest: which way its loops' vectors lie, the walker's tables, and the threads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,20 +17,82 @@ from tilewise.backends.cpu.nest_walker import (
 )
 from tilewise.backends.cpu.ports import Port, Step
 from tilewise.backends.llvm.machine import host
+from tilewise.ir.axes import LANES
 from tilewise.ir.dtypes import UINT8, Array
 from tilewise.runtime.cpu.threads import run_tiles
 from tilewise.runtime.cpu.traversal import MEMORY_COST
 from tilewise.schedule.grid import TileGrid
-from tilewise.schedule.nests import NOWHERE, Axis, Nest, TiledLoop
+from tilewise.schedule.nests import NOWHERE, Axis, Nest, Place, TiledLoop
 
 # In primitives on one vector, of which some three run in a cycle.
 _STRIDED_COST = 24
 _ROW_COST = 40
 _USUAL_LANES = 8
+# What the memory delivers while one line is on its way.
+_PREFETCH_BYTES = 2048
+# Each takes a register, of which a loop with more arrays has none to spare.
+_MOST_PREFETCHES = 4
+
+# An array's place, and its strides along a loop's axes.
+_Stream: TypeAlias = tuple[Place, list[int]]
 
 
-def arrange(loop: TiledLoop, grid: TileGrid) -> tuple[RowLoop, list[Axis]]:
-    """A loop's code, and its axes: the columns, the rows, then the others, innermost first."""
+class Arranged(NamedTuple):
+    """A loop, its code, and its axes: the columns, the rows, then the others, innermost first."""
+
+    loop: TiledLoop
+    code: RowLoop
+    axes: list[Axis]
+
+    def lengths(self, grid: TileGrid) -> list[int]:
+        return [axis.longest(grid) for axis in self.axes]
+
+    def streams(self) -> Iterator[_Stream]:
+        """The arrays that it runs through from end to end."""
+        for number, (place, port) in enumerate(zip(self.loop.places, self.code.ports, strict=True)):
+            strides = [axis.strides[number] for axis in self.axes]
+            is_whole = all(
+                strides[n] for n, it in enumerate(self.axes) if it.length > 1 or it.cut is not None
+            )
+            if place.home >= 0 and port.step is Step.DENSE and is_whole:
+                yield place, strides
+
+    def prefetching(self, streams: Sequence[_Stream]) -> "Arranged":
+        places = tuple(place for place, _ in streams)
+        return Arranged(
+            self.loop._replace(places=self.loop.places + places),
+            self.code._replace(prefetches=tuple(place.dtype.itemsize for place in places)),
+            [
+                axis._replace(strides=(*axis.strides, *(strides[n] for _, strides in streams)))
+                for n, axis in enumerate(self.axes)
+            ],
+        )
+
+
+def arrange(nest: Nest) -> list[Arranged]:
+    """Only some loops meet memory that is not in cache, and would wait for it.
+
+    So the busiest one fetches what later ones will write, and the next tile of what it and earlier
+    ones read. A loop that is alone with its arrays fetches a little ahead of itself.
+    """
+    loops = [_arrange(loop, nest.grid) for loop in nest.loops]
+    largest = max((it.lengths(nest.grid) for it in loops), key=math.prod)
+    alike = [number for number, it in enumerate(loops) if it.lengths(nest.grid) == largest]
+    busiest = max(alike, key=lambda it: loops[it].loop.cost)
+    wanted: dict[int, _Stream] = {}
+    for number in alike:
+        for place, strides in loops[number].streams():
+            if len(alike) > 1:
+                ahead = place.steps[-1] if place.steps and number <= busiest else 0
+            else:
+                ahead = LANES * strides[1] if loops[number].code.folds_rows else _PREFETCH_BYTES
+            wanted.setdefault(place.home, (place._replace(offset=place.offset + ahead), strides))
+    if len(wanted) <= _MOST_PREFETCHES and any(any(it.loop.combines) for it in loops):
+        loops[busiest] = loops[busiest].prefetching(list(wanted.values()))
+    return loops
+
+
+def _arrange(loop: TiledLoop, grid: TileGrid) -> Arranged:
     single = Axis(1, None, (0,) * len(loop.places))
     axes = list(reversed(loop.axes))
     columns = min(axes, key=lambda axis: _cost(loop, axis, axis.longest(grid)), default=single)
@@ -43,7 +107,7 @@ def arrange(loop: TiledLoop, grid: TileGrid) -> tuple[RowLoop, list[Axis]]:
         ports.append(Port(step, place.dtype, place.home == NOWHERE))
     code = RowLoop(loop.graph, tuple(ports), loop.combines, rows.is_folded)
     others = [axis for axis in others if axis is not rows and axis.longest(grid) > 1]
-    return code, [columns, rows, *others]
+    return Arranged(loop, code, [columns, rows, *others])
 
 
 def _cost(loop: TiledLoop, axis: Axis, length: int) -> float:
@@ -66,16 +130,15 @@ class NestLaunch:
         self._kept: list[object] = []
         self._tile_count = grid.tile_count
         self._work = work_bytes = 0
-        tables = []
-        for loop in nest.loops:
-            code, axes = arrange(loop, grid)
+        tables, most_operands = [], 0
+        for loop, code, axes in arrange(nest):
             columns, rows, *others = (axis.longest(grid) for axis in axes)
             work_bytes = max(work_bytes, code.work_bytes(columns, rows))
             each = loop.cost + MEMORY_COST * len(loop.places)
             self._work += each * math.prod((grid.tile_count, columns, rows, *others))
             tables.append(self._loop_table(loop, code, axes, len(grid.shape)))
+            most_operands = max(most_operands, len(loop.places))
 
-        most_operands = max(len(loop.places) for loop in nest.loops)
         table = [
             *NestHeader(
                 array_count, len(grid.shape), len(tables), most_operands, nest.scratch_bytes
@@ -106,8 +169,8 @@ class NestLaunch:
         return int(array.ctypes.data)
 
     def __call__(self, arrays: Sequence[Array]) -> None:
-        def run(tiles: range) -> None:
-            operands = (*arrays, np.empty(self._scratch_bytes, UINT8))
-            self._walk.run(self._table, id(operands), tiles.start, tiles.stop)
+        run_tiles(partial(self._run, arrays), self._tile_count, self._work)
 
-        run_tiles(run, self._tile_count, self._work)
+    def _run(self, arrays: Sequence[Array], tiles: range) -> None:
+        operands = (*arrays, np.empty(self._scratch_bytes, UINT8))
+        self._walk.run(self._table, id(operands), tiles.start, tiles.stop)
