@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, partial, wraps
-from typing import Any, ParamSpec, Protocol
+from functools import partial, wraps
+from typing import Any, NoReturn, ParamSpec, Protocol
 
 import numpy as np
 
-from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise._errors import BadTypeError, BadValueError
 from tilewise.ir.axes import Along
 from tilewise.ir.dtypes import (
     BOOL,
@@ -25,6 +25,7 @@ from tilewise.ir.dtypes import (
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops import promotion
+from tilewise.ops.needs import NeedError, need_value
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, Precision
 
@@ -39,9 +40,11 @@ _VALUES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype 
 
 _Parameters = ParamSpec("_Parameters")
 
-
-class _NoSuchAttributeError(BadTypeError, AttributeError):
-    """An array's attribute or method, asked of a traced value."""
+_NOT_A_NUMBER = (
+    "Python needs one number here, but inside a kernel this is an array, or is computed from one. "
+    "Use NumPy's or Tilewise's functions on it: np.sin or tw.sin for math.sin, np.round for round, "
+    "and x.astype(float) or tw.cast for float(x)."
+)
 
 
 class Recorder(Protocol):
@@ -70,9 +73,11 @@ class Updater(Protocol):
 current_updater: ContextVar[Updater | None] = ContextVar("current_updater", default=None)
 
 
-# NumPy's functions ("sum"), arrays' methods (".sum") and ufuncs' methods ("add.reduce") that are
-# not one op of the catalog. The modules that define them fill it in.
-NUMPY_FORMS: dict[str, Callable[..., "Traced"]] = {}
+# NumPy's functions and ufuncs ("sum"), arrays' methods (".sum"), ufuncs' methods ("add.reduce") and
+# Python's syntax ("[]", "len") that are not one op of the catalog, and arrays' attributes ("T").
+# The modules that define them fill these in.
+NUMPY_FORMS: dict[str, Callable[..., Any]] = {}
+NUMPY_ATTRIBUTES: dict[str, Callable[["Traced"], Any]] = {}
 
 
 def recorder_of(values: Sequence[Any]) -> Recorder | None:
@@ -99,9 +104,20 @@ def recordable(function: Callable[_Parameters, "Traced"]) -> Callable[_Parameter
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any) -> "Traced":
+        value, other = operands[0], operands[-1]
+        if value.weak and isinstance(other, str | list | tuple | None):
+            value.need_value()  # As in `[x] * n` or `n == "auto"`, which are Python's to work out.
         return apply_operator(name, *(operands[::-1] if reflected else operands))
 
     return method
+
+
+def _form(name: str) -> Callable[..., Any]:
+    return lambda *operands, **options: NUMPY_FORMS[name](*operands, **options)
+
+
+def _needing_value(message: str) -> Callable[..., Any]:
+    return lambda value, *_, **__: value.need_value(message)
 
 
 def _in_place(name: str) -> Callable[..., "Traced"]:
@@ -113,7 +129,7 @@ def _in_place(name: str) -> Callable[..., "Traced"]:
 
 
 class Traced:
-    """One element of an array, inside a kernel."""
+    """An array or a Python number, inside a kernel."""
 
     __slots__ = ("node", "weak")
 
@@ -168,13 +184,6 @@ class Traced:
         updater = current_updater.get()
         return apply_operator("duplicate", self) if updater and updater.in_place else self
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        updater = current_updater.get()
-        if not (updater and _is_whole(index)):
-            self._refuse_as_sequence()
-        elif value is not self:
-            updater.store(self, value, "item")
-
     def __divmod__(self, other: Any) -> tuple["Traced", "Traced"]:
         return self // other, self % other
 
@@ -184,83 +193,55 @@ class Traced:
     def __getattr__(self, name: str) -> Any:
         if method := NUMPY_FORMS.get(f".{name}"):
             return partial(method, self)
-        raise _NoSuchAttributeError(
-            f"A value inside a kernel has no .{name}. Use Tilewise's ops on it (tw.cast, not "
-            ".astype), and work with shapes outside."
-        )
+        if name in NUMPY_ATTRIBUTES:
+            return NUMPY_ATTRIBUTES[name](self)
+        return NUMPY_FORMS["unknown attribute"](self, name)
 
-    def __bool__(self) -> bool:
-        raise BadTypeError(
-            "A value inside a kernel stands for every element at once, so Python's if, and, or, "
-            "not, min and max can't test it. Use tw.where(condition, a, b), &, |, ~, tw.minimum "
-            "or tw.maximum."
-        )
+    def need_value(self, message: str = _NOT_A_NUMBER) -> NoReturn:
+        """The function is traced again with the numbers that this comes from, if it does."""
+        if self.recorder:
+            raise NeedError(
+                f"{message} If it is a Python number, the kernel is pickled only for the values "
+                "that it has been called with: call it with each of them first."
+            )
+        need_value(self.node, message)
 
-    def _refuse_as_number(self, *_: object, **__: object) -> Any:
-        raise BadTypeError(
-            "A value inside a kernel is not a Python number or an array. Use Tilewise's ops on it "
-            "(tw.sin, not math.sin; tw.cast, not float or int)."
-        )
+    __bool__ = _needing_value(
+        "An array has no one truth value, so Python's if, while, and, or, not, min and max can't "
+        "test it inside a kernel. Use np.where or tw.where(condition, a, b), &, |, ~, tw.minimum "
+        "or tw.maximum."
+    )
+    __float__ = __round__ = __trunc__ = __hash__ = _needing_value(_NOT_A_NUMBER)
+    __index__ = _needing_value(
+        "Python needs an integer here, but inside a kernel this is an array, or is computed from "
+        "one. Use x.astype(int) for int(x), and pass a count or an axis as a Python number."
+    )
+    __array__ = _needing_value(
+        "A value inside a kernel has no data to put in a NumPy array. Use it as it is, without "
+        "np.asarray or np.array, and write x.astype(np.float32) for np.float32(x)."
+    )
 
-    def _refuse_as_sequence(self, *_: object) -> Any:
-        raise BadTypeError(
-            "A kernel sees one element at a time, so it can't index, slice or measure an "
-            "argument. Do that outside, and pass the pieces in."
-        )
-
-    __float__ = __index__ = __round__ = __array__ = _refuse_as_number
-    __len__ = __iter__ = _refuse_as_sequence
+    def __format__(self, specification: str) -> str:
+        return self.need_value() if specification else repr(self)
 
     def __getitem__(self, index: Any) -> "Traced":
-        """Only the whole, which `p[...] -= g` asks for."""
-        return self if _is_whole(index) else self._refuse_as_sequence()
+        return NUMPY_FORMS["subscript"](self, index)  # type: ignore[no-any-return]
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        if form := NUMPY_FORMS.get(f"{ufunc.__name__}.{method}"):
-            return form(*operands, **options)
-        name, updater = _ops_by_ufunc().get(ufunc.__name__), current_updater.get()
-        match options:
-            case {"out": (Traced() as target,)} if updater and name and method == "__call__":
-                del options["out"]
-                result = self.__array_ufunc__(ufunc, method, *operands, **options)
-                return updater.store(target, result, "out")
-        if name is None or method != "__call__" or options:
-            spelled = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-            given = f" with {', '.join(options)}=" if options else ""
-            raise UnsupportedError(
-                f"np.{spelled}{given} can't be used inside a kernel. Build it from Tilewise's ops."
-            )
-        return apply(name, *operands)
+    def __setitem__(self, index: Any, value: Any) -> None:
+        NUMPY_FORMS["assignment"](self, index, value)
+
+    __len__, __iter__ = _form("len"), _form("iter")
+    __matmul__ = __rmatmul__ = _form("@")
+    __copy__ = _form(".copy")
+    __array_ufunc__, __array_function__ = _form("any ufunc"), _form("any function")
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: object, **__: object) -> Any:
         raise BadTypeError(
-            f"PyTorch's {function.__name__} can't be used inside a kernel. Use Tilewise's ops "
-            "there (tw.sin, not torch.sin), and pass tensors in as arguments."
+            f"PyTorch's {function.__name__} can't be used inside a kernel. Use NumPy's or "
+            "Tilewise's functions there (tw.sin, not torch.sin), and pass tensors in as arguments. "
+            'For PyTorch code, use torch.compile(function, backend="tilewise").'
         )
-
-    def __array_function__(self, function: Any, _: object, operands: Any, options: Any) -> Any:
-        name = function.__name__
-        if function.__module__ == "numpy" and name in NUMPY_FORMS:
-            return NUMPY_FORMS[name](*operands, **options)
-        if name == "clip" and len(operands) == 3 and not options:
-            return clip(*operands)
-        if name in ("where", "round") and len(operands) == OPS[name].arity and not options:
-            return apply(name, *operands)
-        raise UnsupportedError(
-            f"np.{name}, called this way, can't be used inside a kernel. Use Tilewise's "
-            "ops there, and call it outside."
-        )
-
-
-def _is_whole(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(it is ... or (type(it) is slice and it == slice(None)) for it in parts)
-
-
-@cache
-def _ops_by_ufunc() -> dict[str, str]:
-    return {op.ufunc: op.name for op in OPS.values() if op.ufunc}
 
 
 def scalar_operand(value: bool | int | float) -> Operand:
@@ -285,10 +266,7 @@ def as_traced(value: Any) -> Traced:
     if isinstance(value, int | float):
         dtype, weak = scalar_operand(value)
         return Traced(constant(value, dtype), weak)
-    raise BadTypeError(
-        f"A kernel can't compute with a {type(value).__name__} that is not one of its arguments. "
-        "Pass arrays in as arguments; only real scalars can be constants."
-    )
+    return NUMPY_FORMS["any operand"](value)  # type: ignore[no-any-return]
 
 
 def fits(value: int, dtype: DType) -> bool:
@@ -361,6 +339,15 @@ def clip(x: Any, low: Any, high: Any) -> Traced:
     return as_traced(result)
 
 
+def at_precision(node: Node, args: tuple[Node, ...], precision: Precision | None) -> Node:
+    """The node on other arguments, with this precision unless it has one."""
+    if node.op in OPS:
+        return Node(node.op, node.dtype, args, node.attribute or precision)
+    if isinstance(node.attribute, Along) and not node.attribute.precision:
+        return Node(node.op, node.dtype, args, node.attribute._replace(precision=precision))
+    return node.with_args(args)
+
+
 def inline(graph: Graph, arguments: Sequence[Traced], precision: Precision | None) -> list[Traced]:
     """The outputs of one kernel's graph, called inside another."""
 
@@ -371,10 +358,6 @@ def inline(graph: Graph, arguments: Sequence[Traced], precision: Precision | Non
         if node.op == PROMOTE and node.args[0].op == INPUT:
             # A Python constant is checked and converted here, as it is beside an operator.
             return promote(arguments[node.args[0].attribute], node.dtype)
-        if node.op in OPS:
-            return Node(node.op, node.dtype, args, node.attribute or precision)
-        if isinstance(node.attribute, Along) and not node.attribute.precision:
-            return Node(node.op, node.dtype, args, node.attribute._replace(precision=precision))
-        return node.with_args(args)
+        return at_precision(node, args, precision)
 
     return [Traced(node) for node in graph.rewrite(place).outputs]

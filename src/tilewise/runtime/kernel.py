@@ -6,43 +6,57 @@ The functions after the class are the only way in for the rest of Tilewise.
 import functools
 import inspect
 import itertools
+import typing
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Self, overload
 
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise._files import AnyPath
+from tilewise.ops.needs import NeedError
 from tilewise.ops.promotion import Operand
-from tilewise.ops.registry import as_precision
+from tilewise.ops.registry import Precision, as_precision
 from tilewise.ops.traced import as_traced, inline, recorder_of, scalar_operand
 from tilewise.runtime.arguments import as_example, frameworks, operand_of
 from tilewise.runtime.cpu.call import prepare_call
 from tilewise.runtime.cpu.shortcuts import HostCall
-from tilewise.runtime.pickling import restore, save_tracer
+from tilewise.runtime.pickling import is_method, restore, save_tracer, saved_variant
 from tilewise.runtime.prepared import PreparedCalls
-from tilewise.runtime.tracer import GraphFunction, Keywords, Options, Tracer
+from tilewise.runtime.specializing import Specializer
+from tilewise.runtime.tracer import Form, GraphFunction, Keywords, Options, Tracer
 from tilewise.schedule.signature import Signature
+from tilewise.tracing.bindings import Binding
+from tilewise.tracing.constants import NUMPY_SCALARS, are_arrays, declare_object
 from tilewise.tracing.updates import update
 
 if TYPE_CHECKING:
+    from typing_extensions import ParamSpec, TypeVar
+
     from tilewise.runtime.plan import Plan, Request
     from tilewise.targets.catalog import TargetLike
 
-_NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefd")
+    # With defaults, a bare `tw.Kernel` is a whole annotation. Only type checkers need them.
+    _Parameters = ParamSpec("_Parameters", default=...)
+    _Result = TypeVar("_Result", default=Any)
+    _Rest = ParamSpec("_Rest")
+else:
+    _Parameters, _Result = typing.ParamSpec("_Parameters"), typing.TypeVar("_Result")
+
 _numbers = itertools.count()
 _by_token: "weakref.WeakValueDictionary[str, Kernel]" = weakref.WeakValueDictionary()
 
 
-class Kernel:
-    """An element-wise function of arrays. Make one with `tilewise.kernel`."""
+class Kernel(Generic[_Parameters, _Result]):
+    """A compiled function of arrays. Make one with `tilewise.kernel`."""
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[_Parameters, _Result],
         *,
         precision: str | None = None,
         inplace: bool = False,
@@ -55,7 +69,10 @@ class Kernel:
         functools.update_wrapper(self, function, updated=())
         self._tracer = Tracer(function, _options(precision, inplace, labels))
         self._adapt = frameworks.call_with_options if inplace or labels else frameworks.call
-        self._keywords: Keywords = ()
+        self._form: Form = ()
+        self._specializer: Specializer[Kernel] | None = None
+        # Ops and variants take run-time values only.
+        self._takes_constants = not _is_ours(function)
         self._calls = PreparedCalls()
         self._by_keywords: dict[Keywords, Kernel] = {}
         self._token = f"kernel {next(_numbers)}"
@@ -64,19 +81,54 @@ class Kernel:
     def __repr__(self) -> str:
         return repr(self._tracer)
 
+    @overload
+    def __call__(self, /, *arguments: _Parameters.args, **named: _Parameters.kwargs) -> _Result: ...
+    @overload
+    def __call__(self, /, *arguments: Any, out: Any, **named: Any) -> Any: ...
     def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
         """Run on arrays and scalars. `out` is an array, or a tuple with one for each result."""
         if named:
-            if isinstance(named.get("precision"), str):
-                raise BadTypeError(
-                    "A kernel's precision is chosen when it is made, not when it is called. "
-                    f"Write tw.kernel(function, precision={named['precision']!r})."
-                )
-            return with_keywords(self, tuple(named))(*arguments, *named.values(), out=out)
+            if "precision" in named:
+                self._refuse_precision(named["precision"])
+            variant = self._by_keywords.get(tuple(named)) or with_keywords(self, tuple(named))
+            return variant._run((*arguments, *named.values()), out)
+        # As `_run`, spelled out, since small calls feel it.
         calls = self._calls
         attempt = calls.attempt
         results = attempt(calls.shortcuts, arguments, out)
-        return self._call(arguments, out) if results is None else results
+        return self._dispatch(arguments, out) if results is None else results
+
+    def _refuse_precision(self, value: Any) -> None:
+        code = getattr(inspect.unwrap(self._tracer.function), "__code__", None)
+        is_own = self._takes_constants and code and "precision" in code.co_varnames
+        if isinstance(value, str) and not is_own:
+            raise BadTypeError(
+                "A kernel's precision is chosen when it is made, not when it is called. "
+                f"Write tw.kernel(function, precision={value!r})."
+            )
+
+    def _run(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        calls = self._calls
+        results = calls.attempt(calls.shortcuts, arguments, out)
+        return self._dispatch(arguments, out) if results is None else results
+
+    def _dispatch(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        if not self._takes_constants:
+            return self._call(arguments, out)
+        if not self._tracer.has_needs and are_arrays(arguments):
+            try:
+                return self._call(arguments, out)
+            except NeedError as error:
+                if error.run is None or error.run.form is not self._form:
+                    raise
+        return (self._specializer or self._specialize()).run(arguments, Kernel._run, out)
+
+    def _specialize(self) -> Specializer["Kernel"]:
+        assert not isinstance(self._form, Binding)
+        self._specializer = Specializer(
+            self._tracer, self._form, functools.partial(_variant, self._tracer)
+        )
+        return self._specializer
 
     def _call(self, arguments: tuple[Any, ...], out: Any) -> Any:
         outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
@@ -85,7 +137,7 @@ class Kernel:
             kind = type(argument)
             if kind is np.ndarray:
                 key.append((argument.dtype, argument.shape, argument.strides))
-            elif kind is float or kind is bool or kind in _NUMPY_SCALARS:
+            elif kind is float or kind is bool or kind in NUMPY_SCALARS:
                 key.append(kind)
             elif kind is int:
                 key.append(kind if -(2**63) <= argument < 2**63 else scalar_operand(argument))
@@ -157,22 +209,38 @@ class Kernel:
         return exported.files
 
     def _request(self, arguments: Sequence[Any], target: "TargetLike") -> "Request":
-        """The names are the function's own, where it has them."""
         from tilewise.runtime.plan import Request
         from tilewise.targets.catalog import load_target
 
-        values = list(map(as_example, arguments))
-        chip, signature = load_target(target), signature_of(self, values)
-        if signature.updates:
-            raise UnsupportedError(
-                f"{self!r} updates its arguments in place, which only a call can do. To plan or "
-                "export it, return the new values, and drop inplace=True."
-            )
-        function, count = self._tracer.function, len(signature.graph.outputs)
-        spelled = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
-        names = [*spelled, *(f"input {place}" for place in range(len(spelled), len(values)))]
-        outputs = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
-        return Request(signature, values, chip, names[: len(values)], outputs)
+        chip, names = load_target(target), self._tracer.argument_names((), len(arguments))
+
+        def request(kernel: Kernel, given: Sequence[Any], _: None) -> Request:
+            values = list(map(as_example, given))
+            signature, form = signature_of(kernel, values), kernel._form
+            if signature.updates:
+                raise UnsupportedError(
+                    f"{self!r} updates its arguments in place, which only a call can do. To plan "
+                    "or export it, return the new values, and drop inplace=True."
+                )
+            count = len(signature.graph.outputs)
+            outputs = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
+            inputs = form.leaf_names(names) if isinstance(form, Binding) else names
+            return Request(signature, values, chip, inputs, outputs)
+
+        if not self._takes_constants:
+            return request(self, arguments, None)
+        made: Request = (self._specializer or self._specialize()).run(arguments, request, None)
+        return made
+
+    if TYPE_CHECKING:  # See `_Method`.
+
+        @overload
+        def __get__(self, instance: None, owner: type, /) -> Self: ...
+        @overload
+        def __get__(
+            self: "Kernel[Concatenate[Any, _Rest], _Result]", instance: object, owner: type, /
+        ) -> "Kernel[_Rest, _Result]": ...
+        def __get__(self, instance: object, owner: type, /) -> Any: ...
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickle_kernel, (save_tracer(self._tracer),)
@@ -185,6 +253,33 @@ class Kernel:
         return self
 
 
+class _Method(Kernel[_Parameters, _Result]):
+    """A kernel whose first parameter is `self` or `cls`. No other is bound to an instance."""
+
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
+        if instance is None:
+            return self
+        declare_object(instance)
+        return MethodType(self, instance)
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    """Whether it is one of Tilewise's ops as a kernel's function, or stands for a graph."""
+    if isinstance(function, functools.partial):
+        return str(getattr(function.func, "__module__", "")).startswith("tilewise.")
+    return isinstance(function, GraphFunction)
+
+
+def _variant(tracer: Tracer, form: Form) -> Kernel:
+    if isinstance(form, Binding) and (text := saved_variant(tracer, form)):
+        variant = unpickle_kernel.__wrapped__(text)
+    else:
+        variant = Kernel(tracer.function, **tracer.options._asdict())
+        variant._tracer, variant._form = tracer, form
+    variant._takes_constants &= not isinstance(form, Binding)
+    return variant
+
+
 def _options(precision: str | None, inplace: bool, labels: bool) -> Options:
     for name, value in {"inplace": inplace, "labels": labels}.items():
         if not isinstance(value, bool | np.bool_):
@@ -195,32 +290,36 @@ def _options(precision: str | None, inplace: bool, labels: bool) -> Options:
 
 @overload
 def kernel(
-    function: Callable[..., Any],
+    function: Callable[_Parameters, _Result],
     /,
     *,
-    precision: str | None = None,
+    precision: Precision | None = None,
     inplace: bool = False,
     labels: bool = False,
-) -> Kernel: ...
+) -> Kernel[_Parameters, _Result]: ...
 @overload
 def kernel(
-    *, precision: str | None = None, inplace: bool = False, labels: bool = False
-) -> Callable[[Callable[..., Any]], Kernel]: ...
+    *, precision: Precision | None = None, inplace: bool = False, labels: bool = False
+) -> Callable[[Callable[_Parameters, _Result]], Kernel[_Parameters, _Result]]: ...
 def kernel(
     function: Callable[..., Any] | None = None,
     /,
     *,
-    precision: str | None = None,
+    precision: Precision | None = None,
     inplace: bool = False,
     labels: bool = False,
 ) -> Any:
-    """Compile a function of Tilewise's ops and Python's operators into one fused pass.
+    """Compile a function of NumPy's, SciPy's and Tilewise's functions into fused passes.
 
     `precision` is "fast", "high" (the default) or "exact". With `inplace`, `p -= ...` and
     `p[...] = ...` write to the argument. With `labels`, pandas and xarray arguments are aligned,
     and the results labelled.
     """
-    make: Any = functools.partial(Kernel, **_options(precision, inplace, labels)._asdict())
+    options = _options(precision, inplace, labels)._asdict()
+
+    def make(function: Callable[..., Any]) -> Kernel:
+        return (_Method if is_method(function) else Kernel)(function, **options)
+
     return make if function is None else make(function)
 
 
@@ -236,12 +335,16 @@ def kernel_of(signature: Signature) -> Kernel:
 @functools.lru_cache(maxsize=256)
 def unpickle_kernel(text: str) -> Kernel:
     """Pickles hold this function's name and module, so neither may ever change."""
-    function, options = restore(text)
-    return Kernel(function, **options._asdict())
+    tracer = restore(text)
+    made = (_Method if is_method(tracer.function) else Kernel)(
+        tracer.function, **tracer.options._asdict()
+    )
+    made._tracer = tracer
+    return made
 
 
 def signature_at(kernel: Kernel, operands: tuple[Operand, ...]) -> Signature:
-    return kernel._tracer.signature(kernel._keywords, operands)
+    return kernel._tracer.signature(kernel._form, operands)
 
 
 def signature_of(kernel: Kernel, arguments: Sequence[Any]) -> Signature:
@@ -268,9 +371,7 @@ def prepared_calls(kernel: Kernel) -> PreparedCalls:
 def with_keywords(kernel: Kernel, keywords: Keywords) -> Kernel:
     """The kernel, with these keywords as its last positional arguments."""
     if keywords not in kernel._by_keywords:
-        variant = Kernel(kernel._tracer.function, **options_of(kernel)._asdict())
-        variant._tracer, variant._keywords = kernel._tracer, keywords
-        kernel._by_keywords[keywords] = variant
+        kernel._by_keywords[keywords] = _variant(kernel._tracer, keywords)
     return kernel._by_keywords[keywords]
 
 
@@ -282,7 +383,7 @@ def call_inside_kernel(
         raise BadTypeError("out= can't be used inside a kernel. Return the value instead.")
     precision = options_of(kernel).precision
     if recorder := recorder_of(arguments):
-        function = functools.partial(kernel._tracer.call, kernel._keywords)
+        function = functools.partial(kernel._tracer.call, kernel._form)
         return recorder.call(function, arguments, precision)
     values = [as_traced(argument) for argument in arguments]
     signature = signature_of(kernel, values)

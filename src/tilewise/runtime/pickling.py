@@ -6,8 +6,9 @@ Every release must read all earlier formats. Format 1 has, beside the name and t
 - "graphs": the graph for each set of argument types that the kernel has been called with;
 - "recordings": for each way to call it, what its function does at any dtype.
 
-Format 2 adds "inplace", "labels", the steps "update" and "along", and nodes for the ops along axes,
-whose attribute is a list. A kernel with none of them stays format 1.
+Format 2 adds "inplace", "labels", "method", further steps, and nodes for the ops along axes, whose
+attribute is a list. For calls with constants it adds "demands" and "variants": see
+`runtime.saved_constants`. A kernel with none of them stays format 1.
 """
 
 import inspect
@@ -23,9 +24,17 @@ from tilewise.ir.dtypes import as_dtype
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
 from tilewise.ops.traced import Traced, inline, recorder_of
+from tilewise.runtime.saved_constants import (
+    UNNAMED_CONSTANTS,
+    decode_demands,
+    encode_demands,
+    has_constants,
+    key_text,
+)
 from tilewise.runtime.tracer import GraphFunction, Options, Tracer
 from tilewise.schedule.signature import Signature
-from tilewise.tracing.recording import Recording, play, record
+from tilewise.tracing.bindings import Binding
+from tilewise.tracing.recording import FORMAT_1_STEPS, Recording, play, record
 
 _NEWEST_FORMAT = 2
 # Each optional parameter doubles the ways to call a function, and each dtype that it reads
@@ -64,30 +73,77 @@ def save_tracer(tracer: Tracer) -> str:
         return save_signature(tracer.function.signature)
     declared = _declared_parameters(tracer.function)
     parameters = _positional_names(declared)
-    graphs = [
-        _encode_graph(signature, _Form(len(operands) - len(keywords), keywords))
-        for (keywords, operands), signature in list(tracer.signatures.items())
-        if not signature.updates
-    ]
-    used = [_Form(graph["positional"], tuple(graph["keywords"])) for graph in graphs]
+    plain: list[tuple[_Form, Signature]] = []
+    bound: dict[Binding, list[tuple[_Form, Signature]]] = {}
+    for (form, operands), signature in list(tracer.signatures.items()):
+        if isinstance(form, Binding) and has_constants(form):
+            bound.setdefault(form, []).append((_Form(len(operands), ()), signature))
+        else:
+            keywords = form.keywords if isinstance(form, Binding) else form
+            plain.append((_Form(len(operands) - len(keywords), keywords), signature))
+    used = [form for form, signature in plain if not signature.updates]
     forms = (_usual_form(parameters, it)[0] for it in itertools.chain(used, _forms(declared)))
-    recordings, failure = _record_forms(tracer, forms)
-    if failure is not None and not recordings and not graphs:
+    saved, failure = _saved(tracer, None, plain, forms)
+    saved["parameters"] = parameters
+    variants = {}
+    for binding, traced in bound.items():
+        variant, _ = _saved(tracer, binding, traced, iter([traced[0][0]]))
+        if (name := key_text(binding)) and (variant["graphs"] or variant["recordings"]):
+            variants[name] = variant
+    if bound and not variants and not (saved["recordings"] or saved["graphs"]):
+        raise UnsupportedError(f"{tracer!r} can't be pickled. {UNNAMED_CONSTANTS}")
+    if failure is not None and not (saved["recordings"] or saved["graphs"] or variants):
         raise failure
+    if variants:
+        saved |= {"format": 2, "demands": encode_demands(tracer.demands), "variants": variants}
+    if is_method(tracer.function):
+        saved |= {"format": 2, "method": True}
+    return _text(saved)
+
+
+def _saved(
+    tracer: Tracer,
+    binding: Binding | None,
+    traced: Sequence[tuple[_Form, Signature]],
+    forms: Iterator[_Form],
+) -> tuple[dict[str, Any], Exception | None]:
+    """The function itself, or the variant for one binding. Also the first failure to record it."""
+    graphs = [_encode_graph(signature, form) for form, signature in traced if not signature.updates]
+    recordings, failure = _record_forms(tracer, binding, forms)
     options = {name: True for name in ("inplace", "labels") if getattr(tracer.options, name)}
     steps = {step[0] for recording in recordings for step in recording["steps"]}
-    has_axes = any(signature.axis_ops for signature in list(tracer.signatures.values()))
-    return _text(
-        {
-            "format": 2 if options or has_axes or steps & {"update", "along"} else 1,
-            "name": getattr(tracer.function, "__name__", "kernel"),
-            "precision": tracer.options.precision,
-            **options,
-            "parameters": parameters,
-            "graphs": graphs,
-            "recordings": recordings,
-        }
-    )
+    has_axes = any(signature.axis_ops for _, signature in traced)
+    return {
+        "format": 2 if options or has_axes or steps - FORMAT_1_STEPS else 1,
+        "name": getattr(tracer.function, "__name__", "kernel"),
+        "precision": tracer.options.precision,
+        **options,
+        "parameters": [],
+        "graphs": graphs,
+        "recordings": recordings,
+    }, failure
+
+
+def saved_variant(tracer: Tracer, binding: Binding) -> str | None:
+    """The text of a variant, if the tracer is that of a saved kernel."""
+    if not (isinstance(tracer.function, _SavedFunction) and has_constants(binding)):
+        return None
+    variant = tracer.function.saved.get("variants", {}).get(key_text(binding))
+    if variant is None:
+        raise BadTypeError(
+            f"The saved kernel {tracer.function.__name__} was not traced with these constants, "
+            "values or shapes. If the original takes them, call it so once before you pickle it."
+        )
+    return _text(variant)
+
+
+def is_method(function: Callable[..., Any]) -> bool:
+    """Whether its first parameter is `self` or `cls`."""
+    if isinstance(function, _SavedFunction):
+        return "method" in function.saved
+    plain = inspect.unwrap(function) if inspect.isfunction(function) else None
+    names = inspect.getfullargspec(plain).args if inspect.isfunction(plain) else []
+    return names[:1] in (["self"], ["cls"])
 
 
 @lru_cache(maxsize=256)
@@ -103,17 +159,17 @@ def _text(saved: dict[str, Any]) -> str:
     return json.dumps({"format": 1, **saved}, separators=(",", ":"))
 
 
-def restore(text: str) -> tuple[Callable[..., Any], Options]:
-    """A saved kernel's function and options."""
+def restore(text: str) -> Tracer:
     saved = json.loads(text)
     if saved["format"] > _NEWEST_FORMAT:
         raise UnsupportedError(
             f"This kernel was saved in format {saved['format']} by a newer Tilewise; this one "
             f"reads up to format {_NEWEST_FORMAT}. Upgrade Tilewise."
         )
-    return _SavedFunction(saved), Options(
-        **{it: saved[it] for it in Options._fields if it in saved}
-    )
+    options = Options(**{it: saved[it] for it in Options._fields if it in saved})
+    tracer = Tracer(_SavedFunction(saved), options)
+    tracer.demands, tracer.has_needs = decode_demands(saved.get("demands", [])), "demands" in saved
+    return tracer
 
 
 def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:
@@ -152,7 +208,9 @@ def _forms(declared: Sequence[_Parameter]) -> Iterator[_Form]:
                 yield _Form(count, tuple(left))
 
 
-def _record_forms(tracer: Tracer, forms: Iterator[_Form]) -> tuple[list[Any], Exception | None]:
+def _record_forms(
+    tracer: Tracer, binding: Binding | None, forms: Iterator[_Form]
+) -> tuple[list[Any], Exception | None]:
     """The recordings of as many whole forms as the limit allows, and the first failure."""
     recordings: list[Any] = []
     failure: Exception | None = None
@@ -164,7 +222,7 @@ def _record_forms(tracer: Tracer, forms: Iterator[_Form]) -> tuple[list[Any], Ex
         seen.add(form)
         found = []
         count = form.positional + len(form.keywords)
-        for outcome in record(partial(tracer.call, form.keywords), count):
+        for outcome in record(partial(tracer.call, binding or form.keywords), count):
             spent += _STEPS_PER_RUN
             if isinstance(outcome, Exception):
                 failure = failure or outcome

@@ -7,16 +7,23 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewise._errors import BadTypeError
+from tilewise.ops.needs import Run, running
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import DEFAULT_PRECISION, Precision
-from tilewise.ops.traced import Traced, inline
+from tilewise.ops.traced import Traced, inline, recorder_of
 from tilewise.schedule.signature import Signature
+from tilewise.tracing.bindings import Binding
+from tilewise.tracing.blame import blaming_the_function
 from tilewise.tracing.captures import Captures
+from tilewise.tracing.constants import Demand, TracedSequence
 from tilewise.tracing.trace import trace
+from tilewise.tracing.type_tests import tested_parameters
 from tilewise.tracing.updates import NOTHING, Updates, Writes, watching, with_written
 
 # The names by which a call gives its last arguments.
 Keywords: TypeAlias = tuple[str, ...]
+# A way to call a function: with run-time values alone, or with constants too.
+Form: TypeAlias = Keywords | Binding
 
 _PACKAGE = str(Path(__file__).parents[1])
 
@@ -28,33 +35,63 @@ class Options(NamedTuple):
     labels: bool = False
 
 
+def warn_user(message: str) -> None:
+    """At the line that called Tilewise."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
 class Tracer:
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.function = function
         self.options = options
-        self.signatures: dict[tuple[Keywords, tuple[Operand, ...]], Signature] = {}
+        self.signatures: dict[tuple[Form, tuple[Operand, ...]], Signature] = {}
+        # What the function needs of its arguments, and whether that is any value or shape.
+        self.demands: dict[Keywords, Demand] = {}
+        self.has_needs = False
         self._captures: Captures | None = None
-        self._has_warned = False
+        self._warnings: set[str] = set()
 
     def __repr__(self) -> str:
         return f"<tilewise kernel {getattr(self.function, '__name__', self.function)}>"
 
-    def signature(self, keywords: Keywords, operands: tuple[Operand, ...]) -> Signature:
-        if (keywords, operands) not in self.signatures:
-            self.signatures[keywords, operands] = self._trace(keywords, operands)
+    def signature(self, form: Form, operands: tuple[Operand, ...]) -> Signature:
+        found = self.signatures.get((form, operands))
+        if found is None:
+            found = self.signatures[form, operands] = self._trace(form, operands)
             self._captures = self._captures or Captures(self.function)
-        return self.signatures[keywords, operands]
+        return found
 
-    def call(self, keywords: Keywords, /, *values: Traced) -> Any:
-        return self._run(keywords, values)[0]
+    def forget(self, binding: Binding) -> None:
+        for key in list(self.signatures):
+            if key[0] is binding:
+                self.signatures.pop(key, None)
 
-    def _trace(self, keywords: Keywords, operands: tuple[Operand, ...]) -> Signature:
+    def call(self, form: Form, /, *values: Traced) -> Any:
+        return self._run(form, values)[0]
+
+    def is_first(self, warning: str) -> bool:
+        """Each kind of warning is given once."""
+        is_new = warning not in self._warnings
+        self._warnings.add(warning)
+        return is_new
+
+    def argument_names(self, keywords: Keywords, count: int) -> list[str]:
+        """The function's own, where it has them."""
+        function = self.function
+        spelled = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
+        names = [*spelled, *(f"input {place}" for place in range(len(spelled), count))]
+        return [*names[: count - len(keywords)], *keywords]
+
+    def _trace(self, form: Form, operands: tuple[Operand, ...]) -> Signature:
         updates: Updates | None = None
         gave_tuple = False
 
         def outputs(*values: Traced) -> Any:
             nonlocal updates, gave_tuple
-            returned, writes = self._run(keywords, values)
+            returned, writes = self._run(form, values)
             gave_tuple = isinstance(returned, tuple | list)
             if writes.places and self.options.inplace:
                 returned, updates = with_written(returned, writes)
@@ -66,30 +103,40 @@ class Tracer:
         precision = self.options.precision or DEFAULT_PRECISION
         return Signature(operands, graph, gave_tuple, precision, updates)
 
-    def _run(self, keywords: Keywords, values: Sequence[Traced]) -> tuple[Any, Writes]:
-        count = len(values) - len(keywords)
-        positional, named = values[:count], dict(zip(keywords, values[count:], strict=True))
+    def _run(self, form: Form, values: Sequence[Traced]) -> tuple[Any, Writes]:
+        typed = [] if recorder_of(values) else values
+        binding = form if isinstance(form, Binding) else Binding(form, (None,) * len(values))
+        numbers = [it.node for it in typed if it.weak]
+        run = Run(form, [it.node for it in typed], numbers, binding.shapes)
+        positional, named, check = binding.arguments(values, run)
         if inspect.isfunction(self.function):
             try:
                 inspect.signature(self.function, follow_wrapped=False).bind(*positional, **named)
             except TypeError as error:
                 raise BadTypeError(f"Wrong arguments for {self!r}: {error}.") from None
         function = self._captures.restored() if self._captures else self.function
-        with watching(values, self.options.inplace) as writes:
+        with blaming_the_function(), watching(values, self.options.inplace) as writes, running(run):
+            self._answer_type_tests(positional, named)
             returned = function(*positional, **named)
+        check()
         return NOTHING if returned is None and self.options.inplace else returned, writes
+
+    def _answer_type_tests(self, positional: Sequence[Any], named: dict[str, Any]) -> None:
+        numbers, sequences = tested_parameters(self.function)
+        if numbers or sequences:
+            given = inspect.signature(self.function).bind_partial(*positional, **named).arguments
+            for name, value in given.items():
+                is_number = name in numbers and isinstance(value, Traced) and value.weak
+                if is_number or (name in sequences and isinstance(value, TracedSequence)):
+                    value.need_value()
 
     def _report_lost_update(self, returned: Any) -> None:
         message = (
             f"{self!r} updates an argument in place, but a kernel leaves its arguments untouched. "
             "Write @tw.kernel(inplace=True) to have it written back, or p = p - ... to keep it."
         )
-        if not self._has_warned:
-            self._has_warned = True
-            level, frame = 1, inspect.currentframe()
-            while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-                level, frame = level + 1, frame.f_back
-            warnings.warn(message, stacklevel=level)
+        if self.is_first("lost update"):
+            warn_user(message)
         if returned is None:
             raise BadTypeError(f"The kernel returned nothing. {message}")
 

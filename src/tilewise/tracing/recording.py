@@ -13,6 +13,8 @@ from tilewise.ir.dtypes import DTYPES, DType, as_dtype, unsigned_like
 from tilewise.ir.node import constant
 from tilewise.ops import conversions
 from tilewise.ops.along.registry import along
+from tilewise.ops.forms.registry import compose
+from tilewise.ops.needs import NeedError
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, apply, apply_operator, as_traced
 from tilewise.tracing.trace import as_results
@@ -48,7 +50,10 @@ _STEPS: dict[str, Callable[..., Traced]] = {
     # From format 2 on.
     "update": update,
     "along": along,
+    "compose": compose,
 }
+FORMAT_1_STEPS = frozenset(list(_STEPS)[: list(_STEPS).index("update")])
+_WITH_PRECISION = ("op", "operator", "along", "compose")
 _STEP_NAMES = {step.__name__: name for name, step in _STEPS.items()}
 
 
@@ -97,6 +102,7 @@ def _decode(item: Any, values: Sequence[Traced]) -> Any:
 
 class _Untyped(Traced):
     recorder: "_Recorder"
+    weak = False
 
     def __init__(self, recorder: "_Recorder", number: int) -> None:
         self.recorder = recorder
@@ -123,7 +129,7 @@ class _Recorder:
 
     def add(self, step: Callable[..., Traced], /, *args: Any, **options: Any) -> Traced:
         name = _STEP_NAMES[step.__name__]
-        if name in ("op", "operator", "along") and self._precision and not options.get("precision"):
+        if name in _WITH_PRECISION and self._precision and not options.get("precision"):
             options["precision"] = self._precision
         encoded = {option: _encode(item) for option, item in options.items()}
         result = _Untyped(self, len(self.arguments) + len(self.steps))
@@ -137,10 +143,16 @@ class _Recorder:
     ) -> Any:
         """Another kernel's function, called from the one that is being recorded."""
         values = [it if isinstance(it, Traced) else self.add(as_traced, it) for it in arguments]
-        outer = self._precision
+        outer, start = self._precision, len(self.steps)
         self._precision = precision or outer
         try:
             results, several = as_results(function(*values))
+        except NeedError:
+            # It may be a number that the caller has written out.
+            del self.steps[start:]
+            first = len(self.arguments) + start
+            self._dtypes = {number: it for number, it in self._dtypes.items() if number < first}
+            results, several = as_results(function(*arguments))
         finally:
             self._precision = outer
         results = [it if self._is_strong(it) else self.add(_strong, it) for it in results]

@@ -6,6 +6,7 @@ from typing import Any
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.graph import Graph, subgraph, topological_order
 from tilewise.ir.node import INPUT, Node
+from tilewise.ops.forms.masks import MASKED, MASKED_MESSAGE
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, as_traced
 
@@ -34,6 +35,8 @@ def trace(function: Callable[..., Any], operands: Sequence[Operand]) -> tuple[Gr
             "The kernel uses a value from inside another kernel, or from an earlier call. Pass "
             "it in as an argument, or make the inner function a plain one, without tw.kernel."
         )
+    if any(node.op == MASKED for node in nodes):
+        raise UnsupportedError(MASKED_MESSAGE)
     if len(nodes) > MAX_NODES:
         raise UnsupportedError(
             f"The kernel has {len(nodes):,} nodes and the limit is {MAX_NODES:,}. "

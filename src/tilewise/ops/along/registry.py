@@ -92,11 +92,6 @@ def as_axes(name: str, axis: Any) -> tuple[int, ...] | None:
         return (axis,)
     axes = axis if isinstance(axis, tuple | list) else (axis,)
     for it in axes:
-        if isinstance(it, Traced):
-            raise BadTypeError(
-                f"{name}'s axis must be known when the kernel is traced, so it can't be one of "
-                "the kernel's arguments. Write it in the function."
-            )
         if isinstance(it, bool) or not hasattr(it, "__index__"):
             raise BadTypeError(f"{name} takes an integer, a tuple or None as axis, not {axis!r}.")
     return tuple(operator.index(it) for it in axes)

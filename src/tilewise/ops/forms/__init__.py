@@ -1,0 +1,1 @@
+"""Internal: NumPy's and SciPy's functions, as compositions of ops."""

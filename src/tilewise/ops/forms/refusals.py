@@ -1,0 +1,68 @@
+"""What a kernel can't do, each with what to write in its place."""
+
+from typing import Any, NoReturn
+
+from tilewise._errors import BadTypeError, UnsupportedError
+
+_MATRIX_PRODUCT = (
+    "is a matrix product, and kernels are for the math between those. Compute it outside, and pass "
+    "the result in. For a short axis, (a * b).sum(axis=-1) works."
+)
+GATHER = (
+    "picks elements by the values of an array (a gather), which a kernel can't do. Index outside "
+    "and pass the result in, or keep the shape with np.where(mask, a, b)."
+)
+_SCATTER = (
+    "writes to places that an array names (a scatter), which a kernel can't do. Do it outside."
+)
+_ORDER = "sorts or scans along an axis, which a kernel can't do. Call it outside."
+_OUTER = "can't be used inside a kernel. Broadcast instead, as in a[:, None] * b."
+_DATA = "needs the array's data, which a kernel has only after it is traced. Call it outside."
+
+_REASONS = {
+    name: reason
+    for reason, names in {
+        _MATRIX_PRODUCT: "@ dot vdot inner matmul matvec vecmat vecdot tensordot einsum multi_dot",
+        GATHER: "take take_along_axis compress extract nonzero flatnonzero argwhere searchsorted",
+        _SCATTER: "put put_along_axis place at bincount histogram",
+        _ORDER: "sort argsort partition median percentile quantile cumsum cumprod accumulate",
+        _OUTER: "outer",
+        _DATA: "item tolist tobytes",
+    }.items()
+    for name in names.split()
+}
+
+
+class _NoSuchAttributeError(BadTypeError, AttributeError):
+    """An array's attribute or method, asked of a traced value."""
+
+
+def _message(spelled: str) -> str:
+    otherwise = (
+        "can't be used inside a kernel, which takes what is element-wise, reduces along axes or "
+        "only rearranges. Write it with such functions, or call it outside."
+    )
+    return f"{spelled} {_REASONS.get(spelled.rpartition('.')[2], otherwise)}"
+
+
+def refuse(spelled: str) -> NoReturn:
+    raise UnsupportedError(_message(spelled))
+
+
+def refuse_attribute(name: str) -> NoReturn:
+    raise _NoSuchAttributeError(_message(f".{name}"))
+
+
+def refuse_operand(value: Any) -> NoReturn:
+    kind = value.__class__.__name__
+    if isinstance(value, complex):
+        raise BadTypeError(
+            f"Kernels don't take complex numbers, such as {value!r}. Compute the real and the "
+            "imaginary part as two real values."
+        )
+    if hasattr(type(value), "__array__") or isinstance(value, list | tuple):
+        raise BadTypeError(
+            f"A kernel can't compute with a {kind} that is not one of its arguments. Pass arrays "
+            "in as arguments, or make them from one, as np.zeros_like(x) does."
+        )
+    raise BadTypeError(f"A kernel computes with real numbers and arrays, not with a {kind}.")

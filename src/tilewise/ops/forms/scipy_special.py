@@ -1,0 +1,71 @@
+"""The ufuncs of scipy.special: ops of the catalog, and a few compositions of them."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from tilewise.ops.definitions import where
+from tilewise.ops.forms.registry import composition, loop_operands
+from tilewise.ops.registry import OPS
+from tilewise.ops.traced import Traced, apply
+
+# Any other ufunc means the op of its own name, if there is one.
+_OP_NAMES = {"expit": "sigmoid", "gammaln": "lgamma", "psi": "digamma"}
+
+
+def _xlog1py(x: Traced, y: Traced) -> Any:
+    return x * apply("log1p", where((x == 0) & (y == y), 0, y))
+
+
+def _entr(x: Traced) -> Traced:
+    return where(x < 0, -math.inf, where(x == 0, 0, -x * apply("log", where(x == 0, 1, x))))
+
+
+def _exprel(x: Traced) -> Traced:
+    divisor = where((x == 0) | (x == math.inf), 1, x)
+    return where(x == 0, 1, apply("expm1", x) / divisor)
+
+
+def _huber(delta: Traced, r: Traced) -> Traced:
+    loss = where(abs(r) <= delta, 0.5 * r * r, delta * (abs(r) - 0.5 * delta))
+    return where(delta < 0, math.inf, loss)
+
+
+def _boxcox(logarithm: str, x: Traced, power: Traced) -> Traced:
+    log, divisor = apply(logarithm, x), where(power == 0, 1, power)
+    return where(power == 0, log, apply("expm1", divisor * log) / divisor)
+
+
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "boxcox": partial(_boxcox, "log"),
+    "boxcox1p": partial(_boxcox, "log1p"),
+    "entr": _entr,
+    "exp10": lambda x: 10**x,
+    "exprel": _exprel,
+    "huber": _huber,
+    "log_expit": lambda x: -apply("softplus", -x),
+    "xlog1py": _xlog1py,
+}
+
+
+@composition
+def _scipy_special(name: str, *operands: Any) -> Any:
+    values = loop_operands(getattr(import_module("scipy.special"), name), operands)
+    if name in _COMPOSED:
+        return _COMPOSED[name](*values)
+    return apply(_OP_NAMES.get(name, name), *values)
+
+
+def is_scipys(ufunc: np.ufunc) -> bool:
+    """Whoever holds one has imported SciPy already."""
+    return getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
+
+
+def scipy_form(name: str) -> Callable[..., Traced] | None:
+    is_known = name in _COMPOSED or _OP_NAMES.get(name, name) in OPS
+    return partial(_scipy_special, name) if is_known else None

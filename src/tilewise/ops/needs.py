@@ -1,0 +1,107 @@
+"""What a function needs of its arguments beyond their dtypes: a value, a rank or a shape.
+
+A stand-in that is asked for one raises `NeedError`. If the call has the answer, the kernel traces
+again with that as a constant: see `runtime.specializing`. If not, the error is the user's.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import NoReturn, TypeAlias
+
+from tilewise._errors import BadTypeError
+from tilewise.ir.graph import topological_order
+from tilewise.ir.node import INPUT, Node
+
+# A size that the trace does not depend on is None.
+KnownShape: TypeAlias = tuple[int | None, ...]
+
+# The ops that read the shape of their operand, and none of its values.
+SIZE_OPS: set[str] = set()
+
+_UNKNOWN_SHAPE = (
+    "The kernel's function reads a shape, so it is pickled only for the calls that it has had. "
+    "Call it first."
+)
+
+
+class Need(Enum):
+    RANK = auto()
+    SHAPE = auto()
+    VALUE = auto()
+
+
+class NeedError(BadTypeError):
+    """`needs` are by the places of the arguments of `run`."""
+
+    run: "Run | None" = None
+    needs: Sequence[tuple[int, Need]] = ()
+
+
+class Run:
+    """One run of a kernel's function. `form` is the way that it was called."""
+
+    def __init__(
+        self,
+        form: object,
+        inputs: Sequence[Node],
+        numbers: Sequence[Node],
+        shapes: Sequence[KnownShape] | None,
+    ) -> None:
+        self.form, self.shapes = form, shapes
+        self.places = {node: place for place, node in enumerate(inputs)}
+        # The inputs that are certain to have a value: Python's numbers and tuples.
+        self.numbers = set(numbers)
+        # The first need that a call can certainly meet. NumPy or the function may catch its error.
+        self.unmet: NeedError | None = None
+
+    def fail(self, message: str, needs: Sequence[tuple[Node, Need]]) -> NoReturn:
+        error = NeedError(message)
+        if all(node in self.places for node, _ in needs):
+            error.run, error.needs = self, [(self.places[node], need) for node, need in needs]
+            if all(need is not Need.VALUE or node in self.numbers for node, need in needs):
+                self.unmet = self.unmet or error
+        raise error
+
+
+current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
+
+
+@contextmanager
+def running(run: Run) -> Iterator[None]:
+    token = current_run.set(run)
+    try:
+        yield
+    except Exception as error:
+        # NumPy reports a failed conversion as an error of its own.
+        cause = error.__cause__ if isinstance(error.__cause__, NeedError) else error
+        if (reported := run.unmet or cause) is error:
+            raise
+        raise reported.with_traceback(error.__traceback__) from None
+    finally:
+        current_run.reset(token)
+    if run.unmet:
+        raise run.unmet
+
+
+def need_value(node: Node, message: str) -> NoReturn:
+    """Python wants a number. `message` is for the case that the node stands for an array."""
+    nodes = topological_order([node], arguments=lambda it: () if it.op in SIZE_OPS else it.args)
+    measured = topological_order(it for it in nodes if it.op in SIZE_OPS)
+    needs = [(it, Need.VALUE) for it in nodes if it.op == INPUT]
+    needs += [(it, Need.SHAPE) for it in measured if it.op == INPUT]
+    run = current_run.get()
+    if run is None or not needs:
+        raise NeedError(message)
+    run.fail(message, needs)
+
+
+def input_shapes(exact: bool = False) -> Mapping[Node, KnownShape]:
+    """Asking makes the trace depend on the arguments' ranks, or if `exact` on all their sizes."""
+    run = current_run.get()
+    if run is None or not run.places:
+        raise NeedError(_UNKNOWN_SHAPE)
+    if run.shapes is None or (exact and any(None in shape for shape in run.shapes)):
+        run.fail(_UNKNOWN_SHAPE, [(it, Need.SHAPE if exact else Need.RANK) for it in run.places])
+    return dict(zip(run.places, run.shapes, strict=True))

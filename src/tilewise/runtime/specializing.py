@@ -1,0 +1,128 @@
+"""Calls with constants. Each set of them has a *variant*: a kernel of the run-time values alone.
+
+Adapters, prepared calls and shortcuts only ever see variants, so none of them can mistake one
+value of a flag for another.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.ir.dtypes import FLOAT64
+from tilewise.ops.needs import Need, NeedError
+from tilewise.ops.promotion import Operand
+from tilewise.ops.traced import Traced
+from tilewise.runtime.arguments import as_example, operand_of
+from tilewise.runtime.tracer import Keywords, Tracer, warn_user
+from tilewise.tracing.bindings import Binding
+from tilewise.tracing.constants import SHAPED, Demand, Key, Kind, kind_of, split
+
+_Variant = TypeVar("_Variant")
+
+# Each holds a graph and machine code, some tens of kilobytes in all.
+MOST_VARIANTS = 128
+# More than flags, modes and axes usually make, so a value that varies freely is likely.
+_VARIANTS_BEFORE_WARNING = 16
+
+
+class Specializer(Generic[_Variant]):
+    """The variants of a kernel for one set of keywords."""
+
+    def __init__(
+        self, tracer: Tracer, keywords: Keywords, make: Callable[[Binding], _Variant]
+    ) -> None:
+        self._tracer, self._keywords, self._make = tracer, keywords, make
+        self._demand = tracer.demands.setdefault(keywords, Demand())
+        self._variants: dict[Key, tuple[Binding, _Variant]] = {}
+
+    def run(
+        self,
+        arguments: Sequence[Any],
+        action: Callable[[_Variant, tuple[Any, ...], Any], Any],
+        out: Any,
+    ) -> Any:
+        """`action(variant, its arguments, out)`, again for as long as the function needs more."""
+        failed: tuple[Key, TilewiseError] | None = None
+        while True:
+            values: list[Any] = []
+            key = split(enumerate(arguments), self._demand, values)
+            if failed and failed[0] == key:
+                raise failed[1]
+            found = self._variants.get(key)
+            binding, variant = found or self._new_variant(key)
+            try:
+                result = action(variant, tuple(values), out)
+            except TilewiseError as error:
+                need = error if isinstance(error, NeedError) else self._probe(binding, values)
+                if found is None:
+                    self._tracer.forget(binding)
+                if need is None:
+                    raise
+                self._learn(need, binding, values)
+                failed = key, need
+            else:
+                if found is None:
+                    self._keep(binding, variant)
+                return result
+
+    def _new_variant(self, key: Key) -> tuple[Binding, _Variant]:
+        binding = Binding(self._keywords, key, self._demand)
+        return binding, self._make(binding)
+
+    def _probe(self, binding: Binding, values: Sequence[Any]) -> NeedError | None:
+        """A sequence that makes no array, such as (weight, bias), may be there to be unpacked."""
+        if any(leaf.is_sequence for leaf in binding.leaves):
+            with suppress(TilewiseError):
+                operands = tuple(
+                    Operand(FLOAT64) if leaf.is_sequence else operand_of(as_example(value))
+                    for leaf, value in zip(binding.leaves, values, strict=True)
+                )
+                try:
+                    self._tracer.signature(binding, operands)
+                except NeedError as error:
+                    return error
+        return None
+
+    def _learn(self, error: NeedError, binding: Binding, values: Sequence[Any]) -> None:
+        if error.run is None or error.run.form is not binding:
+            return
+        wanted = [place for place, need in error.needs if need is Need.VALUE]
+        for place in wanted:
+            if isinstance(values[place], Traced):  # This kernel is called inside another.
+                values[place].need_value(str(error))
+        if any(kind_of(values[place]) is Kind.ARRAY for place in wanted):
+            return
+        if self._tracer.options.labels and any(need is Need.SHAPE for _, need in error.needs):
+            raise UnsupportedError(
+                "With labels=True a kernel can't depend on the sizes of its arguments, since "
+                "aligning changes them. Pass the size in as a number."
+            )
+        for place, need in error.needs:
+            demand = binding.leaves[place].demand
+            demand.value |= need is Need.VALUE
+            demand.shape |= need is Need.SHAPE
+            demand.rank |= need is not Need.VALUE
+        self._tracer.has_needs = True
+
+    def _keep(self, binding: Binding, variant: _Variant) -> None:
+        kept = list(self._variants.values())
+        if len(kept) >= MOST_VARIANTS:
+            self._variants.pop(kept[0][0].key, None)
+            self._tracer.forget(kept[0][0])
+        self._variants[binding.key] = binding, variant
+        if len(kept) >= _VARIANTS_BEFORE_WARNING and self._tracer.is_first("retracing"):
+            warn_user(
+                f"{self._tracer!r} has been traced and compiled {len(kept) + 1} times, each for "
+                f"another {self._difference(binding, kept[-1][0])}. That is slow. Keep it fixed, "
+                "or if it is a number, use np.where and np.sqrt on it in place of if and math.sqrt."
+            )
+
+    def _difference(self, new: Binding, old: Binding) -> str:
+        names = self._tracer.argument_names(self._keywords, len(new.key))
+        changed = [
+            ("shape of " if entry and entry[0] == SHAPED else "value of ") + name
+            for name, entry, other in zip(names, new.key, old.key, strict=False)
+            if entry != other
+        ]
+        return " or ".join(changed) or "number of arguments"
