@@ -1,8 +1,9 @@
 """Decide where each node of a model lands."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
 from tilewise.npu.check.arguments import NodeArguments
@@ -19,6 +20,8 @@ from tilewise.targets.target import PATTERNS, Version
 
 DATA_DEPENDENT = "the shape of its result depends on the data"
 
+# `legalize` writes these as their op even where they would be fused, and programs count on that.
+_RESPELLED = ("Softplus",)
 _AVOIDED_BY_NAME = ("Softmax", "Softplus", "Mish", "Clip", "LpNormalization")
 
 
@@ -40,18 +43,36 @@ def judge_node(
     node: ir.Node, deployment: Deployment, is_constant: Callable[[ir.Value], bool] | None = None
 ) -> Verdict:
     """The verdict on one node by itself, its attributes and inputs included."""
-    arguments = NodeArguments(node, is_constant or _has_known_value)
-    return deployment.judge(op_name(node), arguments)
+    return _judge(node, deployment, NodeArguments(node, is_constant or _has_known_value))
 
 
-def place(model: ir.Model, deployment: Deployment) -> list[Placement]:
-    """Every node, in order, that is a problem or unknown, unless it folds away or is fused."""
+def _judge(node: ir.Node, deployment: Deployment, arguments: NodeArguments) -> Verdict:
+    verdict = deployment.judge(op_name(node), arguments)
+    newest = deployment.target.toolchain.max_opset
+    if verdict.status == "unknown" and newest and _is_newer(node, newest):
+        reason = f"{deployment.toolchain} reads opset {newest} at most, which has no such op"
+        return Verdict("unsupported", reason)
+    return verdict
+
+
+def _is_newer(node: ir.Node, opset: int) -> bool:
+    has = onnx.defs.has
+    return is_standard(node) and has(node.op_type) and not has(node.op_type, opset)
+
+
+def place(
+    model: ir.Model, deployment: Deployment, unfused: Container[str] = _RESPELLED
+) -> list[Placement]:
+    """Every node, in order, that is a problem or unknown, unless it folds away or is fused.
+
+    The patterns in `unfused` are judged node by node.
+    """
     folding = Folding(model)
     nodes = running_nodes(model, folding)
     arguments = {node: NodeArguments(node, folding.is_constant) for node in nodes}
-    own = {node: deployment.judge(op_name(node), arguments[node]) for node in nodes}
+    own = {node: _judge(node, deployment, arguments[node]) for node in nodes}
     verdicts = dict(own)
-    for _, found, verdict in _groups(nodes, deployment):
+    for _, found, verdict in _groups(nodes, deployment, unfused):
         if verdict.status == "npu":
             verdicts.update(dict.fromkeys(found.nodes, verdict))
         elif not any(own[node].is_problem for node in found.nodes if node in own):
@@ -69,7 +90,7 @@ def place(model: ir.Model, deployment: Deployment) -> list[Placement]:
 
 def fused_groups(model: ir.Model, deployment: Deployment) -> list[tuple[str, tuple[ir.Node, ...]]]:
     """Each pattern that the toolchain builds as one layer, on the NPU or off it, and its nodes."""
-    groups = _groups(running_nodes(model, Folding(model)), deployment)
+    groups = _groups(running_nodes(model, Folding(model)), deployment, _RESPELLED)
     return [(name, it.nodes) for name, it, verdict in groups if verdict.status in ("npu", "cpu")]
 
 
@@ -108,11 +129,13 @@ def _vanishes(node: ir.Node, folding: Folding) -> bool:
     return is_standard(node, "If") and folding.is_constant(first)
 
 
-def _groups(nodes: list[ir.Node], deployment: Deployment) -> Iterator[tuple[str, Match, Verdict]]:
+def _groups(
+    nodes: list[ir.Node], deployment: Deployment, unfused: Container[str]
+) -> Iterator[tuple[str, Match, Verdict]]:
     """The groups that the toolchain takes as one op. A node is in the first that fits, at most."""
     taken: set[ir.Node] = set()
     for pattern in PATTERNS:
-        if pattern.lower() not in deployment.target.patterns:
+        if pattern in unfused or pattern.lower() not in deployment.target.patterns:
             continue
         # Written out to avoid the op, a group would come back as that op.
         if pattern in _AVOIDED_BY_NAME and deployment.avoids(pattern):

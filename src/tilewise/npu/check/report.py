@@ -61,7 +61,7 @@ def check_model(
     problems = _opset_problems(model, deployment, advise(None))
     unknown: list[Problem] = []
     split = ""
-    for placement in place(model, deployment):
+    for placement in place(model, deployment, unfused=()):
         node, verdict = placement.node, placement.verdict
         if verdict.reason.startswith(DATA_DEPENDENT):
             folding = Folding(model)

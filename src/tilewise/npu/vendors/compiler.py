@@ -12,7 +12,14 @@ import psutil
 
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise._files import AnyPath
-from tilewise.npu.vendors.jobs import Job, Outcome, as_sentence, read_outcome, write_job
+from tilewise.npu.vendors.jobs import (
+    Job,
+    Outcome,
+    as_sentence,
+    read_outcome,
+    read_result,
+    write_job,
+)
 from tilewise.targets.target import Target
 
 # By `toolchain.name` in the target file, which is also the package to install.
@@ -62,18 +69,24 @@ def run_vendor(python: AnyPath, jobs: Sequence[Job]) -> list[Outcome]:
         for job, folder in zip(jobs, folders, strict=True):
             write_job(job, folder)
         outcomes: list[Outcome] = []
-        # A compiler that crashes takes its worker along; the next one does the other jobs.
+        # A worker that hangs is ended, and the next one does the other jobs.
         while waiting := folders[len(outcomes) :]:
             try:
                 ending = _run([program, worker, *waiting], waiting)
             except OSError as error:
                 return [_missing(name, python, f"it can't be run ({error.strerror})")] * len(jobs)
-            outcomes += [read_outcome(name, it) for it in waiting if _is_done(it)]
-            if len(outcomes) == len(jobs):
-                break
-            failure = _failure(name, python, folders[len(outcomes)], ending)
-            started = (waiting[0] / "log").exists()
-            outcomes += [failure] * (1 if started else len(waiting))
+            if not (waiting[0] / "log").exists():  # It never started, nor would another.
+                return outcomes + [_failure(name, python, waiting[0], ending)] * len(waiting)
+            for folder in waiting:
+                if (result := read_result(folder)) is None:
+                    outcomes.append(_failure(name, python, folder, ending))
+                    break
+                crash = result.get("exit")
+                outcomes.append(
+                    read_outcome(name, folder, result)
+                    if crash is None
+                    else _failure(name, python, folder, crash)
+                )
         return outcomes
 
 
@@ -84,10 +97,6 @@ def _interpreter(python: AnyPath) -> str | None:
     found = next(filter(None, map(shutil.which, (given, *inside))), None)
     # Not resolved: it is the link that puts a Python in its virtual environment.
     return found and str(Path(found).absolute())
-
-
-def _is_done(folder: Path) -> bool:
-    return (folder / "result.json").exists()
 
 
 def _run(command: Sequence[AnyPath], folders: Sequence[Path]) -> int | str:
@@ -116,7 +125,7 @@ def _watch(process: psutil.Popen, folder: Path) -> str | None:
     megabytes += sum(path.stat().st_size for path in folder.glob("model.onnx*")) / 1e6
     limit = _JOB_SECONDS + _JOB_SECONDS_PER_MEGABYTE * megabytes
     waited = idle = used = 0.0
-    while process.poll() is None and not _is_done(folder):
+    while process.poll() is None and read_result(folder) is None:
         with suppress(psutil.TimeoutExpired):
             process.wait(_POLL_SECONDS)
         before, used = used, _processor_seconds(process)

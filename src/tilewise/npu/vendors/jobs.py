@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,7 @@ _NEWEST_FORMAT = 10
 # Under protobuf's 2 GiB by enough for the nodes.
 _MAX_INLINE_BYTES = 1_900_000_000
 _MAX_MESSAGE_CHARACTERS = 600
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
@@ -135,11 +137,14 @@ def _save(model: ir.Model, path: Path) -> None:
     ir.save(model, path, external_data="weights" if large else None)
 
 
-def read_outcome(name: str, folder: Path) -> Outcome:
-    """Of a job that its worker finished."""
-    request, result = (
-        json.loads((folder / f"{kind}.json").read_text()) for kind in ("request", "result")
-    )
+def read_result(folder: Path) -> dict[str, Any] | None:
+    """What the worker wrote once the job had ended: after a crash, only the `exit` status."""
+    path = folder / "result.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def read_outcome(name: str, folder: Path, result: dict[str, Any]) -> Outcome:
+    request = json.loads((folder / "request.json").read_text())
     layers = [Layer(*row) for row in result.get("layers", [])]
     stretches = [place for place, _ in itertools.groupby(layer.place for layer in layers)]
     message = ""
@@ -173,5 +178,5 @@ def _read_outputs(request: dict[str, Any], folder: Path) -> list[dict[str, Array
 
 def as_sentence(text: str) -> str:
     """A compiler's words on one line, of a length to read."""
-    line = " ".join(text.split()).rstrip(".!")
+    line = " ".join(_COLOUR.sub("", text).split()).rstrip(".!")
     return line[:_MAX_MESSAGE_CHARACTERS] + ("..." if line[_MAX_MESSAGE_CHARACTERS:] else ".")

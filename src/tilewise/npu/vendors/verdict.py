@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError
-from tilewise.npu.check.placement import Placement, op_name
+from tilewise.npu.check.placement import Placement, fused_groups, op_name
 from tilewise.npu.check.report import WHOLE_MODEL, CheckReport, Problem, urgency
 from tilewise.npu.vendors.jobs import Layer, Outcome
 from tilewise.onnx.loader import true_inputs
@@ -59,33 +59,44 @@ def overruled(
     foreseen = {problem.node: problem for problem in report.problems}
     problems = {name: it for name, it in foreseen.items() if deployment.avoids(it.op)}
     moves = []
-    for layer, node in zip(outcome.cpu_layers, nodes_of(outcome.cpu_layers, model), strict=True):
-        name = layer.name if node is None else str(node.name)
-        if name in foreseen:
-            problems[name] = foreseen[name]
+    layers = outcome.cpu_layers
+    for layer, nodes in zip(layers, nodes_of(layers, model, deployment), strict=True):
+        names = [str(node.name) for node in nodes]
+        if not nodes and layer.op not in MOVES:  # It has lost its name, so go by its op.
+            names = [name for name, problem in foreseen.items() if problem.op == layer.op]
+        if confirmed := {name: foreseen[name] for name in names if name in foreseen}:
+            problems |= confirmed
         elif layer.op in MOVES:
             moves.append(layer)
+        elif nodes:
+            fix = advise(Placement(nodes[0], Verdict("cpu", reason, source)))
+            problems[names[0]] = Problem(names[0], op_name(nodes[0]), "cpu", reason, fix, source)
         else:
-            fix = "" if node is None else advise(Placement(node, Verdict("cpu", reason, source)))
-            op = layer.op if node is None else op_name(node)
-            problems[name] = Problem(name, op, "cpu", reason, fix, source)
+            problems[layer.name] = Problem(layer.name, layer.op, "cpu", reason, "", source)
     cleared = len(foreseen.keys() - problems.keys())
     notes = [*report.notes, *_notes(outcome, moves, cleared)]
-    return replace(report, problems=list(problems.values()), unknown=[], notes=notes)
+    left = sorted(problems.values(), key=urgency)
+    return replace(report, problems=left, unknown=[], notes=notes)
 
 
-def nodes_of(layers: list[Layer], model: ir.Model) -> list[ir.Node | None]:
-    """A layer has its node's name, or else that name or its output's with a suffix."""
+def nodes_of(
+    layers: list[Layer], model: ir.Model, deployment: Deployment
+) -> list[tuple[ir.Node, ...]]:
+    """The nodes that each layer was made of: none for one that can't be traced."""
     nodes = list(model.graph.all_nodes())
     named = {str(value.name): node for node in nodes for value in node.outputs}
     named |= {str(node.name): node for node in nodes}
+    groups = {node: group for _, group in fused_groups(model, deployment) for node in group}
 
-    def find(layer: Layer) -> ir.Node | None:
+    def find(layer: Layer) -> tuple[ir.Node, ...]:
+        # A layer has a node's name, or else that name or its output's with a suffix.
         ends = (end for end, mark in enumerate(f"{layer.name}_") if mark in "_-#/")
         stems = (layer.name[:end] for end in sorted(ends, reverse=True))
         node = next((named[stem] for stem in stems if stem in named), None)
         # A move that the compiler added is named after its neighbour.
-        return None if node and layer.op in MOVES and node.op_type not in MOVES else node
+        if node is None or (layer.op in MOVES and node.op_type not in MOVES):
+            return ()
+        return groups.get(node, (node,))
 
     return list(map(find, layers))
 

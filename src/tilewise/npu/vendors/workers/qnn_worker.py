@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -115,15 +116,21 @@ def read_layers(session: Any) -> Record:
     return {"builds": True, "layers": layers, "partitions": partitions, "bytes": traffic}
 
 
+@functools.lru_cache(None)
+def load_provider() -> None:
+    onnxruntime.disable_telemetry_events()
+    onnxruntime.register_execution_provider_library(
+        onnxruntime_qnn.get_ep_name(), onnxruntime_qnn.get_library_path()
+    )
+
+
 def build(request: Record, result: Record) -> None:
+    result["version"] = onnxruntime_qnn.__version__
+    load_provider()
     session = open_session(prepared_model(request))
     result.update(read_layers(session))
     simulate(lambda arrays: session.run(None, by_name(request["inputs"], arrays)))
 
 
 if __name__ == "__main__":
-    onnxruntime.disable_telemetry_events()
-    onnxruntime.register_execution_provider_library(
-        onnxruntime_qnn.get_ep_name(), onnxruntime_qnn.get_library_path()
-    )
-    serve(onnxruntime_qnn.__version__, build)
+    serve(build)

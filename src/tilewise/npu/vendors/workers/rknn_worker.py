@@ -57,7 +57,7 @@ def build(request: Record, result: Record) -> None:
     toolkit = RKNN(verbose=True)
     result["version"] = "".join(VERSION.findall(read_log())[:1])
     try:
-        dtype = QUANTIZED_DTYPES[request["dtype"]]
+        dtype = QUANTIZED_DTYPES.get(request["dtype"], request["dtype"])
         toolkit.config(target_platform=request["platform"], quantized_dtype=dtype)
         require(toolkit.load_onnx("model.onnx"), "load_onnx")
         require(toolkit.build(request["quantize"], dataset=write_dataset()), "build")
@@ -70,4 +70,4 @@ def build(request: Record, result: Record) -> None:
 
 
 if __name__ == "__main__":
-    serve("", build)
+    serve(build)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import json
+import multiprocessing
 import os
 import re
 import sys
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
     Arrays = Sequence[NDArray[Any]]
     Record = dict[str, Any]
+    Build = Callable[[Record, Record], None]
 
 
 def read_samples(kind: str) -> Iterator[Arrays]:
@@ -45,24 +47,41 @@ def read_log() -> str:
     return Path("log").read_text(errors="replace")
 
 
-def serve(version: str, build: Callable[[Record, Record], None]) -> None:
+def serve(build: Build) -> None:
     """Build the job in each folder named on the command line.
 
-    `build` fills in the result as it goes, so that a simulator's failure leaves the build's facts.
+    A compiler that crashes takes its process along, so they are built in a child: another can be
+    forked at once, where importing the compiler again would take seconds.
     """
-    for folder in sys.argv[1:]:
+    waiting = [Path(name) for name in sys.argv[1:]]
+    while waiting:
+        child = multiprocessing.Process(target=build_all, args=(build, waiting))
+        child.start()
+        child.join()
+        waiting = [folder for folder in waiting if not (folder / "result.json").exists()]
+        if waiting:
+            write_result(waiting.pop(0), {"exit": child.exitcode})
+
+
+def build_all(build: Build, folders: list[Path]) -> None:
+    """`build` fills in the result as it goes, so a simulator's failure leaves the build's facts."""
+    for folder in folders:
         os.chdir(folder)  # The compilers leave files wherever they are.
         # They print from C++, so redirect the descriptors themselves.
         with Path("log").open("wb") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        result = {"version": version, "builds": False}
+        result = {"version": "", "builds": False}
         try:
             build(json.loads(Path("request.json").read_text()), result)
         except Exception as error:
-            text = str(error).strip() or type(error).__name__
             # rknn-toolkit2 puts a whole traceback in its message.
-            result["message"] = re.split(r"\n(?=\w+(?:Error|Exception): )", text)[-1]
+            text = re.sub(r"(?s).*Traceback[^\n]*\n(?: [^\n]*\n)*", "", str(error))
+            result["message"] = text.strip() or type(error).__name__
         read_log()
-        Path("result.part").write_text(json.dumps(result))
-        Path("result.part").replace("result.json")
+        write_result(folder, result)
+
+
+def write_result(folder: Path, result: Record) -> None:
+    (folder / "result.part").write_text(json.dumps(result))
+    (folder / "result.part").replace(folder / "result.json")

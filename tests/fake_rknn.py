@@ -1,0 +1,61 @@
+"""A stand-in for rknn-toolkit2, which `install` lays out as a package for the real worker to load.
+
+It builds each node as a layer, logged in the toolkit's format. A node's name says what happens.
+"""
+
+import os
+import shutil
+import sys
+import time
+
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+
+def install(folder, monkeypatch):
+    """The Python to give as the vendor's."""
+    (folder / "rknn").mkdir()
+    shutil.copy(__file__, folder / "rknn" / "api.py")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    return sys.executable
+
+
+class RKNN:
+    def __init__(self, verbose):
+        print("I rknn-toolkit2 version: 9.9.1")
+
+    def config(self, target_platform, quantized_dtype):
+        self.platform = target_platform
+
+    def load_onnx(self, path):
+        self.model = onnx.load(path)
+        return 0
+
+    def build(self, do_quantization, dataset):
+        for index, node in enumerate(self.model.graph.node):
+            print(f"I at {node.name}", flush=True)
+            if node.name == "crash":
+                os._exit(134)
+            if node.name == "hang":
+                time.sleep(600)
+            if node.name == "refuse":
+                raise ValueError(f"Traceback:\n  ...\nValueError: not for {self.platform}!")
+            if node.name == "unlowered":
+                print("E RKNN: No lowering found for: unlowered")
+            place = "CPU" if node.name.startswith("cpu") else "NPU"
+            print(
+                f"D RKNN: [09:05:55.198] {index}    {node.op_type}   INT8   {place}   (1,8),(4)  "
+                f"(1,8)    10/1000/1000     3      {node.op_type}:{node.name}#1    "
+            )
+        return 0
+
+    def init_runtime(self):
+        """It takes no target, so naming a device would be an error."""
+        return 0
+
+    def inference(self, inputs, data_format):
+        names = [value.name for value in self.model.graph.input]
+        return ReferenceEvaluator(self.model).run(None, dict(zip(names, inputs, strict=True)))
+
+    def release(self):
+        pass

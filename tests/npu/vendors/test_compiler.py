@@ -1,0 +1,122 @@
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from tests import fake_rknn
+from tests.helpers import cli, make_model, node, save_model, unary_model
+from tilewise._errors import UnsupportedError
+from tilewise.npu.vendors import compiler
+from tilewise.npu.vendors.jobs import Job
+from tilewise.onnx import check
+from tilewise.targets.deployment import deploy
+
+X = {"x": np.linspace(0, 1, 8, dtype=np.float32)[None]}
+
+
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    return fake_rknn.install(tmp_path, monkeypatch)
+
+
+def chain(*steps, shape=(1, 8)):
+    """Each step is "Op name"."""
+    names = ["x", *(f"t{index}" for index in range(1, len(steps))), "y"]
+    nodes = [
+        node(step.split()[0], names[index], names[index + 1], name=step.split(maxsplit=1)[1])
+        for index, step in enumerate(steps)
+    ]
+    return make_model(nodes, {"x": list(shape)}, {"y": list(shape)})
+
+
+def job(*steps, target="rk3588"):
+    return Job(chain(*steps), deploy(target), [X], [X])
+
+
+def test_one_failure_costs_no_other_job(python, tmp_path):
+    board = tmp_path / "board.toml"
+    board.write_text('format = 1\nname = "qnn-htp"\nlike = "rk3576"')
+    jobs = [
+        job("Relu a", "Sin cpu sine", "Tanh b"),
+        job("Relu crash"),
+        job("Relu refuse", target=board),
+        job("Tan unlowered"),
+    ]
+    built, crashed, refused, unlowered = compiler.run_vendor(python, jobs)
+    assert built.summary() == {
+        "name": "rknn-toolkit2",
+        "version": "9.9.1",
+        "builds": True,
+        "cpu_layers": ["Sin:cpu sine#1"],
+    }
+    assert (built.cycles, built.bytes, built.partitions) == (3000, 9 * 1024, 2)
+    np.testing.assert_allclose(built.outputs[0]["y"], np.tanh(np.sin(X["x"])), rtol=1e-6)
+    assert "crashed, with exit status 134. Its last words: I at crash." in crashed.message
+    assert refused.message == "rknn-toolkit2 can't build the model: ValueError: not for rk3576."
+    assert not unlowered.builds
+    assert "No lowering" in unlowered.message
+
+
+def test_dynamic_shapes_take_the_first_samples(python):
+    short = {"x": X["x"][:, :3]}
+    model = chain("Neg a", shape=(1, "N"))
+    (outcome,) = compiler.run_vendor(python, [Job(model, deploy("rk3588"), [X, short], [short, X])])
+    assert outcome.outputs[0] is None
+    np.testing.assert_array_equal(outcome.outputs[1]["y"], -X["x"])
+    assert model.graph.input[0].type.tensor_type.shape.dim[1].dim_param == "N"
+
+
+def test_a_hang_is_ended(python, monkeypatch):
+    monkeypatch.setattr(compiler, "_IDLE_SECONDS", 1)
+    before = psutil.Process().children()
+    (outcome,) = compiler.run_vendor(python, [job("Relu hang")])
+    assert outcome.status == "hung"
+    assert "did nothing for 1 s" in outcome.message
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_the_compiler_overrules_the_target_file(python):
+    model = chain("Sin native", "Cos cpu_cosine", "Tanh cpu_surprise", "Exp avoided")
+    report = check(model, target="rk3588", avoid=["Exp"], vendor=python)
+    assert [(problem.node, problem.status) for problem in report.problems] == [
+        ("avoided", "unsupported"),
+        ("cpu_cosine", "cpu"),
+        ("cpu_surprise", "cpu"),
+    ]
+    assert "rewrite it" in report.problems[2].fix
+    assert any("4,000 NPU cycles" in note for note in report.notes)
+    assert report.to_json()["vendor"]["builds"]
+    assert "vendor" not in check(model, target="rk3588").to_json()
+
+
+def test_a_failed_build_is_the_first_problem(python, tmp_path):
+    model = save_model(chain("Sin a", "Relu refuse"), tmp_path / "m.onnx")
+    result = cli("check", model, "--target", "rk3588s", "--vendor", python)
+    assert result.status == 1
+    assert result.stdout.startswith("(model) (build): rknn-toolkit2 can't build the model: ")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "target", "cause"),
+    [
+        ("no/such/python", "rk3588", "there is no such program"),
+        (sys.executable, "rk3588", "No module named 'rknn'"),
+        (sys.executable, "ax650", "ax650 is built by Pulsar2"),
+    ],
+    ids=["no program", "no package", "no simulator"],
+)
+def test_a_missing_compiler(tmp_path, vendor, target, cause):
+    model = save_model(unary_model("Relu"), tmp_path / "m.onnx")
+    result = cli("check", model, "--target", target, "--vendor", vendor, "--json")
+    assert result.status == 2
+    assert cause in result.json["error"]
+
+
+def test_what_the_compiler_needs_is_asked_for_first(tmp_path):
+    with pytest.raises(ValueError, match="--input-shape x="):
+        check(unary_model("Relu", ("N", 4)), target="rk3588", vendor=sys.executable)
+    chip = tmp_path / "chip.toml"
+    chip.write_text('format = 1\ntoolchain.name = "rknn-toolkit2"')
+    with pytest.raises(UnsupportedError, match="platform = "):
+        check(unary_model("Relu"), target=chip, vendor=sys.executable)
