@@ -57,7 +57,7 @@ windows: $(VENV)/.installed
 
 judges: $(VENV)/.with-judges
 	tools/vendor_envs.sh
-	$(PYTHON) -m tools.judge_rewrites
+	$(PYTHON) -m tools.judges
 
 sweep: $(VENV)/.installed
 	$(PYTHON) -m tools.sweep

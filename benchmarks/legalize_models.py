@@ -63,6 +63,11 @@ def measure(*arguments: object) -> Usage:
     return Usage(time.perf_counter() - start, cpu_seconds, usage.ru_maxrss / 1024, stdout)
 
 
+def measure_peer(model: Path, data: Path, scratch: Path) -> Usage:
+    """Run the samples in onnxruntime, which leaves the last first output in result.npy."""
+    return measure("-c", _RUN, model, data, scratch / "result.npy")
+
+
 def make_sample(model: str, seed: int) -> dict[str, NDArray[Any]]:
     random = np.random.default_rng(seed)
     if model == "minilm":
@@ -89,7 +94,7 @@ def unseen_snr(model: str, original: Path, rewritten: Path, scratch: Path) -> st
     unseen = write_samples(model, [10_000], scratch / "unseen")
     results = []
     for path in (original, rewritten):
-        measure("-c", _RUN, path, unseen, scratch / "result.npy")
+        measure_peer(path, unseen, scratch)
         results.append(np.load(scratch / "result.npy").astype(np.float64))
     true, got = results
     if true.shape != got.shape:
@@ -100,7 +105,7 @@ def unseen_snr(model: str, original: Path, rewritten: Path, scratch: Path) -> st
 
 def benchmark(path: Path, target: str, samples: int, scratch: Path) -> None:
     data, output = write_samples(path.stem, range(samples), scratch / "data"), scratch / "out.onnx"
-    peer = measure("-c", _RUN, path, data, scratch / "result.npy")
+    peer = measure_peer(path, data, scratch)
     options = (path, "--target", target, "--json")
     check = measure("-m", "tilewise", "check", *options)
     legalize = measure("-m", "tilewise", "legalize", *options, "--calibration", data, "-o", output)

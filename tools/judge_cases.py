@@ -14,8 +14,12 @@ from onnx import helper, numpy_helper
 
 Array = NDArray[Any]
 Range = tuple[float, float]
+# Whether a case passed, and what was measured.
+Row = tuple[bool, str]
 
 MAP_SHAPE = (1, 8, 16, 16)
+# An output above this passes whatever it has lost. It takes more than 8 bits.
+AMPLE_DB = 50
 
 _PERIODIC: list[Range] = [(-math.pi, math.pi), (-1, 5), (-15, 15), (-40, 100), (0, 254)]
 # Symmetric, lopsided and many-period ranges, as far as each op's domain allows.
@@ -66,15 +70,25 @@ def _grid(values: Array) -> tuple[float, float]:
     return scale, -low / scale
 
 
-def on_grid(x: Array) -> Array:
-    """The 8-bit values nearest to `x`, calibrated on `x`.
+def on_grid(x: Array, dtype: str = "int8") -> Array:
+    """The type's values nearest to `x`, calibrated on `x`.
 
     Vendors round an input in ways of their own, which would hide what the rewrite does. A range
     like -1 to 1 ends on a tie, so its ends go inward.
     """
     scale, _ = _grid(x)
-    steps = np.clip(x / scale, x.min() / scale + 0.01, x.max() / scale - 0.01)
-    return np.asarray(np.rint(steps) * scale, np.float32)
+    if dtype.endswith("int8"):
+        steps = np.clip(x / scale, x.min() / scale + 0.01, x.max() / scale - 0.01)
+        return np.asarray(np.rint(steps) * scale, np.float32)
+    if dtype == "float16":
+        values = x.astype(np.float16).astype(np.float32)
+    else:
+        # Rockchip's int16 has a power of two for its scale.
+        exponent = math.ceil(math.log2(np.abs(x).max() / 32767))
+        step = 2.0**exponent if dtype == "int16" else scale * 255 / 65535
+        values = np.asarray(np.rint(x / step) * step, np.float32)
+    inside = values[(x.min() <= values) & (values <= x.max())]
+    return np.clip(values, inside.min(), inside.max())
 
 
 def steps_from_ideal(function: Callable[[Array], Array], x: Array, y: Array) -> float:

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+from huggingface_hub import hf_hub_download
 from onnx import helper
 
 from tools.judge_cases import Array, build_model
@@ -55,12 +56,14 @@ def conv_exp_conv() -> Built:
     return model, samples[:8], samples[8:]
 
 
+def kokoro() -> Path:
+    return Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+
+
 def snake_block() -> Built:
     """Norm, Snake and Conv six times over, from Kokoro's vocoder, with one voice built in."""
-    from huggingface_hub import hf_hub_download
-
     block, length = "/decoder/decoder/generator/resblocks.3", 961
-    whole = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    whole = onnx.load(kokoro())
     inside = [node for node in whole.graph.node if node.name.startswith(block)]
     source = next(node.input[0] for node in inside if node.op_type == "ReduceMean")
     result = inside[-1].output[0]
