@@ -5,13 +5,13 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from tilewise import __version__
 from tilewise._errors import TilewiseError
 from tilewise._files import guarding_inputs, unwinding_on_termination
 from tilewise.cli.output import note, print_json
@@ -70,7 +70,7 @@ def add_command(name: str, function: Callable[..., None], examples: Sequence[str
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"tilewise {metadata.version('tilewise')}")
+        print(f"tilewise {__version__}")
         raise typer.Exit
 
 
