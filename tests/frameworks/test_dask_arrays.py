@@ -123,7 +123,7 @@ def test_a_block_takes_one_thread_whatever_is_set(monkeypatch):
     counts = []
     monkeypatch.setattr("tilewise.runtime.cpu.threads._chosen_count", 4)
     monkeypatch.setattr(
-        "tilewise.runtime.cpu.traversal.run_pieces",
+        "tilewise.runtime.cpu.threads.run_pieces",
         lambda _, __, count: counts.append(count),
     )
     snake(da.ones(2**23, chunks=2**22), 2).compute(scheduler="threads")

@@ -9,6 +9,7 @@ from tests.folding import scrambled, sum_in_order
 from tilewise.backends.cpu.folding import compiled_row_loop
 from tilewise.backends.llvm.machine import Machine, host
 from tilewise.runtime.cpu import nests
+from tilewise.runtime.cpu.threads import run_pieces
 
 
 @pytest.fixture
@@ -57,11 +58,9 @@ def test_a_rows_bits_depend_on_that_row_alone(name):
 def test_threads_share_the_work_and_change_no_bit(shape, threads, monkeypatch):
     x, results, pieces = noise(shape), [], []
     kernel = tw.kernel(lambda x: (tw.softmax(x), tw.sum(tw.sin(x), 0)), precision="fast")
-    run_tiles = nests.run_tiles
     monkeypatch.setattr(
-        nests,
-        "run_tiles",
-        lambda run, *rest: run_tiles(lambda it: (pieces.append(it), run(it)), *rest),
+        "tilewise.runtime.cpu.threads.run_pieces",
+        lambda run, ranges, count: (pieces.extend(ranges), run_pieces(run, ranges, count)),
     )
     for count in (1, 3):
         threads(count)

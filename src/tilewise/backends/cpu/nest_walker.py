@@ -7,15 +7,12 @@ that multiplies it, then for each axis every operand's stride, then for each ope
 offset and its step along each axis of the grid.
 """
 
-import ctypes
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 from tilewise.backends.cpu.float_mode import default_float_mode
-from tilewise.backends.cpu.walker import ARRAY_DATA, TUPLE_ITEMS
+from tilewise.backends.cpu.walker import ARRAY_DATA, TUPLE_ITEMS, Walk
 from tilewise.backends.llvm.builder import Function, Module
-from tilewise.backends.llvm.codegen import NativeFunction
 from tilewise.backends.llvm.machine import host
 from tilewise.schedule.nests import NOWHERE, SCRATCH
 
@@ -46,15 +43,9 @@ class LoopHeader(NamedTuple):
     block: int
 
 
-class NestWalk:
-    def __init__(self) -> None:
-        self._code = NativeFunction(_Walker().module.text(), "walk")
-        prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
-        # (the table's address, the id of a tuple of arrays, first tile, stop)
-        self.run: Callable[[int, int, int, int], None] = prototype(self._code.address)
-
-
-compiled_nest_walk = cache(NestWalk)
+@cache
+def compiled_nest_walk() -> Walk:
+    return Walk(_Walker().module)
 
 
 class _Walker:

@@ -41,8 +41,10 @@ class Staging(NamedTuple):
 
 
 class Walk:
-    def __init__(self) -> None:
-        self._code = NativeFunction(_Walker().module.text(), "walk")
+    """A module's function `walk`, compiled."""
+
+    def __init__(self, module: Module) -> None:
+        self._code = NativeFunction(module.text(), "walk")
         self.address = self._code.address
         # ctypes converts Python integers fastest as pointers, and frees the GIL for the call.
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
@@ -50,7 +52,26 @@ class Walk:
         self.run: Callable[[int, int, int, int], None] = prototype(self.address)
 
 
-compiled_walk = cache(Walk)
+@cache
+def compiled_walk() -> Walk:
+    return Walk(_Walker().module)
+
+
+@cache
+def compiled_shares() -> NativeFunction:
+    """What another library's threads call, with a range of shares and the address of a job.
+
+    A job is a walk's address and its table's, then for each share the walk's other arguments.
+    """
+    module = Module(host())
+    function = Function(module, "void @shares(i64 %first, i64 %stop, ptr %job) nounwind")
+    walk, table = (function.load("ptr", "%job", place) for place in range(2))
+    with function.loop("%first", "%stop") as number:
+        share = function.element("[3 x i64]", function.element("i64", "%job", 2), number)
+        arrays, first, stop = map(function.load, ("ptr", "i64", "i64"), [share] * 3, range(3))
+        function.do(f"call void {walk}(ptr {table}, ptr {arrays}, i64 {first}, i64 {stop})")
+    function.do("ret void")
+    return NativeFunction(module.text(), "shares")
 
 
 class _Walker:

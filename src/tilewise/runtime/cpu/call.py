@@ -78,16 +78,20 @@ class CpuCall:
                 safe = [it.copy("K") if n in endangered else it for n, it in enumerate(arguments)]
                 return prepare_call(self.signature, safe, out)(safe, out)
 
+        self.fill(arrays)
+        results = arrays[self._results]
+        if self._unwraps:
+            results = [result if result.ndim else result[()] for result in results]
+        return tuple(results) if self.signature.returns_tuple else results[0]
+
+    def fill(self, arrays: list[Array]) -> None:
+        """With no checks. The list has the arguments and `out`, and gains what is allocated."""
         for dtype, shape, strides in self.to_allocate:
             arrays.append(np.ndarray(shape, dtype, None, 0, strides))
         for launch in self.launches:
             launch(arrays)
         for nest in self._nests:
             nest(arrays)
-        results = arrays[self._results]
-        if self._unwraps:
-            results = [result if result.ndim else result[()] for result in results]
-        return tuple(results) if self.signature.returns_tuple else results[0]
 
 
 class _Launch:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -169,8 +168,7 @@ class NestLaunch:
         return int(array.ctypes.data)
 
     def __call__(self, arrays: Sequence[Array]) -> None:
-        run_tiles(partial(self._run, arrays), self._tile_count, self._work)
+        def operands() -> tuple[Array, ...]:
+            return (*arrays, np.empty(self._scratch_bytes, UINT8))
 
-    def _run(self, arrays: Sequence[Array], tiles: range) -> None:
-        operands = (*arrays, np.empty(self._scratch_bytes, UINT8))
-        self._walk.run(self._table, id(operands), tiles.start, tiles.stop)
+        run_tiles(self._walk, self._table, operands, self._tile_count, self._work)

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import threading
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -11,14 +12,29 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from numbers import Integral
 from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, BadValueError
+from tilewise.backends.cpu.walker import Walk, compiled_shares
 from tilewise.schedule.grid import deal
 
 # Work is counted in primitives times elements; a million take some 15 microseconds.
 _WORK_PER_THREAD = 6_000_000
 _WORK_PER_PIECE = 200_000_000
 LEAST_SHARED_WORK = 2 * _WORK_PER_THREAD
+_WORK_PER_BORROWED_THREAD = 500_000
+
+
+class Team(NamedTuple):
+    """Another library's threads. They are awake already, and so worth smaller jobs than ours."""
+
+    size: Callable[[], int]
+    # (count, a C function, its context): calls function(first, stop, context) on parts of a range.
+    run: Callable[[int, int, int], object]
+
+
+# While it is set, calls use these threads and none of ours.
+borrowed_team: ContextVar[Team | None] = ContextVar("borrowed_team", default=None)
 
 _VARIABLE = "TILEWISE_NUM_THREADS"
 _chosen_count: int | None = None
@@ -111,9 +127,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
 
 
-def run_tiles(run: Callable[[range], None], tile_count: int, work: int) -> None:
-    """Deal the tiles to as many threads as the work is worth."""
-    if work < LEAST_SHARED_WORK:
+def run_tiles(
+    walk: Walk, table: int, operands: Callable[[], tuple[Any, ...]], tile_count: int, work: int
+) -> None:
+    """Deal the tiles to as many threads as the work is worth. Each asks for its own operands."""
+
+    def run(tiles: range) -> None:
+        arrays = operands()
+        walk.run(table, id(arrays), tiles.start, tiles.stop)
+
+    if team := borrowed_team.get():
+        shares = deal(tile_count, max(1, min(team.size(), work // _WORK_PER_BORROWED_THREAD)))
+        if len(shares) > 1:
+            job, kept = array("q", (walk.address, table)), [operands() for _ in shares]
+            for arrays, tiles in zip(kept, shares, strict=True):
+                job.extend((id(arrays), tiles.start, tiles.stop))
+            team.run(len(shares), compiled_shares().address, job.buffer_info()[0])
+            return
+    if team or work < LEAST_SHARED_WORK:
         run(range(tile_count))
         return
     threads = min(get_num_threads(), work // _WORK_PER_THREAD)

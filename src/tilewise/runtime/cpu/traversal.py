@@ -135,14 +135,7 @@ class Traversal:
         return self.work < LEAST_SHARED_WORK
 
     def run(self, arrays: tuple[Array, ...]) -> None:
-        if self.is_for_one_thread:
-            self._walk.run(self.table, id(arrays), 0, self.tile_count)
-            return
-        run_tiles(
-            lambda tiles: self._walk.run(self.table, id(arrays), tiles.start, tiles.stop),
-            self.tile_count,
-            self.work,
-        )
+        run_tiles(self._walk, self.table, lambda: arrays, self.tile_count, self.work)
 
 
 def _cut_axis(shape: Shape, tile: Shape) -> int:
