@@ -112,3 +112,40 @@ def test_a_refusal_harms_no_file(tmp_path, monkeypatch, external, outputs):
     result = cli("legalize", *external, *outputs, "--json")
     assert (result.status, result.json["ok"]) == (2, False)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_report_opens_with_the_verdict_and_ends_with_the_warnings(tmp_path):
+    model, page = save_model(unary_model("Exp"), tmp_path / "exp.onnx"), tmp_path / "report.html"
+    np.save(tmp_path / "wider.npy", np.linspace(-2, 4, 255))
+    data = ("--calibration", save_sample(tmp_path, np.linspace(-2, 2, 255)))
+    options = (model, "--target", "rk3588", *data, "-o", tmp_path / "out.onnx", "--max-loss", "5")
+    options += ("--tolerance", "AUTO", "--validation", tmp_path / "wider.npy")
+    result = cli("legalize", *options, "--report", page)
+    lines = result.stdout.splitlines()
+    assert result.status == 0
+    assert lines[0].endswith("but 2 warnings.") and lines[-1].startswith("Warning: ")
+    for text in (result.stdout, page.read_text()):
+        facts = (
+            "no problems left",
+            "SNR once quantized",
+            "memory read",
+            "is ruined",
+            "error floor",
+        )
+        assert sorted(facts, key=text.index) == list(facts)
+    assert 'class="good"' not in page.read_text()
+
+    record = cli("legalize", *options, "--keep", "/Exp", "--json").json
+    assert not record["ok"] and "vendor" not in record and "ruined" in record["warnings"][0]
+    assert set(record["quality"]["z"]) == {"original_db", "legalized_db"}
+    assert record["cost"]["after"] == {"cpu_nodes": 1, "handovers": 0, "macs": 0, "bytes": 255}
+
+
+def test_a_missing_compiler_is_named_and_the_model_still_written(tmp_path):
+    model, out = save_model(unary_model("Exp"), tmp_path / "exp.onnx"), tmp_path / "out.onnx"
+    data = ("--calibration", save_sample(tmp_path, np.linspace(-2, 2, 255)), "--max-loss", "inf")
+    options = ("--target", "rk3588", *data, "-o", out, "--vendor", tmp_path / "python", "--json")
+    result = cli("legalize", model, *options)
+    assert result.status == 1 and result.json["vendor"]["builds"] is False
+    assert "no such program" in result.json["problems"][0]["reason"]
+    assert "Exp" not in ops(onnx.load(out))

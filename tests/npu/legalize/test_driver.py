@@ -50,6 +50,14 @@ def test_every_sample_of_a_generator_counts_and_none_is_kept():
         ({"tolerance": 0}, "tolerance"),
         ({"tolerance": float("nan")}, "tolerance"),
         ({"tolerance": "0.01"}, "tolerance"),
+        ({"max_loss": -1}, "--max-loss"),
+        ({"max_loss": "1"}, "--max-loss"),
+        ({"margin": float("inf")}, "--margin"),
+        ({"keep": ["/Sine"]}, "Did you mean /Sin"),
+        ({"keep": 3}, "node names"),
+        ({"validation": []}, "validation data is empty"),
+        ({"validation": [{"x": X * np.nan}]}, "validation sample 0 holds NaN"),
+        ({"vendor": "python", "target": "ax650"}, "Leave --vendor out"),
         ({"target": "rk3599"}, "rk3588"),
         ({"target": "cpu"}, "nothing to legalize"),
         ({"target": "rv1106", "quantize": "float16"}, "int8"),
@@ -114,3 +122,13 @@ def test_other_images_keep_the_config_s_colour_order(tmp_path):
     options = {"calibration": tmp_path / "one.png", "mean": [50, 0, 0], "avoid": ["Neg"]}
     (rewrite,) = legalize(model, config=config, **options).rewrites
     assert rewrite.input_range == (0, 200)
+
+
+def test_exact_only_leaves_what_needs_a_fit():
+    nodes = [node("Sin", "x", "s"), node("Softsign", "x", "y")]
+    model = make_model(nodes, {"x": [1, 255]}, {"s": [1, 255], "y": [1, 255]})
+    options = {"target": "rk3588", "quantize": "float16", "calibration": [{"x": X}]}
+    report = legalize(model, exact_only=True, **options)
+    assert [(rewrite.ops, rewrite.exact) for rewrite in report.rewrites] == [(["Softsign"], True)]
+    assert [problem.op for problem in report.problems] == ["Sin"]
+    assert "--exact-only" in report.problems[0].fix

@@ -1,0 +1,55 @@
+"""What a user is warned of, even where no problem is left."""
+
+import numpy as np
+import pytest
+
+from tests.npu.legalize.test_quality import model_of, uniform
+from tilewise.onnx import legalize
+
+
+def test_a_ruined_output_names_the_tensor_that_needs_16_bits():
+    model = model_of(
+        "big = Abs(x) up = Add(big, far) near = Sub(up, far) y = Tanh(near)",
+        constants="float far = {200}",
+    )
+    report = legalize(model, target="qnn-htp", calibration=uniform(-1, 1))
+    (warning,) = report.warnings
+    assert report.ok and report.quality["y"]["legalized_db"] < 15
+    assert "16 bits would help most for 'up':" in warning
+    assert not legalize(
+        model, target="qnn-htp", quantize="uint16", calibration=uniform(-1, 1)
+    ).warnings
+
+
+@pytest.mark.parametrize(("size", "warned"), [(100, False), (1500, True)])
+def test_an_overflow_of_float16_is_named(size, warned):
+    model = model_of("square = Mul(x, x) y = ReduceMean<axes = [3]>(square)", "float[1,4,32,1] y")
+    samples = uniform(-size, size)
+    report = legalize(model, target="rk3588", quantize="float16", calibration=samples)
+    assert any("'square' reaches" in text for text in report.warnings) == warned
+    assert bool(report.warnings) == warned
+
+
+def test_a_mask_before_a_softmax_is_no_overflow():
+    mask = ", ".join(["0", "-1e9"] * 16)
+    model = model_of("m = Add(x, mask) y = Softmax(m)", constants=f"float[32] mask = {{{mask}}}")
+    report = legalize(model, target="rk3588", quantize="float16", calibration=uniform(-3, 3))
+    assert not report.warnings and report.quality["y"]["legalized_db"] > 50
+
+
+@pytest.mark.parametrize(("high", "warned"), [(1.05, False), (1.6, True)])
+def test_validation_that_leaves_a_rewrite_s_range_is_pointed_out(high, warned):
+    options = {"calibration": uniform(-1, 1), "validation": uniform(-1, high), "max_loss": np.inf}
+    report = legalize(model_of("y = Atan(x)"), target="rk3588", **options)
+    assert (
+        any("'x' runs from -0.99" in it or "'x' runs from -1" in it for it in report.warnings)
+        == warned
+    )
+
+
+def test_an_output_whose_shape_changes_has_no_quality():
+    body = "g = Greater(x, zero) i = NonZero(g) f = Cast<to = 1>(i) y = Relu(f)"
+    model = model_of(body, "float[4,N] y", "float zero = {0}")
+    report = legalize(model, target="qnn-htp", calibration=uniform(-1, 1))
+    assert report.quality["y"] == {"original_db": None, "legalized_db": None}
+    assert "unknown" in report.warnings[0]
