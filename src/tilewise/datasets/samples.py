@@ -162,10 +162,13 @@ class Spool(Generic[_Item]):
     def __len__(self) -> int:
         return len(self._offsets)
 
+    def __getitem__(self, index: int) -> _Item:
+        self._file.seek(self._offsets[index])
+        item: _Item = pickle.load(self._file)  # The file has no name, and only we wrote it.
+        return item
+
     def __iter__(self) -> Iterator[_Item]:
-        for offset in self._offsets:
-            self._file.seek(offset)
-            yield pickle.load(self._file)  # The file has no name, and only we wrote it.
+        return map(self.__getitem__, range(len(self)))
 
 
 def _checked(sample: Sample, label: str) -> Sample:

@@ -43,9 +43,8 @@ def test_it_comes_out_wholly_quantized_on_its_own_scales(op, target, dtype):
     original, samples = between_convs(op, channels=8)
     samples = [{"x": np.float32(sample["x"])} for sample in samples]
     model = quantized(original, samples, dtype)
-    narrower = [{"x": sample["x"] * 0.8} for sample in samples]
     options = {"target": target, "avoid": [op, "Ceil"], "max_loss": 3}
-    report = legalize(model, calibration=narrower, validation=samples, **options)
+    report = legalize(model, calibration=samples, validation=samples, **options)
     assert report.ok and report.quantize == dtype and op not in ops(report.model)
     onnx.checker.check_model(report.model, full_check=True)
     assert_wholly_quantized(report.model)

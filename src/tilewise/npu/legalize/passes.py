@@ -14,6 +14,7 @@ from tilewise.npu.legalize.proposals import all_values
 from tilewise.npu.legalize.qdq import annotate_through_quantization, given_grids
 from tilewise.npu.legalize.ranges import measure_ranges
 from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.legalize.weights import spool_weights
 from tilewise.targets.section import did_you_mean
 
 _MAX_COMPARED_SAMPLES = 8
@@ -23,6 +24,7 @@ def passes() -> list[Callable[[Legalization], None]]:
     return [
         infer_shapes,
         convert_opset,
+        set_weights_aside,
         read_layer_types,
         read_scales,
         find_lacking_nodes,
@@ -37,6 +39,10 @@ def infer_shapes(job: Legalization) -> None:
 def convert_opset(job: Legalization) -> None:
     """To an opset that the toolchain takes, where that is possible."""
     job.model = fit_opset(job.model, job.deployment)
+
+
+def set_weights_aside(job: Legalization) -> None:
+    spool_weights(job.model)
 
 
 def read_layer_types(job: Legalization) -> None:

@@ -189,7 +189,7 @@ class Rounding:
             has_bits = scheme.folds_scales and scheme.activations != "float16"
             is_data = node.op_type in _ARITHMETIC and not has_bits
             if self.layers.folding.is_constant(value) and (axis is not None or is_data):
-                array = _stored(value)
+                array = _reader(value)()
                 if array is not None and array.size:
                     self._round_constant(node, index, array, scheme, axis)
 
@@ -240,7 +240,8 @@ class Rounding:
         build = self._names.builder(graph, f"{node.name}/input{index}")
         name, kind = build.name("codes"), ir.DataType.from_numpy(np.dtype(dtype))
         shape = ir.Shape(array.shape)
-        tensor = ir.LazyTensor(lambda: ir.tensor(encode(array)), kind, shape, name=name)
+        read = _reader(old)
+        tensor = ir.LazyTensor(lambda: ir.tensor(encode(read())), kind, shape, name=name)
         value = ir.val(name, kind, shape, const_value=tensor)
         graph.register_initializer(value)
         if grid:
@@ -286,15 +287,19 @@ def _channel_axis(node: ir.Node, index: int) -> int | None:
     return None if index != 1 else 0 if is_transposed else axes.get(node.op_type)
 
 
-def _stored(value: ir.Value) -> Array | None:
-    """Exporters leave a Transpose on weights that are too large for `constant_value`."""
+def _reader(value: ir.Value) -> Callable[[], Any]:
+    """Gives a constant's array, or None, even once the value has left its graph.
+
+    Exporters leave a Transpose on weights that are too large for `constant_value`.
+    """
     node = value.producer()
+    if node is None and value.const_value is not None:
+        return value.const_value.numpy
     if node is None or not is_standard(node, "Transpose", "Identity"):
-        return constant_value(value)
-    array = _stored(operands(node)[0])
-    if array is None or node.op_type == "Identity":
-        return array
-    return array.transpose(node.attributes.get_ints("perm"))
+        array = constant_value(value)
+        return lambda: array
+    read, order = _reader(operands(node)[0]), node.attributes.get_ints("perm")
+    return read if node.op_type == "Identity" or read() is None else lambda: read().transpose(order)
 
 
 def _is_dequantized(value: ir.Value) -> bool:
