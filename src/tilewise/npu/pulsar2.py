@@ -155,6 +155,12 @@ class BuildConfig:
         )
 
 
+def stretch_entry(start: Iterable[str], end: str, dtype: str) -> dict[str, object]:
+    """For layer_configs. Tensor names outlast a rewrite; node names do not."""
+    (name,) = (name for name, own in _DATA_TYPES.items() if own == dtype)
+    return {"start_tensor_names": list(start), "end_tensor_names": [end], "data_type": name}
+
+
 def read_config(path: AnyPath) -> BuildConfig:
     """Keys that concern only the vendor's later steps are left unread."""
     file = Path(path)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.npu.check.constants import constant_scalar, is_standard
-from tilewise.npu.fitting.approximation import Approximation, within
+from tilewise.npu.fitting.approximation import ROOMY_ERROR, Approximation, within
 from tilewise.npu.fitting.curve import scattered
 from tilewise.npu.fitting.domains import falls_short, holds_at_every_code, widened
 from tilewise.npu.fitting.network import Layer, run_float
@@ -32,6 +32,8 @@ _PLOT_POINTS = 1200
 # A quotient multiplies its reciprocal's error, so that is fitted ever more finely.
 _RECIPROCAL_TOLERANCES = (1.0, 0.5, 0.25)
 _NUMERATORS = 129
+# A fit that is off by this share of the range is not worth a run of the model.
+_USELESS = 0.25
 # How many nodes after a rewrite are looked at for a Cast to integers.
 _NODES_TO_A_CAST = 4
 # A grid can reach twice as far as its range, and must stay within float32.
@@ -42,14 +44,39 @@ def approximate_chain(chain: Chain, job: Legalization) -> Iterator[Edit]:
     """Ever more accurate approximations. The first is made at once, or refused."""
     seen = _task(chain, job)
     if chain.numerator is not None:
-        return iter([_approximate_quotient(chain, seen, job)])
-    wide = widened(seen, job.options.margin, bounds_of(chain.source))
-    fits = improving_fits(wide, _offered(chain, job), any_error=job.options.auto)
-    if isinstance(fits, Miss) and wide.domain != seen.domain:
-        fits = improving_fits(seen, _offered(chain, job), any_error=job.options.auto)
+        quotients = _quotients(chain, seen, job)
+        if (first := next(quotients, None)) is None:
+            reason = "multiplying by a rounded reciprocal misses the tolerance"
+            raise RefusalError(reason, _other_types(seen, job))
+        return itertools.chain([first], quotients)
+    fits = _fits(chain, seen, _offered(chain, job), job)
     if isinstance(fits, Miss):
         raise _explain_miss(fits, seen, chain, job)
-    return itertools.chain([_edit(chain, next(fits), job)], _unless_refused(chain, fits, job))
+    finer = itertools.chain(fits, _fits_of_its_own_type(chain, seen, job))
+    return itertools.chain([_edit(chain, next(fits), job)], _unless_refused(chain, finer, job))
+
+
+def _fits(
+    chain: Chain, seen: Task, offered: Callable[[str], bool], job: Legalization
+) -> Iterator[Approximation] | Miss:
+    auto, wide = job.options.auto, widened(seen, job.options.margin, bounds_of(chain.source))
+    fits = improving_fits(wide, offered, any_error=auto)
+    if isinstance(fits, Miss) and wide.domain != seen.domain:
+        fits = improving_fits(seen, offered, any_error=auto)
+    if auto and isinstance(fits, Miss) and fits.nearest and fits.nearest.error < _USELESS:
+        loose = replace(seen, tolerance=fits.nearest.error / ROOMY_ERROR)
+        return improving_fits(loose, offered, any_error=False)
+    return fits
+
+
+def _fits_of_its_own_type(chain: Chain, narrow: Task, job: Legalization) -> Iterator[Approximation]:
+    """Where a build config gives some ops fewer bits than the node has, fits without those."""
+    last, offered = chain.nodes[-1], _offered(chain, job)
+    own = job.scheme(last)
+    if element_bytes(own) > element_bytes(narrow.scheme):
+        task = replace(narrow, scheme=own, tolerance=job.tolerance(own))
+        fits = _fits(chain, task, lambda op: offered(op) and job.scheme(last, [op]) == own, job)
+        yield from () if isinstance(fits, Miss) else fits
 
 
 def _unless_refused(
@@ -115,10 +142,11 @@ def _picks_out_a_point(node: ir.Node, source: ir.Value) -> bool:
     return not all(value is source or constant_scalar(value) == 0 for value in operands(node))
 
 
-def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Edit:
+def _quotients(chain: Chain, task: Task, job: Legalization) -> Iterator[Edit]:
     """a / f(x) as a times an approximation of 1 / f(x), judged by the product's error."""
     assert chain.numerator is not None
     numerator, quotient = job.calibration[chain.numerator], job.calibration[chain.output]
+    least = np.inf
     for fraction in _RECIPROCAL_TOLERANCES if job.deployment.runs("Mul") else ():
         found = approximate(
             replace(task, tolerance=fraction * task.tolerance), _offered(chain, job)
@@ -126,22 +154,21 @@ def _approximate_quotient(chain: Chain, task: Task, job: Legalization) -> Edit:
         if isinstance(found, Miss):
             break
         error, floor = _quotient_errors(found, numerator, quotient)
-        if within(error, task.tolerance):
+        if within(error, min(least, _USELESS if job.options.auto else task.tolerance)):
+            least = ROOMY_ERROR * error
             edit = _edit(chain, found, job)
             rewrite = edit.rewrite
             note = "The errors are the quotient's; the plot is of the reciprocal."
             edit.rewrite = replace(
                 rewrite,
                 strategy=f"multiply by the reciprocal, as {rewrite.strategy}",
-                tolerance=task.tolerance,
+                tolerance=max(task.tolerance, error) if job.options.auto else task.tolerance,
                 error=error,
                 error_floor=floor,
                 output_span=quantized_span(task.scheme, *quotient.range),
                 notes=[*rewrite.notes, note],
             )
-            return edit
-    reason = "multiplying by a rounded reciprocal misses the tolerance"
-    raise RefusalError(reason, _other_types(task, job))
+            yield edit
 
 
 def _quotient_errors(

@@ -1,5 +1,6 @@
 """The warnings of a report: what may ruin a model that has no problem left."""
 
+import json
 from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from tilewise.npu.legalize.report import describe_snr
 from tilewise.npu.legalize.selection import Selection
 from tilewise.npu.legalize.sensitivity import find_culprits
 from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.pulsar2 import stretch_entry
 from tilewise.quantization.grids import FLOAT16_MAX
 from tilewise.quantization.schemes import has_8_bits
 
@@ -29,6 +31,7 @@ def all_warnings(job: Legalization, selection: Selection, model: ir.Model) -> It
     if job.deployment.dtype == "float16":
         yield from _overflow(model, simulator.ranges(edits))
     yield from _ranges_left(job, edits, simulator.validation.seen)
+    yield from _types_lost(job, edits, model)
     yield from (text for edit in edits for text in edit.warnings)
     yield from (it.message for it in selection.outcomes[1:] if it.builds and it.message)
 
@@ -119,6 +122,24 @@ def _ranges_left(job: Legalization, edits: Collection[Edit], validated: Seen) ->
         yield (
             f"The validation data leaves the range that a rewrite is made for: {_listed(worst)}. "
             "Calibrate on data that is like it."
+        )
+
+
+def _types_lost(job: Legalization, edits: Collection[Edit], model: ir.Model) -> Iterator[str]:
+    """An entry that names a replaced node, or its op, types nothing in the new model."""
+    if job.build.config is None or job.grids:
+        return
+    types, entries = job.build.config.layer_types(model), []
+    for edit in edits:
+        last, usual = edit.nodes[-1], job.deployment.dtype
+        if any(types.get(str(it.name), usual) != job.dtype(last, [it.op_type]) for it in edit.added):
+            start = (str(value.name) for value in edit.inputs if value in job.calibration)
+            entries.append(stretch_entry(start, str(last.outputs[0].name), job.dtype(last)))
+    if entries:
+        yield (
+            "The config gives types to nodes that are now replaced, and the rewrites are made for "
+            "those types. For Pulsar2 to use them, add to layer_configs: "
+            + ", ".join(map(json.dumps, entries))
         )
 
 

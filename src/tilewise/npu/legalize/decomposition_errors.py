@@ -1,6 +1,6 @@
 """Measure a decomposition under quantization, where each of its tensors is rounded."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -102,10 +102,10 @@ def measure_decomposition(proposal: Decomposition, job: Legalization) -> Rewrite
 
 
 def find_flaw(
-    rewrite: Rewrite, proposal: Decomposition, job: Legalization, *, can_approximate: bool
+    rewrite: Rewrite, proposal: Decomposition, job: Legalization, *, judges_rounding: bool
 ) -> str | None:
     """Why the measured decomposition should not be used, if there is a reason."""
-    if any(node.op_type in _JUMPING for node in proposal.added):
+    if has_jump(proposal.added):
         return None
     scheme = job.deployment.target.schemes[rewrite.quantize]
     # The model's own float type can ruin it: (x - c) + c fails for a huge x.
@@ -115,10 +115,14 @@ def find_flaw(
         if _CANCELLING.intersection(rewrite.ops):
             allowed = ROOMY_ERROR * rewrite.tolerance
         error, when = rewrite.error or 0.0, "once quantized"
-        if not can_approximate or rewrite.input_range is None or error <= allowed:
+        if not judges_rounding or rewrite.input_range is None or error <= allowed:
             return None
     size = describe_error(error, rewrite.quantize)
     return f"the exact rewrite ({proposal.strategy}) is off by {size} {when}"
+
+
+def has_jump(nodes: Iterable[ir.Node]) -> bool:
+    return any(node.op_type in _JUMPING for node in nodes)
 
 
 def _calibrate(

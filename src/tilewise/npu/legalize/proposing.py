@@ -11,7 +11,7 @@ from tilewise.npu.legalize.approximations import approximate_chain
 from tilewise.npu.legalize.chains import Chain, ChainFinder, magnification
 from tilewise.npu.legalize.compound.pieces import compound_pieces
 from tilewise.npu.legalize.decompose import decompose
-from tilewise.npu.legalize.decomposition_errors import find_flaw, measure_decomposition
+from tilewise.npu.legalize.decomposition_errors import find_flaw, has_jump, measure_decomposition
 from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
 from tilewise.npu.legalize.state import Legalization
 from tilewise.onnx.nodes import node_label
@@ -20,6 +20,8 @@ from tilewise.onnx.nodes import node_label
 _MAGNIFIED = 1.5
 # Where they can't be taken in, this many times is worth a warning.
 _RUINOUS = 8
+# An exact rewrite of so few nodes costs no more than an activation with its scales does.
+_CHEAP_ENOUGH = 2
 
 
 def find_pieces(job: Legalization) -> Iterator[Piece]:
@@ -50,7 +52,19 @@ class _ElementwisePieces:
                 first = next(edits)
                 self._taken.update(first.nodes)
                 lacking = [it for it in first.nodes if it in job.lacking]
-                yield Piece(lacking, [Proposal([first])], (Proposal([it]) for it in edits))
+                offered = [first, *self._rival_fits(first, chains[-1:])]
+                finer = (Proposal([it]) for it in edits)
+                yield Piece(lacking, [Proposal([it]) for it in offered], finer)
+
+    def _rival_fits(self, edit: Edit, chains: list[Chain]) -> Iterator[Edit]:
+        """With no limit on its error, a fit may well be cheaper than an exact rewrite."""
+        options = self._job.options
+        if not options.auto or options.exact_only or not edit.rewrite.exact:
+            return
+        for chain in chains if len(edit.added) > _CHEAP_ENOUGH else ():
+            if chain.nodes == edit.nodes and not has_jump(edit.added):
+                with suppress(RefusalError):
+                    yield next(self._approximations(chain))
 
     def _is_free(self, chain: Chain) -> bool:
         return self._taken.isdisjoint(chain.nodes)
@@ -69,7 +83,9 @@ class _ElementwisePieces:
                 raise RefusalError
             return self._approximations(chains[-1])
         rewrite = measure_decomposition(proposal, job)
-        flaw = find_flaw(rewrite, proposal, job, can_approximate=bool(chains))
+        # With no limit on each rewrite, the whole model judges what rounding does to this one.
+        has_limit = bool(chains) and not job.options.auto
+        flaw = find_flaw(rewrite, proposal, job, judges_rounding=has_limit)
         if flaw is None:
             proposal.make_names_unique(job.names)
             exact = Edit(proposal.nodes, proposal.added, rewrite)

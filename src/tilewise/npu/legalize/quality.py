@@ -91,13 +91,11 @@ class Simulator:
     def _rounding(self, model: ir.Model, edits: Collection[Edit], seen: Seen) -> Rounding:
         job = self._job
         shapes = largest_shapes(model, seen or job.seen)
-        replaced = {node.name: edit.nodes[-1].name for edit in edits for node in edit.added}
-        config = job.build.config
-        types = config.layer_types(model) if config and not job.grids else {}
+        replaced = {node.name: edit.nodes[-1] for edit in edits for node in edit.added}
 
         def scheme(node: ir.Node) -> Scheme | None:
-            before = job.layer_types.get(str(replaced.get(node.name, node.name)))
-            dtype = types.get(str(node.name)) or before or job.deployment.dtype
+            old = replaced.get(node.name)
+            dtype = job.dtype(node) if old is None else job.dtype(old, [node.op_type])
             found = job.deployment.target.schemes.get(dtype, job.deployment.scheme)
             if job.grids:
                 return replace(_without_habits(found), activations=dtype)

@@ -82,12 +82,14 @@ class Legalization:
             self.progress(stage, done, total)
             yield item
 
-    def scheme(self, node: ir.Node, inserted: Iterable[str] = ()) -> Scheme:
+    def dtype(self, node: ir.Node, inserted: Iterable[str] = ()) -> str:
         """The node's own, or that of the ops that are `inserted` in its place."""
-        own = self.layer_types.get(str(node.name), self.deployment.dtype)
-        if self.build.config is not None:
-            own = self.build.config.rewrite_type(own, inserted)
-        return self.deployment.target.schemes.get(own, self.deployment.scheme)
+        own, config = self.layer_types.get(str(node.name), self.deployment.dtype), self.build.config
+        return own if config is None or self.grids else config.rewrite_type(own, inserted)
+
+    def scheme(self, node: ir.Node, inserted: Iterable[str] = ()) -> Scheme:
+        schemes = self.deployment.target.schemes
+        return schemes.get(self.dtype(node, inserted), self.deployment.scheme)
 
     def tolerance(self, scheme: Scheme) -> float:
         return self.options.tolerance or default_tolerance(scheme)

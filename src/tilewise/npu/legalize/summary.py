@@ -24,7 +24,7 @@ from tilewise.npu.legalize.running import compare
 from tilewise.npu.legalize.selection import Selection
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.validation import numeric_outputs
-from tilewise.npu.pulsar2 import BuildConfig
+from tilewise.npu.pulsar2 import BuildConfig, stretch_entry
 from tilewise.npu.vendors.verdict import overruled
 
 _NO_REWRITE = "Change the model, or run this part on the CPU. Tilewise has no rewrite."
@@ -117,11 +117,11 @@ def _with_outputs(original: list[onnx.ValueInfoProto], model: onnx.ModelProto) -
 
 
 def _layer_configs(rewrites: list[Rewrite], build: Build) -> list[dict[str, object]]:
-    """Pulsar2's way to ask for 16 bits. Tensor names outlast a rewrite; node names do not."""
+    """Pulsar2's way to ask for 16 bits."""
     if build.deployment.target.toolchain.config != "pulsar2":
         return []
     return [
-        {"start_tensor_names": [wide.tensor], "end_tensor_names": [wide.output], "data_type": "U16"}
+        stretch_entry([wide.tensor], wide.output, "uint16")
         for rewrite in rewrites
         if (wide := rewrite.needs_16_bits) is not None
     ]
