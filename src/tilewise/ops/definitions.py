@@ -25,6 +25,7 @@ class Tensor(Traced):
         self, recorder: Recorder, value: Any, read: Callable[[Any], Array | None], dtype: DType
     ) -> None:
         self.recorder, self.value, self._read, self._dtype = recorder, value, read, dtype
+        self.weak = False
 
     @property
     def dtype(self) -> DType:
