@@ -72,19 +72,14 @@ def test_only_the_rewrite_to_blame_is_refined():
     assert quiet.strategy == old_quiet.strategy and loud.strategy != old_loud.strategy
 
 
-def residue_of(op):
-    """Two fits of one function never cancel as the op and itself do."""
-    body = f"a = {op}(x) m = Neg(z) b = {op}(m) s = Add(a, b) g = Mul(s, big) y = Add(g, x)"
-    outputs = f"{MAP} y, {MAP} e, {MAP} a, {MAP} b"
-    return model_of(f"z = Identity(x) {body} e = Exp(x)", outputs, "float big = {300}")
-
-
 def test_a_rewrite_that_cannot_be_improved_is_withdrawn_and_the_others_stay():
-    samples = uniform(-1, 2, 2)
-    report = legalize(residue_of("Sin"), target="rk3588", quantize="float16", calibration=samples)
+    """Near zero float16 is finer than any fit, and a gain makes much of that."""
+    body = "s = Sin(x) big = Mul(s, gain) y = Tanh(big) e = Exp(x)"
+    model = model_of(body, f"{MAP} y, {MAP} s, {MAP} e", "float gain = {300}")
+    report = legalize(model, target="rk3588", quantize="float16", calibration=uniform(-1, 2, 2))
     assert not report.ok and [rewrite.ops for rewrite in report.rewrites] == [["Exp"]]
-    assert ops(report.model).count("Sin") == len(report.problems) == 2
-    assert all("--max-loss" in problem.reason for problem in report.problems)
+    (problem,) = report.problems
+    assert "Sin" in ops(report.model) and "--max-loss" in problem.reason
     assert loss(report) <= 3
 
 

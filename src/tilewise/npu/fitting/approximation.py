@@ -142,7 +142,9 @@ def try_candidate(candidate: Candidate, task: Task) -> Approximation | None:
     if overflows and task.scheme.activations != "float16":
         return None
     float_error = largest_error(y / task.unit(curve.y), curve.y / task.unit(curve.y), 1.0)
-    if not within(float_error, task.tolerance):
+    if task.has_given_scale:
+        calibration[output] = Observed(*task.output_range)
+    elif not within(float_error, task.tolerance):
         calibration[output] = _least_range(y, task)
     tried = Approximation(candidate.strategy, output, task, calibration, float_error)
     tried.measure()

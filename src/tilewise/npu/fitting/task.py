@@ -47,6 +47,8 @@ class Task:
     portable: bool = True
     # Where the fit must hold, if that is more than calibration saw.
     widened_range: Range | None = None
+    # Whether the model sets the output's scale, which calibration would otherwise find anew.
+    has_given_scale: bool = False
 
     @property
     def domain(self) -> Range:

@@ -132,7 +132,8 @@ def _task(chain: Chain, job: Legalization) -> Task:
     scheme = job.scheme(chain.nodes[-1], FITTING_OPS)
     tolerance = job.tolerance(scheme)
     storage = dtype.numpy().name
-    return Task(function, source.range, output_range, scheme, tolerance, storage, source.size)
+    task = Task(function, source.range, output_range, scheme, tolerance, storage, source.size)
+    return replace(task, has_given_scale=chain.numerator is None and chain.output in job.grids)
 
 
 def _picks_out_a_point(node: ir.Node, source: ir.Value) -> bool:

@@ -132,7 +132,9 @@ def _types_lost(job: Legalization, edits: Collection[Edit], model: ir.Model) -> 
     types, entries = job.build.config.layer_types(model), []
     for edit in edits:
         last, usual = edit.nodes[-1], job.deployment.dtype
-        if any(types.get(str(it.name), usual) != job.dtype(last, [it.op_type]) for it in edit.added):
+        if any(
+            types.get(str(it.name), usual) != job.dtype(last, [it.op_type]) for it in edit.added
+        ):
             start = (str(value.name) for value in edit.inputs if value in job.calibration)
             entries.append(stretch_entry(start, str(last.outputs[0].name), job.dtype(last)))
     if entries:
