@@ -30,10 +30,16 @@ def _fma(goal: Goal, a: Value, b: Value, c: Value) -> Value:
 
 def _fma_reference(a: Any, b: Any, c: Any) -> Any:
     def exactly(a: Any, b: Any, c: Any) -> Any:
-        rough = a * b + c
-        if not math.isfinite(rough):
-            return rough
-        return float(Fraction(a) * Fraction(b) + Fraction(c)) or rough
+        if not (math.isfinite(a) and math.isfinite(b)):
+            return a * b + c
+        if not math.isfinite(c):
+            return c
+        total = Fraction(a) * Fraction(b) + Fraction(c)
+        try:
+            # An exact zero takes its sign from the two terms.
+            return float(total) if total else a * b + c
+        except OverflowError:
+            return math.inf if total > 0 else -math.inf
 
     return np.vectorize(exactly, otypes=[float])(a, b, c) if a.dtype.kind == "f" else a * b + c
 

@@ -4,26 +4,27 @@ import math
 
 import numpy as np
 
+from tilewise.ir.dtypes import FLOAT32
+from tilewise.ops.numerics import log
+from tilewise.ops.numerics.fits import LN2
 from tilewise.ops.numerics.floats import (
-    SMALLEST_NORMAL,
     at_least,
     is_within,
     ordered_two_sum,
     two_product,
     with_sign_of,
 )
-from tilewise.ops.numerics.log import corrected_log, log1p, wide_log1p
-from tilewise.ops.numerics.tiers import HIGH_BITS, Estimate, Tiers
+from tilewise.ops.numerics.formats import format_of
+from tilewise.ops.numerics.log import wide_log1p
+from tilewise.ops.numerics.tiers import in_both_widths
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import register
 from tilewise.ops.slopes import one_minus_square
 from tilewise.ops.traced import apply
 
-# Below this, 4 * x**2 is a float32.
-_SQUARE_IS_FINITE = 2.0**60
-# Below this, asinh and atanh round to their argument: x**2 / 3 is under 2**-25.
-_LINEAR = 2.0**-12
+# A huge argument is divided by 2 to this power, since log1p takes no number near the largest.
+_SHRINKING = 4
 
 
 def _wide_asinh(x: Wide) -> Wide:
@@ -42,60 +43,103 @@ def _wide_atanh(x: Wide) -> Wide:
     return (wide_log1p(a * 2 / (1 - a)) * 0.5).times_sign_of(x)
 
 
-def _log_with_root(larger: Value, smaller: Value, root: Value, root_residual: Value) -> Value:
-    """log(larger + smaller), one of which is `root`, whose square falls short by the residual."""
-    u, error = ordered_two_sum(larger, smaller)
+def _is_huge(a: Value) -> Value:
+    """Whether 4 * a**2 is about to overflow. asinh and acosh have long been log(2 a) by then."""
+    return a > 2.0 ** (format_of(a).max_exponent // 2 - 3)
+
+
+def _linear_limit(a: Value) -> float:
+    """Below this, asinh and atanh are within a third of an ULP of their argument."""
+    return 2.0 ** -((format_of(a).digits + 1) // 2)
+
+
+def _log_plus(u: Value, correction: Value) -> Value:
+    """In float64, a division costs less than the terms that it saves."""
+    if u.dtype == FLOAT32:
+        return log.corrected_log(u, correction, format_of(u).high_bits)
+    head, tail = log.log_as_sum(u)
+    return head + (tail + correction)
+
+
+def _log1p(t: Value, bits: int) -> Value:
+    if t.dtype == FLOAT32:
+        return log.log1p(t, bits)
+    e = log.exponent(t + 1)
+    f = fma(t, e.inverse_power, e.inverse_power - 1)
+    # The roundings of t leave no room for the error of a shorter fit.
+    return fma(e.value, LN2, log.log1p_by_quotient(f, f + 2, format_of(t).high_bits))
+
+
+def _log_with_root(a: Value, pair: tuple[Value, Value], root: Value, residual: Value) -> Value:
+    """log(a + root), given the two with the larger first, and what the root's square lacks."""
+    u, error = ordered_two_sum(*pair)
     twice_root = root + root
     # At a root of 0 the residual is 0 too.
-    correction = fma(twice_root, error, root_residual) / at_least(twice_root * u, SMALLEST_NORMAL)
-    return corrected_log(u, correction, HIGH_BITS)
+    divisor = at_least(twice_root * u, format_of(a).smallest_normal)
+    correction = fma(twice_root, error, residual) / divisor
+    return _log_plus(select(_is_huge(a), a, u), select(_is_huge(a), LN2, correction))
 
 
-def _high_asinh(x: Value) -> Estimate:
+def _high_asinh(x: Value) -> Value:
     a = abs(x)
     radicand = fma(a, a, 1)
     root = sqrt(radicand)
     residual = fma(-root, root, radicand) + fma(a, a, 1 - radicand)
-    result = select(a < _LINEAR, a, _log_with_root(root, a, root, residual))
-    return Estimate(with_sign_of(result, x), a < _SQUARE_IS_FINITE)
+    size = _log_with_root(a, (root, a), root, residual)
+    return select(is_within(a, _linear_limit(a), math.inf), with_sign_of(size, x), x)
 
 
-def _high_acosh(x: Value) -> Estimate:
+def _acosh_root(x: Value) -> Value:
+    """sqrt(x**2 - 1), and NaN for every x under 1."""
+    return sqrt(fma(x, abs(x), -1))
+
+
+def _high_acosh(x: Value) -> Value:
     square, square_error = two_product(x, x)
-    root = sqrt(fma(x, x, -1))
+    root = _acosh_root(x)
     residual = fma(-root, root, square - 1) + square_error
-    return Estimate(_log_with_root(x, root, root, residual), is_within(x, 1, _SQUARE_IS_FINITE))
+    return select(x == math.inf, x, _log_with_root(x, (x, root), root, residual))
 
 
-def _high_atanh(x: Value) -> Estimate:
+def _atanh_with_poles(size: Value, x: Value) -> Value:
+    a = abs(x)
+    return with_sign_of(select(a < 1, size, select(a == 1, math.inf, a.like(math.nan))), x)
+
+
+def _high_atanh(x: Value) -> Value:
     a, one = abs(x), x.like(1)
     (above, above_error), (below, below_error) = ordered_two_sum(one, a), ordered_two_sum(one, -a)
     u = above / below
     residual = fma(-u, below, above) + fma(-u, below_error, above_error)
-    result = select(a < _LINEAR, a, corrected_log(u, residual / above, HIGH_BITS) * 0.5)
-    return Estimate(with_sign_of(result, x), a < 1)
+    size = select(a < _linear_limit(a), a, _log_plus(u, residual / above) * 0.5)
+    return _atanh_with_poles(size, x)
 
 
-def _fast_asinh(x: Value, bits: int) -> Estimate:
+def _log1p_unless_huge(t: Value, a: Value, bits: int) -> Value:
+    """log1p(t), or log(2 a) where a is huge."""
+    shrunk = select(_is_huge(a), a * 2.0**-_SHRINKING, t)
+    size = _log1p(shrunk, bits) + select(_is_huge(a), (_SHRINKING + 1) * LN2, a.like(0))
+    return select(a == math.inf, a, size)
+
+
+def _fast_asinh(x: Value, bits: int) -> Value:
     a = abs(x)
-    t = fma(a, a / (sqrt(fma(a, a, 1)) + 1), a)
-    return Estimate(with_sign_of(log1p(t, bits), x), a < _SQUARE_IS_FINITE)
+    return with_sign_of(_log1p_unless_huge(fma(a, a / (sqrt(fma(a, a, 1)) + 1), a), a, bits), x)
 
 
-def _fast_acosh(x: Value, bits: int) -> Estimate:
-    t = (x - 1) + sqrt(fma(x, x, -1))
-    return Estimate(log1p(t, bits), is_within(x, 1, _SQUARE_IS_FINITE))
+def _fast_acosh(x: Value, bits: int) -> Value:
+    return _log1p_unless_huge((x - 1) + _acosh_root(x), x, bits)
 
 
-def _fast_atanh(x: Value, bits: int) -> Estimate:
+def _fast_atanh(x: Value, bits: int) -> Value:
     a = abs(x)
-    return Estimate(with_sign_of(log1p((a + a) / (1 - a), bits) * 0.5, x), a < 1)
+    return _atanh_with_poles(_log1p((a + a) / (1 - a), bits) * 0.5, x)
 
 
 register(
     "asinh",
     "The inverse hyperbolic sine of x.",
-    expand=Tiers(_wide_asinh, "asinh", high=_high_asinh, fast=_fast_asinh),
+    expand=in_both_widths(_wide_asinh, _high_asinh, _fast_asinh),
     reference=np.arcsinh,
     precise=lambda mp, x: mp.asinh(x),
     derivative=lambda g, y, x: g / apply("hypot", x, 1),
@@ -104,7 +148,7 @@ register(
 register(
     "acosh",
     "The inverse hyperbolic cosine of x.",
-    expand=Tiers(_wide_acosh, "acosh", high=_high_acosh, fast=_fast_acosh),
+    expand=in_both_widths(_wide_acosh, _high_acosh, _fast_acosh),
     reference=np.arccosh,
     precise=lambda mp, x: mp.acosh(x),
     derivative=lambda g, y, x: g / apply("sqrt", x - 1) / apply("sqrt", x + 1),
@@ -113,7 +157,7 @@ register(
 register(
     "atanh",
     "The inverse hyperbolic tangent of x.",
-    expand=Tiers(_wide_atanh, "atanh", high=_high_atanh, fast=_fast_atanh),
+    expand=in_both_widths(_wide_atanh, _high_atanh, _fast_atanh),
     reference=np.arctanh,
     precise=lambda mp, x: mp.atanh(x),
     derivative=lambda g, y, x: g / one_minus_square(x),

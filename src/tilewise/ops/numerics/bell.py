@@ -7,16 +7,19 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewise.ops.numerics.exp import expm1_reduced, reduce_exactly, wide_exp
-from tilewise.ops.numerics.fits import Fit, Function, Terms, polynomial
-from tilewise.ops.numerics.floats import two_product
+from tilewise.ops.numerics.exp import wide_expm1_reduced
+from tilewise.ops.numerics.exp_table import Leveled, exp_of_product, headroom
+from tilewise.ops.numerics.fits import LN2, Fit, Terms
+from tilewise.ops.numerics.floats import at_most, nearest_power
+from tilewise.ops.numerics.formats import format_of
+from tilewise.ops.numerics.long_polynomial import long_polynomial, wide_long_polynomial
 from tilewise.ops.numerics.value import Value, fma
 from tilewise.ops.numerics.wide import Wide
 
 # Up to this, `wide_small_erf` holds.
 SMALL_ERF_LIMIT = 0.5
 # erfc is 1e-54 here: even times gelu's x, it is zero in float32.
-_ERFC_VANISHES = 11
+ERFC_VANISHES = 11
 # The k above. Any small number will do, since the fit makes up for it.
 _POLE = 3
 
@@ -26,15 +29,18 @@ def special_function(name: str) -> Callable[..., Any]:
     return lambda *operands: getattr(importlib.import_module("scipy.special"), name)(*operands)
 
 
-def _tail_fit(of: Function, pole: int, limit: float, terms: Terms, lead: int) -> Fit:
-    """f(a) = lead + P((a - pole) / (a + pole)), for a from 0 to the limit"""
-    high = (limit - pole) / (limit + pole)
-    return Fit(lambda q: (pole * (1 + q) / (1 - q), lead, 1), -1, high, terms, of)
+def _unfolded(q: Any, pole: float) -> Any:
+    return pole * (1 + q) / (1 - q)
 
 
 def wide_erfc_fit(terms: Terms) -> Fit:
-    return _tail_fit(
-        lambda mp, a: mp.erfc(a) * mp.exp(a * a) * (a + _POLE), _POLE, _ERFC_VANISHES, terms, 0
+    """g(a) = P(q) / (a + k)"""
+    return Fit(
+        lambda q: (_unfolded(q, _POLE), 0, 1),
+        -1,
+        (ERFC_VANISHES - _POLE) / (ERFC_VANISHES + _POLE),
+        terms,
+        lambda mp, a: mp.erfc(a) * mp.exp(a * a) * (a + _POLE),
     )
 
 
@@ -42,39 +48,81 @@ def wide_small_erf(x: Wide) -> Wide:
     return x * (x * x).polynomial("erf_small")
 
 
-def wide_erfc(x: Wide) -> Wide:
-    a = abs(x).at_most(_ERFC_VANISHES)
+def wide_tail(a: Wide) -> Wide:
+    """erfc(a), from 0 to ERFC_VANISHES."""
+    exponent = -(a * a)
+    n, scale = nearest_power(exponent.head, 1 / LN2)
+    excess = wide_expm1_reduced(a.like(n).times_plus(-LN2, exponent))
     inverse = 1 / (a + _POLE)
-    tail = wide_exp(-(a * a)) * inverse * inverse.times_plus(-2 * _POLE, 1).polynomial("erfc")
+    product = inverse * scale * wide_long_polynomial(inverse.times_plus(-2 * _POLE, 1), "erfc")
+    return product.times_plus(excess, product)
+
+
+def wide_erfc(x: Wide) -> Wide:
+    tail = wide_tail(abs(x).at_most(ERFC_VANISHES))
     return tail.where(x.head < 0, 2 - tail)
 
 
+class Quotient(NamedTuple):
+    """dividend / divisor, as its rounded value and what that lacks, over the divisor."""
+
+    value: Value
+    residual: Value
+    inverse: Value
+
+
 class BellTail(NamedTuple):
-    """erfc(a * sqrt(decay)) = exp(-decay * a**2) * (1 + P) / (1 + slope * a), in float32."""
+    """share * erfc(a * sqrt(decay)) = share * exp(-decay * a**2) / (1 + slope * a + a * P(q)).
+
+    Results are scaled up by the headroom, since they may be subnormal.
+    """
 
     name: str
     decay: float
-    # A power of two, so that its product is exact, and one that keeps P small.
-    slope: int
-    pole: int
+    # A power of two.
+    share_exponent: int
+    # It keeps a * P under a seventh of the divisor.
+    slope: float
+    # By dtype: the k above, and where the op's result has become zero.
+    poles: dict[str, float]
+    limits: dict[str, float]
 
-    def fit(self, limit: float, terms: Terms) -> Fit:
-        def one_plus_p(mp: Any, a: Any) -> Any:
+    def fits(self, terms: dict[str, Terms]) -> dict[str, Fit]:
+        def divisor(mp: Any, a: Any) -> Any:
             t = a * mp.sqrt(self.decay)
-            return mp.erfc(t) * mp.exp(t * t) * (1 + self.slope * a)
+            return mp.exp(-t * t) / mp.erfc(t)
 
-        return _tail_fit(one_plus_p, self.pole, limit, terms, lead=1)
+        def fit(dtype: str) -> Fit:
+            pole, limit = self.poles[dtype], self.limits[dtype]
 
-    def at(self, a: Value, bits: int) -> Value:
-        """It holds while the result is normal."""
-        square, square_error = two_product(a * -self.decay, a)
-        scale, r_head, r_tail = reduce_exactly(square)
-        from_exp = expm1_reduced(r_head + (r_tail + square_error), bits)
-        from_fit = polynomial((a - self.pole) / (a + self.pole), self.name, bits)
-        # The numerator is 1 + excess. Neither it nor the denominator is ever rounded for good.
-        excess = fma(from_exp, from_fit, from_fit) + from_exp
-        line = a * self.slope
-        inverse = 1 / (line + 1)
-        quotient = fma(excess, inverse, inverse)
-        residual = fma(-line, quotient, 1) + (excess - quotient)
-        return scale * fma(residual, inverse, quotient)
+            def form(q: Any) -> tuple[Any, Any, Any]:
+                a = _unfolded(q, pole)
+                return a, 1 + self.slope * a, a
+
+            return Fit(form, -1, (limit - pole) / (limit + pole), terms[dtype], divisor)
+
+        return {f"{self.name}/{dtype}": fit(dtype) for dtype in terms}
+
+    def size(self, x: Value) -> Value:
+        """The a for an x."""
+        return at_most(abs(x), self.limits[x.dtype.name])
+
+    def _parts(self, a: Value, bits: int) -> tuple[Leveled, Value]:
+        pole, offset = self.poles[a.dtype.name], headroom(a) + self.share_exponent
+        bell = exp_of_product(a, -a if self.decay == 1 else a * -self.decay, None, offset, bits)
+        return bell, long_polynomial((a - pole) / (a + pole), self.name, bits)
+
+    def high(self, a: Value) -> Quotient:
+        (level, excess), bend = self._parts(a, format_of(a).high_bits)
+        line = fma(a, self.slope, 1)
+        divisor = fma(a, bend, line)
+        divisor_error = fma(a, bend, line - divisor) + fma(a, self.slope, 1 - line)
+        inverse = 1 / divisor
+        y = fma(level, excess, level) * inverse
+        residual = fma(-y, divisor_error, fma(level, excess, fma(-y, divisor, level)))
+        return Quotient(y, residual, inverse)
+
+    def fast(self, a: Value, bits: int, *, times_a: bool = False) -> Value:
+        (level, excess), bend = self._parts(a, bits)
+        dividend = fma(a, level, a * level * excess) if times_a else fma(level, excess, level)
+        return dividend / fma(a, bend + self.slope, 1)

@@ -145,3 +145,13 @@ def _screen_half(y: Value, goal: Goal) -> tuple[Value, Value]:
     is_inexact = abs(widen(narrow(rounded, goal.dtype)) - rounded) > 0
     # float16 drops 13 bits, so its ties end in 12 zeros. Those of bfloat16 end in more.
     return rounded, ~(is_inexact & (rounded.bits & 0xFFF == 0))
+
+
+def in_both_widths(
+    general: Callable[[Wide], Wide],
+    high: Callable[[Value], Value],
+    fast: Callable[[Value, int], Value],
+    exact: Callable[[Value], Screened] | None = None,
+) -> Tiers:
+    """For algorithms that serve float32 and float64 alike, on every input."""
+    return Tiers(general, high, high, fast, lambda x: fast(x, DOUBLE.fast_bits), exact)
