@@ -10,7 +10,6 @@ import numpy as np
 from tilewise._errors import TilewiseError
 from tilewise.ir.dtypes import BOOL, FLOATS, INTEGERS, Array, DType, unsigned_like
 from tilewise.ir.graph import Graph
-from tilewise.ir.primitives import Primitive
 from tilewise.ops import conversions
 from tilewise.ops.numerics.rounding import ROUNDINGS
 from tilewise.ops.promotion import Operand
@@ -76,14 +75,12 @@ def _quantize(dtype: DType, x: Traced, scale: Traced, _: Traced) -> Traced:
 
 
 def _distinct(dtype: DType, entries: Sequence[Entry]) -> list[Entry]:
-    """Without those that are refused, need libm, or have the same code as an earlier one."""
+    """Without those that are refused, or have the same code as an earlier one."""
     by_code: dict[Graph, Entry] = {}
     for entry in entries:
         with suppress(TilewiseError):
             graph, _ = trace(entry.function, [Operand(dtype)] * 3)
-            primitives = expand(graph, "high")
-            if all(node.op != Primitive.LIBM for node in primitives.nodes):
-                by_code.setdefault(primitives, entry)
+            by_code.setdefault(expand(graph, "high"), entry)
     return list(by_code.values())
 
 

@@ -12,7 +12,7 @@ import tilewise as tw
 from tests.c_programs import ARM, NATIVE, Call, run_calls, symbols
 from tests.numbers import assert_same_bits
 from tests.op_selection import chosen_entries
-from tilewise.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tilewise.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tools.op_matrix import EVERY_DTYPE, batches, mismatches, operands
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -46,7 +46,7 @@ def assert_ops_agree(toolchain, folder, dtypes, complete):
 
 
 @pytest.mark.parametrize("toolchain", [ARM])
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT64, FLOAT32, FLOAT16, BFLOAT16], ids=str)
 def test_every_op_and_precision_gives_the_same_bits_on_arm(toolchain, dtype, tmp_path):
     assert_ops_agree(toolchain, tmp_path, [dtype], complete=[dtype])
 

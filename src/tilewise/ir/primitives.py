@@ -1,7 +1,7 @@
 """The primitives: all that a back end must know.
 
 Each is exactly specified by IEEE 754 or by integer arithmetic, which is why every back end gives
-the same bits. LIBM, used for float64 only, is the one exception.
+the same bits.
 """
 
 from enum import StrEnum
@@ -55,8 +55,6 @@ class Primitive(StrEnum):
     RARE = "RARE"
     # The attribute, a graph, applied to the arguments. Keeps the code of huge kernels small.
     CALL = "CALL"
-    # The C library's function that the attribute names.
-    LIBM = "LIBM"
     # The identity. No pass looks through it.
     HUB = "HUB"
 

@@ -56,8 +56,6 @@ def _is_sound(node: Node, graph: Graph) -> bool:
             return types[:2] == [BOOL, own] and _fits(node.attribute, types[2:], own)
         case P.CALL:
             return _fits(node.attribute, types, own)
-        case P.LIBM:
-            return {own, *types} == {FLOAT64}
         case P.HUB:
             return types == [own]
     return not types and (node.op == CONSTANT or node in graph.inputs)

@@ -17,7 +17,6 @@ _COSTS: dict[str, int] = {
     Primitive.SQRT: 8,
     Primitive.RARE: 8,
     Primitive.CALL: 30,
-    Primitive.LIBM: 30,
 }
 
 

@@ -44,8 +44,6 @@ CASES = [
 ]
 
 APPROXIMATIONS = sorted(name for name, op in OPS.items() if op.precise)
-# Common libms state up to about this for the functions that float64 is built on.
-FLOAT64_ULP = 5
 
 
 @pytest.mark.parametrize(("fault", "name", "dtype", "inputs", "right"), CASES)
@@ -116,8 +114,8 @@ def test_float64_is_right_at_risky_inputs(name):
             assert_same_bits(np.array(result), np.array(rough), map(np.array, operands))
             continue
         true = precise_value(op, *map(float, operands))
-        size = max(abs(float(true)), 2.0**-3 if name == "logaddexp" else 0)
-        assert abs(float(result) - true) <= FLOAT64_ULP * math.ulp(size), operands
+        size = max(abs(float(true)), 2.0**-12 if name == "logaddexp" else 0)
+        assert abs(float(result) - true) <= math.ulp(size), operands
 
 
 @pytest.mark.parametrize("name", sorted(OPS))

@@ -32,7 +32,7 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
     if Primitive.LOOKUP in ops and lane_bytes == 1:
         # The shuffles of one look-up are independent of each other already.
         return Width(shuffle_lanes(machine) or lanes, 1)
-    if len(graph.nodes) > tuning.max_copied_nodes or Primitive.LIBM in ops:
+    if len(graph.nodes) > tuning.max_copied_nodes:
         return Width(lanes, 1)
     peak = _peak_registers(graph, lane_bytes, machine)
     fitting = int(tuning.register_pressure * tuning.vector_registers / peak)

@@ -69,7 +69,7 @@ class Function:
         self._lines.append(f"{block}:")
 
     def call_external(self, result: str, name: str, arguments: Sequence[tuple[str, str]]) -> str:
-        """Declare and call an intrinsic or a C function, on (type, value) pairs."""
+        """Declare and call an intrinsic, on (type, value) pairs."""
         types = ", ".join(type_ for type_, _ in arguments)
         self.module.preamble[f"declare {result} @{name}({types})"] = None
         call = f"call {result} @{name}({', '.join(map(' '.join, arguments))})"

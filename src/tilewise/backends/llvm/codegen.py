@@ -84,7 +84,7 @@ def _link(text: str, name: str, machine: Machine) -> tuple[Any, int]:
 
 def _link_on_windows(text: str, name: str, machine: Machine) -> tuple[Any, int]:
     """llvmlite has no JITLink there. MCJIT takes only ELF, and `use_lmm` keeps it in one piece."""
-    # It sets no room aside for the addresses of C functions, unless there is a page of data.
+    # It sets no room aside for the address of memcpy, unless there is a page of data.
     text += "\n@room_for_addresses = global i64 1"
     code = object_code(text, replace(machine, triple=f"{machine.triple}-elf"))
     target = llvm.Target.from_triple(machine.triple).create_target_machine()

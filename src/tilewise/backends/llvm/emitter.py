@@ -136,8 +136,6 @@ class Emitter:
                 return value(f"bitcast {type_} {entry} to {self.vector(node.dtype)}")
             case Primitive.SCALE:
                 return self._scale(source, *operands)
-            case Primitive.LIBM:
-                return self._libm(node.attribute, operands)
             case Primitive.HUB:
                 return operands[0]
         raise AssertionError(f"{node} is not a primitive, or is an input with no value")
@@ -208,15 +206,6 @@ class Emitter:
             part = call(register, name, [*parts, parts[0], (f"i{width}", "-1"), ("i32", "4")])
             into = [(whole, result), (register, part), start]
             result = call(whole, f"llvm.vector.insert.{insert}", into)
-        return result
-
-    def _libm(self, name: str, operands: Sequence[str]) -> str:
-        value, type_ = self.function.value, self.vector(FLOAT64)
-        result = "poison"
-        for lane in range(self.lanes):
-            scalars = [value(f"extractelement {type_} {it}, i32 {lane}") for it in operands]
-            answer = self.function.call_external("double", name, [("double", s) for s in scalars])
-            result = value(f"insertelement {type_} {result}, double {answer}, i32 {lane}")
         return result
 
     def _call(self, graph: Graph, operands: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ from tilewise.ir.dtypes import FLOAT32, FLOAT64, INT32
 from tilewise.ops.numerics.floats import ordered_two_sum
 from tilewise.ops.numerics.formats import DOUBLE, SINGLE
 from tilewise.ops.numerics.rounding import convert, narrow, round_to_odd, widen
-from tilewise.ops.numerics.value import Value, libm, rare
+from tilewise.ops.numerics.value import Value, rare
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal
 
@@ -52,8 +52,8 @@ class Tiers:
     """An op's expansion, given its algorithms."""
 
     general: Callable[..., Wide]
-    # (*operands): `high` in float64, on every input. Or the name of a libm function.
-    float64: str | Callable[..., Value]
+    # (*operands): `high` in float64, on every input.
+    float64: Callable[..., Value]
     # (*operands)
     high: Callable[..., Estimate | Value] | None = None
     # (*operands, bits)
@@ -69,8 +69,6 @@ class Tiers:
         if goal.dtype == FLOAT64:
             if goal.precision == "fast" and self.fast_float64:
                 return self.fast_float64(*operands)
-            if isinstance(self.float64, str):
-                return libm(self.float64, *operands)
             return self.float64(*operands)
         if goal.precision == "fast" and self.fast:
             estimate = self.fast(*operands, HALF_BITS if goal.is_half else FAST_BITS)

@@ -173,10 +173,6 @@ def _padded_bits(entries: Sequence[Number], dtype: DType) -> tuple[int, ...]:
     return tuple(padded.view(unsigned_like(dtype)).tolist())
 
 
-def libm(name: str, *operands: Value) -> Value:
-    return primitive_value(Primitive.LIBM, operands[0].dtype, *operands, attribute=name)
-
-
 def subroutine(function: Callable[..., Value], *dtypes: DType) -> Graph:
     inputs = tuple(input_node(position, dtype) for position, dtype in enumerate(dtypes))
     return Graph(inputs, (function(*map(Value, inputs)).node,))
