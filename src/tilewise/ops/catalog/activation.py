@@ -41,12 +41,12 @@ def _fast_logistic(numerator: Value | None, x: Value, bits: int) -> Value:
 
 
 def _high_silu(x: Value) -> Value:
-    clamped = logistic.clamp(x)
+    clamped = logistic.clamp(x, times_x=True)
     return select(x > logistic.saturation(x), x, _high_logistic(clamped, clamped))
 
 
 def _fast_silu(x: Value, bits: int) -> Value:
-    clamped = logistic.clamp(x)
+    clamped = logistic.clamp(x, times_x=True)
     return select(x > logistic.saturation(x), x, _fast_logistic(clamped, clamped, bits))
 
 

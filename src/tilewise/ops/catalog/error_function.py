@@ -9,7 +9,6 @@ from typing import Any
 from tilewise.ir.dtypes import FLOAT32, FLOAT64
 from tilewise.ir.primitives import Primitive
 from tilewise.ops.numerics import bell
-from tilewise.ops.numerics.exp_table import headroom
 from tilewise.ops.numerics.fits import SQRT_PI, Fit, Terms, odd_whole, piecewise
 from tilewise.ops.numerics.floats import (
     at_most,
@@ -103,7 +102,7 @@ def _fast_erf(x: Value, bits: int) -> Value:
 
 def _reflected(scaled_tail: Value, x: Value) -> Value:
     """erfc(-a) = 2 - erfc(a)."""
-    return abs(fma(scaled_tail, -(2.0 ** -headroom(x)), select(is_negative(x), 2, x.like(0))))
+    return abs(fma(scaled_tail, -(2.0 ** -bell.headroom(x)), select(is_negative(x), 2, x.like(0))))
 
 
 def _high_erfc(x: Value) -> Value:

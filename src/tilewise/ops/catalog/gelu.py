@@ -37,7 +37,7 @@ _LINEAR = 2 * SQRT2 / SQRT_PI
 _BEND = "0.044715"  # A part of its definition.
 _CUBIC = _LINEAR * Fraction(_BEND)
 # Outside these, the tanh form is 0 or x: its argument has left the range of `logistic.clamp`.
-_TANH_RANGE = {FLOAT32: (-11, 5.25), FLOAT64: (-21.6, 7.25)}
+_TANH_RANGE = {FLOAT32: (-11.125, 5.25), FLOAT64: (-21.75, 7.25)}
 
 _NORMAL_TAIL = bell.BellTail(
     "gelu",
@@ -74,7 +74,7 @@ def _screened_gelu(x: Value) -> Screened:
 
 def _high_gelu(x: Value) -> Value:
     """a * (step - tail), for a = |x| and a step from 0 to 1 at x = 0."""
-    a, scale = _NORMAL_TAIL.size(x), 2.0 ** headroom(x)
+    a, scale = _NORMAL_TAIL.size(x), 2.0 ** bell.headroom(x)
     y, residual, inverse = _NORMAL_TAIL.high(a)
     gate, error = ordered_two_sum(select(is_negative(x), 0, x.like(scale)), -y)
     # Negated as a whole, so that it leaves the sign of a zero alone.
@@ -84,7 +84,7 @@ def _high_gelu(x: Value) -> Value:
 
 def _fast_gelu(x: Value, bits: int) -> Value:
     deficit = _NORMAL_TAIL.fast(_NORMAL_TAIL.size(x), bits, times_a=True)
-    return fma(deficit, -(2.0 ** -headroom(x)), at_least(x, 0))
+    return fma(deficit, -(2.0 ** -bell.headroom(x)), at_least(x, 0))
 
 
 def _cubic_as_sum(x: Value, linear: Fraction, cubic: Fraction) -> tuple[Value, Value]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewise.ops.numerics.exp import wide_expm1_reduced
-from tilewise.ops.numerics.exp_table import Leveled, exp_of_product, headroom
+from tilewise.ops.numerics.exp_table import Leveled, exp_of_product
 from tilewise.ops.numerics.fits import LN2, Fit, Terms
 from tilewise.ops.numerics.floats import at_most, nearest_power
 from tilewise.ops.numerics.formats import format_of
@@ -22,6 +22,8 @@ SMALL_ERF_LIMIT = 0.5
 ERFC_VANISHES = 11
 # The k above. Any small number will do, since the fit makes up for it.
 _POLE = 3
+# This much further out than where it becomes zero, a tail is past the format's `clamp_exponent`.
+_PAST_THE_LIMIT = 0.5
 
 
 def special_function(name: str) -> Callable[..., Any]:
@@ -61,6 +63,11 @@ def wide_tail(a: Wide) -> Wide:
 def wide_erfc(x: Wide) -> Wide:
     tail = wide_tail(abs(x).at_most(ERFC_VANISHES))
     return tail.where(x.head < 0, 2 - tail)
+
+
+def headroom(x: Value) -> int:
+    """Scaled by 2 to this power, even the rounding error of a vanished tail is normal."""
+    return 3 * (format_of(x).max_exponent + 1) // 4
 
 
 class Quotient(NamedTuple):
@@ -105,7 +112,7 @@ class BellTail(NamedTuple):
 
     def size(self, x: Value) -> Value:
         """The a for an x."""
-        return at_most(abs(x), self.limits[x.dtype.name])
+        return at_most(abs(x), self.limits[x.dtype.name] + _PAST_THE_LIMIT)
 
     def _parts(self, a: Value, bits: int) -> tuple[Leveled, Value]:
         pole, offset = self.poles[a.dtype.name], headroom(a) + self.share_exponent

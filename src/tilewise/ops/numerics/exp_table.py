@@ -41,9 +41,10 @@ def headroom(x: Value) -> int:
     return (format_of(x).max_exponent + 1) // 2
 
 
-def vanishing_point(form: Format) -> Fraction:
-    """The x at which x * exp(-x) has become zero: x itself is under 2**10."""
-    return (form.vanishing_exponent + 10) * LN2
+def vanishing_point(form: Format, *, times_x: bool = False) -> Fraction:
+    """The x at which to clamp exp(-x), or x * exp(-x), which has become zero."""
+    x_bits = form.max_exponent.bit_length() if times_x else 0
+    return (form.clamp_exponent + x_bits) * LN2
 
 
 class Leveled(NamedTuple):
@@ -54,7 +55,8 @@ class Leveled(NamedTuple):
 def _short_step(x: Value) -> Fraction:
     """So few bits of the step that its product with any n is a float."""
     form = format_of(x)
-    unit = 2 ** (form.digits - math.ceil(vanishing_point(form) / _step(x.dtype)).bit_length())
+    most = math.ceil(vanishing_point(form, times_x=True) / _step(x.dtype))
+    unit = 2 ** (form.digits - most.bit_length())
     return Fraction(round(LN2 * unit), unit << _INDEX_BITS[x.dtype])
 
 

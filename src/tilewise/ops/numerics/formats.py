@@ -35,6 +35,16 @@ class Format(NamedTuple):
         return self.max_exponent + self.digits
 
     @property
+    def clamp_exponent(self) -> int:
+        """Clamps hold a vanishing result under 2 to the minus this.
+
+        Intel's cores take 150 cycles over a subnormal product, and over one that rounds to zero,
+        unless it is under the normal floats by more than the width of the format.
+        """
+        width = self.digits + self.max_exponent.bit_length() + 1
+        return self.max_exponent + width + 2
+
+    @property
     def fast_bits(self) -> int:
         """A polynomial this accurate is off by up to 2 ULP."""
         return self.digits - 1

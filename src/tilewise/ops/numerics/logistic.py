@@ -18,9 +18,9 @@ def saturation(x: Value) -> Fraction:
     return (format_of(x).digits + 2) * LN2
 
 
-def clamp(x: Value) -> Value:
+def clamp(x: Value, *, times_x: bool = False) -> Value:
     """Outside this range, the result is 0 or the numerator."""
-    return at_least(at_most(x, saturation(x)), -vanishing_point(format_of(x)))
+    return at_least(at_most(x, saturation(x)), -vanishing_point(format_of(x), times_x=times_x))
 
 
 def exp_bits(x: Value, bits: int) -> int:
