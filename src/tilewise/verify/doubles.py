@@ -64,8 +64,18 @@ def _power_of_two(exponent: Array) -> Array:
     return np.asarray((exponent + _BIAS) << _FORMAT.nmant).view(FLOAT64)
 
 
-def _distances(results: Array, true: Extended, floor: Array) -> Array:
-    """In ULP, with the rules of `ulp_errors`, for true values that are finite and not zero."""
+class Gaps(NamedTuple):
+    """Each result less its true value, in ULP, and the exponent whose ULP that is."""
+
+    ulps: Array
+    exponent: Array
+
+    @property
+    def unit(self) -> Array:
+        return np.asarray(np.ldexp(1.0, self.exponent.astype(INT32) - _FORMAT.nmant))
+
+
+def gaps(results: Array, true: Extended, floor: Array) -> Gaps:
     count = len(results)
     head, tail, exponent = true.head[:count], true.tail[:count], true.exponent[:count]
     # Where a power of two is not plainly reached, the ULP is the smaller one below it.
@@ -75,25 +85,33 @@ def _distances(results: Array, true: Extended, floor: Array) -> Array:
     # Both are scaled so that the ULP is 2**-51.
     scale = _power_of_two(np.clip(exponent - leading + 1, -_FAR_OFF, _FAR_OFF))
     scaled = results * _power_of_two(1 - leading)
-    errors: Array = np.abs(scaled - head * scale - tail * scale) * 2.0**51
+    return Gaps((scaled - head * scale - tail * scale) * 2.0**51, leading)
 
+
+def _distances(results: Array, true: Extended, floor: Array) -> Array:
+    """In ULP, with the rules of `ulp_errors`, for true values that are finite and not zero."""
+    errors: Array = np.abs(gaps(results, true, floor).ulps)
     if len(infinite := np.flatnonzero(np.isinf(results))):
         # Infinity counts as the float after the largest, once the true value is past that one.
         excess = (abs(true.take(infinite)) - _FORMAT.max) / math.ulp(_FORMAT.max)
         short = 1 - np.asarray(excess)[: len(infinite)]
         errors[infinite] = np.where(short < 1, short.clip(0), np.inf)
-    wrong_sign = np.signbit(results) != (head < 0)
-    errors[np.isnan(errors) | (wrong_sign & ((binade >= lowest) | (floor == 0)))] = np.inf
+    flipped = np.flatnonzero(np.signbit(results) != (true.head[: len(results)] < 0))
+    if len(flipped):
+        size = np.abs(np.asarray(true.take(flipped)))[: len(flipped)]
+        errors[flipped[size >= floor[flipped]]] = np.inf
+    errors[np.isnan(errors)] = np.inf
     return errors
 
 
 @np.errstate(all="ignore")
 def rounded_errors(results: Array, reference: Array) -> Array:
     """Distances from a reference that is itself a float64. Special values must match exactly."""
-    is_plain, no_floor = np.isfinite(reference) & (reference != 0), np.zeros(len(results))
-    errors = np.where(is_plain, _distances(results, extended(reference), no_floor), np.inf)
     is_same = (results == reference) & (np.signbit(results) == np.signbit(reference))
-    errors[is_same | (np.isnan(results) & np.isnan(reference))] = 0
+    errors = np.where(is_same | (np.isnan(results) & np.isnan(reference)), 0, np.inf)
+    if len(places := np.flatnonzero((errors > 0) & np.isfinite(reference) & (reference != 0))):
+        no_floor = np.zeros(len(places))
+        errors[places] = _distances(results[places], extended(reference[places]), no_floor)
     return errors
 
 

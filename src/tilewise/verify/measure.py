@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tilewise._errors import TilewiseError
-from tilewise.ir.dtypes import Array
+from tilewise.ir.dtypes import FLOAT64, Array
 from tilewise.ops.registry import Precision
 from tilewise.runtime.cpu.threads import set_num_threads
-from tilewise.verify import samples, sweep
+from tilewise.verify import rows, samples, sweep
 from tilewise.verify.boundaries import landmarks
 from tilewise.verify.cases import Case
 from tilewise.verify.judge import Tally, judge, reference_for
+from tilewise.verify.screen import ROW
 
 # (what is being measured, parts done, parts in all)
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -28,6 +29,8 @@ _QUICK_COUNTS = {1: 2**19, 2: 2**19, 3: 2**14}
 _THOROUGH_COUNTS = {1: 10**8, 2: 10**8, 3: 2**20}
 # Narrow types have few values, so fewer pairs go as far.
 _NARROW_SHARE = 10
+# Beside its rows, a float64 approximation gets this many inputs that are each drawn alone.
+_SINGLE_DOUBLES = 2**21
 _BATCH = 2**14
 _BATCHES_IN_A_PART = 128
 
@@ -148,13 +151,17 @@ def _parts(case: Case, thorough: bool) -> list[_Part]:
     count = (_THOROUGH_COUNTS if thorough else _QUICK_COUNTS)[arity]
     if thorough and width <= 2:
         count //= _NARROW_SHARE
+    in_rows: list[_Part] = []
+    if thorough and case.dtype == FLOAT64 and case.op.precise:
+        batches = range(math.ceil(count / (rows.ROWS * ROW)))
+        in_rows, count = [partial(_check_rows, seed=seed) for seed in batches], _SINGLE_DOUBLES
     size = min(_BATCH, count // samples.PAIR_FAMILIES)
     seeds = range(math.ceil(count / size))
     random = [
         partial(_check_random, seeds=seeds[first : first + _BATCHES_IN_A_PART], size=size)
         for first in seeds[::_BATCHES_IN_A_PART]
     ]
-    return [_check_structured, *random]
+    return [_check_structured, *random, *in_rows]
 
 
 def _check_every_value(case: Case) -> dict[Precision, Tally]:
@@ -163,6 +170,10 @@ def _check_every_value(case: Case) -> dict[Precision, Tally]:
 
 def _check_structured(case: Case) -> dict[Precision, Tally]:
     return check_inputs(case, samples.structured_inputs(case))
+
+
+def _check_rows(case: Case, seed: int) -> dict[Precision, Tally]:
+    return rows.check_rows(case, rows.random_rows(case, seed))
 
 
 def _check_random(case: Case, seeds: range, size: int) -> dict[Precision, Tally]:

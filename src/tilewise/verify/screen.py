@@ -38,13 +38,13 @@ _SLOPES = (1.0, 0.5)
 _WELL_WITHIN = 0.25
 
 
-# Between these places in a row of neighbouring floats, the reference is interpolated. They are
+# Between these places in a row of evenly spaced floats, the reference is interpolated. They are
 # Chebyshev's points, so the error is as large at the row's two ends as anywhere.
-_ROW = 256
+ROW = 256
 _NODES = np.array([6, 53, 128, 202, 249])
-_ROW_PLACES = np.array([0, _ROW - 1, *_NODES])
+ROW_PLACES = np.array([0, ROW - 1, *_NODES])
 _WEIGHTS = np.array(
-    [np.prod([(np.arange(_ROW) - b) / (a - b) for b in _NODES if b != a], axis=0) for a in _NODES]
+    [np.prod([(np.arange(ROW) - b) / (a - b) for b in _NODES if b != a], axis=0) for a in _NODES]
 )
 _INTERPOLATION_ERROR = REFERENCE_ERROR / 8
 # So many rows at a time keep BLAS from starting threads.
@@ -106,13 +106,18 @@ def plain_answers(case: Case, starts: Array, size: int) -> list[PlainAnswer | No
     return answers
 
 
+def interpolated(known: Array) -> tuple[Array, Array]:
+    """Whole rows from their values at `ROW_PLACES`, and by how much each misses its two ends."""
+    rows = (known[:, 2:].reshape(-1, _ROWS_AT_ONCE, len(_NODES)) @ _WEIGHTS).reshape(-1, ROW)
+    return rows, np.abs(rows[:, 0] - known[:, 0]) + np.abs(rows[:, -1] - known[:, 1])
+
+
 def block_reference(case: Case, x: Array) -> Array:
     """The reference for consecutive floats, interpolated in each row where that proves right."""
-    rows = x.reshape(-1, _ROW)
-    known = case.reference([rows[:, _ROW_PLACES]])
-    reference = (known[:, 2:].reshape(-1, _ROWS_AT_ONCE, len(_NODES)) @ _WEIGHTS).reshape(-1, _ROW)
+    rows = x.reshape(-1, ROW)
+    known = case.reference([rows[:, ROW_PLACES]])
+    reference, misses = interpolated(known)
     first, last = known[:, 0], known[:, 1]
-    misses = np.abs(reference[:, 0] - first) + np.abs(reference[:, -1] - last)
     # Beside a zero, a small error is no small share of the value.
     is_smooth = (misses < np.abs(first) * _INTERPOLATION_ERROR) & (np.abs(last / first - 1) < 0.5)
     if not is_smooth.all():
