@@ -60,7 +60,7 @@ class Primitive(StrEnum):
 
 
 class Column(NamedTuple):
-    """PICK's attribute, where a few tables are read at one index. A row of them fills 16 bytes."""
+    """PICK's attribute, where several tables are read at one index."""
 
     tables: tuple[tuple[int, ...], ...]
     place: int

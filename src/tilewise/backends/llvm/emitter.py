@@ -4,7 +4,7 @@ No instruction carries a fast-math flag, so LLVM neither contracts nor reorders.
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tilewise.backends.llvm.builder import Function, memory_type, scalar_type
 from tilewise.backends.llvm.half import half_conversion
@@ -51,7 +51,7 @@ class Emitter:
         self.copies = copies
         self.values: dict[Node, list[str]] = {}
         self._tables: dict[Node, Lookup] = {}
-        self._rows: dict[tuple[object, str], list[str]] = {}
+        self._rows: dict[tuple[object, str], Callable[[int], str]] = {}
 
     def vector(self, dtype: DType) -> str:
         return f"<{self.lanes} x {scalar_type(dtype)}>"
@@ -146,7 +146,7 @@ class Emitter:
         key = table.tables, index
         if key not in self._rows:
             self._rows[key] = pick_row(self.function, table.tables, index, self.lanes, bits)
-        return self._rows[key][table.place]
+        return self._rows[key](table.place)
 
     def _typed(self, nodes: Sequence[Node], values: Sequence[str]) -> str:
         pairs = zip(nodes, values, strict=True)

@@ -1,12 +1,14 @@
 """PICK: small constant tables stay in registers and are permuted. Others are read from memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from tilewise.backends.llvm.builder import Function
 
 # Past this many registers, permutes and blends cost more than a load for each lane.
 _MOST_REGISTERS = 4
+# Shuffles are cheapest within so many bits of a register, and a row is read so many at a time.
+_BLOCK = 128
 
 
 def pick(function: Function, entries: Sequence[int], index: str, lanes: int, bits: int) -> str:
@@ -18,12 +20,13 @@ def pick(function: Function, entries: Sequence[int], index: str, lanes: int, bit
 
 def pick_row(
     function: Function, tables: Sequence[Sequence[int]], index: str, lanes: int, bits: int
-) -> list[str]:
-    """The same for each of the tables, whose entries at one index fill 16 bytes."""
-    # Rows cost about half as much as single loads, so permutes stop paying at half the size.
-    if lanes % len(tables) or _way_in_registers(function, 2 * len(tables[0]), lanes, bits):
-        return [pick(function, entries, index, lanes, bits) for entries in tables]
-    return _load_rows(_Picker(function, bits), tables, index, lanes)
+) -> Callable[[int], str]:
+    """The same for several tables, each of which is picked from when its number is asked for."""
+    # Rows cost about half as much as single loads, and without AVX-512 a permute reaches less far.
+    count = len(tables[0]) * (1 if function.module.machine.has("avx512f") and bits == 32 else 2)
+    if lanes * bits < _BLOCK or _way_in_registers(function, count, lanes, bits):
+        return lambda place: pick(function, tables[place], index, lanes, bits)
+    return _Rows(_Picker(function, bits), tables, index, lanes).column
 
 
 def _way_in_registers(
@@ -162,22 +165,26 @@ def _neon(picker: _Picker, entries: Sequence[int], index: str, lanes: int) -> st
     return picker.by_register(index, lanes, width, one)
 
 
-def _addresses(
-    function: Function, entries: Sequence[int], index: str, lanes: int, bits: int, width: int = 1
-) -> Iterator[str]:
-    """Of each lane's row, in a table in memory that has `width` entries to a row."""
-    value, module, scalar = function.value, function.module, f"i{bits}"
-    type_ = f"<{lanes} x {scalar}>"
-    symbol = module.tables.setdefault((bits, *entries), f"@tilewise_table{len(module.tables)}")
-    data = f"[{len(entries)} x {scalar}] [{_literal(entries, len(entries), bits)[1:-1]}]"
-    module.preamble[f"{symbol} = private unnamed_addr constant {data}, align 64"] = None
-    within = value(f"and {type_} {index}, splat ({scalar} {len(entries) // width - 1})")
-    if width > 1:
-        within = value(f"mul {type_} {within}, splat ({scalar} {width})")
-    for lane in range(lanes):
-        place = value(f"extractelement {type_} {within}, i32 {lane}")
-        place = place if bits == 64 else value(f"zext i32 {place} to i64")
-        yield function.element(scalar, symbol, place)
+def _stored(function: Function, entries: Sequence[int], bits: int) -> str:
+    """The name of a table in memory."""
+    module, key = function.module, (bits, *entries)
+    if key not in module.tables:
+        symbol = module.tables[key] = f"@tilewise_table{len(module.tables)}"
+        data = f"[{len(entries)} x i{bits}] [{_literal(entries, len(entries), bits)[1:-1]}]"
+        module.preamble[f"{symbol} = private unnamed_addr constant {data}, align 64"] = None
+    return module.tables[key]
+
+
+def _offsets(
+    function: Function, index: str, lanes: int, bits: int, count: int, stride: int = 1
+) -> list[str]:
+    """Each lane's index, mod `count` and times `stride`, as a 64-bit integer."""
+    value, type_ = function.value, f"<{lanes} x i{bits}>"
+    within = value(f"and {type_} {index}, splat (i{bits} {count - 1})")
+    if stride > 1:
+        within = value(f"mul {type_} {within}, splat (i{bits} {stride})")
+    places = [value(f"extractelement {type_} {within}, i32 {lane}") for lane in range(lanes)]
+    return places if bits == 64 else [value(f"zext i32 {place} to i64") for place in places]
 
 
 def _load_each(
@@ -185,35 +192,68 @@ def _load_each(
 ) -> str:
     """No gather: it is slower than this on Zen, and on Intel since the microcode for Downfall."""
     value, scalar, result = function.value, f"i{bits}", "poison"
-    for lane, address in enumerate(_addresses(function, entries, index, lanes, bits)):
-        entry = value(f"load {scalar}, ptr {address}")
+    table = _stored(function, entries, bits)
+    for lane, offset in enumerate(_offsets(function, index, lanes, bits, len(entries))):
+        entry = value(f"load {scalar}, ptr {function.element(scalar, table, offset)}")
         result = value(f"insertelement <{lanes} x {scalar}> {result}, {scalar} {entry}, i32 {lane}")
     return result
 
 
-def _load_rows(
-    picker: _Picker, tables: Sequence[Sequence[int]], index: str, lanes: int
-) -> list[str]:
-    """Each lane loads its row. Then every 16 bytes of the vectors are transposed, by zipping."""
-    function, width = picker.function, len(tables)
-    entries = [entry for row in zip(*tables, strict=True) for entry in row]
-    rows = [
-        function.value(f"load {picker.type_(width)}, ptr {address}, align 16")
-        for address in _addresses(function, entries, index, lanes, picker.bits, width)
-    ]
+class _Rows:
+    """Each lane loads a part of its row. Then every block of the vectors is transposed.
 
-    def joined(parts: Sequence[str]) -> str:
-        if (half := len(parts) // 2) == 0:
-            return parts[0]
-        low, high = joined(parts[:half]), joined(parts[half:])
-        return picker.shuffle(low, high, half * width, range(len(parts) * width))
+    Each part is a table of its own, or LLVM would load whole rows at once and run out of registers.
+    """
 
-    def zipped(a: str, b: str, start: int) -> str:
-        order = (at - at % width + start + at % width // 2 + at % 2 * lanes for at in range(lanes))
-        return picker.shuffle(a, b, lanes, order)
+    def __init__(
+        self, picker: _Picker, tables: Sequence[Sequence[int]], index: str, lanes: int
+    ) -> None:
+        function, bits = picker.function, picker.bits
+        self._picker, self._tables, self._lanes = picker, tables, lanes
+        # With AVX-512, loading two blocks and parting them afterwards takes fewer instructions.
+        self._blocks = 2 if function.module.machine.has("avx512f") and lanes * bits >= 512 else 1
+        self._width = _BLOCK // bits
+        stride = self._blocks * _BLOCK // 8
+        self._offsets = _offsets(function, index, lanes, bits, len(tables[0]), stride)
+        self._parts: dict[int, list[str]] = {}
 
-    vectors, half = [joined(rows[at::width]) for at in range(width)], width // 2
-    for _ in range(width.bit_length() - 1):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [zipped(a, b, start) for a, b in pairs for start in (0, half)]
-    return vectors
+    def column(self, place: int) -> str:
+        within = place % (self._blocks * self._width)
+        if (start := place - within) not in self._parts:
+            self._parts[start] = self._read(start)
+        return self._parts[start][within]
+
+    def _read(self, start: int) -> list[str]:
+        picker, lanes, width = self._picker, self._lanes, self._width
+        function, length = picker.function, self._blocks * width
+        tables = [self._tables[at % len(self._tables)] for at in range(start, start + length)]
+        entries = [entry for row in zip(*tables, strict=True) for entry in row]
+        table = _stored(function, entries, picker.bits)
+        starts = (function.element("i8", table, offset) for offset in self._offsets)
+        rows = [function.value(f"load {picker.type_(length)}, ptr {it}, align 16") for it in starts]
+
+        def joined(parts: Sequence[str]) -> str:
+            if (half := len(parts) // 2) == 0:
+                return parts[0]
+            low, high = joined(parts[:half]), joined(parts[half:])
+            return picker.shuffle(low, high, half * length, range(len(parts) * length))
+
+        def block_of_each(vector: str, block: int) -> str:
+            order = (at // width * length + block * width + at % width for at in range(lanes))
+            return picker.shuffle(vector, "poison", self._blocks * lanes, order)
+
+        vectors = [joined(rows[at::width]) for at in range(width)]
+        blocks = ([block_of_each(it, block) for it in vectors] for block in range(self._blocks))
+        return [column for block in blocks for column in self._transposed(block)]
+
+    def _transposed(self, vectors: list[str]) -> list[str]:
+        lanes, width, half = self._lanes, self._width, self._width // 2
+
+        def zipped(a: str, b: str, start: int) -> str:
+            places = (at - at % width + at % width // 2 + at % 2 * lanes for at in range(lanes))
+            return self._picker.shuffle(a, b, lanes, (start + it for it in places))
+
+        for _ in range(width.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [zipped(a, b, start) for a, b in pairs for start in (0, half)]
+        return vectors

@@ -1,6 +1,6 @@
 """lgamma and digamma.
 
-A table serves from 1/2 to 8, Stirling's series above, and one step of the recurrence below.
+A table serves from 9/16 to 8, Stirling's series above, and one step of the recurrence below.
 Negative x is reflected, on the rare path, and in float64 since the terms cancel there.
 """
 
@@ -37,7 +37,8 @@ from tilewise.ops.traced import Traced, apply
 _Sum: TypeAlias = tuple[Value, Value]
 _Logarithm: TypeAlias = Callable[[Value], _Sum]
 
-_SMALL, _LARGE = 0.5, 8
+# That makes 32 pieces, which one AVX-512 permute reaches in float32.
+_SMALL, _LARGE = 0.5625, 8
 # Below this, either function is its pole alone: -log|x|, or -1 / x.
 _TINY = 2.0**-64
 # The two terms of a reflection cancel beside each pole, so for negative x the bound is absolute
@@ -47,13 +48,13 @@ _FLOORS = {"fast": 0.5, "high": 0.5}
 _LGAMMA = Curve(
     "lgamma",
     [lambda mp, x: mp.loggamma(x)],
-    {"float32": Pieces(_SMALL, _LARGE, 5), "float64": Pieces(_SMALL, _LARGE, 13)},
+    {"float32": Pieces(_SMALL, _LARGE, 5), "float64": Pieces(_SMALL, _LARGE, 11)},
     is_fine=True,
 )
 _DIGAMMA = Curve(
     "digamma",
     [lambda mp, x: mp.digamma(x)],
-    {"float32": Pieces(_SMALL, _LARGE, 5), "float64": Pieces(_SMALL, _LARGE, 13)},
+    {"float32": Pieces(_SMALL, _LARGE, 5), "float64": Pieces(_SMALL, _LARGE, 11)},
     is_fine=True,
     zero=1.4616321449683622,
 )

@@ -3,15 +3,12 @@
 import math
 from typing import Any
 
+from tilewise.ir.dtypes import FLOAT32
 from tilewise.ops.definitions import composed, where
 from tilewise.ops.numerics import log
 from tilewise.ops.numerics.bell import special_function
 from tilewise.ops.numerics.fits import LN2, odd, polynomial
-from tilewise.ops.numerics.floats import (
-    is_within,
-    ordered_two_sum,
-    split_constant,
-)
+from tilewise.ops.numerics.floats import is_within, split_constant
 from tilewise.ops.numerics.formats import format_of
 from tilewise.ops.numerics.tiers import Native
 from tilewise.ops.numerics.value import Value, fma, rare, select
@@ -22,25 +19,27 @@ from tilewise.ops.traced import Traced, apply
 def _logit(p: Value, *, is_fast: bool = False) -> Value:
     """With q = 1 - p, and p = 2**e * m for an m near q: e ln 2 + 2 atanh((m - q) / (m + q))."""
     form = format_of(p)
-    q, q_tail = ordered_two_sum(p.like(1), -p)
+    q = 1 - p
+    q_tail = (1 - q) - p
     # Their bits are nearly their logarithms, so m is within a factor of 3/2 of q.
     field = (p.bits - q.bits + (1 << form.fraction_bits - 1)) & (-1 << form.fraction_bits)
     e, unit = log.as_float(field)
-    m = (p.bits - field).view(p.dtype)
-    gap = m - q
+    gap = (p.bits - field).view(p.dtype) - q
     half = gap * 0.5
     inverse = 1 / (q + half)
-    t = (gap - q_tail) / (q + half) if is_fast else (gap - q_tail) * inverse
+    t = (gap - q_tail) / fma(gap, 0.5, q) if is_fast else gap * inverse
     z = t * t
     series = polynomial(z, "logit", form.sum_bits)
     ln2_head, ln2_tail = split_constant(LN2 / unit, p.dtype, 2)
+    head = fma(e, ln2_head, t)
     if is_fast:
-        result = fma(e, ln2_head, t) + fma(t * z, series, e * ln2_tail)
+        result = fma(t * z, series, head)
     else:
         residual = fma(fma(t, -0.5, -1), q_tail, fma(-t, half, fma(-t, q, gap)))
-        head = fma(e, ln2_head, t)
-        small = fma(residual, inverse, fma(e, ln2_tail, fma(e, ln2_head, -head) + t))
-        result = head + fma(t * z, series, small)
+        small = fma(e, ln2_head, -head) + t
+        # ln 2 is off by a sixteenth of its ULP in float32, and by a fifth in float64.
+        small = small if p.dtype == FLOAT32 else fma(e, ln2_tail, small)
+        result = head + fma(t * z, series, fma(residual, inverse, small))
     return rare(is_within(p, form.smallest_normal, 1), result, _logit_at_the_ends, p)
 
 

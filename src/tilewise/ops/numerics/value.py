@@ -157,13 +157,8 @@ def pick(index: Value, entries: Sequence[Number], dtype: DType) -> Value:
 
 def pick_row(index: Value, rows: Sequence[Sequence[Number]], dtype: DType) -> list[Value]:
     """The same for each column. From memory, that takes half the instructions of single picks."""
-    tables = [_padded_bits(column, dtype) for column in zip(*rows, strict=True)]
-    together = 16 // dtype.itemsize
-    tables += tables[-1:] * (-len(tables) % together)
-    columns = (
-        Column(tuple(tables[at - at % together :][:together]), at % together)
-        for at in range(len(rows[0]))
-    )
+    tables = tuple(_padded_bits(column, dtype) for column in zip(*rows, strict=True))
+    columns = (Column(tables, place) for place in range(len(tables)))
     return [primitive_value(Primitive.PICK, dtype, index, attribute=it) for it in columns]
 
 
