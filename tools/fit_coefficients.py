@@ -45,11 +45,14 @@ def fit_constants() -> dict[str, str]:
 
 
 def fit_list(name: str) -> list[str]:
+    """A line for each row."""
+    of, words, columns = LISTS[name]
     with mp.workprec(WORKING_BITS):
-        return [as_floats(mp.mpf(value), LISTS[name].words) for value in LISTS[name].of(mp)]
+        numbers = [as_floats(mp.mpf(value), words) for value in of(mp)]
+    return [", ".join(numbers[at : at + columns]) for at in range(0, len(numbers), columns)]
 
 
-def fit_polynomial(name: str) -> dict[str, list[str]]:
+def fit_polynomial(name: str) -> dict[str, str]:
     op = FITS[name]
     fit = op.fits[name]
     assert isinstance(fit, Fit)
@@ -72,7 +75,8 @@ def fit_polynomial(name: str) -> dict[str, list[str]]:
             print(f"{name:24} {terms:2} terms for {bits} bits: {reached:.1f}")
             if reached < bits:
                 raise ArithmeticError(f"{name} needs more than {terms} terms for {bits} bits.")
-            fitted[str(bits)] = [as_floats(value, 1 if bits <= 53 else 2) for value in coefficients]
+            words = 1 if bits <= 53 else 2
+            fitted[str(bits)] = ", ".join(as_floats(value, words) for value in coefficients)
     return fitted
 
 

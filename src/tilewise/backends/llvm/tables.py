@@ -22,8 +22,8 @@ def pick_row(
     function: Function, tables: Sequence[Sequence[int]], index: str, lanes: int, bits: int
 ) -> Callable[[int], str]:
     """The same for several tables, each of which is picked from when its number is asked for."""
-    # Rows cost about half as much as single loads, and without AVX-512 a permute reaches less far.
-    count = len(tables[0]) * (1 if function.module.machine.has("avx512f") and bits == 32 else 2)
+    # Rows cost about half as much as single loads, but only AVX-512 permutes two registers at once.
+    count = len(tables[0]) * (1 if function.module.machine.has("avx512f") else 2)
     if lanes * bits < _BLOCK or _way_in_registers(function, count, lanes, bits):
         return lambda place: pick(function, tables[place], index, lanes, bits)
     return _Rows(_Picker(function, bits), tables, index, lanes).column

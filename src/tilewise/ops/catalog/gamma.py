@@ -155,13 +155,10 @@ def _lgamma_anywhere(given: Value) -> Value:
     direct = _wide(_positive_lgamma(a, logarithm))
     product, error = two_product(a, f)
     reflected = -(direct + _wide(logarithm(product)) + _wide(_LOG_SINC.at(f)) + error / product)
-    result = select(x < 0, select(f == 0, math.inf, reflected.head), direct.head)
-
-    if given.dtype == FLOAT64:
-        log_a, log_tail = log.positive_log_as_sum(a)
-        huge = fma(a, log_a - 1, a * log_tail)
-        result = select(x > _largest_ordinary(x), huge, select(a < _TINY, -log_a, result))
-    return select(x == 0, math.inf, select(a < math.inf, result, x)).to(given.dtype)
+    result = select(x < -_TINY, reflected.head, direct.head)
+    # Double words turn an overflow into NaN.
+    is_infinite = ((x <= 0) & (f == 0)) | (result != result)
+    return select(a < math.inf, select(is_infinite, math.inf, result), x).to(given.dtype)
 
 
 def _digamma_anywhere(given: Value) -> Value:
@@ -172,13 +169,8 @@ def _digamma_anywhere(given: Value) -> Value:
     direct = _wide(_positive_digamma(a, _reflection_log(given)))
     cotangent = _wide(_reciprocal(f)) + _wide(_COTANGENT_REST.at(abs(f))).flip_sign(sign_bit(f))
     reflected = select(f == 0, math.nan, (direct + _wide(_reciprocal(a)) + cotangent).head)
-    result = select(x < 0, reflected, select(x < math.inf, log.log_as_sum(a)[0], x))
+    result = select(x < 0, reflected, select(x < math.inf, direct.head, x))
     return select(a < _TINY, -1 / x, result).to(given.dtype)
-
-
-def _largest_ordinary(x: Value) -> float:
-    """Up to here, x * log(x) is finite."""
-    return format_of(x).largest / DOUBLE.max_exponent
 
 
 def _expansion(
@@ -186,7 +178,9 @@ def _expansion(
 ) -> Native:
     def expand(x: Value) -> Value:
         head, tail = positive(x, log.log_as_sum)
-        ordinary = is_within(x, format_of(x).smallest_normal, _largest_ordinary(x))
+        # Within these, x * log(x) is finite.
+        form = format_of(x)
+        ordinary = is_within(x, form.smallest_normal, form.largest / DOUBLE.max_exponent)
         return rare(ordinary, head + tail, anywhere, x)
 
     return Native(expand)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.ir.dtypes import DType, unsigned_like
-from tilewise.ops.numerics.fits import Constants, Function, constants
+from tilewise.ops.numerics.fits import Constants, Function, table
 from tilewise.ops.numerics.floats import ordered_two_sum, two_product, two_sum
 from tilewise.ops.numerics.formats import format_of
 from tilewise.ops.numerics.value import Value, fma, pick_row, select
@@ -62,8 +62,10 @@ class Curve:
     def fits(self) -> dict[str, Constants]:
         """For the op's record."""
         return {
-            f"{self.name}/{dtype}": Constants(partial(self._entries, dtype), words=1)
-            for dtype in self.pieces
+            f"{self.name}/{dtype}": Constants(
+                partial(self._entries, dtype), words=1, columns=pieces.terms + 2 + self.is_fine
+            )
+            for dtype, pieces in self.pieces.items()
         }
 
     def range_in(self, dtype: DType) -> Pieces:
@@ -98,9 +100,7 @@ class Curve:
         index = (rounded >> dropped) - ((format_of(x).max_exponent << pieces.bits) + numbers.start)
         if second is not None:
             index = index + select(second, len(numbers), index.like(0))
-        entries, width = constants(f"{self.name}/{x.dtype.name}"), pieces.terms + 2 + self.is_fine
-        rows = [entries[at : at + width] for at in range(0, len(entries), width)]
-        return x - centre, pick_row(index, rows, x.dtype)
+        return x - centre, pick_row(index, table(f"{self.name}/{x.dtype.name}"), x.dtype)
 
     def _numbers(self, dtype: str) -> range:
         pieces = self.pieces[dtype]

@@ -17,6 +17,10 @@ def _sum_of_floats(text: str) -> Fraction:
     return sum((Fraction(float.fromhex(part)) for part in text.split()), Fraction())
 
 
+def _numbers(line: str) -> tuple[Fraction, ...]:
+    return tuple(map(_sum_of_floats, line.split(",")))
+
+
 PI, LN2, LN10, SQRT2, SQRT_PI = (
     _sum_of_floats(_DATA["constants"][name]) for name in ("pi", "ln2", "ln10", "sqrt2", "sqrt_pi")
 )
@@ -27,7 +31,7 @@ def coefficients(name: str, bits: int) -> tuple[Fraction, ...]:
     """The shortest fit of this name that is good to `bits`, lowest degree first."""
     fits = _DATA["polynomials"][name]
     enough = min(level for level in map(int, fits) if level >= bits)
-    return tuple(map(_sum_of_floats, fits[str(enough)]))
+    return _numbers(fits[str(enough)])
 
 
 def polynomial(x: Value, name: str, bits: int) -> Value:
@@ -47,7 +51,13 @@ def piecewise(x: Value, index: Value, names: Sequence[str], bits: int) -> Value:
 @cache
 def constants(name: str) -> tuple[Fraction, ...]:
     """The numbers that an op's record lists under this name, as `Constants`."""
-    return tuple(map(_sum_of_floats, _DATA["lists"][name]))
+    return _numbers(",".join(_DATA["lists"][name]))
+
+
+@cache
+def table(name: str) -> tuple[tuple[float, ...], ...]:
+    """The same, by rows, for numbers of one word."""
+    return tuple(tuple(map(float.fromhex, row.split(","))) for row in _DATA["lists"][name])
 
 
 # (the mpmath module, t) to a number.
@@ -63,6 +73,8 @@ class Constants(NamedTuple):
     of: Callable[[Any], Iterable[Any]]
     # Each is kept as a sum of this many float64 values.
     words: int = 2
+    # So many make a row.
+    columns: int = 4
 
 
 class Fit(NamedTuple):
