@@ -130,12 +130,14 @@ class Approximation:
         return error, worst / task.tolerance, rms
 
 
-def try_candidate(candidate: Candidate, task: Task) -> Approximation | None:
-    """The measured candidate, or None if it does not follow the function even in float."""
+def try_candidate(candidate: Candidate, task: Task, rms: float = np.inf) -> Approximation | None:
+    """The measured candidate, or None if even in float it strays, or has an error over `rms`."""
     output, curve = candidate.output, task.curve
     even = task.stored(scattered(*task.input_range, 200))
     strays = np.abs(run_float(output, even, task.storage) - task.saturated(even))
     if not np.mean(strays <= task.tolerance * task.span) >= _FOLLOWED:
+        return None
+    if np.sqrt(np.mean(strays.clip(max=task.tolerance * task.span) ** 2)) > rms * task.span:
         return None
     y, calibration = calibrate(output, curve.x, task.storage, task.calibrates(curve.x, curve.y))
     overflows = not all(seen.all_finite for seen in calibration.values())

@@ -21,10 +21,12 @@ _TIGHTNESS_POWER = 8
 # The same for a rewrite that holds only on the calibrated input scale.
 _ONE_GRID_PENALTY = 1.5
 _ZONE_SIZES = (2, 4, 12)
-# A dearer network is worth offering if it has at most this much of the error: 2 dB less.
-_RUNG = 0.8
-# Shares of the tolerance to try next. At 8 bits, any rounding can make an error of one step.
-_FINER, _FINER_AT_8_BITS = (1 / 4, 1 / 16), (1 / 2,)
+# Each rung costs a run of the whole model, so it has at most this much of the RMS error: 4 dB less.
+_RUNG = 0.62
+# An RMS error of this share of the tolerance is 15 dB under the noise of an 8-bit result.
+_PERFECT = 0.025
+# Beyond 8 bits, the ladder goes on to this share of the tolerance.
+_FINER = 1 / 16
 # With no limit on the error, the search starts from this many tolerances. Past the second figure, a
 # share of the range, a network has little to do with the function. Past the third in float, its
 # error is too regular to hide in the noise of rounding.
@@ -72,26 +74,24 @@ def improving_fits(
 
     With `any_error`, they begin far outside the tolerance, since a model may not notice.
     """
-    coarse = _ladder(_loosened(task), runs, task.tolerance) if any_error else iter(())
+    loose = _loosened(task) if any_error else task
+    coarse = _ladder(loose, _narrow(loose, runs), runs, math.inf) if any_error else iter(())
     first = next(coarse, None) or approximate(task, runs)
     if isinstance(first, Miss):
         return first
 
-    def dearer() -> Iterator[Approximation | Miss]:
-        yield from coarse
-        if not has_8_bits(task.scheme):
-            yield from _ladder(task, runs, 0.0)
-        shares = _FINER_AT_8_BITS if has_8_bits(task.scheme) else _FINER
-        for share in shares if first.task is task else (1.0, *shares):
-            yield approximate(replace(task, tolerance=share * task.tolerance), runs)
-
-    def better() -> Iterator[Approximation]:
-        yield (last := first)
-        for found in dearer():
-            if not isinstance(found, Miss) and found.rms_error < _RUNG * last.rms_error:
+    def rungs(last: Approximation) -> Iterator[Approximation]:
+        yield last
+        while not within(last.error, task.tolerance) and (found := next(coarse, None)):
+            yield (last := found)
+        strict = task if first.task is loose else first.task  # It may have had to be less portable.
+        for share in (1.0,) if has_8_bits(task.scheme) else (1.0, _FINER):
+            finer = replace(strict, tolerance=share * task.tolerance)
+            families = [*_narrow(finer, runs), *_wide(finer)]
+            for found in _ladder(finer, families, runs, last.rms_error):
                 yield (last := found)
 
-    return better()
+    return rungs(first)
 
 
 def _loosened(task: Task) -> Task:
@@ -100,21 +100,31 @@ def _loosened(task: Task) -> Task:
     return replace(task, tolerance=loose)
 
 
-def _ladder(task: Task, runs: Callable[[str], bool], enough: float) -> Iterator[Approximation]:
-    """Narrow networks within the tolerance, ever dearer and better, until the error is `enough`."""
-    rms = math.inf
-    for candidate in _by_cost(_narrow(task, runs), task):
+def _ladder(
+    task: Task, families: list[Iterator[Candidate]], runs: Callable[[str], bool], rms: float
+) -> Iterator[Approximation]:
+    """Networks within the tolerance, each much better than the last; then the best that is left."""
+    best: Approximation | None = None
+    for candidate in _by_cost(families, task):
+        if rms < _PERFECT * task.tolerance:
+            return
         if not all(runs(layer.op) for layer in candidate.output.network()):
             continue
-        tried = try_candidate(candidate, task)
-        if tried is None or tried.rms_error >= _RUNG * rms or tried.needs_fusion:
+        tried = try_candidate(candidate, task, rms=best.rms_error if best else rms)
+        if (
+            tried is None
+            or tried.needs_fusion
+            or tried.rms_error >= (best.rms_error if best else rms)
+        ):
             continue
         tried.measure_every_code()
         if tried.meets_tolerance and within(tried.float_error, min(task.tolerance, _STRAYING)):
-            rms = tried.rms_error
-            yield tried
-            if within(tried.error, enough):
-                return
+            best = tried
+            if tried.rms_error < _RUNG * rms:
+                best, rms = None, tried.rms_error
+                yield tried
+    if best is not None:
+        yield best
 
 
 def most_accurate(task: Task, runs: Callable[[str], bool]) -> Approximation | Miss:
