@@ -16,8 +16,9 @@ from tilewise.npu.fitting.task import Task
 from tilewise.quantization.schemes import has_8_bits
 
 # A toolchain never rounds quite as the simulation does. So the cost is weighed by this power of
-# the tightness, which makes an error right at the tolerance count six times over.
-_TIGHTNESS_POWER = 8
+# the tightness, which makes an error right at the tolerance count six times over. Only so much of
+# a cost is weighed, since a little room is not worth hundreds of ramps.
+_TIGHTNESS_POWER, _WEIGHED_COST = 8, 64
 # The same for a rewrite that holds only on the calibrated input scale.
 _ONE_GRID_PENALTY = 1.5
 _ZONE_SIZES = (2, 4, 12)
@@ -145,7 +146,8 @@ def _rank(tried: Approximation) -> tuple[bool, bool, float]:
     """Right between the codes comes first, then right with or without fusion, then cheap."""
     task = tried.task
     strays = not within(tried.float_error, task.tolerance)
-    weight = tried.output.cost(task.scheme) * max(1.0, tried.tightness) ** _TIGHTNESS_POWER
+    cost, penalty = tried.output.cost(task.scheme), max(1.0, tried.tightness) ** _TIGHTNESS_POWER
+    weight = cost + min(cost, _WEIGHED_COST) * (penalty - 1)
     if not within(tried.regridded_error, task.tolerance):
         weight *= _ONE_GRID_PENALTY
     return strays, tried.needs_fusion, weight
