@@ -68,7 +68,9 @@ def judge_ops(only: str = "") -> Iterator[Row]:
         reports, jobs = [], []
         for op, limits, shape in trials:
             x = cases.sweep(*limits, shape)
-            reports.append(_legalize(deployment, cases.one_op(op, shape), calibration=[{"x": x}]))
+            # The error of one op is judged here, not what a whole model would lose by it.
+            options = {"calibration": [{"x": x}], "max_loss": math.inf}
+            reports.append(_legalize(deployment, cases.one_op(op, shape), **options))
             jobs.append(
                 Job(reports[-1].model, deployment, [{"x": x}], [{"x": cases.on_grid(x, dtype)}])
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -12,8 +11,6 @@ import numpy as np
 import onnx
 import onnx.parser
 from numpy.typing import NDArray
-
-from tilewise.npu.check.patterns import COMMUTATIVE, TREES, Pattern
 
 MAP = (1, 8, 16, 16)
 OPSET = 19
@@ -30,6 +27,8 @@ INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
     "ids": ("int64", (1, 8)),
     "long": ("int64", MAP),
     "whole": ("int32", MAP),
+    "long2": ("int64", MAP),
+    "whole2": ("int32", MAP),
     "column": ("float32", (1, 8, 1, 1)),
 }
 WEIGHTS: dict[str, tuple[int, ...]] = {
@@ -57,7 +56,8 @@ WEIGHTS: dict[str, tuple[int, ...]] = {
 class Probe:
     """A model that computes y. With `limits` (TOML by name), it stands for that case of the op.
 
-    `helpers` are the other ops in it that may land on the CPU without counting against it.
+    `helpers` are the other ops in it that may land on the CPU without counting against it, and
+    `operands` is the integer type that it computes on, if any.
     """
 
     op: str
@@ -66,6 +66,7 @@ class Probe:
     opset: int = OPSET
     helpers: tuple[str, ...] = ()
     note: str = ""
+    operands: str = ""
 
     def build(self) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
         """The model, and one sample for it."""
@@ -77,6 +78,8 @@ class Probe:
         used = {name for node in graph.node for name in node.input}
         for name in sorted(used & WEIGHTS.keys()):
             constants[name] = random.uniform(0.1, 0.9, WEIGHTS[name]).astype(np.float32)
+        if "zero" in used:
+            constants["zero"] = np.zeros((), np.int8)
         graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in constants.items())
         sample = {}
         for name in sorted(used & INPUTS.keys()):
@@ -120,6 +123,8 @@ def _logic(op: str, arguments: str) -> Probe:
 
 
 CONSTANT = "{ constant = true }"
+VARIES = "{ varies = true }"
+NO_BATCH = {"new_batch": "false"}
 SCALAR = "{ constant = true, scalar = true }"
 
 ELEMENT_WISE = [
@@ -139,6 +144,7 @@ ELEMENT_WISE = [
         for op in ("Max", "Min")
         for arguments in ("(x, x2)", "(x, tensor)")
     ),
+    *(_case(op, "(x, column)", data_0=VARIES, data_1=VARIES) for op in ("Max", "Min")),
     _case("Div", "(x, x2)"),
     _case("Div", "(`1.5`, x)", A=CONSTANT),
     _case("Div", "(x, `1.5`)", B=CONSTANT),
@@ -156,6 +162,9 @@ ELEMENT_WISE = [
     Probe("Where", "above = Greater (x, x2) y = Where (above, x, x2)", helpers=("Greater",)),
     _case("Cast", "<to = 1> (mask)"),
     _case("Cast", "<to = 7> (x)", to='["int32", "int64"]'),
+    Probe(
+        "Cast", "t = Cast <to = 9> (x) y = Where (t, x, x2)", {"to": '"bool"'}, helpers=("Where",)
+    ),
 ]
 
 LAYERS = [
@@ -168,6 +177,12 @@ LAYERS = [
     _case("BatchNormalization", "(x, scale, bias, mean, variance)"),
     _case("InstanceNormalization", "(x, scale, bias)"),
     _case("LayerNormalization", "<axis = -1, epsilon = 0.00001> (seq, vector, offsets)"),
+    Probe(
+        "LayerNormalization",
+        "t = MatMul (seq, matrix) "
+        "y = LayerNormalization <axis = -1, epsilon = 0.1> (t, vector, offsets)",
+        {"Scale": "{ weight = true }"},
+    ),
     _case("LRN", "<size = 3> (x)"),
     *_each("Softmax LogSoftmax LpNormalization", "<axis = 1> (x)"),
     *_each("ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL2", "(x, `[1]`)"),
@@ -204,6 +219,10 @@ DATA_MOVEMENT = [
     _inside("Pad", '<mode = "edge"> (t, `[0, 0, 1, 1, 0, 0, 1, 1]`)', mode='"edge"'),
     _inside("Tile", "(t, `[1, 2, 1, 1]`)"),
     _inside("Expand", "(t, `[2, 8, 16, 16]`)"),
+    *(
+        Probe("Expand", f"t = Sigmoid (column) wide = Expand (t, `[1, 8, 16, 16]`) {end}", NO_BATCH)
+        for end in ("y = Mul (wide, x)", "y = Tanh (wide)")
+    ),
     _inside("DepthToSpace", "<blocksize = 2> (t)"),
     _inside("SpaceToDepth", "<blocksize = 2> (t)"),
     _case("Gather", "(matrix, ids)"),
@@ -213,42 +232,63 @@ DATA_MOVEMENT = [
     _case("GatherElements", "<axis = 1> (row, ids)"),
 ]
 
-# A probe with limits comes after its op's general one, as facts do in a target file.
-OP_PROBES = [*ELEMENT_WISE, *LAYERS, *DATA_MOVEMENT]
+
+def _branch(name: str, op: str) -> str:
+    return f"{name} = {name} () => (float[1, 8, 16, 16] {name}_y) {{ {name}_y = {op} (x) }}"
 
 
-def _operand_orders(tree: Pattern) -> Iterator[Pattern]:
-    if not isinstance(tree, tuple):
-        yield tree
-        return
-    op, *inputs = tree
-    for operands in itertools.product(*map(_operand_orders, inputs)):
-        yield (op, *operands)
-        if op in COMMUTATIVE and operands[0] != operands[1]:
-            yield (op, *reversed(operands))
+def _rounded(source: str, result: str) -> str:
+    quantize = f"{result}_codes = QuantizeLinear ({source}, `0.01`, zero)"
+    return f"{quantize} {result} = DequantizeLinear ({result}_codes, `0.01`, zero)"
 
 
-def _pattern_probe(pattern: str, tree: Pattern) -> Probe:
-    names: dict[Pattern, str] = {"x": "x" if pattern == "Gelu" else "seq", "epsilon": "`0.00001`"}
-    lines: list[str] = []
-
-    def write(part: Pattern, result: str = "") -> str:
-        if isinstance(part, float):
-            return f"`{part}`"
-        if isinstance(part, tuple) and part not in names:
-            op, *inputs = part
-            arguments = [*map(write, inputs), *(["`[-1]`"] if op == "ReduceMean" else [])]
-            names[part] = result or f"t{len(lines)}"
-            lines.append(f"{names[part]} = {op} ({', '.join(arguments)})")
-        return names[part]
-
-    write(tree, "y")
-    return Probe(pattern, " ".join(lines))
-
-
-PATTERN_PROBES = [
-    _pattern_probe(pattern, ordered)
-    for pattern in ("Gelu", "LayerNormalization", "RMSNormalization")
-    for tree in TREES[pattern]
-    for ordered in _operand_orders(tree)
+OTHERS = [
+    *(
+        Probe(op, f"{_rounded('x', 'a')} b = Sigmoid (a) {_rounded('b', 'y')}")
+        for op in ("QuantizeLinear", "DequantizeLinear")
+    ),
+    Probe(
+        "If",
+        "level = ReduceMean <keepdims = 0> (x) low = Less (level, `0.5`) y = If (low) "
+        f"<{_branch('then_branch', 'Tanh')}, {_branch('else_branch', 'Relu')}>",
+        helpers=("ReduceMean", "Less"),
+    ),
+    *(
+        Probe(op, f"noise = {op} (x) y = Add (x, noise)")
+        for op in ("RandomNormalLike", "RandomUniformLike")
+    ),
+    *(
+        Probe(op, f"noise = {op} <shape = [1, 8, 16, 16]> () y = Add (x, noise)")
+        for op in ("RandomNormal", "RandomUniform")
+    ),
 ]
+
+
+def _on_integers(name: str) -> Iterator[Probe]:
+    """Each ends in floats, since Rockchip's quantizer crashes on a model that has none."""
+    dtype = INPUTS[name][0]
+    cases = {
+        **dict.fromkeys(("Add", "Sub", "Mul", "Max", "Min"), "(N, N2)"),
+        **dict.fromkeys(("Div", "Mod"), "(N, three)"),
+        **dict.fromkeys(("Abs", "Neg", "Sign"), "(N)"),
+        **dict.fromkeys(("Equal", "Greater", "Less"), "(N, N2)"),
+        "Clip": "(N, , three)",
+        "Where": "(mask, N, N2)",
+        "ReduceSum": "(N, `[1]`)",
+        "CumSum": "(N, `3`)",
+        "Concat": "<axis = 1> (N, N2)",
+        "Slice": "(N, `[2]`, `[10]`, `[2]`)",
+        "Transpose": "<perm = [0, 2, 3, 1]> (N)",
+    }
+    three = f"three = Cast <to = {6 if dtype == 'int32' else 7}> (`3`) "
+    end = "real = Cast <to = 1> (t) y = Tanh (real)"
+    for op, arguments in cases.items():
+        body = f"{three * ('three' in arguments)}t = {op} {arguments.replace('N', name)} {end}"
+        yield Probe(op, body, helpers=("Cast",), operands=dtype)
+    yield Probe("Cast", f"real = Cast <to = 1> ({name}) y = Mul (real, x)", operands=dtype)
+
+
+INTEGER_PROBES = [*_on_integers("whole"), *_on_integers("long")]
+
+# A probe with limits comes after its op's general one, as facts do in a target file.
+OP_PROBES = [*ELEMENT_WISE, *LAYERS, *DATA_MOVEMENT, *OTHERS]

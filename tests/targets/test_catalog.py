@@ -7,13 +7,20 @@ from tilewise.targets.catalog import load_target, target_names
 from tilewise.targets.deployment import deploy
 from tilewise.targets.target import PATTERNS
 
-NPUS = ["ax620e", "ax650", "ax615", "ax637", "m57", "rk3588", "rk3566", "rv1106", "qnn-htp"]
+ROCKCHIPS = "rk3588 rk3588s rk3576 rk3568 rk3566 rk3562 rv1126b rv1106 rv1103".split()  # noqa: SIM905
+NPUS = ["ax620e", "ax650", "ax615", "ax637", "ax8860", "m57", *ROCKCHIPS, "qnn-htp"]
 AXERA_OWN_OPS = {"Silu", "InverseSigmoid", "SpatialTransformer", "Bevpool"}
 
 
 @pytest.mark.parametrize(
     ("typed", "name"),
-    [("AX620E", "ax620e"), ("ax630c", "ax620e"), ("M76H", "ax650"), ("QNN_HTP", "qnn-htp")],
+    [
+        ("AX620E", "ax620e"),
+        ("ax630c", "ax620e"),
+        ("M76H", "ax650"),
+        ("AX620L", "ax615"),
+        ("QNN_HTP", "qnn-htp"),
+    ],
 )
 def test_names_and_parts_in_any_case(typed, name):
     assert load_target(typed).name == name
@@ -49,9 +56,18 @@ def test_every_fact_has_a_source_and_names_what_onnx_has(name):
         if fact.op not in AXERA_OWN_OPS:
             schema = onnx.defs.get_schema(fact.op)
             known = {*schema.attributes, *(formal.name for formal in schema.inputs), "data_1"}
+            known |= {"data_0", "new_batch"}
             assert {limit.name for limit in fact.limits} <= known
     for fact in (fact for facts in target.patterns.values() for fact in facts):
         assert fact.source in target.sources
+
+
+@pytest.mark.parametrize("name", ROCKCHIPS)
+def test_each_rockchip_is_built_for_itself(name):
+    target = load_target(name.upper())
+    assert target.toolchain.platform == name.removesuffix("s")
+    assert ("float16" in target.schemes) == (name not in ("rv1103", "rv1106"))
+    assert [deploy(name).judge(op).status for op in ("Conv", "Tan")] == ["npu", "unsupported"]
 
 
 def test_every_pattern_that_a_file_may_name_can_be_matched():

@@ -3,15 +3,16 @@ import onnx
 from tilewise.targets.deployment import deploy
 from tilewise.targets.limits import Argument
 from tools.measure_targets import op_findings, toml_tables
-from tools.op_probes import OP_PROBES, PATTERN_PROBES, Probe
+from tools.op_probes import OP_PROBES, Probe
+from tools.pattern_probes import PATTERN_PROBES
 
 
 def test_every_probe_is_a_valid_model_of_its_op():
-    for probe in (*OP_PROBES, *PATTERN_PROBES):
+    for probe in (*OP_PROBES, *(built for _, built in PATTERN_PROBES)):
         model, sample = probe.build()
         onnx.checker.check_model(model, full_check=True)
         assert [value.name for value in model.graph.input] == list(sample)
-        assert probe in PATTERN_PROBES or probe.op in {node.op_type for node in model.graph.node}
+        assert probe not in OP_PROBES or probe.op in {node.op_type for node in model.graph.node}
 
 
 def test_measurements_read_back_as_they_were_made(tmp_path):

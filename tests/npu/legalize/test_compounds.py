@@ -19,6 +19,7 @@ CONSTANTS = {
     "root": -0.5,
     "eps": 1e-5,
     "tiny": 1e-12,
+    "guard": 1e-4,
     "unbiased": 64 / 63,
     "zero": 0.0,
     "pi": np.pi,
@@ -96,6 +97,22 @@ def test_a_norm_in_any_spelling_is_one_piece_on_a_chip_with_no_sqrt(body, shape,
     for level in (1, 0.2):
         x = level * (noise(shape, seed=2) + 0.3)
         assert snr(run(model, x=x), run(report.model, x=x)) > 44
+
+
+SCALED_FIRST = f"{CENTRE} q = Mul(d, d) {SPREAD} t = Mul(g, d) y = Div(t, s)"
+MOMENTS = f"""{CENTRE} q = Mul(x, x) r = {MEAN}(q) n = Mul(m, m) u = Sub(r, n) v = Max(zero, u)
+    e = Add(v, eps) s = Sqrt(e) i = Reciprocal(s) t = Mul(i, g) y = Mul(d, t)"""
+BY_ABS = "a = Abs(x) v = ReduceSumSquare<axes=[-1]>(a) s = Sqrt(v) y = Div(x, s)"
+GUARDED = f"{CENTRE} q = Mul(d, d) v = {MEAN}(q) s = Sqrt(v) e = Add(s, guard) y = Div(d, e)"
+
+
+@pytest.mark.parametrize("body", [SCALED_FIRST, MOMENTS, BY_ABS, GUARDED])
+def test_a_norm_as_people_write_it_by_hand_is_one_piece(body):
+    model, x = model_of(body), noise() + 0.3
+    report = legalized(model, "rk3588", [{"x": x}])
+    (rewrite,) = report.rewrites
+    assert len(rewrite.nodes) == len(model.graph.node) and rewrite.exact == (body != GUARDED)
+    assert snr(run(model, x=x / 2), run(report.model, x=x / 2)) > (100 if rewrite.exact else 70)
 
 
 def test_a_function_that_only_looks_like_a_norm_is_not_taken_for_one():

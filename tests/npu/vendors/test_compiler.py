@@ -9,7 +9,7 @@ from tests.helpers import cli, make_model, node, save_model, unary_model
 from tilewise._errors import UnsupportedError
 from tilewise.npu.vendors import compiler
 from tilewise.npu.vendors.jobs import Job
-from tilewise.onnx import check
+from tilewise.onnx import check, legalize
 from tilewise.targets.deployment import deploy
 
 X = {"x": np.linspace(0, 1, 8, dtype=np.float32)[None]}
@@ -95,6 +95,24 @@ def test_a_failed_build_is_the_first_problem(python, tmp_path):
     result = cli("check", model, "--target", "rk3588s", "--vendor", python)
     assert result.status == 1
     assert result.stdout.startswith("(model) (build): rknn-toolkit2 can't build the model: ")
+
+
+def test_legalize_reports_the_compilers_costs_and_accuracy(python):
+    model = chain("Softsign soft", "Tanh cpu_surprise")
+    report = legalize(model, target="rk3588", quantize="float16", calibration=[X], vendor=python)
+    assert report.vendor["builds"] and not report.ok
+    assert [problem.node for problem in report.problems] == ["cpu_surprise"]
+    assert report.cost["before"]["cycles"] == 2000
+    assert report.cost["after"]["cycles"] == 1000 * len(report.model.graph.node)
+    assert report.quality["y"]["original_db"] > 100  # The stand-in rounds nothing.
+
+
+def test_the_model_is_written_though_the_compiler_crashes(python, tmp_path):
+    model, output = save_model(chain("Neg crash"), tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    np.save(data := tmp_path / "x.npy", X["x"])
+    flags = ("--target", "rk3588", "--calibration", data, "--vendor", python)
+    result = cli("legalize", model, *flags, "-o", output)
+    assert result.status == 1 and "rknn-toolkit2 crashed" in result.stdout and output.exists()
 
 
 @pytest.mark.parametrize(

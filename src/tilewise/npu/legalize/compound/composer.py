@@ -77,6 +77,7 @@ class Composer:
         self._type, self.dtype = first.type, first.dtype.numpy()
         self._fits: list[Approximation] = []
         self._macs = 0
+        self.is_exact = True
 
     def has(self, op_type: str) -> bool:
         return onnx.defs.has(op_type, self.build.opset) and self.runs(op_type)
@@ -145,6 +146,7 @@ class Composer:
         if is_small and layout.channels > 1:
             layout = ConvLayout(sizes, reshaped=True)
         self._fits.append(found)
+        self.is_exact = False
         self._macs += math.prod(seen) * multiply_adds(found.output, layout)
         return emit(self._writer, found.output, x, layout)
 
@@ -181,8 +183,8 @@ class Composer:
         rewrite = Rewrite(
             nodes=[str(node.name) for node in nodes],
             ops=[node.op_type for node in nodes],
-            strategy=strategy if self._fits else f"exact, {strategy}",
-            exact=not self._fits,
+            strategy=f"exact, {strategy}" if self.is_exact else strategy,
+            exact=self.is_exact,
             quantize=self.scheme.activations,
             tolerance=job.tolerance(self.scheme),
             added_nodes=len(added),

@@ -55,6 +55,8 @@ class NormRecipes:
         return 2.0 ** -math.ceil(math.log2(excess)) if excess > 1 else 1.0
 
     def exact_recipes(self, job: Legalization) -> Iterator[Recipe]:
+        if job.options.exact_only and not self.norm.is_exact:
+            return
         shrinking = self.shrinking(job)
         for op in _ops_for(self.norm):
             if op != self.nodes[0].op_type or shrinking != 1:
@@ -71,6 +73,9 @@ class NormRecipes:
         norm, x = self.norm, self.norm.x
         is_float16 = "float16" in (write.scheme.activations, write.dtype.name)
         least = float(_FLOAT16.smallest_subnormal) if is_float16 else _LEAST_EPSILON
+        if not norm.is_exact:
+            write.is_exact = False
+            how += ", with its guard against zero moved under the root"
         if shrinking != 1:
             x = write.op("Mul", x, shrinking)
             how += f", on its input over {1 / shrinking:g}, which keeps the squares within float16"
