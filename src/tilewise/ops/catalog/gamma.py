@@ -17,8 +17,19 @@ from tilewise.ops.definitions import polynomial_of, where
 from tilewise.ops.numerics import log
 from tilewise.ops.numerics.bell import special_function
 from tilewise.ops.numerics.curves import Curve, Pieces
-from tilewise.ops.numerics.fits import Constants, Fit, Function, constants, polynomial
+from tilewise.ops.numerics.fits import (
+    PI,
+    Constants,
+    Fit,
+    Function,
+    coefficients,
+    constants,
+    polynomial,
+)
 from tilewise.ops.numerics.floats import (
+    flip_sign,
+    fma_with_error,
+    horner,
     is_within,
     ordered_two_sum,
     sign_bit,
@@ -28,9 +39,8 @@ from tilewise.ops.numerics.floats import (
 )
 from tilewise.ops.numerics.formats import DOUBLE, format_of
 from tilewise.ops.numerics.powers import long_log
-from tilewise.ops.numerics.tiers import DECIDING_BITS, Native
+from tilewise.ops.numerics.tiers import Native
 from tilewise.ops.numerics.value import Value, fma, rare, select
-from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import composition, register
 from tilewise.ops.traced import Traced, apply
 
@@ -58,17 +68,16 @@ _DIGAMMA = Curve(
     is_fine=True,
     zero=1.4616321449683622,
 )
-
-
-def _beside_pole(name: str, function: Function) -> Curve:
-    """What a reflection's trigonometric term has besides its pole, at a distance f from it."""
-    return Curve(name, [function], {"float64": Pieces(0, 0.5, 15)}, shift=1, is_fine=True)
-
-
-_LOG_SINC = _beside_pole("lgamma_reflected", lambda mp, f: mp.log(mp.sincpi(f)))
-_COTANGENT_REST = _beside_pole(
-    "digamma_reflected", lambda mp, f: mp.pi * mp.cospi(f) / mp.sinpi(f) - 1 / f if f else f
+# What pi cot(pi f) has besides its pole.
+_COTANGENT_REST = Curve(
+    "digamma_reflected",
+    [lambda mp, f: mp.pi * mp.cospi(f) / mp.sinpi(f) - 1 / f if f else f],
+    {"float64": Pieces(0, 0.5, 15)},
+    shift=1,
+    is_fine=True,
 )
+# sin(pi f) / (pi f) = 1 - _SINC_BEND * f**2 + f**4 * P(f**2)
+_SINC_BEND, _SINC_BITS = PI**2 / 6, 60
 
 
 def _stirling_fits(name: str, rest: Function, power: int) -> dict[str, Fit]:
@@ -133,10 +142,6 @@ def _positive_digamma(x: Value, logarithm: _Logarithm) -> _Sum:
     )
 
 
-def _wide(pair: _Sum) -> Wide:
-    return Wide(*two_sum(*pair), DECIDING_BITS)
-
-
 def _reflection_log(given: Value) -> _Logarithm:
     """A float64 result needs more of the logarithms that cancel than `log_as_sum` gives."""
     return long_log if given.dtype == FLOAT64 else log.log_as_sum
@@ -146,17 +151,31 @@ def _from_pole(a: Value) -> Value:
     return a - a.unary(Primitive.RINT)
 
 
+def _sinc(f: Value) -> _Sum:
+    z, z_tail = two_product(f, f)
+    bend, bend_tail = split_constant(-_SINC_BEND, FLOAT64, 2)
+    head, error = fma_with_error(z, bend, z.like(1))
+    series = horner(z, coefficients("lgamma_sinc", _SINC_BITS))
+    small = fma(z_tail, fma(z + z, series, bend), fma(z, bend_tail, error))
+    return ordered_two_sum(head, fma(z * z, series, small))
+
+
+def _times(a: Value, b: _Sum) -> _Sum:
+    product, error = two_product(a, b[0])
+    return product, fma(a, b[1], error)
+
+
 def _lgamma_anywhere(given: Value) -> Value:
     """gamma(-a) gamma(a) = -pi / (a sin(pi a))"""
     x = given.to(FLOAT64)
     logarithm = _reflection_log(given)
     a = abs(x)
     f = abs(_from_pole(a))
-    direct = _wide(_positive_lgamma(a, logarithm))
-    product, error = two_product(a, f)
-    reflected = -(direct + _wide(logarithm(product)) + _wide(_LOG_SINC.at(f)) + error / product)
-    result = select(x < -_TINY, reflected.head, direct.head)
-    # Double words turn an overflow into NaN.
+    direct = _positive_lgamma(a, logarithm)
+    product, error = _times(a, _times(f, _sinc(f)))
+    head, tail = _added(direct, logarithm(product))
+    result = select(x < -_TINY, -(head + (tail + error / product)), direct[0] + direct[1])
+    # A sum's tail turns an overflow into NaN.
     is_infinite = ((x <= 0) & (f == 0)) | (result != result)
     return select(a < math.inf, select(is_infinite, math.inf, result), x).to(given.dtype)
 
@@ -166,10 +185,12 @@ def _digamma_anywhere(given: Value) -> Value:
     x = given.to(FLOAT64)
     a = abs(x)
     f = _from_pole(a)
-    direct = _wide(_positive_digamma(a, _reflection_log(given)))
-    cotangent = _wide(_reciprocal(f)) + _wide(_COTANGENT_REST.at(abs(f))).flip_sign(sign_bit(f))
-    reflected = select(f == 0, math.nan, (direct + _wide(_reciprocal(a)) + cotangent).head)
-    result = select(x < 0, reflected, select(x < math.inf, direct.head, x))
+    direct = _positive_digamma(a, _reflection_log(given))
+    rest, rest_tail = (flip_sign(it, sign_bit(f)) for it in _COTANGENT_REST.at(abs(f)))
+    cotangent = _added(_reciprocal(f), (rest, rest_tail))
+    head, tail = _added(_added(direct, _reciprocal(a)), cotangent)
+    reflected = select(f == 0, math.nan, head + tail)
+    result = select(x < 0, reflected, select(x < math.inf, direct[0] + direct[1], x))
     return select(a < _TINY, -1 / x, result).to(given.dtype)
 
 
@@ -281,7 +302,13 @@ register(
     ufunc="gammaln",
     fits={
         **_LGAMMA.fits,
-        **_LOG_SINC.fits,
+        "lgamma_sinc": Fit(
+            lambda z: (z**0.5, 1 - z * _SINC_BEND.numerator / _SINC_BEND.denominator, z * z),
+            0,
+            0.25,
+            {_SINC_BITS: 7},
+            lambda mp, f: mp.sincpi(f),
+        ),
         **_stirling_fits(
             "lgamma_large",
             lambda mp, x: mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2,
