@@ -48,7 +48,7 @@ def by_ufunc(p, g):
 
 
 def nested(p, g):
-    (descend if isinstance(p, np.ndarray) else tw.kernel(descend, inplace=True))(p, g)
+    (descend if type(p) is np.ndarray else tw.kernel(descend, inplace=True))(p, g)
     return p * 2
 
 

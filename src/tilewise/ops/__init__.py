@@ -3,8 +3,8 @@
 import importlib
 import pkgutil
 
-from tilewise.ops import along, catalog, forms
+from tilewise.ops import along, catalog
 
-for _package in (catalog, along, forms):
+for _package in (catalog, along):
     for _module in pkgutil.iter_modules(_package.__path__):
         importlib.import_module(f"{_package.__name__}.{_module.name}")

@@ -20,6 +20,9 @@ KnownShape: TypeAlias = tuple[int | None, ...]
 # The ops that read the shape of their operand, and none of its values.
 SIZE_OPS: set[str] = set()
 
+# x[mask], whose size no trace can have: (x, mask), and the mask's first axis. See `forms.masks`.
+MASKED = "masked"
+
 _UNKNOWN_SHAPE = (
     "The kernel's function reads a shape, so it is pickled only for the calls that it has had. "
     "Call it first."
@@ -53,6 +56,9 @@ class Run:
         self.places = {node: place for place, node in enumerate(inputs)}
         # The inputs that are certain to have a value: Python's numbers and tuples.
         self.numbers = set(numbers)
+        # Those that are NumPy's scalars, which is known once the ranks are.
+        self.scalars: set[Node] = set()
+        self.has_masked_parts = False
         # The first need that a call can certainly meet. NumPy or the function may catch its error.
         self.unmet: NeedError | None = None
 
@@ -85,6 +91,13 @@ def running(run: Run) -> Iterator[None]:
         raise run.unmet
 
 
+def fail(message: str) -> NoReturn:
+    """For what a recording can't know. The function may catch the error, but the run has failed."""
+    if run := current_run.get():
+        run.fail(message, [])
+    raise NeedError(message)
+
+
 def need_value(node: Node, message: str) -> NoReturn:
     """Python wants a number. `message` is for the case that the node stands for an array."""
     nodes = topological_order([node], arguments=lambda it: () if it.op in SIZE_OPS else it.args)
@@ -101,7 +114,7 @@ def input_shapes(exact: bool = False) -> Mapping[Node, KnownShape]:
     """Asking makes the trace depend on the arguments' ranks, or if `exact` on all their sizes."""
     run = current_run.get()
     if run is None or not run.places:
-        raise NeedError(_UNKNOWN_SHAPE)
+        fail(_UNKNOWN_SHAPE)
     if run.shapes is None or (exact and any(None in shape for shape in run.shapes)):
         run.fail(_UNKNOWN_SHAPE, [(it, Need.SHAPE if exact else Need.RANK) for it in run.places])
     return dict(zip(run.places, run.shapes, strict=True))

@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial, wraps
-from typing import Any, NoReturn, ParamSpec, Protocol
+from functools import wraps
+from importlib import import_module
+from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeAlias
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from tilewise.ir.dtypes import (
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops import promotion
-from tilewise.ops.needs import NeedError, need_value
+from tilewise.ops.needs import fail, need_value
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, Precision
 
@@ -57,12 +58,26 @@ class Recorder(Protocol):
     ) -> Any: ...
 
 
+# When NumPy's result shares its operand's memory.
+Sharing: TypeAlias = Literal["always", "unless scalar", "perhaps", "read-only"]
+
+
+class Source(Protocol):
+    """Where a value that shares an array with others has its node. See `tracing.aliases`."""
+
+    def read(self) -> Node: ...
+
+    def write(self, node: Node) -> "Traced | None": ...
+
+
 class Updater(Protocol):
     """Decides what an update in place does. See `tracing.updates`."""
 
     in_place: bool
 
-    def note(self, target: "Traced") -> None: ...
+    def note(self, owner: "Traced | None") -> None: ...
+
+    def view(self, rearranged: "Traced", base: "Traced", sharing: Sharing) -> "Traced": ...
 
     def operate(self, target: "Traced", result: "Traced") -> "Traced": ...
 
@@ -105,15 +120,20 @@ def recordable(function: Callable[_Parameters, "Traced"]) -> Callable[_Parameter
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any) -> "Traced":
         value, other = operands[0], operands[-1]
-        if value.weak and isinstance(other, str | list | tuple | None):
+        if value.is_pythons and issubclass(type(other), str | list | tuple | None):
             value.need_value()  # As in `[x] * n` or `n == "auto"`, which are Python's to work out.
         return apply_operator(name, *(operands[::-1] if reflected else operands))
 
     return method
 
 
+def _protocol(name: str) -> Callable[..., Any]:
+    """NumPy's forms take time to import, and a kernel of operators and ops needs none."""
+    return getattr(import_module("tilewise.ops.forms.protocols"), name)  # type: ignore[no-any-return]
+
+
 def _form(name: str) -> Callable[..., Any]:
-    return lambda *operands, **options: NUMPY_FORMS[name](*operands, **options)
+    return lambda *operands, **options: _protocol(name)(*operands, **options)
 
 
 def _needing_value(message: str) -> Callable[..., Any]:
@@ -131,13 +151,26 @@ def _in_place(name: str) -> Callable[..., "Traced"]:
 class Traced:
     """An array or a Python number, inside a kernel."""
 
-    __slots__ = ("node", "weak")
+    __slots__ = ("node", "source", "weak")
 
     recorder: Recorder | None = None
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         self.node = node
         self.weak = weak
+        self.source: Source | None = None
+
+    @property
+    def is_pythons(self) -> bool:
+        """Whether it stands for a number, a tuple or a list of Python's."""
+        return self.weak
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """isinstance falls back on this, so the user's code can take us for what we stand for."""
+        asker = sys._getframe(1)
+        is_ours = str(asker.f_globals.get("__name__")).startswith("tilewise.")
+        return type(self) if is_ours else _protocol("apparent_class")(self, asker)
 
     @property
     def dtype(self) -> DType:
@@ -181,8 +214,7 @@ class Traced:
     __irshift__ = _in_place("bitwise_right_shift")
 
     def __pos__(self) -> "Traced":
-        updater = current_updater.get()
-        return apply_operator("duplicate", self) if updater and updater.in_place else self
+        return fresh(self) if current_updater.get() else self
 
     def __divmod__(self, other: Any) -> tuple["Traced", "Traced"]:
         return self // other, self % other
@@ -191,16 +223,14 @@ class Traced:
         return other // self, other % self
 
     def __getattr__(self, name: str) -> Any:
-        if method := NUMPY_FORMS.get(f".{name}"):
-            return partial(method, self)
-        if name in NUMPY_ATTRIBUTES:
-            return NUMPY_ATTRIBUTES[name](self)
-        return NUMPY_FORMS["unknown attribute"](self, name)
+        if name == "node" and self.source:
+            return self.source.read()
+        return _protocol("attribute")(self, name)
 
     def need_value(self, message: str = _NOT_A_NUMBER) -> NoReturn:
         """The function is traced again with the numbers that this comes from, if it does."""
         if self.recorder:
-            raise NeedError(
+            fail(
                 f"{message} If it is a Python number, the kernel is pickled only for the values "
                 "that it has been called with: call it with each of them first."
             )
@@ -212,6 +242,9 @@ class Traced:
         "or tw.maximum."
     )
     __float__ = __round__ = __trunc__ = __hash__ = _needing_value(_NOT_A_NUMBER)
+    __contains__ = _needing_value(
+        "Python's `in` can't search an array inside a kernel. Write (x == value).any()."
+    )
     __index__ = _needing_value(
         "Python needs an integer here, but inside a kernel this is an array, or is computed from "
         "one. Use x.astype(int) for int(x), and pass a count or an axis as a Python number."
@@ -224,16 +257,11 @@ class Traced:
     def __format__(self, specification: str) -> str:
         return self.need_value() if specification else repr(self)
 
-    def __getitem__(self, index: Any) -> "Traced":
-        return NUMPY_FORMS["subscript"](self, index)  # type: ignore[no-any-return]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        NUMPY_FORMS["assignment"](self, index, value)
-
-    __len__, __iter__ = _form("len"), _form("iter")
-    __matmul__ = __rmatmul__ = _form("@")
-    __copy__ = _form(".copy")
-    __array_ufunc__, __array_function__ = _form("any ufunc"), _form("any function")
+    __getitem__, __setitem__ = _form("subscript"), _form("assign")
+    __len__, __iter__ = _form("length"), _form("iterate")
+    __matmul__ = __rmatmul__ = _form("matrix_product")
+    __copy__ = __deepcopy__ = _form("copy")
+    __array_ufunc__, __array_function__ = _form("call_ufunc"), _form("call_function")
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: object, **__: object) -> Any:
@@ -266,7 +294,14 @@ def as_traced(value: Any) -> Traced:
     if isinstance(value, int | float):
         dtype, weak = scalar_operand(value)
         return Traced(constant(value, dtype), weak)
-    return NUMPY_FORMS["any operand"](value)  # type: ignore[no-any-return]
+    return _protocol("other_operand")(value)  # type: ignore[no-any-return]
+
+
+@recordable
+def fresh(value: Any) -> Traced:
+    """The same value in an array of its own, which no update of the other reaches."""
+    given = as_traced(value)
+    return Traced(given.node, given.weak)
 
 
 def fits(value: int, dtype: DType) -> bool:

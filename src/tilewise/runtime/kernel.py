@@ -16,23 +16,23 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Self, overload
 
 import numpy as np
 
-from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise._files import AnyPath
 from tilewise.ops.needs import NeedError
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import Precision, as_precision
-from tilewise.ops.traced import as_traced, inline, recorder_of, scalar_operand
+from tilewise.ops.traced import Traced, as_traced, fresh, inline, recorder_of, scalar_operand
 from tilewise.runtime.arguments import as_example, frameworks, operand_of
 from tilewise.runtime.cpu.call import prepare_call
 from tilewise.runtime.cpu.shortcuts import HostCall
-from tilewise.runtime.pickling import is_method, restore, save_tracer, saved_variant
+from tilewise.runtime.pickling import is_method, restore, save_tracer
 from tilewise.runtime.prepared import PreparedCalls
 from tilewise.runtime.specializing import Specializer
 from tilewise.runtime.tracer import Form, GraphFunction, Keywords, Options, Tracer
 from tilewise.schedule.signature import Signature
 from tilewise.tracing.bindings import Binding
 from tilewise.tracing.constants import NUMPY_SCALARS, are_arrays, declare_object
-from tilewise.tracing.updates import update
+from tilewise.tracing.updates import applied
 
 if TYPE_CHECKING:
     from typing_extensions import ParamSpec, TypeVar
@@ -125,9 +125,7 @@ class Kernel(Generic[_Parameters, _Result]):
 
     def _specialize(self) -> Specializer["Kernel"]:
         assert not isinstance(self._form, Binding)
-        self._specializer = Specializer(
-            self._tracer, self._form, functools.partial(_variant, self._tracer)
-        )
+        self._specializer = Specializer(self._tracer, self._form, functools.partial(_variant, self))
         return self._specializer
 
     def _call(self, arguments: tuple[Any, ...], out: Any) -> Any:
@@ -270,13 +268,14 @@ def _is_ours(function: Callable[..., Any]) -> bool:
     return isinstance(function, GraphFunction)
 
 
-def _variant(tracer: Tracer, form: Form) -> Kernel:
-    if isinstance(form, Binding) and (text := saved_variant(tracer, form)):
-        variant = unpickle_kernel.__wrapped__(text)
-    else:
-        variant = Kernel(tracer.function, **tracer.options._asdict())
-        variant._tracer, variant._form = tracer, form
-    variant._takes_constants &= not isinstance(form, Binding)
+def _variant(kernel: Kernel, form: Form) -> Kernel:
+    tracer = kernel._tracer
+    variant = Kernel(tracer.function, **tracer.options._asdict())
+    variant._tracer, variant._form = tracer, form
+    if isinstance(form, Binding):
+        variant._takes_constants = False
+        if not form.has_constants:
+            variant._calls = kernel._calls  # So a small call finds its shortcut at once.
     return variant
 
 
@@ -371,7 +370,7 @@ def prepared_calls(kernel: Kernel) -> PreparedCalls:
 def with_keywords(kernel: Kernel, keywords: Keywords) -> Kernel:
     """The kernel, with these keywords as its last positional arguments."""
     if keywords not in kernel._by_keywords:
-        kernel._by_keywords[keywords] = _variant(kernel._tracer, keywords)
+        kernel._by_keywords[keywords] = _variant(kernel, keywords)
     return kernel._by_keywords[keywords]
 
 
@@ -384,16 +383,12 @@ def call_inside_kernel(
     precision = options_of(kernel).precision
     if recorder := recorder_of(arguments):
         function = functools.partial(kernel._tracer.call, kernel._form)
+        if not (options_of(kernel).inplace or _is_ours(kernel._tracer.function)):
+            arguments = [fresh(it) if isinstance(it, Traced) else it for it in arguments]
         return recorder.call(function, arguments, precision)
     values = [as_traced(argument) for argument in arguments]
     signature = signature_of(kernel, values)
     results = inline(signature.graph, values, precision)
     if signature.updates:
-        written, returned, reads_after_writing = signature.updates
-        if reads_after_writing and any(sum(it is values[n] for it in values) > 1 for n in written):
-            raise BadValueError(f"{kernel!r} updates a value that it is given twice. Pass +value.")
-        for place, value in zip(written, results[-len(written) :], strict=True):
-            update(values[place], value, "out")
-        new = iter(results)
-        results = [next(new) if place is None else values[place] for place in returned]
+        results = applied(signature.updates, results, values)
     return tuple(results) if signature.returns_tuple else results[0] if results else None

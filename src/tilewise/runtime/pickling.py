@@ -6,9 +6,13 @@ Every release must read all earlier formats. Format 1 has, beside the name and t
 - "graphs": the graph for each set of argument types that the kernel has been called with;
 - "recordings": for each way to call it, what its function does at any dtype.
 
-Format 2 adds "inplace", "labels", "method", further steps, and nodes for the ops along axes, whose
-attribute is a list. For calls with constants it adds "demands" and "variants": see
-`runtime.saved_constants`. A kernel with none of them stays format 1.
+A recording may list its steps that were "in_place", and "home" may name the function. The first
+release's reader ignores both.
+
+Format 2 adds "inplace", "labels", "method", further steps, a graph's "updates", and nodes for the
+ops along axes, whose attribute is a list. Its "variants" are graphs and recordings for calls with
+constants, each with the "demand" that splits such a call, and the "key" that must then come out.
+A kernel with none of them stays format 1.
 """
 
 import inspect
@@ -18,23 +22,28 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.axes import Along
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
-from tilewise.ops.traced import Traced, inline, recorder_of
+from tilewise.ops.traced import Traced, as_traced, inline, recorder_of
 from tilewise.runtime.saved_constants import (
     UNNAMED_CONSTANTS,
-    decode_demands,
-    encode_demands,
-    has_constants,
+    decode_demand,
+    encode_demand,
+    function_at,
+    home_of,
     key_text,
 )
 from tilewise.runtime.tracer import GraphFunction, Options, Tracer
 from tilewise.schedule.signature import Signature
 from tilewise.tracing.bindings import Binding
+from tilewise.tracing.constants import SEQUENCE, split
 from tilewise.tracing.recording import FORMAT_1_STEPS, Recording, play, record
+from tilewise.tracing.updates import NOTHING, Updates, applied
 
 _NEWEST_FORMAT = 2
 # Each optional parameter doubles the ways to call a function, and each dtype that it reads
@@ -76,65 +85,73 @@ def save_tracer(tracer: Tracer) -> str:
     plain: list[tuple[_Form, Signature]] = []
     bound: dict[Binding, list[tuple[_Form, Signature]]] = {}
     for (form, operands), signature in list(tracer.signatures.items()):
-        if isinstance(form, Binding) and has_constants(form):
+        if isinstance(form, Binding) and any(it not in (None, (SEQUENCE,)) for it in form.key):
             bound.setdefault(form, []).append((_Form(len(operands), ()), signature))
         else:
             keywords = form.keywords if isinstance(form, Binding) else form
             plain.append((_Form(len(operands) - len(keywords), keywords), signature))
-    used = [form for form, signature in plain if not signature.updates]
-    forms = (_usual_form(parameters, it)[0] for it in itertools.chain(used, _forms(declared)))
-    saved, failure = _saved(tracer, None, plain, forms)
-    saved["parameters"] = parameters
-    variants = {}
-    for binding, traced in bound.items():
-        variant, _ = _saved(tracer, binding, traced, iter([traced[0][0]]))
-        if (name := key_text(binding)) and (variant["graphs"] or variant["recordings"]):
-            variants[name] = variant
-    if bound and not variants and not (saved["recordings"] or saved["graphs"]):
-        raise UnsupportedError(f"{tracer!r} can't be pickled. {UNNAMED_CONSTANTS}")
-    if failure is not None and not (saved["recordings"] or saved["graphs"] or variants):
-        raise failure
-    if variants:
-        saved |= {"format": 2, "demands": encode_demands(tracer.demands), "variants": variants}
-    if is_method(tracer.function):
-        saved |= {"format": 2, "method": True}
-    return _text(saved)
+    used = itertools.chain((form for form, _ in plain), _forms(declared))
+    body, failure = _body(tracer, None, plain, (_usual_form(parameters, it)[0] for it in used))
+    variants = [
+        {
+            "key": key,
+            "demand": encode_demand(binding.demand_then),
+            **_body(tracer, binding, traced, iter([traced[0][0]]))[0],
+        }
+        for binding, traced in bound.items()
+        if (key := key_text(binding.keywords, binding.key))
+        # A recording serves every shape, so the calls that differ only in that add nothing.
+        and (binding.has_constants or not _has_recording(body, parameters, binding))
+    ]
+    home = home_of(tracer.function)
+    if not (body["recordings"] or body["graphs"] or variants or home):
+        if bound:
+            raise UnsupportedError(f"{tracer!r} can't be pickled. {UNNAMED_CONSTANTS}")
+        if failure is not None:
+            raise failure
+    added = {
+        "inplace": tracer.options.inplace,
+        "labels": tracer.options.labels,
+        "method": is_method(tracer.function),
+        "variants": variants,
+    }
+    steps = {step[0] for recording in body["recordings"] for step in recording["steps"]}
+    has_axes = any(signature.axis_ops for _, signature in plain)
+    return _text(
+        {
+            "format": 2 if any(added.values()) or has_axes or steps - FORMAT_1_STEPS else 1,
+            "name": getattr(tracer.function, "__name__", "kernel"),
+            "precision": tracer.options.precision,
+            "parameters": parameters,
+            **body,
+            **{name: it for name, it in (added | {"home": home}).items() if it},
+        }
+    )
 
 
-def _saved(
+def _body(
     tracer: Tracer,
     binding: Binding | None,
     traced: Sequence[tuple[_Form, Signature]],
     forms: Iterator[_Form],
 ) -> tuple[dict[str, Any], Exception | None]:
-    """The function itself, or the variant for one binding. Also the first failure to record it."""
-    graphs = [_encode_graph(signature, form) for form, signature in traced if not signature.updates]
+    """Of the function itself, or of one variant. Also the first failure to record it."""
+    graphs = [_encode_graph(signature, form) for form, signature in traced]
     recordings, failure = _record_forms(tracer, binding, forms)
-    options = {name: True for name in ("inplace", "labels") if getattr(tracer.options, name)}
-    steps = {step[0] for recording in recordings for step in recording["steps"]}
-    has_axes = any(signature.axis_ops for _, signature in traced)
-    return {
-        "format": 2 if options or has_axes or steps - FORMAT_1_STEPS else 1,
-        "name": getattr(tracer.function, "__name__", "kernel"),
-        "precision": tracer.options.precision,
-        **options,
-        "parameters": [],
-        "graphs": graphs,
-        "recordings": recordings,
-    }, failure
+    return {"graphs": graphs, "recordings": recordings}, failure
 
 
-def saved_variant(tracer: Tracer, binding: Binding) -> str | None:
-    """The text of a variant, if the tracer is that of a saved kernel."""
-    if not (isinstance(tracer.function, _SavedFunction) and has_constants(binding)):
-        return None
-    variant = tracer.function.saved.get("variants", {}).get(key_text(binding))
-    if variant is None:
-        raise BadTypeError(
-            f"The saved kernel {tracer.function.__name__} was not traced with these constants, "
-            "values or shapes. If the original takes them, call it so once before you pickle it."
-        )
-    return _text(variant)
+def _form_of(saved: dict[str, Any]) -> _Form:
+    return _Form(saved["positional"], tuple(saved["keywords"]))
+
+
+def _has_recording(body: dict[str, Any], names: Sequence[str | None], binding: Binding) -> bool:
+    """One for every dtype."""
+    form = _usual_form(names, _Form(len(binding.key) - len(binding.keywords), binding.keywords))[0]
+    return any(
+        _form_of(it) == form and all(step[0] != "assume_dtype" for step in it["steps"])
+        for it in body["recordings"]
+    )
 
 
 def is_method(function: Callable[..., Any]) -> bool:
@@ -167,9 +184,7 @@ def restore(text: str) -> Tracer:
             f"reads up to format {_NEWEST_FORMAT}. Upgrade Tilewise."
         )
     options = Options(**{it: saved[it] for it in Options._fields if it in saved})
-    tracer = Tracer(_SavedFunction(saved), options)
-    tracer.demands, tracer.has_needs = decode_demands(saved.get("demands", [])), "demands" in saved
-    return tracer
+    return Tracer(_SavedFunction(saved), options)
 
 
 def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:
@@ -228,7 +243,8 @@ def _record_forms(
                 failure = failure or outcome
             else:
                 spent += len(outcome.steps)
-                found.append({**form._asdict(), **outcome._asdict()})
+                fields = {name: it for name, it in outcome._asdict().items() if it != []}
+                found.append({**form._asdict(), "steps": [], **fields})
             if spent > _MOST_RECORDED_STEPS:
                 return recordings, UnsupportedError(
                     f"{tracer!r} reads the dtype of too many values to be pickled for every "
@@ -254,6 +270,7 @@ def _encode_graph(signature: Signature, form: _Form) -> dict[str, Any]:
         "nodes": nodes,
         "results": [numbers[node] for node in graph.outputs],
         "returns_tuple": signature.returns_tuple,
+        **({"updates": signature.updates} if signature.updates else {}),
     }
 
 
@@ -275,32 +292,65 @@ class _SavedFunction:
         self.saved = saved
         self.__name__ = saved["name"]
 
-    def __call__(self, /, *positional: Traced, **named: Traced) -> Any:
-        given = [*positional, *named.values()]
-        form, order = _usual_form(self.saved["parameters"], _Form(len(positional), tuple(named)))
-        values = [given[place] for place in order]
-        if recorder_of(values) is None and (results := self._from_graphs(form, values)) is not None:
-            return results
-        for saved in self.saved["recordings"]:
-            if _Form(saved["positional"], tuple(saved["keywords"])) == form:
-                recording = Recording(saved["steps"], saved["results"], saved["returns_tuple"])
-                if (results := play(recording, values)) is not None:
-                    return results
-        types = [it.dtype.name for it in positional]
-        types += [f"{name}={it.dtype.name}" for name, it in named.items()]
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        given, form = [*positional, *named.values()], _Form(len(positional), tuple(named))
+        for variant in reversed(self.saved.get("variants", ())):
+            values = _values_for(variant, form.keywords, given)
+            if values is not None and (
+                results := _run(variant, (), _Form(len(values), ()), values)
+            ):
+                return results[0]
+        if all(isinstance(it, Traced | int | float | np.number) for it in given):
+            values = list(map(as_traced, given))
+            if results := _run(self.saved, self.saved["parameters"], form, values):
+                return results[0]
+        if original := "home" in self.saved and function_at(self.saved["home"]):
+            return original(*positional, **named)
+        types = [
+            *map(_described, positional),
+            *(f"{n}={_described(it)}" for n, it in named.items()),
+        ]
         raise BadTypeError(
             f"The saved kernel {self.__name__} does not take ({', '.join(types)}). If the original "
-            "does, call it so once before you pickle it."
+            "does, call it so once, with these values and shapes, before you pickle it."
         )
 
-    def _from_graphs(self, form: _Form, values: Sequence[Traced]) -> Any:
-        for saved in self.saved["graphs"]:
-            own = _Form(saved["positional"], tuple(saved["keywords"]))
-            usual, order = _usual_form(self.saved["parameters"], own)
-            types = [saved["operands"][place] for place in order]
-            if usual == form and types == [[it.dtype.name, it.weak] for it in values]:
-                by_place = dict(zip(order, values, strict=True))
-                arguments = [by_place[place] for place in range(len(order))]
-                results = inline(_decode_graph(saved), arguments, None)
-                return tuple(results) if saved["returns_tuple"] else results[0]
+
+def _described(argument: Any) -> str:
+    return argument.dtype.name if isinstance(argument, Traced) else repr(argument)
+
+
+def _values_for(
+    variant: dict[str, Any], keywords: Sequence[str], given: Any
+) -> list[Traced] | None:
+    """The run-time values of a call, if its constants are the variant's."""
+    saved_keywords, saved_key = json.loads(variant["key"])
+    if (saved_keywords, len(saved_key)) != (list(keywords), len(given)):
         return None
+    values: list[Any] = []
+    key = split(enumerate(given), decode_demand(variant["demand"]), values)
+    return list(map(as_traced, values)) if key_text(keywords, key) == variant["key"] else None
+
+
+def _run(
+    body: dict[str, Any], parameters: Sequence[str | None], called: _Form, given: Sequence[Traced]
+) -> list[Any]:
+    """What the function would return, in a list that is empty if no graph or recording fits."""
+    form, order = _usual_form(parameters, called)
+    values = [given[place] for place in order]
+    for saved in body["graphs"] if recorder_of(values) is None else ():
+        usual, order = _usual_form(parameters, _form_of(saved))
+        types = [saved["operands"][place] for place in order]
+        if usual == form and types == [[it.dtype.name, it.weak] for it in values]:
+            by_place = dict(zip(order, values, strict=True))
+            arguments = [by_place[place] for place in range(len(order))]
+            results: Sequence[Any] = inline(_decode_graph(saved), arguments, None)
+            if "updates" in saved:
+                results = applied(Updates(*saved["updates"]), results, arguments) or [NOTHING]
+            return [tuple(results) if saved["returns_tuple"] else results[0]]
+    for saved in body["recordings"]:
+        if _form_of(saved) == form:
+            recording = Recording(**{it: saved[it] for it in Recording._fields if it in saved})
+            if (returned := play(recording, values)) is not None:
+                return [returned]
+    return []

@@ -1,17 +1,20 @@
-"""The constants of a kernel's variants as text, by which a saved kernel knows them again.
+"""Text by which a saved kernel knows the constants of a call again, and its own function.
 
 The text is only ever compared. Nothing is imported or rebuilt from it.
 """
 
+import inspect
 import json
+import sys
+import zlib
+from collections.abc import Callable, Sequence
 from enum import Enum
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
-from tilewise.runtime.tracer import Keywords
-from tilewise.tracing.bindings import Binding
-from tilewise.tracing.constants import SEQUENCE, Demand
+from tilewise.tracing.constants import Demand, Key
 
 UNNAMED_CONSTANTS = (
     "Each of its calls had a constant that another process would not know again, such as a lambda "
@@ -21,10 +24,6 @@ UNNAMED_CONSTANTS = (
 
 class _UnnamedError(Exception):
     pass
-
-
-def has_constants(binding: Binding) -> bool:
-    return any(entry not in (None, (SEQUENCE,)) for entry in binding.key)
 
 
 def _described(item: Any) -> Any:
@@ -44,30 +43,56 @@ def _described(item: Any) -> Any:
     return f"{getattr(item, '__module__', '')}:{name}"
 
 
-def key_text(binding: Binding) -> str | None:
+def key_text(keywords: Sequence[str], key: Key) -> str | None:
     """None if a constant has no name."""
     try:
-        return json.dumps(_described((binding.keywords, binding.key)), separators=(",", ":"))
+        return json.dumps(_described((tuple(keywords), key)), separators=(",", ":"))
     except _UnnamedError:
         return None
 
 
-def _encoded(demand: Demand) -> list[Any]:
+def encode_demand(demand: Demand) -> list[Any]:
     parts = list(demand.parts.items())
-    named = [[name, _encoded(it)] for name, it in parts if type(name) in (int, str)]
+    named = [[name, encode_demand(it)] for name, it in parts if type(name) in (int, str)]
     return [demand.value, demand.rank, demand.shape, demand.attributes, named]
 
 
-def _decoded(saved: list[Any]) -> Demand:
+def decode_demand(saved: list[Any]) -> Demand:
     demand = Demand()
     demand.value, demand.rank, demand.shape, attributes, parts = saved
-    demand.attributes, demand.parts = tuple(attributes), {name: _decoded(it) for name, it in parts}
+    demand.attributes, demand.parts = (
+        tuple(attributes),
+        {name: decode_demand(it) for name, it in parts},
+    )
     return demand
 
 
-def encode_demands(demands: dict[Keywords, Demand]) -> list[Any]:
-    return [[keywords, _encoded(demand)] for keywords, demand in list(demands.items())]
+def _fingerprint(code: CodeType) -> int:
+    """A frozenset's text varies between processes."""
+    constants = [
+        _fingerprint(it) if isinstance(it, CodeType) else repr(it)
+        for it in code.co_consts
+        if not isinstance(it, frozenset)
+    ]
+    return zlib.crc32(repr((code.co_code, code.co_names, constants)).encode())
 
 
-def decode_demands(saved: list[Any]) -> dict[Keywords, Demand]:
-    return {tuple(keywords): _decoded(demand) for keywords, demand in saved}
+def home_of(function: Callable[..., Any]) -> list[Any] | None:
+    """Where a process that has imported the function's module finds it."""
+    plain = inspect.unwrap(function)
+    if not isinstance(plain, FunctionType) or plain.__module__.startswith("tilewise"):
+        return None
+    home = [plain.__module__, plain.__qualname__, _fingerprint(plain.__code__)]
+    return home if function_at(home) is function else None
+
+
+def function_at(home: Sequence[Any]) -> Callable[..., Any] | None:
+    """Only if its code is still the same."""
+    module, name, fingerprint = home
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found is not None and not isinstance(found, FunctionType):
+        found = getattr(found, "__wrapped__", None)  # It has been decorated as a kernel.
+    code = getattr(inspect.unwrap(found), "__code__", None) if found else None
+    return found if code and _fingerprint(code) == fingerprint else None

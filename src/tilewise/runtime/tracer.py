@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from tilewise._errors import BadTypeError
+from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise.ir.dtypes import BOOL
 from tilewise.ops.needs import Run, running
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import DEFAULT_PRECISION, Precision
@@ -15,9 +16,9 @@ from tilewise.schedule.signature import Signature
 from tilewise.tracing.bindings import Binding
 from tilewise.tracing.blame import blaming_the_function
 from tilewise.tracing.captures import Captures
-from tilewise.tracing.constants import Demand, TracedSequence
+from tilewise.tracing.constants import Demand, StandIn
 from tilewise.tracing.trace import trace
-from tilewise.tracing.type_tests import tested_parameters
+from tilewise.tracing.type_tests import type_tests
 from tilewise.tracing.updates import NOTHING, Updates, Writes, watching, with_written
 
 # The names by which a call gives its last arguments.
@@ -118,16 +119,33 @@ class Tracer:
         with blaming_the_function(), watching(values, self.options.inplace) as writes, running(run):
             self._answer_type_tests(positional, named)
             returned = function(*positional, **named)
-        check()
+            check()
+            for value in returned if isinstance(returned, tuple | list) else [returned]:
+                if isinstance(value, Traced) and not value.recorder:
+                    _ = value.node  # That of an alias may depend on ranks, which the run has.
         return NOTHING if returned is None and self.options.inplace else returned, writes
 
     def _answer_type_tests(self, positional: Sequence[Any], named: dict[str, Any]) -> None:
-        numbers, sequences = tested_parameters(self.function)
-        if numbers or sequences:
+        tests = type_tests(self.function)
+        arguments = (*positional, *named.values())
+        # An object's methods are not searched for `is True`.
+        has_objects = any(isinstance(value, StandIn) for value in arguments)
+        for value in arguments:
+            if isinstance(value, Traced):
+                is_flag = value.weak and value.dtype == BOOL
+                if (is_flag and has_objects) or (
+                    tests.has_bool_identity and (is_flag or value.recorder)
+                ):
+                    value.need_value("The kernel's function has `is True` or `is False`.")
+            elif isinstance(value, StandIn) and value.__class__ in map(type, tests.identities):
+                raise UnsupportedError(
+                    f"{self!r} gets a stand-in for a {value.__class__.__name__}, so `is` can't "
+                    "tell which one it is. Compare one of its attributes, or use an Enum."
+                )
+        if tests.typed:
             given = inspect.signature(self.function).bind_partial(*positional, **named).arguments
-            for name, value in given.items():
-                is_number = name in numbers and isinstance(value, Traced) and value.weak
-                if is_number or (name in sequences and isinstance(value, TracedSequence)):
+            for value in map(given.get, tests.typed):
+                if isinstance(value, Traced) and value.is_pythons:
                     value.need_value()
 
     def _report_lost_update(self, returned: Any) -> None:

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import MethodType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ops.needs import KnownShape, Run
-from tilewise.ops.traced import Traced
+from tilewise.ops.traced import Traced, current_updater
 from tilewise.tracing import constants
+from tilewise.tracing.aliases import is_same_array
 from tilewise.tracing.constants import Demand, Key, StandIn, TracedSequence
+from tilewise.tracing.updates import Writes
 
 _MISSING = object()
 
@@ -20,8 +23,13 @@ class Leaf(NamedTuple):
     # The place of the argument that it is in, and then the names of the parts that lead to it.
     path: tuple[Any, ...]
     demand: Demand
-    is_sequence: bool
+    # SEQUENCE, or once ranks are known, SCALAR or ARRAY.
+    sort: str | None
     shape: KnownShape | None
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.sort == constants.SEQUENCE
 
 
 class Binding:
@@ -30,6 +38,13 @@ class Binding:
     def __init__(self, keywords: tuple[str, ...], key: Key, demand: Demand | None = None) -> None:
         self.keywords, self.key, self._demand = keywords, key, demand or Demand()
         self.leaves = list(_leaves(range(len(key)), key, self._demand, ()))
+        # The demand goes on growing, and would then give the same call another key.
+        self.demand_then = self._demand.copy()
+
+    @property
+    def has_constants(self) -> bool:
+        """If not, the arguments are the run-time values, and their layouts imply the key."""
+        return any(it and it[0] not in (constants.SEQUENCE, constants.SHAPED) for it in self.key)
 
     @property
     def shapes(self) -> list[KnownShape] | None:
@@ -54,10 +69,10 @@ def _leaves(names: Any, key: Key, whole: Demand, path: tuple[Any, ...]) -> Itera
         demand, own = whole.part(name), (*path, name)
         match entry:
             case None | (constants.SEQUENCE,):
-                yield Leaf(own, demand, entry is not None, None)
-            case (constants.SHAPED, shape, is_sequence):
-                yield Leaf(own, demand, is_sequence, shape)
-            case (constants.ITEMS | constants.METHOD, _, parts):
+                yield Leaf(own, demand, entry and entry[0], None)
+            case (constants.SHAPED, shape, sort):
+                yield Leaf(own, demand, sort, shape)
+            case (constants.ITEMS | constants.METHOD | constants.PARTIAL, _, parts):
                 yield from _leaves(range(len(parts)), parts, demand, own)
             case (constants.DICTIONARY, inner, parts) | (constants.OBJECT, _, inner, parts):
                 yield from _leaves(inner, parts, demand, own)
@@ -73,19 +88,26 @@ class _Builder:
 
     def _build(self, entry: Any, demand: Demand) -> Any:
         match entry:
-            case None | (constants.SHAPED, _, False):
+            case None | (constants.SHAPED, _, constants.ARRAY):
                 return next(self._values)
-            case (constants.SEQUENCE,) | (constants.SHAPED, _, True):
+            case (constants.SHAPED, _, constants.SCALAR):
+                value = next(self._values)
+                self._run.scalars |= set() if value.recorder else {value.node}
+                return value
+            case (constants.SEQUENCE,) | (constants.SHAPED, _, constants.SEQUENCE):
                 value = next(self._values)
                 if value.recorder:
                     return value
                 self._run.numbers.add(value.node)
-                value.__class__ = TracedSequence  # The same object, whose updates are watched.
+                # The same object, whose updates are watched.
+                vars(object)["__class__"].__set__(value, TracedSequence)
                 return value
             case (constants.CONSTANT, kind, value, _):
-                return kind(value) if kind is set or value is math.nan else value
-            case (constants.SAME, identity):
-                return identity.value
+                return (
+                    kind(value)
+                    if kind is set or (value is math.nan and kind is not float)
+                    else value
+                )
             case (constants.ITEMS, kind, key):
                 items = self.parts(range(len(key)), key, demand)
                 if kind is slice or hasattr(kind, "_fields"):
@@ -95,6 +117,9 @@ class _Builder:
                 return self._watched(dict(zip(names, self.parts(names, key, demand), strict=True)))
             case (constants.METHOD, function, key):
                 return MethodType(function, *self.parts([0], key, demand))
+            case (constants.PARTIAL, _, key):
+                function, given, named = self.parts(range(len(key)), key, demand)
+                return partial(function, *given.values(), **named)
             case (constants.OBJECT, kind, names, key):
                 attributes: dict[str, Any] = {}
                 stand_in = _Object(kind, attributes, demand, self._run)
@@ -112,7 +137,8 @@ class _Builder:
 
     def check(self) -> None:
         for container, before in self._containers:
-            if list(map(id, _contents(container))) != list(map(id, before)):
+            now = _contents(container)
+            if len(now) != len(before) or not all(map(is_same_array, before, now)):
                 raise UnsupportedError(
                     f"The kernel changes a {type(container).__name__} that it is given, but its "
                     "function runs only when it is traced. Return the new values, or change a copy."
@@ -137,6 +163,8 @@ class _Object(StandIn):
             return kind
         if name.startswith("__array") or attributes.get(name) is _MISSING:
             raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
+        if isinstance(described := getattr(kind, name, None), property) and _has_written():
+            return described.__get__(self)  # Its value at the call is out of date.
         if name not in attributes:
             if name not in demand.attributes:
                 demand.attributes += (name,)
@@ -145,7 +173,7 @@ class _Object(StandIn):
 
     def __setattr__(self, name: str, value: Any) -> None:
         kind, attributes, *_ = object.__getattribute__(self, "state")
-        if attributes.get(name, _MISSING) is not value:  # It is, after `self.m *= 2` in place.
+        if not is_same_array(attributes.get(name, _MISSING), value):
             raise UnsupportedError(
                 f"The kernel assigns .{name} of a {kind.__name__}, but its function runs only when "
                 "it is traced. Return the value and assign it outside, or with inplace=True write "
@@ -154,6 +182,11 @@ class _Object(StandIn):
 
     def __repr__(self) -> str:
         return f"<traced {self.__class__.__name__} object>"
+
+
+def _has_written() -> bool:
+    writes = current_updater.get()
+    return isinstance(writes, Writes) and bool(writes.places)
 
 
 def _special_method(name: str, stand_in: _Object, /, *arguments: Any, **named: Any) -> Any:

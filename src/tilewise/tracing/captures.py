@@ -8,9 +8,10 @@ import dis
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from inspect import getattr_static
 from numbers import Number
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ class _Path(NamedTuple):
 
     variable: str
     steps: tuple[Any, ...]
+    # Whether an `is` follows.
+    is_compared: bool = False
 
     def __str__(self) -> str:
         steps = (f".{it}" if isinstance(it, str) else f"[{it[0]!r}]" for it in self.steps)
@@ -47,19 +50,20 @@ class _Path(NamedTuple):
         return value
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _instructions(inner)
+            yield from instructions(inner)
 
 
-def _paths(function: FunctionType, own: tuple[str, ...]) -> set[_Path]:
-    """What the function reads of its globals, its closure and the parameters in `own`."""
-    code = [it for it in _instructions(function.__code__) if it.opname != "EXTENDED_ARG"]
+@lru_cache(maxsize=256)
+def _paths(compiled: CodeType, own: tuple[str, ...]) -> set[_Path]:
+    """What a function reads of its globals, its closure and the parameters in `own`."""
+    code = [it for it in instructions(compiled) if it.opname != "EXTENDED_ARG"]
     # Such a variable is the function's own state, as a count of its runs is.
     assigned = {it.argval for it in code if it.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    enclosed = (*function.__code__.co_freevars, *own)
+    enclosed = (*compiled.co_freevars, *own)
     paths = set()
     for start, first in enumerate(code):
         is_enclosed = (
@@ -77,16 +81,21 @@ def _paths(function: FunctionType, own: tuple[str, ...]) -> set[_Path]:
                     steps, at = [*steps, (this.argval,)], at + 2
                 else:
                     break
-            paths.add(_Path(first.argval, tuple(steps)))
+            is_compared = any(it.opname == "IS_OP" for it in code[at : at + 1])
+            paths.add(_Path(first.argval, tuple(steps), is_compared))
     return paths
 
 
-def _is_users(value: Any) -> bool:
-    if not isinstance(value, FunctionType):
-        return False
-    package = str(value.__globals__.get("__name__")).partition(".")[0]
-    is_installed = any(folder in value.__code__.co_filename for folder in _LIBRARY_FOLDERS)
+def _is_users_code(module: str, file: str) -> bool:
+    package = module.partition(".")[0]
+    is_installed = any(folder in file for folder in _LIBRARY_FOLDERS)
     return not (is_installed or package == "tilewise" or package in sys.stdlib_module_names)
+
+
+def _is_users(value: Any) -> bool:
+    return isinstance(value, FunctionType) and _is_users_code(
+        str(value.__globals__.get("__name__")), value.__code__.co_filename
+    )
 
 
 def _variables(function: FunctionType, names: set[str]) -> dict[str, Any]:
@@ -98,34 +107,67 @@ def _variables(function: FunctionType, names: set[str]) -> dict[str, Any]:
     return found
 
 
+class Read(NamedTuple):
+    path: _Path
+    # The values of its variable, and of the whole path.
+    root: Any
+    value: Any
+
+
+def reachable(function: Callable[..., Any]) -> dict[FunctionType, list[Read]]:
+    """A function and the user's functions that it calls, each with what it reads from outside."""
+    plain = function.__func__ if isinstance(function, MethodType) else function
+    own = {}
+    if isinstance(function, MethodType) and isinstance(plain, FunctionType):
+        own = dict(zip(plain.__code__.co_varnames, [function.__self__], strict=False))
+
+    is_ours = str(getattr(plain, "__globals__", {}).get("__name__")).startswith("tilewise.")
+    waiting = [plain] if isinstance(plain, FunctionType) and not is_ours else []
+    found: dict[FunctionType, list[Read]] = {}
+    while waiting:
+        current = waiting.pop()
+        if current in found:
+            continue
+        paths = _paths(current.__code__, tuple(own))
+        roots, own = _variables(current, {path.variable for path in paths}) | own, {}
+        pairs = ((path, roots.get(path.variable, _ABSENT)) for path in paths)
+        found[current] = [Read(path, root, path.follow(root)) for path, root in pairs]
+        waiting += [it.value for it in found[current] if _is_users(it.value)]
+    return found
+
+
+def settings_of(holder: Any) -> tuple[tuple[str, str], ...]:
+    """The numbers and strings that a function reads, or a class or a module has, as they are now."""
+    named: list[tuple[Any, Any]] = []
+    if _is_users(holder):
+        named = [(it.path, it.value) for reads in reachable(holder).values() for it in reads]
+    elif isinstance(holder, type | ModuleType) and _is_users_module(holder):
+        spaces = map(vars, getattr(holder, "__mro__", [holder]))
+        named = [it for space in spaces for it in space.items() if not it[0].startswith("__")]
+    return tuple(sorted((str(name), repr(it)) for name, it in named if isinstance(it, _SETTINGS)))
+
+
+def _is_users_module(holder: type | ModuleType) -> bool:
+    name = holder.__module__ if isinstance(holder, type) else holder.__name__
+    return _is_users_code(name, getattr(sys.modules.get(name), "__file__", None) or "")
+
+
 class Captures:
     """The variables of a function, and of the user's functions that it calls, as they are now."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function: Any = function
-        self._variables: dict[FunctionType, dict[str, Any]] = {}
-        self._inner: list[tuple[_Path, Any, Any]] = []
-        plain = function.__func__ if isinstance(function, MethodType) else function
-        own = {}
-        if isinstance(function, MethodType) and isinstance(plain, FunctionType):
-            own = dict(zip(plain.__code__.co_varnames, [function.__self__], strict=False))
-
-        is_ours = str(getattr(plain, "__globals__", {}).get("__name__")).startswith("tilewise.")
-        waiting = [plain] if isinstance(plain, FunctionType) and not is_ours else []
-        while waiting:
-            current = waiting.pop()
-            if current in self._variables:
-                continue
-            paths = _paths(current, tuple(own))
-            self._variables[current] = _variables(current, {path.variable for path in paths})
-            roots, own = self._variables[current] | own, {}
-            for path in paths:
-                root = roots.get(path.variable, _ABSENT)
-                value = path.follow(root)
-                if _is_users(value):
-                    waiting.append(value)
-                elif value is not root and isinstance(value, _SETTINGS):
-                    self._inner.append((path, root, value))
+        found = reachable(function)
+        self._variables = {
+            current: _variables(current, {it.path.variable for it in reads})
+            for current, reads in found.items()
+        }
+        self._inner = [
+            it
+            for reads in found.values()
+            for it in reads
+            if it.value is not it.root and isinstance(it.value, _SETTINGS)
+        ]
 
     def restored(self) -> Callable[..., Any]:
         """The function itself, or if a variable has changed, a copy that sees the old values."""

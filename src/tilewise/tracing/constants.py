@@ -5,28 +5,34 @@ back into arguments. Tuples, dictionaries and objects are taken apart as far as 
 into them, so that the numbers and arrays in them stay run-time values.
 """
 
+import copy
 import math
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Set
 from enum import Enum, auto
+from functools import partial
 from numbers import Number
-from types import MethodType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
-from tilewise._errors import BadValueError
+from tilewise._errors import BadTypeError, BadValueError
 from tilewise.ops.traced import Traced
+from tilewise.tracing.aliases import is_array
+from tilewise.tracing.captures import settings_of
 
 # An entry of a key: None for a plain value, or a tuple that starts with one of these.
-SHAPED = "shaped"  # (shape, whether it is a sequence), where the function reads ranks or sizes
+SHAPED = "shaped"  # (shape, one of the three below), where the function reads ranks or sizes
+ARRAY, SCALAR = "array", "scalar"
 SEQUENCE = "sequence"  # (), a tuple or list that stands for an array
-CONSTANT = "constant"  # (type, value, what tells -0.0 from 0.0)
-SAME = "same"  # (an `Identity`), for a constant that can't be hashed
+CONSTANT = "constant"  # (type, value, what else tells it from an equal one, such as its sign)
 ITEMS = "items"  # (type, key)
 DICTIONARY = "dictionary"  # (names, key)
 OBJECT = "object"  # (type, names of attributes, key)
 METHOD = "method"  # (function, the entry of its object)
+PARTIAL = "partial"  # (None, the entries of its function, its arguments and its keywords)
 OWN_METHOD = "own method"  # (function), an attribute that is bound to the same object
 MISSING = "missing"  # (), an attribute that the object lacks
 
@@ -41,6 +47,9 @@ _ARRAY_PROTOCOLS = (
     *("__cuda_array_interface__", "__dlpack__", "__torch_function__"),
 )
 _ABSENT = object()
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Py_TPFLAGS
+_PLAIN_BASES = (object, SimpleNamespace)
+_PLAIN_CONSTANTS = (str, bytes, Enum, np.dtype, np.ufunc, set, slice, type(None), type(...))
 
 
 class Kind(Enum):
@@ -50,7 +59,10 @@ class Kind(Enum):
     DICTIONARY = auto()
     OBJECT = auto()
     METHOD = auto()
+    PARTIAL = auto()
     CONSTANT = auto()
+    # A constant that has numbers in it, which may change: a function, a class or a module.
+    HOLDER = auto()
 
 
 # Small calls feel the time that it takes to look up a member of an Enum.
@@ -69,6 +81,7 @@ class TracedSequence(Traced):
         )
 
     __getitem__ = __len__ = __iter__ = _take_apart
+    is_pythons = True
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -77,17 +90,6 @@ class TracedSequence(Traced):
             if name.startswith("_"):
                 raise
         return self._take_apart()  # It may be a named tuple.
-
-
-class Identity:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.value is self.value
 
 
 class Demand:
@@ -104,24 +106,40 @@ class Demand:
     def part(self, name: Hashable) -> "Demand":
         return self.parts.get(name) or self.parts.setdefault(name, Demand())
 
+    def copy(self) -> "Demand":
+        made = copy.copy(self)
+        made.parts = {name: it.copy() for name, it in list(self.parts.items())}
+        return made
+
 
 # By type. `_ARRAY_TYPES` never need splitting unless the function has asked for it.
 _KINDS: dict[type, Kind] = {}
 _ARRAY_TYPES: set[type] = set()
+_WITH_KERNELS: "WeakSet[type]" = WeakSet()
 # Classes that are made in a loop must not fill those.
 _MOST_TYPES = 1024
 
 
 def kind_of(value: Any) -> Kind:
-    kind = _KINDS.get(type(value))
+    own = type(value)
+    kind = _KINDS.get(own)
     if kind is None:
         if len(_KINDS) >= _MOST_TYPES:
             _KINDS.clear()
             _ARRAY_TYPES.clear()
-        kind = _KINDS[type(value)] = _classify(value)
+        kind = _KINDS[own] = _classify(own)
         if kind in (Kind.ARRAY, Kind.NUMBER):
-            _ARRAY_TYPES.add(type(value))
-    return kind
+            _ARRAY_TYPES.add(own)
+    if kind is not _OBJECT or own in _WITH_KERNELS or issubclass(own, StandIn):
+        return kind
+    # Instances of one class differ in what they hold.
+    state = getattr(value, "__dict__", None)
+    if state:
+        return Kind.ARRAY if _look_like_arrays(state.keys()) else kind
+    names = (name for base in own.__mro__ for name in vars(base))
+    # One without any state may be a sentinel, which the function tests with `is`.
+    is_bare = own.__hash__ is object.__hash__ and all(name.startswith("__") for name in names)
+    return _CONSTANT if is_bare else kind
 
 
 def are_arrays(arguments: tuple[Any, ...]) -> bool:
@@ -133,46 +151,51 @@ def are_arrays(arguments: tuple[Any, ...]) -> bool:
 
 def declare_object(instance: object) -> None:
     """What has a kernel as a method is an object, though it has no state yet or can be indexed."""
-    kind = type(instance)
-    if _KINDS.get(kind) is not _OBJECT and _is_plain(kind):
-        kind_of(instance)
-        _KINDS[kind] = _OBJECT
-        _ARRAY_TYPES.discard(kind)
+    own = type(instance)
+    if own not in _WITH_KERNELS and _is_plain(own):
+        _WITH_KERNELS.add(own)
+        _KINDS.pop(own, None)
+        _ARRAY_TYPES.discard(own)
 
 
-def _is_plain(kind: type) -> bool:
-    """Whether all that an instance holds is in its attributes."""
-    return kind.__new__ is object.__new__ or issubclass(kind, SimpleNamespace)  # type: ignore[comparison-overlap]
+def _is_plain(own: type) -> bool:
+    """Whether all that an instance holds is in its attributes, since its classes are Python's."""
+    return all(
+        base.__flags__ & _HEAP_TYPE
+        and not base.__flags__ & _IMMUTABLE_TYPE
+        and not isinstance(vars(base).get("__new__"), BuiltinMethodType)
+        for base in own.__mro__
+        if base not in _PLAIN_BASES
+    )
 
 
-def _classify(value: Any) -> Kind:
-    kind = type(value)
-    if issubclass(kind, StandIn):
+def _look_like_arrays(names: Set[str]) -> bool:
+    """A shape and a dtype are enough for a plan."""
+    return not names.isdisjoint(_ARRAY_PROTOCOLS) or ("shape" in names and "dtype" in names)
+
+
+def _classify(own: type) -> Kind:
+    if issubclass(own, StandIn) or own in _WITH_KERNELS:
         return Kind.OBJECT
-    if issubclass(kind, str | bytes | type | np.dtype | np.ufunc):
+    if issubclass(own, type | FunctionType | ModuleType):
+        return Kind.HOLDER
+    if issubclass(own, _PLAIN_CONSTANTS):
         return Kind.CONSTANT
-    if issubclass(kind, int | float) or kind in NUMPY_SCALARS:
+    if issubclass(own, int | float) or own in NUMPY_SCALARS:
         return Kind.NUMBER
-    if issubclass(kind, tuple | list | TracedSequence):
+    if issubclass(own, tuple | list | TracedSequence):
         return Kind.SEQUENCE
-    if issubclass(kind, Number) or any(_has(value, name) for name in _ARRAY_PROTOCOLS):
+    names = set(dir(own))
+    if issubclass(own, Number) or _look_like_arrays(names):
         return Kind.ARRAY
-    if _has(value, "shape") and _has(value, "dtype"):  # Enough for a plan.
-        return Kind.ARRAY
-    if issubclass(kind, Mapping):
+    if issubclass(own, Mapping):
         return Kind.DICTIONARY
-    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):  # NumPy reads it as an array.
+    if names >= {"__len__", "__getitem__"}:  # NumPy reads it as an array.
         return Kind.ARRAY
-    if kind is MethodType:
-        return Kind.METHOD
-    # One without state may be a sentinel, which the function tests with `is`.
-    has_state = getattr(value, "__dict__", None) or getattr(kind, "__slots__", None)
-    is_ours = kind.__module__.startswith("tilewise.")
-    return Kind.OBJECT if _is_plain(kind) and has_state and not is_ours else Kind.CONSTANT
-
-
-def _has(value: Any, name: str) -> bool:
-    return hasattr(type(value), name) or name in getattr(value, "__dict__", ())
+    if own is MethodType or own is partial:
+        return Kind.METHOD if own is MethodType else Kind.PARTIAL
+    is_ours = own.__module__.startswith("tilewise.")
+    return Kind.OBJECT if _is_plain(own) and not is_ours else Kind.CONSTANT
 
 
 class StandIn:
@@ -196,7 +219,14 @@ def split(named: Iterable[tuple[Any, Any]], whole: Demand, values: list[Any]) ->
 
 
 def _entry(argument: Any, demand: Demand, values: list[Any]) -> Any:
-    kind = _KINDS.get(type(argument)) or kind_of(argument)
+    kind = kind_of(argument)
+    if (
+        kind is Kind.ARRAY
+        and demand.value
+        and isinstance(argument, Traced)
+        and not is_array(argument)
+    ):
+        argument.need_value()  # One kernel calls another, and only the outer one has the number.
     if kind is _NUMBER and demand.value:
         number = argument if argument == argument else math.nan
         return CONSTANT, type(argument), number, number == 0 and math.copysign(1, number)
@@ -204,16 +234,40 @@ def _entry(argument: Any, demand: Demand, values: list[Any]) -> Any:
         return _constant(argument)
     if kind is _OBJECT:
         return _object(argument, demand, values)
+    if kind is Kind.HOLDER:
+        return CONSTANT, type(argument), argument, settings_of(argument)
     if kind is Kind.DICTIONARY:
-        return DICTIONARY, tuple(argument), split(argument.items(), demand, values)
+        return DICTIONARY, tuple(argument), _split_parts(argument.items(), demand, values)
     if kind is Kind.METHOD:
         return METHOD, argument.__func__, split([(0, argument.__self__)], demand, values)
-    if kind is Kind.SEQUENCE and demand.value and len(argument) <= MOST_ITEMS:
-        return ITEMS, type(argument), split(enumerate(argument), demand, values)
+    if kind is Kind.PARTIAL:
+        parts = (argument.func, dict(enumerate(argument.args)), argument.keywords)
+        return PARTIAL, None, split(enumerate(parts), demand, values)
+    if kind is Kind.SEQUENCE and _is_taken_apart(argument, demand):
+        return ITEMS, type(argument), _split_parts(enumerate(argument), demand, values)
     values.append(argument)
     if demand.rank:
-        return SHAPED, _shape(argument, demand.shape), kind is Kind.SEQUENCE
+        is_scalar = kind is _NUMBER or (isinstance(argument, Traced) and not is_array(argument))
+        sort = SEQUENCE if kind is Kind.SEQUENCE else SCALAR if is_scalar else ARRAY
+        return SHAPED, _shape(argument, demand.shape), sort
     return (SEQUENCE,) if kind is Kind.SEQUENCE else None
+
+
+def _is_taken_apart(sequence: Any, demand: Demand) -> bool:
+    if demand.value:
+        return len(sequence) <= MOST_ITEMS
+    # These make no array, though the function may not look into them.
+    is_short = not isinstance(sequence, Traced) and len(sequence) <= MOST_ITEMS
+    return is_short and not {str, type(None)}.isdisjoint(map(type, sequence))
+
+
+def _split_parts(named: Iterable[tuple[Any, Any]], whole: Demand, values: list[Any]) -> Key:
+    """A flag in there is a constant from the start, since no stand-in can see `flag is True`."""
+    pairs = list(named)
+    for name, part in pairs:
+        if type(part) is bool:
+            whole.part(name).value = True
+    return split(pairs, whole, values)
 
 
 def _constant(value: Any) -> Any:
@@ -221,11 +275,21 @@ def _constant(value: Any) -> Any:
         return CONSTANT, set, frozenset(value), False
     if type(value) is slice:
         return ITEMS, slice, tuple(map(_constant, (value.start, value.stop, value.step)))
-    try:
-        hash(value)
-    except TypeError:
-        return SAME, Identity(value)
+    if type(value) is not str and value is not None:
+        _check_is_fixed(value.__self__ if type(value) is BuiltinMethodType else value)
     return CONSTANT, type(value), value, False
+
+
+def _check_is_fixed(value: Any) -> None:
+    """Python's rule is that what hashes by its value does not change."""
+    own = type(value)
+    is_stateless = callable(value) or isinstance(value, (*_PLAIN_CONSTANTS, ModuleType))
+    if own.__hash__ is None or (own.__hash__ is object.__hash__ and not is_stateless):
+        if own.__hash__ is None or not (_is_plain(own) or own.__name__ == "dtype"):  # PyTorch's.
+            raise BadTypeError(
+                f"A kernel can't take a {own.__name__}, whose state it can't see: its function "
+                "runs only when it is traced. Use it outside, and pass in the numbers or arrays."
+            )
 
 
 def _object(argument: Any, demand: Demand, values: list[Any]) -> Any:
@@ -238,7 +302,7 @@ def _object(argument: Any, demand: Demand, values: list[Any]) -> Any:
         elif value is _ABSENT:
             key.append((MISSING,))
         else:
-            key += split([(name, value)], demand, values)
+            key += _split_parts([(name, value)], demand, values)
     return OBJECT, argument.__class__, names, tuple(key)
 
 

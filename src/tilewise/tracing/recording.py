@@ -16,9 +16,10 @@ from tilewise.ops.along.registry import along
 from tilewise.ops.forms.registry import compose
 from tilewise.ops.needs import NeedError
 from tilewise.ops.registry import Precision
-from tilewise.ops.traced import Traced, apply, apply_operator, as_traced
+from tilewise.ops.traced import Traced, apply, apply_operator, as_traced, fresh
+from tilewise.tracing.aliases import view
 from tilewise.tracing.trace import as_results
-from tilewise.tracing.updates import update
+from tilewise.tracing.updates import Writes, operated, update
 
 
 def _strong(value: Any) -> Traced:
@@ -44,13 +45,14 @@ _STEPS: dict[str, Callable[..., Traced]] = {
     "reinterpret": conversions.reinterpret,
     "quantize": conversions.quantize,
     "dequantize": conversions.dequantize,
-    "scalar": as_traced,
+    "scalar": fresh,
     "strong": _strong,
     "assume_dtype": _assume_dtype,
     # From format 2 on.
     "update": update,
     "along": along,
     "compose": compose,
+    "view": view,
 }
 FORMAT_1_STEPS = frozenset(list(_STEPS)[: list(_STEPS).index("update")])
 _WITH_PRECISION = ("op", "operator", "along", "compose")
@@ -64,6 +66,8 @@ class Recording(NamedTuple):
     steps: list[Any]
     results: list[Any]
     returns_tuple: bool
+    # The steps that were `+=` and its like. Format 1's first readers take them for plain operators.
+    in_place: Sequence[int] = ()
 
 
 def _encode(item: Any) -> Any:
@@ -107,6 +111,7 @@ class _Untyped(Traced):
     def __init__(self, recorder: "_Recorder", number: int) -> None:
         self.recorder = recorder
         self.number = number
+        self.source = None
 
     @property
     def dtype(self) -> DType:
@@ -122,12 +127,16 @@ class _Recorder:
     def __init__(self, argument_count: int, choices: list[int]) -> None:
         self.arguments = [_Untyped(self, number) for number in range(argument_count)]
         self.steps: list[Any] = []
+        self.in_place: list[int] = []
         self._choices = choices
         self._questions = 0
         self._dtypes: dict[int, DType] = {}
         self._precision: Precision | None = None
 
     def add(self, step: Callable[..., Traced], /, *args: Any, **options: Any) -> Traced:
+        if step is operated:
+            self.in_place.append(len(self.steps) - 1)
+            return args[0]  # type: ignore[no-any-return]
         name = _STEP_NAMES[step.__name__]
         if name in _WITH_PRECISION and self._precision and not options.get("precision"):
             options["precision"] = self._precision
@@ -142,7 +151,7 @@ class _Recorder:
         self, function: Callable[..., Any], arguments: Sequence[Any], precision: Precision | None
     ) -> Any:
         """Another kernel's function, called from the one that is being recorded."""
-        values = [it if isinstance(it, Traced) else self.add(as_traced, it) for it in arguments]
+        values = [it if isinstance(it, Traced) else self.add(fresh, it) for it in arguments]
         outer, start = self._precision, len(self.steps)
         self._precision = precision or outer
         try:
@@ -150,6 +159,7 @@ class _Recorder:
         except NeedError:
             # It may be a number that the caller has written out.
             del self.steps[start:]
+            self.in_place = [place for place in self.in_place if place < start]
             first = len(self.arguments) + start
             self._dtypes = {number: it for number, it in self._dtypes.items() if number < first}
             results, several = as_results(function(*arguments))
@@ -162,7 +172,7 @@ class _Recorder:
         if isinstance(value, str):
             return True
         place = value.number - len(self.arguments) if isinstance(value, _Untyped) else -1
-        return place >= 0 and self.steps[place][0] not in ("operator", "scalar")
+        return place >= 0 and self.steps[place][0] not in ("operator", "scalar", "update")
 
     def dtype_of(self, value: _Untyped) -> DType:
         if value.number not in self._dtypes:
@@ -182,7 +192,7 @@ def record(function: Callable[..., Any], argument_count: int) -> Iterator[Record
         try:
             results, several = as_results(function(*recorder.arguments))
             outcome: Recording | Exception = Recording(
-                recorder.steps, [_encode(it) for it in results], several
+                recorder.steps, [_encode(it) for it in results], several, recorder.in_place
             )
         except Exception as error:
             outcome = error
@@ -197,10 +207,14 @@ def record(function: Callable[..., Any], argument_count: int) -> Iterator[Record
 def play(recording: Recording, arguments: Sequence[Traced]) -> Any:
     """What the function would return, or None if the recording is for other dtypes."""
     values = list(arguments)
+    in_place = set(recording.in_place)
     try:
-        for name, args, options in recording.steps:
+        for place, (name, args, options) in enumerate(recording.steps):
             decoded = {option: _decode(item, values) for option, item in options.items()}
             values.append(_STEPS[name](*(_decode(item, values) for item in args), **decoded))
+            if place in in_place:
+                target = values[args[1]]
+                values[-1] = Writes((), False).operate(target, values[-1])
     except _OtherDtypeError:
         return None
     results = tuple(_decode(item, values) for item in recording.results)

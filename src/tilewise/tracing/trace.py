@@ -6,7 +6,8 @@ from typing import Any
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.graph import Graph, subgraph, topological_order
 from tilewise.ir.node import INPUT, Node
-from tilewise.ops.forms.masks import MASKED, MASKED_MESSAGE
+from tilewise.ops.forms.refusals import MASKED_MESSAGE
+from tilewise.ops.needs import MASKED
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, as_traced
 

@@ -1,41 +1,50 @@
-"""The parameters whose Python type a function tests, as in `flag is True` or `np.isscalar(a)`.
+"""The tests that no stand-in can answer, and would fail without a word: `is` and `type(x)`.
 
-A stand-in can't see such a test, and would fail it without a word.
+They are found in the bytecode of a function, and of the user's functions that it calls.
 """
 
-import dis
 from collections.abc import Callable
 from functools import lru_cache
 from inspect import unwrap
-from itertools import takewhile
+from itertools import pairwise
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
-_TESTS = ("isinstance", "isscalar", "type")
-_NUMBERS = {"bool", "int", "float", "Number", "Real", "Integral", "isscalar", "type"}
-_SEQUENCES = {"tuple", "list", "Sequence", "Iterable", "type"}
+from tilewise.tracing.captures import instructions, reachable
+
+_LOCALS = ("LOAD_FAST", "LOAD_DEREF")
+
+
+class TypeTests(NamedTuple):
+    # The function's own parameters in `type(name)`.
+    typed: frozenset[str]
+    # Whether there is an `is True` or an `is False`.
+    has_bool_identity: bool
+    # What else stands beside an `is`.
+    identities: list[Any]
 
 
 @lru_cache(maxsize=256)
-def _tested(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    numbers, sequences = set(), set()
-    steps = [it for it in dis.get_instructions(code) if it.opname not in ("PUSH_NULL", "COPY")]
-    for at, step in enumerate(steps[1:-2], 1):
-        if not step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            continue
-        before, after = steps[at - 1], steps[at + 1]
-        if isinstance(after.argval, bool) and steps[at + 2].opname == "IS_OP":
-            numbers.add(step.argval)
-        elif before.opname.startswith("LOAD") and before.argval in _TESTS:
-            call = takewhile(lambda it: not it.opname.startswith("CALL"), steps[at + 1 :])
-            names = {before.argval, *(it.argval for it in call if isinstance(it.argval, str))}
-            numbers |= {step.argval} if names & _NUMBERS else set()
-            sequences |= {step.argval} if names & _SEQUENCES else set()
-    return frozenset(numbers), frozenset(sequences)
+def _scanned(code: CodeType) -> tuple[frozenset[str], bool]:
+    steps = [it for it in instructions(code) if it.opname not in ("PUSH_NULL", "COPY")]
+    pairs = list(pairwise(steps))
+    typed = frozenset(
+        after.argval
+        for step, after in pairs
+        if (step.opname, step.argval) == ("LOAD_GLOBAL", "type")
+        and after.opname.startswith(_LOCALS)
+    )
+    return typed, any(
+        before.opname.startswith(_LOCALS) and type(step.argval) is bool and after.opname == "IS_OP"
+        for (before, step), after in zip(pairs, steps[2:], strict=False)
+    )
 
 
-def tested_parameters(function: Callable[..., Any]) -> tuple[frozenset[str], frozenset[str]]:
-    """Those that are tested for being a number or a bool, and those for being a sequence."""
-    code = getattr(unwrap(function), "__code__", None)
-    is_ours = str(getattr(function, "__module__", "")).startswith("tilewise")
-    return (frozenset(), frozenset()) if code is None or is_ours else _tested(code)
+def type_tests(function: Callable[..., Any]) -> TypeTests:
+    plain = unwrap(function)
+    found = reachable(function)
+    return TypeTests(
+        _scanned(plain.__code__)[0] if plain in found else frozenset(),
+        any(_scanned(it.__code__)[1] for it in found),
+        [read.value for reads in found.values() for read in reads if read.path.is_compared],
+    )

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise._errors import BadTypeError, UnsupportedError
-from tilewise.ir.dtypes import FLOATS
+from tilewise._errors import BadTypeError, BadValueError
+from tilewise.ir.dtypes import FLOATS, DType
 from tilewise.ops.conversions import cast
-from tilewise.ops.traced import Traced, apply, as_traced, current_updater, promote, recordable
+from tilewise.ops.forms.conversions import assignable
+from tilewise.ops.traced import Traced, apply, as_traced, current_updater, recordable
+from tilewise.tracing import aliases
+from tilewise.tracing.aliases import is_array, storage, successor, write
 
 # What a function that only updates its arguments returns. A recording can hold a string.
 NOTHING = "nothing"
@@ -33,23 +36,23 @@ class Writes:
         self.in_place = in_place
         self.places: list[int] = []
 
-    def note(self, target: Traced) -> None:
-        if target.recorder is None and not target.weak:
-            self.places += [place for place, it in enumerate(self.arguments) if it is target]
+    view = staticmethod(aliases.view)
+
+    def note(self, owner: Traced | None) -> None:
+        self.places += [place for place, it in enumerate(self.arguments) if storage(it) is owner]
 
     def operate(self, target: Traced, result: Traced) -> Traced:
+        if target.recorder is None:
+            return operated(target, result, self.in_place)
         if self.in_place:
-            return update(target, result, "operator")
-        self.note(target)
-        return result
+            result = update(target, result, "operator")
+        else:
+            target.recorder.add(operated, result)
+        return aliases.recorded_successor(target, result)
 
     def store(self, target: Traced, value: Any, how: str) -> Traced:
-        if target.recorder and not self.in_place and any(it is target for it in self.arguments):
-            raise UnsupportedError(
-                "A kernel that assigns to an argument without inplace=True is pickled only for "
-                "the dtypes that it has been called with. Add the option, or call it first."
-            )
-        return update(target, value, how)
+        update(target, value, how)
+        return target
 
 
 @contextmanager
@@ -62,27 +65,58 @@ def watching(arguments: Sequence[Traced], in_place: bool) -> Iterator[Writes]:
         current_updater.reset(token)
 
 
+def _note(owner: Traced | None) -> None:
+    if writes := current_updater.get():
+        writes.note(owner)
+
+
+def _write(target: Traced, value: Traced) -> Traced:
+    _note(write(target, value.node))
+    return target
+
+
+def _holds(target: DType, value: DType) -> bool:
+    return (target in FLOATS and value in FLOATS) or np.can_cast(value, target, "same_kind")
+
+
+def _check_holds(target: Traced, value: Traced) -> None:
+    if not _holds(target.dtype, value.dtype):
+        raise BadTypeError(
+            f"A {value.dtype.name} result can't be written back to a {target.dtype.name} array. "
+            "Pass an array of that kind, or convert with tw.cast and assign it: p[...] = ..."
+        )
+
+
+def operated(target: Traced, result: Traced, in_place: bool) -> Traced:
+    """What `target += other` gives, where `result` is their sum. An array keeps its dtype."""
+    if target.weak or (result.dtype != target.dtype and not is_array(target)):
+        return result
+    if in_place:
+        _check_holds(target, result)
+        result = cast(result, target.dtype)
+    elif result.dtype != target.dtype:
+        if not _holds(target.dtype, result.dtype) or result.ndim > target.ndim:
+            # NumPy would refuse, but kernels have always read this as `target = target + other`.
+            _note(aliases.owner(target))
+            return result
+        result = cast(result, target.dtype)
+    return _write(successor(target), result)
+
+
 @recordable
 def update(target: Traced, value: Any, how: str) -> Traced:
     """Change `target` itself, as NumPy changes an array. `how` is "operator", "out" or "item"."""
     new = as_traced(value)
+    if how == "operator":
+        return operated(target, new, True)
     if target.weak:
-        if how == "operator":
-            return new
         raise BadTypeError("A Python number can't be written to. Pass an array in its place.")
-    both_float = new.dtype in FLOATS and target.dtype in FLOATS
-    if how != "item" and not (both_float or np.can_cast(new.dtype, target.dtype, "same_kind")):
-        raise BadTypeError(
-            f"A {new.dtype.name} result can't be written back to a {target.dtype.name} array. "
-            "Pass an array of that kind, or convert with tw.cast and assign it: p[...] = ..."
-        )
-    if new.weak and new.dtype not in FLOATS:
-        new = Traced(promote(new, target.dtype))  # Refuses an integer that doesn't fit.
+    if new.node is target.node and target.source:  # As at the end of `p[1:] -= g`.
+        return target
+    if how == "out":
+        _check_holds(target, new)
     # The old value stays an operand, so that whatever follows still has the target's shape.
-    target.node = apply("where", True, cast(new, target.dtype), target).node
-    if writes := current_updater.get():
-        writes.note(target)
-    return target
+    return _write(target, apply("where", True, assignable(new, target.dtype), target))
 
 
 def with_written(returned: Any, writes: Writes) -> tuple[list[Any], Updates]:
@@ -91,9 +125,32 @@ def with_written(returned: Any, writes: Writes) -> tuple[list[Any], Updates]:
     if isinstance(returned, str) and returned == NOTHING:
         values = []
     written = tuple(sorted(set(writes.places)))
-    places = {id(writes.arguments[place]): place for place in written}
-    results = [value for value in values if id(value) not in places]
-    updates = Updates(
-        written, tuple(places.get(id(it)) for it in values), len(writes.places) + len(results) > 1
+    finals = [storage(writes.arguments[place]) for place in written]
+    places = {id(it): place for it, place in zip(finals, written, strict=True)}
+    # An earlier name may stand for the scalar that the argument was.
+    is_final = [
+        isinstance(it, Traced) and id(storage(it)) in places and it.node is storage(it).node
+        for it in values
+    ]
+    results = [it for it, final in zip(values, is_final, strict=True) if not final]
+    returned_places = tuple(
+        places[id(storage(it))] if final else None
+        for it, final in zip(values, is_final, strict=True)
     )
-    return [*results, *(writes.arguments[place] for place in written)], updates
+    updates = Updates(written, returned_places, len(writes.places) + len(results) > 1)
+    return [*results, *finals], updates
+
+
+def applied(updates: Updates, outputs: Sequence[Traced], arguments: Sequence[Traced]) -> list[Any]:
+    """The reverse of `with_written`, for a graph that is called inside a kernel."""
+    for place, value in zip(updates.written, outputs[-len(updates.written) :], strict=True):
+        owner = aliases.owner(arguments[place])
+        is_shared = sum(aliases.owner(it) is owner for it in arguments) > 1
+        if updates.reads_after_writing and is_shared:
+            raise BadValueError(
+                "The inner kernel updates an array that it is given twice, or with a view of it, "
+                "and would not see the other change. Pass a .copy()."
+            )
+        update(arguments[place], value, "out")
+    new = iter(outputs)
+    return [next(new) if place is None else arguments[place] for place in updates.returned]

@@ -9,7 +9,7 @@ from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.dtypes import BOOL, FLOATS, INT32, INT64, INTEGERS, UINT32, UINT64, DType, as_dtype
 from tilewise.ops.conversions import cast, reinterpret
 from tilewise.ops.definitions import where
-from tilewise.ops.forms.registry import composition, filled, form, to
+from tilewise.ops.forms.registry import composition, filled, form, sharing, to
 from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Traced, apply, as_traced
 
 
@@ -45,20 +45,24 @@ def _astype(
 
 @form(".view")
 def _view(x: Traced, dtype: Any = None) -> Traced:
-    return x if dtype is None else reinterpret(x, as_dtype(dtype))
+    return x if dtype is None else sharing(reinterpret(x, as_dtype(dtype)), x, "always")
 
 
 @form(".copy", "copy")
-def _copy(a: Traced, order: str = "K", subok: bool = False) -> Traced:
+def _copy(a: Traced, order: Any = "K", subok: bool = False) -> Traced:
     return apply("duplicate", a)
+
+
+def assignable(value: Any, dtype: DType) -> Traced:
+    """As `y[...] = value` converts it, which refuses a Python integer that doesn't fit."""
+    given = as_traced(value)
+    return astype(to(given, dtype) if given.weak and given.dtype in INTEGERS else given, dtype)
 
 
 @composition
 def _full_like(model: Any, value: Any, dtype: DType | None) -> Traced:
     like = cast(model, as_traced(model).dtype if dtype is None else dtype)
-    given = as_traced(value)
-    is_checked = given.weak and given.dtype in INTEGERS  # NumPy refuses one that doesn't fit.
-    return filled(like, to(given, like.dtype) if is_checked else astype(given, like.dtype))
+    return filled(like, assignable(value, like.dtype))
 
 
 @form("full_like")

@@ -1,29 +1,22 @@
 """Writing to part of an array: `y[mask] = value`, and NumPy's `out=` and `where=`.
 
 `x[mask]` has a length that depends on the data. It is traced as a `MASKED` node, which is good
-only for element-wise work that ends in `y[mask] = ...`. There it becomes x again.
+only for element-wise work that ends in `y[mask] = ...` or in a reduction. There it becomes x again.
 """
 
 from typing import Any
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
-from tilewise.ir.dtypes import BOOL, INTEGERS
+from tilewise.ir.dtypes import BOOL
 from tilewise.ir.graph import substitute, topological_order
 from tilewise.ir.node import INPUT, Node
 from tilewise.ops.along.registry import AXIS_OPS, along
 from tilewise.ops.definitions import where
-from tilewise.ops.forms.conversions import astype
-from tilewise.ops.forms.refusals import GATHER
+from tilewise.ops.forms.conversions import assignable
+from tilewise.ops.forms.refusals import GATHER, MASKED_MESSAGE
 from tilewise.ops.forms.registry import composition, form, to
-from tilewise.ops.needs import current_run
+from tilewise.ops.needs import MASKED, current_run
 from tilewise.ops.traced import Traced, as_traced, current_updater
-
-# (x, mask)
-MASKED = "masked"
-MASKED_MESSAGE = (
-    f"x[mask] {GATHER} It works only on the way to y[mask] = ..., with the same mask. For a sum, "
-    "write np.sum(x, where=mask)."
-)
 
 
 def store(target: Any, value: Any, how: str, mask: Any = True) -> Traced:
@@ -42,8 +35,7 @@ def _merged(target: Traced, value: Any, mask: Any, how: str) -> Traced:
     new = as_traced(value)
     # Any other value keeps its dtype, for the update to judge.
     if how == "item" or new.dtype.kind == target.dtype.kind:
-        is_checked = new.weak and new.dtype in INTEGERS
-        new = to(new, target.dtype) if is_checked else astype(new, target.dtype)
+        new = assignable(new, target.dtype)
     return where(mask, new, target)
 
 
@@ -52,10 +44,33 @@ def _require_mask(mask: Traced) -> None:
         mask.need_value(f"Indexing by an array {GATHER}")
 
 
+def _note_part() -> None:
+    if run := current_run.get():
+        run.has_masked_parts = True
+
+
 @composition
-def masked(x: Traced, mask: Traced) -> Traced:
+def _part(x: Traced, mask: Traced, start: int | None) -> Traced:
     _require_mask(mask)
-    return Traced(Node(MASKED, x.dtype, (x.node, mask.node)))
+    _note_part()
+    return Traced(Node(MASKED, x.dtype, (x.node, mask.node), start))
+
+
+def masked(x: Traced, mask: Traced, start: int | None) -> Traced:
+    _note_part()
+    return _part(x, mask, start)
+
+
+def may_be_part(value: Any) -> bool:
+    run = current_run.get()
+    if not (run and run.has_masked_parts and isinstance(value, Traced)):
+        return False
+    return bool(value.recorder) or any(it.op == MASKED for it in _arrays_under(value.node))
+
+
+def refuse_parts(value: Any) -> None:
+    if may_be_part(value):
+        raise UnsupportedError(MASKED_MESSAGE)
 
 
 def _arrays_under(node: Node) -> set[Node]:
@@ -66,47 +81,68 @@ def _arrays_under(node: Node) -> set[Node]:
     return {it for it in nodes if it.op in ends} - (run.numbers if run else set())
 
 
-def _extra_axes(x: Traced, mask: Traced) -> int:
-    """How many more axes than the mask x has. It often shows without the ranks."""
-    if _arrays_under(x.node) == _arrays_under(mask.node):
+def _axes_after(x: Traced, mask: Traced, start: int | None) -> int:
+    """How many axes of x follow those of the mask. That often shows without the ranks."""
+    if start is None or (start == 0 and _arrays_under(x.node) == _arrays_under(mask.node)):
         return 0
-    if x.ndim < mask.ndim:
+    if x.ndim < start + mask.ndim:
         raise BadValueError(
             f"A mask of {mask.ndim} axes can't index an array of {x.ndim}. Use np.where(mask, a, "
             "b), which broadcasts."
         )
-    return int(x.ndim - mask.ndim)
+    return int(x.ndim - start - mask.ndim)
 
 
 def _padded(x: Traced, count: int) -> Traced:
-    """A mask lies along the first axes, where broadcasting would put it along the last."""
+    """Broadcasting would put a mask along the last axes."""
     return along("expand_dims", x, axes=tuple(range(-count, 0))) if count else x
 
 
-@composition
-def _assigned(target: Traced, mask: Traced, value: Any) -> Traced:
-    _require_mask(mask)
-    new, extra = as_traced(value), _extra_axes(target, mask)
+def _spread(value: Traced, mask: Traced, after: int) -> Traced:
+    """A value that was computed for the elements under the mask, computed for all."""
+    arrays = _arrays_under(value.node)
+    has_parts = any(node.op == MASKED for node in arrays)
     whole: dict[Node, Node] = {}
-    for node in _arrays_under(new.node):
-        if node.op != MASKED:
-            if Traced(node).ndim > extra:
-                raise UnsupportedError(
-                    "y[mask] = values, with one value for each true element, is a scatter, which "
-                    "a kernel can't do. Write y[mask] = values[mask] on an array of y's shape."
-                )
-            continue
-        part = Traced(node.args[0])
-        if node.args[1] is not mask.node or _extra_axes(part, mask) != extra:
-            raise UnsupportedError(MASKED_MESSAGE)
-        # Elements outside the mask would send NaN into the gradient of a root or a logarithm.
-        whole[node] = where(_padded(mask, extra), part, to(True, part.dtype)).node
-    [node] = substitute([new.node], whole)
-    return _merged(target, Traced(node, new.weak), _padded(mask, extra), "item")
+    for node in arrays:
+        array = Traced(node.args[0] if node.op == MASKED else node)
+        if node.op == MASKED:
+            if node.args[1] is not mask.node or _axes_after(array, mask, node.attribute) != after:
+                raise UnsupportedError(MASKED_MESSAGE)
+        elif array.ndim > after:
+            raise UnsupportedError(
+                "An array with one value for each true element of a mask needs a scatter, which a "
+                "kernel can't do. Write y[mask] = values[mask], with values of y's shape."
+            )
+        if has_parts:
+            # Elements outside the mask would send NaN into the gradient of a root or a logarithm.
+            whole[node] = where(_padded(mask, after), array, to(True, array.dtype)).node
+    return Traced(substitute([value.node], whole)[0], value.weak)
 
 
-def assign_masked(target: Traced, mask: Traced, value: Any) -> None:
-    store(target, _assigned(target, mask, value), "item")
+def unmasked(value: Traced) -> tuple[Traced, Any]:
+    """For a reduction of all its elements: a value in the full shape, and where it counts."""
+    part = next((it for it in _arrays_under(value.node) if it.op == MASKED), None)
+    if part is None:
+        return value, True
+    x, mask = map(Traced, part.args)
+    after = _axes_after(x, mask, part.attribute)
+    return _spread(value, mask, after), _padded(mask, after)
+
+
+@composition
+def _assigned(target: Traced, mask: Traced, start: int | None, value: Any) -> Traced:
+    _require_mask(mask)
+    after = _axes_after(target, mask, start)
+    return _merged(target, _spread(as_traced(value), mask, after), _padded(mask, after), "item")
+
+
+def assign_masked(target: Traced, mask: Traced, start: int | None, value: Any) -> None:
+    store(target, _assigned(target, mask, start, value), "item")
+
+
+@form("putmask")
+def _putmask(a: Traced, mask: Any, values: Any) -> None:
+    store(a, values, "item", mask)
 
 
 @form("copyto")

@@ -1,5 +1,7 @@
 """NumPy's override protocols and Python's syntax on a traced value, each sent to its form."""
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -8,15 +10,30 @@ import numpy as np
 
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.dtypes import BOOL, DType, as_dtype
-from tilewise.ops import promotion
+from tilewise.ops import forms, promotion
+from tilewise.ops.forms.classes import apparent_class as apparent_class
 from tilewise.ops.forms.conversions import astype
-from tilewise.ops.forms.masks import assign_masked, masked, store
+from tilewise.ops.forms.masks import assign_masked, masked, refuse_parts, store
 from tilewise.ops.forms.refusals import GATHER, refuse, refuse_attribute, refuse_operand
-from tilewise.ops.forms.registry import form
+from tilewise.ops.forms.registry import sharing
 from tilewise.ops.forms.scipy_special import is_scipys, scipy_form
 from tilewise.ops.registry import OPS
-from tilewise.ops.traced import NUMPY_FORMS, Traced, apply
+from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Sharing, Traced, apply
 
+for _module in pkgutil.iter_modules(forms.__path__):
+    importlib.import_module(f"{forms.__name__}.{_module.name}")
+
+# The functions, methods and attributes whose results are views of their first operand.
+_VIEWS: dict[str, Sharing] = {
+    **dict.fromkeys(("T", "mT", "transpose", "permute_dims", "matrix_transpose"), "always"),
+    **dict.fromkeys(("swapaxes", "moveaxis", "rollaxis", "expand_dims", "squeeze"), "always"),
+    **dict.fromkeys(("flip", "fliplr", "flipud", "rot90"), "always"),
+    **dict.fromkeys(("split", "array_split", "hsplit", "vsplit", "dsplit"), "always"),
+    **dict.fromkeys(("[]", "iter", "unstack"), "unless scalar"),
+    **dict.fromkeys(("reshape", "ravel"), "perhaps"),
+    "broadcast_to": "read-only",
+}
+_MEASURES = ("shape", "size", "ndim", "len", "iter", "nbytes")
 # Keywords of every ufunc that change no value.
 _HARMLESS = ("casting", "order", "subok")
 
@@ -46,8 +63,7 @@ def _in_dtype(ufunc: np.ufunc, dtype: DType, operands: tuple[Any, ...]) -> list[
     return [*(astype(it, dtype) for it in operands[:count]), *operands[count:]]
 
 
-@form("any ufunc")
-def _call_ufunc(_: Traced, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+def call_ufunc(_: Traced, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
     function = _ufunc_form(ufunc, method)
     if method != "__call__":
         return function(*operands, **options)
@@ -70,18 +86,45 @@ def _call_ufunc(_: Traced, ufunc: np.ufunc, method: str, *operands: Any, **optio
     return stored if ufunc.nout > 1 else stored[0]
 
 
-@form("any function")
-def _call_function(_: Traced, function: Any, __: object, operands: Any, options: Any) -> Any:
+def _call(name: str, function: Callable[..., Any], /, *operands: Any, **options: Any) -> Any:
+    first = next(iter((*operands, *options.values())), None)
+    if name in _MEASURES:
+        refuse_parts(first)
+    result = function(*operands, **options)
+    return sharing(result, first, _VIEWS[name]) if name in _VIEWS else result
+
+
+def call_function(_: Traced, function: Any, __: object, operands: Any, options: Any) -> Any:
     name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-    return (NUMPY_FORMS.get(name) or refuse(f"np.{name}"))(*operands, **options)
+    return _call(name, NUMPY_FORMS.get(name) or refuse(f"np.{name}"), *operands, **options)
 
 
-@form("unknown attribute")
-def _unknown_attribute(value: Traced, name: str) -> None:
-    is_numbers = not name.startswith("_") and (hasattr(int, name) or hasattr(float, name))
-    if is_numbers and value.weak:
+def attribute(value: Traced, name: str) -> Any:
+    if value.weak and not name.startswith("_") and (hasattr(int, name) or hasattr(float, name)):
         value.need_value()
-    refuse_attribute(name)
+    if method := NUMPY_FORMS.get(f".{name}"):
+        return partial(_call, name, method, value)
+    return _call(name, NUMPY_ATTRIBUTES.get(name) or refuse_attribute(name), value)
+
+
+def length(x: Traced) -> Any:
+    return _call("len", NUMPY_FORMS["len"], x)
+
+
+def iterate(x: Traced) -> Any:
+    return iter(_call("iter", lambda it: list(NUMPY_FORMS["iter"](it)), x))
+
+
+def copy(x: Traced, *_: object) -> Any:
+    return x if x.weak else x.copy()
+
+
+def matrix_product(*_: object) -> None:
+    refuse("@")
+
+
+def other_operand(value: Any) -> Traced:
+    refuse_operand(value)
 
 
 def _is_whole(index: Any) -> bool:
@@ -91,37 +134,39 @@ def _is_whole(index: Any) -> bool:
     )
 
 
-def _mask_in(index: Any) -> Traced | None:
-    """The index, if it is an array. Whole axes may follow it."""
-    first, *rest = index if isinstance(index, tuple) and index else (index,)
-    is_array = isinstance(first, Traced) and not first.weak
-    if is_array and _is_whole(tuple(rest)) and (first.recorder or first.dtype == BOOL):
-        return first  # type: ignore[no-any-return]
-    for part in (first, *rest):
-        if isinstance(part, Traced) and not part.weak:
+def _mask_in(index: Any) -> tuple[Traced, int | None] | None:
+    """The one array in an index of whole axes, and the axis where it starts. None: at the end."""
+    parts = index if isinstance(index, tuple) else (index,)
+    for place, part in enumerate(parts):
+        if isinstance(part, Traced) and part.is_pythons:
+            if not part.weak:
+                part.need_value()  # A tuple of indices.
+        elif isinstance(part, Traced):
+            before, after = parts[:place], parts[place + 1 :]
+            is_at_end = any(it is ... for it in before)
+            is_alone = _is_whole(before + after) and not (is_at_end and after)
+            if is_alone and (part.recorder or part.dtype == BOOL):
+                return part, None if is_at_end else place
             part.need_value(f"Indexing by an array {GATHER}")  # Or it is one of NumPy's integers.
     return None
 
 
-@form("subscript")
-def _subscript(x: Traced, index: Any) -> Any:
+def subscript(x: Traced, index: Any) -> Any:
     if x.weak:
         raise BadTypeError("A Python number can't be indexed. Pass an array in its place.")
     if _is_whole(index):
         return x
     mask = _mask_in(index)
-    return NUMPY_FORMS["[]"](x, index) if mask is None else masked(x, mask)
+    return _call("[]", NUMPY_FORMS["[]"], x, index) if mask is None else masked(x, *mask)
 
 
-@form("assignment")
-def _assign(x: Traced, index: Any, value: Any) -> None:
+def assign(x: Traced, index: Any, value: Any) -> None:
     if _is_whole(index):
-        if value is not x:  # As at the end of `p[...] -= g`.
-            store(x, value, "item")
-    elif (mask := _mask_in(index)) is not None:
-        assign_masked(x, mask, value)
+        store(x, value, "item")
+    elif mask := _mask_in(index):
+        assign_masked(x, *mask, value)
     else:
-        NUMPY_FORMS["[]="](x, index, value)
+        store(sharing(NUMPY_FORMS["[]"](x, index), x, "always"), value, "item")
 
 
 def _refuse_indexing(*_: object) -> None:
@@ -131,7 +176,5 @@ def _refuse_indexing(*_: object) -> None:
     )
 
 
-NUMPY_FORMS["any operand"] = refuse_operand
-NUMPY_FORMS["@"] = lambda *_: refuse("@")
-for _name in ("[]", "[]=", "len", "iter"):
+for _name in ("[]", "len", "iter"):
     NUMPY_FORMS.setdefault(_name, _refuse_indexing)

@@ -12,11 +12,16 @@ GATHER = (
     "picks elements by the values of an array (a gather), which a kernel can't do. Index outside "
     "and pass the result in, or keep the shape with np.where(mask, a, b)."
 )
+MASKED_MESSAGE = (
+    f"x[mask] {GATHER} It works only on the way to y[mask] = ... with the same mask, or to a sum, "
+    "a mean or their like over all its elements."
+)
 _SCATTER = (
     "writes to places that an array names (a scatter), which a kernel can't do. Do it outside."
 )
-_ORDER = "sorts or scans along an axis, which a kernel can't do. Call it outside."
-_OUTER = "can't be used inside a kernel. Broadcast instead, as in a[:, None] * b."
+_SORT = "sorts along an axis, which a kernel can't do. Call it outside, and pass the result in."
+_SCAN = "scans along an axis, which a kernel can't do. Call it outside, and pass the result in."
+_COMPLEX = "has complex numbers, which kernels don't take. Call it outside."
 _DATA = "needs the array's data, which a kernel has only after it is traced. Call it outside."
 
 _REASONS = {
@@ -25,8 +30,9 @@ _REASONS = {
         _MATRIX_PRODUCT: "@ dot vdot inner matmul matvec vecmat vecdot tensordot einsum multi_dot",
         GATHER: "take take_along_axis compress extract nonzero flatnonzero argwhere searchsorted",
         _SCATTER: "put put_along_axis place at bincount histogram",
-        _ORDER: "sort argsort partition median percentile quantile cumsum cumprod accumulate",
-        _OUTER: "outer",
+        _SORT: "sort argsort partition argpartition median nanmedian percentile quantile unique",
+        _SCAN: "cumsum cumprod cumulative_sum cumulative_prod nancumsum accumulate unwrap",
+        _COMPLEX: "fft ifft rfft irfft fft2 ifft2 fftn ifftn",
         _DATA: "item tolist tobytes",
     }.items()
     for name in names.split()

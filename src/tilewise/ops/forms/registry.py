@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,10 +15,12 @@ from tilewise.ops.promotion import Operand, promoted
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import (
     NUMPY_FORMS,
+    Sharing,
     Traced,
     apply,
     as_traced,
     at_precision,
+    current_updater,
     promote,
     recordable,
 )
@@ -51,12 +54,23 @@ def composition(function: Callable[..., Traced]) -> Callable[..., Traced]:
 
 @recordable
 def compose(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
+    import_module("tilewise.ops.forms.protocols")  # A pickle may be the first to need them.
     result = _COMPOSITIONS[name](*operands)
     new: dict[Node, Node] = {}
     given = [it.node for it in operands if isinstance(it, Traced)]
     for node in topological_order([result.node], known=given) if precision else ():
         new[node] = at_precision(node, tuple(new.get(it, it) for it in node.args), precision)
     return Traced(new.get(result.node, result.node))
+
+
+def sharing(rearranged: Any, base: Any, when: Sharing) -> Any:
+    """A value, or a sequence of them, as views of the base."""
+    updater = current_updater.get()
+    if updater is None or rearranged is base or not isinstance(base, Traced):
+        return rearranged
+    if isinstance(rearranged, Traced):
+        return updater.view(rearranged, base, when)
+    return type(rearranged)(updater.view(it, base, when) for it in rearranged)
 
 
 def to(value: Any, dtype: DType) -> Traced:
