@@ -1,8 +1,8 @@
 """The nodes that are not element-wise.
 
 A traced graph has ops along axes, whose attribute is an `Along`, and which know no shape. Once the
-shapes are known, each becomes element-wise ops and the three kinds of node here, whose axes are
-negative: counted from the right, as broadcasting does.
+shapes are known, each becomes element-wise ops and the kinds of node here. `ir/placement.py` has
+the attributes of views and joins. A fold's axis is negative: counted from the right.
 
 The order of a fold is part of its meaning, so that every device gives the same bits:
 
@@ -30,8 +30,9 @@ BLOCK = 256
 
 FOLD = "FOLD"
 VIEW = "VIEW"
+JOIN = "JOIN"
 INDEX = "INDEX"
-SHAPED = (FOLD, VIEW, INDEX)
+SHAPED = (FOLD, VIEW, JOIN, INDEX)
 
 
 class Along(NamedTuple):
@@ -40,6 +41,8 @@ class Along(NamedTuple):
     keepdims: bool
     # None: the kernel's.
     precision: str | None
+    # For an op that rearranges: its NumPy function and arguments, as text.
+    how: str = ""
 
 
 class Combine(StrEnum):
@@ -67,13 +70,6 @@ class Fold(NamedTuple):
     combine: Combine
     shape: Shape
     axis: int
-
-
-class View(NamedTuple):
-    """The operand, with its axes in other places."""
-
-    # For each of its axes, the result's. None: it has size 1, and is dropped.
-    axes: tuple[int | None, ...]
 
 
 class Index(NamedTuple):

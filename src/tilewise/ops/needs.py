@@ -101,10 +101,10 @@ def fail(message: str) -> NoReturn:
 def need_value(node: Node, message: str) -> NoReturn:
     """Python wants a number. `message` is for the case that the node stands for an array."""
     nodes = topological_order([node], arguments=lambda it: () if it.op in SIZE_OPS else it.args)
-    measured = topological_order(it for it in nodes if it.op in SIZE_OPS)
     needs = [(it, Need.VALUE) for it in nodes if it.op == INPUT]
-    needs += [(it, Need.SHAPE) for it in measured if it.op == INPUT]
     run = current_run.get()
+    if run and any(it.op in SIZE_OPS for it in nodes):
+        needs += [(it, Need.SHAPE) for it in run.places]
     if run is None or not needs:
         raise NeedError(message)
     run.fail(message, needs)

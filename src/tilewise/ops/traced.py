@@ -59,7 +59,7 @@ class Recorder(Protocol):
 
 
 # When NumPy's result shares its operand's memory.
-Sharing: TypeAlias = Literal["always", "unless scalar", "perhaps", "read-only"]
+Sharing: TypeAlias = Literal["always", "unless scalar", "perhaps"]
 
 
 class Source(Protocol):

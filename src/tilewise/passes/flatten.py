@@ -1,16 +1,28 @@
-"""Cutting an element-wise graph out of a bound one. Views move down to what it reads."""
+"""Cutting an element-wise graph out of a bound one. Views move down to what it reads.
+
+A join has one body for each part, so a loop that reads across parts is cut into regions.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from tilewise.ir.axes import FOLD, INDEX, VIEW
+from tilewise.ir.axes import FOLD, INDEX, JOIN, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import INPUT, Node, input_node
+from tilewise.ir.placement import (
+    Box,
+    Placement,
+    box_placement,
+    box_shape,
+    broadcast,
+    composed,
+    whole,
+)
 
-# For each axis of a value, the axis of the loop that walks it, or None if it has size 1.
-Placement: TypeAlias = tuple[int | None, ...]
+# Each is a loop, and may need code of its own. A periodic stencil has 27 in three dimensions.
+_MOST_REGIONS = 64
 
 
 class Read(NamedTuple):
@@ -18,10 +30,25 @@ class Read(NamedTuple):
     axes: Placement
 
 
+class Region(NamedTuple):
+    shape: Shape
+    # Of the region within the whole loop.
+    axes: Placement
+    graph: Graph
+    reads: list[Read]
+
+
+class StraddleError(Exception):
+    """A loop reads several parts of a join: one in each of `boxes`, if there are such."""
+
+    def __init__(self, join: Node, boxes: Sequence[Box]) -> None:
+        self.join, self.boxes = join, boxes
+
+
 def flatten(
-    roots: Sequence[Node], rank: int, shapes: Mapping[Node, Shape], stored: Container[Node] = ()
+    roots: Sequence[Read], shape: Shape, shapes: Mapping[Node, Shape], stored: Container[Node] = ()
 ) -> tuple[Graph, list[Read]]:
-    """The body of a loop over `rank` axes, and what each of its inputs stands for.
+    """The body of a loop, and what each of its inputs stands for.
 
     It reads inputs, indexes, the results of folds, and the nodes that are `stored`.
     """
@@ -29,36 +56,68 @@ def flatten(
     def is_leaf(node: Node) -> bool:
         return node.op in (INPUT, INDEX, FOLD) or node in stored
 
-    def placed(node: Node, axes: Placement) -> Placement:
-        shape = shapes[node]
-        return tuple(axes[n] if size != 1 else None for n, size in enumerate(shape, -len(shape)))
+    def placed(node: Node, axes: Placement) -> Read:
+        return Read(node, broadcast(axes, shapes[node]))
 
     def operands(node: Node, axes: Placement) -> list[Read]:
         if is_leaf(node):
             return []
+        if node.op == JOIN:
+            pieces = node.attribute.pieces(axes, shape) or []
+            if len(pieces) != 1:
+                raise StraddleError(node, [box for box, _ in pieces])
+            [(_, part)] = pieces
+            return [placed(node.args[part.operand], part.source_for(axes))]
         if node.op == VIEW:
-            moved = node.attribute.axes
-            axes = tuple(None if it is None or it < -len(axes) else axes[it] for it in moved)
-        return [Read(arg, placed(arg, axes)) for arg in node.args]
+            axes = composed(node.attribute.source, axes)
+        return [placed(arg, axes) for arg in node.args]
 
-    order = topological_order(roots)
-    outputs = [Read(root, placed(root, tuple(range(rank)))) for root in roots]
-    uses: dict[Node, dict[Placement, None]] = defaultdict(dict)
+    outputs = [placed(*root) for root in roots]
+    order = topological_order(
+        (node for node, _ in outputs), arguments=lambda it: () if is_leaf(it) else it.args
+    )
+    uses: dict[Node, dict[Placement, list[Read]]] = defaultdict(dict)
     for root, axes in outputs:
-        uses[root][axes] = None
+        uses[root][axes] = []
     for node in reversed(order):
         for axes in uses[node]:
-            for arg, its_axes in operands(node, axes):
-                uses[arg][its_axes] = None
+            uses[node][axes] = operands(node, axes)
+            for arg, its_axes in uses[node][axes]:
+                uses[arg][its_axes] = []
 
     new: dict[Read, Node] = {}
     reads: list[Read] = []
     for node in order:
-        for axes in uses[node]:
-            read, args = Read(node, axes), tuple(new[it] for it in operands(node, axes))
+        for axes, needed in uses[node].items():
+            read, args = Read(node, axes), tuple(new[it] for it in needed)
             if is_leaf(node):
                 new[read] = input_node(len(reads), node.dtype)
                 reads.append(read)
             else:
-                new[read] = args[0] if node.op == VIEW else node.with_args(args)
+                new[read] = args[0] if node.op in (VIEW, JOIN) else node.with_args(args)
     return Graph(tuple(new[it] for it in reads), tuple(new[it] for it in outputs)), reads
+
+
+def flatten_regions(
+    roots: Sequence[Read],
+    shape: Shape,
+    shapes: Mapping[Node, Shape],
+    stored: Container[Node],
+    folded: int | None,
+) -> list[Region]:
+    """A fold's axis is never cut. `StraddleError` names a join that must be stored instead."""
+    regions: list[Region] = []
+    waiting, outermost = [(shape, whole(shape))], None
+    while waiting:
+        own, axes = waiting.pop()
+        within = [Read(node, composed(its_axes, axes)) for node, its_axes in roots]
+        try:
+            regions.append(Region(own, axes, *flatten(within, own, shapes, stored)))
+        except StraddleError as error:
+            outermost, boxes = outermost or error, error.boxes
+            if not boxes or (folded is not None and len(boxes[0][folded]) < shape[folded]):
+                raise
+            if len(regions) + len(waiting) + len(boxes) > _MOST_REGIONS:
+                raise outermost from None
+            waiting += [(box_shape(it), composed(axes, box_placement(it))) for it in boxes[::-1]]
+    return regions

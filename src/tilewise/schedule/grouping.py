@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tilewise.ir.axes import BLOCK
 from tilewise.ir.dtypes import DType, Shape
-from tilewise.schedule.loops import Loop
+from tilewise.ir.placement import Placement, Walk, walked_axes
+from tilewise.schedule.loops import Loop, Write
 
 _CACHE_LINE = 64
 # In elements, for each fold: 8 MB.
@@ -40,8 +41,11 @@ class Member(NamedTuple):
     # Its own axis for each of the group's.
     axes: Mapping[int, int]
 
+    def lengths_in(self, tile: Mapping[int, int]) -> dict[int, int]:
+        return {self.axes[axis]: length for axis, length in tile.items()}
+
     def shape_in(self, tile: Mapping[int, int]) -> Shape:
-        lengths = {self.axes[axis]: length for axis, length in tile.items()}
+        lengths = self.lengths_in(tile)
         return tuple(lengths.get(axis, size) for axis, size in enumerate(self.loop.shape))
 
 
@@ -54,23 +58,27 @@ class Group:
         self.cuts = [axis for axis in order if loop.shape[axis] > 1]
         self._innermost = self.cuts[-1:]
         self.members: list[Member] = []
-        self.writers: dict[int, Member] = {}
+        self.writers: dict[int, list[tuple[Member, Write]]] = {}
         self._append(Member(loop, order, {axis: axis for axis in self.cuts}))
 
     def _append(self, member: Member) -> None:
         self.members.append(member)
-        self.writers.update(dict.fromkeys(member.loop.writes, member))
+        for write in member.loop.writes:
+            self.writers.setdefault(write.source, []).append((member, write))
         self.cuts = [axis for axis in self.cuts if axis in member.axes]
 
     def join(self, loop: Loop, order: Sequence[int], tiling: Tiling) -> bool:
-        """Take in a loop that reads some of the group's results, if a tile then fits."""
+        """Take in a loop that reads the group's results, or writes more of them, if a tile fits."""
         found = {axis: self._counterpart(axis, loop) for axis in self.cuts}
-        axes = {axis: own for axis, own in found.items() if own is not None}
+        taken = list(found.values())
+        axes = {axis: it for axis, it in found.items() if it is not None and taken.count(it) == 1}
         members = [*self.members, Member(loop, order, axes)]
         # A small group's results are in cache anyway, and its axes would only bind the large loop.
         is_dwarfed = _size(self.members, {}) <= tiling.largest_tile < math.prod(loop.shape)
         least = self._least_tile(members, list(axes), tiling)
-        is_large = _size(members, least) > tiling.largest_tile
+        # Parts of one array only share their cache lines, which is not worth a large tile.
+        reads = any(use.source in self.writers for use in loop.reads)
+        is_large = _size(members, least) > (tiling.largest_tile if reads else tiling.lone_tile)
         if is_dwarfed or is_large or _scratch_bytes(members, least) > tiling.most_scratch_bytes:
             return False
         self._append(members[-1])
@@ -79,10 +87,11 @@ class Group:
     def _counterpart(self, axis: int, loop: Loop) -> int | None:
         """The loop's axis along which it needs only what the same tile has written."""
         found: set[int | None] = set()
-        for use in loop.reads:
-            if isinstance(use.source, int) and (writer := self.writers.get(use.source)):
-                found.add(use.axes[writer.axes[axis]])
-        return found.pop() if len(found) == 1 else None
+        for source, axes, *_ in (*loop.reads, *loop.writes):
+            for writer, write in self.writers.get(source, ()) if isinstance(source, int) else ():
+                found.add(_in_step(writer.axes[axis], write.axes, axes))
+        own = found.pop() if len(found) == 1 else None
+        return own if own is not None and loop.shape[own] == self.extents[axis] else None
 
     def _least_tile(
         self, members: Sequence[Member], cuts: Sequence[int], tiling: Tiling
@@ -107,6 +116,16 @@ class Group:
         return tile
 
 
+def _in_step(axis: int, written: Placement, used: Placement) -> int | None:
+    """The axis of one loop that walks an array just as this axis of the writer does."""
+    for theirs, ours in zip(written, used, strict=True):
+        if theirs.steps == ((axis, 1),) and ours.steps:
+            own = ours.steps[0][0]
+            is_alike = ours == Walk(theirs.start, ((own, 1),))
+            return own if is_alike and walked_axes(used).count(own) == 1 else None
+    return None
+
+
 def _size(members: Sequence[Member], tile: Mapping[int, int]) -> int:
     """The elements of the largest loop within a tile."""
     return max(math.prod(member.shape_in(tile)) for member in members)
@@ -115,12 +134,13 @@ def _size(members: Sequence[Member], tile: Mapping[int, int]) -> int:
 def _scratch_bytes(members: Sequence[Member], tile: Mapping[int, int]) -> int:
     """For all that the loops hand on within a tile."""
     read = {use.source for member in members for use in member.loop.reads}
-    return sum(
-        scratch_size(node.dtype, member.loop.written(member.shape_in(tile), combine))
+    sizes = {
+        write.source: scratch_size(write.dtype, write.shape_in(member.lengths_in(tile)))
         for member in members
-        for number, node, combine in member.loop.outputs
-        if number in read
-    )
+        for write in member.loop.writes
+        if write.source in read
+    }
+    return sum(sizes.values())
 
 
 def scratch_size(dtype: DType, shape: Shape) -> int:
@@ -129,10 +149,10 @@ def scratch_size(dtype: DType, shape: Shape) -> int:
 
 
 def group_loops(loops: Sequence[tuple[Loop, Sequence[int]]], tiling: Tiling) -> list[Group]:
-    """A loop joins the last group that it needs, or else starts one."""
+    """A loop joins the last group that writes any of its arrays, or else starts one."""
     groups: list[Group] = []
     for loop, order in loops:
-        sources = {use.source for use in loop.reads}
+        sources = {use.source for use in loop.reads} | {it.source for it in loop.writes}
         last = next((it for it in reversed(groups) if sources & it.writers.keys()), None)
         if not (last and last.join(loop, order, tiling)):
             groups.append(Group(loop, order))

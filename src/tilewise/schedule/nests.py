@@ -6,20 +6,22 @@ result: each tile then leaves a partial result, and one more nest folds those.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewise.ir.axes import Combine, Index
 from tilewise.ir.dtypes import INT64, DType, Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
-from tilewise.passes.bind import node_shapes
-from tilewise.passes.flatten import Placement
+from tilewise.ir.placement import first_offset, loop_strides, walked_axes, whole
+from tilewise.ops.along.sizes import node_shapes
 from tilewise.passes.split import cost
 from tilewise.schedule.grid import TileGrid
 from tilewise.schedule.grouping import Group, Tiling, group_loops, scratch_size
 from tilewise.schedule.layout import Layout, dense_layout, memory_order
-from tilewise.schedule.loops import Cut, Loop, Use
+from tilewise.schedule.loops import Cut, Loop, Use, Write
+from tilewise.schedule.merges import merges_as_views
 
 # Homes besides the arrays' numbers. The "address" of an index is its value.
 SCRATCH = -1
@@ -82,15 +84,18 @@ class Nests:
     def __init__(
         self, graph: Graph, given: Sequence[Layout], result_shapes: Sequence[Shape], tiling: Tiling
     ) -> None:
-        self._tiling = tiling
+        self._tiling, graph = tiling, merges_as_views(graph, given)
         shapes = node_shapes(graph, [layout.shape for layout in given])
         lasting = len(graph.inputs) + len(graph.outputs)
         never_stored: set[Node] = set()
         while True:
             cut = Cut(graph, shapes, result_shapes, never_stored)
             self._layouts = dict(enumerate(given))
-            ordered = [(loop, self._lay_out(loop)) for loop in cut.loops]
-            groups = group_loops([it for it in ordered if 0 not in it[0].shape], tiling)
+            for number, node in enumerate(graph.outputs):
+                if 0 in (shape := result_shapes[number]):  # No loop writes it.
+                    empty = dense_layout(node.dtype, shape)
+                    self._layouts.setdefault(len(graph.inputs) + number, empty)
+            groups = group_loops(list(self._lay_out(cut.loops)), tiling)
             self._local = _local_arrays(groups, lasting)
             wasteful = {
                 node
@@ -103,22 +108,36 @@ class Nests:
             never_stored |= wasteful
 
         self._homes = {number: number for number in range(lasting)}
+        # Of the arguments, the results, and the temporary arrays.
+        self.layouts = [self._layouts[number] for number in range(lasting)]
         self.nests: list[Nest] = []
+        # The homes of temporary arrays that are no longer needed.
+        self._free: dict[Layout, list[int]] = defaultdict(list)
+        last_users = {number: group for group in groups for number in _arrays_of(group)}
         for group in groups:
             self._add(group)
-        # Of the arguments, the results, and the temporary arrays.
-        self.layouts = [self._layouts[number] for number in self._homes]
+            for number in _arrays_of(group):
+                if last_users[number] is group and self._homes.get(number, 0) >= lasting:
+                    self._free[self._layouts[number]].append(self._homes[number])
 
-    def _lay_out(self, loop: Loop) -> list[int]:
-        """A loop's axes in memory order. What it writes lies as what it reads does."""
-        rank = len(loop.shape)
-        arrays = [it for it in loop.reads if not isinstance(it.source, Index)]
-        known = [_spread(self._layouts[it.source].strides, it, rank) for it in arrays]  # type: ignore[index]
-        order = memory_order(loop.shape, known)
-        for number, node, combine in loop.outputs:
-            shape = loop.written(loop.shape, combine)
-            self._layouts.setdefault(number, dense_layout(node.dtype, shape, order))
-        return order
+    def _lay_out(self, loops: Sequence[Loop]) -> Iterator[tuple[Loop, list[int]]]:
+        """Each loop's axes in memory order. An array lies as what its largest part reads does."""
+        by_size = sorted(loops, key=lambda loop: math.prod(loop.shape))
+        largest = {write.source: loop for loop in by_size for write in loop.writes}
+        for loop in loops:
+            known = [
+                loop_strides(self._layouts[source].strides, axes, len(loop.shape))
+                for source, axes in loop.reads
+                if not isinstance(source, Index)
+            ]
+            order = memory_order(loop.shape, known)
+            for write in loop.writes:
+                if largest[write.source] is loop:
+                    own = _array_order(write, order)
+                    self._layouts.setdefault(
+                        write.source, dense_layout(write.dtype, write.shape, own)
+                    )
+            yield loop, order
 
     def _add(self, group: Group) -> None:
         tile = group.choose_tile(self._tiling)
@@ -139,16 +158,17 @@ class Nests:
 
     def _in_parts(self, loop: Loop, count: int, order: Sequence[int]) -> tuple[Loop, Loop]:
         """A loop that leaves a partial result for each tile, and the loop that folds those."""
-        folds = [it for it in loop.outputs if it[2]]
-        shape = loop.written(loop.shape, folds[0][2], count)
+        shape = tuple(count if axis == loop.axis else it for axis, it in enumerate(loop.shape))
+        folds = {write: it for write, it in zip(loop.writes, loop.combines, strict=True) if it}
         parts = {}
-        for number, node, _ in folds:
-            parts[number] = max(self._layouts) + 1
-            self._layouts[parts[number]] = dense_layout(node.dtype, shape, order)
-        inputs = tuple(input_node(place, node.dtype) for place, (_, node, _) in enumerate(folds))
-        reads = tuple(Use(part, _long_axes(shape)) for part in parts.values())
-        combines = tuple(combine for _, _, combine in folds)
-        ending = Loop(Graph(inputs, inputs), shape, reads, tuple(parts), combines, loop.axis, 1)
+        for write in folds:
+            number = max(self._layouts) + 1
+            self._layouts[number] = dense_layout(write.dtype, shape, order)
+            parts[write] = Write(number, whole(shape), write.dtype, shape)
+        inputs = tuple(input_node(place, write.dtype) for place, write in enumerate(folds))
+        reads = tuple(Use(part.source, part.axes) for part in parts.values())
+        graph, combines = Graph(inputs, inputs), tuple(folds.values())
+        ending = Loop(graph, shape, reads, tuple(folds), combines, loop.axis, 1)
         return loop._replace(writes=tuple(parts.get(it, it) for it in loop.writes)), ending
 
     def _tiled(
@@ -158,15 +178,17 @@ class Nests:
         rank = len(loop.shape)
         tile = tuple(grid.tile[walked[n]] if n in walked else it for n, it in enumerate(loop.shape))
         uses = [(use, False) for use in loop.reads]
-        for number, node, combine in loop.outputs:
-            if number in self._local:
-                self._reserve(number, node.dtype, loop.written(tile, combine), order)
-            uses.append((Use(number, _long_axes(loop.shape)), bool(combine)))
+        for write, combine in zip(loop.writes, loop.combines, strict=True):
+            if write.source in self._local and write.source not in self._scratch:
+                shape = write.shape_in({axis: tile[axis] for axis in walked})
+                self._reserve(write.source, write.dtype, shape, _array_order(write, order))
+            uses.append((Use(write.source, write.axes), bool(combine)))
 
         places, strides = [], []
         for use, is_fold in uses:
             home, offset, layout = self._locate(use.source)
-            own = list(_spread(layout.strides, use, rank))
+            offset += first_offset(layout.strides, use.axes)
+            own = list(loop_strides(layout.strides, use.axes, rank))
             steps = [0] * len(grid.shape)
             for axis, cut in walked.items() if home != SCRATCH else ():
                 steps[cut] = own[axis] * (1 if is_fold and axis == loop.axis else tile[axis])
@@ -196,26 +218,33 @@ class Nests:
             return NOWHERE, source.first, Layout(INT64, source.shape, source.steps)
         if source in self._local:
             return SCRATCH, *self._scratch[source]
-        return self._homes.setdefault(source, len(self._homes)), 0, self._layouts[source]
+        layout = self._layouts[source]
+        if source not in self._homes:
+            if not self._free[layout]:
+                self._free[layout].append(len(self.layouts))
+                self.layouts.append(layout)
+            self._homes[source] = self._free[layout].pop()
+        return self._homes[source], 0, layout
 
 
-def _long_axes(shape: Shape) -> Placement:
-    return tuple(axis if size > 1 else None for axis, size in enumerate(shape))
+def _array_order(write: Write, order: Sequence[int]) -> Sequence[int]:
+    """The loop's order if the array has the same axes, and else row-major."""
+    is_alike = len(order) == len(write.shape) and all(
+        walked_axes((walk,)) in ([], [axis]) for axis, walk in enumerate(write.axes)
+    )
+    return order if is_alike else range(len(write.shape))
 
 
-def _spread(strides: Shape, use: Use, rank: int) -> Shape:
-    """An array's strides along a loop's axes."""
-    by_axis = dict(zip(use.axes, strides, strict=True))
-    return tuple(by_axis.get(axis, 0) for axis in range(rank))
+def _arrays_of(group: Group) -> list[int]:
+    read = (use.source for member in group.members for use in member.loop.reads)
+    return list(dict.fromkeys([*group.writers, *(it for it in read if isinstance(it, int))]))
 
 
 def _local_arrays(groups: Sequence[Group], lasting: int) -> set[int]:
-    """The temporary arrays that only the nest that writes them reads."""
-    local = {number for group in groups for number in group.writers if number >= lasting}
-    for group in groups:
-        for member in group.members:
-            local -= {use.source for use in member.loop.reads} - group.writers.keys()
-    return local
+    """The temporary arrays that one nest alone writes and reads."""
+    users = Counter(number for group in groups for number in _arrays_of(group))
+    read = {use.source for group in groups for it in group.members for use in it.loop.reads}
+    return {it for it, count in users.items() if count == 1 and it >= lasting and it in read}
 
 
 def _merged(axes: Sequence[Axis]) -> tuple[Axis, ...]:

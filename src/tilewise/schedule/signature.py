@@ -11,10 +11,10 @@ from tilewise.ir.graph import Graph, positions
 from tilewise.ir.lazy import lazy
 from tilewise.ir.node import Node
 from tilewise.ir.shapes import broadcast_shape, broadcasts_to
-from tilewise.ops.along.registry import AXIS_OPS
+from tilewise.ops.along.registry import AXIS_OPS, title_of
+from tilewise.ops.along.sizes import node_shapes
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import Precision
-from tilewise.passes.bind import node_shapes
 from tilewise.passes.expand import expand
 from tilewise.schedule.layout import Layout
 from tilewise.tracing.integer_scalars import check_integer_steps, integer_steps
@@ -34,7 +34,7 @@ class Signature:
     @lazy
     def axis_ops(self) -> list[str]:
         """The names of the ops that are not element-wise."""
-        return [AXIS_OPS[node.op].title for node in self.graph.nodes if node.op in AXIS_OPS]
+        return [title_of(node) for node in self.graph.nodes if node.op in AXIS_OPS]
 
     def require_elementwise(self, what: str, way_out: str) -> None:
         if self.axis_ops:

@@ -6,14 +6,10 @@ Such a value has no node of its own: it has a `source`, which works the node out
 from functools import cached_property
 from typing import NoReturn
 
-from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.ir.dtypes import FLOAT32
+from tilewise._errors import UnsupportedError
 from tilewise.ir.graph import substitute
 from tilewise.ir.node import Node
-from tilewise.ops.along.registry import AXIS_OPS, Over
-from tilewise.ops.conversions import cast
-from tilewise.ops.definitions import where
-from tilewise.ops.forms.conversions import full_like
+from tilewise.ops.along.views import written_through
 from tilewise.ops.needs import current_run
 from tilewise.ops.traced import Sharing, Source, Traced, recordable
 
@@ -134,42 +130,27 @@ class _View:
         """From the view down to the base."""
         steps, node = [], self.node
         while node is not self.seen:
-            if not node.args:
+            if node.op != "view":
                 return None
             steps.append(node)
             node = node.args[0]
         return steps
 
     def write(self, node: Node) -> Traced | None:
-        if self.sharing == "read-only":
-            raise BadValueError("A broadcast view is read-only. Update a .copy() of it.")
         written = None
         if self._shares():
             steps = None if self.sharing == "perhaps" else self._steps()
-            if steps is not None and all(it.op in AXIS_OPS for it in steps):
+            if steps is not None:
                 self.read()
-                written = write(self.base, self._merged(node))
+                merged = Traced(node)
+                for step in self._steps() or ():
+                    merged = written_through(step, merged)
+                written = write(self.base, merged.node)
                 self.read()
                 return written
             written, self.is_copy = _with_source(owner(self.base), _Undecided()), True
         self.node = node
         return written
-
-    def _merged(self, node: Node) -> Node:
-        """The base with these values in the view's place. The ops' derivatives put them there."""
-        values, covered = Traced(node), full_like(Traced(self.node), 1, FLOAT32)
-        for step in self._steps() or ():
-            derivative, operands = AXIS_OPS[step.op].derivative, list(map(Traced, step.args))
-            assert derivative
-            values, covered = (
-                _first(derivative(Over(step.attribute), it, Traced(step), *operands))
-                for it in (values, covered)
-            )
-        return where(covered, cast(values, node.dtype), Traced(self.seen)).node
-
-
-def _first(shares: Traced | tuple[Traced, ...]) -> Traced:
-    return shares[0] if isinstance(shares, tuple) else shares
 
 
 def owner(value: Traced) -> Traced:

@@ -1,9 +1,11 @@
 """The record of an op along axes, and the table of all such records."""
 
+import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from tilewise._errors import BadTypeError, BadValueError
@@ -11,7 +13,7 @@ from tilewise.ir.axes import Along
 from tilewise.ir.dtypes import FLOAT64, DType, Shape, is_int4
 from tilewise.ir.node import Node
 from tilewise.ir.shapes import broadcasts_to
-from tilewise.ops.along.rows import kept_shape, resolve_axes
+from tilewise.ops.along.rows import Rows, expanded_shape, kept_shape, resolve_axes
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, as_traced, promote, recordable
 
@@ -23,6 +25,9 @@ class Form(Enum):
     SAME = "the operand's"
     EXPANDED = "the operand's, with new axes of size 1"
     LIKE = "the second operand's, whose values are not read"
+    SIZE = "none: it is one number"
+    JOINED = "the operands', joined along the one axis"
+    OWN = "what `measure` says. The axes are those that vmap has put in front"
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,12 @@ class AxisOp:
     needs_elements: bool = False
     # Whether a float result may be rounded more than once, so that "exact" is refused.
     approximates: bool = True
+    # How many of the operands are arrays. None: all. The others are integers, computed from sizes.
+    arrays: int | None = None
+    # Where the form does not tell: the result's shape, and (the operands' ranks, the number of
+    # axes, *`Rows.arguments`) to its rank.
+    measure: Callable[[Rows], Shape] | None = None
+    rank: Callable[..., int] | None = None
 
     @property
     def title(self) -> str:
@@ -59,8 +70,9 @@ class AxisOp:
         if self.form is Form.LIKE:
             return shapes[1]
         if self.form is Form.EXPANDED:
-            sizes = iter(shape)
-            return tuple(1 if n in axes else next(sizes) for n in range(-len(shape) - len(axes), 0))
+            return expanded_shape(shape, axes)
+        if self.form is Form.SIZE:
+            return ()
         if self.needs_elements and any(shape[axis] == 0 for axis in axes):
             raise BadValueError(
                 f"{self.title} of a zero-size axis has no value: the shape is {shape}. Test for an "
@@ -76,6 +88,10 @@ class AxisOp:
             return kept_shape(shape, axes)
         return tuple(size for axis, size in enumerate(shape, -len(shape)) if axis not in axes)
 
+
+Rearranging = partial(
+    AxisOp, form=Form.OWN, arrays=1, rank=lambda ranks, *_: ranks[0], approximates=False
+)
 
 AXIS_OPS: dict[str, AxisOp] = {}
 
@@ -97,6 +113,49 @@ def as_axes(name: str, axis: Any) -> tuple[int, ...] | None:
     return tuple(operator.index(it) for it in axes)
 
 
+def describe(name: str, *arguments: Any) -> tuple[str, list[Traced]]:
+    """A NumPy function and its arguments as text, and the traced numbers that it leaves open."""
+    sizes: list[Traced] = []
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Traced):
+            sizes.append(item)
+            return {}
+        if isinstance(item, slice):
+            return {"slice": [item.start, item.stop, item.step]}
+        if item is ...:
+            return {"ellipsis": True}
+        return list(item) if isinstance(item, Sequence) else item.tolist()
+
+    try:
+        return json.dumps([name, *arguments], default=plain), sizes
+    except AttributeError:
+        raise BadTypeError(f"{name} takes integers, not {arguments!r}.") from None
+
+
+def arguments_of(how: str, sizes: Iterator[int]) -> tuple[Any, ...]:
+    def restored(item: Any) -> Any:
+        match item:
+            case list():
+                return tuple(map(restored, item))
+            case {"slice": bounds}:
+                return slice(*restored(bounds))
+            case dict():
+                return ... if item else next(sizes)
+        return item
+
+    return tuple(restored(json.loads(how or "[]")))
+
+
+def name_of(how: str) -> str:
+    return str(json.loads(how)[0])
+
+
+def title_of(node: Node) -> str:
+    """What the user wrote."""
+    return name_of(node.attribute.how) if node.attribute.how else AXIS_OPS[node.op].title
+
+
 @recordable
 def along(
     name: str,
@@ -104,6 +163,7 @@ def along(
     axes: tuple[int, ...] | None = None,
     keepdims: bool = False,
     precision: Precision | None = None,
+    how: str = "",
 ) -> Traced:
     """An op along axes on traced values. No precision means the kernel's."""
     op = AXIS_OPS[name]
@@ -113,7 +173,8 @@ def along(
             f"{op.title} does not take int4; only isfinite does. Convert to int8 first."
         )
     args = (first.node, *(promote(it, FLOAT64) if op.setting else it.node for it in others))
-    return Traced(Node(name, op.rule(first.dtype), args, Along(axes, keepdims, precision)))
+    node = Node(name, op.rule(first.dtype), args, Along(axes, keepdims, precision, how))
+    return Traced(node, weak=op.form is Form.SIZE)
 
 
 class Over:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise._errors import BadValueError, TilewiseError
-from tilewise.ir.axes import BLOCK, FOLD, INDEX, VIEW, Combine, Fold, Index, View
+from tilewise.ir.axes import BLOCK, FOLD, INDEX, VIEW, Combine, Fold, Index
 from tilewise.ir.dtypes import FLOAT64, INT64, DType, Shape, carrier
-from tilewise.ir.node import Node
+from tilewise.ir.node import Node, constant
+from tilewise.ir.placement import View, Walk
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, promote
 
@@ -37,12 +38,27 @@ def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape, -len(shape)))
 
 
+def expanded_shape(shape: Shape, axes: Sequence[int]) -> Shape:
+    sizes = iter(shape)
+    return tuple(1 if n in axes else next(sizes) for n in range(-len(shape) - len(axes), 0))
+
+
 def to(x: Traced, dtype: DType) -> Traced:
     return Traced(promote(x, dtype))
 
 
-def view(x: Traced, axes: Sequence[int | None]) -> Traced:
-    return Traced(Node(VIEW, x.dtype, (x.node,), View(tuple(axes))))
+def with_unit_axes(x: Traced, old: Shape, new: Shape) -> Traced:
+    """From one shape to another that differs only in its axes of size 1."""
+    if 0 in old or tuple(old) == tuple(new):
+        return x if 0 not in old else nothing(x)
+    long_axes = (axis for axis, size in enumerate(new) if size != 1)
+    source = tuple(Walk(0, ((next(long_axes), 1),) if size != 1 else ()) for size in old)
+    return Traced(Node(VIEW, x.dtype, (x.node,), View(tuple(new), source)))
+
+
+def nothing(x: Traced) -> Traced:
+    """Zero. It also stands for an empty array, none of whose values is ever needed."""
+    return to(Traced(constant(0, carrier(x.dtype))), x.dtype)
 
 
 class Rows(NamedTuple):
@@ -52,6 +68,8 @@ class Rows(NamedTuple):
     shapes: Sequence[Shape]
     axes: tuple[int, ...]
     precision: Precision
+    # For an op that rearranges: the name of its NumPy function, then that one's arguments.
+    arguments: tuple[Any, ...] = ()
 
     @property
     def shape(self) -> Shape:
@@ -96,6 +114,5 @@ class Rows(NamedTuple):
 
     def squeezed(self, x: Traced) -> Traced:
         """Without the axes of a row, which have size 1 by now."""
-        kept = [axis for axis in range(-len(self.shape), 0) if axis not in self.axes]
-        places = dict(zip(kept, range(-len(kept), 0), strict=True))
-        return view(x, [places.get(axis) for axis in range(-len(self.shape), 0)])
+        kept = [it for axis, it in enumerate(self.shape, -len(self.shape)) if axis not in self.axes]
+        return with_unit_axes(x, kept_shape(self.shape, self.axes), tuple(kept))

@@ -5,7 +5,7 @@ from functools import partial
 from tilewise.ir.axes import Combine
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.along.registry import AXIS_OPS, AxisOp, Form, along, register
-from tilewise.ops.along.rows import Rows, view
+from tilewise.ops.along.rows import Rows, expanded_shape, kept_shape, with_unit_axes
 from tilewise.ops.traced import Traced
 
 
@@ -23,14 +23,11 @@ def _sum_like(rows: Rows, x: Traced, _: Traced) -> Traced:
     padded = (1,) * len(shape) + tuple(wanted)
     axes = tuple(axis for axis in range(-len(shape), 0) if shape[axis] != padded[axis])
     total = AXIS_OPS["sum"].compose(rows._replace(axes=axes), x) if axes else x
-    if len(wanted) == len(shape):
-        return total
-    return view(total, [axis if axis >= -len(wanted) else None for axis in range(-len(shape), 0)])
+    return with_unit_axes(total, kept_shape(shape, axes), wanted)
 
 
 def _expand_dims(rows: Rows, x: Traced) -> Traced:
-    rank = len(rows.shape) + len(rows.axes)
-    return view(x, [axis for axis in range(-rank, 0) if axis not in rows.axes])
+    return with_unit_axes(x, rows.shape, expanded_shape(rows.shape, rows.axes))
 
 
 register(AxisOp("length", lambda rows, _: rows.length, rule=lambda _: FLOAT64, approximates=False))

@@ -14,25 +14,16 @@ from tilewise.ops import forms, promotion
 from tilewise.ops.forms.classes import apparent_class as apparent_class
 from tilewise.ops.forms.conversions import astype
 from tilewise.ops.forms.masks import assign_masked, masked, refuse_parts, store
+from tilewise.ops.forms.rearranging import SHARING
 from tilewise.ops.forms.refusals import GATHER, refuse, refuse_attribute, refuse_operand
 from tilewise.ops.forms.registry import sharing
 from tilewise.ops.forms.scipy_special import is_scipys, scipy_form
 from tilewise.ops.registry import OPS
-from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Sharing, Traced, apply
+from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Traced, apply
 
 for _module in pkgutil.iter_modules(forms.__path__):
     importlib.import_module(f"{forms.__name__}.{_module.name}")
 
-# The functions, methods and attributes whose results are views of their first operand.
-_VIEWS: dict[str, Sharing] = {
-    **dict.fromkeys(("T", "mT", "transpose", "permute_dims", "matrix_transpose"), "always"),
-    **dict.fromkeys(("swapaxes", "moveaxis", "rollaxis", "expand_dims", "squeeze"), "always"),
-    **dict.fromkeys(("flip", "fliplr", "flipud", "rot90"), "always"),
-    **dict.fromkeys(("split", "array_split", "hsplit", "vsplit", "dsplit"), "always"),
-    **dict.fromkeys(("[]", "iter", "unstack"), "unless scalar"),
-    **dict.fromkeys(("reshape", "ravel"), "perhaps"),
-    "broadcast_to": "read-only",
-}
 _MEASURES = ("shape", "size", "ndim", "len", "iter", "nbytes")
 # Keywords of every ufunc that change no value.
 _HARMLESS = ("casting", "order", "subok")
@@ -91,7 +82,7 @@ def _call(name: str, function: Callable[..., Any], /, *operands: Any, **options:
     if name in _MEASURES:
         refuse_parts(first)
     result = function(*operands, **options)
-    return sharing(result, first, _VIEWS[name]) if name in _VIEWS else result
+    return sharing(result, first, SHARING[name]) if name in SHARING else result
 
 
 def call_function(_: Traced, function: Any, __: object, operands: Any, options: Any) -> Any:
@@ -167,14 +158,3 @@ def assign(x: Traced, index: Any, value: Any) -> None:
         assign_masked(x, *mask, value)
     else:
         store(sharing(NUMPY_FORMS["[]"](x, index), x, "always"), value, "item")
-
-
-def _refuse_indexing(*_: object) -> None:
-    raise BadTypeError(
-        "A kernel sees one element at a time, so it can't index, slice or measure an argument. "
-        "Do that outside, and pass the pieces in."
-    )
-
-
-for _name in ("[]", "len", "iter"):
-    NUMPY_FORMS.setdefault(_name, _refuse_indexing)

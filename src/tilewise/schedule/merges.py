@@ -1,0 +1,63 @@
+"""Reshapes that merge axes are joins, which are stored. Where strides allow, they become views."""
+
+from collections.abc import Sequence
+
+from tilewise.ir.axes import FOLD, INDEX, JOIN, VIEW
+from tilewise.ir.graph import Graph, topological_order
+from tilewise.ir.node import INPUT, Node
+from tilewise.ir.placement import Part, View, Walk, composed, loop_strides, walked_axes
+from tilewise.ops.along.sizes import shapes_of
+from tilewise.passes.flatten import Read, flatten
+from tilewise.schedule.layout import Layout
+
+
+def merges_as_views(graph: Graph, layouts: Sequence[Layout]) -> Graph:
+    """The innermost of the merged axes is then walked past its end, on into the others."""
+    if not any(map(_is_merge, graph.nodes)):
+        return graph
+    shapes = {node: layout.shape for node, layout in zip(graph.inputs, layouts, strict=False)}
+    # Looking through these could multiply a body's size.
+    ends: set[Node] = set()
+
+    def measured(node: Node) -> Node:
+        new = topological_order([node], arguments=lambda it: () if it in shapes else it.args)
+        shapes_of(new, shapes)
+        ends.update(it for it in new if it.op == JOIN or (it.op == VIEW and not _is_in_memory(it)))
+        return node
+
+    def replace(node: Node, args: tuple[Node, ...]) -> Node:
+        if not _is_merge(node):
+            return measured(node.with_args(args))
+        shape, [part] = node.attribute
+        body, reads = flatten([Read(args[0], part.source)], part.shape, shapes, ends)
+        if not all(_runs_on(read, part, layouts) for read in reads):
+            return measured(node.with_args(args))
+        inner = {walk.steps[-1][0]: axis for axis, walk in enumerate(part.target) if walk.steps}
+        walks = tuple(
+            Walk(0, ((inner[axis], 1),) if axis in inner else ()) for axis in range(len(part.shape))
+        )
+        views = [Node(VIEW, it.dtype, (it,), View(shape, composed(at, walks))) for it, at in reads]
+        return measured(body.applied_to(views)[0])
+
+    return graph.rewrite(replace)
+
+
+def _is_merge(node: Node) -> bool:
+    return node.op == JOIN and len(node.attribute.parts) == 1 and not node.attribute.parts[0].is_box
+
+
+def _is_in_memory(node: Node) -> bool:
+    while node.op == VIEW:
+        node = node.args[0]
+    return node.op in (INPUT, INDEX, FOLD)
+
+
+def _runs_on(read: Read, part: Part, layouts: Sequence[Layout]) -> bool:
+    """Whether what is read lies along each set of merged axes as along one."""
+    merged = [walk.steps for walk in part.target if len(walk.steps) > 1]
+    if read.node.op != INPUT:
+        return {axis for steps in merged for axis, _ in steps}.isdisjoint(walked_axes(read.axes))
+    strides = loop_strides(layouts[read.node.attribute].strides, read.axes, len(part.shape))
+    return all(
+        strides[axis] == step * strides[steps[-1][0]] for steps in merged for axis, step in steps
+    )

@@ -1,0 +1,95 @@
+"""Random NumPy programs that index, reshape, join and assign, and compute in between."""
+
+import math
+
+import numpy as np
+
+
+def _index(rng, shape, new_axes=True):
+    parts = []
+    for size in shape:
+        ends = [None, None, *range(-size - 1, size + 2)]
+        start, stop = (ends[rng.integers(len(ends))] for _ in range(2))
+        step = [None, None, None, -1, 2, 3, -2][rng.integers(7)]
+        part = slice(start, stop, step)
+        if not range(size)[part] and rng.random() < 0.9:
+            part = slice(None, None, step)
+        parts.append(int(rng.integers(-size, size)) if size and rng.random() < 0.15 else part)
+    if rng.random() < 0.3:
+        place = rng.integers(len(parts) + 1)
+        parts[place : place + rng.integers(2)] = [...]
+    if new_axes and rng.random() < 0.2:
+        parts.insert(rng.integers(len(parts) + 1), None)
+    return tuple(parts)
+
+
+def _factors(rng, size):
+    shape = []
+    for _ in range(rng.integers(3)):
+        shape.append(int(rng.choice([n for n in range(1, 40) if size % n == 0])))
+        size //= shape[-1]
+    return (*shape, -1)
+
+
+def _assigned(x, index, value):
+    y = x.copy()
+    y[index] = value
+    return y
+
+
+def _step(rng, x):
+    """Source text, in which `x` is the latest value and `y` any."""
+    axis, other = (int(it) for it in rng.integers(-x.ndim, x.ndim, 2)) if x.ndim else (0, 0)
+    index, order = _index(rng, x.shape), tuple(map(int, rng.permutation(x.ndim)))
+    before = (slice(None),) * (axis % max(x.ndim, 1))
+    mode = rng.choice(["constant", "edge", "wrap", "reflect", "symmetric"])
+    choices = [
+        *[f"x[{index}]"] * 3,
+        f"x.transpose({order})",
+        f"np.moveaxis(x, {axis}, {other})",
+        f"np.flip(x, {axis}).T",
+        *[f"x.reshape({_factors(rng, x.size)})"] * 2,
+        f"np.concatenate([x[{(*before, slice(1, None))}], -x, x[{(*before, slice(1))}]], {axis})",
+        f"np.concatenate([x, y], {axis})",
+        f"np.stack([x, x * x], {axis})",
+        f"np.roll(x, {rng.integers(-3, 4)}, {axis}) - x",
+        f"x[{(*before, slice(1, None))}] - 2 * x[{(*before, slice(-1))}]",
+        *[f"assigned(x, {index}, x[{index}] * 2 + 1)"] * 2,
+        f"assigned(x, {index}, y.sum())",
+        f"np.pad(x, (1, {rng.integers(2)}), '{mode}')",
+        f"np.repeat(x, 2, {axis})",
+        f"np.array_split(x, 2, {axis})[{rng.integers(2)}]",
+        f"x[{(*before, f'HALF{axis}')}] * x.shape[{other}]".replace(
+            f"'HALF{axis}'", f"slice(x.shape[{axis}] // 2, None)"
+        ),
+        f"x.sum({axis}, keepdims={rng.random() < 0.5})",
+        f"x - x.max({axis}, keepdims=True)",
+        "x + y",
+        "np.where(x > y, x, 1)",
+    ]
+    return choices[rng.integers(len(choices))]
+
+
+def random_program(seed, shape=(4, 6, 10), steps=5, most=20_000):
+    """A function, and its arguments: small whole numbers, so that no result is rounded."""
+    rng = np.random.default_rng(seed)
+    arrays = [rng.integers(-3, 4, it).astype("f8") for it in (shape, shape[1:])]
+    values, lines = arrays[::-1], ["def program(v1, v0):"]
+    names = {"np": np, "assigned": _assigned}
+    while len(lines) <= steps:
+        text, other = _step(rng, values[-1]), rng.integers(len(values))
+        try:
+            value = np.asarray(eval(text, names | {"x": values[-1], "y": values[other]}))
+        except (ValueError, IndexError):
+            continue
+        if (
+            value.size <= most
+            and value.ndim <= 5
+            and math.prod(value.shape) * abs(value).sum() < 1e15
+        ):
+            lines.append(f"x, y = v{len(values) - 1}, v{other}; v{len(values)} = {text}")
+            values.append(value)
+    source = "\n    ".join([*lines, f"return v{len(values) - 1}, v{rng.integers(2, len(values))}"])
+    exec(source, names)
+    names["program"].source = source
+    return names["program"], arrays
