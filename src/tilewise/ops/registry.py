@@ -109,8 +109,9 @@ class Op:
     ulp_floors: Mapping[str, float] = field(default_factory=dict)
     # (*operands), as arrays, to where `ulp_floors` apply.
     floors_where: Callable[..., Any] = lambda *operands: True
-    # The ONNX op type and the NumPy ufunc that mean just this op.
+    # The ONNX op type, PyTorch's ATen op and the NumPy ufunc that mean just this op.
     onnx: str | None = None
+    aten: str | None = None
     ufunc: str | None = None
     # Whether it is a function of the `tilewise` namespace that is made from this record.
     public: bool = True

@@ -115,6 +115,7 @@ register(
         composition(_composed_sigmoid),
         identity("a squeezed Tanh", lambda x: apply("tanh", x * 0.5) * 0.5 + 0.5),
     ),
+    aten="sigmoid",
 )
 register(
     "silu",
@@ -127,6 +128,7 @@ register(
         composition(lambda x: gated(x, _composed_sigmoid(x))),
         identity("x times Sigmoid", lambda x: x * apply("sigmoid", x)),
     ),
+    aten="silu",
 )
 register(
     "softplus",

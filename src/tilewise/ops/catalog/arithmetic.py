@@ -86,6 +86,7 @@ def _register_rounding(name: str, summary: str, ufunc: np.ufunc, definition: Def
         reference=lambda x: ufunc(x) if x.dtype.kind == "f" else x,
         definitions=(definition,),
         onnx=None if name == "trunc" else name.capitalize(),
+        aten=f"{name}.default",
         ufunc=ufunc.__name__,
     )
 
@@ -128,6 +129,7 @@ register(
     reference=np.multiply,
     derivative=lambda g, y, a, b: (g * b, g * a),
     onnx="Mul",
+    aten="mul",
 )
 register(
     "divide",
@@ -163,6 +165,7 @@ register(
         identity("multiply by -1", lambda x: x * -1, integers=True),
         identity("subtract from 0", lambda x: 0 - x, integers=True),
     ),
+    aten="neg",
 )
 register(
     "abs",
@@ -175,6 +178,7 @@ register(
     definitions=(
         identity("the larger of x and -x", lambda x: apply("maximum", x, -x), integers=True),
     ),
+    aten="abs",
 )
 register(
     "sign",
@@ -194,6 +198,7 @@ register(
     definitions=(
         composition(lambda a, b: where(has_sign_bit(b), -abs(a), abs(a)), without_bits=True),
     ),
+    aten="copysign",
 )
 register(
     "square",
@@ -211,6 +216,7 @@ register(
     derivative=lambda g, y, x: g / (2 * y),
     onnx="Sqrt",
     definitions=(identity("a constant power", lambda x: x**0.5),),
+    aten="sqrt",
 )
 register(
     "reciprocal",
@@ -225,6 +231,7 @@ register(
         identity("divide 1 by it", lambda x: 1 / x),
         identity("a constant power", lambda x: x**-1),
     ),
+    aten="reciprocal",
 )
 register(
     "duplicate",

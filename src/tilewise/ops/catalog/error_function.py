@@ -157,6 +157,7 @@ register(
         **{f"{name}/float32": _piece_fit(whole) for whole, name in enumerate(_PIECES)},
         "erf_small": odd_whole(bell.SMALL_ERF_LIMIT, {70: 11}),
     },
+    aten="erf",
 )
 register(
     "erfc",
@@ -169,4 +170,5 @@ register(
         "erfc": bell.wide_erfc_fit({40: 16, 70: 28}),
         **_ERFC_TAIL.fits({"float32": {12: 4, 23: 10, 26: 11}, "float64": {52: 24, 55: 26}}),
     },
+    aten="erfc",
 )

@@ -138,6 +138,7 @@ register(
         ),
         "exp/float64": Fit(lambda r: (r, 1 + r, r**2), -REDUCED_LIMIT, REDUCED_LIMIT, {55: 10}),
     },
+    aten="exp",
 )
 register(
     "exp2",
@@ -158,6 +159,7 @@ register(
         "exp2/float64": _of_base_two({55: 11}),
     },
     definitions=(composition(_composed_exp2),),
+    aten="exp2",
 )
 register(
     "expm1",
@@ -182,4 +184,5 @@ register(
         "expm1_cubic/float64": _cubic({57: 10}),
     },
     definitions=(composition(_composed_expm1),),
+    aten="expm1",
 )

@@ -319,6 +319,7 @@ register(
     definitions=(composition(_composed_lgamma),),
     ulp_floors=_FLOORS,
     floors_where=lambda x: x < 0,
+    aten="lgamma",
 )
 register(
     "digamma",

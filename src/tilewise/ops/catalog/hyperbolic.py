@@ -196,6 +196,7 @@ register(
     definitions=(
         identity("two exponentials", lambda x: (apply("exp", x) - apply("exp", -x)) * 0.5),
     ),
+    aten="sinh",
 )
 register(
     "cosh",
@@ -212,6 +213,7 @@ register(
     definitions=(
         identity("two exponentials", lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5),
     ),
+    aten="cosh",
 )
 register(
     "tanh",
@@ -240,4 +242,5 @@ register(
         composition(_composed_tanh),
         identity("a stretched Sigmoid", lambda x: apply("sigmoid", x * 2) * 2 - 1),
     ),
+    aten="tanh",
 )

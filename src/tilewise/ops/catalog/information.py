@@ -114,4 +114,5 @@ register(
     derivative=_xlogy_gradient,
     ufunc="xlogy",
     definitions=(composition(lambda x, y: where((x == 0) & (y == y), 0, x * apply("log", y))),),
+    aten="xlogy",
 )

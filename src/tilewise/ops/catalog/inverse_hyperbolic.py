@@ -144,6 +144,7 @@ register(
     precise=lambda mp, x: mp.asinh(x),
     derivative=lambda g, y, x: g / apply("hypot", x, 1),
     onnx="Asinh",
+    aten="asinh",
 )
 register(
     "acosh",
@@ -153,6 +154,7 @@ register(
     precise=lambda mp, x: mp.acosh(x),
     derivative=lambda g, y, x: g / apply("sqrt", x - 1) / apply("sqrt", x + 1),
     onnx="Acosh",
+    aten="acosh",
 )
 register(
     "atanh",
@@ -162,4 +164,5 @@ register(
     precise=lambda mp, x: mp.atanh(x),
     derivative=lambda g, y, x: g / one_minus_square(x),
     onnx="Atanh",
+    aten="atanh",
 )

@@ -249,6 +249,7 @@ register(
         "asin/float32": odd(0.5, {12: 2, 26: 5}),
         "asin/float64": odd(0.5, {40: 9, 55: 12}),
     },
+    aten="asin",
 )
 register(
     "acos",
@@ -264,6 +265,7 @@ register(
     derivative=lambda g, y, x: -g * apply("rsqrt", one_minus_square(x)),
     # It has no identity by asin: an edge code just outside -1..1 breaks Qualcomm's Asin.
     onnx="Acos",
+    aten="acos",
 )
 register(
     "atan",
@@ -281,6 +283,7 @@ register(
         "atan_unit/float64": odd(1, {40: 14, 52: 18}),
         **_ATAN_ANCHORS.fits("float32", "float64"),
     },
+    aten="atan",
 )
 register(
     "atan2",
@@ -290,4 +293,5 @@ register(
     precise=lambda mp, y, x: mp.atan2(y, x),
     derivative=_atan2_gradient,
     definitions=(composition(_composed_atan2),),
+    aten="atan2",
 )

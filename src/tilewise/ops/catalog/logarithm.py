@@ -184,6 +184,7 @@ register(
         "log_series/float32": odd(0.4001, {28: 3}, lambda mp, t: 2 * mp.atanh(t / 2)),
         "log_series/float64": odd(0.3432, {57: 7}, lambda mp, t: 2 * mp.atanh(t / 2)),
     },
+    aten="log",
 )
 register(
     "log2",
@@ -193,6 +194,7 @@ register(
     precise=lambda mp, x: mp.log(x, 2),
     derivative=lambda g, y, x: g / (x * float(LN2)),
     definitions=(composition(lambda x: apply("log", x) / float(LN2)),),
+    aten="log2",
 )
 register(
     "log10",
@@ -202,6 +204,7 @@ register(
     precise=lambda mp, x: mp.log10(x),
     derivative=lambda g, y, x: g / x / float(LN10),
     definitions=(composition(lambda x: apply("log", x) / float(LN10)),),
+    aten="log10",
 )
 register(
     "log1p",
@@ -220,6 +223,7 @@ register(
     onnx="Log1p",
     fits={"log1p/float32": after_linear(-0.33334, 0.33334, {12: 4, 23: 8, 26: 9})},
     definitions=(composition(_composed_log1p),),
+    aten="log1p",
 )
 register(
     "logaddexp",
@@ -235,4 +239,5 @@ register(
     derivative=_logaddexp_gradient,
     definitions=(composition(_composed_logaddexp),),
     ulp_floors=_FLOORS,
+    aten="logaddexp",
 )

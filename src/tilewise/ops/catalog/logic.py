@@ -30,6 +30,7 @@ def _register_connective(
             reference=getattr(np, f"{kind}_{word}"),
             definitions=definitions,
             onnx=onnx,
+            aten=f"{kind}_{word}",
         )
 
 
@@ -65,6 +66,7 @@ register(
     expand=lambda _, x: ~x,
     reference=np.logical_not,
     onnx="Not",
+    aten="logical_not",
 )
 register(
     "bitwise_invert",
@@ -73,6 +75,7 @@ register(
     expand=lambda _, x: ~x,
     reference=np.invert,
     onnx="BitwiseNot",
+    aten="bitwise_not",
 )
 register(
     "bitwise_left_shift",
@@ -80,6 +83,7 @@ register(
     rule=promotion.shift,
     expand=_left_shift,
     reference=np.left_shift,
+    aten="bitwise_left_shift",
 )
 register(
     "bitwise_right_shift",
@@ -87,6 +91,7 @@ register(
     rule=promotion.shift,
     expand=_right_shift,
     reference=np.right_shift,
+    aten="bitwise_right_shift",
 )
 register(
     "isfinite",
@@ -101,6 +106,7 @@ register(
     rule=promotion.predicate,
     expand=lambda _, x: abs(x) == math.inf if x.is_float else literal(False, BOOL),
     reference=np.isinf,
+    aten="isinf",
 )
 register(
     "isnan",
@@ -109,4 +115,5 @@ register(
     expand=lambda _, x: is_nan(x),
     reference=np.isnan,
     onnx="IsNaN",
+    aten="isnan",
 )

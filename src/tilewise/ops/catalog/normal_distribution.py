@@ -167,4 +167,5 @@ register(
     ufunc="log_ndtr",
     fits=_LOG_TAILS.fits,
     definitions=(composition(_composed_log_ndtr),),
+    aten="special_log_ndtr",
 )

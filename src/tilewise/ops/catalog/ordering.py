@@ -35,6 +35,7 @@ def _register_comparison(
         reference=compare,
         definitions=(swapped,) if mirror else (),
         onnx=onnx,
+        aten=compare.__name__,
         ufunc=name,
     )
 
@@ -101,6 +102,7 @@ register(
     ufunc="minimum",
     definitions=_extreme_identities(is_max=False),
     onnx="Min",
+    aten="minimum",
 )
 register(
     "maximum",
@@ -115,6 +117,7 @@ register(
     ufunc="maximum",
     definitions=_extreme_identities(is_max=True),
     onnx="Max",
+    aten="maximum",
 )
 register(
     "relu",
@@ -128,6 +131,7 @@ register(
         identity("Clip at 0", lambda x: clip_node(x, 0, None)),
         identity("the mean of x and |x|", lambda x: (x + abs(x)) * 0.5),
     ),
+    aten="relu",
 )
 register(
     "where",

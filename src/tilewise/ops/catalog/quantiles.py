@@ -136,6 +136,7 @@ register(
     ufunc="erfinv",
     fits={**_ERFINV.fits, "erfinv_in_tiles": Constants(_tile_coefficients, words=1)},
     definitions=(composition(lambda x: _composed_inverse(x, 1 - abs(x))),),
+    aten="erfinv",
 )
 register(
     "ndtri",
@@ -147,4 +148,5 @@ register(
     ufunc="ndtri",
     fits=_NDTRI.fits | _FAR.fits,
     definitions=(composition(_composed_ndtri),),
+    aten="special_ndtri",
 )

@@ -90,6 +90,7 @@ register(
     precise=lambda mp, x: 1 / mp.sqrt(x),
     derivative=lambda g, y, x: g * (y * -0.5 * y * y),
     definitions=(composition(_composed_rsqrt),),
+    aten="rsqrt",
 )
 register(
     "hypot",
@@ -101,4 +102,5 @@ register(
     precise=lambda mp, a, b: mp.hypot(a, b),
     derivative=_hypot_gradient,
     definitions=(composition(_composed_hypot),),
+    aten="hypot",
 )

@@ -182,6 +182,7 @@ register(
         "two_over_pi": turns.TWO_OVER_PI,
     },
     definitions=(_shifted("cos", -math.pi / 2),),
+    aten="sin",
 )
 register(
     "cos",
@@ -202,6 +203,7 @@ register(
         "cos/float64": even(EIGHTH_TURN[FLOAT64], {55: 7}),
     },
     definitions=(_shifted("sin", math.pi / 2),),
+    aten="cos",
 )
 register(
     "tan",
@@ -221,4 +223,5 @@ register(
     definitions=(
         Definition(lambda x: apply("sin", x) / apply("cos", x), "Sin over Cos", tiles=True),
     ),
+    aten="tan",
 )
