@@ -5,7 +5,7 @@ PYTHON := $(BIN)/python
 DEMO := build/demo
 SIN_FOR_NPU := --target ax620e --toolchain 3.3
 
-.PHONY: demo test lint bench gpu windows judges sweep coefficients
+.PHONY: demo test lint bench gpu windows opinfo judges sweep coefficients
 .PRECIOUS: $(VENV)/.with-%
 
 $(PYTHON):
@@ -54,6 +54,9 @@ gpu:
 
 windows: $(VENV)/.installed
 	PYTHON=$(PYTHON) tools/windows.sh
+
+opinfo: $(VENV)/.with-test $(VENV)/.with-bench
+	$(PYTHON) -m tools.opinfo
 
 judges: $(VENV)/.with-judges
 	tools/vendor_envs.sh

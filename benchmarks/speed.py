@@ -46,8 +46,13 @@ OTHERS = {
     "training": "a forward and backward pass, beside PyTorch",
     "rows": "softmax, logsumexp and the norms, beside PyTorch and JAX",
     "sums": "sum and max along each axis, beside NumPy",
+    "blocks": "torch.compile's back end beside Inductor, with no matrix product (only if named)",
+    "models": "the same on four models, which it downloads (only if named)",
 }
 _MODULES = {"training": "training", "rows": "reductions", "sums": "reductions"}
+_MODULES |= {"blocks": "pytorch_blocks", "models": "pytorch_models"}
+# Inductor takes many minutes to compile for these.
+_ONLY_IF_NAMED = {"blocks", "models"}
 SECTIONS = BESIDE_PEERS | OTHERS
 _LIBRARIES = ("numpy", "scipy", "torch", "onnxruntime", "jax", "numexpr")
 
@@ -123,7 +128,9 @@ def main() -> None:
     is_held = bool(os.environ.get("TILEWISE_CPU"))
     writes_all = flags.docs and not is_held
     print(processor)
-    sections = [name for name in SECTIONS if name in (flags.sections or SECTIONS)]
+    sections = [
+        name for name in SECTIONS if name in (flags.sections or SECTIONS.keys() - _ONLY_IF_NAMED)
+    ]
     if groups := [name for name in sections if name in BESIDE_PEERS]:
         tw.set_num_threads(1)
         chart = report.CHART if writes_all else flags.chart

@@ -3,11 +3,14 @@
 Eager calls only gain speed by them, and take a slower, public way where one is missing.
 """
 
+import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -119,3 +122,62 @@ def object_when_compiling(function: _Function) -> _Function:
 
     replace_when_compiling(function, look_up)
     return function
+
+
+# The back end of torch.compile. PyTorch documents these for back ends, but under private names.
+
+
+class Argument(NamedTuple):
+    name: str
+    value: Any
+    # Whether it is a size, an index or a list of them, and no number to compute with.
+    is_size: bool
+
+
+def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Argument]:
+    """All of an op's arguments, defaults included, in the order of its schema."""
+    return [
+        Argument(
+            it.name,
+            args[place] if place < len(args) else kwargs.get(it.name, it.default_value),
+            "int" in str(it.type),
+        )
+        for place, it in enumerate(op._schema.arguments)
+    ]
+
+
+def mutates(op: Any) -> bool:
+    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
+def hint_of(symbol: Any) -> Any:
+    """Unlike `int`, this does not tie the graph to the value."""
+    return symbol.node.hint
+
+
+def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    return dict(import_module("torch._decomp").get_decompositions(ops))
+
+
+def aot_backend(inference: Any, forward: Any, backward: Any, decompositions: Any) -> Any:
+    """From compilers of graphs of ATen ops, which are free of mutation, to a back end."""
+    partitioners = import_module("torch._functorch.partitioners")
+    return import_module("torch._dynamo.backends.common").aot_autograd(
+        inference_compiler=inference,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        decompositions=decompositions,
+        partition_fn=partitioners.min_cut_rematerialization_partition,
+    )
+
+
+def as_compiled(module: Any, example_inputs: Sequence[Any]) -> Any:
+    """It takes its arguments as a list, and frees each after its last use."""
+    return import_module("torch._dynamo.backends.debugging").boxed_nop(module, example_inputs)
+
+
+def cpu_library() -> ctypes.CDLL:
+    """It has the C functions of PyTorch's stable ABI."""
+    folder = Path(sys.modules["torch"].__path__[0], "lib")
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+    return ctypes.CDLL(str(folder / name.get(sys.platform, "libtorch_cpu.so")))

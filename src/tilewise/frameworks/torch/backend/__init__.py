@@ -1,0 +1,1 @@
+"""`torch.compile(backend="tilewise")`: graphs of ATen ops, with what we can fuse as kernels."""

@@ -1,0 +1,52 @@
+"""The function that `torch.compile` finds by the entry point "tilewise"."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewise._errors import BadValueError
+from tilewise.frameworks.torch import compat
+from tilewise.frameworks.torch.backend.decompositions import decompositions
+from tilewise.frameworks.torch.backend.fusion import Fusion
+from tilewise.frameworks.torch.backend.running import log
+from tilewise.ops.registry import DEFAULT_PRECISION, Precision, as_precision
+
+
+def compile_graph(
+    module: Any,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`mode` tunes Inductor, and means nothing here."""
+    settings = dict(options or {})
+    precision = as_precision(settings.pop("precision", DEFAULT_PRECISION))
+    if settings:
+        raise BadValueError(
+            f'The back end "tilewise" has no option {next(iter(settings))!r}. Its one option is '
+            '"precision".'
+        )
+    compilers = (partial(_fuse, it, precision) for it in ("Inference", "Forward", "Backward"))
+    return compat.aot_backend(*compilers, decompositions())(module, example_inputs)
+
+
+def _fuse(role: str, precision: Precision, module: Any, example_inputs: Sequence[Any]) -> Any:
+    fusion = Fusion(module.graph, precision)
+    left = Counter({f"{op} ({why})" if why else op: n for (op, why), n in fusion.left.items()})
+    log.info(
+        "%s graph, in %d kernels. Fused: %s. Left to PyTorch: %s.",
+        role,
+        fusion.kernel_count,
+        _listed(fusion.fused),
+        _listed(left),
+        extra={"fused": fusion.fused, "left": left},
+    )
+    return compat.as_compiled(torch.fx.GraphModule(module, fusion.graph), example_inputs)
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "nothing"

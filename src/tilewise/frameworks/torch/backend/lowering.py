@@ -1,0 +1,84 @@
+"""What one ATen op is in Tilewise's ops: the table of rules, and what a rule is written with.
+
+A rule takes a `Site`, then the op's arguments in the order of its schema. Tensors and symbolic
+numbers are traced values. It raises `UnsupportedError` for a case that PyTorch should keep.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from tilewise._errors import UnsupportedError
+from tilewise.ir.dtypes import FLOAT32, FLOATS, HALVES, INTEGERS, DType
+from tilewise.ops.along.rows import to
+from tilewise.ops.conversions import cast
+from tilewise.ops.traced import Traced, as_traced
+
+Rule: TypeAlias = Callable[..., Any]
+# None stands for a symbolic size.
+Sizes: TypeAlias = tuple[int | None, ...]
+
+# By an op's name, as "aten.sum", or an overload's, as "aten.max.dim", which goes first.
+RULES: dict[str, Rule] = {}
+# The ops whose result is a view of their operand.
+VIEWS: set[str] = set()
+# The ops that only move data. PyTorch does them as quickly, unless they are fused with others.
+COPIES: set[str] = set()
+
+
+class Site(NamedTuple):
+    """One use of an op, as the graph types it."""
+
+    # Of its first result.
+    dtype: DType
+    # What PyTorch converts the operands to.
+    common: DType
+    # Of each argument that is a tensor.
+    shapes: tuple[Sizes | None, ...]
+
+    def is_scalar(self, place: int) -> bool:
+        return not self.shapes[place]
+
+    def rank(self, place: int = 0) -> int:
+        return len(self.shapes[place] or ())
+
+    def load(self, x: Any, place: int = 0) -> Traced:
+        """An operand in the common dtype. As in PyTorch, a scalar is not rounded to 16 bits."""
+        value = as_traced(x)
+        if self.common in FLOATS and self.is_scalar(place):
+            return to(value, self.common)
+        return convert(value, self.common)
+
+
+def convert(x: Any, dtype: DType) -> Traced:
+    """As `Tensor.to`."""
+    value = as_traced(x)
+    if value.dtype in FLOATS and dtype in INTEGERS:
+        raise UnsupportedError("out of range, PyTorch's result depends on the processor")
+    if value.dtype == dtype:
+        return Traced(value.node)
+    if value.weak and dtype in INTEGERS:
+        return to(value, dtype)
+    return cast(cast(value, FLOAT32) if dtype in HALVES else value, dtype)
+
+
+def rule(*names: str, kind: set[str] | None = None) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        for name in names:
+            full = name if name.startswith("prims.") else f"aten.{name}"
+            RULES[full] = function
+            if kind is not None:
+                kind.add(full)
+        return function
+
+    return register
+
+
+def rule_name(target: Any) -> str | None:
+    overload = str(target)
+    return next((it for it in (overload, overload.rpartition(".")[0]) if it in RULES), None)
+
+
+def constant(value: Any, what: str) -> Any:
+    if isinstance(value, Traced):
+        raise UnsupportedError(f"its {what} is not a constant")
+    return value
