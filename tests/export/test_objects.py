@@ -52,6 +52,20 @@ def test_every_op_and_precision_gives_the_same_bits_on_arm(toolchain, dtype, tmp
 
 
 @on_both
+def test_a_signalling_nan_does_not_hide_the_comparison_beside_it(toolchain, tmp_path):
+    def tests(a, b):
+        return (a < 1) | (b < 1), ~(a > 2) & ~(b > 2), tw.where(a <= -1, True, b <= -1)
+
+    nan = np.full(70, 0x7F800001, np.uint32).view(np.float32)
+    others = np.linspace(-5, 5, 70, dtype=np.float32)
+    tw.kernel(tests).export(nan, others, target=toolchain.target, directory=tmp_path)
+    with np.errstate(invalid="ignore"):
+        wanted = others < 1, ~(others > 2), others <= -1
+    [found] = run_calls(toolchain, tmp_path, [Call("tests", [nan, others], wanted)])
+    np.testing.assert_array_equal(found, wanted)
+
+
+@on_both
 def test_ops_in_other_dtypes_give_the_same_bits_and_need_no_libm(toolchain, tmp_path):
     dtypes = EVERY_DTYPE if toolchain.target == "cpu" else EVERY_DTYPE[3:]
     assert_ops_agree(toolchain, tmp_path, dtypes, complete=[])

@@ -108,7 +108,7 @@ def inside(function, *arguments):
         (inside(lambda x: x if x > 0 else -x), TypeError, r"tw\.where"),
         (inside(lambda x: max(x, 0)), TypeError, r"tw\.maximum"),
         (inside(math.sin), TypeError, r"tw\.sin"),
-        (inside(lambda x: x[0]), TypeError, "index"),
+        (inside(lambda x: x[x.astype(int)]), TypeError, "gather"),
         (inside(lambda x: x.cumsum()), AttributeError, r"\.cumsum.*outside"),
         (lambda: tw.kernel(lambda x: x)(X, precision="fast"), TypeError, "when it is made"),
         (lambda: tw.multiply(X, 10**400), ValueError, "fits no dtype"),

@@ -17,8 +17,10 @@ def damage_exp(monkeypatch):
 
     def damage():
         data = copy.deepcopy(fits._DATA)
-        for fit in data["polynomials"]["exp/float32"].values():
-            fit[0] = (float.fromhex(fit[0]) * (1 + 2**-14)).hex()
+        polynomials = data["polynomials"]["exp/float32"]
+        for bits, line in polynomials.items():
+            first, rest = line.split(",", 1)
+            polynomials[bits] = f"{(float.fromhex(first) * (1 + 2**-14)).hex()},{rest}"
         monkeypatch.setattr(fits, "_DATA", data)
         monkeypatch.setattr(functions, "_op_kernels", {})
         forget_code()

@@ -56,11 +56,18 @@ def _assignment(rows: Rows, shape: Shape, base: Any, value: Any) -> Any:
     return result
 
 
+def _reshape(rows: Rows, shape: Shape, array: Any, *_: Any) -> Any:
+    try:
+        return array.reshape(shape)
+    except NotImplementedError:  # Dask merges axes or splits them, but not both at once.
+        return array.ravel().reshape(shape)
+
+
 # (one use of an op, its result's shape, *its arrays)
 ON_DASK: dict[str, Callable[..., Any]] = {
     "view": _view,
     "assignment": _assignment,
-    "reshape": lambda rows, shape, array: array.reshape(shape),
-    "reshape:like": lambda rows, shape, array, _: array.reshape(shape),
+    "reshape": _reshape,
+    "reshape:like": _reshape,
     "concatenate": lambda rows, shape, *arrays: da.concatenate(arrays, rows.axes[0]),
 }

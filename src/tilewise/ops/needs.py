@@ -41,6 +41,10 @@ class NeedError(BadTypeError):
     run: "Run | None" = None
     needs: Sequence[tuple[int, Need]] = ()
 
+    @property
+    def can_be_met(self) -> bool:
+        return self.run is not None and self.run.unmet is self
+
 
 class Run:
     """One run of a kernel's function. `form` is the way that it was called."""

@@ -250,8 +250,8 @@ class Traced:
         "one. Use x.astype(int) for int(x), and pass a count or an axis as a Python number."
     )
     __array__ = _needing_value(
-        "A value inside a kernel has no data to put in a NumPy array. Use it as it is, without "
-        "np.asarray or np.array, and write x.astype(np.float32) for np.float32(x)."
+        "A value inside a kernel has no data to put in a NumPy array. Use it as it is, and convert "
+        "it with x.astype."
     )
 
     def __format__(self, specification: str) -> str:

@@ -80,7 +80,7 @@ def _fingerprint(code: CodeType) -> int:
 def home_of(function: Callable[..., Any]) -> list[Any] | None:
     """Where a process that has imported the function's module finds it."""
     plain = inspect.unwrap(function)
-    if not isinstance(plain, FunctionType) or plain.__module__.startswith("tilewise"):
+    if not isinstance(plain, FunctionType) or str(plain.__module__).startswith("tilewise"):
         return None
     home = [plain.__module__, plain.__qualname__, _fingerprint(plain.__code__)]
     return home if function_at(home) is function else None

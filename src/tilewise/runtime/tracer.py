@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise._errors import BadTypeError, TilewiseError, UnsupportedError
 from tilewise.ir.dtypes import BOOL
-from tilewise.ops.needs import Run, running
+from tilewise.ops.needs import NeedError, Run, running
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import DEFAULT_PRECISION, Precision
 from tilewise.ops.traced import Traced, inline, recorder_of
@@ -71,7 +71,7 @@ class Tracer:
                 self.signatures.pop(key, None)
 
     def call(self, form: Form, /, *values: Traced) -> Any:
-        return self._run(form, values)[0]
+        return self._run(self._current(), form, values)[0]
 
     def is_first(self, warning: str) -> bool:
         """Each kind of warning is given once."""
@@ -86,13 +86,38 @@ class Tracer:
         names = [*spelled, *(f"input {place}" for place in range(len(spelled), count))]
         return [*names[: count - len(keywords)], *keywords]
 
+    def _current(self) -> Callable[..., Any]:
+        return self._captures.restored() if self._captures else self.function
+
     def _trace(self, form: Form, operands: tuple[Operand, ...]) -> Signature:
+        function = self._current()
+        try:
+            return self._trace_as(function, form, operands)
+        except TilewiseError as error:
+            from tilewise.tracing.swapping import names_any, with_stand_ins
+
+            if not names_any(self.function):
+                raise
+            failure = error
+        try:
+            function = with_stand_ins(self._captures or Captures(self.function))
+            return self._trace_as(function, form, operands)
+        except Exception as error:
+            # A need that the call can meet may be all that is missing, with or without stand-ins.
+            can_go_on = [
+                it for it in (error, failure) if isinstance(it, NeedError) and it.can_be_met
+            ]
+            raise next(iter(can_go_on), error) from None
+
+    def _trace_as(
+        self, function: Callable[..., Any], form: Form, operands: tuple[Operand, ...]
+    ) -> Signature:
         updates: Updates | None = None
         gave_tuple = False
 
         def outputs(*values: Traced) -> Any:
             nonlocal updates, gave_tuple
-            returned, writes = self._run(form, values)
+            returned, writes = self._run(function, form, values)
             gave_tuple = isinstance(returned, tuple | list)
             if writes.places and self.options.inplace:
                 returned, updates = with_written(returned, writes)
@@ -104,7 +129,9 @@ class Tracer:
         precision = self.options.precision or DEFAULT_PRECISION
         return Signature(operands, graph, gave_tuple, precision, updates)
 
-    def _run(self, form: Form, values: Sequence[Traced]) -> tuple[Any, Writes]:
+    def _run(
+        self, function: Callable[..., Any], form: Form, values: Sequence[Traced]
+    ) -> tuple[Any, Writes]:
         typed = [] if recorder_of(values) else values
         binding = form if isinstance(form, Binding) else Binding(form, (None,) * len(values))
         numbers = [it.node for it in typed if it.weak]
@@ -115,7 +142,6 @@ class Tracer:
                 inspect.signature(self.function, follow_wrapped=False).bind(*positional, **named)
             except TypeError as error:
                 raise BadTypeError(f"Wrong arguments for {self!r}: {error}.") from None
-        function = self._captures.restored() if self._captures else self.function
         with blaming_the_function(), watching(values, self.options.inplace) as writes, running(run):
             self._answer_type_tests(positional, named)
             returned = function(*positional, **named)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewise.ir.axes import BLOCK
 from tilewise.ir.dtypes import DType, Shape
 from tilewise.ir.placement import Placement, Walk, walked_axes
-from tilewise.schedule.loops import Loop, Write
+from tilewise.schedule.loops import Loop, Use, Write
 
 _CACHE_LINE = 64
 # In elements, for each fold: 8 MB.
@@ -87,7 +87,7 @@ class Group:
     def _counterpart(self, axis: int, loop: Loop) -> int | None:
         """The loop's axis along which it needs only what the same tile has written."""
         found: set[int | None] = set()
-        for source, axes, *_ in (*loop.reads, *loop.writes):
+        for source, axes in (*loop.reads, *(Use(it.source, it.axes) for it in loop.writes)):
             for writer, write in self.writers.get(source, ()) if isinstance(source, int) else ():
                 found.add(_in_step(writer.axes[axis], write.axes, axes))
         own = found.pop() if len(found) == 1 else None

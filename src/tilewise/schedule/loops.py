@@ -206,8 +206,8 @@ class Cut:
                 regions = flatten_regions(roots, job.shape, self._shapes, ready, along)
                 for shape, axes, graph, reads in regions:
                     uses = tuple(Use(_source(it.node, numbers), it.axes) for it in reads)
-                    own = tuple(it._replace(axes=composed(it.axes, axes)) for it in writes)
-                    loops.append(Loop(graph, shape, uses, own, combines, along))
+                    parts = tuple(it._replace(axes=composed(it.axes, axes)) for it in writes)
+                    loops.append(Loop(graph, shape, uses, parts, combines, along))
                 ready.update(nodes[it.source] for it in writes if it.source in nodes)
         return loops
 

@@ -17,8 +17,8 @@ _PLACE = "\n  in "
 _NUMERICAL_LIBRARIES = ("numpy", "scipy", "torch")
 _WITHOUT_PROTOCOL = ("logsumexp", "softmax", "log_softmax")
 _INTO_CAPTURED = (
-    "An array that is made inside a kernel, or outside it, can't be written to. Make it from an "
-    "argument, as np.zeros_like(x) does, or return the values."
+    "A kernel can't write to an array from outside it. Pass it in, with inplace=True, or make it "
+    "inside, with np.zeros or np.zeros_like."
 )
 
 

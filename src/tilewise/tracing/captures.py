@@ -4,6 +4,7 @@ The function runs again for each new set of dtypes, perhaps much later. It then 
 of its variables. A number inside another object can't be put back, so a change to one is an error.
 """
 
+import builtins
 import dis
 import sys
 from collections.abc import Callable, Iterator
@@ -137,7 +138,7 @@ def reachable(function: Callable[..., Any]) -> dict[FunctionType, list[Read]]:
 
 
 def settings_of(holder: Any) -> tuple[tuple[str, str], ...]:
-    """The numbers and strings that a function reads, or a class or a module has, as they are now."""
+    """The numbers and strings that a function reads, or a class or a module has, as of now."""
     named: list[tuple[Any, Any]] = []
     if _is_users(holder):
         named = [(it.path, it.value) for reads in reachable(holder).values() for it in reads]
@@ -181,9 +182,13 @@ class Captures:
                 )
         if all(map(self._is_unchanged, self._variables)):
             return self._function  # type: ignore[no-any-return]
-        copies = {function: _copy(function, old) for function, old in self._variables.items()}
+        return self.copied(lambda value: value, vars(builtins))
+
+    def copied(self, swap: Callable[[Any], Any], built_in: dict[str, Any]) -> Callable[..., Any]:
+        """A copy that sees `swap` of each old value."""
+        copies = {it: _copy(it, old, built_in) for it, old in self._variables.items()}
         for function, old in self._variables.items():
-            _assign(copies[function], {n: _by_identity(copies, it) for n, it in old.items()})
+            _assign(copies[function], {n: swap(_by_identity(copies, it)) for n, it in old.items()})
         if isinstance(self._function, MethodType):
             return MethodType(
                 _by_identity(copies, self._function.__func__), self._function.__self__
@@ -200,13 +205,12 @@ def _by_identity(copies: dict[FunctionType, FunctionType], value: Any) -> Any:
     return copies.get(value, value) if isinstance(value, FunctionType) else value
 
 
-def _copy(function: FunctionType, names: dict[str, Any]) -> FunctionType:
+def _copy(function: FunctionType, names: dict[str, Any], built_in: dict[str, Any]) -> FunctionType:
     """It shares none of these variables with the original."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(CellType() if name in names else cell for name, cell in cells)
-    copy = FunctionType(
-        function.__code__, dict(function.__globals__), None, function.__defaults__, closure
-    )
+    space = function.__globals__ | {"__builtins__": built_in}
+    copy = FunctionType(function.__code__, space, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

@@ -138,7 +138,8 @@ def kind_of(value: Any) -> Kind:
         return Kind.ARRAY if _look_like_arrays(state.keys()) else kind
     names = (name for base in own.__mro__ for name in vars(base))
     # One without any state may be a sentinel, which the function tests with `is`.
-    is_bare = own.__hash__ is object.__hash__ and all(name.startswith("__") for name in names)
+    hashing: object = own.__hash__
+    is_bare = hashing is object.__hash__ and all(name.startswith("__") for name in names)
     return _CONSTANT if is_bare else kind
 
 
@@ -282,14 +283,15 @@ def _constant(value: Any) -> Any:
 
 def _check_is_fixed(value: Any) -> None:
     """Python's rule is that what hashes by its value does not change."""
-    own = type(value)
+    own: Any = type(value)
     is_stateless = callable(value) or isinstance(value, (*_PLAIN_CONSTANTS, ModuleType))
-    if own.__hash__ is None or (own.__hash__ is object.__hash__ and not is_stateless):
-        if own.__hash__ is None or not (_is_plain(own) or own.__name__ == "dtype"):  # PyTorch's.
-            raise BadTypeError(
-                f"A kernel can't take a {own.__name__}, whose state it can't see: its function "
-                "runs only when it is traced. Use it outside, and pass in the numbers or arrays."
-            )
+    # PyTorch's dtypes hash by identity.
+    is_fixed = is_stateless or _is_plain(own) or own.__name__ == "dtype"
+    if own.__hash__ is None or (own.__hash__ is object.__hash__ and not is_fixed):
+        raise BadTypeError(
+            f"A kernel can't take a {own.__name__}, whose state it can't see: its function "
+            "runs only when it is traced. Use it outside, and pass in the numbers or arrays."
+        )
 
 
 def _object(argument: Any, demand: Demand, values: list[Any]) -> Any:

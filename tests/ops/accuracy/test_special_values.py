@@ -168,7 +168,8 @@ def check(name, points):
         at = [array[is_exact] for array in inputs]
         assert_same_bits(results[is_exact], expected[is_exact].astype(dtype), at)
         if dtype == FLOAT64:
-            np.testing.assert_allclose(results, expected, rtol=2**-52)
+            bound = op.bound(dtype, precision) if precision == "fast" else 1
+            np.testing.assert_allclose(results, expected, rtol=max(bound, 1) * 2**-52)
         else:
             assert ulp_errors(results, expected.copy()).max() <= op.bound(dtype, precision)
 

@@ -207,6 +207,7 @@ def test_numpys_spellings():
             x.argmin(axis=-1),
             (x > 1).any(1),
             np.add.reduce(x),
+            x.sum(where=x > 0),
             np.logaddexp.reduce(x, axis=1),
         )
 
@@ -214,8 +215,6 @@ def test_numpys_spellings():
     for found, wanted in zip(tw.kernel(function)(x), function(x), strict=True):
         assert found.dtype == wanted.dtype
         np.testing.assert_allclose(found, wanted, rtol=1e-6)
-    with pytest.raises(tw.UnsupportedError, match="sum with where="):
-        tw.kernel(lambda x: x.sum(where=x > 0))(x)
 
 
 def test_a_pickled_kernel_reduces_any_dtype():

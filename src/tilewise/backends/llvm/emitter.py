@@ -120,12 +120,16 @@ class Emitter:
         type_ = self.vector(source)
         if node.op in _INSTRUCTIONS:
             kind = 0 if source in FLOATS else 1 if source.kind == "i" else 2
+            for condition in operands if source == BOOL else ():
+                self._keep_apart(type_, condition)
             return value(f"{_INSTRUCTIONS[node.op][kind]} {type_} {', '.join(operands)}")
         if node.op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[node.op]}.v{self.lanes}f{8 * source.itemsize}"
             return self.function.call_external(type_, name, [(type_, it) for it in operands])
         match node.op:
             case Primitive.SELECT:
+                for condition in operands if node.dtype == BOOL else ():
+                    self._keep_apart(type_, condition)
                 return value(f"select {self._typed(node.args, operands)}")
             case Primitive.BITCAST:
                 return value(f"bitcast {type_} {operands[0]} to {self.vector(node.dtype)}")
@@ -139,6 +143,13 @@ class Emitter:
             case Primitive.HUB:
                 return operands[0]
         raise AssertionError(f"{node} is not a primitive, or is an input with no value")
+
+    def _keep_apart(self, type_: str, condition: str) -> None:
+        """On Arm, LLVM turns `a < c or b < c` into `fminnm(a, b) < c`, which a signalling NaN
+        makes false. It leaves alone a comparison that has another use."""
+        if self.function.module.machine.triple.startswith(("aarch64", "arm64")):
+            self.function.module.preamble["declare void @llvm.fake.use(...)"] = None
+            self.function.do(f"call void (...) @llvm.fake.use({type_} {condition})")
 
     def _pick(self, table: Column | tuple[int, ...], index: str, bits: int) -> str:
         if not isinstance(table, Column):
@@ -228,6 +239,7 @@ class Emitter:
         type_ = f"<{self.lanes} x i{bits}>"
         for condition in conditions:
             wide = self.function.value(f"sext {self.vector(BOOL)} {condition} to {type_}")
+            self._keep_apart(type_, wide)
             mask = wide if mask is None else self.function.value(f"and {type_} {mask}, {wide}")
         assert mask is not None
         return mask

@@ -82,7 +82,8 @@ def _joined_shape(rows: Rows) -> Shape:
 def _concatenate(rows: Rows, *operands: Traced) -> Traced:
     shape, [axis] = _joined_shape(rows), rows.axes
     box, start = list(map(range, shape)), 0
-    nodes, parts = [], []
+    nodes: list[Node] = []
+    parts = []
     for operand, own in zip(operands, rows.shapes, strict=True):
         box[axis], start = range(start, start + own[axis]), start + own[axis]
         if 0 not in own:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tilewise.ir.axes import Combine
-from tilewise.ir.dtypes import FLOAT64
+from tilewise.ir.dtypes import FLOAT64, INT64
 from tilewise.ops.along.registry import AXIS_OPS, AxisOp, Form, along, register
 from tilewise.ops.along.rows import Rows, expanded_shape, kept_shape, with_unit_axes
 from tilewise.ops.traced import Traced
@@ -31,6 +31,15 @@ def _expand_dims(rows: Rows, x: Traced) -> Traced:
 
 
 register(AxisOp("length", lambda rows, _: rows.length, rule=lambda _: FLOAT64, approximates=False))
+register(
+    AxisOp(
+        "position",
+        lambda rows, _: rows.position,
+        form=Form.SAME,
+        rule=lambda _: INT64,
+        approximates=False,
+    )
+)
 register(AxisOp("sum_like", _sum_like, form=Form.LIKE, derivative=lambda over, g, y, x, _: g))
 register(
     AxisOp(

@@ -131,14 +131,15 @@ def _piece_fit(whole: int) -> Fit:
     return Fit(form, whole - _CENTRES[whole], whole + 1 - _CENTRES[whole], {26: 9})
 
 
-def _root_fit(limit: float, terms: Terms) -> Fit:
+def _root_fit(limit: float, terms: Terms, end_weight: int = 0) -> Fit:
+    """`end_weight` holds a short fit so close at the limit that the result there rounds to 1."""
+
+    def gain(mp: Any, a: Any) -> Any:
+        slope = 4 * (mp.erfc(a) ** 0.75 - mp.erfc(a)) / mp.erf(a)
+        return slope * (1 + end_weight * (a / limit) ** 32)
+
     return Fit(
-        lambda a: (a, a, a),
-        0,
-        limit,
-        terms,
-        of=lambda mp, a: 4 * (1 - mp.erfc(a) ** 0.25),
-        gain=lambda mp, a: 4 * (mp.erfc(a) ** 0.75 - mp.erfc(a)) / mp.erf(a),
+        lambda a: (a, a, a), 0, limit, terms, lambda mp, a: 4 * (1 - mp.erfc(a) ** 0.25), gain
     )
 
 
@@ -152,7 +153,7 @@ register(
     onnx="Erf",
     fits={
         "erf": _root_fit(_ERF_IS_ONE[FLOAT32], {40: 17, 70: 33}),
-        "erf/float32": _root_fit(_ERF_IS_ONE[FLOAT32], {12: 5, 23: 10}),
+        "erf/float32": _root_fit(_ERF_IS_ONE[FLOAT32], {12: 5, 23: 10}, end_weight=3),
         "erf/float64": _root_fit(_ERF_IS_ONE[FLOAT64], {52: 25, 55: 26}),
         **{f"{name}/float32": _piece_fit(whole) for whole, name in enumerate(_PIECES)},
         "erf_small": odd_whole(bell.SMALL_ERF_LIMIT, {70: 11}),

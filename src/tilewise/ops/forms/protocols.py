@@ -14,6 +14,7 @@ from tilewise.ops import forms, promotion
 from tilewise.ops.forms.classes import apparent_class as apparent_class
 from tilewise.ops.forms.conversions import astype
 from tilewise.ops.forms.masks import assign_masked, masked, refuse_parts, store
+from tilewise.ops.forms.neighbours import outer
 from tilewise.ops.forms.rearranging import SHARING
 from tilewise.ops.forms.refusals import GATHER, refuse, refuse_attribute, refuse_operand
 from tilewise.ops.forms.registry import sharing
@@ -36,6 +37,8 @@ def _ops_by_ufunc() -> dict[str, str]:
 
 def _ufunc_form(ufunc: np.ufunc, method: str) -> Callable[..., Any]:
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    if method == "outer":
+        return partial(outer, ufunc)
     if getattr(np, ufunc.__name__, None) is ufunc:
         op = _ops_by_ufunc().get(name)
         return NUMPY_FORMS.get(name) or (partial(apply, op) if op else refuse(f"np.{name}"))

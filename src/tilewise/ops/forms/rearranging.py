@@ -97,7 +97,7 @@ def _broadcast_to(array: Any, shape: Any, subok: bool = False) -> Traced:
 
 
 def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Traced, ...]:
-    model = sum(astype(it, BOOL) for it in args)
+    model: Any = sum(astype(it, BOOL) for it in args)
     return tuple(broadcast_like(it, model) for it in args)
 
 

@@ -167,14 +167,14 @@ def _average(
         own = [it % a.ndim for it in axes]
         others = tuple(it for it in range(a.ndim) if it not in own)
         w = np.expand_dims(w.transpose(sorted(range(len(own)), key=own.__getitem__)), others)
-    total = np.sum(where(True, w, a), axis, keepdims=keepdims)
+    total = np.sum(apply("where", True, w, a), axis, keepdims=keepdims)
     average = np.sum(a * w, axis, keepdims=keepdims) / total
     return (average, total) if returned else average
 
 
 @composition
 def _magnitude(a: Any) -> Traced:
-    return abs(astype(a, real_dtype(as_traced(a).dtype)))  # type: ignore[no-any-return]
+    return abs(astype(a, real_dtype(as_traced(a).dtype)))
 
 
 @form("linalg.vector_norm")

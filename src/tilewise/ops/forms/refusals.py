@@ -48,6 +48,8 @@ def _message(spelled: str) -> str:
         "can't be used inside a kernel, which takes what is element-wise, reduces along axes or "
         "only rearranges. Write it with such functions, or call it outside."
     )
+    if spelled.startswith("scipy.special."):
+        otherwise = "is none of Tilewise's ops. Write it with those, or call it outside."
     return f"{spelled} {_REASONS.get(spelled.rpartition('.')[2], otherwise)}"
 
 
@@ -69,6 +71,6 @@ def refuse_operand(value: Any) -> NoReturn:
     if hasattr(type(value), "__array__") or isinstance(value, list | tuple):
         raise BadTypeError(
             f"A kernel can't compute with a {kind} that is not one of its arguments. Pass arrays "
-            "in as arguments, or make them from one, as np.zeros_like(x) does."
+            "in as arguments, or make them inside, with np.array, np.zeros, np.arange and the like."
         )
     raise BadTypeError(f"A kernel computes with real numbers and arrays, not with a {kind}.")

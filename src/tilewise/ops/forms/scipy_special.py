@@ -65,7 +65,8 @@ def _kl_divergence(x: Traced, y: Traced) -> Any:
 def _pseudo_huber(delta: Traced, r: Traced) -> Traced:
     """delta**2 * (sqrt(1 + (r / delta)**2) - 1), without its cancellation."""
     divisor = apply("hypot", delta, r) + delta
-    return where(delta < 0, math.inf, delta * r * (r / where(divisor == 0, 1, divisor)))
+    loss = delta * r * (r / where(divisor == 0, 1, divisor))
+    return where(delta < 0, math.inf, where((delta == 0) | (r == 0), 0, loss))
 
 
 _COMPOSED: dict[str, Callable[..., Any]] = {

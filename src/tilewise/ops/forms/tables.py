@@ -18,7 +18,7 @@ from tilewise.ops.forms.registry import composition, form, result_type, to
 from tilewise.ops.traced import Traced, apply, as_traced, clip
 
 # Around here, comparing with every entry gets slower than NumPy's binary search.
-_MOST_ENTRIES = 128
+MOST_ENTRIES = 128
 
 
 def _entries(name: str, table: Any) -> list[Any]:
@@ -26,9 +26,9 @@ def _entries(name: str, table: Any) -> list[Any]:
     if isinstance(table, np.poly1d):
         table = table.coeffs
     count = len(table)
-    if count > _MOST_ENTRIES:
+    if count > MOST_ENTRIES:
         raise UnsupportedError(
-            f"Inside a kernel, np.{name} takes a table of at most {_MOST_ENTRIES} entries, not "
+            f"Inside a kernel, np.{name} takes a table of at most {MOST_ENTRIES} entries, not "
             f"{count:,}. Call it outside, and pass the result in."
         )
     return [table[place] for place in range(count)]

@@ -30,8 +30,12 @@ def compile_graph(
             f'The back end "tilewise" has no option {next(iter(settings))!r}. Its one option is '
             '"precision".'
         )
-    compilers = (partial(_fuse, it, precision) for it in ("Inference", "Forward", "Backward"))
-    return compat.aot_backend(*compilers, decompositions())(module, example_inputs)
+    inference, forward, backward = (
+        partial(_fuse, it, precision) for it in ("Inference", "Forward", "Backward")
+    )
+    backend = compat.aot_backend(inference, forward, backward, decompositions())
+    compiled: Callable[..., Any] = backend(module, example_inputs)
+    return compiled
 
 
 def _fuse(role: str, precision: Precision, module: Any, example_inputs: Sequence[Any]) -> Any:

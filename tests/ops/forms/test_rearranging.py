@@ -1,0 +1,111 @@
+"""Indexing, reshaping, joining and assigning inside kernels."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+from benchmarks.jobs import JOBS
+from tests.rearranging import random_program
+from tilewise.backends.llvm import codegen
+
+X = np.arange(24.0).reshape(4, 6)
+
+
+def assert_same(program, found, arrays):
+    for got, wanted in zip(found, program(*arrays), strict=True):
+        np.testing.assert_array_equal(np.asarray(got), wanted, program.source, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs(seed):
+    program, arrays = random_program(seed)
+    kernel = tw.kernel(program)
+    assert_same(program, kernel(*arrays), arrays)
+    assert_same(program, kernel(*map(np.asfortranarray, arrays)), arrays)
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_random_programs_on_many_tiles(seed):
+    program, arrays = random_program(seed, (12, 90, 130), most=10**6)
+    assert_same(program, tw.kernel(program)(*arrays), arrays)
+
+
+@pytest.mark.parametrize("seed", range(200, 210))
+def test_random_programs_pickled_and_on_dask_arrays(seed):
+    da = pytest.importorskip("dask.array")
+    program, arrays = random_program(seed)
+    kernel = tw.kernel(program)
+    assert_same(program, kernel(*(da.from_array(it, 3) for it in arrays)), arrays)
+    assert_same(program, pickle.loads(pickle.dumps(kernel))(*arrays), arrays)
+
+
+@pytest.mark.parametrize("seed", range(300, 312))
+def test_random_programs_under_autograd_and_vmap(seed):
+    torch = pytest.importorskip("torch")
+    program, arrays = random_program(seed, (3, 2, 4), steps=4)
+    kernel = tw.kernel(program)
+    # Off the whole numbers, so that no two values tie.
+    noise = np.random.default_rng(seed)
+    tensors = [torch.tensor(it + noise.random(it.shape), requires_grad=True) for it in arrays]
+    assert torch.autograd.gradcheck(kernel, tensors, fast_mode=True, check_forward_ad=True)
+    batches = [torch.tensor(np.stack([-it, it])) for it in arrays]
+    assert_same(program, [it[1] for it in torch.vmap(kernel)(*batches)], arrays)
+
+
+def test_views_see_updates_as_in_numpy(assert_as_numpy):
+    def function(x):
+        y = x * 2
+        row, turned = y[1], y.T
+        y[:, ::2] += 1
+        row *= 3
+        turned[0, 1:] = x[1:, 5]
+        y[y > 40] = -x[y > 40]
+        return y, row + 0, turned[2]
+
+    assert_as_numpy(function, X)
+
+
+def test_parts_of_arguments_are_updated_in_place(assert_as_numpy):
+    def step(u, rate):
+        u[1:-1] += rate * (u[2:] - 2 * u[1:-1] + u[:-2])
+        u[0] = u[-1] = 0
+        return u.sum()
+
+    assert_as_numpy(step, X**2, 0.1, inplace=True)
+
+
+def test_sizes(assert_as_numpy):
+    def function(x):
+        rows, columns = x.shape
+        halves = x.reshape(*x.shape[:-1], 2, -1)
+        return x.sum() / x.size, x[: rows // 2] * columns, halves * x.ndim, sum(x) / len(x)
+
+    assert_as_numpy(function, X.astype("f4"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.sum(0) / x.shape[0], lambda x: x.sum(0) / len(x), JOBS["jacobi"].function],
+)
+def test_a_new_shape_compiles_nothing(function, monkeypatch):
+    kernel = tw.kernel(function)
+    kernel(np.ones((40, 50)))
+    monkeypatch.setattr(codegen, "object_code", lambda *_: pytest.fail("It compiled."))
+    for shape in [(41, 70), (90, 33)]:
+        x = np.random.default_rng(0).random(shape)
+        np.testing.assert_allclose(kernel(x), function(x))
+
+
+@pytest.mark.parametrize("name", ["jacobi", "rotary"])
+def test_no_input_is_copied(name):
+    kernel = tw.kernel(JOBS[name].function)
+    arguments = JOBS[name].arguments(np.random.default_rng(0), 2**20)
+    size = kernel(*arguments).nbytes
+    tracemalloc.start()
+    kernel(*arguments)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.1 * size
