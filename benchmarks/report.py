@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
-CHART = ROOT / "docs" / "speed.png"
+CHARTS = {"float32": ROOT / "docs" / "speed.png", "jobs": ROOT / "docs" / "jobs.png"}
 
 BLOCK = re.compile(r"(<!-- measured: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -16,6 +16,8 @@ class Table(NamedTuple):
     caption: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
+    # Ratios to draw, by name.
+    bars: Mapping[str, float] | None = None
 
     def markdown(self, processor: str) -> str:
         """Columns are padded, to read well in a terminal too."""
@@ -36,7 +38,7 @@ def update_pages(blocks: Mapping[str, str], pages: Sequence[Path] = PAGES) -> No
         page.write_text(BLOCK.sub(filled, page.read_text("utf-8")), "utf-8")
 
 
-def draw_chart(series: Mapping[str, Mapping[str, float]], processor: str, path: Path) -> None:
+def draw_chart(series: Mapping[str, Mapping[str, float]], title: str, path: Path) -> None:
     """A bar for each series and op. The first series has every op."""
     from matplotlib.figure import Figure
 
@@ -49,7 +51,7 @@ def draw_chart(series: Mapping[str, Mapping[str, float]], processor: str, path: 
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(ops)), ops, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_ylabel("times as fast")
-    axes.set_title(f"float32 on one thread of {processor}", fontsize=10)
+    axes.set_title(title, fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside lower center", ncols=len(series), fontsize=9)
     figure.savefig(path, dpi=110)

@@ -33,6 +33,7 @@ BESIDE_PEERS = {
 }
 # Each is a function of that name, which returns a table.
 OTHERS = {
+    "jobs": "21 NumPy functions, unchanged, beside NumPy, numexpr, Numba, JAX and torch.compile",
     "powers": "small whole powers, beside products",
     "odd": "a fifth of the values at -inf, NaN, 0 or 200",
     "extreme": "every value huge or subnormal",
@@ -50,7 +51,7 @@ OTHERS = {
     "models": "the same on four models, which it downloads (only if named)",
 }
 _MODULES = {"training": "training", "rows": "reductions", "sums": "reductions"}
-_MODULES |= {"blocks": "pytorch_blocks", "models": "pytorch_models"}
+_MODULES |= {"jobs": "numpy_code", "blocks": "pytorch_blocks", "models": "pytorch_models"}
 # Inductor takes many minutes to compile for these.
 _ONLY_IF_NAMED = {"blocks", "models"}
 SECTIONS = BESIDE_PEERS | OTHERS
@@ -89,7 +90,8 @@ def _draw(scores: "Scores", processor: str, path: Path) -> None:
     series = {
         f"{it.precision}, against {it.against}": it.ratios(scores) for it in (FAST, HIGH, EXACT)
     }
-    report.draw_chart({label: bars for label, bars in series.items() if bars}, processor, path)
+    drawn = {label: bars for label, bars in series.items() if bars}
+    report.draw_chart(drawn, f"float32 on one thread of {processor}", path)
 
 
 def _beside_peers(
@@ -113,7 +115,6 @@ def _beside_peers(
         blocks["ops"] = comparison.times_by_op(scores["float32"]).markdown(processor)
         if chart:
             _draw(scores["float32"], processor, chart)
-            blocks["chart"] = "![How many times as fast each float32 op is](docs/speed.png)\n"
     return blocks
 
 
@@ -133,7 +134,7 @@ def main() -> None:
     ]
     if groups := [name for name in sections if name in BESIDE_PEERS]:
         tw.set_num_threads(1)
-        chart = report.CHART if writes_all else flags.chart
+        chart = report.CHARTS["float32"] if writes_all else flags.chart
         blocks = _beside_peers(groups, options, processor, chart)
         if writes_all:
             report.update_pages(blocks)
@@ -142,10 +143,14 @@ def main() -> None:
     for name in filter(OTHERS.__contains__, sections):
         tw.set_num_threads(1)
         module = _MODULES.get(name, "scaling")
-        table = getattr(import_module(f"benchmarks.{module}"), name)(options).markdown(processor)
-        print(f"\n{table}", flush=True)
+        table = getattr(import_module(f"benchmarks.{module}"), name)(options)
+        print(f"\n{table.markdown(processor)}", flush=True)
         if writes_all:
-            report.update_pages({name: table})
+            report.update_pages({name: table.markdown(processor)})
+        if writes_all and table.bars:
+            series = {"against the fastest of NumPy, numexpr, Numba, JAX and torch.compile": table.bars}
+            title = f"NumPy functions with @tw.kernel, on one thread of {processor}"
+            report.draw_chart(series, title, report.CHARTS[name])
 
 
 if __name__ == "__main__":
