@@ -33,7 +33,7 @@ def _seconds(job: Job, options: Options) -> dict[str, float]:
     wanted = job.function(*fresh())
     for name, run in runs.items():
         _check(name, run(), wanted)
-    return fastest_seconds(runs, options.rounds(25))
+    return fastest_seconds(runs, options.rounds(5), tries=6)
 
 
 def jobs(options: Options) -> Table:

@@ -87,7 +87,7 @@ def _ratios(block: Callable[..., Any], arguments: list[Any], rounds: int) -> lis
         "ours": partial(step, torch.compile(lambda *given: block(*given), backend="tilewise")),
     }
     torch.testing.assert_close(steps["ours"](), steps["eager"](), rtol=1e-4, atol=1e-3)
-    best = fastest_seconds(steps, rounds)
+    best = fastest_seconds(steps, rounds, tries=6)
     return [best[peer] / best["ours"] for peer in ("eager", "inductor")]
 
 
@@ -99,7 +99,7 @@ def blocks(options: Options) -> Table:
     with all_cpus() as cpus:
         for threads in sorted({1} if options.quick else {1, cpus}):
             torch.set_num_threads(threads)
-            ratios = [_ratios(*case, options.rounds(40)) for _, *case in cases]
+            ratios = [_ratios(*case, options.rounds(15)) for _, *case in cases]
             for row, pair in zip(rows, ratios, strict=True):
                 row += [f"{it:.2f}" for it in pair]
             label = "1 thread" if threads == 1 else f"{threads} threads"

@@ -107,7 +107,7 @@ def _row_seconds(work: Rows, dtype: Any, length: int, options: Options) -> dict[
         error = abs(found.astype(np.float64) - wanted).max() / abs(wanted).max()
         if not error <= DTYPES[dtype]:
             raise SystemExit(f"{name} is off by {error} of the largest result.")
-    best = fastest_seconds(runs, options.rounds(15))
+    best = fastest_seconds(runs, options.rounds(4), tries=5)
     return {name: seconds / arrays[0].size for name, seconds in best.items()}
 
 
@@ -143,8 +143,8 @@ def sums(options: Options) -> Table:
             theirs = partial(getattr(np, name), x, axis)
             np.testing.assert_allclose(ours(), getattr(np, name)(x.astype("f8"), axis), atol=1e-2)
             # NumPy takes tens of milliseconds over short rows.
-            rounds = options.rounds(3 if shape is triples else 20)
-            best = fastest_seconds({"ours": ours, "theirs": theirs}, rounds)
+            rounds = options.rounds(2 if shape is triples else 5)
+            best = fastest_seconds({"ours": ours, "theirs": theirs}, rounds, tries=4)
             cells.append(
                 f"{best['theirs'] / best['ours']:.2f} ({best['ours'] / x.size * 1e9:.2f} ns)"
             )

@@ -34,17 +34,21 @@ class Options(NamedTuple):
 
 
 def fastest_seconds(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 30, calls: int = 1
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 30, calls: int = 1, tries: int = 1
 ) -> dict[str, float]:
-    """Each one's best time per call. A turn begins with an untimed call, to warm the caches."""
+    """Each one's best time per call. A turn begins with an untimed call, to warm the caches.
+
+    Arrays of megabytes take several calls to settle in the last level, so give those more `tries`.
+    """
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, run in contenders.items():
             run()
-            start = time.perf_counter()
-            for _ in range(calls):
-                run()
-            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+            for _ in range(tries):
+                start = time.perf_counter()
+                for _ in range(calls):
+                    run()
+                best[name] = min(best[name], (time.perf_counter() - start) / calls)
     return best
 
 

@@ -30,7 +30,7 @@ def _ratios(shape: tuple[int, ...], rounds: int) -> list[str]:
     alpha = (torch.rand(shape[1], 1) + 0.5).requires_grad_()
     steps = {name: partial(_step, it, x, alpha, seed) for name, it in functions.items()}
     torch.testing.assert_close(steps["high"](), steps["PyTorch"](), rtol=1e-4, atol=1e-3)
-    best = fastest_seconds(steps, rounds)
+    best = fastest_seconds(steps, rounds, tries=4)
     return [f"{best['PyTorch'] / best[precision]:.1f}" for precision in ("high", "fast")]
 
 
@@ -43,7 +43,7 @@ def training(options: Options) -> Table:
             tw.set_num_threads(threads)
             for shape in SHAPES:
                 size = " x ".join(f"{length:,}" for length in shape)
-                rows.append([size, str(threads), *_ratios(shape, options.rounds(10))])
+                rows.append([size, str(threads), *_ratios(shape, options.rounds(4))])
     torch.set_num_threads(1)
     return Table(
         "Snake's forward and backward pass in float32: how many times as fast as PyTorch eager",

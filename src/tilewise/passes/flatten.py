@@ -23,6 +23,8 @@ from tilewise.ir.placement import (
 
 # Each is a loop, and may need code of its own. A periodic stencil has 27 in three dimensions.
 _MOST_REGIONS = 64
+# Regions of one shape share a loop, and what they read. More would run out of registers.
+_MOST_PLACES = 4
 
 
 class Read(NamedTuple):
@@ -32,8 +34,8 @@ class Read(NamedTuple):
 
 class Region(NamedTuple):
     shape: Shape
-    # Of the region within the whole loop.
-    axes: Placement
+    # Within the whole loop. For each of these places, the graph has an output for each root.
+    places: list[Placement]
     graph: Graph
     reads: list[Read]
 
@@ -106,13 +108,17 @@ def flatten_regions(
     folded: int | None,
 ) -> list[Region]:
     """A fold's axis is never cut. `StraddleError` names a join that must be stored instead."""
+
+    def region(own: Shape, places: list[Placement]) -> Region:
+        within = [Read(node, composed(axes, place)) for place in places for node, axes in roots]
+        return Region(own, places, *flatten(within, own, shapes, stored))
+
     regions: list[Region] = []
     waiting, outermost = [(shape, whole(shape))], None
     while waiting:
         own, axes = waiting.pop()
-        within = [Read(node, composed(its_axes, axes)) for node, its_axes in roots]
         try:
-            regions.append(Region(own, axes, *flatten(within, own, shapes, stored)))
+            regions.append(region(own, [axes]))
         except StraddleError as error:
             outermost, boxes = outermost or error, error.boxes
             if not boxes or (folded is not None and len(boxes[0][folded]) < shape[folded]):
@@ -120,4 +126,13 @@ def flatten_regions(
             if len(regions) + len(waiting) + len(boxes) > _MOST_REGIONS:
                 raise outermost from None
             waiting += [(box_shape(it), composed(axes, box_placement(it))) for it in boxes[::-1]]
-    return regions
+    if folded is not None or len(regions) == 1:
+        return regions
+    alike: dict[Shape, list[Placement]] = defaultdict(list)
+    for it in regions:
+        alike[it.shape] += it.places
+    return [
+        region(own, places[start : start + _MOST_PLACES])
+        for own, places in alike.items()
+        for start in range(0, len(places), _MOST_PLACES)
+    ]

@@ -204,10 +204,12 @@ class Cut:
             for along, outputs in by_axis.items() if job.size else ():
                 roots, writes, combines = zip(*outputs, strict=True)
                 regions = flatten_regions(roots, job.shape, self._shapes, ready, along)
-                for shape, axes, graph, reads in regions:
+                for shape, places, graph, reads in regions:
                     uses = tuple(Use(_source(it.node, numbers), it.axes) for it in reads)
-                    parts = tuple(it._replace(axes=composed(it.axes, axes)) for it in writes)
-                    loops.append(Loop(graph, shape, uses, parts, combines, along))
+                    parts = tuple(
+                        it._replace(axes=composed(it.axes, at)) for at in places for it in writes
+                    )
+                    loops.append(Loop(graph, shape, uses, parts, combines * len(places), along))
                 ready.update(nodes[it.source] for it in writes if it.source in nodes)
         return loops
 

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise.backends.cpu.columns import Columns, Sink, invariants_of
-from tilewise.backends.cpu.ports import Port, Row, Step, lane_numbers
+from tilewise.backends.cpu.part_vector import lane_numbers
+from tilewise.backends.cpu.ports import Port, Row, Step
 from tilewise.backends.cpu.width import Width, choose_width
 from tilewise.backends.llvm.builder import Function, Module, scalar_type
 from tilewise.backends.llvm.codegen import NativeFunction

@@ -3,6 +3,7 @@
 from enum import Enum
 from typing import NamedTuple
 
+from tilewise.backends.cpu.part_vector import MaskedAccess, has_masks, lane_numbers
 from tilewise.backends.llvm.builder import Function, memory_type
 from tilewise.backends.llvm.combining import smaller
 from tilewise.ir.dtypes import DType
@@ -66,6 +67,12 @@ class Row(NamedTuple):
             )
         return addresses
 
+    def _masked(self, last: str | None) -> MaskedAccess | None:
+        if last and self.port.step is Step.DENSE and has_masks(self.function, self.port.dtype):
+            count = self.function.value(f"add i64 {last}, 1")
+            return MaskedAccess(self.function, self.item, self.lanes, count)
+        return None
+
     def _in_order(self, vector: str) -> str:
         if not self._swaps:
             return vector
@@ -96,6 +103,8 @@ class Row(NamedTuple):
             return value(f"add {self.vector} {first}, {offsets}")
         if self.port.step is Step.DENSE and last is None:
             return self._in_order(function.load(self.vector, self._at(column)))
+        if masked := self._masked(last):
+            return self._in_order(masked.load(self._at(column)))
         vector = "poison"
         for lane, address in enumerate(self._lanes_at(column, last)):
             item = function.load(self.item, address)
@@ -115,11 +124,10 @@ class Row(NamedTuple):
         if self.port.step is Step.DENSE and last is None:
             function.store(self.vector, vector, self._at(column))
             return
+        if masked := self._masked(last):
+            masked.store(vector, self._at(column))
+            return
         # Backwards, so that the last real lane overwrites those past it.
         for lane, address in reversed(list(enumerate(self._lanes_at(column, last)))):
             item = function.value(f"extractelement {self.vector} {vector}, i32 {lane}")
             function.store(self.item, item, address)
-
-
-def lane_numbers(type_: str, lanes: int) -> str:
-    return f"<{', '.join(f'{type_} {lane}' for lane in range(lanes))}>"
