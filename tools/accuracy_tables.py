@@ -95,6 +95,15 @@ def _approximations(record: Record, ops: Iterable[Op]) -> str:
     return _table(("op", *(" ".join(column) for column in columns), "inputs"), rows)
 
 
+def _doubles(record: Record, ops: Iterable[Op]) -> str:
+    rows = []
+    for op in ops:
+        errors = [_error(_results(record, op, ["float64"], [it])) for it in ("fast", "high")]
+        inputs = min((it.inputs for it in _results(record, op, ["float64"])), default=0)
+        rows.append((f"`{op.name}`", *errors, f"{inputs // 10**6} million"))
+    return _table(("op", "float64 fast", "float64 high", "inputs"), rows)
+
+
 _WIDE, _NARROW = ("float32", "int32"), ("float16", "bfloat16", "int16")
 
 
@@ -122,6 +131,7 @@ def rendered(page: str, record: Record) -> str:
         "bounds": _bounds(),
         "ops": _ops(),
         "approximations": _approximations(record, (op for op in ops if op.precise)),
+        "doubles": _doubles(record, (op for op in ops if op.precise)),
         "rounded": _rounded_ops(record, (op for op in ops if not op.precise)),
     }
     return _BLOCK.sub(lambda block: block[1] + tables[block[2]] + block[3], page)

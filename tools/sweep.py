@@ -17,7 +17,7 @@ from tilewise.runtime.cpu.threads import get_num_threads, set_num_threads
 from tilewise.verify.cases import Case, select_cases
 from tilewise.verify.measure import Result, measure, worker_pool
 from tools.accuracy_tables import update_page
-from tools.sweep_record import RECORD, add_to_record, read_record, stale_cases
+from tools.sweep_record import RECORD, add_to_record, read_record, recorded_cases, stale_cases
 
 
 def _describe(result: Result) -> str:
@@ -41,7 +41,11 @@ def main(arguments: Sequence[str] | None = None, cpus: int = 1) -> int:
     if options.workers < 1:
         parser.error("--workers must be at least 1.")
     try:
-        cases = select_cases(options.ops, options.dtype)
+        cases = (
+            select_cases(options.ops, options.dtype)
+            if options.dtype
+            else recorded_cases(options.ops)
+        )
     except TilewiseError as error:
         parser.error(str(error))
     stale = cases if options.again else stale_cases(cases, read_record(options.record))

@@ -1,14 +1,14 @@
 """The results of the sweeps, kept in sweeps.jsonl: one line for each op, dtype and precision."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
 from tilewise._files import write_file
 from tilewise.ops.registry import OPS
-from tilewise.verify.cases import Case
+from tilewise.verify.cases import Case, select_cases
 from tilewise.verify.measure import Result
 
 RECORD = Path(__file__).with_name("sweeps.jsonl")
@@ -38,6 +38,12 @@ def add_to_record(results: Iterable[Result], path: Path = RECORD) -> None:
             worst = [it.hex() if isinstance(it, float) else it for it in result.worst_input]
             lines.append(json.dumps(vars(result) | {"worst_input": worst}) + "\n")
     write_file(path, "".join(lines))
+
+
+def recorded_cases(names: Sequence[str] = ()) -> list[Case]:
+    """Every op in its usual dtypes, and those that approximate in float64 too."""
+    approximate = [name for name in names or sorted(OPS) if name in OPS and OPS[name].precise]
+    return [*select_cases(names), *(select_cases(approximate, "float64") if approximate else ())]
 
 
 def stale_cases(cases: Iterable[Case], record: Record) -> list[Case]:

@@ -46,9 +46,17 @@ class Primitive(StrEnum):
     # (index): the attribute holds the bits of a power of two of constants, each as wide as the
     # index, 32 or 64 bits. The index's low bits pick one.
     PICK = "PICK"
-    # (y, n, product): the last operand, which is y * 2**n, rounded once, by other primitives.
-    # A back end that has one instruction for it uses that instead.
+
+    # Shorthands. Each is its last operand, which gives the same by other primitives. A back end
+    # that has an instruction for it uses that instead.
+    # (y, n, _): y * 2**n, rounded once.
     SCALE = "SCALE"
+    # (x, _): e and m in x = 2**e * m, for a positive, finite x. The attribute is the least m, in
+    # hexadecimal. For another x, back ends differ, so the result must not be used.
+    EXPONENT = "EXPONENT"
+    MANTISSA = "MANTISSA"
+    # (y, x, _): y where x is positive and finite, else log(x).
+    LOG_EDGES = "LOG_EDGES"
 
     # (ordinary, common, *arguments): SELECT between `common` and the attribute, a graph, applied
     # to the arguments. A back end runs that graph only when some lane is not ordinary.
@@ -57,6 +65,9 @@ class Primitive(StrEnum):
     CALL = "CALL"
     # The identity. No pass looks through it.
     HUB = "HUB"
+
+
+SHORTHANDS = (Primitive.SCALE, Primitive.EXPONENT, Primitive.MANTISSA, Primitive.LOG_EDGES)
 
 
 class Column(NamedTuple):

@@ -17,7 +17,8 @@ _UNIFORM: dict[str, tuple[int, tuple[DType, ...]]] = {
     **dict.fromkeys(_COMPARISONS, (2, (*_NUMBERS, BOOL))),
     **dict.fromkeys((P.AND, P.OR, P.XOR), (2, _BITS)),
     **dict.fromkeys((P.SHIFT_LEFT, P.SHIFT_RIGHT), (2, INTEGERS)),
-    **dict.fromkeys((P.FMA, P.SCALE), (3, _REAL)),
+    **dict.fromkeys((P.FMA, P.SCALE, P.LOG_EDGES), (3, _REAL)),
+    **dict.fromkeys((P.EXPONENT, P.MANTISSA), (2, _REAL)),
 }
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, DType
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, input_node
-from tilewise.ir.primitives import Primitive
+from tilewise.ir.primitives import SHORTHANDS, Primitive
 from tilewise.ops.definitions import NotApplicableError, require
 from tilewise.ops.registry import OPS, Definition, Precision
 from tilewise.ops.traced import CAST, REINTERPRET, Traced
@@ -94,7 +94,7 @@ def _as_op(node: Node, args: tuple[Node, ...]) -> Node:
     if node.op == Primitive.CONVERT:
         truncates = args[0].dtype in FLOATS and node.dtype in INTEGERS
         return Node(CAST, node.dtype, args, "trunc" if truncates else "rint")
-    if node.op == Primitive.SCALE:
+    if node.op in SHORTHANDS:
         return args[-1]
     if node.op == Primitive.RARE:
         # A tile has no branches: both sides are computed.

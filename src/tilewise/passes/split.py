@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node
-from tilewise.ir.primitives import Primitive
+from tilewise.ir.primitives import SHORTHANDS, Primitive
 
 # Reading a value back costs about as much as this many primitives.
 WORTH_STORING = 8
 _COSTS: dict[str, int] = {
     Primitive.BITCAST: 0,
     Primitive.HUB: 0,
-    Primitive.SCALE: 0,
+    **dict.fromkeys(SHORTHANDS, 0),
     Primitive.PICK: 3,
     Primitive.DIVIDE: 6,
     Primitive.SQRT: 8,

@@ -10,7 +10,7 @@ from tests.numbers import assert_same_bits
 from tilewise.verify.cases import Case
 from tilewise.verify.measure import check_inputs
 
-WHOLE = [n for n in range(-8, 9) if n]
+SHORT = [*(n for n in range(-8, 9) if n), -2.5, -1.5, -0.5, 1.5, 2.5]
 
 
 def bases(dtype, exponent):
@@ -28,9 +28,9 @@ def bases(dtype, exponent):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_whole_powers_keep_their_bounds(dtype):
-    x = np.concatenate([bases(dtype, n) for n in WHOLE])
-    y = np.repeat(np.array(WHOLE, dtype), len(x) // len(WHOLE))
+def test_whole_and_half_powers_keep_their_bounds(dtype):
+    x = np.concatenate([bases(dtype, n) for n in SHORT])
+    y = np.repeat(np.array(SHORT, dtype), len(x) // len(SHORT))
     for result in check_inputs(Case("pow", np.dtype(dtype), ("fast", "high")), [x, y]).values():
         assert not result.failures, result
 
@@ -38,7 +38,7 @@ def test_whole_powers_keep_their_bounds(dtype):
 @pytest.mark.parametrize(
     ("dtype", "precision"), [("float32", "high"), ("float32", "fast"), ("float64", "high")]
 )
-@pytest.mark.parametrize("exponent", [-7, -2, 0.5, 2, 3, 8, 9, 2.5])
+@pytest.mark.parametrize("exponent", [-7, -2, 0.5, 2, 3, 8, 9, 2.5, -0.5, 3.5])
 def test_an_exponent_gives_the_same_bits_as_a_constant_or_in_an_array(exponent, dtype, precision):
     x = bases(dtype, exponent)
     mixed = np.where(np.arange(len(x)) % 3 == 0, 1.7, exponent).astype(dtype)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from tilewise.backends.cpu.ports import Row, Step
-from tilewise.backends.cpu.width import Width, loop_order
+from tilewise.backends.cpu.step import emit_step
+from tilewise.backends.cpu.width import Width
 from tilewise.backends.llvm.builder import Function
 from tilewise.backends.llvm.emitter import Emitter
 from tilewise.backends.llvm.joins import Join, fork, go
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import INPUT, Node
-from tilewise.ir.primitives import Primitive
 
 
 class Sink(Protocol):
@@ -92,24 +92,15 @@ class Columns:
         function, (lanes, copies) = self._function, self._width
         emitter = self._emitter(copies)
         columns = [function.value(f"add nsw i64 {first}, {n * lanes}") for n in range(copies)]
-        rares = {it for it in self._graph.nodes if it.op == Primitive.RARE} - emitter.values.keys()
-        conditions = {node.args[0] for node in rares}
-        ordinary: dict[int, str] = {}
         for row in self._ahead:
             row.prefetch(first, lanes * copies)
-        for node in loop_order(self._graph):
-            if node in rares:
-                emitter.values[node] = emitter.values[node.args[1]]
-            elif node in self._loads:
-                loaded = map(self._loads[node].load, columns)
-                emitter.values[node] = [emitter.from_memory(node.dtype, it) for it in loaded]
-            emitter.emit([node])
-            if node in conditions:
-                bits = 64 if any(arg.dtype.itemsize == 8 for arg in node.args) else 32
-                ordinary[bits] = emitter.and_masks(emitter.values[node], bits, ordinary.get(bits))
-        for bits, mask in ordinary.items():
+
+        def load(node: Node, copy: int) -> str:
+            return emitter.from_memory(node.dtype, self._loads[node].load(columns[copy]))
+
+        for is_rare in emit_step(emitter, self._graph, self._loads, load):
             common = Join(function, ())
-            fork(function, emitter.has_clear_lane(mask, bits), redo, (common, ()), rarely=True)
+            fork(function, is_rare, redo, (common, ()), rarely=True)
             common.finish()
 
         for copy, column in enumerate(columns):

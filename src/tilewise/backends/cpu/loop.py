@@ -4,18 +4,18 @@ The operands are the graph's inputs, then its outputs. An output may be the very
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tilewise.backends.cpu.part_vector import PartVector
-from tilewise.backends.cpu.width import Width, choose_width, loop_order
+from tilewise.backends.cpu.step import emit_step
+from tilewise.backends.cpu.width import Width, choose_width
 from tilewise.backends.llvm.builder import Function, Module, memory_type
 from tilewise.backends.llvm.codegen import NativeFunction
 from tilewise.backends.llvm.emitter import Emitter
 from tilewise.backends.llvm.machine import Machine
 from tilewise.backends.llvm.modes import Mode, emit_invariants
 from tilewise.ir.graph import Graph
-from tilewise.ir.node import INPUT, Node
-from tilewise.ir.primitives import Primitive
+from tilewise.ir.node import Node
 
 # Every symbol that a loop's own module defines starts like this.
 _OWN_PREFIX = "@tilewise_"
@@ -75,6 +75,7 @@ class _Range:
         self.function = Function(module, _range_header(name))
         self.emitter = Emitter(self.function, *width)
         self._graph, self._modes, self._width = graph, modes, width
+        self.streams = {it for it in graph.inputs if modes[it.attribute] is Mode.STREAM}
         self._operands = (*graph.inputs, *graph.outputs)
         self._bases = [
             self.function.load("ptr", "%operands", n) for n in range(len(self._operands))
@@ -86,11 +87,8 @@ class _Range:
         first = self.function.element(type_, self._bases[place], index)
         return [self.function.element(type_, first, copy * lanes) for copy in range(copies)]
 
-    def compute(self, node: Node, index: str) -> None:
-        if node.op == INPUT and self._modes[node.attribute] is Mode.STREAM:
-            addresses = self._addresses(node.attribute, index)
-            self.emitter.values[node] = [self.emitter.load(node.dtype, at) for at in addresses]
-        self.emitter.emit([node])
+    def load(self, index: str, node: Node, copy: int) -> str:
+        return self.emitter.load(node.dtype, self._addresses(node.attribute, index)[copy])
 
     def store_outputs(self, index: str) -> None:
         for place, node in enumerate(self._graph.outputs, len(self._modes)):
@@ -115,7 +113,9 @@ def _vectors(module: Module, graph: Graph, modes: Sequence[Mode], lanes: int) ->
             _run(looping, _ONE_VECTOR, index, "%stop")
             index = "%start"
         for node in graph.nodes:
-            body.compute(node, index)
+            if node in body.streams:
+                body.emitter.values[node] = [body.load(index, node, 0)]
+            body.emitter.emit([node])
         body.store_outputs(index)
     for function in {looping, body.function}:
         function.do("ret void")
@@ -128,22 +128,11 @@ def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) ->
     hot loop has one branch, and keeps nothing in registers for the rare paths' sake.
     """
     body = _Range(module, _STEPS, graph, modes, width)
-    function, emitter = body.function, body.emitter
-    rares = {node for node in graph.nodes if node.op == Primitive.RARE} - emitter.values.keys()
-    conditions = {node.args[0] for node in rares}
-    step = width.lanes * width.copies
+    function, step = body.function, width.lanes * width.copies
     with function.loop("%start", "%stop", step) as index:
-        ordinary: dict[int, str] = {}
-        for node in loop_order(graph):
-            if node in rares:
-                emitter.values[node] = emitter.values[node.args[1]]
-            body.compute(node, index)
-            if node in conditions:
-                bits = 64 if any(arg.dtype.itemsize == 8 for arg in node.args) else 32
-                ordinary[bits] = emitter.and_masks(emitter.values[node], bits, ordinary.get(bits))
         redo = "false"
-        for bits, mask in ordinary.items():
-            redo = function.value(f"or i1 {redo}, {emitter.has_clear_lane(mask, bits)}")
+        for is_rare in emit_step(body.emitter, graph, body.streams, partial(body.load, index)):
+            redo = function.value(f"or i1 {redo}, {is_rare}")
         function.branch(
             redo,
             rarely=lambda: _run(

@@ -1,6 +1,5 @@
 """How many elements one step of the vector loop takes, and in which order it works on them."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,10 @@ from tilewise.backends.llvm.machine import Machine
 from tilewise.ir.dtypes import BOOL
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, Node
-from tilewise.ir.primitives import Column, Primitive
+from tilewise.ir.primitives import SHORTHANDS, Column, Primitive
+
+# Where each value takes two, as when float32 is computed in float64.
+_REGISTERS_OF_A_WIDENED_COPY = 5
 
 
 class Width(NamedTuple):
@@ -38,7 +40,9 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
     fitting = int(tuning.register_pressure * tuning.vector_registers / peak)
     # Half as many lanes need twice the copies to fill a step.
     least = tuning.min_copies * (2 if lane_bytes == 8 else 1)
-    most = math.ceil(tuning.max_copies / (2 if widest > lane_bytes else 1))
+    most = tuning.max_copies
+    if widest > lane_bytes:
+        most = min(most, tuning.vector_registers // _REGISTERS_OF_A_WIDENED_COPY)
     copies = min(max(least, fitting), max(most, tuning.min_copies))
     if any(isinstance(node.attribute, Column) for node in graph.nodes):
         # Each lane's place in the table takes an integer register, and those run out first.
@@ -74,7 +78,7 @@ def _peak_registers(graph: Graph, lane_bytes: int, machine: Machine) -> int:
             continue
         live.remove(node)
         needed = node.args[1:2] if node.op == Primitive.RARE else node.args
-        if node.op == Primitive.SCALE:
-            needed = node.args[:2] if machine.has("avx512f") else node.args[2:]
+        if node.op in SHORTHANDS:
+            needed = node.args[:-1] if machine.has("avx512f") else node.args[-1:]
         live.update(arg for arg in needed if arg.op != CONSTANT)
     return peak

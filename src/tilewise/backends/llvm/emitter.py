@@ -6,6 +6,7 @@ No instruction carries a fast-math flag, so LLVM neither contracts nor reorders.
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
+from tilewise.backends.llvm.avx512 import shorthand
 from tilewise.backends.llvm.builder import Function, memory_type, scalar_type
 from tilewise.backends.llvm.half import half_conversion
 from tilewise.backends.llvm.lookup import Lookup, prepare_lookup
@@ -13,7 +14,7 @@ from tilewise.backends.llvm.tables import pick, pick_row
 from tilewise.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, DType
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, Node, constant_value
-from tilewise.ir.primitives import Column, Primitive
+from tilewise.ir.primitives import SHORTHANDS, Column, Primitive
 
 # For floats, signed integers, and unsigned integers or bool.
 _INSTRUCTIONS: dict[str, tuple[str, str, str]] = {
@@ -52,6 +53,13 @@ class Emitter:
         self.values: dict[Node, list[str]] = {}
         self._tables: dict[Node, Lookup] = {}
         self._rows: dict[tuple[object, str], Callable[[int], str]] = {}
+
+    def one_copy(self) -> "Emitter":
+        """An emitter of one vector, which knows the tables and the uniform values so far."""
+        single = Emitter(self.function, self.lanes)
+        single.values = {node: copies[:1] for node, copies in self.values.items()}
+        single._tables = self._tables
+        return single
 
     def vector(self, dtype: DType) -> str:
         return f"<{self.lanes} x {scalar_type(dtype)}>"
@@ -126,6 +134,8 @@ class Emitter:
         if node.op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[node.op]}.v{self.lanes}f{8 * source.itemsize}"
             return self.function.call_external(type_, name, [(type_, it) for it in operands])
+        if node.op in SHORTHANDS:
+            return shorthand(self.function, self.lanes, node, operands)
         match node.op:
             case Primitive.SELECT:
                 for condition in operands if node.dtype == BOOL else ():
@@ -138,8 +148,6 @@ class Emitter:
             case Primitive.PICK:
                 entry = self._pick(node.attribute, operands[0], 8 * source.itemsize)
                 return value(f"bitcast {type_} {entry} to {self.vector(node.dtype)}")
-            case Primitive.SCALE:
-                return self._scale(source, *operands)
             case Primitive.HUB:
                 return operands[0]
         raise AssertionError(f"{node} is not a primitive, or is an input with no value")
@@ -147,7 +155,7 @@ class Emitter:
     def _keep_apart(self, type_: str, condition: str) -> None:
         """On Arm, LLVM turns `a < c or b < c` into `fminnm(a, b) < c`, which a signalling NaN
         makes false. It leaves alone a comparison that has another use."""
-        if self.function.module.machine.triple.startswith(("aarch64", "arm64")):
+        if self.function.module.machine.is_arm:
             self.function.module.preamble["declare void @llvm.fake.use(...)"] = None
             self.function.do(f"call void (...) @llvm.fake.use({type_} {condition})")
 
@@ -197,27 +205,6 @@ class Emitter:
         spread = value(f"sext {before} {operand} to {bits}")
         sign = value(f"and {bits} {spread}, splat (i32 {-(2**31)})")
         return value(f"bitcast {bits} {value(f'or {bits} {wide}, {sign}')} to {after}")
-
-    def _scale(self, dtype: DType, y: str, n: str, product: str) -> str:
-        """VSCALEF rounds y * 2**n once, subnormal or not. LLVM drops what is then unused."""
-        if not self.function.module.machine.has("avx512f") or self.lanes * dtype.itemsize % 64:
-            return product
-        value, width, scalar = self.function.value, 64 // dtype.itemsize, scalar_type(dtype)
-        name = f"llvm.x86.avx512.mask.scalef.{'ps' if dtype == FLOAT32 else 'pd'}.512"
-        register, whole = f"<{width} x {scalar}>", self.vector(dtype)
-        suffixes = [f"v{count}f{8 * dtype.itemsize}" for count in (width, self.lanes)]
-        extract, insert = ".".join(suffixes), ".".join(reversed(suffixes))
-        call, result = self.function.call_external, value(f"freeze {whole} poison")
-        for start in (("i64", str(lane)) for lane in range(0, self.lanes, width)):
-            parts = [
-                (register, call(register, f"llvm.vector.extract.{extract}", [(whole, it), start]))
-                for it in (y, n)
-            ]
-            # No lane is masked, and 4 asks for the current rounding mode.
-            part = call(register, name, [*parts, parts[0], (f"i{width}", "-1"), ("i32", "4")])
-            into = [(whole, result), (register, part), start]
-            result = call(whole, f"llvm.vector.insert.{insert}", into)
-        return result
 
     def _call(self, graph: Graph, operands: Sequence[str]) -> str:
         module = self.function.module

@@ -23,8 +23,13 @@ from tilewise.ops.traced import PROMOTE, Traced, apply
 _LARGEST_UNROLLED_POWER = 8
 # Each rounding in the products can cost 1 ULP, and `fast` has room for three.
 _MOST_FAST_ROUNDINGS = 3
+_LARGEST_HALF_POWER = 2.5
 # The exponents that have cheaper ways.
-_SIMPLE_EXPONENTS = (0.5, *(s * n for n in range(1, _LARGEST_UNROLLED_POWER + 1) for s in (1, -1)))
+_SIMPLE_EXPONENTS = tuple(
+    sign * size
+    for size in (0.5, 1.5, 2.5, *range(1, _LARGEST_UNROLLED_POWER + 1))
+    for sign in (1, -1)
+)
 
 _Factor = TypeVar("_Factor", Value, Traced)
 
@@ -61,6 +66,10 @@ def _by_products(x: _Factor, exponent: int) -> _Factor:
 def _simple_pow(goal: Goal, x: Value, exponent: float) -> Value:
     if exponent == 0.5:
         return select(x == -math.inf, math.inf, abs(sqrt(x)))
+    if exponent % 1:
+        if goal.precision == "exact":
+            refuse_exact(goal)
+        return powers.half_power(x, int(2 * exponent))
     count = int(abs(exponent))
     roundings = count - 1 if exponent > 0 else 2 * count - 1
     is_fast = goal.precision == "fast" and (goal.is_half or roundings <= _MOST_FAST_ROUNDINGS)
@@ -99,7 +108,8 @@ def _pow(goal: Goal, x: Value, y: Value) -> Value:
     if y.node.op == CONSTANT:
         return general
     # The result must not depend on whether the exponent is a constant.
-    is_simple = (_is_whole(y) & (abs(y) <= _LARGEST_UNROLLED_POWER) & (y != 0)) | (y == 0.5)
+    is_short = _is_whole(y) & (abs(y) <= _LARGEST_UNROLLED_POWER)
+    is_simple = (is_short | (_is_whole(y + y) & (abs(y) <= _LARGEST_HALF_POWER))) & (y != 0)
     return rare(~is_simple, general, partial(_any_simple_pow, goal), x, y)
 
 

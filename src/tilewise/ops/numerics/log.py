@@ -8,19 +8,19 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, UINT64
+from tilewise.ir.primitives import Primitive
 from tilewise.ops.numerics.fits import LN2, SQRT2, polynomial
 from tilewise.ops.numerics.floats import (
     SMALLEST_NORMAL,
     at_least,
     fraction_bits,
-    is_negative,
     is_within,
     ordered_two_sum,
     split_constant,
     two_sum,
 )
 from tilewise.ops.numerics.formats import DOUBLE, SINGLE, format_of
-from tilewise.ops.numerics.value import Value, fma, literal, select
+from tilewise.ops.numerics.value import Value, fma, literal, primitive_value, select
 from tilewise.ops.numerics.wide import Wide
 
 
@@ -116,7 +116,7 @@ class Split(NamedTuple):
 
 
 def split(x: Value, start: float | Fraction = 1 / SQRT2) -> Split:
-    """A positive, finite x, with start <= m < 2 * start. Any other x gives finite parts too."""
+    """A positive, finite x, with start <= m < 2 * start. The parts of any other x mean nothing."""
     form = format_of(x)
     places = form.fraction_bits
     # A subnormal is its own bits, read as a whole number, times a power of two.
@@ -124,7 +124,12 @@ def split(x: Value, start: float | Fraction = 1 / SQRT2) -> Split:
     normalized = whole.bits - ((places - form.min_exponent) << places)
     bits = select(x.bits < x.like(form.smallest_normal).bits, normalized, x.bits)
     field = (bits - x.like(start).bits) & (-1 << places)
-    return Split(*as_float(field), (bits - field).view(x.dtype))
+    parts = Split(*as_float(field), (bits - field).view(x.dtype))
+    if x.dtype == FLOAT32:  # The shorthands would save one instruction.
+        return parts
+    least = float(start).hex()
+    e = primitive_value(Primitive.EXPONENT, x.dtype, x, parts.e, attribute=least)
+    return Split(e, 1, primitive_value(Primitive.MANTISSA, x.dtype, x, parts.m, attribute=least))
 
 
 def as_float(field: Value) -> tuple[Value, int]:
@@ -144,10 +149,11 @@ def with_special_cases(y: Value, x: Value, *, may_be_negative: bool = True) -> V
     """y where x is positive and finite, else log(x). y is finite, and log(x) or near it."""
     # Only an infinity or a NaN outdoes y here.
     beyond = x - format_of(x).largest
-    y = select(y > beyond, y, beyond)
+    result = select(y > beyond, y, beyond)
     if may_be_negative:
-        y = select(is_negative(x), math.nan, y)
-    return select(x == 0, -math.inf, y)
+        result = select(x < 0, -math.nan, result)  # The very NaN that x86 makes.
+    result = select(x == 0, -math.inf, result)
+    return primitive_value(Primitive.LOG_EDGES, x.dtype, y, x, result)
 
 
 def log1p_by_quotient(f: Value, two_plus_f: Value, bits: int, addend: Value | None = None) -> Value:

@@ -1,5 +1,6 @@
 """Powers within 1 ULP, in their own dtype: small whole ones by products, others by exp and log."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from tilewise.ops.numerics.floats import (
     with_sign_of,
 )
 from tilewise.ops.numerics.formats import format_of
-from tilewise.ops.numerics.value import Value, fma, pick, select
+from tilewise.ops.numerics.value import Value, fma, pick, select, sqrt
 
 # exp multiplies the logarithm's relative error by up to 2**7 in float32, and 2**10 in float64.
 # With so many centres in a binade, only 2**-11 or 2**-15 of the logarithm is rounded.
@@ -124,3 +125,21 @@ def whole_power(x: Value, exponent: int) -> Value:
     error = _above(factors[0] * factors[1], -limit)
     result = fma(a, b, at_most(error, limit) if exponent == 3 else error)
     return with_sign_of(result, x) if takes_sign_apart else result
+
+
+def half_power(x: Value, halves: int) -> Value:
+    """x**(halves / 2), for an odd count: a whole power of the root, whose own error is carried."""
+    x = select(x == -math.inf, math.inf, x)
+    root = abs(sqrt(x))
+    if halves > 0:
+        base, excess = root, fma(-root, root, x) / x
+    else:
+        base = 1 / root
+        product, tail = two_product(x, base)
+        excess = fma(-tail, base, fma(-product, base, 1))
+    excess, limit = _above(excess, -1) * 0.5, format_of(x).largest / 2
+    if halves == -1:
+        return base + _above(base * excess, -limit)
+    a, b, factors = _last_product(base, excess, abs(halves))
+    assert factors is not None
+    return fma(a, b, _above(factors[0] * factors[1], -limit))
