@@ -49,7 +49,8 @@ def op_infos() -> dict[str, Any]:
 
     kinds = (known.UnaryUfuncInfo, known.BinaryUfuncInfo, known.ReductionOpInfo)
     chosen = (it for it in known.op_db if isinstance(it, kinds) or it.name in _OTHERS.split())
-    return {it.full_name: it for it in chosen if it.supported_dtypes("cpu")}
+    # Jiterator's are for GPUs.
+    return {it.full_name: it for it in chosen if not it.name.startswith("jiterator")}
 
 
 @contextmanager

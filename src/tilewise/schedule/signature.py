@@ -68,7 +68,7 @@ class Signature:
         known = node_shapes(self.graph, shapes, broadcast) if self.axis_ops else {}
         return [
             known[node]
-            if known and self.graph.sources[node]
+            if known and (self.graph.sources[node] or known[node])
             else broadcast([shapes[place] for place in self.shaping_inputs(output)])
             for output, node in enumerate(self.graph.outputs)
         ]

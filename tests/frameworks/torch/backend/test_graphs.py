@@ -94,7 +94,7 @@ def test_views_between_ops_are_fused(logs):
         return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
 
     assert_as_eager(rotary, leaf(2, 5, 24), torch.randn(5, 8), torch.randn(5, 8))
-    assert kernels(logs)[0] == 1 and not logs[0].left
+    assert kernels(logs) == [1, 1] and not left(logs)
 
 
 def test_results_alias_and_arguments_change_as_in_eager():

@@ -47,8 +47,12 @@ class Admission:
         self._verdicts: dict[str, str | None] = {}
 
     def why_not(self, node: Any) -> str | None:
-        if node.op != "call_function" or (name := rule_name(node.target)) is None:
+        if node.op != "call_function":
             return NO_RULE
+        if (name := rule_name(node.target)) is None:
+            # For such a tensor it has not been decomposed into ops that have rules.
+            tensors = [it for it in map(value_of, node.all_input_nodes) if torch.is_tensor(it)]
+            return next(filter(None, map(why_not_tensor, tensors)), NO_RULE)
         results = as_tuple(value_of(node))
         for value in (*map(value_of, node.all_input_nodes), *results):
             if reason := _why_not_value(value):

@@ -116,6 +116,15 @@ def _sign_bit(site: Site, x: Traced) -> Any:
     return (apply("copysign", 1, x) if x.dtype in FLOATS else x) < 0
 
 
+def _ignoring_nan(extreme: str, site: Site, a: Any, b: Any) -> Any:
+    a, b = (convert(it, site.dtype) for it in (a, b))
+    return where(a != a, b, where(b != b, a, apply(extreme, a, b)))
+
+
+rule("fmax")(partial(_ignoring_nan, "maximum"))
+rule("fmin")(partial(_ignoring_nan, "minimum"))
+
+
 @rule("where")
 def _where(site: Site, condition: Traced, a: Any, b: Any) -> Any:
     return where(condition, convert(a, site.dtype), convert(b, site.dtype))
@@ -187,7 +196,7 @@ def _filled(site: Site, model: Traced, value: Any, *_: Any) -> Any:
     return broadcast_like(convert(value, site.dtype), model)
 
 
-rule("zeros_like", kind=COPIES)(lambda site, model, *_: _filled(site, model, 0))
+rule("zeros_like", "empty_like", kind=COPIES)(lambda site, model, *_: _filled(site, model, 0))
 rule("ones_like", kind=COPIES)(lambda site, model, *_: _filled(site, model, 1))
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from tilewise._errors import UnsupportedError
 from tilewise.frameworks.torch.backend.lowering import COPIES, VIEWS, Site, convert, rule
+from tilewise.ops.along.joins import along_axis
+from tilewise.ops.along.views import written_through
 
 
 @rule("alias", "detach", kind=VIEWS)
@@ -53,24 +55,20 @@ def _expand(site: Site, x: Any, shape: Sequence[int], implicit: bool) -> Any:
     return np.broadcast_arrays(x, _full(site, [abs(size) for size in shape], 0))[0]
 
 
-def _along(site: Site, x: Any, dim: int, index: int | slice) -> Any:
-    return x[(slice(None),) * (dim % site.rank()) + (index,)]
-
-
 @rule("select", kind=VIEWS)
 def _select(site: Site, x: Any, dim: int, index: int) -> Any:
-    return _along(site, x, dim, index)
+    return x[along_axis(dim, index)]
 
 
 @rule("slice", kind=VIEWS)
 def _slice(site: Site, x: Any, dim: int, start: int | None, stop: int | None, step: int) -> Any:
-    return _along(site, x, dim, slice(start, stop, step))
+    return x[along_axis(dim, slice(start, stop, step))]
 
 
 @rule("split_with_sizes", kind=VIEWS)
 def _pieces(site: Site, x: Any, sizes: Sequence[int], dim: int) -> Any:
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return tuple(_along(site, x, dim, slice(*pair)) for pair in edges)
+    return tuple(x[along_axis(dim, slice(*pair))] for pair in edges)
 
 
 @rule("split.Tensor", kind=VIEWS)
@@ -83,6 +81,20 @@ def _equal_pieces(site: Site, x: Any, size: int, dim: int) -> Any:
 @rule("cat", kind=COPIES)
 def _concatenate(site: Site, parts: Sequence[Any], dim: int) -> Any:
     return np.concatenate([convert(it, site.dtype) for it in parts], dim)
+
+
+@rule("slice_backward", kind=COPIES)
+def _unslice(site: Site, g: Any, shape: Sequence[int], dim: int, *bounds: int) -> Any:
+    return _scattered(site, g, shape, dim, slice(*bounds))
+
+
+@rule("select_backward", kind=COPIES)
+def _unselect(site: Site, g: Any, shape: Sequence[int], dim: int, index: int) -> Any:
+    return _scattered(site, g, shape, dim, index)
+
+
+def _scattered(site: Site, g: Any, shape: Sequence[int], dim: int, index: int | slice) -> Any:
+    return written_through(_full(site, shape, 0)[along_axis(dim, index)].node, g)
 
 
 @rule("full", kind=COPIES)
