@@ -55,6 +55,12 @@ def largest_weight_code(scheme: Scheme) -> int | None:
     return (last - first) // 2
 
 
+def largest_weight(scheme: Scheme) -> float:
+    """Fixed point needs a bit after the point. rknn-toolkit2 crashes on a weight that leaves none."""
+    code = largest_weight_code(scheme)
+    return code // 2 if code and scheme.power_of_two else math.inf
+
+
 @dataclass(frozen=True)
 class WeightGrids:
     """A grid for each channel, or one for all, as arrays that broadcast against the weights."""

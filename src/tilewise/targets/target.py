@@ -116,6 +116,8 @@ class Rates:
     channel_block: int = 1
     # Whether a grouped Conv may become a Split, a Conv for each group and a Concat.
     splits_groups: bool = False
+    # Whether the Add of a bias after a MatMul is a layer of its own, which a Gemm saves.
+    prefers_gemm: bool = False
     # The ops and patterns that cost nothing after a Conv or a MatMul.
     fused_activations: tuple[str, ...] = ("Relu", "Clip")
     source: str = ""

@@ -94,7 +94,9 @@ def test_outputs_keep_their_declared_shapes(shapes):
 def test_an_opset_that_cannot_be_lowered_needs_another_export():
     ends = {"inputs": "float[1,255] x", "outputs": "float[1,255] y"}
     model = parse("y = RMSNormalization(x, x)", opset=23, **ends)
-    (problem,) = legalize(model, target="rk3588", calibration=[{"x": X}]).problems
+    assert not legalize(model, target="rk3588", calibration=[{"x": X}]).problems
+    model.graph.node[0].name = "norm"
+    problem, _ = legalize(model, target="rk3588", calibration=[{"x": X}], keep=["norm"]).problems
     assert problem.op == "opset" and problem.fix.startswith("Export")
 
 

@@ -75,7 +75,7 @@ def test_only_the_rewrite_to_blame_is_refined():
 def test_a_rewrite_that_cannot_be_improved_is_withdrawn_and_the_others_stay():
     """Near zero float16 is finer than any fit, and a gain makes much of that."""
     body = "s = Sin(x) big = Mul(s, gain) y = Tanh(big) e = Exp(x)"
-    model = model_of(body, f"{MAP} y, {MAP} s, {MAP} e", "float gain = {300}")
+    model = model_of(body, f"{MAP} y, {MAP} s, {MAP} e", "float gain = {3000}")
     report = legalize(model, target="rk3588", quantize="float16", calibration=uniform(-1, 2, 2))
     assert not report.ok and [rewrite.ops for rewrite in report.rewrites] == [["Exp"]]
     (problem,) = report.problems

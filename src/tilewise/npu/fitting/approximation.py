@@ -21,6 +21,9 @@ _ROUNDING_SLACK = 1 + 1e-4
 _FOLLOWED = 0.9
 # Before the last rounding, the largest and the RMS error that leave room, against the tolerance.
 _ROOMY_LARGEST, _ROOMY_RMS = 0.65, 0.22
+# A network of curves rounds many tensors in a row. Past one step of the usual two, a toolchain that
+# breaks one tie the other way is two codes off.
+_ROOMY_LARGEST_OF_CURVES = 0.5
 _OTHER_GRID_STRETCH = 1.0137
 _DENSE_DATA = 2048
 
@@ -118,6 +121,8 @@ class Approximation:
         task, grid = self.task, grid or self.task.input_grid
         native, true = task.native(x, grid), task.saturated(grid.snap(x).astype(np.float64))
         error, worst, rms, unit = 0.0, 0.0, 0.0, task.unit(true)
+        has_ramps = any(layer.op == "Conv" for layer in self.output.network())
+        roomy = _ROOMY_LARGEST if has_ramps else _ROOMY_LARGEST_OF_CURVES
         for symmetric in {task.scheme.weights_symmetric, task.portable}:
             scheme = replace(task.scheme, fuses_conv_clip=fused, weights_symmetric=symmetric)
             raw, y = run_quantized(self.output, x, grid, self.calibration, scheme, task.storage)
@@ -126,7 +131,7 @@ class Approximation:
             error = max(error, largest_error(y / unit, native / unit, 1.0))
             own = (raw - true) / unit
             largest, rms = float(np.abs(own).max()), max(rms, float(np.sqrt(np.mean(own**2))))
-            worst = max(worst, largest / _ROOMY_LARGEST, rms / _ROOMY_RMS, error / ROOMY_ERROR)
+            worst = max(worst, largest / roomy, rms / _ROOMY_RMS, error / ROOMY_ERROR)
         return error, worst / task.tolerance, rms
 
 

@@ -224,7 +224,8 @@ def _edit(chain: Chain, found: Approximation, job: Legalization) -> Edit:
         plot=plot_of(found),
     )
     # Build configs give types to tensors by name, and folding would take those tensors away.
-    folds = not (job.layer_types or rewrite.needs_16_bits)
+    may_be_named = rewrite.needs_16_bits and job.deployment.target.toolchain.config == "pulsar2"
+    folds = not (job.layer_types or may_be_named)
     tidy = partial(tidy_around, job=job, folds=folds)
     return Edit(chain.nodes, build.nodes, rewrite, tidy, _short_of_its_domain(chain, task, job))
 

@@ -14,6 +14,7 @@ from tilewise.ops.numerics.floats import (
     at_most,
     fma_with_error,
     is_negative,
+    is_within,
     nearest_integer,
     with_sign_of,
 )
@@ -64,7 +65,8 @@ def _wide_erf(x: Wide) -> Wide:
 
 def _screened_erf(x: Value) -> Screened:
     magnitude = _wide_magnitude(Wide.of(_size(x), SCREENING_BITS))
-    return Screened(magnitude.head, lambda y: with_sign_of(y, x))
+    is_subnormal = is_within(abs(x), 2.0**-149, format_of(x).smallest_normal)
+    return Screened(magnitude.head, lambda y: with_sign_of(y, x), ~is_subnormal)
 
 
 def _erf_by_pieces(x: Value) -> Value:

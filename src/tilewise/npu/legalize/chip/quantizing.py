@@ -180,7 +180,8 @@ class Rounding:
         scheme = self.scheme(node)
         if scheme is None or not is_standard(node):
             return
-        for index, value in enumerate(node.inputs):
+        for index in range(len(node.inputs)):
+            value = node.inputs[index]  # A bias is replaced along with its weights.
             if value is None or not holds_floats(value):
                 continue
             if value.name in self.grids or _is_dequantized(value):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from tilewise.npu.legalize.building import Names
 from tilewise.npu.legalize.compound.angles import find_angles
 from tilewise.npu.legalize.compound.composer import Composer, Compound, Recipe
+from tilewise.npu.legalize.compound.dense import Dense, find_dense_layers
 from tilewise.npu.legalize.compound.norm_recipes import NormRecipes
 from tilewise.npu.legalize.compound.norms import find_norms
 from tilewise.npu.legalize.compound.softmax import find_softmaxes
@@ -25,6 +26,8 @@ def compound_pieces(job: Legalization, taken: set[ir.Node]) -> Iterator[Piece]:
     nodes = list(job.model.graph.all_nodes())
     norms = map(NormRecipes, find_norms(nodes, job.calibration))
     found: list[Compound] = [*norms, *find_softmaxes(nodes), *find_angles(nodes)]
+    if job.options.auto and job.deployment.target.rates.prefers_gemm and not job.grids:
+        found += find_dense_layers(nodes)
     wanted = []
     for compound in found:
         is_plain = all(it.dtype in _FLOATS for it in compound.inputs)
@@ -39,7 +42,7 @@ def compound_pieces(job: Legalization, taken: set[ir.Node]) -> Iterator[Piece]:
 
 
 def _is_wanted(compound: Compound, job: Legalization) -> bool:
-    if any(node in job.lacking for node in compound.nodes):
+    if isinstance(compound, Dense) or any(node in job.lacking for node in compound.nodes):
         return True
     return isinstance(compound, NormRecipes) and compound.shrinking(job) != 1
 
