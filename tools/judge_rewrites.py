@@ -102,6 +102,8 @@ def judge_networks(only: str = "") -> Iterator[Row]:
     trials, jobs = [], []
     for setting, deployment in _deployments(only):
         for kind, ops in _NETWORKS.items():
+            if kind == "fourier" and deployment.judge("Concat").is_problem:
+                continue  # No rewrite could put it wholly on the NPU.
             model = cases.conv_network(kind)
             report = _legalize(deployment, model, calibration=calibration, avoid=ops)
             trials.append((f"{setting:15} {kind + ' network':16}", model, report))

@@ -13,7 +13,7 @@ from tilewise.npu.vendors.verdict import MOVES, nodes_of
 from tilewise.onnx import check, legalize
 from tilewise.onnx.loader import annotate, load_model
 from tilewise.targets.deployment import Deployment, deploy
-from tools.judge_cases import AMPLE_DB, Row, snr
+from tools.judge_cases import AMPLE_DB, Row, on_grid, snr
 from tools.judge_models import Sample, real_case
 from tools.random_models import random_case
 from tools.vendor_runs import run_jobs
@@ -143,6 +143,16 @@ def _agreement(source: onnx.ModelProto, deployment: Deployment, outcome: Outcome
     return not missed and not alarms, text
 
 
+def _ideal_snr(model: onnx.ModelProto, samples: Sequence[Sample]) -> float:
+    """With the input and the output rounded to 8 bits, and nothing else."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    inputs = np.array([sample["x"] for sample in samples])
+    true, rounded = (
+        np.array([session.run(None, {"x": x})[0] for x in it]) for it in (inputs, on_grid(inputs))
+    )
+    return snr(true, on_grid(rounded))
+
+
 def judge_random_models(only: str = "") -> Iterator[Row]:
     """None may be ok, with no warning, while its output is ruined. `only` is FIRST:END."""
     seeds = range(*map(int, only.split(":"))) if only else range(RANDOM_CASES)
@@ -158,6 +168,9 @@ def judge_random_models(only: str = "") -> Iterator[Row]:
     outcomes, ruined = run_jobs(jobs), 0
     for (seed, case), *pair in zip(trusted, outcomes[::2], outcomes[1::2], strict=True):
         before, after = (it["y"] for it in _snrs(case.model, case.unseen, *pair))
+        if case.dtype.endswith("int8"):
+            # On the HTP, a model that is all on the CPU is not quantized at all.
+            before = np.fmin(before, _ideal_snr(case.model, case.unseen))
         spoilt = before - after > RUINOUS_LOSS_DB and after <= AMPLE_DB
         if spoilt or not after >= RUINED_DB or not pair[1].builds:
             ruined += 1

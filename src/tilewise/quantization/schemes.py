@@ -55,8 +55,8 @@ def largest_weight_code(scheme: Scheme) -> int | None:
     return (last - first) // 2
 
 
-def largest_weight(scheme: Scheme) -> float:
-    """Fixed point needs a bit after the point. rknn-toolkit2 crashes on a weight that leaves none."""
+def largest_fixed_point(scheme: Scheme) -> float:
+    """It needs one bit after the point: rknn-toolkit2 crashes on a value that leaves none."""
     code = largest_weight_code(scheme)
     return code // 2 if code and scheme.power_of_two else math.inf
 

@@ -53,3 +53,10 @@ def test_an_output_whose_shape_changes_has_no_quality():
     report = legalize(model, target="qnn-htp", calibration=uniform(-1, 1))
     assert report.quality["y"] == {"original_db": None, "legalized_db": None}
     assert "unknown" in report.warnings[0]
+
+
+@pytest.mark.parametrize(("size", "warned"), [(100, False), (200, True)])
+def test_a_value_past_fixed_point_is_named(size, warned):
+    options = {"target": "rk3588", "quantize": "int16", "calibration": uniform(-size, size)}
+    report = legalize(model_of("y = Mul(x, x)"), **options)
+    assert any("fixed point" in it and "'y' reaches" in it for it in report.warnings) == warned

@@ -28,11 +28,11 @@ def cheaply(model, **options):
     return report.model
 
 
-@pytest.mark.parametrize(("size", "middle"), [(1, ["Elu"]), (3, ["Elu", "Add"])])
-def test_exp_is_an_elu_and_only_a_padded_conv_leaves_its_shift(size, middle):
+@pytest.mark.parametrize("size", [1, 3])
+def test_exp_is_an_elu_and_a_shift(size):
     model = between_convs("Exp", size)
     legal = cheaply(model)
-    assert ops(legal) == ["Conv", *middle, "Conv"]
+    assert ops(legal) == ["Conv", "Elu", "Add", "Conv"]
     assert snr(run(model, **SAMPLES[0]), run(legal, **SAMPLES[0])) > 30
 
 

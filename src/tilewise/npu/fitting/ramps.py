@@ -14,7 +14,7 @@ from tilewise.npu.fitting.curve import Curve, fit_segments
 from tilewise.npu.fitting.network import INPUT, Candidate, Layer, apply, shift, spread, weighted_sum
 from tilewise.npu.fitting.task import Task
 from tilewise.quantization.grids import Floats
-from tilewise.quantization.schemes import has_8_bits, largest_weight, largest_weight_code
+from tilewise.quantization.schemes import has_8_bits, largest_fixed_point, largest_weight_code
 
 MAX_RAMPS = 384
 
@@ -61,7 +61,7 @@ def _bank(
         segments, shares = segments[shares != 0], shares[shares != 0]
 
     mirrored = falling[segments]
-    steepness = np.minimum(1 / np.diff(knots.x)[segments], largest_weight(task.scheme))
+    steepness = np.minimum(1 / np.diff(knots.x)[segments], largest_fixed_point(task.scheme))
     slopes = np.where(mirrored, -steepness, steepness)
     feet = knots.x[segments + mirrored]
     ramps = apply("Clip", spread(x, slopes, -slopes * feet), 0.0, 1.0)

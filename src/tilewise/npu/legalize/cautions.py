@@ -16,7 +16,8 @@ from tilewise.npu.legalize.sensitivity import find_culprits
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.pulsar2 import stretch_entry
 from tilewise.quantization.grids import FLOAT16_MAX
-from tilewise.quantization.schemes import has_8_bits
+from tilewise.quantization.schemes import has_8_bits, largest_fixed_point
+from tilewise.targets.target import Scheme
 
 # New data passes a min-max range by a few percent as a matter of course.
 _USUAL_EXCESS = 0.1
@@ -28,8 +29,9 @@ def all_warnings(job: Legalization, selection: Selection, model: ir.Model) -> It
     simulator, edits = selection.simulator, selection.edits
     yield from _loss(selection.bar, selection.scores, selection.judge)
     yield from _ruin(job, simulator, edits, selection.bar, selection.scores)
-    if job.deployment.dtype == "float16":
-        yield from _overflow(model, simulator.ranges(edits))
+    scheme = job.deployment.scheme
+    if scheme.activations == "float16" or scheme.power_of_two:
+        yield from _overflow(model, simulator.ranges(edits), scheme)
     yield from _ranges_left(job, edits, simulator.validation.seen)
     yield from _types_lost(job, edits, model)
     yield from (text for edit in edits for text in edit.warnings)
@@ -69,7 +71,7 @@ def _advice(job: Legalization, simulator: Simulator, edits: Collection[Edit], ou
     if job.grids:
         return " Quantize the model again, with more bits."
     job.progress("Finding the tensors that need more bits", 0, None)
-    found = find_culprits(simulator, edits, output, job.effort)
+    found = find_culprits(simulator, edits, output, job.effort.plus(it.rewrite for it in edits))
     if found is None or not found.tensors:
         return ""
     names = ", ".join(f"'{name}'" for name in found.tensors)
@@ -83,20 +85,34 @@ def _advice(job: Legalization, simulator: Simulator, edits: Collection[Edit], ou
     return text + (f" For all, use --quantize {' or '.join(wider)}." if wider else "")
 
 
-def _overflow(model: ir.Model, seen: Seen) -> Iterator[str]:
+def _overflow(model: ir.Model, seen: Seen, scheme: Scheme) -> Iterator[str]:
+    is_float = scheme.activations == "float16"
+    limit = FLOAT16_MAX if is_float else largest_fixed_point(scheme)
+
+    def is_clipped(value: ir.Value) -> bool:
+        """A Conv's result is never stored if it is fused with a Clip."""
+        return bool(value.consumers()) and all(is_standard(it, "Clip") for it in value.consumers())
+
     largest = {
         value: max(seen[value.name].range, key=abs)
         for value in all_values(model)
-        if value.name in seen and max(map(abs, seen[value.name].range)) > FLOAT16_MAX
+        if value.name in seen and (is_float or not is_clipped(value))
+        if max(map(abs, seen[value.name].range)) > limit
     }
     masks: set[ir.Value] = set()
     for value in reversed(largest):
-        if seen[str(value.name)].high <= FLOAT16_MAX and not value.is_graph_output():
+        if is_float and seen[str(value.name)].high <= limit and not value.is_graph_output():
             readers = value.consumers()
             if all(is_standard(it, "Softmax") or masks.issuperset(it.outputs) for it in readers):
                 masks.add(value)  # Softmax makes 0 of minus infinity, as it does of the mask.
     found = [f"'{it.name}' reaches {size:.3g}" for it, size in largest.items() if it not in masks]
-    if found:
+    if found and not is_float:
+        yield (
+            f"{scheme.activations} is fixed point here, and holds up to {limit:,.0f}, but "
+            f"{_listed(found)}. The compiler may refuse the model. Scale those values down in it, "
+            "or use another type."
+        )
+    elif found:
         yield (
             f"float16 overflows above {FLOAT16_MAX:,.0f}, and {_listed(found)}. The chip may give "
             "infinity or NaN. Scale those values down in the model, or use an integer type."

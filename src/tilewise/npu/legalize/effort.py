@@ -4,11 +4,12 @@ This goes by counts of work and not by the clock, so that the result is the same
 The rates are those of one core of an AMD EPYC (Zen 3), roughly.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tilewise.npu.legalize.report import Cost
+from tilewise.npu.legalize.report import Cost, Rewrite
 
 _SECONDS_PER_MAC, _SECONDS_PER_BYTE_READ = 3e-11, 3e-9
 # To copy a model, round it and load it.
@@ -32,6 +33,12 @@ class Effort:
         load += _SECONDS_PER_NODE * sum(1 for _ in model.graph.all_nodes())
         run = _SECONDS_PER_MAC * cost["macs"] + _SECONDS_PER_BYTE_READ * cost["bytes"]
         return cls(load, run + _SECONDS_PER_NODE)
+
+    def plus(self, rewrites: Iterable[Rewrite]) -> "Effort":
+        added = (
+            _SECONDS_PER_MAC * it.macs + _SECONDS_PER_BYTE_READ * it.memory_bytes for it in rewrites
+        )
+        return Effort(self.load, self.run + sum(added))
 
     @property
     def samples(self) -> int:

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import onnx_ir as ir
+
 from tilewise._errors import BadValueError
 from tilewise.datasets.samples import Sample
+from tilewise.npu.check.constants import is_standard
 from tilewise.npu.check.placement import place
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.opset import fit_opset
@@ -15,6 +18,7 @@ from tilewise.npu.legalize.qdq import annotate_through_quantization, given_grids
 from tilewise.npu.legalize.ranges import measure_ranges
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.weights import spool_weights
+from tilewise.onnx.nodes import attributes_of
 from tilewise.targets.section import did_you_mean
 
 _MAX_COMPARED_SAMPLES = 8
@@ -24,6 +28,7 @@ def passes() -> list[Callable[[Legalization], None]]:
     return [
         infer_shapes,
         convert_opset,
+        spell_out_defaults,
         set_weights_aside,
         read_layer_types,
         read_scales,
@@ -39,6 +44,15 @@ def infer_shapes(job: Legalization) -> None:
 def convert_opset(job: Legalization) -> None:
     """To an opset that the toolchain takes, where that is possible."""
     job.model = fit_opset(job.model, job.deployment)
+
+
+def spell_out_defaults(job: Legalization) -> None:
+    """rknn-toolkit2 crashes on a layer norm that leaves one of these out."""
+    for node in job.model.graph.all_nodes():
+        if is_standard(node, "LayerNormalization"):
+            settings = attributes_of(node)
+            node.attributes.add(ir.AttrInt64("axis", settings["axis"]))
+            node.attributes.add(ir.AttrFloat32("epsilon", settings["epsilon"]))
 
 
 def set_weights_aside(job: Legalization) -> None:

@@ -157,14 +157,10 @@ def _into_reader(run: _Affine, node: ir.Node, build: NodeBuilder) -> bool:
     scale, shift, source = run.scale.item(), run.shift.item(), run.source
     if abs(scale) < _LEAST_SCALE or max(run.scale.ndim, run.shift.ndim) > 0:
         return False
-    pads = node.attributes.get_ints("pads", ())
-    is_padded = any(pads) or node.attributes.get_string("auto_pad", "").startswith("SAME")
-    if not is_padded:
-        bias = bias + shift * weights.reshape(len(weights), -1).sum(1)
-    if not _is_storable(weights * scale, bias) or (is_padded and scale == 1):
+    if not _is_storable(weights * scale) or scale == 1:
         return False
-    if is_padded and shift:
-        # The border is padded with zeros after the shift, so the shift has to stay a node.
+    if shift:
+        # In the bias it would multiply the weights' rounding errors, and miss the padded border.
         source = build.op("Add", source, build.constant(shift / scale, _dtype(source)))
         source.type = run.source.type
     _convolve(node, source, weights * scale, bias, build)

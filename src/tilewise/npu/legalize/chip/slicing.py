@@ -4,6 +4,7 @@ A 1x1 Conv may make hundreds of channels of each one. All that happens to them u
 narrow again is the same at each position, so it can go into a Scan over the positions.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -89,28 +90,43 @@ def _scan(nodes: list[ir.Node], shapes: Shapes, folding: Folding, names: Names) 
         for value in node.outputs
         if value.is_graph_output() or not inside.issuperset(value.consumers())
     ]
-    if [value.producer() for value in results] != nodes[-1:]:
+    if any(inside.intersection(value.consumers()) for value in results):
+        return
+    between = itertools.takewhile(
+        lambda it: it is not nodes[-1], itertools.dropwhile(lambda it: it is not nodes[0], graph)
+    )
+    later: dict[ir.Node, None] = {}
+    for node in between:
+        if node not in inside and any(it in inside or it in later for it in node.predecessors()):
+            later[node] = None
+    if not reads or any(it.producer() in later for it in outside_values(nodes)):
         return
     widest = max(math.prod(shapes[node.outputs[0].name]) for node in nodes)
-    (result,), count = results, math.ceil(widest / _SLICE_ELEMENTS)
-    spatial_axes = len(shapes[result.name]) - 2
+    count, spatial_axes = math.ceil(widest / _SLICE_ELEMENTS), len(shapes[reads[0].name]) - 2
 
     build = names.builder(graph, "tilewise/slices")
     stacks = [_stack(build, x, count, shapes[x.name][1], spatial_axes) for x in reads]
     slices = {x: ir.val(names.fresh(f"{x.name}/slice"), x.dtype) for x in reads}
-    scanned = build.op("Scan", *stacks, num_scan_inputs=len(stacks))
+    build.op("Scan", *stacks, num_scan_inputs=len(stacks))
     scan = build.nodes[-1]
-    whole = _unstack(build, scanned, reads[0], shapes[result.name][1])
-    graph.insert_after(nodes[-1], build.nodes)
-    whole.type, whole.name, result.name = result.type, result.name, names.fresh("tilewise/slice")
-    result.replace_all_uses_with(whole, replace_graph_outputs=True)
+    scan.resize_outputs(len(results))
+    wholes = []
+    for scanned, result in zip(scan.outputs, results, strict=True):
+        scanned.name = names.fresh("tilewise/slices")
+        wholes.append(_unstack(build, scanned, reads[0], shapes[result.name][1]))
+    graph.remove(list(later))
+    graph.insert_after(nodes[-1], [*build.nodes, *later])
+    for whole, result in zip(wholes, results, strict=True):
+        whole.type, whole.name = result.type, result.name
+        result.name = names.fresh("tilewise/slice")
+        result.replace_all_uses_with(whole, replace_graph_outputs=True)
 
     graph.remove(nodes)
     for node in nodes:
         node.outputs[0].shape = None
         for index, value in enumerate(node.inputs):
             node.replace_input_with(index, value and slices.get(value, value))
-    body = ir.Graph(list(slices.values()), [result], nodes=nodes, name=f"{scan.name}/body")
+    body = ir.Graph(list(slices.values()), results, nodes=nodes, name=f"{scan.name}/body")
     scan.attributes.add(ir.AttrGraph("body", body))
 
 

@@ -1,4 +1,4 @@
-"""A MatMul and the Add of its bias as one Gemm, for a toolchain that would store their sum twice."""
+"""A MatMul and the Add of its bias as one Gemm, for a toolchain that would make two layers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
