@@ -23,7 +23,7 @@ _FOLLOWED = 0.9
 _ROOMY_LARGEST, _ROOMY_RMS = 0.65, 0.22
 # A network of curves rounds many tensors in a row. Past one step of the usual two, a toolchain that
 # breaks one tie the other way is two codes off.
-_ROOMY_LARGEST_OF_CURVES = 0.5
+_ROOMY_LARGEST_OF_CURVES = 0.45
 _OTHER_GRID_STRETCH = 1.0137
 _DENSE_DATA = 2048
 
