@@ -161,19 +161,34 @@ def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
 
 def aot_backend(inference: Any, forward: Any, backward: Any, decompositions: Any) -> Any:
     """From compilers of graphs of ATen ops, which are free of mutation, to a back end."""
-    partitioners = import_module("torch._functorch.partitioners")
     return import_module("torch._dynamo.backends.common").aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
-        partition_fn=partitioners.min_cut_rematerialization_partition,
+        partition_fn=_partition,
     )
 
 
-def as_compiled(module: Any, example_inputs: Sequence[Any]) -> Any:
+def _partition(joint: Any, *arguments: Any, **options: Any) -> Any:
+    """Autograd detaches what it saves, and the partitioner would then never compute that again."""
+    detach = _find("ops.aten.detach.default")
+    for node in joint.graph.find_nodes(op="call_function", target=detach):
+        if all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(node.args[0])
+            joint.graph.erase_node(node)
+    joint.recompile()
+    partitioners = import_module("torch._functorch.partitioners")
+    return partitioners.min_cut_rematerialization_partition(joint, *arguments, **options)
+
+
+def as_compiled(module: Any) -> Any:
     """It takes its arguments as a list, and frees each after its last use."""
-    return import_module("torch._dynamo.backends.debugging").boxed_nop(module, example_inputs)
+    module.graph.set_codegen(_find("fx.graph._BoxedCodeGen")())
+    module.recompile()
+    run = partial(module.forward)
+    vars(run)["_boxed_call"] = True
+    return run
 
 
 def cpu_library() -> ctypes.CDLL:

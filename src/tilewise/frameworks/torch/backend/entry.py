@@ -49,7 +49,7 @@ def _fuse(role: str, precision: Precision, module: Any, example_inputs: Sequence
         _listed(left),
         extra={"fused": fusion.fused, "left": left},
     )
-    return compat.as_compiled(torch.fx.GraphModule(module, fusion.graph), example_inputs)
+    return compat.as_compiled(torch.fx.GraphModule(module, fusion.graph))
 
 
 def _listed(counts: Counter[str]) -> str:
