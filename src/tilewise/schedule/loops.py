@@ -84,9 +84,10 @@ class Cut:
         shapes: Mapping[Node, Shape],
         result_shapes: Sequence[Shape],
         never_stored: Container[Node],
+        slow_inputs: Container[Node],
     ) -> None:
         self._graph, self._shapes, self._never_stored = graph, shapes, never_stored
-        self._result_shapes = result_shapes
+        self._result_shapes, self._slow_inputs = result_shapes, slow_inputs
         operands = {arg for node in graph.nodes for arg in node.args if arg.op == JOIN}
         joins = {node for node in operands if not all(it.is_box for it in node.attribute.parts)}
         while True:
@@ -139,6 +140,7 @@ class Cut:
             size = 0 if node.op == JOIN else math.prod(self._space(node))
             below = sum(work_within(arg, size) for arg in set(node.args))
             own = 0 if node.op in (VIEW, JOIN) else cost(node)
+            own += (WORTH_STORING - 1) * (node in self._slow_inputs)
             work[node] = 0 if node in self._kept else min(own + below, WORTH_STORING)
         for node, job in zip(self._graph.outputs, self._results, strict=True):
             work_within(node, job.size)

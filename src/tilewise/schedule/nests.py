@@ -8,6 +8,7 @@ result: each tile then leaves a partial result, and one more nest folds those.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tilewise.ir.axes import Combine, Index
@@ -88,8 +89,9 @@ class Nests:
         shapes = node_shapes(graph, [layout.shape for layout in given])
         lasting = len(graph.inputs) + len(graph.outputs)
         never_stored: set[Node] = set()
+        crossed = {graph.inputs[it] for it in _crossed(given[: len(graph.inputs)])}
         while True:
-            cut = Cut(graph, shapes, result_shapes, never_stored)
+            cut = Cut(graph, shapes, result_shapes, never_stored, crossed)
             self._layouts = dict(enumerate(given))
             for number, node in enumerate(graph.outputs):
                 if 0 in (shape := result_shapes[number]):  # No loop writes it.
@@ -130,7 +132,8 @@ class Nests:
                 for source, axes in loop.reads
                 if not isinstance(source, Index)
             ]
-            order = memory_order(loop.shape, known)
+            # Where the operands disagree, row-major wins, as in NumPy.
+            order = memory_order(loop.shape, sorted(known, key=partial(_is_across, loop.shape)))
             for write in loop.writes:
                 if largest[write.source] is loop:
                     own = _array_order(write, order)
@@ -225,6 +228,22 @@ class Nests:
                 self.layouts.append(layout)
             self._homes[source] = self._free[layout].pop()
         return self._homes[source], 0, layout
+
+
+def _is_across(shape: Shape, strides: Shape) -> bool:
+    """Whether the last axis is not the innermost in memory."""
+    steps = [abs(step) for size, step in zip(shape, strides, strict=True) if size > 1 and step]
+    return bool(steps) and steps[-1] != min(steps)
+
+
+def _crossed(layouts: Sequence[Layout]) -> list[int]:
+    """Those that lie across the rows of another as large, and so are read an element at a time."""
+    sizes = {math.prod(it.shape) for it in layouts if not _is_across(it.shape, it.strides)}
+    return [
+        place
+        for place, (_, shape, strides) in enumerate(layouts)
+        if _is_across(shape, strides) and math.prod(shape) in sizes
+    ]
 
 
 def _array_order(write: Write, order: Sequence[int]) -> Sequence[int]:

@@ -5,7 +5,8 @@ Eager calls only gain speed by them, and take a slower, public way where one is 
 
 import ctypes
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -168,6 +169,25 @@ def aot_backend(inference: Any, forward: Any, backward: Any, decompositions: Any
         decompositions=decompositions,
         partition_fn=_partition,
     )
+
+
+@contextmanager
+def resizing_kept_whole() -> Iterator[None]:
+    """Tracing would turn `interpolate` into dozens of gathers, far slower than its own kernel."""
+    aten, keys = _find("ops.aten"), _find("_C.DispatchKey")
+    packets = [getattr(aten, name) for name in dir(aten) if "upsample" in name]
+    ops = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+    before = [dict(op.py_kernels) for op in ops]
+    for op in ops:
+        for key in (keys.Autograd, keys.CompositeImplicitAutograd):
+            op.py_kernels.pop(key, None)
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, kernels in zip(ops, before, strict=True):
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
 
 
 def _partition(joint: Any, *arguments: Any, **options: Any) -> Any:

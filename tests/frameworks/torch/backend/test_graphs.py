@@ -163,6 +163,16 @@ def test_what_is_not_handled_runs_in_pytorch(logs):
         compiled(function)(*arguments[:2], torch.full((5,), 9))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bicubic"])
+def test_resizing_stays_one_op(mode, logs):
+    def function(x):
+        return functional.interpolate(x.sin(), scale_factor=2, mode=mode) + 1
+
+    assert_as_eager(function, leaf(1, 2, 5, 4))
+    assert left(logs) == {f"upsample_{mode}2d", f"upsample_{mode}2d_backward"}
+    assert_as_eager(function, leaf(1, 2, 7, 3), run=compiled(function, dynamic=True))
+
+
 def test_a_size_that_depends_on_data_is_left_to_pytorch():
     def function(x):
         return x[x.sin() > 0].exp() * x.cos().sum()

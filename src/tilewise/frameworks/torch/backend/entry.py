@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,10 @@ def compile_graph(
         partial(_fuse, it, precision) for it in ("Inference", "Forward", "Backward")
     )
     backend = compat.aot_backend(inference, forward, backward, decompositions())
-    compiled: Callable[..., Any] = backend(module, example_inputs)
+    # PyTorch's own resizing would tie symbolic sizes to their values.
+    is_dynamic = any(isinstance(it, torch.SymInt) for it in example_inputs)
+    with nullcontext() if is_dynamic else compat.resizing_kept_whole():
+        compiled: Callable[..., Any] = backend(module, example_inputs)
     return compiled
 
 
