@@ -12,6 +12,7 @@ from tilewise.ops.numerics.rounding import convert, narrow, widen
 from tilewise.ops.numerics.value import Value, subroutine
 from tilewise.ops.registry import OPS, Goal, Precision
 from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
+from tilewise.passes.byte_division import byte_quotient
 
 # Past this many long expansions, each op is compiled once and called, not copied in.
 _MOST_INLINED = 16
@@ -34,6 +35,8 @@ def expand(graph: Graph, precision: Precision) -> Graph:
             return convert(Value(*args), node.dtype, node.attribute).node
         if node.op == REINTERPRET:
             return widen(narrow(Value(*args), node.args[0].dtype).view(node.dtype)).node
+        if node.op == "divide" and (quotient := byte_quotient(*args)):
+            return quotient
         goal = Goal(node.attribute or precision, node.dtype)
         fixed = tuple(arg if arg.op == CONSTANT else arg.dtype for arg in args)
         expansion = _expansion(node.op, goal, fixed)
