@@ -59,6 +59,7 @@ _ACCURATE, _ANY = "the fastest peer within 1 ULP", "the fastest peer"
 HIGH = Comparison("float32", "high", _ACCURATE, accurate_peer)
 FAST = Comparison("float32", "fast", _ANY, fastest_peer)
 EXACT = Comparison("float32", "exact", _ACCURATE, accurate_peer)
+FLOAT64 = Comparison("float64", "high", _ACCURATE, accurate_peer)
 FLOAT16 = Comparison("float16", "high", "PyTorch", fastest_peer)
 BFLOAT16 = Comparison("bfloat16", "high", "PyTorch", fastest_peer)
 UINT8 = Comparison("uint8", "high", "ONNX Runtime", fastest_peer)
@@ -70,7 +71,8 @@ COMPARISONS = [
     Comparison("float32", "high", "PyTorch", _named("PyTorch")),
     Comparison("float32", "high", "MKL's own 1 ULP functions", _named(MKL_1_ULP)),
     Comparison("float32", "fast", "MKL's own 4 ULP functions", _named(MKL_4_ULP)),
-    Comparison("float64", "high", _ACCURATE, accurate_peer),
+    FLOAT64,
+    Comparison("float64", "fast", _ANY, fastest_peer),
     FLOAT16,
     BFLOAT16,
     UINT8,
@@ -83,7 +85,7 @@ COMPARISONS = [
     ),
     Comparison("formulas64", "high", "the fastest of NumPy and the compilers", fastest_peer),
 ]
-HEADLINES = [HIGH, FAST, FLOAT16, BFLOAT16, UINT8, FUSED]
+HEADLINES = [HIGH, FAST, FLOAT64, FLOAT16, BFLOAT16, UINT8, FUSED]
 
 
 def score(workload: Workload, rounds: int) -> Row:

@@ -211,7 +211,9 @@ def _seconds(run: Callable[[], object]) -> float:
 
 def first_call(library: str) -> float:
     x, alpha = ordinary(64, 4096), ordinary(64, 1)
-    if library == "tilewise":
+    if library == "tilewise in float64":
+        x, alpha = x.astype(np.float64), alpha.astype(np.float64)
+    if library != "torch":
         return _seconds(lambda: tw.kernel(snake)(x, alpha))
     import torch
 
@@ -226,9 +228,9 @@ def _chain(length: int, x: Any) -> Any:
 
 
 def compiling(options: Options) -> Table:
-    runs = {"Snake, in a new process": "tilewise"}
+    runs = {"Snake, in a new process": "tilewise", "the same in float64": "tilewise in float64"}
     if not options.quick:
-        runs["the same by `torch.compile`"] = "torch"
+        runs["in float32 by `torch.compile`"] = "torch"
         runs["the same by `torch.compile`, from its disk cache"] = "torch"
     seconds = {}
     with tempfile.TemporaryDirectory() as cache:

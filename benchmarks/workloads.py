@@ -28,10 +28,10 @@ from benchmarks.peers import Contender, Formula, Returned
 from benchmarks.timing import Options
 
 # The precisions that are timed in each dtype, with their bounds in ULP. The float64 reference is
-# itself rounded, which "exact" is allowed for. In float64 the errors are only shown.
+# itself rounded, which "exact" is allowed for.
 _BOUNDS = {
     "float32": {"fast": 3.5, "high": 1, "exact": 0.500001},
-    "float64": {"high": math.inf},
+    "float64": {"fast": 3.5, "high": 1},
     "float16": {"fast": 1, "high": 0.501},
     "bfloat16": {"fast": 1, "high": 0.501},
 }

@@ -26,6 +26,7 @@ CASES = {
     "norms in bfloat16": Case(lambda x: (tw.layer_norm(x) + tw.rms_norm(x),), "bfloat16", 5, 130),
     "columns": Case(lambda x: (tw.var(x, 0), tw.sum(tw.sin(x * 1e4), 0)), "float32", 290, 20),
     "integers": Case(lambda x: (x.sum(1), x.min(1), (x > 5).any(0)), "int8", 9, 50),
+    "a stencil": Case(lambda x: (np.roll(x, 1, 1)[1:] - x[:-1], x.T.ravel()), "float32", 9, 40),
     "everything": Case(lambda x: (x / tw.std(x), tw.max(x)), "float64", 6, 300),
 }
 

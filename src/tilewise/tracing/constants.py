@@ -309,9 +309,11 @@ def _object(argument: Any, demand: Demand, values: list[Any]) -> Any:
 
 
 def _shape(value: Any, is_exact: bool) -> tuple[int | None, ...]:
-    if not is_exact:
-        return (None,) * (value.ndim if hasattr(value, "ndim") else np.ndim(value))
+    if hasattr(value, "__dlpack__") and not hasattr(value, "shape"):
+        value = np.from_dlpack(value)
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    if not is_exact:
+        return (None,) * len(shape)
     if any(isinstance(size, float) for size in shape):
         raise BadValueError(
             f"The kernel needs the sizes of an array of the shape {shape}, which Dask does not "

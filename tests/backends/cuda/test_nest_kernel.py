@@ -8,6 +8,7 @@ import tilewise as tw
 from tests.backends.cuda.test_ptx import PTXAS, assert_is_ieee, needs_ptxas
 from tests.fake_gpu import CuPyArray, to_gpu
 from tests.folding import scrambled, sum_in_order
+from tests.numpy_programs import random_program
 from tools.gpu_reductions import CASES, case_arrays
 
 
@@ -38,6 +39,15 @@ def test_a_sum_is_added_in_the_stated_order(gpu, shape, axis):
     for array in (to_gpu(x), CuPyArray(scrambled(x, np.random.default_rng(1), swaps=False))):
         found = tw.sum(array, axis, precision="fast")
         np.testing.assert_array_equal(found.host, sum_in_order(x, axis))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_indexing_and_joining(gpu, seed):
+    program, arrays = random_program(seed, (3, 4, 6), most=500, mixed=seed % 2)
+    for found, wanted in zip(
+        tw.kernel(program)(*map(to_gpu, arrays)), program(*arrays), strict=True
+    ):
+        np.testing.assert_array_equal(found.host, wanted, program.source, strict=True)
 
 
 def test_blocks_share_a_long_row(gpu):

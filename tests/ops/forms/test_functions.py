@@ -80,6 +80,12 @@ def test_scipys_ufuncs(name, assert_as_numpy):
         ),
         lambda x: (np.ones(x.shape) * x, np.full((2, 3), x.max()), np.zeros(len(x), "i2")),
         lambda x: x[:2, :3] * np.array([[1, 0, -2], [3, 5, 8]], dtype=np.float32),
+        lambda x: (
+            np.tril(x),
+            np.triu(x, 1),
+            np.tril(x[0], -1),
+            x[:, :3] * [1, 2, 3] - (0.5, 1, 2),
+        ),
         lambda x: (np.cross(x[:, :3], x[:, 3:]), *np.meshgrid(x[0], x[:, 1])),
     ],
 )

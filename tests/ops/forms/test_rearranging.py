@@ -8,7 +8,7 @@ import pytest
 
 import tilewise as tw
 from benchmarks.jobs import JOBS
-from tests.rearranging import random_program
+from tests.numpy_programs import random_program
 from tilewise.backends.llvm import codegen
 
 X = np.arange(24.0).reshape(4, 6)
@@ -19,12 +19,18 @@ def assert_same(program, found, arrays):
         np.testing.assert_array_equal(np.asarray(got), wanted, program.source, strict=True)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_programs(seed):
     program, arrays = random_program(seed)
     kernel = tw.kernel(program)
     assert_same(program, kernel(*arrays), arrays)
     assert_same(program, kernel(*map(np.asfortranarray, arrays)), arrays)
+
+
+@pytest.mark.parametrize("seed", range(1030, 1090))
+def test_random_programs_of_any_function_and_dtype(seed):
+    program, arrays = random_program(seed, steps=6, mixed=True)
+    assert_same(program, tw.kernel(program)(*arrays), arrays)
 
 
 @pytest.mark.parametrize("seed", range(100, 106))

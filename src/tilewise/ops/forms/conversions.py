@@ -78,8 +78,8 @@ def full_like(
 ) -> Traced:
     if shape is not None:
         raise UnsupportedError(
-            "zeros_like and its like can't take shape= inside a kernel. Use a scalar, which "
-            "broadcasts to any shape."
+            "zeros_like and its like can't take shape= inside a kernel. Write "
+            "np.zeros(shape, x.dtype)."
         )
     return _full_like(a, fill_value, None if dtype is None else as_dtype(dtype))
 

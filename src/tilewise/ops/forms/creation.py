@@ -42,7 +42,7 @@ def _has_traced(value: Any) -> bool:
     return any(map(_has_traced, value)) if is_list else isinstance(value, Traced)
 
 
-def _literal(array: Any) -> Any:
+def literal(array: Any) -> Any:
     if array.size > MOST_ENTRIES:
         raise UnsupportedError(
             f"An array that is spelled out inside a kernel may have {MOST_ENTRIES} elements, not "
@@ -64,7 +64,7 @@ def _array(given: Any, dtype: Any = None, *, copy: Any = True, order: Any = None
         return NUMPY_FORMS["stack"](given, dtype=dtype)
     made = np.array(given, dtype)
     # An array from outside could change later, and so stays refused.
-    return _literal(made) if isinstance(given, list | tuple) and made.ndim else made
+    return literal(made) if isinstance(given, list | tuple) and made.ndim else made
 
 
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
@@ -97,6 +97,20 @@ def _linspace(
 
 def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
     return astype(_positions((N, 1)) + k == _positions(N if M is None else M), as_dtype(dtype))
+
+
+def _triangle(is_lower: bool, m: Any, k: Any = 0) -> Traced:
+    offset = _positions(size_of(m, -1)) - _positions((size_of(m, -2) if m.ndim > 1 else m.size, 1))
+    return where(offset <= k if is_lower else offset >= k, m, False)
+
+
+NUMPY_FORMS.update(tril=partial(_triangle, True), triu=partial(_triangle, False))
+
+
+def is_spelled_out(value: Any) -> bool:
+    """Whether it is a list or a tuple of Python's numbers, or of more such."""
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and all(type(it) in (bool, int, float) or is_spelled_out(it) for it in value)
 
 
 def _length(value: Any) -> Any:

@@ -16,7 +16,7 @@ from tilewise.ops.forms.conversions import astype, full_like
 from tilewise.ops.forms.masks import store
 from tilewise.ops.forms.refusals import GATHER
 from tilewise.ops.forms.registry import composition, form, result_type, to
-from tilewise.ops.traced import Traced, apply, as_traced, clip
+from tilewise.ops.traced import Traced, apply, as_traced, clip, recorder_of
 
 _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 
@@ -43,6 +43,13 @@ def _never_reached(x: Any, bound: Any, end: str) -> bool:
     return bound < np.iinfo(x.dtype).min if end == "min" else bound > np.iinfo(x.dtype).max
 
 
+def _waits_for(x: Any, low: Any, high: Any) -> bool:
+    """Whether x and a Python number could widen further than all three do together."""
+    if recorder_of([x, low, high]):
+        return True
+    return result_type(to(x, result_type(x, low)), high) != result_type(x, low, high)
+
+
 @form("clip", ".clip")
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named: Any) -> Traced:
     low, high = named.pop("min", a_min), named.pop("max", a_max)
@@ -53,6 +60,8 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named
         raise BadTypeError(f"np.clip has no keyword {min(unknown)}. Its bounds are min and max.")
     low = None if _never_reached(a, low, "min") else low
     high = None if _never_reached(a, high, "max") else high
+    if low is not None and isinstance(high, Traced | np.generic) and _waits_for(a, low, high):
+        a = apply("where", True, a, high)
     result = apply("duplicate", a) if low is high is None else clip(a, low, high)
     how = "item" if casting == "unsafe" else "out"
     return result if out is None else store(out, result, how, mask)

@@ -13,6 +13,7 @@ from tilewise.ir.dtypes import BOOL, DType, as_dtype
 from tilewise.ops import forms, promotion
 from tilewise.ops.forms.classes import apparent_class as apparent_class
 from tilewise.ops.forms.conversions import astype
+from tilewise.ops.forms.creation import is_spelled_out, literal
 from tilewise.ops.forms.masks import assign_masked, masked, refuse_parts, store
 from tilewise.ops.forms.neighbours import outer
 from tilewise.ops.forms.rearranging import SHARING
@@ -118,6 +119,8 @@ def matrix_product(*_: object) -> None:
 
 
 def other_operand(value: Any) -> Traced:
+    if is_spelled_out(value):
+        return literal(np.array(value))  # type: ignore[no-any-return]
     refuse_operand(value)
 
 

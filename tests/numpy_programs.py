@@ -1,7 +1,5 @@
 """Random NumPy programs that index, reshape, join and assign, and compute in between."""
 
-import math
-
 import numpy as np
 
 
@@ -37,6 +35,28 @@ def _assigned(x, index, value):
     return y
 
 
+def _masked(x, mask):
+    y = x.copy()
+    y[mask] = x[mask] * 2
+    return y
+
+
+_DTYPES = ["?", "u1", "i2", "i4", "i8", "f4", "f8"]
+# None of these rounds a small whole number.
+_FUNCTIONS = """
+    x.astype(DTYPE); np.clip(x, 0, y); x.clip(max=2); np.round(x, -1); np.fmax(x, y); x // 2; x % 3
+    np.select([x > 1, y < 0], [x, y], 1); np.polyval([1, 0, 2], x); np.isclose(x, y); x * 2.0 - y
+    np.full_like(x, 2, DTYPE) + y; np.nan_to_num(x); np.signbit(x); np.divmod(x, 3)[0]; x.argmax(0)
+    np.heaviside(x, y); masked(x, x > 0); np.diff(x); x + np.arange(x.shape[-1]); np.sign(x) * len(x)
+    np.asarray(x, DTYPE); np.zeros(x.shape, DTYPE) + x; (x > y).any(-1); np.ldexp(x, 2); abs(x).min(0)
+"""
+
+
+def _function(rng, x):
+    text = rng.choice(_FUNCTIONS.strip().replace("\n", ";").split(";"))
+    return text.strip().replace("DTYPE", repr(str(rng.choice(_DTYPES))))
+
+
 def _step(rng, x):
     """Source text, in which `x` is the latest value and `y` any."""
     axis, other = (int(it) for it in rng.integers(-x.ndim, x.ndim, 2)) if x.ndim else (0, 0)
@@ -70,22 +90,30 @@ def _step(rng, x):
     return choices[rng.integers(len(choices))]
 
 
-def random_program(seed, shape=(4, 6, 10), steps=5, most=20_000):
-    """A function, and its arguments: small whole numbers, so that no result is rounded."""
+def random_program(seed, shape=(4, 6, 10), steps=5, most=20_000, mixed=False):
+    """A function, and its arguments: small whole numbers, so that no result is rounded.
+
+    `mixed` brings in every dtype, and NumPy's element-wise functions.
+    """
     rng = np.random.default_rng(seed)
-    arrays = [rng.integers(-3, 4, it).astype("f8") for it in (shape, shape[1:])]
+    arrays = [
+        rng.integers(-3, 4, it).astype(rng.choice(_DTYPES) if mixed else "f8")
+        for it in (shape, shape[1:])
+    ]
     values, lines = arrays[::-1], ["def program(v1, v0):"]
-    names = {"np": np, "assigned": _assigned}
+    names = {"np": np, "assigned": _assigned, "masked": _masked}
     while len(lines) <= steps:
-        text, other = _step(rng, values[-1]), rng.integers(len(values))
+        step = _function if mixed and len(lines) % 3 else _step
+        text, other = step(rng, values[-1]), rng.integers(len(values))
         try:
             value = np.asarray(eval(text, names | {"x": values[-1], "y": values[other]}))
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, TypeError, OverflowError):
             continue
         if (
             value.size <= most
             and value.ndim <= 5
-            and math.prod(value.shape) * abs(value).sum() < 1e15
+            and value.dtype != np.float16
+            and abs(value.astype(float)).sum() < (2**22 if mixed else 1e15 / max(value.size, 1))
         ):
             lines.append(f"x, y = v{len(values) - 1}, v{other}; v{len(values)} = {text}")
             values.append(value)
