@@ -31,6 +31,11 @@ _OTHERS = """
     nn.functional.normalize nn.functional.softmin nn.functional.gelu nn.functional.glu
     nn.functional.leaky_relu nn.functional.hardswish
 """
+# They count as not passed, but don't fail the run.
+_EXPLAINED = {
+    ("addcdiv", "bfloat16"): "Dynamo splits it into three rounded ops, before any back end sees it",
+    ("pow", "float32"): "the exponent's gradient is a sum that cancels, and shows a term's last bit",
+}
 
 
 class Outcome(NamedTuple):
@@ -176,6 +181,7 @@ def main() -> None:
         parser.error(f"No such op: {', '.join(sorted(unknown))}.")
     cases = [(op, dtype) for op in flags.ops or op_infos() for dtype in flags.dtypes]
     counts: dict[str, Counter[str]] = {dtype: Counter() for dtype in flags.dtypes}
+    has_failed = False
     with ProcessPoolExecutor(flags.workers) as pool:
         names, dtypes = zip(*cases, strict=True)
         for it in filter(None, pool.map(partial(check, most_samples=flags.samples), names, dtypes)):
@@ -183,6 +189,10 @@ def main() -> None:
             print(f"{it.name} {it.dtype}: {it.fused} fused{left}", flush=True)
             for fault in it.faults:
                 print(f"  FAULT {fault[:600]}", flush=True)
+            if it.faults and (reason := _EXPLAINED.get((it.name, it.dtype))):
+                print(f"  The cause: {reason}.")
+            else:
+                has_failed |= bool(it.faults)
             counts[it.dtype].update({"ops": 1, "samples": it.samples, it.fused: 1})
             counts[it.dtype]["passed"] += not it.faults
     print("\n| dtype | ops | samples | ops that pass | wholly fused | partly | not |")
@@ -190,7 +200,7 @@ def main() -> None:
     for dtype, count in counts.items():
         cells = (count[it] for it in ("ops", "samples", "passed", "wholly", "partly", "not"))
         print(f"| {dtype} | {' | '.join(f'{it:,}' for it in cells)} |")
-    raise SystemExit(any(it["passed"] < it["ops"] for it in counts.values()))
+    raise SystemExit(has_failed)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ fi
 
 # Under Wine, Python can't write to a file that it inherits, but can to a pipe.
 windows_python() {
-  PYTHONPATH=src WINEPATH="Z:$home/python/Library/bin" \
+  PYTHONPATH="Z:$PWD/src" WINEPATH="Z:$home/python/Library/bin" \
     wine "$home/python/python.exe" "$@" </dev/null 2>&1 | cat
 }
 

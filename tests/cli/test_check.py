@@ -1,4 +1,4 @@
-import shlex
+import os
 
 import pytest
 
@@ -11,9 +11,10 @@ def test_the_sin_case(tmp_path):
     model, _ = sin_case(folder)
     result = cli("check", model, "--target", "AX630C", "--toolchain", "3.3")
     assert result.status == 1
+    quoted = f'"{model}"' if os.name == "nt" else f"'{model}'"
     assert result.stdout.splitlines()[:2] == [
         "/Sin (Sin): listed for ax620e, but Pulsar2 3.3 fails to build it.",
-        f"Upgrade to 3.4, or rewrite it: tilewise legalize {shlex.quote(str(model))} "
+        f"Upgrade to 3.4, or rewrite it: tilewise legalize {quoted} "
         "--target ax620e --toolchain 3.3 --calibration DATA -o OUT.onnx",
     ]
     assert cli("check", model, "--target", "ax650").status == 0

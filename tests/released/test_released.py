@@ -1,4 +1,4 @@
-"""What the first release offered and stored. Never write the files beside this one anew."""
+"""What releases have offered and stored. Never write the files beside this one anew."""
 
 import inspect
 import json

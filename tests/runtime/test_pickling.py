@@ -185,3 +185,21 @@ def test_pickles_of_format_1_still_open():
         graph = signature_at(kernel, (Operand(as_dtype(dtype)),) * arity).graph
         assert graph.outputs[0].op == name
     assert frozen["function"] is tw.sin
+
+
+def frozen_update(u, gain, mode):
+    """What released/kernels_2.pickle holds, with `inplace`: each kind of step that format 2 adds."""
+    u[1:] += np.radians(u[:-1]) * gain
+    u[u > 2] = 2
+    joined = np.concatenate([u, np.roll(u, 1)]).reshape(2, -1)
+    return tw.softmax(joined) if mode == "shares" else joined.mean(0)
+
+
+def test_pickles_of_format_2_still_open():
+    """Never write this file anew either."""
+    frozen = pickle.loads((Path(__file__).parents[1] / "released/kernels_2.pickle").read_bytes())
+    for dtype, mode in itertools.product(["f4", "f8"], ["shares", "mean"]):
+        ours, theirs = X.astype(dtype), X.astype(dtype)
+        expected = tw.kernel(frozen_update, inplace=True)(theirs, 3, mode)
+        np.testing.assert_array_equal(frozen(ours, 3, mode), expected, strict=True)
+        np.testing.assert_array_equal(ours, theirs)

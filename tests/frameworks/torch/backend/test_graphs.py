@@ -173,6 +173,14 @@ def test_resizing_stays_one_op(mode, logs):
     assert_as_eager(function, leaf(1, 2, 7, 3), run=compiled(function, dynamic=True))
 
 
+def test_a_graph_that_autograd_cannot_trace_runs_in_pytorch(logs):
+    def function(x, count):
+        return x**count
+
+    assert_as_eager(function, leaf(5), 3, run=compiled(function, dynamic=True))
+    assert "left to PyTorch" in logs[0].getMessage()
+
+
 def test_a_size_that_depends_on_data_is_left_to_pytorch():
     def function(x):
         return x[x.sin() > 0].exp() * x.cos().sum()

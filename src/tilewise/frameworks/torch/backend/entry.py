@@ -37,8 +37,14 @@ def compile_graph(
     backend = compat.aot_backend(inference, forward, backward, decompositions())
     # PyTorch's own resizing would tie symbolic sizes to their values.
     is_dynamic = any(isinstance(it, torch.SymInt) for it in example_inputs)
-    with nullcontext() if is_dynamic else compat.resizing_kept_whole():
-        compiled: Callable[..., Any] = backend(module, example_inputs)
+    try:
+        with nullcontext() if is_dynamic else compat.resizing_kept_whole():
+            compiled: Callable[..., Any] = backend(module, example_inputs)
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:  # Dynamo steers itself by subclasses.
+            raise
+        log.info("A graph is left to PyTorch, which can't trace it further: %s", error)
+        compiled = module.forward
     return compiled
 
 
