@@ -121,7 +121,7 @@ def measure(group: str, options: Options) -> Scores:
             for it in COMPARISONS
             if it.group == group and (ratio := it.ratio(row))
         )
-        print(f"{workload.name:11}{' | '.join(times)}\n{'':11}{', '.join(ratios)}", flush=True)
+        print(f"{workload.name:14}{' | '.join(times)}\n{'':14}{', '.join(ratios)}", flush=True)
     return scores
 
 

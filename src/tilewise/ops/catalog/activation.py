@@ -31,8 +31,10 @@ def _wide_softplus(x: Wide) -> Wide:
     return wide_log1p(wide_exp(-abs(x))) + x.at_least(0)
 
 
-def _high_logistic(numerator: Value | None, x: Value) -> Value:
-    return logistic.high(numerator, exp_of_negative(x, -headroom(x), format_of(x).high_bits))
+def _high_logistic(x: Value, *, times_x: bool = False) -> Value:
+    clamped = logistic.clamp(x, times_x=times_x)
+    decay = exp_of_negative(clamped, -headroom(x), format_of(x).high_bits)
+    return logistic.high(clamped if times_x else None, decay, x < clamped)
 
 
 def _fast_logistic(numerator: Value | None, x: Value, bits: int) -> Value:
@@ -41,8 +43,7 @@ def _fast_logistic(numerator: Value | None, x: Value, bits: int) -> Value:
 
 
 def _high_silu(x: Value) -> Value:
-    clamped = logistic.clamp(x, times_x=True)
-    return select(x > logistic.saturation(x), x, _high_logistic(clamped, clamped))
+    return select(x > logistic.saturation(x), x, _high_logistic(x, times_x=True))
 
 
 def _fast_silu(x: Value, bits: int) -> Value:
@@ -54,7 +55,8 @@ def _high_softplus(x: Value) -> Value:
     """max(x, 0) + log1p(e), for e = exp(-|x|). That is 2 atanh(t / 2), for t = e / (1 + e / 2)."""
     clamped, bits = logistic.clamp(x), format_of(x).high_bits
     level, excess = exp_of_negative(abs(clamped), headroom(x), bits)
-    e, e_tail = (it * 2.0 ** -headroom(x) for it in fma_with_error(level, excess, level))
+    scale = logistic.zero_if(x < clamped, x.like(2.0 ** -headroom(x)))
+    e, e_tail = (it * scale for it in fma_with_error(level, excess, level))
     t = e / fma(e, 0.5, 1)
     residual = fma(t, -0.5 * (e + e_tail), e - t) + e_tail
     # The result's slope in the residual is 1 / (1 + t / 2), which this line is within 2% of.
@@ -103,7 +105,7 @@ register(
     "1 / (1 + exp(-x)).",
     expand=in_both_widths(
         lambda x: 1 / (wide_exp(-x) + 1),
-        lambda x: _high_logistic(None, logistic.clamp(x)),
+        _high_logistic,
         lambda x, bits: _fast_logistic(None, logistic.clamp(x), bits),
     ),
     reference=lambda x: 1 / (1 + np.exp(-x)),

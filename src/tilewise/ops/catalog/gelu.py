@@ -79,7 +79,7 @@ def _high_gelu(x: Value) -> Value:
     gate, error = ordered_two_sum(select(is_negative(x), 0, x.like(scale)), -y)
     # Negated as a whole, so that it leaves the sign of a zero alone.
     rest = -(a * fma(residual, inverse, -error))
-    return select(x > a, x, fma(a, gate, rest) * (1 / scale))
+    return select(x > a, x, fma(a, gate, rest) * logistic.zero_if(abs(x) > a, x.like(1 / scale)))
 
 
 def _fast_gelu(x: Value, bits: int) -> Value:
@@ -104,7 +104,7 @@ def _high_tanh_gelu(x: Value) -> Value:
     clamped = at_least(at_most(x, highest), lowest)
     head, tail = _cubic_as_sum(clamped, -_LINEAR, -_CUBIC)
     decay = exp_of_product(clamped, head, clamped * tail, -headroom(x), format_of(x).high_bits)
-    return select(x > highest, x, logistic.high(clamped, decay))
+    return select(x > highest, x, logistic.high(clamped, decay, x < clamped))
 
 
 def _fast_tanh_gelu(x: Value, bits: int) -> Value:

@@ -10,7 +10,7 @@ from tilewise.ops.numerics.fits import LN2
 from tilewise.ops.numerics.floats import at_least, at_most
 from tilewise.ops.numerics.formats import format_of
 from tilewise.ops.numerics.tiers import HALF_BITS
-from tilewise.ops.numerics.value import Value, fma
+from tilewise.ops.numerics.value import Value, fma, select
 
 
 def saturation(x: Value) -> Fraction:
@@ -23,12 +23,17 @@ def clamp(x: Value, *, times_x: bool = False) -> Value:
     return at_least(at_most(x, saturation(x)), -vanishing_point(format_of(x), times_x=times_x))
 
 
+def zero_if(vanished: Value, scale: Value) -> Value:
+    """Zen 5 is slow over any product that underflows, but not over one with zero."""
+    return select(vanished, 0, scale)
+
+
 def exp_bits(x: Value, bits: int) -> int:
     """At `fast`, the roundings that follow leave no room for the error of a fast exp."""
     return bits if bits == HALF_BITS else format_of(x).high_bits
 
 
-def high(numerator: Value | None, decay: Leveled) -> Value:
+def high(numerator: Value | None, decay: Leveled, vanished: Value) -> Value:
     """`decay` is exp(-u), scaled down by the headroom. No numerator means 1."""
     level, excess = decay
     one = level.like(2.0 ** -headroom(level))
@@ -37,8 +42,8 @@ def high(numerator: Value | None, decay: Leveled) -> Value:
     inverse = 1 / (total + rest)
     residual = fma(-inverse, rest, fma(-inverse, total, 1))
     if numerator is None:
-        return fma(inverse, residual, inverse) * one
-    return fma(numerator, inverse, numerator * inverse * residual) * one
+        return fma(inverse, residual, inverse) * zero_if(vanished, one)
+    return fma(numerator, inverse, numerator * inverse * residual) * zero_if(vanished, one)
 
 
 def fast(numerator: Value | None, power: Value, reduced: Value) -> Value:

@@ -226,3 +226,13 @@ def test_it_runs_on_pytorchs_threads_with_the_same_bits(monkeypatch):
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert counts == [3, 3] and threading.active_count() <= started + 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_constant_result_keeps_its_own_shape(logs, dynamic):
+    def function(x):
+        count, scale = torch.ones(x.shape, dtype=torch.int64).sum(), torch.full((), 2.0).sin()
+        return count, scale, x.sum() / count * scale
+
+    assert_as_eager(function, torch.randn(3, 5), run=compiled(function, dynamic=dynamic))
+    assert sum(kernels(logs)) >= 1

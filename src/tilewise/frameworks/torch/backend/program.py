@@ -14,7 +14,7 @@ from tilewise.frameworks.torch.backend import elementwise, reductions, views  # 
 from tilewise.frameworks.torch.backend.lowering import RULES, Site, rule_name
 from tilewise.frameworks.torch.tensors import TORCH_DTYPES
 from tilewise.ir.dtypes import BOOL, HALVES, DType
-from tilewise.ir.graph import Graph
+from tilewise.ir.graph import Graph, positions
 from tilewise.ir.node import INPUT, Node, input_node
 from tilewise.ops.along.registry import AXIS_OPS
 from tilewise.ops.conversions import cast
@@ -51,6 +51,12 @@ class Step(NamedTuple):
     dtypes: tuple[DType, ...]
 
 
+class _AtenSignature(Signature):
+    def shaping_inputs(self, output: int) -> tuple[int, ...]:
+        """A constant keeps its own shape, where a kernel's takes the arguments'."""
+        return positions(self.graph.sources[self.graph.outputs[output]])
+
+
 class Program(NamedTuple):
     """Its arguments are the tensors, then the numbers, then the sizes."""
 
@@ -68,7 +74,7 @@ class Program(NamedTuple):
         graph, _ = trace(lambda *values: self._run((*values, *sizes), _lower), self.operands)
         if precision == "exact":
             graph = graph.rewrite(_exact_where_offered)
-        return Signature(self.operands, graph, True, precision)
+        return _AtenSignature(self.operands, graph, True, precision)
 
     def _run(self, arguments: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
         done: list[Any] = []
