@@ -106,7 +106,9 @@ def score(workload: Workload, rounds: int) -> Row:
                 f"{workload.name} at {precision} is off by {errors[precision]}, "
                 f"past its bound of {bound}."
             )
-    seconds, size = fastest_seconds(runs, rounds), workload.outputs[0].size
+    size = workload.outputs[0].size
+    tries = 4 if workload.outputs[0].nbytes >= 2**20 else 1
+    seconds = fastest_seconds(runs, rounds // tries, tries=tries)
     return {name: Score(seconds[name] / size * 1e9, errors[name]) for name in runs}
 
 
