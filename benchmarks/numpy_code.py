@@ -39,12 +39,12 @@ def _seconds(job: Job, options: Options) -> dict[str, float]:
 def jobs(options: Options) -> Table:
     torch.set_num_threads(1)
     numexpr.set_num_threads(1)
-    rows, bars = [], {}
+    rows, bars, plain = [], {}, {}
     for name in options.chosen(JOBS):
         seconds = _seconds(JOBS[name], options)
         ours, rival = seconds.pop("Tilewise"), min(seconds, key=seconds.__getitem__)
-        bars[name] = seconds[rival] / ours
-        cells = f"{ours * 1e3:.2f}", f"{seconds['NumPy'] / ours:.1f}", f"{bars[name]:.2f}"
+        bars[name], plain[name] = seconds[rival] / ours, seconds["NumPy"] / ours
+        cells = f"{ours * 1e3:.2f}", f"{plain[name]:.1f}", f"{bars[name]:.2f}"
         rows.append([name, *cells, rival])
         print(*rows[-1], flush=True)
     return Table(
@@ -53,5 +53,8 @@ def jobs(options: Options) -> Table:
         f"{geometric_mean(bars.values()):.2f}, and the worst case {min(bars.values()):.2f}",
         ["job", "milliseconds", "against NumPy", "against the fastest peer", "which is"],
         rows,
-        bars,
+        {
+            "against NumPy": plain,
+            "against the fastest of NumPy, numexpr, Numba, JAX and torch.compile": bars,
+        },
     )

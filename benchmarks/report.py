@@ -16,8 +16,8 @@ class Table(NamedTuple):
     caption: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
-    # Ratios to draw, by name.
-    bars: Mapping[str, float] | None = None
+    # Series of ratios to draw.
+    bars: Mapping[str, Mapping[str, float]] | None = None
 
     def markdown(self, processor: str) -> str:
         """Columns are padded, to read well in a terminal too."""
@@ -47,7 +47,13 @@ def draw_chart(series: Mapping[str, Mapping[str, float]], title: str, path: Path
     ops, width = list(next(iter(series.values()))), 0.8 / len(series)
     for number, (label, ratios) in enumerate(series.items()):
         offset = (number - (len(series) - 1) / 2) * width
-        axes.bar([ops.index(op) + offset for op in ratios], ratios.values(), width, label=label)
+        places = [ops.index(op) + offset for op in ratios]
+        axes.bar(places, [it - 1 for it in ratios.values()], width, bottom=1, label=label)
+    # So that half as fast is as long a bar as twice as fast.
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid(axis="y", linewidth=0.3)
+    axes.set_axisbelow(True)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(ops)), ops, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_ylabel("times as fast")

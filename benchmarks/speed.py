@@ -148,11 +148,8 @@ def main() -> None:
         if writes_all:
             report.update_pages({name: table.markdown(processor)})
         if writes_all and table.bars:
-            series = {
-                "against the fastest of NumPy, numexpr, Numba, JAX and torch.compile": table.bars
-            }
             title = f"NumPy functions with @tw.kernel, on one thread of {processor}"
-            report.draw_chart(series, title, report.CHARTS[name])
+            report.draw_chart(table.bars, title, report.CHARTS[name])
 
 
 if __name__ == "__main__":
