@@ -47,8 +47,9 @@ _FUNCTIONS = """
     x.astype(DTYPE); np.clip(x, 0, y); x.clip(max=2); np.round(x, -1); np.fmax(x, y); x // 2; x % 3
     np.select([x > 1, y < 0], [x, y], 1); np.polyval([1, 0, 2], x); np.isclose(x, y); x * 2.0 - y
     np.full_like(x, 2, DTYPE) + y; np.nan_to_num(x); np.signbit(x); np.divmod(x, 3)[0]; x.argmax(0)
-    np.heaviside(x, y); masked(x, x > 0); np.diff(x); x + np.arange(x.shape[-1]); np.sign(x) * len(x)
-    np.asarray(x, DTYPE); np.zeros(x.shape, DTYPE) + x; (x > y).any(-1); np.ldexp(x, 2); abs(x).min(0)
+    np.heaviside(x, y); masked(x, x > 0); np.diff(x); x + np.arange(x.shape[-1])
+    np.sign(x) * len(x); np.asarray(x, DTYPE); np.zeros(x.shape, DTYPE) + x; (x > y).any(-1)
+    np.ldexp(x, 2); abs(x).min(0)
 """
 
 

@@ -34,7 +34,7 @@ _OTHERS = """
 # They count as not passed, but don't fail the run.
 _EXPLAINED = {
     ("addcdiv", "bfloat16"): "Dynamo splits it into three rounded ops, before any back end sees it",
-    ("pow", "float32"): "the exponent's gradient is a sum that cancels, and shows a term's last bit",
+    ("pow", "float32"): "the exponent's gradient is a sum that cancels, down to a term's last bit",
 }
 
 

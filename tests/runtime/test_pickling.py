@@ -188,7 +188,7 @@ def test_pickles_of_format_1_still_open():
 
 
 def frozen_update(u, gain, mode):
-    """What released/kernels_2.pickle holds, with `inplace`: each kind of step that format 2 adds."""
+    """What released/kernels_2.pickle holds, with `inplace`: each step that format 2 adds."""
     u[1:] += np.radians(u[:-1]) * gain
     u[u > 2] = 2
     joined = np.concatenate([u, np.roll(u, 1)]).reshape(2, -1)

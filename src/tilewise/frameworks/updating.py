@@ -24,8 +24,9 @@ def call_updating(
     for place in written:
         if not isinstance(values[place], np.ndarray) and KINDS[type(values[place])] is None:
             raise BadTypeError(
-                f"The kernel updates argument {place + 1} in place, which can't be done to the type "
-                f"{type(values[place]).__name__}. Pass a NumPy array, a tensor or a CuPy array."
+                f"The kernel updates argument {place + 1} in place, which can't be done to the "
+                f"type {type(values[place]).__name__}. Pass a NumPy array, a tensor or a CuPy "
+                "array."
             )
     if reads_after_writing:
         _refuse_shared_memory(values, written)

@@ -1,6 +1,6 @@
 """The ends of a loop: fewer elements than a vector holds, and no access to memory past them."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tilewise.backends.llvm.builder import Function
 from tilewise.ir.dtypes import DType
@@ -14,7 +14,8 @@ def lane_numbers(type_: str, lanes: int) -> str:
     return f"<{', '.join(f'{type_} {lane}' for lane in range(lanes))}>"
 
 
-class MaskedAccess(NamedTuple):
+@dataclass(frozen=True)
+class MaskedAccess:
     """Loads and stores of a vector's first `count` lanes."""
 
     function: Function

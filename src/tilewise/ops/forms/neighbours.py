@@ -82,7 +82,7 @@ def outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
 
 @form("outer", "linalg.outer")
 def _outer(a: Any, b: Any, out: Any = None) -> Traced:
-    return into(out, np.ravel(a)[:, None] * np.ravel(b))
+    return into(out, outer(np.multiply, np.ravel(a), np.ravel(b)))
 
 
 @form("cross", "linalg.cross")
