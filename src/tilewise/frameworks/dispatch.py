@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tilewise._errors import UnsupportedError
+from tilewise._forking import imported, importing
 from tilewise.frameworks.aligning import call_aligned, is_labelled
 from tilewise.frameworks.array_likes import call_on_array_likes
 from tilewise.frameworks.cuda.kinds import is_cuda_array, place
@@ -81,13 +82,16 @@ def _adapter_for(*kinds: Any) -> Adapter:
             "Use torch.export or torch.compile, or call the kernel from a function marked with "
             "torch.fx.wrap."
         )
+    imported("numpy.ma")  # The adapters all ask about masks, and NumPy loads it on first use.
     adapter: Adapter = _call_on_device_or_host
     if includes("dask.array", "Array"):
-        from tilewise.frameworks.dask_arrays import call_on_dask_arrays
+        with importing():
+            from tilewise.frameworks.dask_arrays import call_on_dask_arrays
 
         adapter = call_on_dask_arrays
     elif includes("torch", "Tensor"):
-        from tilewise.frameworks.torch.calling import call_on_tensors
+        with importing():
+            from tilewise.frameworks.torch.calling import call_on_tensors
 
         adapter = call_on_tensors
     if not any(includes(*it) for it in _LABELLED):
@@ -102,7 +106,8 @@ def _adapter_for(*kinds: Any) -> Adapter:
 
 def _call_on_device_or_host(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
     if any(map(is_cuda_array, (*arguments, *(out or ())))):
-        from tilewise.frameworks.cuda.call import call_on_device
+        with importing():
+            from tilewise.frameworks.cuda.call import call_on_device
 
         return call_on_device(kernel, arguments, out)
     return call_on_array_likes(kernel, arguments, out)
@@ -111,6 +116,7 @@ def _call_on_device_or_host(kernel: Kernel, arguments: Sequence[Any], out: Out) 
 def _like(result: Array, arguments: Sequence[Any]) -> Any:
     if not any(is_instance(argument, "torch", "Tensor") for argument in arguments):
         return result
-    from tilewise.frameworks.torch.tensors import as_tensor
+    with importing():
+        from tilewise.frameworks.torch.tensors import as_tensor
 
     return as_tensor(result)

@@ -7,12 +7,12 @@ when one is named: by importing `BFLOAT16` or `INT4`, or by going through a grou
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tilewise._errors import BadTypeError
+from tilewise._forking import imported
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -36,7 +36,7 @@ _LATE_NAMES = ("bfloat16", "int4")
 
 @cache
 def _named(name: str) -> DType:
-    return np.dtype(getattr(import_module("ml_dtypes"), name) if name in _LATE_NAMES else name)
+    return np.dtype(getattr(imported("ml_dtypes"), name) if name in _LATE_NAMES else name)
 
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import wraps
-from importlib import import_module
 from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeAlias
 
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
+from tilewise._forking import imported
 from tilewise.ir.axes import Along
 from tilewise.ir.dtypes import (
     BOOL,
@@ -129,7 +129,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
 
 def _protocol(name: str) -> Callable[..., Any]:
     """NumPy's forms take time to import, and a kernel of operators and ops needs none."""
-    return getattr(import_module("tilewise.ops.forms.protocols"), name)  # type: ignore[no-any-return]
+    return getattr(imported("tilewise.ops.forms.protocols"), name)  # type: ignore[no-any-return]
 
 
 def _form(name: str) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewise._errors import BadTypeError, TilewiseError, UnsupportedError
+from tilewise._forking import importing
 from tilewise.ir.dtypes import BOOL
 from tilewise.ops.needs import NeedError, Run, running
 from tilewise.ops.promotion import Operand
@@ -94,7 +95,8 @@ class Tracer:
         try:
             return self._trace_as(function, form, operands)
         except TilewiseError as error:
-            from tilewise.tracing.swapping import names_any, with_stand_ins
+            with importing():
+                from tilewise.tracing.swapping import names_any, with_stand_ins
 
             if not names_any(self.function):
                 raise

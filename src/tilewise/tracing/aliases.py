@@ -3,11 +3,11 @@
 Such a value has no node of its own: it has a `source`, which works the node out on each reading.
 """
 
-from functools import cached_property
 from typing import NoReturn
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.graph import substitute
+from tilewise.ir.lazy import lazy
 from tilewise.ir.node import Node
 from tilewise.ops.along.views import written_through
 from tilewise.ops.needs import current_run
@@ -44,7 +44,7 @@ class _Name:
     def __init__(self, cell: Traced, first: Node | None, before: Node | None = None) -> None:
         self.cell, self.first, self.before = cell, first, before
 
-    @cached_property
+    @lazy
     def is_current(self) -> bool:
         return self.before is None or _is_array(self.before, self.first)
 

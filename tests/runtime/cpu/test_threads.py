@@ -98,6 +98,39 @@ def test_a_child_forked_in_the_midst_of_work_compiles_and_uses_threads():
 
 
 @only_posix
+@pytest.mark.parametrize(
+    "call", ["tw.kernel(lambda x: np.sqrt(x))(x)", "tw.kernel(lambda x: math.sqrt(x))(x)"]
+)
+def test_a_fork_waits_for_the_imports_of_a_first_call(call):
+    assert output_of(f"""
+        import contextlib, math, sys
+        from importlib.machinery import PathFinder
+        x, started = np.ones(4), threading.Event()
+
+        class SlowFinder:
+            def find_spec(self, name, *_):
+                spec = PathFinder.find_spec(name, *_)
+                if name.startswith("tilewise.") and not started.is_set():
+                    run = spec.loader.exec_module
+                    spec.loader.exec_module = lambda it: (started.set(), time.sleep(0.5), run(it))
+                    return spec
+
+        def call():
+            with contextlib.suppress(tw.TilewiseError):
+                {call}
+
+        sys.meta_path.insert(0, SlowFinder())
+        threading.Thread(target=call).start()
+        assert started.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            call()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """) == ["0"]
+
+
+@only_posix
 def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
     assert (
         output_of("""

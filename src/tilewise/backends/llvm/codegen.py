@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,17 +11,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tilewise._forking import llvm_in_use
 from tilewise.backends.llvm.machine import Machine, host
-
-# llvmlite's own lock must not be held by another thread when the process forks. So all our calls
-# into it, disposal included, hold this one, and a fork waits for it.
-_llvm_in_use = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_llvm_in_use.acquire,
-        after_in_parent=_llvm_in_use.release,
-        after_in_child=_llvm_in_use.release,
-    )
 
 _library_numbers = itertools.count()
 # A linker never forgets a library, even a closed one, so it is replaced from time to time.
@@ -38,7 +28,7 @@ def _initialize() -> None:
 @contextmanager
 def _parsed(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
     # A context keeps every constant that it has seen, so each module gets one of its own.
-    with _llvm_in_use, llvm.create_context() as context:
+    with llvm_in_use, llvm.create_context() as context:
         _initialize()
         # The emitter writes the code that it wants, so no IR optimization pass runs.
         target = llvm.Target.from_triple(machine.triple).create_target_machine(
@@ -99,11 +89,11 @@ class NativeFunction:
 
     def __init__(self, text: str, name: str, machine: Machine | None = None) -> None:
         link = _link_on_windows if os.name == "nt" else _link
-        with _llvm_in_use:
+        with llvm_in_use:
             library, self.address = link(text, name, machine or host())
         weakref.finalize(self, _dispose, library).atexit = False
 
 
 def _dispose(library: Any) -> None:
-    with _llvm_in_use:
+    with llvm_in_use:
         library.close()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import llvmlite.binding as llvm
 
 from tilewise._errors import BadValueError, UnsupportedError
+from tilewise._forking import llvm_in_use
 from tilewise.backends.llvm.features import implied_features
 from tilewise.targets.processor import Machine as Machine
 from tilewise.targets.processor import instruction_sets
@@ -34,6 +35,11 @@ _VECTOR_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "xop", "bmi", "sve")
 @cache
 def host() -> Machine:
     """The processor that kernels are compiled for: this one, unless TILEWISE_CPU names another."""
+    with llvm_in_use:
+        return _host()
+
+
+def _host() -> Machine:
     triple, present = llvm.get_process_triple(), llvm.get_host_cpu_features()
     cpu = os.environ.get(_VARIABLE, "").strip().lower()
     if not cpu:

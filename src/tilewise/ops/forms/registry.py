@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tilewise._errors import BadTypeError
+from tilewise._forking import imported
 from tilewise.ir.dtypes import BOOL, FLOAT16, FLOAT64, DType, as_dtype, is_bfloat16
 from tilewise.ir.graph import topological_order
 from tilewise.ir.node import Node
@@ -54,7 +54,7 @@ def composition(function: Callable[..., Traced]) -> Callable[..., Traced]:
 
 @recordable
 def compose(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
-    import_module("tilewise.ops.forms.protocols")  # A pickle may be the first to need them.
+    imported("tilewise.ops.forms.protocols")  # A pickle may be the first to need them.
     result = _COMPOSITIONS[name](*operands)
     new: dict[Node, Node] = {}
     given = [it.node for it in operands if isinstance(it, Traced)]

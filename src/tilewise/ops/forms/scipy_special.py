@@ -4,11 +4,11 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from tilewise._forking import imported
 from tilewise.ops.definitions import where
 from tilewise.ops.forms.registry import composition, loop_operands, to
 from tilewise.ops.registry import OPS
@@ -90,7 +90,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 
 @composition
 def _scipy_special(name: str, *operands: Any) -> Any:
-    values = loop_operands(getattr(import_module("scipy.special"), name), operands)
+    values = loop_operands(getattr(imported("scipy.special"), name), operands)
     if name in _COMPOSED:
         return _COMPOSED[name](*values)
     return apply(_OP_NAMES.get(name, name), *values)
