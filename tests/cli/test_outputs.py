@@ -64,6 +64,11 @@ def test_an_input_is_no_output(command, inputs):
             assert_refused([*command.split(), spelling], "is also an input")
 
 
+@pytest.mark.parametrize("command", [RUN, PLAN, f"{LEGALIZE} -o"])
+def test_a_name_that_ends_in_a_slash_is_no_file(command):
+    assert_refused([*command.split(), "new/"], "new/ is a folder")
+
+
 @posix
 @pytest.mark.parametrize("link", [os.link, os.symlink])
 def test_nor_is_a_link_to_one(link):

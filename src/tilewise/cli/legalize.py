@@ -20,7 +20,14 @@ EXAMPLES = (
 )
 
 _Output = Annotated[
-    Path, Option("-o", "--output", metavar="OUT.onnx", help="Where the rewritten model goes.")
+    Path,
+    Option(
+        "-o",
+        "--output",
+        metavar="OUT.onnx",
+        help="Where the rewritten model goes.",
+        parser=options.output_file,
+    ),
 ]
 _Tolerance = Annotated[
     str | None,

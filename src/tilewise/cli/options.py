@@ -1,17 +1,25 @@
 """Options that several commands share, and the parsing of their values."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from tilewise._errors import BadValueError
 
 
 def _lower_case(value: str | None) -> str | None:
     return value and value.lower()
+
+
+def output_file(text: str) -> Path:
+    """`Path` would drop the slash that marks a folder."""
+    if text.endswith(("/", os.sep)):
+        raise BadParameter(f"{text} is a folder. Name a file in it.")
+    return Path(text)
 
 
 _MODEL = Argument(metavar="MODEL", help="An ONNX file.", show_default=False)
@@ -67,7 +75,8 @@ Std = Annotated[
     Option("--std", metavar="S ...", help="Divides each channel, after the mean."),
 ]
 Report = Annotated[
-    Path | None, Option("--report", metavar="FILE.html", help="Also write an HTML report.")
+    Path | None,
+    Option("--report", metavar="FILE.html", help="Also write an HTML report.", parser=output_file),
 ]
 
 

@@ -25,7 +25,14 @@ _Inputs = Annotated[
     Option("--input", metavar="NAME=FILE.npy ...", help="An array for each of the model's inputs."),
 ]
 _Output = Annotated[
-    Path, Option("-o", "--output", metavar="OUT.npz", help="Where the outputs go, by name.")
+    Path,
+    Option(
+        "-o",
+        "--output",
+        metavar="OUT.npz",
+        help="Where the outputs go, by name.",
+        parser=options.output_file,
+    ),
 ]
 
 
