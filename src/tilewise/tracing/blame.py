@@ -40,6 +40,12 @@ def _place(entry: TracebackType) -> str:
     return f"{_PLACE}`{words.strip()}` ({where})" if words.strip() else f"{_PLACE}{where}"
 
 
+def _called(entry: TracebackType) -> str:
+    """For `__call__` and its like, the user wrote the name of the class."""
+    code = entry.tb_frame.f_code
+    return code.co_qualname.partition(".")[0] if code.co_name.startswith("__") else code.co_name
+
+
 def _better_message(error: Exception, own: TracebackType) -> str | None:
     """For a value that was taken for a real array, where that shows what the user meant."""
     below = own.tb_next
@@ -54,8 +60,8 @@ def _better_message(error: Exception, own: TracebackType) -> str | None:
         return None
     if below and _package(below) in _NUMERICAL_LIBRARIES and "NumPy array" in str(error):
         return (
-            f"{_package(below)}'s {below.tb_frame.f_code.co_name} makes a real array of its "
-            "argument, so it can't be traced. Write its formula out, or call it outside."
+            f"{_package(below)}'s {_called(below)} makes a real array of its argument, so it "
+            "can't be traced. Write its formula out, or call it outside."
         )
     if below and below.tb_frame.f_code.co_name == "<lambda>" and "NumPy array" in str(error):
         instruction = dis.opname[own.tb_frame.f_code.co_code[own.tb_lasti]]

@@ -1,18 +1,21 @@
 """`np.asarray`, `np.zeros`, `len` and their like insist on real arrays and numbers.
 
 So a function that has failed, and that names one of them, gets a second try: a copy of it runs, in
-which those names mean `ops.forms.creation`'s stand-ins.
+which those names mean the stand-ins of `ops.forms`.
 """
 
 import builtins
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from tilewise.ops.forms.creation import STAND_INS
+from tilewise.ops.forms.grids import GRID_STAND_INS
 from tilewise.tracing.captures import Captures, reachable
+
+_BY_IDENTITY = {id(real): ours for real, ours in (STAND_INS | GRID_STAND_INS).items()}
 
 
 class _NumPy(ModuleType):
@@ -23,7 +26,7 @@ class _NumPy(ModuleType):
 def _swapped(value: Any) -> Any:
     if value is np:
         return _NumPy("numpy")
-    return STAND_INS.get(value, value) if callable(value) and isinstance(value, Hashable) else value
+    return _BY_IDENTITY.get(id(value), value)
 
 
 def names_any(function: Callable[..., Any]) -> bool:

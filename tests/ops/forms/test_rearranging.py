@@ -115,3 +115,15 @@ def test_no_input_is_copied(name):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1.1 * size
+
+
+@pytest.mark.parametrize("index", [np.s_[:, :, :], np.s_[..., :, :, :], np.s_[..., ...]])
+def test_whole_axes_that_the_array_lacks_are_refused(index):
+    def assign(x):
+        y = x.copy()
+        y[index] = 1
+        return y
+
+    for function in (lambda x: x[index], assign):
+        with pytest.raises(IndexError, match=r"too many indices|single ellipsis"):
+            tw.kernel(function)(X)

@@ -20,6 +20,7 @@ from tilewise.ops.forms.rearranging import SHARING
 from tilewise.ops.forms.refusals import GATHER, refuse, refuse_attribute, refuse_operand
 from tilewise.ops.forms.registry import sharing
 from tilewise.ops.forms.scipy_special import is_scipys, scipy_form
+from tilewise.ops.forms.sizes import rank_of
 from tilewise.ops.registry import OPS
 from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Traced, apply
 
@@ -131,6 +132,14 @@ def _is_whole(index: Any) -> bool:
     )
 
 
+def _names_all_of(x: Traced, index: Any) -> bool:
+    """An index that NumPy would refuse takes the long way, to its error. x[:] needs no rank."""
+    if not isinstance(index, tuple) or not _is_whole(index):
+        return _is_whole(index)
+    slices = sum(it is not ... for it in index)
+    return len(index) - slices < 2 and (slices < 2 or slices <= rank_of(x))
+
+
 def _mask_in(index: Any) -> tuple[Traced, int | None] | None:
     """The one array in an index of whole axes, and the axis where it starts. None: at the end."""
     parts = index if isinstance(index, tuple) else (index,)
@@ -151,14 +160,14 @@ def _mask_in(index: Any) -> tuple[Traced, int | None] | None:
 def subscript(x: Traced, index: Any) -> Any:
     if x.weak:
         raise BadTypeError("A Python number can't be indexed. Pass an array in its place.")
-    if _is_whole(index):
+    if _names_all_of(x, index):
         return x
     mask = _mask_in(index)
     return _call("[]", NUMPY_FORMS["[]"], x, index) if mask is None else masked(x, *mask)
 
 
 def assign(x: Traced, index: Any, value: Any) -> None:
-    if _is_whole(index):
+    if _names_all_of(x, index):
         store(x, value, "item")
     elif mask := _mask_in(index):
         assign_masked(x, *mask, value)
