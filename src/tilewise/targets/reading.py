@@ -85,7 +85,10 @@ def _read_scheme(shared: Section, dtype: str, types: tuple[str, ...]) -> Scheme:
     weights = shared.choice("weights", QUANTIZED_TYPES, "int8")
     own = shared.section(dtype)
     weights = own.choice("weights", QUANTIZED_TYPES, dtype if dtype == "float16" else weights)
-    return own.into(shared.into(Scheme(dtype), "types", "default", *types), weights=weights)
+    nearest = own if "rough_curves" in own.entries else shared
+    rough = tuple(name.lower() for name in nearest.several("rough_curves", str))
+    scheme = shared.into(Scheme(dtype), "types", "default", *types, rough_curves=rough)
+    return own.into(scheme, weights=weights, rough_curves=rough)
 
 
 def _read_rates(section: Section) -> Rates:

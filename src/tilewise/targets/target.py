@@ -86,6 +86,8 @@ class Scheme:
     folds_scales: bool = False
     # Whether the range of a curve's input is cut off where the curve has gone flat.
     trims_flat_ends: bool = False
+    # Activations, in lower case, that the chip computes too roughly for a fit to build on.
+    rough_curves: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

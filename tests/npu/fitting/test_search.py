@@ -8,6 +8,7 @@ from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, run_float
 from tilewise.npu.fitting.ramps import clip_ramps
 from tilewise.npu.fitting.search import Miss, approximate
 from tilewise.npu.fitting.task import Task, default_tolerance
+from tilewise.targets.catalog import load_target
 from tilewise.targets.target import Scheme
 
 FUSED = Scheme("uint8", fuses_conv_clip=True)
@@ -50,6 +51,15 @@ def test_follows_any_function_between_the_codes(function, low, high, scheme):
 def test_a_looser_tolerance_buys_a_cheaper_rewrite():
     fine, loose = (search(make_task(np.log, 0.1, 9, WIDE, each)).output for each in (0.002, 0.05))
     assert fine.values_written(WIDE) > 2 * loose.values_written(WIDE)
+
+
+def test_no_fit_builds_on_a_curve_that_the_chip_computes_roughly():
+    def ops_for(dtype):
+        scheme = load_target("qnn-htp").schemes[dtype]
+        task = make_task(lambda x: 3 * np.logaddexp(2 * x, 0), -2, 2, scheme)
+        return {layer.op for layer in search(task).output.network()}
+
+    assert "Softplus" in ops_for("uint8") - ops_for("uint16")
 
 
 def test_a_period_is_found_from_the_values_alone():

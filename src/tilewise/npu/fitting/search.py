@@ -164,7 +164,8 @@ def _by_cost(families: list[Iterator[Candidate]], task: Task) -> Iterator[Candid
 
 def _narrow(task: Task, runs: Callable[[str], bool]) -> list[Iterator[Candidate]]:
     """The families that keep to one value for each element, but for a triangle wave."""
-    activations = [name for name in ACTIVATIONS if runs(name)]
+    rough = task.scheme.rough_curves
+    activations = [name for name in ACTIVATIONS if runs(name) and name.lower() not in rough]
     if "Tanh" in activations and "Sigmoid" in activations:
         activations.remove("Sigmoid")  # It is the same curve.
 
