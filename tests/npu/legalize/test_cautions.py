@@ -55,6 +55,19 @@ def test_an_output_whose_shape_changes_has_no_quality():
     assert "unknown" in report.warnings[0]
 
 
+def test_nor_has_a_model_whose_lengths_disagree_once_rounded():
+    """Range rounds its limit up and Cast rounds it down, as in Piper's mask of durations."""
+    body = """
+        m = ReduceMax<keepdims = 0>(x) n = Ceil(m) r = Range(zero, n, one)
+        i = Cast<to = 7>(n) s = Reshape(i, flat) y = Reshape(r, s)
+    """
+    model = model_of(body, "float[N] y", "float zero = {0}, float one = {1}, int64[1] flat = {1}")
+    samples = [uniform(0, high, 1)[0] for high in (7, 100, 37)]
+    report = legalize(model, target="qnn-htp", calibration=samples, validation=samples)
+    assert report.quality["y"] == {"original_db": None, "legalized_db": None}
+    assert any("unknown" in it for it in report.warnings)
+
+
 @pytest.mark.parametrize(("size", "warned"), [(100, False), (200, True)])
 def test_a_value_past_fixed_point_is_named(size, warned):
     options = {"target": "rk3588", "quantize": "int16", "calibration": uniform(-size, size)}

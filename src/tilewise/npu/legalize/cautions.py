@@ -54,9 +54,9 @@ def _ruin(
     dtype = job.deployment.scheme.activations
     for name in (name for name, snr in scores.items() if snr is None):
         yield (
-            f"The quality of '{name}' is unknown: in {dtype} it holds NaN, or its shape is not "
+            f"The quality of '{name}' is unknown: in {dtype} it holds NaN, or a shape is not "
             "what it is in float. Judge it by other means, or split the model before the node "
-            "that decides its shape."
+            "that decides that shape."
         )
     ruined = {name: snr for name, snr in scores.items() if snr is not None and snr < RUINED_DB}
     for place, name in enumerate(sorted(ruined, key=ruined.__getitem__)):

@@ -15,7 +15,7 @@ from tilewise.npu.legalize.choosing import Scores
 from tilewise.npu.legalize.opset import fit_opset
 from tilewise.npu.legalize.proposals import Edit, all_values, apply_edits
 from tilewise.npu.legalize.ranges import Seen, by_name, measure_ranges
-from tilewise.npu.legalize.running import compare
+from tilewise.npu.legalize.running import RunError, compare
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.validation import Validation, with_outputs
 from tilewise.targets.target import Scheme
@@ -32,7 +32,10 @@ class Simulator:
         """Each output's SNR on the validation samples, once quantized."""
         model, shapes = self.quantized(edits)
         cases = self._job.track("Simulating", self.validation.cases, len(self.validation.cases))
-        return self.by_output(compare(in_slices(model, shapes), cases, "validation sample"))
+        try:
+            return self.by_output(compare(in_slices(model, shapes), cases, "validation sample"))
+        except RunError:  # The samples ran in float. A rounded length may no longer fit another.
+            return dict.fromkeys(self.validation.judged)
 
     def by_output(self, snrs: list[float | None]) -> Scores:
         """From the order of the judged tensors, of which two outputs may share one."""

@@ -22,6 +22,10 @@ _FATAL_ONLY = 4
 Case: TypeAlias = tuple[Sample, list[Any]]
 
 
+class RunError(BadValueError):
+    """onnxruntime has loaded the model, and fails on one sample."""
+
+
 @contextmanager
 def open_session(model: ir.Model) -> Iterator[Callable[[Sample, str], list[Any]]]:
     """Yield `run(sample, label)`, which returns every output in order."""
@@ -54,7 +58,7 @@ def open_session(model: ir.Model) -> Iterator[Callable[[Sample, str], list[Any]]
             try:
                 return list(session.run(None, sample))
             except Exception as error:
-                raise BadValueError(
+                raise RunError(
                     f"onnxruntime can't run the model on {label}: {error}\n"
                     "Check the sample's shapes and values."
                 ) from None

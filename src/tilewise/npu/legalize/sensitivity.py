@@ -14,7 +14,7 @@ from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.ranges import FIRST_OPSET_WITH_WHERE
-from tilewise.npu.legalize.running import open_session, snr_of
+from tilewise.npu.legalize.running import RunError, open_session, snr_of
 
 _MOST_NAMED = 5
 # A tensor that does this much less harm than the worst is not worth a mention.
@@ -50,7 +50,10 @@ def find_culprits(
 
         def outputs(rounded: Sequence[int], sample: dict[str, np.ndarray]) -> list[np.ndarray]:
             switches = np.isin(np.arange(count), rounded)
-            return [run({**sample, _SWITCHES: switches}, "a validation sample")[place]]
+            try:
+                return [run({**sample, _SWITCHES: switches}, "a validation sample")[place]]
+            except RunError:  # As harmful as any other change of shape.
+                return [np.empty(0)]
 
         def against_true(rounded: Sequence[int]) -> float | None:
             return snr_of(([true[place]], outputs(rounded, sample)) for sample, true in cases)[0]
