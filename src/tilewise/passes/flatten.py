@@ -121,7 +121,8 @@ def flatten_regions(
             regions.append(region(own, [axes]))
         except StraddleError as error:
             outermost, boxes = outermost or error, error.boxes
-            if not boxes or (folded is not None and len(boxes[0][folded]) < shape[folded]):
+            cuts_fold = folded is not None and any(len(it[folded]) < shape[folded] for it in boxes)
+            if not boxes or cuts_fold:
                 raise
             if len(regions) + len(waiting) + len(boxes) > _MOST_REGIONS:
                 raise outermost from None

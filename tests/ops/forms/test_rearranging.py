@@ -1,7 +1,9 @@
 """Indexing, reshaping, joining and assigning inside kernels."""
 
+import itertools
 import pickle
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -59,6 +61,23 @@ def test_random_programs_under_autograd_and_vmap(seed):
     assert torch.autograd.gradcheck(kernel, tensors, fast_mode=True, check_forward_ad=True)
     batches = [torch.tensor(np.stack([-it, it])) for it in arrays]
     assert_same(program, [it[1] for it in torch.vmap(kernel)(*batches)], arrays)
+
+
+@pytest.mark.parametrize("steps", itertools.product((1, 2, 3), repeat=3))
+def test_a_reduction_over_an_array_with_a_strided_part_assigned(steps, assert_as_numpy):
+    def function(x, start, axis):
+        y = x.copy()
+        y[:: steps[0], :: steps[1], : 2 : steps[2]] = 1000
+        return y[:, :, start:8].sum(axis)
+
+    for start, axis in itertools.product((0, 4), range(3)):
+        assert_as_numpy(
+            partial(function, start=start, axis=axis), np.arange(240.0).reshape(4, 6, 10)
+        )
+
+
+def test_one_element_is_repeated_along_its_only_possible_axis(assert_as_numpy):
+    assert_as_numpy(lambda x: (np.repeat(x[1, 2], 2, 0), np.repeat(x[0, 0], 3, -1)), X)
 
 
 def test_views_see_updates_as_in_numpy(assert_as_numpy):

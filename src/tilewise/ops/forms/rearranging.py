@@ -271,8 +271,8 @@ def _roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
 def _repeat(a: Traced, repeats: Any, axis: Any = None) -> Traced:
     if _is_several(repeats):
         raise UnsupportedError(f"np.repeat with a count for each element {GATHER}")
-    if axis is None:
-        a, axis = _ravel(a), 0
+    if axis is None or not rank_of(a):
+        a, axis = _ravel(a), axis or 0
     shape, after = list(Sizes(a)), np.lib.array_utils.normalize_axis_index(axis, rank_of(a)) + 1
     spread = _broadcast_to(_expand_dims(a, after), (*shape[:after], repeats, *shape[after:]))
     return _reshape(spread, (*shape[: after - 1], shape[after - 1] * repeats, *shape[after:]))

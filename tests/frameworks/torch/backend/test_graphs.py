@@ -138,6 +138,16 @@ def test_autocast_gives_eagers_dtypes():
     assert_as_eager(function, leaf(4, 4), leaf(4, 4), rtol=2e-2, atol=2e-2)
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_under_autocast_keeps_its_statistics_in_float32(training):
+    def function(x, weight, bias):
+        with torch.autocast("cpu"):
+            y = functional.conv1d(x, torch.eye(3)[..., None]) + 50
+            return functional.batch_norm(y, torch.zeros(3), torch.ones(3), weight, bias, training)
+
+    assert_as_eager(function, leaf(4, 3, 8), leaf(3), leaf(3))
+
+
 def test_random_ops_keep_their_seeds(logs):
     def function(x):
         return functional.dropout(x.cos(), 0.5) * torch.rand_like(x) + torch.randn(50)

@@ -32,11 +32,14 @@ _NAMES = """
 """
 
 
-def _where_it_fuses(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _where_it_fuses(op: Any, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """In PyTorch, the pieces would be slower than the whole."""
     values = [*args, *kwargs.values()]
     values += [part for it in values if isinstance(it, list | tuple) for part in it]
-    if any(why_not_tensor(it) for it in values if isinstance(it, torch.Tensor)):
+    tensors = [it for it in values if isinstance(it, torch.Tensor)]
+    # Under autocast it would save its statistics in 16 bits, where eager's backward wants 32.
+    is_mixed_norm = "batch_norm" in str(op) and len({it.dtype for it in tensors}) > 1
+    if is_mixed_norm or any(map(why_not_tensor, tensors)):
         return NotImplemented
     return decompose(*args, **kwargs)
 
@@ -44,4 +47,4 @@ def _where_it_fuses(decompose: Callable[..., Any], *args: Any, **kwargs: Any) ->
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     found = compat.decompositions_of([getattr(torch.ops.aten, it) for it in _NAMES.split()])
-    return {op: partial(_where_it_fuses, it) for op, it in found.items() if not rule_name(op)}
+    return {op: partial(_where_it_fuses, op, it) for op, it in found.items() if not rule_name(op)}
