@@ -32,6 +32,8 @@ def placed(array: Any, axes: Placement, shape: Shape) -> Any:
 
 
 def _view(rows: Rows, shape: Shape, array: Any) -> Any:
+    if 0 in np.shape(array):  # Nothing can be read. The margin of a padding still has a shape.
+        return da.zeros(shape, dtype=array.dtype)
     axes = view_of(rows).source
     walked = walked_axes(axes)
     if len(set(walked)) < len(walked) or any(len(walk.steps) > 1 for walk in axes):

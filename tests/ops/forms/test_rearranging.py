@@ -80,6 +80,19 @@ def test_one_element_is_repeated_along_its_only_possible_axis(assert_as_numpy):
     assert_as_numpy(lambda x: (np.repeat(x[1, 2], 2, 0), np.repeat(x[0, 0], 3, -1)), X)
 
 
+def test_an_empty_dask_array_is_padded():
+    da = pytest.importorskip("dask.array")
+    found = tw.kernel(lambda x: np.pad(x[2:1], 1, constant_values=7))(da.from_array(X, 3))
+    np.testing.assert_array_equal(found, np.full((2, 8), 7.0))
+
+
+def test_an_empty_view_has_a_gradient_of_zeros():
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X, requires_grad=True)
+    tw.kernel(lambda x: np.repeat(x[2:1], 2, 1))(x).sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
 def test_views_see_updates_as_in_numpy(assert_as_numpy):
     def function(x):
         y = x * 2

@@ -181,14 +181,14 @@ def _replaced(base: Traced, shape: Shape, view: View, value: Traced) -> Traced:
 def _scattered(rows: Rows, g: Traced) -> tuple[Traced, View]:
     """A view's gradient, summed wherever the view repeats an element, and where that belongs."""
     view = view_of(rows, 1)
+    if 0 in view.shape:
+        return g, view
     walked = walked_axes(view.source)
     if len(set(walked)) < len(walked) or any(len(walk.steps) > 1 for walk in view.source):
         raise UnsupportedError(
             f"np.{rows.arguments[0]} has no gradient inside a kernel. Write it with slices, or "
             "take the view outside."
         )
-    if 0 in view.shape:
-        return g, view
     least = view.least_shape(rows.shapes[1])
     axes = tuple(n for n in range(-len(least), 0) if least[n] != view.shape[n])
     total = AXIS_OPS["sum"].compose(rows._replace(axes=axes), g) if axes else g
