@@ -156,6 +156,32 @@ def test_random_ops_keep_their_seeds(logs):
     assert {"rand_like", "randn"} <= left(logs)
 
 
+@pytest.mark.parametrize(
+    "between",
+    [torch.rand_like, lambda h: h @ h, lambda h: h.roll(1, 0)],
+    ids=["rand", "mm", "roll"],
+)
+def test_an_op_between_a_value_and_its_residual_runs_once(between, logs):
+    def function(x):
+        h = x.tanh()
+        return between(h) + h, torch.rand(3)
+
+    assert_as_eager(function, torch.randn(8, 8))
+    assert logs[0].fused == {"tanh": 1, "add": 1}
+    assert sorted(logs[0].left.values()) == [1, 1]
+
+
+def test_no_op_is_computed_twice_where_a_long_chain_is_cut(logs):
+    def function(x):
+        for _ in range(150):
+            x = x.sin() + x.cos() * x
+        return x
+
+    assert_as_eager(function, torch.randn(8, dtype=torch.float64) / 100, rtol=1e-6, atol=1e-6)
+    assert logs[0].fused == {"sin": 150, "cos": 150, "mul": 150, "add": 150}
+    assert not left(logs)
+
+
 def test_what_is_not_handled_runs_in_pytorch(logs):
     def function(x, z, n):
         return (

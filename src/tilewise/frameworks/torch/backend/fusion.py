@@ -69,12 +69,9 @@ class Fusion:
                 self._take(node)
 
     def _take(self, node: Any) -> None:
-        self._seen.add(node)
+        """It counts as seen only afterwards, or a group that it closes would take in its users."""
         if self._reasons[node] is None:
-            if _is_kind(node, VIEWS) and node.args[0] not in self._open:
-                return
-            if not _is_constant(node):
-                self._join(node)
+            self._join(node)
         elif node.target is torch.ops.aten.sym_size.int and str(value_of(node)) in self._sizes:
             # Asking the tensor itself would close its group.
             size = self._sizes[str(value_of(node))]
@@ -85,6 +82,7 @@ class Fusion:
             if compat.mutates(node.target):
                 self._close_all(self._open)
             self._copy(node)
+        self._seen.add(node)
 
     def _groups(self, nodes: Iterable[Any]) -> list[list[Any]]:
         groups = (self._open[it] for it in nodes if it in self._open)
@@ -103,12 +101,14 @@ class Fusion:
                 self._close_all(group[:1])
 
     def _join(self, node: Any) -> None:
-        groups = self._groups(node.all_input_nodes)
-        if sum(map(len, groups)) >= _MOST_MEMBERS and node.target is not operator.getitem:
-            self._close_all(node.all_input_nodes)
-            groups = []
-            if _is_kind(node, VIEWS):
-                return
+        operands = node.all_input_nodes
+        is_full = sum(map(len, self._groups(operands))) >= _MOST_MEMBERS
+        if is_full and node.target is not operator.getitem:
+            self._close_all(operands)  # The last of them may take this node in.
+        is_plain_view = _is_kind(node, VIEWS) and node.args[0] not in self._open
+        if node in self._seen or is_plain_view or _is_constant(node):
+            return
+        groups = self._groups(operands)
         group = max(groups, key=len, default=[])
         for member in (*(it for other in groups if other is not group for it in other), node):
             group.append(member)
