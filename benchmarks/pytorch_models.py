@@ -1,7 +1,6 @@
 """The back end of torch.compile on whole models from Hugging Face, beside Inductor and eager."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -74,14 +73,15 @@ def measure(name: str, threads: int, rounds: int, decodes: bool) -> dict[str, fl
 
 
 def _in_new_process(*arguments: object) -> dict[str, float]:
-    code = (
-        "from benchmarks import conditions as c; c.prepare(); import json, os; "
-        "os.sched_setaffinity(0, c.ALL_CPUS); from benchmarks.pytorch_models import measure; "
-        f"print(json.dumps(measure(*{arguments!r})))"
-    )
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
-        return json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment))
+        # The cold cache is named after `prepare`, which with AVX2 names a lasting one.
+        code = (
+            "from benchmarks import conditions as c; c.prepare(); import json, os; "
+            f"os.environ['TORCHINDUCTOR_CACHE_DIR'] = {cache!r}; "
+            "os.sched_setaffinity(0, c.ALL_CPUS); from benchmarks.pytorch_models import measure; "
+            f"print(json.dumps(measure(*{arguments!r})))"
+        )
+        return json.loads(subprocess.check_output([sys.executable, "-c", code]))
 
 
 def models(options: Options) -> Table:
