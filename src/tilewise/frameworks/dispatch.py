@@ -5,7 +5,7 @@ No framework is imported here: whoever holds one's arrays has imported it alread
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 from tilewise._errors import UnsupportedError
@@ -106,11 +106,16 @@ def _adapter_for(*kinds: Any) -> Adapter:
 
 def _call_on_device_or_host(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
     if any(map(is_cuda_array, (*arguments, *(out or ())))):
-        with importing():
-            from tilewise.frameworks.cuda.call import call_on_device
-
-        return call_on_device(kernel, arguments, out)
+        return _device_adapter()(kernel, arguments, out)
     return call_on_array_likes(kernel, arguments, out)
+
+
+@cache
+def _device_adapter() -> Adapter:
+    with importing():
+        from tilewise.frameworks.cuda.call import call_on_device
+
+    return call_on_device
 
 
 def _like(result: Array, arguments: Sequence[Any]) -> Any:

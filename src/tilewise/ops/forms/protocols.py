@@ -134,10 +134,10 @@ def _is_whole(index: Any) -> bool:
 
 def _names_all_of(x: Traced, index: Any) -> bool:
     """An index that NumPy would refuse takes the long way, to its error. x[:] needs no rank."""
-    if not isinstance(index, tuple) or not _is_whole(index):
-        return _is_whole(index)
-    slices = sum(it is not ... for it in index)
-    return len(index) - slices < 2 and (slices < 2 or slices <= rank_of(x))
+    parts = index if isinstance(index, tuple) else (index,)
+    ellipses = sum(it is ... for it in parts)
+    slices = len(parts) - ellipses
+    return _is_whole(parts) and ellipses < 2 and (slices < 2 or slices <= rank_of(x))
 
 
 def _mask_in(index: Any) -> tuple[Traced, int | None] | None:
