@@ -154,3 +154,24 @@ def test_two_results_cannot_share_memory():
     out = np.zeros(7, np.float32)
     with pytest.raises(ValueError, match="overlap"):
         tw.kernel(lambda x: (x, -x))(X, out=(out[1:], out[:-1]))
+
+
+def test_results_may_be_columns_of_one_array():
+    out = np.zeros((6, 2), np.float32)
+    tw.kernel(lambda x: (x + 1, -x))(X, out=(out[:, 0], out[:, 1]))
+    np.testing.assert_array_equal(out, np.stack([X + 1, -X], 1))
+
+
+def test_an_overlap_is_not_scheduled_anew_at_each_call(monkeypatch):
+    def smooth(u):
+        u[1:-1] = (u[2:] + u[:-2]) / 2
+
+    kernel, ours, theirs = tw.kernel(smooth, inplace=True), X**2, X**2
+    for call in range(4):
+        if call == 2:
+            monkeypatch.delattr("tilewise.runtime.cpu.call.Schedule")
+        kernel(ours)
+        tw.add(ours[1:], 1, out=ours[:-1])
+        smooth(theirs)
+        np.add(theirs[1:], 1, out=theirs[:-1])
+    np.testing.assert_array_equal(ours, theirs)

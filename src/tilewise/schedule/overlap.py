@@ -77,9 +77,11 @@ def _span(layout: Layout) -> tuple[int, int]:
 
 def ghost(layout: Layout, address: int) -> Array:
     """A view for NumPy's exact overlap test. It must never be read: it may be on a GPU."""
+    item = f"|V{layout.dtype.itemsize}"
     interface = {
         "version": 3,
-        "typestr": f"|V{layout.dtype.itemsize}",
+        "typestr": item,
+        "descr": [("", item)],  # NumPy 2.1.0 crashes without it.
         "shape": layout.shape,
         "strides": layout.strides,
         "data": (address, True),

@@ -191,3 +191,26 @@ def test_the_caller_does_all_the_work_if_no_thread_can_start(monkeypatch):
     monkeypatch.setattr("threading.Thread.start", refuse)
     tw.set_num_threads(64)
     assert (tw.sqrt(np.full(2**23, 4, np.float32)) == 2).all()
+
+
+@pytest.mark.parametrize("error", ["MemoryError", "IndexError", "SystemExit"])
+def test_an_error_in_a_pool_thread_is_raised_in_the_caller(error):
+    assert output_of(f"""
+        tw.set_num_threads(2)
+        x, empty, failed = np.ones((4096, 4096), np.float32), np.empty, threading.Event()
+        tw.softmax(x)
+
+        def failing(*arguments):
+            if threading.current_thread() is threading.main_thread():
+                failed.wait(20)
+                return empty(*arguments)
+            failed.set()
+            raise {error}
+
+        np.empty = failing
+        try:
+            tw.softmax(x)
+        except {error}:
+            np.empty = empty
+            print(tw.softmax(x).sum())
+    """) == ["4096.0"]

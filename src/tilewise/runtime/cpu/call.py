@@ -53,6 +53,7 @@ class CpuCall:
         self._nests = [NestLaunch(nest, len(schedule.layouts)) for nest in schedule.nests]
         self._unwraps = self._gives_scalars or (bool(signature.axis_ops) and out is None)
         self.to_allocate = schedule.to_allocate
+        self._on_copies: dict[frozenset[int], CpuCall] = {}
         # Whether the whole call is one loop on the caller's thread.
         self.is_small = (
             len(self.launches) == len(schedule.stages) == 1
@@ -74,15 +75,22 @@ class CpuCall:
             # Several times as quick as any way that NumPy has to tell an address.
             addresses = [_word_at(id(array) + ARRAY_DATA).value for array in arrays]
             if endangered := self.overlaps.endangered_inputs(addresses):
-                # A copy may lie differently from its original.
-                safe = [it.copy("K") if n in endangered else it for n, it in enumerate(arguments)]
-                return prepare_call(self.signature, safe, out)(safe, out)
+                return self._call_on_copies(arguments, out, frozenset(endangered))
 
         self.fill(arrays)
         results = arrays[self._results]
         if self._unwraps:
             results = [result if result.ndim else result[()] for result in results]
         return tuple(results) if self.signature.returns_tuple else results[0]
+
+    def _call_on_copies(
+        self, arguments: Sequence[Any], out: Sequence[Array], copied: frozenset[int]
+    ) -> Any:
+        safe = [value.copy("K") if n in copied else value for n, value in enumerate(arguments)]
+        if copied not in self._on_copies:
+            # A copy may lie differently from its original, but alike at every call.
+            self._on_copies[copied] = prepare_call(self.signature, safe, out)
+        return self._on_copies[copied](safe, out)
 
     def fill(self, arrays: list[Array]) -> None:
         """With no checks. The list has the arguments and `out`, and gains what is allocated."""

@@ -7,7 +7,7 @@ import threading
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from numbers import Integral
@@ -111,8 +111,10 @@ class _Pool:
         while True:
             future, job = self._jobs.get()
             if future.set_running_or_notify_cancel():
-                job()
-                future.set_result(None)
+                try:
+                    future.set_result(job())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 _pool = _Pool()
@@ -157,16 +159,22 @@ def run_pieces(work: Callable[[range], None], pieces: Sequence[range], threads: 
     waiting = deque((work, piece) for piece in pieces)
 
     def drain() -> None:
-        with suppress(IndexError):
+        try:
             while True:
-                do, piece = waiting.popleft()
+                try:
+                    do, piece = waiting.popleft()
+                except IndexError:
+                    return
                 do(piece)
+        finally:
+            waiting.clear()  # After an error, the other threads stop too.
 
     helpers = _pool.submit(drain, min(threads, len(pieces)) - 1)
     try:
         drain()
     finally:
-        waiting.clear()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        # No thread may still be writing when the call ends, even with an error.
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
