@@ -28,6 +28,8 @@ def ulp_error(result, true):
 def test_poles_and_the_outside_of_the_domain_are_scipys(name):
     x = np.array([0, 1, -1, 2, -2, -7, 1.5, -1e300, -(2.0**52), 1e308, np.inf, -np.inf, np.nan])
     expected = of_scipy(name)(x)
+    if name == "lgamma":
+        expected[x == -np.inf] = np.inf  # Here SciPy's is not C's.
     special = ~np.isfinite(expected) | (expected == 0)
     assert_same_bits(getattr(tw, name)(x)[special], expected[special], [x[special]])
 

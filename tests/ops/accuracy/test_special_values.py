@@ -1,6 +1,6 @@
 """Zeros, infinities, NaN and exact points, written out from Annex F and not from a library.
 
-The special functions have SciPy's values.
+The special functions that C lacks have SciPy's values.
 """
 
 import itertools
@@ -43,7 +43,7 @@ UNARY = {
     "gelu": (0.0, -0.0, INF, -0.0, {-1000: -0.0}),
     "gelu_tanh": (0.0, -0.0, INF, -0.0, {-1000: -0.0}),
     "hub": (0.0, -0.0, INF, -INF, {}),
-    "lgamma": (INF, INF, INF, -INF, {1: 0.0, 2: 0.0, -1: INF, -2048: INF}),
+    "lgamma": (INF, INF, INF, INF, {1: 0.0, 2: 0.0, -1: INF, -2048: INF}),
     "log": (-INF, -INF, INF, NAN, {1: 0.0, -1: NAN}),
     "log10": (-INF, -INF, INF, NAN, {1: 0.0, -1: NAN}),
     "log1p": (0.0, -0.0, INF, NAN, {-1: -INF, -2: NAN}),

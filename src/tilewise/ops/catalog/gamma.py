@@ -177,7 +177,7 @@ def _lgamma_anywhere(given: Value) -> Value:
     result = select(x < -_TINY, -(head + (tail + error / product)), direct[0] + direct[1])
     # A sum's tail turns an overflow into NaN.
     is_infinite = ((x <= 0) & (f == 0)) | (result != result)
-    return select(a < math.inf, select(is_infinite, math.inf, result), x).to(given.dtype)
+    return select(a < math.inf, select(is_infinite, math.inf, result), a).to(given.dtype)
 
 
 def _digamma_anywhere(given: Value) -> Value:
@@ -255,7 +255,7 @@ def _composed_lgamma(x: Traced) -> Traced:
     sine = apply("sin", abs(x - apply("round", x)) * math.pi)
     reflected = -(direct + apply("log", a) + apply("log", sine / math.pi))
     result = where(x < 0, where(sine == 0, math.inf, reflected), direct)
-    return where((x == 1) | (x == 2), 0, where(a == math.inf, x, result))
+    return where((x == 1) | (x == 2), 0, where(a == math.inf, a, result))
 
 
 def _composed_digamma(x: Traced) -> Traced:
@@ -272,8 +272,8 @@ def _composed_digamma(x: Traced) -> Traced:
 
 
 def _lgamma_reference(x: Any) -> Any:
-    """SciPy's, which for real x cancels beside 1 and 2, and overflows at subnormals."""
-    x = np.asarray(x)
+    """SciPy's, which cancels beside 1 and 2, overflows at subnormals, and is negative at -inf."""
+    x = np.where(np.isneginf(x), math.inf, x)
     result = np.where(np.abs(x) < _TINY, -np.log(np.abs(x)), special_function("gammaln")(x))
     near = np.abs(np.abs(x - 1.5) - 0.5) < 0.1
     result[near] = special_function("loggamma")(x[near] + 0j).real + 0.0
