@@ -72,7 +72,8 @@ def _round_to(x: Any, decimals: int) -> Traced:
     value = as_traced(x)
     if value.dtype not in FLOATS and decimals >= 0:
         return value
-    scale = 10.0 ** abs(decimals) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
+    # NumPy multiplies its way up, which past 1e22 is not the nearest float.
+    scale = math.prod([10.0] * min(abs(decimals), sys.float_info.max_10_exp + 1))
     dtype = value.dtype if value.dtype in FLOATS else FLOAT64
     # Each step is rounded, as NumPy's are: in float16 that decides which way a value goes.
     factor = cast(scale, dtype)

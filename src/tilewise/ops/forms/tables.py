@@ -54,18 +54,27 @@ def _polyval(p: Any, x: Any) -> Traced:
     return _horner(x, *_entries("polyval", p))
 
 
+def _on_segment(at: Traced, x0: Traced, y0: Traced, x1: Traced, y1: Traced) -> Traced:
+    """As in NumPy, a NaN from the left end is tried again from the right, and then as a level."""
+    slope = (y1 - y0) / where(x0 == x1, 1, x1 - x0)
+    rise = slope * (at - x0)
+    # The first is y0 with the sign of its zero, and has a slope all the same.
+    result = where(at == x0, y0 - (0.0 - rise), rise + y0)
+    from_right = slope * (at - x1) + y1
+    is_level = (from_right != from_right) & (y0 == y1)
+    return where(result == result, result, where((at == x0) | is_level, y0, from_right))
+
+
 @composition
 def _interpolated(x: Any, left: Any, right: Any, *points: Any) -> Traced:
     at, *table = (cast(it, FLOAT64) for it in (x, *points))
     xs, ys = table[::2], table[1::2]
-    start, base, slope = xs[0], ys[0], to(0, FLOAT64)
-    for x0, y0, x1, y1 in zip(xs, ys, xs[1:], ys[1:], strict=False):
-        is_past = at >= x0
-        start, base = where(is_past, x0, start), where(is_past, y0, base)
-        slope = where(is_past, (y1 - y0) / (x1 - x0), slope)
-    result = slope * (at - start) + base
-    # At a point itself an infinite slope has no say. NumPy leaves the same to this second look.
-    result = where((result != result) & (at == start), base, result)
+    result = ys[0]
+    if len(xs) > 1:
+        ends = table[:4]
+        for segment in zip(xs[1:], ys[1:], xs[2:], ys[2:], strict=False):
+            ends = [where(at >= segment[0], *pair) for pair in zip(segment, ends, strict=True)]
+        result = where(at == at, _on_segment(at, *ends), at)
     result = where(at >= xs[-1], ys[-1], result)
     result = where(at < xs[0], ys[0] if left is None else cast(left, FLOAT64), result)
     return result if right is None else where(at > xs[-1], cast(right, FLOAT64), result)
@@ -89,13 +98,18 @@ def _interp(
     return _interpolated(x, left, right, *(it for pair in zip(xs, ys, strict=True) for it in pair))
 
 
+def _sorts_before(a: Traced, b: Traced) -> Any:
+    """NaN sorts last."""
+    return ~(a >= b) & (a == a)
+
+
 @composition
 def _bin_number(x: Any, right: bool, *edges: Any) -> Traced:
     value, bins = Traced(as_traced(x).node), _as_one_array(edges)
     count = full_like(value, 0, INT64)
     for edge in bins:
-        count = count + ~(value <= edge if right else value < edge)  # NaN is past every edge.
-    return where(bins[0] > bins[-1], len(bins) - count, count) if bins else count
+        count = count + (_sorts_before(edge, value) if right else ~_sorts_before(value, edge))
+    return where(_sorts_before(bins[-1], bins[0]), len(bins) - count, count) if bins else count
 
 
 @form("digitize")
