@@ -98,18 +98,19 @@ def _interp(
     return _interpolated(x, left, right, *(it for pair in zip(xs, ys, strict=True) for it in pair))
 
 
-def _sorts_before(a: Traced, b: Traced) -> Any:
-    """NaN sorts last."""
-    return ~(a >= b) & (a == a)
-
-
 @composition
 def _bin_number(x: Any, right: bool, *edges: Any) -> Traced:
+    """NaN sorts last, as a value and as an edge."""
     value, bins = Traced(as_traced(x).node), _as_one_array(edges)
-    count = full_like(value, 0, INT64)
+    count, count_of_nan = full_like(value, 0, INT64), to(0, INT64)
+    if not bins:
+        return count
     for edge in bins:
-        count = count + (_sorts_before(edge, value) if right else ~_sorts_before(value, edge))
-    return where(_sorts_before(bins[-1], bins[0]), len(bins) - count, count) if bins else count
+        count = count + (value > edge if right else value >= edge)
+        count_of_nan = count_of_nan + (edge == edge if right else 1)
+    count = where(value == value, count, count_of_nan)
+    is_falling = ~(bins[0] <= bins[-1]) & (bins[-1] == bins[-1])
+    return where(is_falling, len(bins) - count, count)
 
 
 @form("digitize")
