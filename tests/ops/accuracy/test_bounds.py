@@ -6,7 +6,6 @@ import pytest
 import tilewise as tw
 from tests.numbers import assert_same_bits, offers_exact, quick_inputs
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, HALVES
-from tilewise.ops.numerics.exp import ORDINARY_EXPONENT
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
 from tilewise.verify import samples
@@ -56,8 +55,11 @@ def test_the_float64_reference_is_as_good_as_the_verifier_assumes(name):
         assert abs(float(reference[place]) - true) <= abs(true) * REFERENCE_ERROR / 2, operands
 
 
-def test_boundaries_come_from_the_code_and_from_the_function():
-    boundaries = samples.boundaries(Case("exp", FLOAT32))
-    for place in np.float32([-ORDINARY_EXPONENT, np.log(2.0**128), np.log(2.0**-150)]):
-        around = np.nextafter(place, np.float32([-np.inf, place, np.inf]))
-        assert np.isin(around, boundaries).all()
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [("lgamma", 0.5625), ("exp", np.log(2.0**128)), ("exp", np.log(2.0**-150))],
+    ids=["start of a table", "overflow", "underflow"],
+)
+def test_boundaries_come_from_the_code_and_from_the_function(name, place):
+    around = np.nextafter(np.float32(place), np.float32([-np.inf, place, np.inf]))
+    assert np.isin(around, samples.boundaries(Case(name, FLOAT32, ("high",)))).all()

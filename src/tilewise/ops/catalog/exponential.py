@@ -177,8 +177,8 @@ register(
     derivative=lambda g, y, x: g * apply("exp", x),
     onnx="Expm1",
     fits={
-        "expm1": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {12: 3, 26: 5, 40: 8, 70: 13}),
-        "expm1/float32": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {12: 3, 26: 5, 30: 6}),
+        "expm1": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {26: 5, 40: 8, 70: 13}),
+        "expm1/float32": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {12: 3, 26: 5}),
         "expm1/float64": after_linear(-REDUCED_LIMIT, REDUCED_LIMIT, {55: 10}),
         "expm1_cubic/float32": _cubic({28: 5}),
         "expm1_cubic/float64": _cubic({57: 10}),

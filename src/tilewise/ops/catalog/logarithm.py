@@ -178,7 +178,7 @@ register(
     onnx="Log",
     # Up to s = (sqrt(2) - 1) / (sqrt(2) + 1).
     fits={
-        "log": _quotient_fit(0.1716, {26: 3, 35: 4, 40: 5, 70: 9}),
+        "log": _quotient_fit(0.1716, {26: 3, 40: 5, 70: 9}),
         "log_quotient/float32": _quotient_fit(0.2001, {12: 1, 26: 3}),
         "log_quotient/float64": _quotient_fit(0.1716, {52: 6, 55: 7}),
         "log_series/float32": odd(0.4001, {28: 3}, lambda mp, t: 2 * mp.atanh(t / 2)),

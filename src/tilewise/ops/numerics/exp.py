@@ -23,8 +23,6 @@ from tilewise.ops.numerics.wide import Wide
 
 # ln(2) / 2, and room for the rounding of n.
 REDUCED_LIMIT = 0.3467
-# Within this, |n| <= 124, so 2**n and 2**-n are normal in float32, and so are their neighbours.
-ORDINARY_EXPONENT = 86
 # Past this, a float32 result has long been zero or infinite, and float64 is far from either.
 SATURATED_EXPONENT = 200
 
@@ -55,13 +53,6 @@ def reduce(x: Value, offset: int = 0) -> tuple[Value, Value]:
     return scale, subtract_multiple(x, n, LN2, parts=2)
 
 
-def reduce_exactly(x: Value, offset: int = 0) -> tuple[Value, Value, Value]:
-    """2**(n + offset), and r as an exact head and a small tail."""
-    n, scale = nearest_power(x, 1 / LN2, offset)
-    ln2_head, ln2_tail = split_constant(LN2, x.dtype, 2)
-    return scale, fma(n, -ln2_head, x), n * -ln2_tail
-
-
 def exp_reduced(r: Value, bits: int) -> Value:
     return fma(fma(polynomial(r, "exp", bits), r, 1), r, 1)
 
@@ -73,25 +64,6 @@ def exp2_reduced(r: Value, bits: int) -> Value:
 
 def expm1_reduced(r: Value, bits: int) -> Value:
     return fma(r * r, polynomial(r, "expm1", bits), r)
-
-
-def exp(x: Value, bits: int) -> Value:
-    scale, r = reduce(x)
-    return scale * exp_reduced(r, bits)
-
-
-def expm1(x: Value, bits: int) -> Value:
-    scale, r = reduce(x)
-    return fma(scale, expm1_reduced(r, bits), scale - 1)
-
-
-def expm1_as_sum(x: Value, bits: int) -> tuple[Value, Value]:
-    """expm1(x) as a head and a tail, for |n| <= 24, where 2**n - 1 is exact."""
-    scale, r_head, r_tail = reduce_exactly(x)
-    r = r_head + r_tail
-    head, error = fma_with_error(scale, r_head, scale - 1)
-    rest = fma(r * r, polynomial(r, "expm1", bits), r_tail)
-    return ordered_two_sum(head, fma(scale, rest, error))
 
 
 def clamp(x: Value, unit: Number = LN2) -> Value:
@@ -118,7 +90,7 @@ def exp_everywhere(x: Value, bits: int) -> Value:
 class Exponential(NamedTuple):
     """power * (1 + head + tail), where head + tail is expm1(r) to the format's `sum_bits`.
 
-    The tail is up to a fortieth of the head. The methods give a head that is the rounded sum.
+    The tail is up to a fortieth of the head.
     """
 
     power: PowerOfTwo
@@ -126,19 +98,9 @@ class Exponential(NamedTuple):
     tail: Value
 
     def significand(self) -> tuple[Value, Value]:
-        """exp(r), from 0.7 to 1.42."""
+        """exp(r), from 0.7 to 1.42, as the rounded sum and the rest."""
         total, error = ordered_two_sum(self.head.like(1), self.head)
         return ordered_two_sum(total, error + self.tail)
-
-    def plus(self, addend: Value) -> tuple[Value, Value]:
-        """exp(x) - 2**n + addend, for a normal 2**n and an addend that is 0 or the larger part."""
-        scale = self.power.value()
-        total, error = fma_with_error(scale, self.head, addend)
-        return ordered_two_sum(total, fma(scale, self.tail, error))
-
-    def minus_one(self) -> tuple[Value, Value]:
-        """expm1(x), for |n| up to the format's digits, where 2**n - 1 is exact."""
-        return self.plus(self.power.value() - 1)
 
 
 def exponential(x: Value, x_tail: Value | None = None, offset: int = 0) -> Exponential:

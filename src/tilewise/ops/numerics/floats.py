@@ -12,8 +12,6 @@ from tilewise.ir.primitives import Primitive
 from tilewise.ops.numerics.formats import format_of
 from tilewise.ops.numerics.value import Number, Term, Value, fma, primitive_value, select
 
-SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
-
 
 def fraction_bits(dtype: DType) -> int:
     return int(np.finfo(dtype).nmant)
@@ -151,12 +149,6 @@ class PowerOfTwo(NamedTuple):
         """2**(round(x * factor) + offset)"""
         n = nearest_integer(x, factor, bias=2 * format_of(x).max_exponent + offset)
         return PowerOfTwo(n._replace(value=n.value + offset) if offset else n)
-
-    def value(self, offset: int = 0) -> Value:
-        """2**(n + offset), provided that this is normal."""
-        form = format_of(self.n.value)
-        biased = self.n.low_bits + (offset - form.max_exponent)
-        return (biased << form.fraction_bits).view(self.n.value.dtype)
 
     def inverse(self) -> Value:
         """2**-n, or zero where that is too small to be normal."""

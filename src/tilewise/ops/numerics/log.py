@@ -11,10 +11,8 @@ from tilewise.ir.dtypes import FLOAT32, FLOAT64, UINT64
 from tilewise.ir.primitives import Primitive
 from tilewise.ops.numerics.fits import LN2, SQRT2, polynomial
 from tilewise.ops.numerics.floats import (
-    SMALLEST_NORMAL,
     at_least,
     fraction_bits,
-    is_within,
     ordered_two_sum,
     split_constant,
     two_sum,
@@ -71,18 +69,8 @@ def wide_log1p(t: Wide) -> Wide:
     return _wide_assemble(u, e, t.times_plus(e.inverse_power, t.like(e.inverse_power) - 1))
 
 
-def is_ordinary(u: Value) -> Value:
-    """Whether u and 2**-e are both positive and normal."""
-    return is_within(u, SMALLEST_NORMAL, 1 / SMALLEST_NORMAL)
-
-
 def log1p_reduced(f: Value, bits: int) -> Value:
     return fma(f * f, polynomial(f, "log1p", bits), f)
-
-
-def log(u: Value, bits: int) -> Value:
-    e = exponent(u)
-    return fma(e.value, LN2, log1p_reduced(e.remove_from(u) - 1, bits))
 
 
 def log1p(t: Value, bits: int) -> Value:
@@ -202,16 +190,10 @@ def sum_of_parts(e: Value, f: Value, f_tail: Value | None) -> tuple[Value, Value
     return ordered_two_sum(head, fma(t * z, series, fma(residual, slope, small)))
 
 
-def log_as_sum(u: Value, u_tail: Value | None = None) -> tuple[Value, Value]:
-    """log(u + u_tail) to the format's `sum_bits`, as the rounded result and the rest.
-
-    u is positive and normal. With a tail, of an ULP at most, 1 / u is normal too.
-    """
+def log_as_sum(u: Value) -> tuple[Value, Value]:
+    """log(u) to the format's `sum_bits`, rounded and with its rest, for a positive normal u."""
     e = exponent(u)
-    f = e.remove_from(u) - 1
-    if u_tail is None:
-        return sum_of_parts(e.value, f, None)
-    return sum_of_parts(e.value, *ordered_two_sum(f, u_tail * e.inverse_power))
+    return sum_of_parts(e.value, e.remove_from(u) - 1, None)
 
 
 def positive_log_as_sum(u: Value) -> tuple[Value, Value]:
@@ -220,11 +202,9 @@ def positive_log_as_sum(u: Value) -> tuple[Value, Value]:
     return sum_of_parts(e if unit == 1 else e * (1 / unit), m - 1, None)
 
 
-def log1p_as_sum(t: Value, t_tail: Value | None = None) -> tuple[Value, Value]:
+def log1p_as_sum(t: Value, t_tail: Value) -> tuple[Value, Value]:
     """The same for log(1 + t + t_tail), however small t is. Gives +0 at -0."""
     u, error = two_sum(t, t.like(1))
     e = exponent(u)
     f, f_tail = ordered_two_sum(e.remove_from(u) - 1, error * e.inverse_power)
-    if t_tail is not None:
-        f_tail = fma(t_tail, e.inverse_power, f_tail)
-    return sum_of_parts(e.value, f, f_tail)
+    return sum_of_parts(e.value, f, fma(t_tail, e.inverse_power, f_tail))

@@ -4,7 +4,7 @@ A `Wide` is a float64, or an unevaluated sum of two where more bits are asked fo
 It knows the accuracy asked for, and picks its polynomials by it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
@@ -40,9 +40,6 @@ class Wide:
     @property
     def is_double_word(self) -> bool:
         return self.bits > _SINGLE_WORD_BITS
-
-    def good_to(self, bits: int) -> "Wide":
-        return replace(self, bits=bits)
 
     def like(self, term: WideTerm) -> "Wide":
         if isinstance(term, Wide):
