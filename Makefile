@@ -1,11 +1,19 @@
-# Each target installs what it needs into $(VENV). Only Python 3.11+ and make are required.
+# Each target installs what it needs into $(VENV). Most need only Python 3.11+ and make.
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTHON := $(BIN)/python
 DEMO := build/demo
 SIN_FOR_NPU := --target ax620e --toolchain 3.3
 
-.PHONY: demo test lint bench gpu windows opinfo judges sweep coefficients
+# The newest Python for which every dependency has wheels.
+NEWEST_PYTHON := 3.14
+# What leans on the inner workings of Python and NumPy, and a use of each other dependency.
+QUICK_TESTS := tests/tracing tests/released tests/runtime/test_kernel.py \
+	tests/runtime/test_pickling.py tests/runtime/cpu/test_shortcuts.py tests/runtime/cuda \
+	tests/ops/forms tests/datasets tests/npu/test_pulsar2.py \
+	tests/cli/test_app.py tests/cli/test_check.py tests/cli/test_legalize.py
+
+.PHONY: demo test test-newest test-lowest lint bench gpu windows opinfo judges sweep coefficients
 .PRECIOUS: $(VENV)/.with-%
 
 $(PYTHON):
@@ -38,6 +46,24 @@ demo: $(VENV)/.installed
 test: $(VENV)/.with-test
 	$(PYTHON) -m pytest --numprocesses auto --quiet
 
+# This one also needs micromamba, which fetches that Python from conda-forge.
+$(VENV)-newest/.installed: pyproject.toml Makefile
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
+		python=$(NEWEST_PYTHON) pip
+	$(@D)/bin/python -m pip install --quiet --only-binary :all: --editable '.[cuda,test]'
+	@touch $@
+
+$(VENV)-lowest/.installed: pyproject.toml
+	python3 -m venv --clear $(@D)
+	python3 -m tools.lower_bounds >$(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --only-binary :all: --editable '.[cuda,test]' \
+		--constraint $(@D)/constraints.txt
+	@touch $@
+
+test-newest test-lowest: test-%: $(VENV)-%/.installed
+	$(<D)/bin/python -m pytest --numprocesses auto --quiet $(QUICK_TESTS)
+
 lint: $(VENV)/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,7 +73,7 @@ lint: $(VENV)/.with-lint
 bench: $(VENV)/.with-bench
 	$(PYTHON) -m benchmarks.speed
 
-# The exception: it runs from a bare checkout, in a Python that has PyTorch for CUDA already.
+# It runs from a bare checkout, in a Python that has PyTorch for CUDA already.
 GPU_PYTHON ?= python3
 gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m tools.gpu
