@@ -11,8 +11,10 @@ from tilewise._errors import BadTypeError, BadValueError
 from tilewise._files import AnyPath, protect
 from tilewise.datasets.images import Numbers
 from tilewise.datasets.samples import JoinedSamples, Samples, SampleSource
+from tilewise.npu.check.constants import constant_value
 from tilewise.npu.check.placement import op_name
 from tilewise.npu.pulsar2 import DEFAULT_HARDWARE, BuildConfig, read_config
+from tilewise.onnx.branches import fold_branches
 from tilewise.onnx.loader import load_model
 from tilewise.onnx.model_file import InputShapes, ModelSource
 from tilewise.onnx.tensors import TensorSpec
@@ -44,6 +46,8 @@ class Build:
         )
         if self.deployment.avoid:
             _refuse_misspelt_ops(self.deployment, model)
+        if not for_kernel:
+            fold_branches(model, constant_value)
         if self.config is not None:
             self.notes.extend(it for it in self.config.notes_on(model) if it not in self.notes)
         return model

@@ -1,10 +1,13 @@
 """What ONNX's schemas say about a node."""
 
 import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
 import onnx_ir as ir
+
+from tilewise.onnx.tensors import Array
 
 QUANTIZATION_OPS = ("QuantizeLinear", "DequantizeLinear")
 SOFTMAX_OPS = ("Softmax", "LogSoftmax")
@@ -44,9 +47,50 @@ def _schema(op: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
         return None
 
 
+def default_attributes(node: ir.Node) -> list[ir.Attr]:
+    """The defaults of the attributes that the node leaves out."""
+    schema = schema_of(node)
+    formals = schema.attributes.items() if schema else ()
+    defaults = (formal.default_value for name, formal in formals if name not in node.attributes)
+    return [ir.serde.deserialize_attribute(default) for default in defaults if default.type]
+
+
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     """The node's attributes, with the defaults of those that it leaves out."""
-    schema = schema_of(node)
-    defaults = (formal.default_value for formal in schema.attributes.values()) if schema else ()
-    values = {it.name: ir.serde.deserialize_attribute(it).value for it in defaults if it.type}
-    return values | {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = (*default_attributes(node), *node.attributes.values())
+    return {attribute.name: attribute.value for attribute in attributes}
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+
+
+def infer_outputs(
+    node: ir.Node, shapes: Mapping[ir.Value, ir.Shape | None], settings: Mapping[ir.Value, Array]
+) -> dict[ir.Value, tuple[ir.DataType, ir.Shape | None]]:
+    """The dtypes and shapes that follow from the operands' `shapes`, and the values of some."""
+    schema, types = schema_of(node), {}
+    if schema is None or list(subgraphs(node)):
+        return {}
+    for value in filter(None, node.inputs):
+        if not isinstance(value.type, ir.TensorType):
+            return {}
+        proto = types[str(value.name)] = onnx.helper.make_tensor_type_proto(value.type.dtype, None)
+        if (shape := shapes[value]) is not None:
+            ir.serde.serialize_shape_into(proto, shape)
+    data = {str(value.name): onnx.numpy_helper.from_array(settings[value]) for value in settings}
+    opsets = [onnx.helper.make_opsetid("", opset_of(node))]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, ir.serde.serialize_node(node), types, data, opset_imports=opsets
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return {}
+    results = {value: found.get(str(value.name), onnx.TypeProto()) for value in node.outputs}
+    return {
+        value: (ir.DataType(dtype), ir.serde.deserialize_type_proto_for_shape(result))
+        for value, result in results.items()
+        if (dtype := result.tensor_type.elem_type)
+    }

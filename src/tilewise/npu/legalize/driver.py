@@ -1,9 +1,9 @@
 """`tilewise.onnx.legalize`: study the model, propose rewrites, choose among them and report."""
 
+import copy
 import re
 from collections.abc import Iterable
-
-import onnx_ir as ir
+from dataclasses import replace
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise._files import AnyPath
@@ -14,6 +14,7 @@ from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
 from tilewise.npu.legalize.passes import passes
 from tilewise.npu.legalize.proposing import find_pieces
 from tilewise.npu.legalize.report import LegalizeReport
+from tilewise.npu.legalize.running import LoadError, cause_of, loads
 from tilewise.npu.legalize.selection import select
 from tilewise.npu.legalize.state import Legalization, Progress
 from tilewise.npu.legalize.summary import summarize
@@ -83,13 +84,22 @@ def legalize_build(
     _check_build(build, options, calibration)
     progress("Reading the model", 0, None)
     model = build.load_model()
-    declared = [ir.serde.serialize_value(value) for value in model.graph.outputs]
+    declared = [copy.copy(value.shape) for value in model.graph.outputs]
     inputs = model_inputs(model)
     samples = build.samples(inputs, calibration, mean, std)
     held_out = None if validation is None else _validation(build, inputs, validation, mean, std)
     job = Legalization(model, build, samples, held_out, options, progress)
-    for run_pass in passes():
-        run_pass(job)
+    try:
+        for run_pass in passes():
+            run_pass(job)
+    except LoadError as error:
+        if not (build.input_shape and loads(replace(build, input_shape={}).load_model())):
+            raise
+        raise BadValueError(
+            f"{cause_of(error)}\nIt loads with the shapes that it declares, so a part of it can't "
+            "take those of --input-shape. Give others, or export the model for these, without "
+            "the branches that they never take."
+        ) from None
     return summarize(job, select(job, list(find_pieces(job))), declared)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
@@ -22,19 +23,28 @@ _FATAL_ONLY = 4
 Case: TypeAlias = tuple[Sample, list[Any]]
 
 
+class LoadError(UnsupportedError):
+    """onnxruntime refuses the model."""
+
+
 class RunError(BadValueError):
     """onnxruntime has loaded the model, and fails on one sample."""
 
 
 @contextmanager
-def open_session(model: ir.Model) -> Iterator[Callable[[Sample, str], list[Any]]]:
-    """Yield `run(sample, label)`, which returns every output in order."""
+def open_session(
+    model: ir.Model, *, optimize: bool = False
+) -> Iterator[Callable[[Sample, str], list[Any]]]:
+    """Yield `run(sample, label)`, which returns every output in order.
+
+    With `optimize`, onnxruntime rewrites the graph as it does by default.
+    """
     import onnxruntime  # Slow to import, and `check` and `load` do without it.
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    # Its rewrites would move, merge and add roundings.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:  # Its rewrites would move, merge and add roundings.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # In the order of the graph, a tensor is measured as soon as it is made, and then freed.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.enable_cpu_mem_arena = False
@@ -49,8 +59,8 @@ def open_session(model: ir.Model) -> Iterator[Callable[[Sample, str], list[Any]]
             session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         except Exception as error:  # Its errors share no base class.
             cause = str(error).replace(str(path), "the model")
-            raise UnsupportedError(
-                f"onnxruntime can't load the model, so its ranges can't be measured: {cause}\n"
+            raise LoadError(
+                f"onnxruntime can't load the model: {cause}\n"
                 "Export the model with standard ops, in an opset that onnxruntime knows."
             ) from None
 
@@ -69,10 +79,30 @@ def open_session(model: ir.Model) -> Iterator[Callable[[Sample, str], list[Any]]
             session = None  # It maps the files that are about to be removed.
 
 
+def loadable_format(model: ir.Model) -> int:
+    """The model's version of the file format, or an older one if its opset allows that."""
+    opset = onnx.helper.make_opsetid("", model.opset_imports[""])
+    needed = onnx.helper.find_min_ir_version_for([opset], ignore_unknown=True)
+    return min(model.ir_version, max(needed, _NEWEST_FORMAT))
+
+
+def loads(model: ir.Model, *, optimize: bool = False) -> bool:
+    try:
+        with open_session(model, optimize=optimize):
+            return True
+    except LoadError:
+        return False
+
+
+def cause_of(error: LoadError | RunError) -> str:
+    """What went wrong, without the last line's advice."""
+    return str(error).rpartition("\n")[0].rstrip()
+
+
 def _save(model: ir.Model, path: Path) -> None:
     """The weights go to a file of their own, which needs no copy in memory and has no limit."""
     version = model.ir_version
-    model.ir_version = min(version, _NEWEST_FORMAT)
+    model.ir_version = loadable_format(model)
     try:
         ir.save(model, path, external_data="weights", size_threshold_bytes=1 << 16)
     finally:

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-import onnx
 import onnx_ir as ir
 
 from tilewise.npu.build import Build
@@ -20,7 +19,8 @@ from tilewise.npu.legalize.confirming import with_vendor_s_figures
 from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.proposals import RefusalError
 from tilewise.npu.legalize.report import Cost, LegalizeReport, Quality, Rewrite, counted
-from tilewise.npu.legalize.running import compare
+from tilewise.npu.legalize.runnable import require_runnable
+from tilewise.npu.legalize.running import compare, loadable_format
 from tilewise.npu.legalize.selection import Selection
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.validation import numeric_outputs
@@ -36,8 +36,9 @@ _COSTLY = 2
 
 
 def summarize(
-    job: Legalization, selection: Selection, declared: list[onnx.ValueInfoProto]
+    job: Legalization, selection: Selection, declared: list[ir.Shape | None]
 ) -> LegalizeReport:
+    """`declared` are the shapes that the original gives its outputs."""
     job.progress("Checking the result", 0, None)
     order = {node: index for index, node in enumerate(job.model.graph.all_nodes())}
     edits = sorted(selection.edits, key=lambda edit: order[edit.nodes[-1]])
@@ -53,8 +54,13 @@ def summarize(
         pairs = zip(cost.items(), selection.outcomes, strict=True)
         if all(outcome.builds for outcome in selection.outcomes):  # or the two would not compare
             cost = {key: with_vendor_s_figures(it, outcome) for (key, it), outcome in pairs}
+    # Shape inference renames and fixes dynamic sizes, and callers go by the declared ones.
+    for output, shape in zip(model.graph.outputs, declared, strict=True):
+        output.shape = output.shape if shape is None else shape
+    model.ir_version = loadable_format(model)
+    warnings += require_runnable(job, model, shapes)
     return LegalizeReport(
-        model=_with_outputs(declared, ir.to_proto(model)),
+        model=ir.to_proto(model),
         target=left.target,
         toolchain=left.toolchain,
         quantize=left.quantize,
@@ -106,14 +112,6 @@ def _check(job: Legalization, selection: Selection, model: ir.Model) -> CheckRep
     if not selection.outcomes:
         return left
     return overruled(left, model, job.deployment, selection.outcomes[1], lambda _: _NO_REWRITE)
-
-
-def _with_outputs(original: list[onnx.ValueInfoProto], model: onnx.ModelProto) -> onnx.ModelProto:
-    """Shape inference renames and fixes dynamic sizes, and callers go by the declared ones."""
-    for declared, output in zip(original, model.graph.output, strict=True):
-        if declared.type.tensor_type.HasField("shape"):
-            output.type.CopyFrom(declared.type)
-    return model
 
 
 def _layer_configs(rewrites: list[Rewrite], build: Build) -> list[dict[str, object]]:

@@ -2,12 +2,11 @@
 
 from typing import TypeAlias
 
-import onnx
 import onnx_ir as ir
 
 from tilewise.npu.legalize.proposals import all_values
 from tilewise.npu.legalize.ranges import Seen
-from tilewise.onnx.nodes import opset_of, schema_of
+from tilewise.onnx.nodes import infer_outputs
 
 # By name, since a model's copies share nothing else.
 Shapes: TypeAlias = dict[str | None, tuple[int, ...]]
@@ -31,30 +30,23 @@ def largest_shapes(model: ir.Model, seen: Seen) -> Shapes:
 
 
 def _infer(node: ir.Node, shapes: Shapes) -> None:
-    types, settings = {}, {}
-    for value in filter(None, node.inputs):
-        if value.dtype is None:
-            return
-        name, tensor = str(value.name), value.const_value
-        types[name] = onnx.helper.make_tensor_type_proto(value.dtype, shapes.get(name))
-        if tensor is not None and value.dtype.is_integer() and tensor.size <= _LONGEST_SETTING:
-            settings[name] = ir.serde.serialize_tensor(tensor)
-    schema = schema_of(node)
-    if schema is None or not types or node.op_type in ("If", "Loop", "Scan"):
+    """Nothing is learnt where the largest shapes of two operands don't fit together."""
+    operands = list(filter(None, node.inputs))
+    if not operands:
         return
-    opsets = [onnx.helper.make_opsetid("", opset_of(node))]
-    try:
-        found = onnx.shape_inference.infer_node_outputs(
-            schema, ir.serde.serialize_node(node), types, settings, opset_imports=opsets
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        return  # The largest shapes of two operands need not fit together.
-    first = next(iter(types))
-    for value in node.outputs:
-        result = found.get(str(value.name), onnx.TypeProto()).tensor_type
-        if value.dtype is None and result.elem_type:
-            value.dtype = ir.DataType(result.elem_type)
-        if result.HasField("shape") and all(it.HasField("dim_value") for it in result.shape.dim):
-            shapes.setdefault(value.name, tuple(it.dim_value for it in result.shape.dim))
-        elif node.op_type == "Reshape" and first in shapes:
-            shapes.setdefault(value.name, shapes[first])  # at least its size is right
+    given = {
+        value: ir.Shape(shapes[value.name]) if value.name in shapes else None for value in operands
+    }
+    settings = {
+        value: tensor.numpy()
+        for value in operands
+        if (tensor := value.const_value) is not None
+        if tensor.dtype.is_integer() and tensor.size <= _LONGEST_SETTING
+    }
+    for value, (dtype, shape) in infer_outputs(node, given, settings).items():
+        if value.dtype is None:
+            value.dtype = dtype
+        if shape is not None and shape.is_static():
+            shapes.setdefault(value.name, shape.numpy())
+        elif node.op_type == "Reshape" and operands[0].name in shapes:
+            shapes.setdefault(value.name, shapes[operands[0].name])  # at least its size is right
