@@ -21,6 +21,24 @@ def test_a_ruined_output_names_the_tensor_that_needs_16_bits():
     ).warnings
 
 
+@pytest.mark.parametrize("cause", ["weights", "offset"])
+def test_16_bits_are_not_advised_where_they_would_not_help(cause):
+    """The HTP's weights keep 8 bits, and beside 1e7 a 16-bit step is 150."""
+    if cause == "weights":
+        weights = np.random.default_rng(0).normal(0, 0.05, (32, 32))
+        weights[0] = 100
+        listed = ", ".join(map(str, weights.ravel()))
+        mask = ", ".join(["0"] + ["1"] * 31)
+        constants = f"float[32, 32] w = {{{listed}}}, float[32] mask = {{{mask}}}"
+        model = model_of("m = Mul(x, mask) y = MatMul(m, w)", constants=constants)
+    else:
+        model = model_of("up = Add(x, far) y = Sub(up, far)", constants="float far = {1e7}")
+    options = {"target": "qnn-htp", "calibration": uniform(-4, 4)}
+    (warning,) = legalize(model, **options).warnings
+    assert "ruined" in warning and "would help" not in warning and "int16" not in warning
+    assert legalize(model, quantize="uint16", **options).quality["y"]["legalized_db"] < 6
+
+
 @pytest.mark.parametrize(("size", "warned"), [(100, False), (1500, True)])
 def test_an_overflow_of_float16_is_named(size, warned):
     model = model_of("square = Mul(x, x) y = ReduceMean<axes = [3]>(square)", "float[1,4,32,1] y")

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from tilewise.npu.check.constants import is_standard
+from tilewise.onnx.nodes import default_attributes
 
 # The opsets from which these settings are inputs, where they were attributes before.
 _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13} | dict.fromkeys(
@@ -118,6 +119,24 @@ def replace_nodes(nodes: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
         _remove(node)
     for value in read:
         drop_unused_constant(value)
+
+
+def write_out_attributes(node: ir.Node) -> None:
+    """Vendors' compilers crash on some nodes that leave an attribute to its default."""
+    for attribute in default_attributes(node):
+        if (
+            is_standard(node) or attribute.name == "axis"
+        ):  # all that onnxruntime's own Q and DQ have
+            node.attributes.add(attribute)
+    weights = node.inputs[1] if is_standard(node, "Conv") else None
+    if weights is not None and weights.shape is not None and weights.shape.is_static():
+        kernel = weights.shape.numpy()[2:]
+        ones = [1] * len(kernel)
+        window = {"kernel_shape": kernel, "strides": ones, "dilations": ones}
+        if node.attributes.get_string("auto_pad") == "NOTSET":  # ONNX forbids pads otherwise.
+            window["pads"] = [0, 0] * len(kernel)
+        for name, sizes in window.items():
+            node.attributes.setdefault(name, ir.AttrInt64s(name, sizes))
 
 
 def outside_values(nodes: Sequence[ir.Node]) -> list[ir.Value]:

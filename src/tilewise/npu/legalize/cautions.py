@@ -5,23 +5,19 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from tilewise.npu.check.constants import is_standard
 from tilewise.npu.legalize.choosing import RUINED_DB, Bar, Scores
-from tilewise.npu.legalize.proposals import Edit, all_values
+from tilewise.npu.legalize.overflow import overflow_warning
+from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.ranges import Seen
-from tilewise.npu.legalize.report import describe_snr
+from tilewise.npu.legalize.remedies import Remedies
+from tilewise.npu.legalize.report import describe_snr, listed
 from tilewise.npu.legalize.selection import Selection
-from tilewise.npu.legalize.sensitivity import find_culprits
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.pulsar2 import stretch_entry
-from tilewise.quantization.grids import FLOAT16_MAX
-from tilewise.quantization.schemes import has_8_bits, largest_fixed_point
-from tilewise.targets.target import Scheme
 
 # New data passes a min-max range by a few percent as a matter of course.
 _USUAL_EXCESS = 0.1
-_MOST_LISTED = 3
 
 
 def all_warnings(job: Legalization, selection: Selection, model: ir.Model) -> Iterator[str]:
@@ -29,9 +25,8 @@ def all_warnings(job: Legalization, selection: Selection, model: ir.Model) -> It
     simulator, edits = selection.simulator, selection.edits
     yield from _loss(selection.bar, selection.scores, selection.judge)
     yield from _ruin(job, simulator, edits, selection.bar, selection.scores)
-    scheme = job.deployment.scheme
-    if scheme.activations == "float16" or scheme.power_of_two:
-        yield from _overflow(model, simulator.ranges(edits), scheme)
+    if overflow := overflow_warning(model, simulator.ranges(edits), job.deployment.scheme):
+        yield overflow
     yield from _ranges_left(job, edits, simulator.validation.seen)
     yield from _types_lost(job, edits, model)
     yield from (text for edit in edits for text in edit.warnings)
@@ -42,7 +37,7 @@ def _loss(bar: Bar, scores: Scores, judge: str) -> Iterator[str]:
     for name in bar.missed(scores):
         before, after = describe_snr(bar.original[name]), describe_snr(scores[name])
         yield (
-            f"'{name}' loses more than the {bar.max_loss:g} dB of --max-loss {judge}: it goes from "
+            f"{name} loses more than the {bar.max_loss:g} dB of --max-loss {judge}: it goes from "
             f"{before} to {after}. Raise --max-loss if that is enough, try more bits with "
             "--quantize, or leave a node to the CPU with --keep."
         )
@@ -52,71 +47,21 @@ def _ruin(
     job: Legalization, simulator: Simulator, edits: Collection[Edit], bar: Bar, scores: Scores
 ) -> Iterator[str]:
     dtype = job.deployment.scheme.activations
-    for name in (name for name, snr in scores.items() if snr is None):
+    for name in (name for name, snr in simulator.validation.worst(scores).items() if snr is None):
         yield (
             f"The quality of '{name}' is unknown: in {dtype} it holds NaN, or a shape is not "
             "what it is in float. Judge it by other means, or split the model before the node "
             "that decides that shape."
         )
     ruined = {name: snr for name, snr in scores.items() if snr is not None and snr < RUINED_DB}
-    for place, name in enumerate(sorted(ruined, key=ruined.__getitem__)):
+    worst_first = sorted(ruined, key=ruined.__getitem__)
+    remedies = Remedies(job, simulator, edits, worst_first)
+    for name in worst_first:
         before = bar.original[name]
-        text = f"'{name}' is ruined in {dtype}: its SNR is {describe_snr(ruined[name])}"
+        text = f"{name} is ruined in {dtype}: its SNR is {describe_snr(ruined[name])}"
         if before is None or before < RUINED_DB + bar.max_loss:
             text += f", and quantization alone brings the original to {describe_snr(before)}"
-        yield f"{text}.{_advice(job, simulator, edits, name) if place == 0 else ''}"
-
-
-def _advice(job: Legalization, simulator: Simulator, edits: Collection[Edit], output: str) -> str:
-    if job.grids:
-        return " Quantize the model again, with more bits."
-    job.progress("Finding the tensors that need more bits", 0, None)
-    found = find_culprits(simulator, edits, output, job.effort.plus(it.rewrite for it in edits))
-    if found is None or not found.tensors:
-        return ""
-    names = ", ".join(f"'{name}'" for name in found.tensors)
-    are_8_bits = has_8_bits(job.deployment.scheme)
-    remedy = "16 bits would help most for" if are_8_bits else "Most of the noise is from rounding"
-    text = (
-        f" {remedy} {names}: unrounded, {'they' if found.tensors[1:] else 'it'} would give "
-        f"{describe_snr(found.snr_without)}, and all tensors {describe_snr(found.snr_without_any)}."
-    )
-    wider = [it for it in job.deployment.target.schemes if it.endswith("16") and are_8_bits]
-    return text + (f" For all, use --quantize {' or '.join(wider)}." if wider else "")
-
-
-def _overflow(model: ir.Model, seen: Seen, scheme: Scheme) -> Iterator[str]:
-    is_float = scheme.activations == "float16"
-    limit = FLOAT16_MAX if is_float else largest_fixed_point(scheme)
-
-    def is_clipped(value: ir.Value) -> bool:
-        """A Conv's result is never stored if it is fused with a Clip."""
-        return bool(value.consumers()) and all(is_standard(it, "Clip") for it in value.consumers())
-
-    largest = {
-        value: max(seen[value.name].range, key=abs)
-        for value in all_values(model)
-        if value.name in seen and (is_float or not is_clipped(value))
-        if max(map(abs, seen[value.name].range)) > limit
-    }
-    masks: set[ir.Value] = set()
-    for value in reversed(largest):
-        if is_float and seen[str(value.name)].high <= limit and not value.is_graph_output():
-            readers = value.consumers()
-            if all(is_standard(it, "Softmax") or masks.issuperset(it.outputs) for it in readers):
-                masks.add(value)  # Softmax makes 0 of minus infinity, as it does of the mask.
-    found = [f"'{it.name}' reaches {size:.3g}" for it, size in largest.items() if it not in masks]
-    if found and not is_float:
-        yield (
-            f"{scheme.activations} is fixed point here, and holds up to {limit:,.0f}, but "
-            f"{_listed(found)}. The compiler may refuse the model. Scale those values down in it, "
-            "or use another type."
-        )
-    elif found:
-        yield (
-            f"float16 overflows above {FLOAT16_MAX:,.0f}, and {_listed(found)}. The chip may give "
-            "infinity or NaN. Scale those values down in the model, or use an integer type."
-        )
+        yield " ".join([f"{text}.", *remedies.sentences(name)])
 
 
 def _ranges_left(job: Legalization, edits: Collection[Edit], validated: Seen) -> Iterator[str]:
@@ -136,7 +81,7 @@ def _ranges_left(job: Legalization, edits: Collection[Edit], validated: Seen) ->
     if excesses:
         worst = sorted(excesses, key=excesses.__getitem__, reverse=True)
         yield (
-            f"The validation data leaves the range that a rewrite is made for: {_listed(worst)}. "
+            f"The validation data leaves the range that a rewrite is made for: {listed(worst)}. "
             "Calibrate on data that is like it."
         )
 
@@ -159,8 +104,3 @@ def _types_lost(job: Legalization, edits: Collection[Edit], model: ir.Model) -> 
             "those types. For Pulsar2 to use them, add to layer_configs: "
             + ", ".join(map(json.dumps, entries))
         )
-
-
-def _listed(items: list[str]) -> str:
-    rest = len(items) - _MOST_LISTED
-    return ", ".join(items[:_MOST_LISTED]) + (f", and {rest:,} more" if rest > 0 else "")

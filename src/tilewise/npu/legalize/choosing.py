@@ -18,7 +18,7 @@ from tilewise.targets.target import Scheme
 
 # A piece that is not in it stays as it was.
 Choice: TypeAlias = Mapping[Piece, Proposal]
-# By output, an SNR in dB, or None where it can't be compared.
+# By the name of an output's part, an SNR in dB, or None where it can't be compared.
 Scores: TypeAlias = Mapping[str, float | None]
 
 # Below this an output has a sixth of its size in noise, and few uses survive that.

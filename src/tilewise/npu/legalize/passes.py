@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import onnx_ir as ir
-
 from tilewise._errors import BadValueError
 from tilewise.datasets.samples import Sample
 from tilewise.npu.check.constants import is_standard
 from tilewise.npu.check.placement import place
+from tilewise.npu.legalize.building import write_out_attributes
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.opset import fit_opset
 from tilewise.npu.legalize.proposals import all_values
@@ -18,7 +17,6 @@ from tilewise.npu.legalize.qdq import annotate_through_quantization, given_grids
 from tilewise.npu.legalize.ranges import measure_ranges
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.weights import spool_weights
-from tilewise.onnx.nodes import attributes_of
 from tilewise.targets.section import did_you_mean
 
 _MAX_COMPARED_SAMPLES = 8
@@ -47,12 +45,13 @@ def convert_opset(job: Legalization) -> None:
 
 
 def spell_out_defaults(job: Legalization) -> None:
-    """rknn-toolkit2 crashes on a layer norm that leaves one of these out."""
+    """rknn-toolkit2 crashes on a layer norm that leaves one out, and Pulsar2 6.0 on an Elu.
+
+    Other nodes stay as they are, since a compiler may also refuse a default written out.
+    """
     for node in job.model.graph.all_nodes():
-        if is_standard(node, "LayerNormalization"):
-            settings = attributes_of(node)
-            node.attributes.add(ir.AttrInt64("axis", settings["axis"]))
-            node.attributes.add(ir.AttrFloat32("epsilon", settings["epsilon"]))
+        if is_standard(node, "LayerNormalization", "Elu"):
+            write_out_attributes(node)
 
 
 def set_weights_aside(job: Legalization) -> None:

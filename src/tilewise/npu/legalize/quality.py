@@ -6,16 +6,17 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from tilewise.datasets.samples import Sample
+from tilewise.npu.legalize.building import write_out_attributes
 from tilewise.npu.legalize.chains import holds_floats
 from tilewise.npu.legalize.chip.layers import Layers
 from tilewise.npu.legalize.chip.quantizing import Rounding
-from tilewise.npu.legalize.chip.shapes import Shapes, largest_shapes
+from tilewise.npu.legalize.chip.shapes import largest_shapes
 from tilewise.npu.legalize.chip.slicing import in_slices
 from tilewise.npu.legalize.choosing import Scores
 from tilewise.npu.legalize.opset import fit_opset
 from tilewise.npu.legalize.proposals import Edit, all_values, apply_edits
 from tilewise.npu.legalize.ranges import Seen, by_name, measure_ranges
-from tilewise.npu.legalize.running import RunError, compare
+from tilewise.npu.legalize.running import RunError, open_session
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.validation import Validation, with_outputs
 from tilewise.targets.target import Scheme
@@ -27,29 +28,29 @@ class Simulator:
     def __init__(self, job: Legalization, validation: Validation) -> None:
         self._job, self.validation = job, validation
         self._seen: dict[frozenset[Edit], Seen] = {frozenset(): job.seen}
+        self._scores: dict[frozenset[Edit], Scores] = {}
 
     def scores(self, edits: Collection[Edit]) -> Scores:
-        """Each output's SNR on the validation samples, once quantized."""
-        model, shapes = self.quantized(edits)
-        cases = self._job.track("Simulating", self.validation.cases, len(self.validation.cases))
-        try:
-            return self.by_output(compare(in_slices(model, shapes), cases, "validation sample"))
-        except RunError:  # The samples ran in float. A rounded length may no longer fit another.
-            return dict.fromkeys(self.validation.judged)
+        """Each part's SNR on the validation samples, once quantized."""
+        key = frozenset(edits)
+        if key not in self._scores:
+            self._scores[key] = self.run(self.rounding(edits))
+        return self._scores[key]
 
-    def by_output(self, snrs: list[float | None]) -> Scores:
-        """From the order of the judged tensors, of which two outputs may share one."""
-        judged = self.validation.judged
-        by_tensor = dict(zip(dict.fromkeys(judged.values()), snrs, strict=True))
-        return {output: by_tensor[tensor] for output, tensor in judged.items()}
-
-    def quantized(self, edits: Collection[Edit]) -> tuple[ir.Model, Shapes]:
-        rounding = self.rounding(edits)
+    def run(self, rounding: Rounding) -> Scores:
+        """Round the model, and score it."""
         if self._job.grids:
             rounding.round_around(self._new_nodes(rounding.model))
         else:
             rounding.round_all()
-        return rounding.model, rounding.shapes
+        validation = self.validation
+        cases = self._job.track("Simulating", validation.cases, len(validation.cases))
+        with open_session(in_slices(rounding.model, rounding.shapes)) as run:
+            results = ((true, run(sample, "a validation sample")) for sample, true in cases)
+            try:
+                return validation.scores(results, validation.parts)
+            except RunError:  # The samples ran in float. A rounded length may not fit another.
+                return dict.fromkeys(validation.parts)
 
     def rounding(self, edits: Collection[Edit]) -> Rounding:
         """Ready to round a copy that has the edits, and the judged tensors as its outputs."""
@@ -65,7 +66,10 @@ class Simulator:
         if job.grids and edits:
             seen = self._measure(edits, job.samples)
             self._rounding(model, edits, seen).round_around(self._new_nodes(model))
-        return fit_opset(model, job.deployment)  # A node that stood in the way may be gone.
+        model = fit_opset(model, job.deployment)  # A node that stood in the way may be gone.
+        for node in self._new_nodes(model):
+            write_out_attributes(node)
+        return model
 
     def ranges(self, edits: Collection[Edit]) -> Seen:
         """Of every float tensor of the model with these edits."""

@@ -9,6 +9,8 @@ import onnx
 from tilewise.npu.check.report import Problem
 from tilewise.quantization.grids import Floats
 
+_MOST_LISTED = 3
+
 
 @dataclass(frozen=True)
 class Plot:
@@ -142,3 +144,8 @@ def describe_snr(snr: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: list[str]) -> str:
+    rest = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f", and {rest:,} more" if rest > 0 else "")

@@ -1,7 +1,8 @@
 """From pieces to the edits that go into the model, and what those do to its outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -14,8 +15,9 @@ from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.report import describe_snr
 from tilewise.npu.legalize.state import Legalization
-from tilewise.npu.legalize.validation import prepare_validation
+from tilewise.npu.legalize.validation import Validation, prepare_validation
 from tilewise.npu.vendors.jobs import Outcome
+from tilewise.onnx.tensors import Array
 from tilewise.quantization.schemes import has_8_bits
 
 # Each takes a start of the compiler and a build, which is 10 s or more.
@@ -98,18 +100,21 @@ def _confirm(
 ) -> None:
     """The vendor's SNRs replace ours. If they miss the bar, the search goes on by them."""
     vendor, ours = Vendor(job, selection.simulator), selection.scores
+    validation = selection.simulator.validation
     name = vendor.build([], selection.edits)[1].name
-    original, legalized = vendor.scores([]), vendor.scores(selection.edits)
+    original, legalized = (_by_part(vendor, validation, edits) for edits in ([], selection.edits))
     if legalized:
         selection.judge = f"in the simulator of {name}"
         selection.scores = {**ours, **legalized}
-        selection.notes.append(f"The SNRs of {', '.join(legalized)} are from {name}'s simulator.")
+        outputs = dict.fromkeys(validation.parts[part].output for part in legalized)
+        selection.notes.append(f"The SNRs of {', '.join(outputs)} are from {name}'s simulator.")
     if legalized and original:
         bar = selection.bar = _bar(job, {**selection.bar.original, **original})
 
         def judge(choice: Choice) -> Scores:
             """A model that it can't simulate is no improvement."""
-            return {**ours, **dict.fromkeys(original), **vendor.scores(edits_of(choice))}
+            theirs = _by_part(vendor, validation, edits_of(choice))
+            return {**ours, **dict.fromkeys(original), **theirs}
 
         if bar.missed(selection.scores):
             chooser = Chooser(ladders, judge, bar, _VENDOR_TRIALS + 1)
@@ -125,11 +130,30 @@ def _confirm(
     selection.outcomes = vendor.build([], selection.edits)
 
 
+def _by_part(vendor: Vendor, validation: Validation, edits: Collection[Edit]) -> Scores:
+    """The vendor's SNRs, for the parts of those outputs on which its simulator counts."""
+    outputs, tensors = vendor.scores(edits), validation.tensors
+    names = [name for name, part in validation.parts.items() if part.output in outputs]
+    if not names:
+        return {}
+
+    def shaped(got: Mapping[str, Array], true: list[Any]) -> Iterator[Any]:
+        """Rockchip's simulator may add axes of size 1."""
+        for tensor, like in zip(tensors, true, strict=False):
+            array = got.get(tensor, like)
+            yield array.reshape(like.shape) if array.size == like.size else array
+
+    runs = zip(validation.cases, vendor.build(edits)[0].outputs, strict=True)
+    return validation.scores(
+        ((true, list(shaped(got, true))) for (_, true), got in runs if got), names
+    )
+
+
 def _withdrawals(chooser: Chooser, bar: Bar, judge: str) -> dict[ir.Node, RefusalError]:
     refusals: dict[ir.Node, RefusalError] = {}
     for piece, scores in chooser.blamed.items():
         name = bar.worst(scores)
-        change = f"'{name}' from {describe_snr(bar.original[name])} to {describe_snr(scores[name])}"
+        change = f"{name} from {describe_snr(bar.original[name])} to {describe_snr(scores[name])}"
         if not bar.missed(scores):
             reason = f"a rewrite would take {change}, while a node beside it still needs the CPU"
             fix = "Run this part on the CPU, or mend the node beside it."

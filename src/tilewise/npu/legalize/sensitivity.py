@@ -1,20 +1,21 @@
-"""Find the tensors whose rounding does an output the most harm."""
+"""Find the tensors whose rounding does a part of an output the most harm."""
 
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.datasets.samples import Sample
 from tilewise.npu.legalize.chip.slicing import in_slices
 from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.ranges import FIRST_OPSET_WITH_WHERE
-from tilewise.npu.legalize.running import RunError, open_session, snr_of
+from tilewise.npu.legalize.running import RunError, open_session
+from tilewise.onnx.tensors import Array
 
 _MOST_NAMED = 5
 # A tensor that does this much less harm than the worst is not worth a mention.
@@ -23,52 +24,47 @@ _SAMPLES = 2
 _SWITCHES = "tilewise/switches"
 
 
-@dataclass(frozen=True)
-class Culprits:
-    """The worst first, and the output's SNR if they, or if all tensors, were not rounded."""
-
-    tensors: list[str]
-    snr_without: float | None
-    snr_without_any: float | None
-
-
 def find_culprits(
-    simulator: Simulator, edits: Collection[Edit], output: str, effort: Effort
-) -> Culprits | None:
-    """Rounding is turned on for one group of tensors at a time, and the worst group is halved."""
-    rounding = simulator.rounding(edits)
+    simulator: Simulator, edits: Collection[Edit], part: str, effort: Effort
+) -> list[str]:
+    """The worst first.
+
+    Rounding is turned on for one group of tensors at a time, and the worst group is halved.
+    """
+    rounding, validation = simulator.rounding(edits), simulator.validation
     if rounding.model.opset_imports[""] < FIRST_OPSET_WITH_WHERE:
-        return None
+        return []
     rounding.switches = ir.val(_SWITCHES, ir.DataType.BOOL, [None])
     rounding.round_all()
     rounding.model.graph.inputs.append(rounding.switches)
-    count, cases = len(rounding.rounded), simulator.validation.cases
-    judged = simulator.validation.judged
-    place = list(dict.fromkeys(judged.values())).index(judged[output])
+    count, tensors = len(rounding.rounded), len(validation.tensors)
 
     with open_session(in_slices(rounding.model, rounding.shapes)) as run:
 
-        def outputs(rounded: Sequence[int], sample: dict[str, np.ndarray]) -> list[np.ndarray]:
+        def outputs(rounded: Sequence[int], sample: Sample) -> list[Array]:
             switches = np.isin(np.arange(count), rounded)
             try:
-                return [run({**sample, _SWITCHES: switches}, "a validation sample")[place]]
+                return run({**sample, _SWITCHES: switches}, "a validation sample")
             except RunError:  # As harmful as any other change of shape.
-                return [np.empty(0)]
-
-        def against_true(rounded: Sequence[int]) -> float | None:
-            return snr_of(([true[place]], outputs(rounded, sample)) for sample, true in cases)[0]
+                return [np.empty(0)] * tensors
 
         # Against a run with only the weights rounded, whose noise would hide the rest.
-        quiet = [(sample, outputs((), sample)) for sample, _ in itertools.islice(cases, _SAMPLES)]
+        quiet = []
+        for sample, true in itertools.islice(validation.cases, _SAMPLES):
+            pairs = zip(outputs((), sample), true, strict=False)
+            fitting = [
+                got if np.shape(got) == np.shape(wanted) else wanted for got, wanted in pairs
+            ]
+            quiet.append((sample, [*fitting, *true[tensors:]]))
 
         def alone(group: range) -> float:
-            (snr,) = snr_of((true, outputs(group, sample)) for sample, true in quiet)
+            results = ((true, outputs(group, sample)) for sample, true in quiet)
+            snr = validation.scores(results, [part])[part]
             return -math.inf if snr is None else snr
 
-        worst = _worst(alone, count, effort.runs // len(quiet))
-        others = [index for index in range(count) if index not in worst]
-        names = [rounding.rounded[index] for index in worst]
-        return Culprits(names, against_true(others), against_true(()))
+        return [
+            rounding.rounded[index] for index in _worst(alone, count, effort.runs // len(quiet))
+        ]
 
 
 def _worst(snr: Callable[[range], float], count: int, runs: int) -> list[int]:

@@ -18,7 +18,14 @@ from tilewise.npu.legalize.choosing import Scores
 from tilewise.npu.legalize.confirming import with_vendor_s_figures
 from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.proposals import RefusalError
-from tilewise.npu.legalize.report import Cost, LegalizeReport, Quality, Rewrite, counted
+from tilewise.npu.legalize.report import (
+    Cost,
+    LegalizeReport,
+    Quality,
+    Rewrite,
+    counted,
+    describe_snr,
+)
 from tilewise.npu.legalize.runnable import require_runnable
 from tilewise.npu.legalize.running import compare, loadable_format
 from tilewise.npu.legalize.selection import Selection
@@ -45,22 +52,21 @@ def summarize(
     rewrites = [edit.rewrite for edit in edits]
     model = selection.simulator.finished(edits)
     shapes = largest_shapes(model, job.seen)
+    written = _as_written(model, declared)
+    inherited = require_runnable(job, written, shapes)
     cost = {"before": job.cost.totals, "after": estimate_cost(model, shapes, job.deployment).totals}
     snr_db, snr_samples = _in_float(job, model, shapes, cost["after"]) if edits else ({}, 0)
-    warnings = list(dict.fromkeys(cautions.all_warnings(job, selection, model)))
+    warnings = [*dict.fromkeys(cautions.all_warnings(job, selection, model)), *inherited]
 
     left = _check(job, selection, model)
     if selection.outcomes:
         pairs = zip(cost.items(), selection.outcomes, strict=True)
         if all(outcome.builds for outcome in selection.outcomes):  # or the two would not compare
             cost = {key: with_vendor_s_figures(it, outcome) for (key, it), outcome in pairs}
-    # Shape inference renames and fixes dynamic sizes, and callers go by the declared ones.
-    for output, shape in zip(model.graph.outputs, declared, strict=True):
-        output.shape = output.shape if shape is None else shape
-    model.ir_version = loadable_format(model)
-    warnings += require_runnable(job, model, shapes)
+    worst = selection.simulator.validation.worst
+    original = worst(selection.bar.original)
     return LegalizeReport(
-        model=ir.to_proto(model),
+        model=ir.to_proto(written),
         target=left.target,
         toolchain=left.toolchain,
         quantize=left.quantize,
@@ -72,14 +78,23 @@ def summarize(
         layer_configs=_layer_configs(rewrites, job.build),
         notes=[*_notes(job, selection, snr_db, cost), *left.notes],
         quality={
-            name: Quality(original_db=selection.bar.original[name], legalized_db=snr)
-            for name, snr in selection.scores.items()
+            name: Quality(original_db=original[name], legalized_db=snr)
+            for name, snr in worst(selection.scores).items()
         },
         cost=cost,
         warnings=warnings,
         vendor=left.vendor,
         _loses_too_much=bool(selection.bar.missed(selection.scores)),
     )
+
+
+def _as_written(model: ir.Model, declared: list[ir.Shape | None]) -> ir.Model:
+    """Shape inference renames and fixes dynamic sizes, and callers go by the declared ones."""
+    written = model.clone()
+    for output, shape in zip(written.graph.outputs, declared, strict=True):
+        output.shape = output.shape if shape is None else shape
+    written.ir_version = loadable_format(written)
+    return written
 
 
 def _in_float(
@@ -139,6 +154,7 @@ def _notes(
             "which takes the cheapest that keep it within --max-loss."
         )
     yield from selection.simulator.validation.notes
+    yield from _part_notes(selection)
     yield from (*selection.notes, *job.build.notes, *job.samples.notes)
     gone = {node for edit in selection.edits for node in edit.nodes}
     broken = (it for node, it in job.lacking.items() if node in gone and it.status == "broken")
@@ -154,6 +170,18 @@ def _notes(
     changed = any(value != math.inf for value in snr_db.values())
     if changed and any(node.op_type.startswith("Random") for node in job.model.graph.all_nodes()):
         yield "The model has random nodes, and whatever noise they add counts against the SNR."
+
+
+def _part_notes(selection: Selection) -> Iterator[str]:
+    figures: dict[str, list[str]] = {}
+    for name, part in selection.simulator.validation.parts.items():
+        if part.labels:
+            figure = f"{describe_snr(selection.scores[name])} for {part.origin}"
+            figures.setdefault(part.output, []).append(figure)
+    for output, each in figures.items():
+        how = "tensors of different ranges, so its worst part counts"
+        how = how if each[1:] else "constants to its values, and only the values count"
+        yield f"'{output}' joins {how}: {'; '.join(each)}."
 
 
 def _config_notes(config: BuildConfig, rewrites: list[Rewrite]) -> Iterator[str]:

@@ -8,7 +8,12 @@ import onnx_ir as ir
 
 from tilewise.npu.check.constants import constant_value, is_standard
 from tilewise.npu.check.patterns import match_at
-from tilewise.npu.legalize.building import WEIGHT_OPS, NodeBuilder, replace_nodes
+from tilewise.npu.legalize.building import (
+    WEIGHT_OPS,
+    NodeBuilder,
+    replace_nodes,
+    write_out_attributes,
+)
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.reductions import spare_the_batch_axis
 from tilewise.npu.legalize.state import Legalization
@@ -189,6 +194,7 @@ def _convolve(like: ir.Node, x: ir.Value, weights: Array, bias: Array, build: No
     build.op("Conv", x, build.constant(weights, dtype), build.constant(bias, dtype))
     build.nodes[-1].attributes.update(like.attributes)
     build.nodes[-1].name = like.name
+    write_out_attributes(build.nodes[-1])  # Under its old name, it does not count as new.
 
 
 def _is_storable(*arrays: Array) -> bool:

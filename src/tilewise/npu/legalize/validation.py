@@ -1,19 +1,25 @@
 """The samples that a model is judged on, and the outputs that are true for them."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from tilewise.datasets.samples import Sample, Spool
 from tilewise.npu.check.constants import Folding
 from tilewise.npu.legalize.chains import holds_floats, operands
+from tilewise.npu.legalize.choosing import Scores
+from tilewise.npu.legalize.joins import Joins
+from tilewise.npu.legalize.parts import Part, Peaks, find_parts
 from tilewise.npu.legalize.proposals import Edit, all_values
 from tilewise.npu.legalize.qdq import without_rounding
 from tilewise.npu.legalize.ranges import Seen, by_name, measure_ranges
 from tilewise.npu.legalize.report import counted
-from tilewise.npu.legalize.running import Case
+from tilewise.npu.legalize.running import Case, snr_of
 from tilewise.npu.legalize.state import Legalization
 
 # An SNR over this many values is good to 0.1 dB, if they are independent.
@@ -25,18 +31,52 @@ _MOST_RECALIBRATED = 16
 
 @dataclass(frozen=True)
 class Validation:
-    """`judged` names, for each output, the tensor that stands for it, and `cases` hold their true
-    values. `seen` has the ranges of the rewrites' inputs on them.
+    """`judged` names, for each output, the tensor that stands for it. `cases` hold the true values
+    of those `tensors`, and after them the labels of the `joined` ones. `parts` has what gets an
+    SNR, by the name that messages give it. `seen` has the ranges of the rewrites' inputs.
 
     `extremes` are the calibration samples that set the ends of the rewrites' ranges, which are
     enough to calibrate the tensors inside a rewrite.
     """
 
     judged: dict[str, str]
+    joined: list[str]
+    parts: dict[str, Part]
     cases: Spool[Case]
     seen: Seen
     extremes: Spool[Sample]
     notes: list[str]
+
+    @property
+    def tensors(self) -> list[str]:
+        return list(dict.fromkeys(self.judged.values()))
+
+    def scores(
+        self, results: Iterable[tuple[Sequence[Any], Sequence[Any]]], names: Collection[str]
+    ) -> Scores:
+        """For these parts, over pairs of a case's arrays and other values of the `tensors`."""
+        tensors = self.tensors
+        places = {tensor: place for place, tensor in enumerate(tensors)}
+
+        def pick(part: Part, true: Sequence[Any], other: Sequence[Any]) -> tuple[Any, Any]:
+            tensor = self.judged[part.output]
+            wanted, got = true[places[tensor]], other[places[tensor]]
+            if not part.labels or wanted.shape != got.shape:
+                return wanted, got
+            is_own = np.isin(true[len(tensors) + self.joined.index(tensor)], part.labels)
+            return wanted[is_own], got[is_own]
+
+        pairs = ([pick(self.parts[name], *result) for name in names] for result in results)
+        snrs = snr_of(([a for a, _ in pair], [b for _, b in pair]) for pair in pairs)
+        return dict(zip(names, snrs, strict=True))
+
+    def worst(self, scores: Scores) -> dict[str, float | None]:
+        """By output, the SNR of its worst part. One that can't be compared is the worst."""
+        worst: dict[str, float | None] = dict.fromkeys(self.judged, math.inf)
+        for name, part in self.parts.items():
+            snr, least = scores[name], worst[part.output]
+            worst[part.output] = None if snr is None or least is None else min(snr, least)
+        return worst
 
 
 def prepare_validation(job: Legalization, edits: Collection[Edit]) -> Validation:
@@ -66,17 +106,54 @@ def prepare_validation(job: Legalization, edits: Collection[Edit]) -> Validation
         samples = Spool(_picked(job.samples, unseen or by_ends[: min(wanted, affordable)]))
 
     model = with_outputs(without_rounding(job.model) if job.grids else job.model, judged.values())
-    names = {value.name for value in inputs if value in job.calibration}
+    model = model.clone()
+    joins, tensors = Joins(model), list(model.graph.outputs)
+    joined = [value for value in tensors if joins.count_routes(value) > 1]
+    if joined:
+        model.graph.outputs.extend(joins.add_labels(joined))
     cases: Spool[Case] = Spool()
+
+    def record(sample: Sample, outputs: list[Any]) -> None:
+        labels = [np.maximum(array, -1).astype(np.int16) for array in outputs[len(tensors) :]]
+        cases.append((sample, [*outputs[: len(tensors)], *labels]))
+
+    names = {value.name for value in inputs if value in job.calibration}
     seen = measure_ranges(
         model,
         [value for value in all_values(model) if value.name in names],
         lambda: job.track("Running the original", samples, None),
-        lambda sample, outputs: cases.append((sample, outputs)),
+        record,
         "validation sample",
     )
+    parts = _named(_all_parts(job, joins, judged, tensors, joined, cases))
     notes = list(_notes(job, judged, len(cases), bool(unseen)))
-    return Validation(judged, cases, by_name(seen), extremes, notes)
+    joined_names = [str(value.name) for value in joined]
+    return Validation(judged, joined_names, parts, cases, by_name(seen), extremes, notes)
+
+
+def _all_parts(
+    job: Legalization,
+    joins: Joins,
+    judged: dict[str, str],
+    tensors: list[ir.Value],
+    joined: list[ir.Value],
+    cases: Spool[Case],
+) -> Iterator[Part]:
+    peaks = {value.name: Peaks(joins, value) for value in joined}
+    for _, arrays in cases if joined else ():
+        for value, labels in zip(joined, arrays[len(tensors) :], strict=True):
+            peaks[value.name].observe(arrays[tensors.index(value)], labels)
+    for output, tensor in judged.items():
+        yield from find_parts(job, output, peaks[tensor]) if tensor in peaks else [Part(output)]
+
+
+def _named(parts: Iterable[Part]) -> dict[str, Part]:
+    """One source may give two parts, if it is scaled in two ways."""
+    named: dict[str, Part] = {}
+    for part in parts:
+        name = str(part)
+        named[f"{name} number {len(named) + 1}" if name in named else name] = part
+    return named
 
 
 def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
