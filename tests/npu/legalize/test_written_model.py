@@ -70,3 +70,11 @@ def test_a_model_that_would_not_load_is_not_returned(monkeypatch):
     monkeypatch.setattr(Simulator, "finished", spoilt)
     with pytest.raises(TilewiseError, match=r"(?s)not written.*stray.*fault in Tilewise"):
         legalize(model_of("y = Relu(x)"), target="rk3588", calibration=uniform(-1, 1))
+
+
+def test_a_model_with_a_sequence_is_measured_and_written():
+    body = "r = Relu(x) s = SequenceConstruct(r, x) y = ConcatFromSequence<axis=0>(s)"
+    data = uniform(-1, 1)
+    report = legalize(model_of(body, "float[2,4,32,32] y"), target="rk3588", calibration=data)
+    assert report.quality["y"]["legalized_db"] > 40
+    onnxruntime.InferenceSession(report.model.SerializeToString()).run(None, data[0])

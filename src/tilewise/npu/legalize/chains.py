@@ -154,7 +154,8 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def holds_floats(value: ir.Value) -> bool:
-    return value.dtype is not None and is_float(value.dtype.numpy())
+    """Whether it is a tensor of floats. A sequence of them has their dtype too."""
+    return isinstance(value.type, ir.TensorType) and is_float(value.type.dtype.numpy())
 
 
 def uniform_constant(value: ir.Value) -> Array | None:
