@@ -328,6 +328,12 @@ def rising_pairs(dtype):
     return pairs[pairs[:, 0] <= pairs[:, 1]]
 
 
+def line_ends(dtype):
+    """Between equal infinities, older releases of NumPy have NaN and newer ones that infinity."""
+    pairs = any_pairs(dtype)
+    return pairs[(pairs[:, 0] != pairs[:, 1]) | np.isfinite(pairs[:, 0])]
+
+
 def bin_edges(dtype):
     pairs = [pair for pair in any_pairs(dtype) if pair[0] < pair[1]]
     rising = np.array([[*pair, last] for pair in pairs for last in (pair[1], INF)], dtype)
@@ -337,7 +343,7 @@ def bin_edges(dtype):
 # A function, and what makes the choices for each of its tables.
 TABLE_FUNCTIONS = {
     "polyval": (lambda x, coefficients: np.polyval(coefficients, x), [any_pairs]),
-    "linspace": (lambda _, ends: np.linspace(ends[0], ends[1], 3), [any_pairs]),
+    "linspace": (lambda _, ends: np.linspace(ends[0], ends[1], 3), [line_ends]),
     "isin": (np.isin, [any_pairs]),
     "digitize": (lambda x, bins: (np.digitize(x, bins), np.digitize(x, bins, True)), [bin_edges]),
     "interp": (
