@@ -72,6 +72,11 @@ def graph_logs() -> Iterator[list[Any]]:
         log.setLevel(level)
 
 
+def fallbacks(records: Sequence[Any]) -> list[str]:
+    """The messages of the kernels and whole graphs that PyTorch ran in our place."""
+    return [record.getMessage() for record in records if hasattr(record, "fallback")]
+
+
 def _call_all(op: Any, calls: Sequence[Any]) -> list[Any]:
     return [op(*args, **kwargs) for args, kwargs in calls]
 
@@ -155,11 +160,12 @@ def check(name: str, dtype_name: str, most_samples: int | None = None) -> Outcom
             ]
         except Exception as error:
             faults = [repr(error)]
+    faults += fallbacks(records)
     # Empty tensors and plain copies have no math to fuse.
     left = {
         op
         for record in records
-        for op in getattr(record, "left", [record.getMessage()])
+        for op in getattr(record, "left", ())
         if not op.endswith(("(empty)", "(only a copy)"))
     }
     has_kernels = any(getattr(it, "fused", None) for it in records)

@@ -133,17 +133,20 @@ class Argument(NamedTuple):
     value: Any
     # Whether it is a size, an index or a list of them, and no number to compute with.
     is_size: bool
+    # Whether it is a size, or a list of them, and no axis.
+    is_symbolic_size: bool
 
 
 def arguments_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Argument]:
     """All of an op's arguments, defaults included, in the order of its schema."""
     return [
         Argument(
-            it.name,
-            args[place] if place < len(args) else kwargs.get(it.name, it.default_value),
-            "int" in str(it.type),
+            formal.name,
+            args[place] if place < len(args) else kwargs.get(formal.name, formal.default_value),
+            "int" in str(formal.type),
+            "SymInt" in formal.real_type.str(),
         )
-        for place, it in enumerate(op._schema.arguments)
+        for place, formal in enumerate(op._schema.arguments)
     ]
 
 
@@ -160,44 +163,141 @@ def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     return dict(import_module("torch._decomp").get_decompositions(ops))
 
 
-def aot_backend(inference: Any, forward: Any, backward: Any, decompositions: Any) -> Any:
+def aot_backend(
+    inference: Any, forward: Any, backward: Any, decompositions: Any, partition: Any
+) -> Any:
     """From compilers of graphs of ATen ops, which are free of mutation, to a back end."""
     return import_module("torch._dynamo.backends.common").aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
-        partition_fn=_partition,
+        partition_fn=partition,
     )
 
 
 @contextmanager
-def resizing_kept_whole() -> Iterator[None]:
-    """Tracing would turn `interpolate` into dozens of gathers, far slower than its own kernel."""
-    aten, keys = _find("ops.aten"), _find("_C.DispatchKey")
-    packets = [getattr(aten, name) for name in dir(aten) if "upsample" in name]
-    ops = [getattr(packet, name) for packet in packets for name in packet.overloads()]
-    before = [dict(op.py_kernels) for op in ops]
-    for op in ops:
-        for key in (keys.Autograd, keys.CompositeImplicitAutograd):
-            op.py_kernels.pop(key, None)
+def traced_as(forms: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """Tracing has forms of its own for some ops, ahead of autograd. Replace them, or have none."""
+    keys = [_find(f"_C.DispatchKey.{name}") for name in ("Autograd", "CompositeImplicitAutograd")]
+    before = {op: dict(op.py_kernels) for op in forms}
+    for op, form in forms.items():
+        for key in keys:
+            if op.py_kernels.pop(key, None) and form:
+                op.py_kernels[key] = form
         op._dispatch_cache.clear()
     try:
         yield
     finally:
-        for op, kernels in zip(ops, before, strict=True):
+        for op, kernels in before.items():
             op.py_kernels.update(kernels)
             op._dispatch_cache.clear()
 
 
-def _partition(joint: Any, *arguments: Any, **options: Any) -> Any:
-    """Autograd detaches what it saves, and the partitioner would then never compute that again."""
-    detach = _find("ops.aten.detach.default")
-    for node in joint.graph.find_nodes(op="call_function", target=detach):
-        if all(user.op != "output" for user in node.users):
-            node.replace_all_uses_with(node.args[0])
-            joint.graph.erase_node(node)
-    joint.recompile()
+@contextmanager
+def rewritten(rewrites: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Behind autograd, each op is traced as its rewrite, unless that gives NotImplemented."""
+    functional = import_module("torch._subclasses.functional_tensor").FunctionalTensorMode
+
+    def trace(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            results = rewrites[op](*args, **kwargs)
+        return (
+            mode.__torch_dispatch__(op, (), args, kwargs) if results is NotImplemented else results
+        )
+
+    for op in rewrites:
+        op.python_key_table[functional] = partial(trace, op)
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op in rewrites:
+            op.python_key_table.pop(functional, None)
+            op._dispatch_cache.clear()
+
+
+def tracing_context() -> Any:
+    """Dynamo's, or a new one for a graph that someone hands to the back end themselves."""
+    guards = _find("_guards")
+    if (context := guards.TracingContext.try_get()) is None:
+        shapes = import_module("torch.fx.experimental.symbolic_shapes").ShapeEnv()
+        fakes = _find("_subclasses.FakeTensorMode")(shape_env=shapes, static_shapes=True)
+        context = guards.TracingContext(fakes)
+    return guards.tracing(context)
+
+
+@contextmanager
+def fake_results_mended(mend: Callable[..., Any]) -> Iterator[None]:
+    """The graph's fake tensors take `mend(op, args, kwargs, results)` for an op's results.
+
+    A decomposition would not do: the pass that finds which results alias runs without them.
+    """
+    mode = _find("_guards.detect_fake_mode")()
+    dispatch = mode.dispatch
+
+    def mending(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        mode.dispatch = dispatch  # The ops by which PyTorch works out this one's shape are its own.
+        try:
+            results = dispatch(op, types, args, kwargs or {})
+            with mode:
+                return mend(op, args, kwargs or {}, results)
+        finally:
+            mode.dispatch = mending
+
+    mode.dispatch = mending
+    try:
+        yield
+    finally:
+        del mode.dispatch
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Ops on real tensors run as in eager, and nothing records them."""
+    with (
+        import_module("torch.utils._python_dispatch")._disable_current_modes(),
+        _find("_C._DisablePythonDispatcher")(),
+        _find("_C._DisableAutocast")(),
+        _find("_C._DisableFuncTorch")(),
+    ):
+        yield
+
+
+def which_are_updated() -> list[bool]:
+    """Of the arguments of the graph that was compiled last. Those that overlap may count as one."""
+    traced = _find("_guards.TracingContext").get().fw_metadata
+    return [info.mutates_data for info in traced.input_info]
+
+
+def updated_arguments(joint: Any) -> list[Any]:
+    return _arguments_named_by(joint, "mutated_input")
+
+
+def arguments_with_gradients(joint: Any) -> list[Any]:
+    return _arguments_named_by(joint, "grad_of")
+
+
+def _arguments_named_by(joint: Any, field: str) -> list[Any]:
+    outputs = joint.graph.output_node().meta["desc"]
+    named = {getattr(output, field) for output in outputs if hasattr(output, field)}
+    return [node for node in joint.graph.find_nodes(op="placeholder") if node.meta["desc"] in named]
+
+
+def is_backward(node: Any) -> bool:
+    return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def is_checkpointed(node: Any) -> bool:
+    return bool(import_module("torch._functorch.partitioners").must_recompute(node))
+
+
+def checkpoint(node: Any) -> None:
+    """The backward pass computes it again, and a random op from the generator's saved state."""
+    node.meta["recompute"] = _find("utils.checkpoint.CheckpointPolicy").PREFER_RECOMPUTE
+
+
+def min_cut(joint: Any, *arguments: Any, **options: Any) -> Any:
     partitioners = import_module("torch._functorch.partitioners")
     return partitioners.min_cut_rematerialization_partition(joint, *arguments, **options)
 
@@ -211,8 +311,8 @@ def as_compiled(module: Any) -> Any:
     return run
 
 
-def cpu_library() -> ctypes.CDLL:
-    """It has the C functions of PyTorch's stable ABI."""
-    folder = Path(sys.modules["torch"].__path__[0], "lib")
-    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-    return ctypes.CDLL(str(folder / name.get(sys.platform, "libtorch_cpu.so")))
+def cpu_library() -> ctypes.CDLL | None:
+    """It has the C functions of PyTorch's stable ABI. conda-forge keeps it elsewhere on Windows."""
+    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+    path = Path(sys.modules["torch"].__path__[0], "lib", names.get(sys.platform, "libtorch_cpu.so"))
+    return ctypes.CDLL(str(path)) if path.exists() else None

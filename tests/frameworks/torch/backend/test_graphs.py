@@ -1,7 +1,10 @@
 """Whole functions under torch.compile(backend="tilewise"), against eager PyTorch."""
 
+import subprocess
+import sys
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -9,17 +12,11 @@ torch = pytest.importorskip("torch")
 
 from torch.nn import functional  # noqa: E402
 
+from tilewise._errors import UnsupportedError  # noqa: E402
 from tilewise.backends.llvm import codegen  # noqa: E402
+from tilewise.frameworks.torch.backend import running  # noqa: E402
 from tilewise.frameworks.torch.backend.entry import compile_graph  # noqa: E402
-from tools.opinfo import graph_logs  # noqa: E402
-
-
-@pytest.fixture(autouse=True)
-def logs():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with graph_logs() as records:
-        yield records
+from tools.opinfo import fallbacks  # noqa: E402
 
 
 def compiled(function, **options):
@@ -214,7 +211,32 @@ def test_a_graph_that_autograd_cannot_trace_runs_in_pytorch(logs):
         return x**count
 
     assert_as_eager(function, leaf(5), 3, run=compiled(function, dynamic=True))
-    assert "left to PyTorch" in logs[0].getMessage()
+    assert "can't be traced further" in fallbacks(logs)[0]
+    logs.clear()
+    assert_as_eager(function, leaf(5), 3)
+
+
+def test_a_kernel_that_fails_is_left_to_pytorch_and_says_so_at_each_call(logs, monkeypatch):
+    def fail(*_):
+        raise UnsupportedError("It has failed.")
+
+    run = compiled(lambda x: x.sin() * 3)
+    assert_as_eager(lambda x: x.sin() * 3, torch.randn(5, 2, 7), run=run)
+    assert not fallbacks(logs)
+    monkeypatch.setattr(running, "CpuCall", fail)
+    for _ in range(2):
+        assert_as_eager(lambda x: x.sin() * 3, torch.randn(11, 13), run=run)
+    assert ["It has failed." in message for message in fallbacks(logs)] == [True, True]
+    logs.clear()
+
+
+def test_it_takes_a_graph_that_dynamo_has_not_made():
+    def function(x):
+        return (x.sin() * 2,)
+
+    x = torch.randn(5)
+    run = compile_graph(torch.fx.symbolic_trace(function), [x])
+    torch.testing.assert_close(run(x), function(x))
 
 
 def test_a_size_that_depends_on_data_is_left_to_pytorch():
@@ -247,8 +269,6 @@ def test_a_long_chain_is_cut_into_kernels(logs):
 
 
 def test_it_runs_on_pytorchs_threads_with_the_same_bits(monkeypatch):
-    from tilewise.frameworks.torch.backend import running
-
     team, counts, results = running.PYTORCH_TEAM, [], []
     spy = team._replace(run=lambda count, *rest: (counts.append(count), team.run(count, *rest)))
     monkeypatch.setattr(running, "PYTORCH_TEAM", spy)
@@ -262,6 +282,27 @@ def test_it_runs_on_pytorchs_threads_with_the_same_bits(monkeypatch):
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert counts == [3, 3] and threading.active_count() <= started + 1
+
+
+_WITHOUT_LIBRARY = """
+import sys, threading, torch, tilewise as tw
+
+torch.__path__.insert(0, sys.argv[1])
+from tools.opinfo import fallbacks, graph_logs
+from tilewise.frameworks.torch.backend.entry import compile_graph
+tw.set_num_threads(2)
+x = torch.randn(2**21)
+with graph_logs() as logs:
+    torch.testing.assert_close(torch.compile(torch.sin, backend=compile_graph)(x), x.sin())
+assert logs[0].fused and not fallbacks(logs)
+assert "tilewise" in [thread.name for thread in threading.enumerate()]
+"""
+
+
+def test_without_pytorchs_library_in_its_package_it_runs_on_our_threads(tmp_path):
+    command = [sys.executable, "-c", _WITHOUT_LIBRARY, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[4])
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -8,30 +8,18 @@ from tilewise._errors import TilewiseError
 from tilewise.frameworks.torch import compat
 from tilewise.frameworks.torch.backend.lowering import VIEWS, rule_name
 from tilewise.frameworks.torch.backend.program import (
-    DTYPES,
     SYMBOLS,
     as_tuple,
     program_of,
     value_of,
 )
-from tilewise.frameworks.torch.backend.running import Result, hints_of
+from tilewise.frameworks.torch.backend.rehearsal import rehearse
+from tilewise.frameworks.torch.backend.running import Result, hints_of, why_not_tensor
 
 # No kernel for the op at all, which needs no more words in the log.
 NO_RULE = ""
 # PyTorch's own cat of more than these is as quick, and needs no compiling.
 _MOST_OPERANDS = 16
-
-
-def why_not_tensor(tensor: Any) -> str | None:
-    if not tensor.is_cpu:
-        return f"on {tensor.device.type}"
-    if tensor.dtype not in DTYPES:
-        return str(tensor.dtype)
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-        return "not a plain dense tensor"
-    if None in (sizes := hints_of((*tensor.shape, *tensor.stride()))):
-        return "a size depends on the data"
-    return "empty" if 0 in sizes[: tensor.ndim] else None
 
 
 def _why_not_value(value: Any) -> str | None:
@@ -63,6 +51,9 @@ class Admission:
             return "it does more than compute"
         if name not in VIEWS and None in map(Result.of, results):
             return "its result is not dense"
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        if rehearse(node.target, args, kwargs).may_raise:
+            return "PyTorch may raise an error for it"
         program, inputs = program_of([node], [node])
         values = list(map(value_of, inputs))
         shapes = [hints_of(getattr(it, "shape", ())) for it in values[: len(program.operands)]]

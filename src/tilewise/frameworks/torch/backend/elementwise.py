@@ -13,13 +13,13 @@ from tilewise.ops.along.shaping import broadcast_like
 from tilewise.ops.conversions import cast
 from tilewise.ops.definitions import where
 from tilewise.ops.registry import OPS, Op
-from tilewise.ops.traced import Traced, apply, as_traced, clip
+from tilewise.ops.traced import Traced, apply, clip
 
 _MOST_INTEGER_EXPONENT = 64
 
 
 def _loaded(site: Site, *operands: Any) -> list[Traced]:
-    return [site.load(it, place) for place, it in enumerate(operands)]
+    return list(map(site.load, operands))
 
 
 def _as_recorded(op: Op, site: Site, *operands: Any) -> Traced:
@@ -44,7 +44,7 @@ def _is_one(value: Any) -> bool:
 
 
 def _scaled_sum(site: Site, a: Traced, b: Traced, alpha: Any) -> Any:
-    scale = to(as_traced(alpha), site.common)
+    scale = site.load(alpha)
     return apply("fma", b, scale, a) if site.common in FLOATS else a + b * scale
 
 
@@ -62,14 +62,18 @@ def _subtract(site: Site, a: Any, b: Any, alpha: Any) -> Any:
 
 @rule("rsub")
 def _subtract_from(site: Site, a: Any, b: Any, alpha: Any) -> Any:
-    return _subtract(site._replace(shapes=site.shapes[1::-1]), b, a, alpha)
+    return _subtract(site, b, a, alpha)
+
+
+@rule("mul")
+def _multiply(site: Site, a: Any, b: Any) -> Any:
+    return site.load(a) * site.load_factor(b)
 
 
 def _by_divisor(name: str, site: Site, a: Any, b: Any) -> Traced:
     if site.common not in FLOATS and constant(b, "integer divisor") == 0:
         raise UnsupportedError("PyTorch raises an error for it")
-    # Whole quotients jump, so a scalar is rounded to 16 bits first, as PyTorch does.
-    return apply(name, *(convert(it, site.common) for it in (a, b)))
+    return apply(name, *_loaded(site, a, b))
 
 
 for _name in ("floor_divide", "remainder", "fmod"):
@@ -84,7 +88,7 @@ def _divide(site: Site, a: Any, b: Any, rounding: str | None = None) -> Any:
         return _by_divisor("floor_divide", site, a, b)
     if site.common not in FLOATS:
         return _by_divisor("floor_divide", site, a - _by_divisor("fmod", site, a, b), b)
-    quotient = apply("divide", *_loaded(site, a, b))
+    quotient = apply("divide", site.load(a), site.load_factor(b))
     return apply("trunc", quotient) if rounding else quotient
 
 
@@ -102,7 +106,7 @@ def _power(site: Site, base: Any, exponent: Any) -> Any:
         return reduce(lambda a, b: a * b, [x] * int(exponent))
     if not isinstance(exponent, Traced) and abs(exponent) == 0.5:
         return apply("sqrt" if exponent > 0 else "rsqrt", x)
-    return apply("pow", x, site.load(exponent, 1))
+    return apply("pow", x, site.load(exponent))
 
 
 @rule("sign", "sgn")
@@ -200,6 +204,6 @@ rule("zeros_like", "empty_like", kind=COPIES)(lambda site, model, *_: _filled(si
 rule("ones_like", kind=COPIES)(lambda site, model, *_: _filled(site, model, 1))
 
 
-@rule("scalar_tensor", kind=COPIES)
+@rule("scalar_tensor", "prims.scalar_tensor", kind=COPIES)
 def _scalar(site: Site, value: Any, *_: Any) -> Any:
     return convert(value, site.dtype)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,8 +9,11 @@ import torch
 
 from tilewise._errors import BadValueError
 from tilewise.frameworks.torch import compat
+from tilewise.frameworks.torch.backend.corrections import as_in_eager
 from tilewise.frameworks.torch.backend.decompositions import decompositions
 from tilewise.frameworks.torch.backend.fusion import Fusion
+from tilewise.frameworks.torch.backend.guarding import guarded, uncompiled
+from tilewise.frameworks.torch.backend.partition import partition
 from tilewise.frameworks.torch.backend.running import log
 from tilewise.ops.registry import DEFAULT_PRECISION, Precision, as_precision
 
@@ -34,18 +36,15 @@ def compile_graph(
     inference, forward, backward = (
         partial(_fuse, it, precision) for it in ("Inference", "Forward", "Backward")
     )
-    backend = compat.aot_backend(inference, forward, backward, decompositions())
-    # PyTorch's own resizing would tie symbolic sizes to their values.
-    is_dynamic = any(isinstance(it, torch.SymInt) for it in example_inputs)
+    backend = compat.aot_backend(inference, forward, backward, decompositions(), partition)
+    is_dynamic = any(isinstance(value, torch.SymInt) for value in example_inputs)
     try:
-        with nullcontext() if is_dynamic else compat.resizing_kept_whole():
-            compiled: Callable[..., Any] = backend(module, example_inputs)
+        with compat.tracing_context(), as_in_eager(is_dynamic):
+            return guarded(backend(module, example_inputs), module, example_inputs)
     except RuntimeError as error:
         if type(error) is not RuntimeError:  # Dynamo steers itself by subclasses.
             raise
-        log.info("A graph is left to PyTorch, which can't trace it further: %s", error)
-        compiled = module.forward
-    return compiled
+        return uncompiled(module, f"it can't be traced further: {error}")
 
 
 def _fuse(role: str, precision: Precision, module: Any, example_inputs: Sequence[Any]) -> Any:

@@ -7,8 +7,10 @@ numbers are traced values. It raises `UnsupportedError` for a case that PyTorch 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from tilewise._errors import UnsupportedError
-from tilewise.ir.dtypes import FLOAT32, FLOATS, HALVES, INTEGERS, DType
+from tilewise.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INTEGERS, DType, carrier
 from tilewise.ops.along.rows import to
 from tilewise.ops.conversions import cast
 from tilewise.ops.traced import Traced, as_traced
@@ -35,18 +37,25 @@ class Site(NamedTuple):
     # Of each argument that is a tensor.
     shapes: tuple[Sizes | None, ...]
 
-    def is_scalar(self, place: int) -> bool:
-        return not self.shapes[place]
-
     def rank(self, place: int = 0) -> int:
         return len(self.shapes[place] or ())
 
-    def load(self, x: Any, place: int = 0) -> Traced:
-        """An operand in the common dtype. As in PyTorch, a scalar is not rounded to 16 bits."""
-        value = as_traced(x)
-        if self.common in FLOATS and self.is_scalar(place):
-            return to(value, self.common)
-        return convert(value, self.common)
+    def load(self, x: Any) -> Traced:
+        """An operand in the common dtype. As in eager, that rounds a scalar to 16 bits too."""
+        return convert(x, self.common)
+
+    def load_factor(self, x: Any) -> Traced:
+        """The second operand of `mul` or `div`. Eager keeps it in float32 if it is one number."""
+        is_one_number = all(size == 1 for size in self.shapes[1] or ())
+        if self.common in HALVES and is_one_number:
+            return to(convert(x, FLOAT32), self.common)
+        return self.load(x)
+
+
+def rounded(number: float, dtype: DType) -> float:
+    """A Python number in a float dtype. PyTorch goes to 16 bits by way of float32."""
+    with np.errstate(over="ignore"):
+        return float(np.array(float(number), carrier(dtype)).astype(dtype))
 
 
 def convert(x: Any, dtype: DType) -> Traced:
@@ -56,8 +65,11 @@ def convert(x: Any, dtype: DType) -> Traced:
         raise UnsupportedError("out of range, PyTorch's result depends on the processor")
     if value.dtype == dtype:
         return Traced(value.node)
-    if value.weak and dtype in INTEGERS:
+    if value.weak and dtype not in (BOOL, *HALVES):
         return to(value, dtype)
+    if dtype in HALVES and not isinstance(x, Traced):
+        # It stays a constant, which ops such as pow have quicker forms for.
+        return to(as_traced(rounded(x, dtype)), dtype)
     return cast(cast(value, FLOAT32) if dtype in HALVES else value, dtype)
 
 

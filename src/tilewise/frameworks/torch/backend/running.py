@@ -3,10 +3,11 @@
 import ctypes
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from tilewise._errors import TilewiseError
 from tilewise.frameworks.torch import compat
@@ -24,10 +25,28 @@ log = logging.getLogger("tilewise")
 
 _MOST_SIGNATURES = 64
 
+_is_transformed = compat.transform_test()
+
 
 def hints_of(numbers: Iterable[Any]) -> tuple[Any, ...]:
     """What symbols stood for when the graph was traced. None for one that depends on data."""
     return tuple(compat.hint_of(it) if isinstance(it, SYMBOLS) else it for it in numbers)
+
+
+def why_not_tensor(tensor: Any) -> str | None:
+    if not tensor.is_cpu:
+        return f"on {tensor.device.type}"
+    if tensor.dtype not in DTYPES:
+        return str(tensor.dtype)
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        return "not a plain dense tensor"
+    if None in (sizes := hints_of((*tensor.shape, *tensor.stride()))):
+        return "a size depends on the data"
+    return "empty" if 0 in sizes[: tensor.ndim] else None
+
+
+def left_to_pytorch(what: str, reason: object) -> None:
+    log.info("A call of %s is left to PyTorch: %s", what, reason, extra={"fallback": what})
 
 
 class Result(NamedTuple):
@@ -113,38 +132,41 @@ class FusedCall:
 
     def __call__(self, *arguments: Any) -> list[Any]:
         program = self._program
+        tensors = arguments[: program.tensor_count]
+        # The backward pass gets here, with tangents on its gradients, past the graph's own guard.
+        if _is_transformed(tensors):
+            return self._fall_back("it may have to carry forward-mode tangents", arguments)
         key = [arguments[len(program.operands) :]]
-        for tensor in arguments[: program.tensor_count]:
+        for tensor in tensors:
             # Autograd has zero tensors that own no memory, and modes have their own kinds.
             if type(tensor) not in PLAIN_TYPES or not tensor.data_ptr() or tensor.is_neg():
-                return program.run_in_pytorch(arguments)
+                return self._fall_back("an operand is not a plain dense tensor", arguments)
             key.append((tensor.dtype, tensor.shape, tensor.stride()))
         try:
             call = self._calls.get(tuple(key))
             call = call or self._calls.remember(tuple(key), self._prepare(arguments))
             results: list[Any] = call(arguments)
         except TilewiseError as error:
-            log.info("One call of a kernel is left to PyTorch: %s", error)
-            return program.run_in_pytorch(arguments)
+            return self._fall_back(error, arguments)
         return results
+
+    def _fall_back(self, reason: object, arguments: Sequence[Any]) -> list[Any]:
+        left_to_pytorch("a kernel", reason)
+        return self._program.run_in_pytorch(arguments)
 
     def _prepare(self, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
         program = self._program
         count, operands = program.tensor_count, program.operands
         tensors = list(map(_layout_of, arguments[:count]))
         layouts = [*tensors, *(Layout(it.dtype, (), ()) for it in operands[count:])]
+        shapes = [layout.shape for layout in layouts]
         try:
             signature = self._signature(tuple(arguments[len(operands) :]))
             if any(a.dtype != b.dtype for a, b in zip(tensors, operands, strict=False)):
                 raise TilewiseError("A tensor has another dtype than the graph says.")
-            shapes = signature.result_shapes([it.shape for it in layouts])
-            results = [it.layout(shape) for it, shape in zip(self._results, shapes, strict=True)]
+            pairs = zip(self._results, signature.result_shapes(shapes), strict=True)
+            results = [result.layout(shape) for result, shape in pairs]
             call = CpuCall(signature, layouts, range(count, len(operands)), results)
         except TilewiseError as error:
-            log.info(
-                "A kernel is left to PyTorch at the shapes %s: %s",
-                [it.shape for it in tensors],
-                error,
-            )
-            return program.run_in_pytorch
+            return partial(self._fall_back, f"{error} The shapes are {shapes}.")
         return _Prepared(call, tensors, results)

@@ -7,10 +7,17 @@ import torch
 from tilewise.frameworks.torch import compat
 from tilewise.runtime.cpu.threads import Team
 
-_parallel_for = compat.cpu_library().torch_parallel_for
-_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
 
-PYTORCH_TEAM = Team(
-    torch.get_num_threads,
-    lambda count, function, context: _parallel_for(0, count, 1, function, context),
-)
+def _pytorch_team() -> Team | None:
+    """None where PyTorch's library is not in its package. Kernels then run on our own threads."""
+    if (library := compat.cpu_library()) is None:
+        return None
+    parallel_for = library.torch_parallel_for
+    parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return Team(
+        torch.get_num_threads,
+        lambda count, function, context: parallel_for(0, count, 1, function, context),
+    )
+
+
+PYTORCH_TEAM = _pytorch_team()

@@ -102,5 +102,5 @@ def _full(site: Site, shape: Sequence[int], value: Any, *_: Any) -> Any:
     return np.broadcast_to(convert(value, site.dtype), shape)
 
 
-rule("zeros", kind=COPIES)(lambda site, shape, *_: _full(site, shape, 0))
+rule("zeros", "empty_permuted", kind=COPIES)(lambda site, shape, *_: _full(site, shape, 0))
 rule("ones", kind=COPIES)(lambda site, shape, *_: _full(site, shape, 1))
