@@ -343,7 +343,7 @@ def bin_edges(dtype):
 # A function, and what makes the choices for each of its tables.
 TABLE_FUNCTIONS = {
     "polyval": (lambda x, coefficients: np.polyval(coefficients, x), [any_pairs]),
-    "linspace": (lambda _, ends: np.linspace(ends[0], ends[1], 3), [line_ends]),
+    "linspace": (lambda _, ends: np.linspace(ends[0], ends[1], 13), [line_ends]),
     "isin": (np.isin, [any_pairs]),
     "digitize": (lambda x, bins: (np.digitize(x, bins), np.digitize(x, bins, True)), [bin_edges]),
     "interp": (
@@ -372,6 +372,11 @@ def test_digitize_sorts_an_edge_that_is_nan_last(side):
     x, bins = extremes("float64", 3), np.array([-1, 1, NAN])
     found = fused(lambda x, bins: np.digitize(x, bins, right=side == "left"))(x, bins)
     np.testing.assert_array_equal(found, np.searchsorted(bins, x, side))
+
+
+def test_linspace_between_equal_infinities_stays_there():
+    line = fused(lambda ends: np.linspace(ends[0], ends[1], 3))(np.array([INF, INF]))
+    assert line.tolist() == [INF] * 3
 
 
 def test_interp_finds_its_segment_among_steps_and_infinities():

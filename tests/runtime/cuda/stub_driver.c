@@ -52,12 +52,15 @@ static int launch(void *function, unsigned gx, unsigned gy, unsigned gz, unsigne
     return 0;
 }
 
+/* cuda-bindings 12.9 looks this up through itself. */
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found);
+
 static const struct { const char *name; void *function; } exports[] = {
     {"cuInit", init}, {"cuDeviceGet", device_get}, {"cuDevicePrimaryCtxRetain", retain},
     {"cuCtxGetCurrent", get_current}, {"cuCtxPushCurrent", push}, {"cuCtxPopCurrent", pop},
     {"cuMemAlloc", allocate}, {"cuMemFree", release}, {"cuMemcpyHtoD", copy},
     {"cuMemcpyDtoH", copy}, {"cuModuleLoadDataEx", load}, {"cuModuleGetFunction", get_function},
-    {"cuLaunchKernel", launch},
+    {"cuLaunchKernel", launch}, {"cuGetProcAddress", cuGetProcAddress_v2},
 };
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {

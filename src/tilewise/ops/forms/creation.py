@@ -88,7 +88,11 @@ def _linspace(
     first, last = to(start, own), to(stop, own)
     along_first = (..., *[None] * max(rank_of(first), rank_of(last)))
     place = to(place, own)[along_first]
-    line = place * ((last - first) / (steps + (steps == 0))) + first
+    span = where(apply("isinf", first) & (first == last), 0, last - first)
+    divisor = steps + (steps == 0)
+    step = span / divisor
+    # As in NumPy, a step that underflows is not used.
+    line = where(step == 0, place / divisor * span, place * step) + first
     line = where((place == steps) & (place > 0), last, line)
     if dtype is None:
         return line
