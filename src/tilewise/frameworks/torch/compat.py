@@ -202,9 +202,9 @@ def rewritten(rewrites: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     def trace(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
         with mode:
             results = rewrites[op](*args, **kwargs)
-        return (
-            mode.__torch_dispatch__(op, (), args, kwargs) if results is NotImplemented else results
-        )
+            if results is NotImplemented:  # The dispatcher lets a subclass of tensors go first.
+                return op._op_dk(_find("_C.DispatchKey.Python"), *args, **kwargs)
+            return results
 
     for op in rewrites:
         op.python_key_table[functional] = partial(trace, op)

@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 
 from torch.autograd import forward_ad  # noqa: E402
 from torch.nn import functional  # noqa: E402
+from torch.testing._internal.two_tensor import TwoTensor  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from tools.opinfo import fallbacks  # noqa: E402
@@ -139,6 +140,16 @@ def test_an_updated_argument_may_overlap_another_on_any_call(is_first, logs):
     expect_fallbacks(logs, "overlaps", 3 if is_first else 2)
     torch.compiler.reset()
     assert_as_eager(lambda run: run(torch.randn(4), torch.randn(4)), function)
+
+
+def test_a_subclass_of_tensors_is_fused_part_by_part(logs):
+    def scenario(run):
+        pair = TwoTensor(torch.randn(3), torch.randn(3))
+        y = run(pair)
+        return y.a, y.b, pair.a, pair.b
+
+    assert_as_eager(scenario, lambda pair: (pair.add_(1) - 2).sin())
+    assert logs[0].fused["sin"] == 2
 
 
 def test_an_optimizers_step_is_fused(logs):

@@ -148,7 +148,8 @@ def scalar_fault(call, results, dtype):
         excess = (found - best).abs() - (eager - best).abs()
         is_worse = ~(same(found, eager) | same(found, best) | (excess <= 0))
         # The last bit of a rare result is the op's own error.
-        is_far = is_worse & ~(excess <= torch.finfo(dtype).eps * best.abs() + 1e-6)
+        last_bit = torch.finfo(dtype).eps * best.abs().maximum(eager.abs())
+        is_far = is_worse & ~(excess <= last_bit + 1e-6)
         if is_far.any() or is_worse.sum() > found.numel() / 100:
             return f"{call}: {int(is_worse.sum())} differ, by up to {excess[is_worse].max():.3g}"
     return None

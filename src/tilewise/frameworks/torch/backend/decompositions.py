@@ -8,7 +8,7 @@ import torch
 
 from tilewise.frameworks.torch import compat
 from tilewise.frameworks.torch.backend.lowering import rounded, rule_name
-from tilewise.frameworks.torch.backend.program import DTYPES
+from tilewise.frameworks.torch.backend.program import DTYPES, as_tuple
 from tilewise.frameworks.torch.backend.rehearsal import Form, rehearse
 from tilewise.frameworks.torch.backend.running import why_not_tensor
 
@@ -44,8 +44,13 @@ _ROUNDS_SCALARS = {
     "smooth_l1_loss": (torch.float16,),
     "special_xlog1py": _HALVES,
 }
-# With these it is the other way round.
-_KEEPS_SCALARS = ("native_dropout_backward", "softshrink", "threshold_backward")
+# Eager works these out in float32, where the decompositions round a scalar or a step.
+_WIDE = (
+    "_native_batch_norm_legit_functional",
+    "native_dropout_backward",
+    "softshrink",
+    "threshold_backward",
+)
 # Eager composes these of other ops too, so it does not begin by converting their operands.
 _COMPOSED = ("binary_cross_entropy_with_logits", "soft_margin_loss", "soft_margin_loss_backward")
 
@@ -101,17 +106,20 @@ def _with_eagers_scalars(name: str, decompose: Callable[..., Any], args: tuple[A
     dtypes = {tensor.dtype for tensor in [tensor for tensor in floats if tensor.ndim] or floats}
     if len(dtypes) != 1 or (dtype := dtypes.pop()) not in _HALVES or name in _COMPOSED:
         return decompose(*args)
-    keeps_scalars = name in _KEEPS_SCALARS
+    is_wide = name in _WIDE
 
     def loaded(value: Any) -> Any:
         if torch.is_tensor(value) and value.dtype != torch.bool:
-            return value.to(dtype).float() if keeps_scalars else value.to(dtype)
+            return value.to(dtype).float() if is_wide else value.to(dtype)
         if isinstance(value, float | torch.SymFloat) and dtype in _ROUNDS_SCALARS.get(name, ()):
             return rounded(value, DTYPES[dtype])
         return value
 
     results = decompose(*map(loaded, args))
-    return results.to(dtype) if keeps_scalars else results
+    if not is_wide:
+        return results
+    narrow = tuple(result.to(dtype) for result in as_tuple(results))
+    return narrow if isinstance(results, tuple) else narrow[0]
 
 
 def _stored_as(tensor: Any, form: Form) -> Any:

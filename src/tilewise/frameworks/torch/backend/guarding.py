@@ -24,7 +24,10 @@ def guarded(
     held = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
     held += [tensor for _, tensor in module.named_buffers(remove_duplicate=False)]
     examples = [*held, *example_inputs]
-    if has_updates and (len(are_updated) != len(examples) or _overlap(examples, are_updated)):
+    if len(are_updated) != len(examples):
+        # Tracing has merged arguments or taken a subclass apart, so any may be the updated one.
+        are_updated = [True] * len(examples)
+    if has_updates and _overlap(examples, are_updated):
         return uncompiled(module, _OVERLAP)
 
     def call(*arguments: Any) -> Any:
