@@ -21,6 +21,8 @@ def install(folder, monkeypatch):
 
 
 class RKNN:
+    is_damaged = False  # As a heap is, for all later builds in the process.
+
     def __init__(self, verbose):
         print("I rknn-toolkit2 version: 9.9.1")
 
@@ -34,7 +36,8 @@ class RKNN:
     def build(self, do_quantization, dataset):
         for index, node in enumerate(self.model.graph.node):
             print(f"I at {node.name}", flush=True)
-            if node.name == "crash":
+            RKNN.is_damaged |= node.name == "damage"
+            if node.name == "crash" or (node.name == "victim" and RKNN.is_damaged):
                 os._exit(134)
             if node.name == "hang":
                 time.sleep(600)
@@ -47,6 +50,11 @@ class RKNN:
                 f"D RKNN: [09:05:55.198] {index}    {node.op_type}   INT8   {place}   (1,8),(4)  "
                 f"(1,8)    10/1000/1000     3      {node.op_type}:{node.name}#1    "
             )
+            if node.name == "turned":
+                print(
+                    "D RKNN: [09:05:55.198] 99    Transpose   INT8   CPU   (1,8)  "
+                    "(1,8)    0/0/0     3      Transpose:turned_tp    "
+                )
         return 0
 
     def init_runtime(self):
@@ -54,6 +62,11 @@ class RKNN:
         return 0
 
     def inference(self, inputs, data_format):
+        for node in self.model.graph.node:
+            if node.name.endswith("simulator_crash"):
+                os._exit(139)
+            if node.name.endswith("simulator_hang"):
+                time.sleep(600)
         names = [value.name for value in self.model.graph.input]
         return ReferenceEvaluator(self.model).run(None, dict(zip(names, inputs, strict=True)))
 

@@ -2,11 +2,13 @@
 
 import logging
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
 import onnxruntime
-from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize, quantize_static
+from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 
 _TYPES = {
     "uint8": QuantType.QUInt8,
@@ -37,23 +39,43 @@ def quantized(model, samples, dtype="uint8", *, fused=True):
 
     The quantizer folds a Clip into the node before it, unless it is told not to.
     """
+    with _files(model) as (source, result):
+        quantize_static(
+            source,
+            result,
+            _Reader(samples),
+            op_types_to_quantize=sorted({node.op_type for node in model.graph.node}),
+            per_channel=True,
+            activation_type=_TYPES[dtype],
+            extra_options={"UseQDQContribOps": True} if fused else _unfused(model, samples),
+        )
+        return onnx.load(result)
+
+
+def quantized_for_qnn(model, samples, dtype="uint8", weights="int8"):
+    """By onnxruntime's own configuration for Qualcomm's HTP."""
+    with _files(model) as (source, result):
+        config = get_qnn_qdq_config(
+            source,
+            _Reader(samples),
+            activation_type=_TYPES[dtype],
+            weight_type=_TYPES[weights],
+            per_channel=weights == "int8",
+        )
+        quantize(source, result, config)
+        return onnx.load(result)
+
+
+@contextmanager
+def _files(model):
+    """The paths of the model and of its quantized copy, with the quantizer's logging off."""
     with tempfile.TemporaryDirectory() as folder:
-        source, result = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
-        onnx.save(model, source)
+        onnx.save(model, Path(folder, "float.onnx"))
         logging.disable(logging.WARNING)
         try:
-            quantize_static(
-                source,
-                result,
-                _Reader(samples),
-                op_types_to_quantize=sorted({node.op_type for node in model.graph.node}),
-                per_channel=True,
-                activation_type=_TYPES[dtype],
-                extra_options={"UseQDQContribOps": True} if fused else _unfused(model, samples),
-            )
+            yield Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
         finally:
             logging.disable(logging.NOTSET)
-        return onnx.load(result)
 
 
 def _unfused(model, samples):

@@ -18,10 +18,9 @@ from tools import judge_cases as cases
 from tools.judge_cases import Row
 from tools.vendor_runs import run_jobs
 
-# Qualcomm's emulator does not round to float16, so it is no judge of that.
 SETTINGS = (
     *("rk3588 int8", "rv1106 int8", "qnn-htp uint8"),
-    *("rk3588 int16", "rk3588 float16", "qnn-htp uint16"),
+    *("rk3588 int16", "rk3588 float16", "qnn-htp uint16", "qnn-htp float16"),
 )
 MAX_STEPS = 2
 MAX_WIDE_ERROR = 0.004  # of the output's range

@@ -4,10 +4,11 @@
     python -m tools.measure_targets [TARGET ...]
 
 A target takes about 4 minutes. Only what follows the marker line in its file is replaced. A file
-that inherits its ops is measured too, and must come out the same as the one that it is like.
+that inherits its ops is measured too, and gets those that differ from the one that it is like.
 """
 
 import argparse
+import functools
 import json
 import textwrap
 import tomllib
@@ -16,13 +17,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilewise.npu.check.patterns import match_at
+from tilewise.npu.check.placement import judge_node
 from tilewise.npu.vendors.jobs import Job, Outcome
 from tilewise.npu.vendors.verdict import MOVES
 from tilewise.onnx.loader import annotate, load_model
 from tilewise.targets.catalog import load_target
 from tilewise.targets.deployment import deploy
+from tilewise.targets.reading import read_target
+from tilewise.targets.section import Section
 from tools.op_probes import DATA_MOVEMENT, INTEGER_PROBES, OP_PROBES, Probe
 from tools.pattern_probes import PATTERN_PROBES
+from tools.variant_probes import ATTRIBUTES, RANKS, SIZES
 from tools.vendor_runs import run_jobs
 
 DATA = Path(__file__).resolve().parents[1] / "src" / "tilewise" / "targets" / "data"
@@ -40,6 +45,17 @@ class Finding:
     status: str
     note: str = ""
     operands: tuple[str, ...] = ()
+    when: Limits = ()
+
+
+# By type, in the order of a target file.
+Findings = dict[str, list[Finding]]
+
+ORDER: list[Limits] = [
+    (),
+    *(tuple(probe.limits.items()) for probe in OP_PROBES),
+    *(tuple(probe.when.items()) for probe in (*ATTRIBUTES, *SIZES, *RANKS)),
+]
 
 
 def status_of(probe: Probe, outcome: Outcome) -> str:
@@ -85,6 +101,32 @@ def op_findings(results: Iterable[tuple[Probe, str]]) -> list[Finding]:
     return [finding for listed in findings.values() for finding in listed]
 
 
+def foretold(findings: list[Finding], probe: Probe) -> str:
+    """What `check` would say of the probe, if a target file held these findings."""
+    own = [finding for finding in findings if finding.op == probe.op]
+    entries = tomllib.loads(toml_tables("ops", {"all": own}, ORDER))
+    target = read_target(Section(entries, "findings"), (Path("findings"),))
+    return judge_node(probe.node, deploy(target)).status
+
+
+def with_variants(findings: list[Finding], results: Iterable[tuple[Probe, str]]) -> list[Finding]:
+    """The findings, and one more for each variant that those before it get wrong."""
+    cases: dict[tuple[str, Limits], list[tuple[Probe, str]]] = {}
+    for probe, status in results:
+        cases.setdefault((probe.op, tuple(probe.when.items())), []).append((probe, status))
+    findings = list(findings)
+    for (op, when), tried in cases.items():
+        status, note = _agreed(tried)
+        if all(seen == "crashed" for _, seen in tried):
+            status = "broken"  # The models differ from the op's general one in the variant alone.
+        # A high rank never helps, and to say that it runs would overrule the op's other limits.
+        if status == "npu" and tried[0][0] in RANKS:
+            continue
+        if any(foretold(findings, probe) != status for probe, _ in tried):
+            findings.append(Finding(op, (), status, note, when=when))
+    return findings
+
+
 def pattern_findings(results: Iterable[tuple[Probe, Outcome]]) -> list[Finding]:
     """The forms of each pattern that become one layer, and where that lands."""
     places: dict[str, dict[str, tuple[str, set[str]]]] = {}
@@ -122,7 +164,7 @@ def toml_list(items: Sequence[str]) -> str:
     return "[\n" + textwrap.indent("\n".join(rows), "    ") + "\n]"
 
 
-def toml_tables(section: str, by_dtype: dict[str, list[Finding]], order: list[Limits]) -> str:
+def toml_tables(section: str, by_dtype: Findings, order: list[Limits]) -> str:
     """Ops that fared alike share a table. Tables come in `order`, since later ones win."""
     dtypes: dict[Finding, list[str]] = {}
     for dtype, findings in by_dtype.items():
@@ -133,8 +175,10 @@ def toml_tables(section: str, by_dtype: dict[str, list[Finding]], order: list[Li
         only = () if len(types) == len(by_dtype) else tuple(types)
         tables.setdefault((replace(finding, op=""), only), []).append(finding.op)
 
-    def rank(key: tuple[Finding, tuple[str, ...]]) -> tuple[bool, int]:
-        return bool(key[0].operands), order.index(key[0].limits) if order else 0
+    def rank(key: tuple[Finding, tuple[str, ...]]) -> tuple[bool, bool, int]:
+        found = key[0]
+        place = order.index(found.when or found.limits) if order else 0
+        return bool(found.when), bool(found.operands), place
 
     lines = []
     for shared, only in sorted(tables, key=rank):
@@ -142,6 +186,7 @@ def toml_tables(section: str, by_dtype: dict[str, list[Finding]], order: list[Li
         lines += [f'status = "{shared.status}"']
         lines += [f"dtypes = {toml_list(only)}"] if only else []
         lines += [f"operands = {toml_list(shared.operands)}"] if shared.operands else []
+        lines += [f"when.{name} = {demand}" for name, demand in shared.when]
         lines += [f"limits.{name} = {demand}" for name, demand in shared.limits]
         lines += [f'note = "{shared.note}"'] if shared.note else []
         lines += ['source = "measured"']
@@ -156,46 +201,62 @@ def build_all(target: str, dtype: str, probes: list[Probe]) -> list[tuple[Probe,
     return list(zip(probes, outcomes, strict=True))
 
 
-def measure(name: str) -> str:
-    """The measured part of the target's file."""
+def statuses(target: str, dtype: str, probes: list[Probe]) -> list[tuple[Probe, str]]:
+    return [(probe, status_of(probe, got)) for probe, got in build_all(target, dtype, probes)]
+
+
+@functools.cache
+def measure(name: str) -> tuple[Findings, list[Finding]]:
+    """Of the target's ops, and of its patterns."""
     target = load_target(name)
+    # Qualcomm's route fuses nothing, and its compiler cuts a map of any size into tiles.
+    is_rockchip = target.toolchain.name == "rknn-toolkit2"
     # Integers are not quantized, so one type speaks for all.
-    on_integers = build_all(name, target.default_type, INTEGER_PROBES)
-    ops = {
-        dtype: op_findings(
-            (probe, status_of(probe, outcome))
-            for probe, outcome in (*build_all(name, dtype, OP_PROBES), *on_integers)
-        )
-        for dtype in target.schemes
-    }
-    order = [(), *(tuple(probe.limits.items()) for probe in OP_PROBES)]
-    # Qualcomm's route fuses nothing: it judges each quantized node by itself. Rockchip's fuses
-    # before anything is quantized, so one type speaks for all.
-    pairs = PATTERN_PROBES if target.toolchain.name == "rknn-toolkit2" else []
+    on_integers = statuses(name, target.default_type, INTEGER_PROBES)
+    ops = {}
+    for dtype in target.schemes:
+        general = op_findings([*statuses(name, dtype, OP_PROBES), *on_integers])
+        ranks = [probe for probe in RANKS if foretold(general, probe) == "npu"]
+        variants = [*ATTRIBUTES, *(SIZES if is_rockchip else ()), *ranks]
+        ops[dtype] = with_variants(general, statuses(name, dtype, variants))
+    # Rockchip's fuses before anything is quantized, so one type speaks for all.
+    pairs = PATTERN_PROBES if is_rockchip else []
     built = build_all(name, target.default_type, [probe for _, probe in pairs])
-    fused = pattern_findings((it, got) for (it, _), (_, got) in zip(pairs, built, strict=True))
-    return toml_tables("ops", ops, order) + toml_tables("patterns", {"all": fused}, [])
+    spellings = (spelling for spelling, _ in pairs)
+    return ops, pattern_findings(zip(spellings, (got for _, got in built), strict=True))
+
+
+def differences(own: list[Finding], inherited: list[Finding]) -> list[Finding]:
+    """All the findings of each op that differs. Its first covers any node, and hides the others."""
+    changed = {finding.op for finding in set(own) ^ set(inherited)}
+    return [finding for finding in own if finding.op in changed]
 
 
 def record(name: str) -> None:
-    path, facts = DATA / f"{name}.toml", measure(name)
+    path, (ops, patterns) = DATA / f"{name}.toml", measure(name)
     head = path.read_text().partition(MARKER)[0]
-    entries = tomllib.loads(head)
-    if "like" in entries and "ops" not in entries.get("drop", ()):
-        if facts != (DATA / f"{entries['like']}.toml").read_text().partition(MARKER)[2]:
+    if (parent := _parent(head)) is not None:
+        inherited_ops, inherited_patterns = measure(parent)
+        if patterns != inherited_patterns:
             raise SystemExit(
-                f"{name} differs from {entries['like']}. Give it facts of its own: add "
+                f"{name} fuses other patterns than {parent}. Give it facts of its own: add "
                 'drop = ["ops", "patterns"] to its file.'
             )
-        facts = ""
+        ops = {dtype: differences(ops[dtype], inherited_ops[dtype]) for dtype in ops}
+        patterns = []
+    facts = toml_tables("ops", ops, ORDER) + toml_tables("patterns", {"all": patterns}, [])
     path.write_text(head + MARKER + facts)
 
 
+def _parent(head: str) -> str | None:
+    """The target whose ops a file inherits."""
+    entries = tomllib.loads(head)
+    return None if "ops" in entries.get("drop", ()) else entries.get("like")
+
+
 def main() -> None:
-    # Those that inherit their facts come after the ones that they are like.
     texts = {path.stem: path.read_text() for path in sorted(DATA.glob("*.toml"))}
     known = [name for name, text in texts.items() if MARKER in text]
-    known.sort(key=lambda name: texts[name].endswith(MARKER))
     parser = argparse.ArgumentParser(description="Measure op support with the vendors' compilers.")
     parser.add_argument("targets", nargs="*", metavar="TARGET", help=f"of {', '.join(known)}")
     for name in parser.parse_args().targets or known:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx.parser
+import onnx_ir as ir
 from numpy.typing import NDArray
+
+from tilewise.onnx.loader import annotate, load_model
 
 MAP = (1, 8, 16, 16)
 OPSET = 19
@@ -50,14 +54,17 @@ WEIGHTS: dict[str, tuple[int, ...]] = {
     "gru_w": (1, 96, 32),
     "gru_r": (1, 96, 32),
 }
+# ONNX Runtime quantizes these only after a quantized op, so at a model's input they stay in float.
+_FOLLOWERS = ("AveragePool", "MaxPool", "Resize", "TopK", "GatherElements", "Where", "Relu", "Clip")
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A model that computes y. With `limits` (TOML by name), it stands for that case of the op.
+    """A model that computes y. With `limits` or `when` (TOML by name), it is that case of the op.
 
     `helpers` are the other ops in it that may land on the CPU without counting against it, and
-    `operands` is the integer type that it computes on, if any.
+    `operands` is the integer type that it computes on, if any. `shapes` replaces the usual shapes
+    of inputs and weights.
     """
 
     op: str
@@ -67,23 +74,34 @@ class Probe:
     helpers: tuple[str, ...] = ()
     note: str = ""
     operands: str = ""
+    when: dict[str, str] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def node(self) -> ir.Node:
+        """The one that it is about, with its shapes."""
+        graph = annotate(load_model(self.build()[0])).graph
+        return [node for node in graph if node.op_type == self.op][-1]
 
     def build(self) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
         """The model, and one sample for it."""
         random = np.random.default_rng(0)
-        body, constants = _lift_literals(self.body)
+        # The probe of a pattern has an op's name, but not its node.
+        follows = self.op in _FOLLOWERS and f"= {self.op} " in self.body
+        body, constants = _lift_literals(_fed(self.body) if follows else self.body)
         header = f'<ir_version: 9, opset_import: ["": {self.opset}]>'
         model = onnx.parser.parse_model(f"{header} probe () => () {{ {body} }}")
         graph = model.graph
         used = {name for node in graph.node for name in node.input}
         for name in sorted(used & WEIGHTS.keys()):
-            constants[name] = random.uniform(0.1, 0.9, WEIGHTS[name]).astype(np.float32)
+            shape = self.shapes.get(name, WEIGHTS[name])
+            constants[name] = random.uniform(0.1, 0.9, shape).astype(np.float32)
         if "zero" in used:
             constants["zero"] = np.zeros((), np.int8)
         graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in constants.items())
         sample = {}
         for name in sorted(used & INPUTS.keys()):
-            dtype, shape = INPUTS[name]
+            dtype, shape = INPUTS[name][0], self.shapes.get(name, INPUTS[name][1])
             values = random.uniform(0.1, 0.9, shape)
             sample[name] = (values if dtype == "float32" else values * 2).astype(dtype)
             element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -91,6 +109,14 @@ class Probe:
         inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True)
         graph.output.extend(value for value in inferred.graph.value_info if value.name == "y")
         return model, sample
+
+
+def _fed(body: str) -> str:
+    """With a Sigmoid after each float input."""
+    for name in ("x", "x2", "row"):
+        body, count = re.subn(rf"\b{name}\b", f"fed_{name}", body)
+        body = f"fed_{name} = Sigmoid ({name}) {body}" if count else body
+    return body
 
 
 def _lift_literals(body: str) -> tuple[str, dict[str, NDArray[Any]]]:
@@ -131,10 +157,11 @@ ELEMENT_WISE = [
     *_each("Abs Neg Sign Ceil Floor Round Reciprocal Sqrt Exp Log Erf IsNaN IsInf", "(x)"),
     *_each("Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Atanh", "(x)"),
     Probe("Acosh", "shifted = Add (x, `1.0`) y = Acosh (shifted)"),
-    *_each("Relu LeakyRelu Elu Selu Celu ThresholdedRelu Shrink Mish", "(x)"),
+    *_each("LeakyRelu Elu Selu Celu ThresholdedRelu Shrink Mish", "(x)"),
     *_each("Sigmoid HardSigmoid HardSwish Softplus Softsign", "(x)"),
     Probe("Gelu", "y = Gelu (x)", opset=20),
-    _case("Clip", "(x, `0.2`, `0.7`)"),
+    _case("Relu", "(x)"),
+    _case("Clip", "(x, `0.2`, `0.6`)"),
     _case("PRelu", "(x, slope)"),
     *_each("Add Sub Mul Sum Mean Equal Greater GreaterOrEqual Less LessOrEqual", "(x, x2)"),
     *_each("Max Min", "(x, `0.5`)"),
@@ -160,7 +187,7 @@ ELEMENT_WISE = [
     *(_logic(op, "(above, below)") for op in ("And", "Or", "Xor")),
     _case("Where", "(mask, x, x2)"),
     Probe("Where", "above = Greater (x, x2) y = Where (above, x, x2)", helpers=("Greater",)),
-    _case("Cast", "<to = 1> (mask)"),
+    Probe("Cast", "real = Cast <to = 1> (mask) y = Mul (real, x)"),
     _case("Cast", "<to = 7> (x)", to='["int32", "int64"]'),
     Probe(
         "Cast", "t = Cast <to = 9> (x) y = Where (t, x, x2)", {"to": '"bool"'}, helpers=("Where",)
@@ -191,6 +218,14 @@ LAYERS = [
     _case("CumSum", "(x, `3`)"),
     _case("LSTM", "<hidden_size = 32> (steps, lstm_w, lstm_r, lstm_b, , hidden, cell)"),
     _case("GRU", "<hidden_size = 32, linear_before_reset = 1> (steps, gru_w, gru_r)"),
+    Probe(
+        "RNN",
+        "y = RNN <hidden_size = 32> (steps, gru_w, gru_r)",
+        shapes=dict.fromkeys(("gru_w", "gru_r"), (1, 32, 32)),
+    ),
+    Probe("STFT", "y = STFT (seq, `16`, vector, `32`)", shapes={"seq": (1, 256, 1)}),
+    Probe("DFT", "y = DFT <axis = 1> (seq)", shapes={"seq": (1, 64, 1)}),
+    _case("LpPool", "<kernel_shape = [2, 2], strides = [2, 2]> (x)"),
     _case("GridSample", "(x, grid)"),
     _case("Resize", '<mode = "nearest"> (x, , `[1.0, 1, 2, 2]`)'),
     _case("Resize", '<mode = "linear"> (x, , `[1.0, 1, 2, 2]`)', mode='"linear"'),
@@ -198,37 +233,37 @@ LAYERS = [
 ]
 
 
-def _inside(op: str, arguments: str, **limits: str) -> Probe:
+def between(op: str, arguments: str, **limits: str) -> Probe:
     """Between two other ops: at a model's edge, moving data is the runtime's work."""
     return Probe(op, f"t = Sigmoid (x) moved = {op} {arguments} y = Tanh (moved)", limits)
 
 
 DATA_MOVEMENT = [
-    _inside("Identity", "(t)"),
-    _inside("Dropout", "(t)"),
-    replace(_inside("Reshape", "(t, `[1, 16, 8, 16]`)"), note="measured on one shape only"),
-    _inside("Flatten", "(t)"),
-    _inside("Squeeze", "(t, `[0]`)"),
+    between("Identity", "(t)"),
+    between("Dropout", "(t)"),
+    replace(between("Reshape", "(t, `[1, 16, 8, 16]`)"), note="measured on one shape only"),
+    between("Flatten", "(t)"),
+    between("Squeeze", "(t, `[0]`)"),
     Probe("Unsqueeze", "t = Sigmoid (seq) moved = Unsqueeze (t, `[2]`) y = Tanh (moved)"),
-    _inside("Transpose", "<perm = [0, 2, 3, 1]> (t)"),
-    _inside("Concat", "<axis = 1> (t, x2)"),
+    between("Transpose", "<perm = [0, 2, 3, 1]> (t)"),
+    between("Concat", "<axis = 1> (t, x2)"),
     Probe("Split", "a, b = Split <axis = 1, num_outputs = 2> (x) y = Mul (a, b)"),
-    _inside("Slice", "(t, `[2]`, `[10]`, `[2]`)"),
-    _inside("Pad", "(t, `[0, 0, 1, 1, 0, 0, 1, 1]`)"),
-    _inside("Pad", '<mode = "reflect"> (t, `[0, 0, 1, 1, 0, 0, 1, 1]`)', mode='"reflect"'),
-    _inside("Pad", '<mode = "edge"> (t, `[0, 0, 1, 1, 0, 0, 1, 1]`)', mode='"edge"'),
-    _inside("Tile", "(t, `[1, 2, 1, 1]`)"),
-    _inside("Expand", "(t, `[2, 8, 16, 16]`)"),
+    between("Slice", "(t, `[2]`, `[10]`, `[2]`)"),
+    between("Pad", "(t, `[0, 0, 1, 1, 0, 0, 1, 1]`)"),
+    between("Pad", '<mode = "reflect"> (t, `[0, 0, 1, 1, 0, 0, 1, 1]`)', mode='"reflect"'),
+    between("Pad", '<mode = "edge"> (t, `[0, 0, 1, 1, 0, 0, 1, 1]`)', mode='"edge"'),
+    between("Tile", "(t, `[1, 2, 1, 1]`)"),
+    between("Expand", "(t, `[2, 8, 16, 16]`)"),
     *(
         Probe("Expand", f"t = Sigmoid (column) wide = Expand (t, `[1, 8, 16, 16]`) {end}", NO_BATCH)
         for end in ("y = Mul (wide, x)", "y = Tanh (wide)")
     ),
-    _inside("DepthToSpace", "<blocksize = 2> (t)"),
-    _inside("SpaceToDepth", "<blocksize = 2> (t)"),
+    between("DepthToSpace", "<blocksize = 2> (t)"),
+    between("SpaceToDepth", "<blocksize = 2> (t)"),
     _case("Gather", "(matrix, ids)"),
     Probe("Gather", "t = Mul (x, `30.0`) places = Cast <to = 7> (t) y = Gather (vector, places)"),
-    _inside("Gather", "<axis = 1> (t, `[3, 1]`)", indices=CONSTANT),
-    _inside("Gather", "<axis = 1> (t, `3`)", indices=SCALAR),
+    between("Gather", "<axis = 1> (t, `[3, 1]`)", indices=CONSTANT),
+    between("Gather", "<axis = 1> (t, `3`)", indices=SCALAR),
     _case("GatherElements", "<axis = 1> (row, ids)"),
 ]
 

@@ -2,13 +2,15 @@ import onnx
 import pytest
 
 from tilewise._errors import BadTypeError, BadValueError
+from tilewise.npu.check.arguments import DERIVED
 from tilewise.npu.check.patterns import TREES
 from tilewise.targets.catalog import load_target, target_names
 from tilewise.targets.deployment import deploy
 from tilewise.targets.target import PATTERNS
 
 ROCKCHIPS = "rk3588 rk3588s rk3576 rk3568 rk3566 rk3562 rv1126b rv1106 rv1103".split()  # noqa: SIM905
-NPUS = ["ax620e", "ax650", "ax615", "ax637", "ax8860", "m57", *ROCKCHIPS, "qnn-htp"]
+HEXAGONS = ["qnn-htp", *(f"qnn-htp-v{number}" for number in (68, 69, 73, 75, 81))]
+NPUS = ["ax620e", "ax650", "ax615", "ax637", "ax8860", "m57", *ROCKCHIPS, *HEXAGONS]
 AXERA_OWN_OPS = {"Silu", "InverseSigmoid", "SpatialTransformer", "Bevpool"}
 
 
@@ -20,6 +22,7 @@ AXERA_OWN_OPS = {"Silu", "InverseSigmoid", "SpatialTransformer", "Bevpool"}
         ("M76H", "ax650"),
         ("AX620L", "ax615"),
         ("QNN_HTP", "qnn-htp"),
+        ("qcs6490", "qnn-htp-v68"),
     ],
 )
 def test_names_and_parts_in_any_case(typed, name):
@@ -56,8 +59,8 @@ def test_every_fact_has_a_source_and_names_what_onnx_has(name):
         if fact.op not in AXERA_OWN_OPS:
             schema = onnx.defs.get_schema(fact.op)
             known = {*schema.attributes, *(formal.name for formal in schema.inputs), "data_1"}
-            known |= {"data_0", "new_batch"}
-            assert {limit.name for limit in fact.limits} <= known
+            known |= {"data_0", "new_batch", "padded", *DERIVED}
+            assert {limit.name for limit in (*fact.limits, *fact.when)} <= known
     for fact in (fact for facts in target.patterns.values() for fact in facts):
         assert fact.source in target.sources
 
@@ -68,6 +71,18 @@ def test_each_rockchip_is_built_for_itself(name):
     assert target.toolchain.platform == name.removesuffix("s")
     assert ("float16" in target.schemes) == (name not in ("rv1103", "rv1106"))
     assert [deploy(name).judge(op).status for op in ("Conv", "Tan")] == ["npu", "unsupported"]
+
+
+def test_each_hexagon_is_built_for_a_chip_of_its_own():
+    targets = [load_target(name) for name in HEXAGONS]
+    assert [target.toolchain.platform for target in targets] == ["69", "35", "36", "43", "57", "87"]
+    assert [target.name for target in targets if "float16" not in target.schemes] == ["qnn-htp-v68"]
+
+
+@pytest.mark.parametrize("name", ["qnn-htp", "qnn-htp-v73"])
+def test_what_a_hexagon_builds_in_float16(name):
+    ops = ("Gelu", "Elu", "Atan", "Round", "Gather", "Where", "CumSum", "InstanceNormalization")
+    assert [op for op in ops if not deploy(name, quantize="float16").runs(op)] == []
 
 
 def test_every_pattern_that_a_file_may_name_can_be_matched():
@@ -87,7 +102,8 @@ def test_every_pattern_that_a_file_may_name_can_be_matched():
         ("rk3588", {}, "Sqrt", "cpu"),
         ("rk3588", {"quantize": "float16"}, "Sqrt", "npu"),
         ("rv1106", {}, "Atan", "unsupported"),
-        ("rv1106", {}, "STFT", "unknown"),
+        ("rv1106", {}, "STFT", "unsupported"),
+        ("rv1106", {}, "Det", "unknown"),
         ("qnn-htp", {}, "Erf", "unsupported"),
         ("qnn-htp", {}, "Gelu", "npu"),
     ],

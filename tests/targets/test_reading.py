@@ -81,6 +81,35 @@ def test_limits(op, arguments, status):
     assert status == "npu" or any(f"{name} is " in verdict.reason for name in arguments)
 
 
+@pytest.mark.parametrize(
+    ("when", "argument", "is_covered"),
+    [
+        ("1", Argument((1,)), True),
+        ("1", Argument((2,)), False),
+        ("1", Argument(), False),
+        ("1", None, False),
+        ("{ absent = true }", None, True),
+        ("{ reaches = 5 }", Argument((1, 5)), True),
+        ("{ reaches = 5 }", Argument((4, 4)), False),
+        ("{ reaches = 5 }", Argument(("text",)), False),
+        ("{ equals = [1, 0] }", Argument((1, 0)), True),
+        ("{ equals = [1, 0] }", Argument((0, 1)), False),
+        ("{ equals = [1, 0] }", Argument((1, 0, 2)), False),
+        ("{ written = true }", Argument((0,)), True),
+        ("{ written = true }", Argument((0,), written=False), False),
+        ("{ scalar = true }", Argument(shape=()), True),
+        ("{ scalar = true }", Argument(), False),
+    ],
+)
+def test_when_covers_only_what_is_known_to_be_so(tmp_path, when, argument, is_covered):
+    entry = "[[ops]]\nnames = 'Op'\nstatus = '%s'\n"
+    path = tmp_path / "chip.toml"
+    path.write_text(f"format = 1\n{entry % 'npu'}{entry % 'cpu'}when.a = {when}")
+    verdict = deploy(path).judge("Op", {} if argument is None else {"a": argument})
+    assert verdict.status == ("cpu" if is_covered else "npu")
+    assert ("when a is " in verdict.reason) == is_covered
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     path = tmp_path / "chip.toml"
     text = FORMAT_1.read_text().replace('"npu"', '"NPU"').replace('"int8"', '"Int8"')
@@ -107,6 +136,7 @@ def test_the_shortest_file_knows_nothing(tmp_path):
         ("format = 1\n[toolchain]\nmin_opset = 13\nmax_opset = 11", "above max_opset"),
         ("format = 1\n[memory]\nbytes = -1", r"memory.bytes must be positive"),
         ("format = 1\n[quantization]\ntypes = ['int8']\ndefault = 'uint8'", "one of int8"),
+        ("format = 1\n[quantization]\nquantizer = 'aimet'", "one of none, onnxruntime-qnn"),
         ("format = 1\n[[ops]]\nnames = ['Sin']", r"ops\[0\].status is missing"),
         ("format = 1\n[[ops]]\nnames = ['Sin']\nstatus = 'ok'", "one of npu"),
         ("format = 1\n[[ops]]\nnames = 'Sin Cos'\nstatus = 'npu'", "one by one"),

@@ -71,7 +71,7 @@ def _row(fact: Fact) -> dict[str, Any]:
         "status": fact.status,
         "versions": ", ".join(f"{word} {version}" for word, version in bounds if version),
         "types": list(fact.dtypes),
-        "limits": [*operands, *map(str, fact.limits)],
+        "limits": [*operands, *map(str, (*fact.when, *fact.limits))],
         "note": fact.note,
         "source": fact.source,
     }

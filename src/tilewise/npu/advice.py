@@ -5,18 +5,17 @@ import shlex
 import subprocess
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError
 from tilewise._files import AnyPath
 from tilewise.npu.build import Build, resolve_build
-from tilewise.npu.check.constants import Folding
-from tilewise.npu.check.patterns import gelu_around
-from tilewise.npu.check.placement import Placement, judge_node
+from tilewise.npu.check.placement import Placement, op_name, place
 from tilewise.npu.check.report import CheckReport, Problem, check_model
-from tilewise.npu.legalize.chains import ChainFinder
-from tilewise.npu.legalize.decompose import decompose
+from tilewise.npu.check.weights import is_quantized
+from tilewise.npu.legalize.rewritable import Rewritable
 from tilewise.npu.vendors.compiler import check_vendor, run_vendor
 from tilewise.npu.vendors.jobs import Job
 from tilewise.npu.vendors.verdict import overruled, stand_in_sample
@@ -25,6 +24,7 @@ from tilewise.onnx.model_file import InputShapes, ModelSource
 from tilewise.onnx.reader import fits_a_kernel
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment
+from tilewise.targets.target import Scheme
 
 
 def check(
@@ -89,38 +89,48 @@ class _Adviser:
     """Words the fix for a node of one model or, given None, for the model's opset."""
 
     def __init__(self, build: Build, model: ir.Model) -> None:
-        self._deployment = build.deployment
-        self._folding = Folding(model)
-        self._chains = ChainFinder(model)
-        data = [] if build.config and build.config.datasets else ["--calibration", "DATA"]
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        self._command = join(["tilewise", "legalize", *build.flags, *data, "-o", "OUT.onnx"])
+        self._build, self._model = build, model
+        self._rewritable = Rewritable(model)
 
     def __call__(self, placement: Placement | None) -> str:
         if placement is None:
-            return f"Export it again, or convert it: {self._command}"
-        node, ways = placement.node, []
+            return f"Export it again, or convert it: {self._command()}"
+        node, deployment, ways = placement.node, self._build.deployment, []
         if placement.upgrade is not None:
             ways.append(f"upgrade to {placement.upgrade}")
-        if dtypes := [it for it in self._deployment.target.schemes if self._would_run(node, it)]:
-            ways.append(f"build it in {' or '.join(dtypes)}")
-        if self._is_rewritable(node):
-            ways.append(f"rewrite it: {self._command}")
+        if schemes := [scheme for scheme, cured in self._cured.items() if node in cured]:
+            ways.append(f"build it in {' or '.join(scheme.advised for scheme in schemes)}")
+        # Where only the vendor's compiler finds fault, `legalize` has to be told of the op.
+        flags = [] if node in self._problems else ["--avoid", op_name(node)]
+        deployment = replace(deployment, avoid=deployment.avoid.union(flags[1:]))
+        if self._rewritable.covers(node, deployment):
+            ways.append(f"rewrite it: {self._command(*flags)}")
         else:
             ways.append("change the model, or run this part on the CPU. Tilewise has no rewrite.")
         text = ", or ".join(ways)
         return text[0].upper() + text[1:]
 
-    def _would_run(self, node: ir.Node, dtype: str) -> bool:
-        if dtype == self._deployment.dtype:
-            return False
-        other = replace(self._deployment, dtype=dtype)
-        return judge_node(node, other, self._folding.is_constant).status == "npu"
+    def _command(self, *flags: str) -> str:
+        build = self._build
+        data = [] if build.config and build.config.datasets else ["--calibration", "DATA"]
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        return join(["tilewise", "legalize", *build.flags, *flags, *data, "-o", "OUT.onnx"])
 
-    def _is_rewritable(self, node: ir.Node) -> bool:
-        if gelu_around(node) is not None or self._chains.around(node, ()):
-            return True
-        rewrite = decompose(node, self._deployment)
-        if rewrite is not None:
-            rewrite.discard()
-        return rewrite is not None
+    @cached_property
+    def _problems(self) -> set[ir.Node]:
+        """As the target file has them."""
+        found = place(self._model, self._build.deployment, unfused=())
+        return {each.node for each in found if each.verdict.is_problem}
+
+    @cached_property
+    def _cured(self) -> dict[Scheme, set[ir.Node]]:
+        """The problems that each other type is known to end, if it brings no new one.
+
+        A QDQ model keeps its types, so there none does.
+        """
+        deployment, cured = self._build.deployment, {}
+        for dtype, scheme in () if is_quantized(self._model) else deployment.target.schemes.items():
+            left = place(self._model, replace(deployment, dtype=dtype), unfused=())
+            if all(each.node in self._problems for each in left if each.verdict.is_problem):
+                cured[scheme] = self._problems - {each.node for each in left}
+        return cured

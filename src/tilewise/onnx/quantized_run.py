@@ -15,6 +15,7 @@ from tilewise.onnx.program import Program
 from tilewise.onnx.tensors import Array, TensorSpec, is_float
 from tilewise.quantization.calibration import Calibration, Observed
 from tilewise.quantization.grids import IntegerGrid, code_range
+from tilewise.quantization.quantizers import fixed_grid
 from tilewise.quantization.simulation import Quantizer
 from tilewise.runtime import functions as tw
 from tilewise.targets.catalog import load_target
@@ -60,7 +61,13 @@ def run_quantized(
         scheme = Scheme(dtype or "uint8")
     program = program.with_axes_from(feeds)
     calibration = _calibrate(program, samples)
-    grids = Quantizer(scheme, calibration).grids
+    fixed = {
+        spec.name: grid
+        for step in program.steps
+        for spec in step.outputs
+        if spec.name in calibration and (grid := fixed_grid(scheme, step.op))
+    }
+    grids = Quantizer(scheme, calibration, fixed_grids=fixed).grids
     tensors = {name: grid for name, grid in grids.items() if isinstance(grid, IntegerGrid)}
     if len(tensors) < len(grids):
         raise BadValueError("The target's own type is float16. Name an integer type: --quantize.")

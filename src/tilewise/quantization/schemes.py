@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewise.ir.dtypes import Array
 from tilewise.quantization.grids import Float16Grid, Floats, Grid, IntegerGrid, code_range
+from tilewise.quantization.quantizers import op_rules
 from tilewise.targets.target import Scheme
 
 INT32_MAX = 2.0**31 - 1
@@ -28,6 +29,8 @@ def activation_grid(scheme: Scheme, low: float, high: float) -> Grid:
     if dtype == "float16":
         return Float16Grid()
     first, last = code_range(dtype)
+    if least_range := op_rules(scheme).least_range:
+        high = max(high, min(low, 0.0) + least_range)
     if scheme.symmetric:
         largest_code = (last - first) // 2
         scale = max(abs(low), abs(high)) / largest_code or 1.0
@@ -87,6 +90,7 @@ def weight_grids(
     across = tuple(other for other in range(weights.ndim) if other != axis)
     low = np.minimum(weights.min(across, keepdims=True), 0.0).astype(np.float64)
     high = np.maximum(weights.max(across, keepdims=True), 0.0).astype(np.float64)
+    high = np.maximum(high, low + op_rules(scheme).least_range)
     first, last = code_range(scheme.weights)
     if scheme.weights_symmetric:
         first, high = first + 1, np.maximum(-low, high)

@@ -11,6 +11,7 @@ import numpy as np
 from tilewise.ir.dtypes import Array
 from tilewise.quantization.calibration import Observed, Tensor
 from tilewise.quantization.grids import Grid
+from tilewise.quantization.quantizers import fixed_grid
 from tilewise.quantization.schemes import activation_grid, round_convolution
 from tilewise.targets.target import Scheme
 
@@ -58,6 +59,9 @@ class Quantizer(Generic[Tensor]):
     ) -> None:
         self._scheme = scheme
         self.grids = {t: activation_grid(scheme, *seen.range) for t, seen in calibration.items()}
+        for each in operations:
+            if each.output in self.grids:
+                self.grids[each.output] = fixed_grid(scheme, each.op) or self.grids[each.output]
         self.grids.update(fixed_grids or {})
         self._operations = [replace(each, constants=self._constants(each)) for each in operations]
         if scheme.fuses_conv_clip:

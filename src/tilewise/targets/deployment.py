@@ -66,7 +66,7 @@ class Deployment:
         arguments = {"form": Argument((form,)), "ops": Argument(tuple(ops))}
         facts = self.target.patterns.get(pattern.lower(), ())
         fitting = (fact for fact in facts if all(limit.holds(arguments) for limit in fact.limits))
-        return self._apply(tuple(replace(fact, limits=()) for fact in fitting), {})
+        return self._apply(tuple(replace(fact, limits=()) for fact in fitting), arguments)
 
     def upgrade_for(self, op: str, arguments: Mapping[str, Argument]) -> Version | None:
         """The first later version of the toolchain that runs the node."""
@@ -81,14 +81,14 @@ class Deployment:
         held = None
         missed: list[Fact] = []
         for fact in reversed(facts):
-            if not fact.covers(self.version, self.dtype) or not _fits_operands(fact, arguments):
+            if not fact.covers(self.version, self.dtype) or not _is_about(fact, arguments):
                 continue
             broken = tuple(limit for limit in fact.limits if not limit.holds(arguments))
             if not broken:
                 held = fact
                 break
             if fact.status == "npu":
-                missed.insert(0, replace(fact, limits=broken))
+                missed.insert(0, replace(fact, limits=broken, when=()))
         conditions = ", or if ".join(_conditions(fact) for fact in missed)
         if held is None:
             reason = f"runs on the NPU of {self.target.name} only if {conditions}"
@@ -97,6 +97,12 @@ class Deployment:
         if missed and held.status != "npu":
             reason += f"; it runs on the NPU if {conditions}"
         return Verdict(held.status, reason, self._source(held))
+
+    def board_refuses(self, op: str) -> str:
+        """If a layer of this op on the CPU keeps the model from loading, a clause that says so."""
+        if op.lower() not in map(str.lower, self.target.toolchain.fatal_on_cpu):
+            return ""
+        return ", and users report that the board won't load such a model"
 
     def _source(self, fact: Fact) -> str:
         return self.target.sources.get(fact.source, fact.source)
@@ -113,19 +119,23 @@ class Deployment:
         }[fact.status]
         if fact.operands:
             reason += f" where it computes on {' or '.join(fact.operands)}"
-        if fact.limits:
+        if fact.when or fact.limits:
             reason += f" when {_conditions(fact)}"
-        return f"{reason} ({fact.note})" if fact.note else reason
+        if fact.note:
+            reason += f" ({fact.note})"
+        return reason + (self.board_refuses(fact.op) if fact.status == "cpu" else "")
 
 
-def _fits_operands(fact: Fact, arguments: Mapping[str, Argument]) -> bool:
+def _is_about(fact: Fact, arguments: Mapping[str, Argument]) -> bool:
+    if not all(condition.is_met(arguments) for condition in fact.when):
+        return False
     if not fact.operands:
         return True
     return any(dtype in fact.operands for dtype in arguments.get(OPERANDS, Argument()).values or ())
 
 
 def _conditions(fact: Fact) -> str:
-    return " and ".join(map(str, fact.limits))
+    return " and ".join(map(str, (*fact.when, *fact.limits)))
 
 
 def deploy(

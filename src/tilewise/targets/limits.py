@@ -22,6 +22,7 @@ class Argument:
     shape: tuple[int | None, ...] | None = None
     constant: bool = True
     weight: bool = False
+    written: bool = True  # False for an attribute that the node leaves to its default.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Limit:
     max_rank: int | None = None
     at_most: str | None = None
     shape_of: str | None = None
+    equals: tuple[Scalar, ...] = ()
+    reaches: int | None = None
+    written: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} is {self.demand}"
@@ -58,13 +62,30 @@ class Limit:
             (self.max_rank is not None, f"of rank {self.max_rank} or less"),
             (self.at_most, f"no more than the end of {self.at_most}"),
             (self.shape_of, f"of the same shape as {self.shape_of}"),
+            (self.equals, str(list(self.equals))),
+            (self.reaches, f"{self.reaches or 0:,} or more"),
+            (self.written, "written out"),
         )
         return " and ".join(text for asked, text in demands if asked)
 
+    def is_met(self, arguments: Mapping[str, Argument]) -> bool:
+        """Whether the argument is known to be as demanded."""
+        argument = arguments.get(self.name)
+        if argument is None:
+            return self.absent
+        asks_values = self.one_of or self.none_of or self.equals or self.reaches or self.at_most
+        asks_shape = self.scalar or self.per_channel or self.max_rank or self.shape_of
+        if (asks_values and not argument.values) or (asks_shape and argument.shape is None):
+            return False
+        return self.holds(arguments)
+
     def holds(self, arguments: Mapping[str, Argument]) -> bool:
+        """Whether nothing that is known of the argument goes against the demand."""
         argument = arguments.get(self.name)
         if argument is None:
             return True
+        if self.written and not argument.written:
+            return False
         if self.absent or (self.constant and not argument.constant):
             return False
         if (self.varies and argument.constant) or (self.weight and not argument.weight):
@@ -90,6 +111,11 @@ class Limit:
             return False
         if any(_among(value, self.none_of) for value in values):
             return False
+        if self.equals and not _are_equal(values, self.equals):
+            return False
+        numbers = (value for value in values if not isinstance(value, str))
+        if self.reaches and max(numbers, default=0) < self.reaches:
+            return False
         if self.at_most is None:
             return True
         bounds = arguments.get(self.at_most, Argument()).values or (0,) * len(values)
@@ -112,13 +138,18 @@ def _among(value: Scalar, options: tuple[Scalar, ...]) -> bool:
     return any(math.isclose(value, number, rel_tol=1e-6) for number in numbers)
 
 
+def _are_equal(values: tuple[Scalar, ...], wanted: tuple[Scalar, ...]) -> bool:
+    pairs = zip(values, wanted, strict=False)
+    return len(values) == len(wanted) and all(_among(value, (other,)) for value, other in pairs)
+
+
 def read_limits(limits: Section) -> Iterator[Limit]:
     """Each key holds the allowed values, or a table of demands."""
     for name, entry in limits.entries.items():
         if isinstance(entry, dict):
             demands = limits.section(name)
-            one_of, none_of = _read_scalars(demands, "one_of"), _read_scalars(demands, "none_of")
-            yield demands.into(Limit(name), one_of=one_of, none_of=none_of)
+            lists = {key: _read_scalars(demands, key) for key in ("one_of", "none_of", "equals")}
+            yield demands.into(Limit(name), **lists)
         else:
             yield Limit(name, one_of=_read_scalars(limits, name))
 

@@ -12,6 +12,7 @@ from tilewise.targets.target import (
     OPERAND_TYPES,
     PATTERNS,
     QUANTIZED_TYPES,
+    QUANTIZERS,
     STATUSES,
     Fact,
     Memory,
@@ -72,7 +73,11 @@ def _read_toolchain(section: Section) -> Toolchain:
     config = section.choice("config", _CONFIGS, named if named in _CONFIGS else "none")
     dynamic = section.choice("dynamic_shapes", ("unsupported", "cpu", "unknown"), "unknown")
     toolchain = section.into(
-        Toolchain(), versions=tuple(sorted(versions)), config=config, dynamic_shapes=dynamic
+        Toolchain(),
+        versions=tuple(sorted(versions)),
+        config=config,
+        dynamic_shapes=dynamic,
+        fatal_on_cpu=section.several("fatal_on_cpu", str),
     )
     lowest, highest = toolchain.min_opset, toolchain.max_opset
     if lowest and highest and lowest > highest:
@@ -88,7 +93,8 @@ def _read_scheme(shared: Section, dtype: str, types: tuple[str, ...]) -> Scheme:
     nearest = own if "rough_curves" in own.entries else shared
     rough = tuple(name.lower() for name in nearest.several("rough_curves", str))
     scheme = shared.into(Scheme(dtype), "types", "default", *types, rough_curves=rough)
-    return own.into(scheme, weights=weights, rough_curves=rough)
+    quantizer = own.choice("quantizer", QUANTIZERS, shared.choice("quantizer", QUANTIZERS, "none"))
+    return own.into(scheme, weights=weights, rough_curves=rough, quantizer=quantizer)
 
 
 def _read_rates(section: Section) -> Rates:
@@ -113,6 +119,7 @@ def _read_facts(entries: list[Section], only: tuple[str, ...] = ()) -> dict[str,
             dtypes=entry.choices("dtypes", QUANTIZED_TYPES),
             operands=entry.choices("operands", OPERAND_TYPES),
             limits=tuple(read_limits(entry.section("limits"))),
+            when=tuple(read_limits(entry.section("when"))),
         )
         names = entry.choices("names", only) if only else entry.several("names", str)
         if not names or any(len(name.replace(",", " ").split()) != 1 for name in names):

@@ -13,6 +13,7 @@ from tilewise.targets.processor import Machine
 from tilewise.targets.tile_rules import TileRules
 
 QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16", "float16")
+QUANTIZERS = ("none", "onnxruntime-qnn")
 PROBLEM_STATUSES = ("unsupported", "cpu", "broken")
 STATUSES = ("npu", *PROBLEM_STATUSES, "unknown")
 # Groups of nodes that a toolchain may treat as one op. One that holds another comes before it.
@@ -58,6 +59,7 @@ class Fact:
     before: Version | None = None
     limits: tuple[Limit, ...] = ()
     operands: tuple[str, ...] = ()  # If any, it covers only nodes that compute on these types.
+    when: tuple[Limit, ...] = ()  # It covers only nodes that are known to be like this.
 
     def covers(self, version: Version | None, dtype: str) -> bool:
         if self.dtypes and dtype not in self.dtypes:
@@ -88,6 +90,15 @@ class Scheme:
     trims_flat_ends: bool = False
     # Activations, in lower case, that the chip computes too roughly for a fit to build on.
     rough_curves: tuple[str, ...] = ()
+    # The quantizer whose rules for single ops are simulated too, out of QUANTIZERS.
+    quantizer: str = "none"
+    # What a user who is advised to build in this type should know.
+    caveat: str = ""
+
+    @property
+    def advised(self) -> str:
+        """How advice names the type."""
+        return f"{self.activations} ({self.caveat})" if self.caveat else self.activations
 
 
 @dataclass(frozen=True)
@@ -102,6 +113,8 @@ class Toolchain:
     dynamic_shapes: str = "unknown"  # the status of a node whose shape depends on the data
     platform: str = ""  # what it calls the chip, where it builds for several
     config: str = "none"  # the format of its build configs, where Tilewise knows it
+    # Layers that it may leave to the CPU, though the board then refuses to load the model.
+    fatal_on_cpu: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

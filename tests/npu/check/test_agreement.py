@@ -59,6 +59,78 @@ def test_on_rockchip(body, ops):
     assert problem_ops(body, "rk3588") == ops
 
 
+POOL = "y = AveragePool<kernel_shape=[3,3], %s>(x)"
+RESIZE = 'y = Resize<mode="%s", coordinate_transformation_mode="%s">(x, , twice)'
+TURN = "y = Transpose<perm=[0,3,2,1]>(x)"
+SMALL, SIX_AXES = "1,8,4,4", "1,2,3,2,3,4"
+
+
+@pytest.mark.parametrize(
+    ("target", "body", "shape", "status"),
+    [
+        ("rk3588", POOL % "pads=[1,1,1,1]", SMALL, "cpu"),
+        ("rv1106", POOL % 'auto_pad="SAME_LOWER"', SMALL, "cpu"),
+        ("rk3588", POOL % "pads=[1,1,1,1], count_include_pad=1", SMALL, "npu"),
+        ("rk3588", POOL % "count_include_pad=0", SMALL, "npu"),
+        ("rk3588", POOL % "strides=[2,2], ceil_mode=1", SMALL, "cpu"),
+        ("rk3588", POOL % "strides=[2,2], ceil_mode=1", "1,8,5,5", "npu"),
+        ("rv1106", POOL % "strides=[2,2], ceil_mode=1", SMALL, "npu"),
+        ("rv1106", "y = Add(x, x)", SIX_AXES, "broken"),
+        ("qnn-htp", POOL % "pads=[1,1,1,1]", SMALL, "npu"),
+        ("rv1106", RESIZE % ("linear", "align_corners"), SMALL, "cpu"),
+        ("rv1106", RESIZE % ("linear", "half_pixel"), SMALL, "npu"),
+        ("rv1106", RESIZE % ("nearest", "align_corners"), SMALL, "npu"),
+        ("qnn-htp", RESIZE % ("linear", "align_corners"), SMALL, "npu"),
+        ("qnn-htp", "y = Add(x, x)", SIX_AXES, "unsupported"),
+        ("qnn-htp", "y = Softmax(x)", SIX_AXES, "unsupported"),
+        ("qnn-htp", "y = Flatten(x)", SIX_AXES, "unsupported"),
+        ("qnn-htp", "y = Transpose(x)", SIX_AXES, "unsupported"),
+        ("qnn-htp", "y = Add(x, x)", "2,3,2,3,4", "npu"),
+        ("rk3588", "y = Add(x, x)", SIX_AXES, "npu"),
+        ("rv1106", TURN, "1,8,256,320", "cpu"),
+        ("rv1106", TURN, "1,8,90,90", "unknown"),
+        ("rv1106", TURN, "1,8,H,W", "npu"),
+        ("rv1106", TURN, SMALL, "npu"),
+        ("rv1106", "y = Transpose<perm=[0,1,3,2]>(x)", "1,8,256,320", "npu"),
+        ("rk3588", "y = STFT(x, three, row)", "1,64,1", "unsupported"),
+        ("rk3588", "y = DFT(x)", "1,64,1", "unsupported"),
+    ],
+)
+def test_attributes_ranks_and_sizes(target, body, shape, status):
+    report = check(model_of(body, f"float[{shape}] x"), target=target)
+    found = [problem.status for problem in (*report.problems, *report.unknown)]
+    assert found == ([] if status == "npu" else [status])
+
+
+@pytest.mark.parametrize(
+    ("windows", "order", "runs"),
+    [
+        ("1,8,2,2,2,2", "0,1,3,2,4,5", True),
+        ("2,4,2,2,2,2", "0,1,3,2,4,5", False),
+        ("1,8,2,2,2,2", "5,4,3,2,1,0", False),
+    ],
+)
+def test_qualcomm_drops_the_batch_from_a_window_partition(windows, order, runs):
+    body = f"w = Reshape(x, windows) t = Transpose<perm=[{order}]>(w) y = Reshape(t, wide)"
+    model = model_of(body, constants=f"{CONSTANTS}, int64[6] windows = {{{windows}}}")
+    assert len(check(model, target="qnn-htp").problems) == (0 if runs else 3)
+
+
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
+@pytest.mark.parametrize("layout", ["", ", layout=0", ", layout=1"])
+def test_rockchip_reads_no_layout(op, gates, layout):
+    weights = f"float[1,{gates},1] w = {{{','.join('1' * gates)}}}"
+    model = model_of(f"y = {op}<hidden_size=1{layout}>(x, w, w)", "float[1,1,1] x", weights)
+    statuses = [problem.status for problem in check(model, target="rk3588").problems]
+    assert statuses == ["unsupported"] * bool(layout)
+
+
+def test_in_int16_qualcomm_takes_only_a_clip_that_its_quantizer_removes():
+    clipped = "t = Tanh(x) c = Clip(t, tiny, one) y = Add(c, %s)"
+    assert problem_ops(clipped % "x", "qnn-htp", quantize="int16") == []
+    assert problem_ops(clipped % "t", "qnn-htp", quantize="int16") == ["Clip"]
+
+
 def test_an_avoided_op_is_not_won_back_by_fusion():
     assert problem_ops(SOFTMAX, "rk3588", avoid=["Softmax"]) == ["Exp", "Div"]
 

@@ -92,3 +92,10 @@ def test_the_reported_snr_is_the_measured_one():
     report = legalize(model, target="rk3588", calibration=samples)
     true, got = (np.array([run(each, **s) for s in samples]) for each in (model, report.model))
     assert report.snr_db == {"y": pytest.approx(cases.snr(true, got), abs=0.05)}
+
+
+def test_no_sum_of_sigmoids_is_fitted_where_the_chip_computes_that_curve_roughly():
+    x = cases.sweep(-0.5, 6, cases.MAP_SHAPE)
+    options = {"target": "qnn-htp", "quantize": "float16", "calibration": [{"x": x}]}
+    report = legalize(cases.one_op("Erf", cases.MAP_SHAPE), **options)
+    assert report.ok and "Sigmoid" not in ops(report.model)

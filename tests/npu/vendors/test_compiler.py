@@ -1,11 +1,13 @@
 import sys
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
 from tests import fake_rknn
 from tests.helpers import cli, make_model, node, save_model, unary_model
+from tests.ort_judge import ops
 from tilewise._errors import UnsupportedError
 from tilewise.npu.vendors import compiler
 from tilewise.npu.vendors.jobs import Job
@@ -58,6 +60,46 @@ def test_one_failure_costs_no_other_job(python, tmp_path):
     assert "No lowering" in unlowered.message
 
 
+def test_a_crash_is_not_blamed_on_the_job_after_the_one_at_fault(python):
+    outcomes = compiler.run_vendor(python, [job("Relu damage"), job("Relu victim")])
+    assert [outcome.status for outcome in outcomes] == ["built", "built"]
+
+
+@pytest.mark.parametrize(("fault", "words"), [("crash", "status 139"), ("hang", "did nothing")])
+def test_a_simulator_s_failure_leaves_the_placement(python, monkeypatch, fault, words):
+    monkeypatch.setattr(compiler, "_IDLE_SECONDS", 1)
+    model = chain("Tanh cpu_surprise", f"Neg simulator_{fault}")
+    options = {"target": "rk3588", "calibration": [X]}
+    report = legalize(model, vendor=python, **options)
+    assert report.vendor["builds"] and report.cost["after"]["cpu_nodes"] == 1
+    assert [problem.node for problem in report.problems] == ["cpu_surprise"]
+    assert report.quality == legalize(model, **options).quality
+    assert any(words in note and "Tilewise's own" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("step", "node"), [("Transpose cpu_own", "cpu_own"), ("Relu turned", "turned_tp")]
+)
+def test_a_transpose_on_the_cpu_is_a_problem_where_the_board_refuses_it(python, step, node):
+    model = chain(step, shape=(8, 8))
+    (problem,) = check(model, target="rv1106", vendor=python).problems
+    assert (problem.node, problem.op) == (node, "Transpose")
+    assert "the board won't load" in problem.reason and problem.fix
+    report = check(model, target="rk3588", vendor=python)
+    assert report.ok and any("moves data on the CPU" in note for note in report.notes)
+
+
+def test_the_advice_on_a_node_that_only_the_compiler_faults_works(python, tmp_path):
+    model = save_model(chain("Tanh cpu_surprise"), tmp_path / "m.onnx")
+    (problem,) = check(model, target="rk3588", vendor=python).problems
+    assert problem.fix.startswith("Rewrite it: ")  # The target file can't say which type helps.
+    np.save(data := tmp_path / "x.npy", X["x"])
+    words = {"DATA": data, "OUT.onnx": tmp_path / "out.onnx"}
+    command = [words.get(word, word) for word in problem.fix.partition("tilewise ")[2].split()]
+    assert cli(*command).status == 0
+    assert "Tanh" not in ops(onnx.load(words["OUT.onnx"]))
+
+
 def test_dynamic_shapes_take_the_first_samples(python):
     short = {"x": X["x"][:, :3]}
     model = chain("Neg a", shape=(1, "N"))
@@ -84,7 +126,7 @@ def test_the_compiler_overrules_the_target_file(python):
         ("cpu_cosine", "cpu"),
         ("cpu_surprise", "cpu"),
     ]
-    assert "rewrite it" in report.problems[2].fix
+    assert "Rewrite it" in report.problems[2].fix
     assert any("4,000 NPU cycles" in note for note in report.notes)
     assert report.to_json()["vendor"]["builds"]
     assert "vendor" not in check(model, target="rk3588").to_json()
@@ -137,4 +179,7 @@ def test_what_the_compiler_needs_is_asked_for_first(tmp_path):
     chip = tmp_path / "chip.toml"
     chip.write_text('format = 1\ntoolchain.name = "rknn-toolkit2"')
     with pytest.raises(UnsupportedError, match="platform = "):
+        check(unary_model("Relu"), target=chip, vendor=sys.executable)
+    chip.write_text('format = 1\nlike = "qnn-htp"\ntoolchain.platform = "QCS6490"')
+    with pytest.raises(UnsupportedError, match="number of the chip's soc_model"):
         check(unary_model("Relu"), target=chip, vendor=sys.executable)

@@ -8,12 +8,13 @@ from typing import Any
 import onnx_ir as ir
 
 from tilewise.npu.check.constants import constant_value
-from tilewise.npu.check.no_effect import without_effect
+from tilewise.npu.check.no_effect import sizes_of, without_effect
 from tilewise.npu.check.weights import is_norms_weight
 from tilewise.onnx.nodes import attributes_of, schema_of
 from tilewise.targets.limits import OPERANDS, Argument, Scalar
 
 _MAX_LISTED_VALUES = 64
+_WINDOW_RANK = 6
 _BROADCASTING = ("Add", "Sub", "Mul", "Div")
 
 
@@ -34,14 +35,16 @@ class NodeArguments(Mapping[str, Argument]):
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> Argument:
-        if name == OPERANDS:
-            return _operand_type(self._node)
+        if name in DERIVED:
+            return DERIVED[name](self._node)
         if name == "new_batch" and self._node.op_type == "Expand":
             return Argument((_makes_a_batch(self._node),))
+        if name == "padded" and "auto_pad" in self._attributes:
+            return Argument(("auto_pad" not in self._idle,))
         if name in self._idle:
             raise KeyError(name)
         if name in self._attributes:
-            return self._attribute(name)
+            return replace(self._attribute(name), written=name in self._node.attributes)
         return self._input(self._inputs[name])
 
     @cached_property
@@ -64,9 +67,7 @@ class NodeArguments(Mapping[str, Argument]):
         return set(without_effect(self._node, self._attributes, self._inputs))
 
     def _input(self, value: ir.Value) -> Argument:
-        shape = None
-        if value.shape is not None:
-            shape = tuple(size if isinstance(size, int) else None for size in value.shape)
+        shape = None if value.shape is None else tuple(sizes_of(value))
         constant = self._is_constant(value)
         weight = constant and is_norms_weight(self._node, value)
         argument = Argument(shape=shape, constant=constant, weight=weight)
@@ -94,6 +95,11 @@ class NodeArguments(Mapping[str, Argument]):
         return Argument(tuple(map(_scalar, items)))
 
 
+def at_rank(rank: int) -> dict[str, Argument]:
+    """The arguments of a node that is not yet written, and will have a tensor of this rank."""
+    return {"rank": Argument((rank,))}
+
+
 def _scalar(item: Scalar | bytes) -> Scalar:
     return item.decode(errors="replace") if isinstance(item, bytes) else item
 
@@ -103,6 +109,63 @@ def _operand_type(node: ir.Node) -> Argument:
     if data is None or not data.dtype:
         return Argument()
     return Argument((data.dtype.name.lower(),))
+
+
+def _highest_rank(node: ir.Node) -> Argument:
+    shapes = [value.shape for value in (*node.inputs, *node.outputs) if value is not None]
+    ranks = [len(shape) for shape in shapes if shape is not None]
+    if ranks and max(ranks) == _WINDOW_RANK and _is_in_a_window_partition(node):
+        return Argument((_WINDOW_RANK - 1,))
+    return Argument((max(ranks),) if ranks else None)
+
+
+def _is_in_a_window_partition(node: ir.Node) -> bool:
+    """Whether it is in a Reshape, a Transpose and a Reshape from which compilers drop the batch."""
+    for middle in (node, *node.predecessors(), *node.successors()):
+        ends = [*middle.predecessors(), *middle.successors()]
+        if middle.op_type != "Transpose" or [end.op_type for end in ends] != ["Reshape"] * 2:
+            continue
+        sizes, order = sizes_of(middle.inputs[0]), middle.attributes.get_ints("perm") or ()
+        outer = (sizes_of(ends[0].inputs[0]), sizes_of(ends[1].outputs[0]))
+        is_inside = len(ends[0].successors()) == 1 and max(map(len, outer)) < len(sizes)
+        if is_inside and sizes[0] in (1, None) and 0 in order[:1]:
+            return True
+    return False
+
+
+def _area(node: ir.Node) -> Argument:
+    """The product of the first input's last two sizes."""
+    sizes = [size for size in sizes_of(next(iter(node.inputs), None))[-2:] if size is not None]
+    return Argument((sizes[0] * sizes[1],) if len(sizes) == 2 else None)
+
+
+def _zoom(node: ir.Node) -> Argument:
+    """What a Resize's new sizes are to the old ones."""
+    before, after = (sizes_of(next(iter(values), None)) for values in (node.inputs, node.outputs))
+    pairs = [(old, new) for old, new in zip(before, after, strict=False) if old and new]
+    if all(old == new for old, new in pairs):
+        return Argument()
+    if all(new % old == 0 for old, new in pairs):
+        return Argument(("multiple",))
+    return Argument(("divisor" if all(old % new == 0 for old, new in pairs) else "fraction",))
+
+
+def _shared_input(node: ir.Node) -> Argument:
+    """Whether anything else reads the first input."""
+    data = next(iter(node.inputs), None)
+    if data is None or node.graph is None:
+        return Argument()
+    return Argument((len(data.consumers()) > 1 or data.is_graph_output(),))
+
+
+# What a target file may ask of any node, beside its attributes and inputs.
+DERIVED = {
+    OPERANDS: _operand_type,
+    "rank": _highest_rank,
+    "area": _area,
+    "zoom": _zoom,
+    "shared_input": _shared_input,
+}
 
 
 def _makes_a_batch(expand: ir.Node) -> bool:

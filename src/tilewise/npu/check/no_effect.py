@@ -17,11 +17,11 @@ _Inputs = Mapping[str, ir.Value]
 
 def without_effect(node: ir.Node, attributes: _Attributes, inputs: _Inputs) -> Iterator[str]:
     """The names of those that could be left out, or set to anything, for the same result."""
-    op, shape = node.op_type, _sizes(next(iter(node.inputs), None))
+    op, shape = node.op_type, sizes_of(next(iter(node.inputs), None))
     if op in _WINDOWED:
         yield from _of_window(node, attributes, inputs)
     elif op == "Resize":
-        yield from _of_resize(attributes, shape, _sizes(node.outputs[0]))
+        yield from _of_resize(attributes, shape, sizes_of(node.outputs[0]))
     elif op == "LSTM":
         yield from _of_lstm(attributes, inputs, shape)
     elif op == "Pad":
@@ -32,11 +32,11 @@ def without_effect(node: ir.Node, attributes: _Attributes, inputs: _Inputs) -> I
         yield "mode"
     elif op == "LayerNormalization" and shape and set(shape[attributes["axis"] : -1]) == {1}:
         yield "axis"
-    elif op.startswith("Reduce") and (axes := _sizes(inputs.get("axes"))) and axes != [0]:
+    elif op.startswith("Reduce") and (axes := sizes_of(inputs.get("axes"))) and axes != [0]:
         yield "noop_with_empty_axes"
 
 
-def _sizes(value: ir.Value | None) -> list[int | None]:
+def sizes_of(value: ir.Value | None) -> list[int | None]:
     """Empty where the rank is not known."""
     shape = () if value is None or value.shape is None else value.shape
     return [size if isinstance(size, int) else None for size in shape]
@@ -48,27 +48,35 @@ def _is_all(value: ir.Value | None, number: int | None) -> bool:
 
 
 def _has_one_channel(node: ir.Node) -> bool:
-    return _sizes(node.outputs[0])[1:2] == [1]
+    return sizes_of(node.outputs[0])[1:2] == [1]
 
 
 def _of_window(node: ir.Node, attributes: _Attributes, inputs: _Inputs) -> Iterator[str]:
-    kernel = attributes.get("kernel_shape") or _sizes(inputs.get("W"))[2:]
+    kernel = attributes.get("kernel_shape") or sizes_of(inputs.get("W"))[2:]
     ones = [1] * len(kernel)
     dilations, strides = (attributes.get(name) or ones for name in ("dilations", "strides"))
     if kernel and all(1 in pair for pair in zip(kernel, dilations, strict=False)):
         yield "dilations"
-    sizes, mode = _sizes(inputs.get("X"))[2:], attributes.get("auto_pad")
-    windows = zip(kernel, dilations, strides, sizes or [None] * len(kernel), strict=False)
+    sizes, mode = sizes_of(inputs.get("X"))[2:], attributes.get("auto_pad")
+    windows = list(zip(kernel, dilations, strides, sizes or [None] * len(kernel), strict=False))
     if mode in ("NOTSET", "VALID"):
         unpadded = not any(attributes.get("pads") or ())
     else:
         unpadded = bool(kernel) and all(_is_covered(node, *window) for window in windows)
     if unpadded:
-        yield from ("auto_pad", "count_include_pad")
+        yield "auto_pad"
+    # Compilers pad for a last window that hangs over the edge.
+    if unpadded and not (attributes.get("ceil_mode") and any(map(_overhangs, windows))):
+        yield "count_include_pad"
     if not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         yield "storage_order"  # of MaxPool's indices
     if unpadded and _is_natural(attributes.get("output_shape"), sizes, kernel, strides):
         yield "output_shape"
+
+
+def _overhangs(window: tuple[int | None, int, int, int | None]) -> bool:
+    kernel, dilation, stride, size = window
+    return bool(kernel and size and stride > 0 and (size - (kernel - 1) * dilation - 1) % stride)
 
 
 def _is_covered(

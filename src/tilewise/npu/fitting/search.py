@@ -183,7 +183,8 @@ def _wide(task: Task) -> list[Iterator[Candidate]]:
             for size in _ZONE_SIZES
             for recentred in (False, True)
         ]
-        return [clip_ramps(x, fits, task), sigmoid_sums(x, curve, task), *zoned]
+        smooth = [] if "sigmoid" in task.scheme.rough_curves else [sigmoid_sums(x, curve, task)]
+        return [clip_ramps(x, fits, task), *smooth, *zoned]
 
     stairs = [staircases(task, curved=curved) for curved in (False, True) if _can_fit(task)]
     return [*_direct_and_reduced(task, shapes), *stairs]

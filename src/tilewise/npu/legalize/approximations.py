@@ -9,7 +9,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.check.constants import constant_scalar, is_standard
+from tilewise.npu.check.no_effect import sizes_of
 from tilewise.npu.fitting.approximation import ROOMY_ERROR, Approximation, within
 from tilewise.npu.fitting.curve import scattered
 from tilewise.npu.fitting.domains import falls_short, holds_at_every_code, widened
@@ -27,6 +29,7 @@ from tilewise.onnx.nodes import node_label
 from tilewise.quantization.calibration import Observed
 from tilewise.quantization.schemes import activation_grid, element_bytes, has_8_bits, quantized_span
 from tilewise.quantization.simulation import largest_error
+from tilewise.targets.deployment import Deployment
 
 _PLOT_POINTS = 1200
 # A quotient multiplies its reciprocal's error, so that is fitted ever more finely.
@@ -89,21 +92,36 @@ def _unless_refused(
 
 def _offered(chain: Chain, job: Legalization) -> Callable[[str], bool]:
     assert chain.source.dtype is not None
-    return offered_ops(job.deployment, job.model.opset_imports[""], chain.source.dtype.numpy())
+    opset, rank = job.model.opset_imports[""], len(sizes_of(chain.source))
+    return offered_ops(job.deployment, opset, chain.source.dtype.numpy(), rank)
 
 
-def _task(chain: Chain, job: Legalization) -> Task:
-    dtype = chain.source.dtype
-    if dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
-        raise RefusalError(
+def obstacle_to_a_fit(chain: Chain, deployment: Deployment) -> RefusalError | None:
+    """Why no approximation of the chain can be written, whatever its ranges are."""
+    if chain.source.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        return RefusalError(
             "it computes in neither float32 nor float16, which a rewrite needs",
             "Export the model in float32.",
         )
     if any(_picks_out_a_point(node, chain.source) for node in chain.nodes):
-        raise RefusalError(
+        return RefusalError(
             "its Equal picks out single values, which no approximation can follow",
             "Test for a range with Greater and Less, or run this on the CPU.",
         )
+    rank = len(sizes_of(chain.source))
+    if deployment.runs("Reshape") and deployment.judge("Reshape", at_rank(rank)).is_problem:
+        return RefusalError(
+            f"no rewrite can work on {rank} axes either",
+            "Merge some of its axes in the model, or run this on the CPU.",
+        )
+    return None
+
+
+def _task(chain: Chain, job: Legalization) -> Task:
+    if (obstacle := obstacle_to_a_fit(chain, job.deployment)) is not None:
+        raise obstacle
+    dtype = chain.source.dtype
+    assert dtype is not None
     more_data = "Calibrate on data that is like the real input."
     if any(value not in job.calibration for value in chain.ends):
         raise RefusalError("no calibration sample gives it a finite value to go by", more_data)
@@ -332,7 +350,7 @@ def _other_types(task: Task, job: Legalization) -> str:
     is_wider = wide is not None and (
         has_8_bits(task.scheme) or task.scheme.activations == "float16"
     )
-    retry = f"Try --quantize {wide.activations}, raise" if wide and is_wider else "Raise"
+    retry = f"Try --quantize {wide.advised}, raise" if wide and is_wider else "Raise"
     return f"{retry} --tolerance, or run this part on the CPU."
 
 

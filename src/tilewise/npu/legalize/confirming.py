@@ -36,10 +36,10 @@ class Vendor:
     def scores(self, edits: Collection[Edit]) -> Scores:
         """For the float outputs that its simulator gave, if it rounds as the chip would."""
         (outcome,), validation = self.build(edits), self._simulator.validation
-        is_emulated_in_float32 = outcome.name == "onnxruntime-qnn" and not self._job.grids
-        if not any(outcome.outputs) or (
-            is_emulated_in_float32 and self._job.deployment.dtype == "float16"
-        ):
+        deployment = self._job.deployment
+        # With no chip named, Qualcomm's emulator computes a float model in float32.
+        is_float = deployment.dtype == "float16" and not self._job.grids
+        if not any(outcome.outputs) or (is_float and not deployment.target.toolchain.platform):
             return {}
         tensors = list(dict.fromkeys(validation.judged.values()))
         names = [name for name, tensor in validation.judged.items() if name == tensor]

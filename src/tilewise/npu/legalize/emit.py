@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
+from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, Layer
 from tilewise.npu.legalize.building import NodeBuilder
 from tilewise.npu.legalize.writer import Writer, fuses_gelu
@@ -44,10 +45,14 @@ class ConvLayout:
         return 2 if self.reshaped else len(self.sizes) - 2
 
 
-def offered_ops(deployment: Deployment, opset: int, dtype: DTypeLike) -> Callable[[str], bool]:
-    """Which ops a network may use."""
+def offered_ops(
+    deployment: Deployment, opset: int, dtype: DTypeLike, rank: int
+) -> Callable[[str], bool]:
+    """Which ops a network may use, on a tensor of this rank. For a Conv it is reshaped."""
 
     def offers(op: str) -> bool:
+        if op != "Conv" and deployment.runs(op) and deployment.judge(op, at_rank(rank)).is_problem:
+            return False
         is_native = onnx.defs.has(op, opset) and deployment.runs(op)
         return is_native or (
             op == "Gelu" and not deployment.avoids(op) and fuses_gelu(deployment, dtype)

@@ -97,8 +97,9 @@ class Remedies:
                 rounding.grids[tensor] = activation_grid(wide, *rounding.seen[tensor].range)
         if self._helps(name, snr := self._simulator.run(rounding)[name], edits):
             names = ", ".join(f"'{tensor}'" for tensor in tensors)
+            caveat = f" That is {wide.advised}." if wide and wide.caveat else ""
             yield (
-                f"16 bits would help most for {names}: that gives {describe_snr(snr)}."
+                f"16 bits would help most for {names}: that gives {describe_snr(snr)}.{caveat}"
                 if are_8_bits
                 else f"Rounding {names} does the most harm: without it, {describe_snr(snr)}."
             )
@@ -121,4 +122,4 @@ class Remedies:
                 lacking = {each.node for each in found if each.verdict.is_problem}
                 more = len(lacking - job.lacking.keys() - job.kept)
                 price = f", but the NPU then lacks {counted(more, 'more node')}" * bool(more)
-                yield f"--quantize {dtype} gives {describe_snr(snr)}{price}."
+                yield f"--quantize {scheme.advised} gives {describe_snr(snr)}{price}."

@@ -16,6 +16,7 @@ from tilewise.npu.vendors.jobs import (
     Job,
     Outcome,
     as_sentence,
+    read_build,
     read_outcome,
     read_result,
     write_job,
@@ -48,6 +49,12 @@ def check_vendor(python: AnyPath, target: Target) -> None:
         raise UnsupportedError(
             f"The target file of {target.name} does not say what {name} calls the chip. "
             'Add it under [toolchain], like: platform = "rk3588"'
+        )
+    # The provider takes a name that it does not know for no chip at all, and says nothing.
+    if name == "onnxruntime-qnn" and not (target.toolchain.platform or "0").isdecimal():
+        raise UnsupportedError(
+            f"The target file of {target.name} has the platform {target.toolchain.platform!r}, "
+            f'and {name} needs the number of the chip\'s soc_model, like: platform = "69"'
         )
 
 
@@ -159,11 +166,15 @@ def _failure(name: str, python: AnyPath, folder: Path, ending: int | str) -> Out
     words = f" Its last words: {as_sentence(last)}" if last else ""
     way_out = f"Build the model with {name} yourself, or leave --vendor out."
     if isinstance(ending, str):
-        return Outcome(name, "hung", message=f"{name} hung: it {ending}.{words} {way_out}")
-    if started or ending < 0:
+        status, event = "hung", f"hung: it {ending}"
+    elif started or ending < 0:
         how = f"signal {-ending}" if ending < 0 else f"exit status {ending}"
-        return Outcome(name, "crashed", message=f"{name} crashed, with {how}.{words} {way_out}")
-    return _missing(name, python, last or f"it ended with exit status {ending}")
+        status, event = "crashed", f"crashed, with {how}"
+    else:
+        return _missing(name, python, last or f"it ended with exit status {ending}")
+    if (build := read_build(folder)) is not None:
+        return read_outcome(name, folder, {"message": f"its simulator {event}", **build})
+    return Outcome(name, status, message=f"{name} {event}.{words} {way_out}")
 
 
 def _missing(name: str, python: AnyPath, cause: str) -> Outcome:

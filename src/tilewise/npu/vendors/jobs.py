@@ -56,9 +56,11 @@ class Outcome:
     """What a compiler made of a job.
 
     `status` is built, refused, crashed, hung or missing, and `message` says what went wrong, in
-    whole sentences. `bytes` is the traffic to memory, and `partitions` the number of stretches on
-    the NPU. `outputs` has the simulator's results for each of the job's inputs, or None for one of
-    another shape. It is empty if nothing ran. Rockchip's simulator runs even what it can't build.
+    whole sentences: for a model that was built, in the simulator.
+
+    `bytes` is the traffic to memory, and `partitions` the number of stretches on the NPU.
+    `outputs` has the simulator's results for each of the job's inputs, or None for one of another
+    shape. It is empty if nothing ran. Rockchip's simulator runs even what it can't build.
     """
 
     name: str
@@ -115,6 +117,7 @@ def write_job(job: Job, folder: Path) -> None:
     scheme = job.deployment.scheme
     request = {
         "platform": job.deployment.target.toolchain.platform,
+        "opset": model.opset_imports.get("", 0),
         "dtype": scheme.activations,
         "weights": scheme.weights,
         "per_channel": scheme.weights_per_channel,
@@ -139,7 +142,15 @@ def _save(model: ir.Model, path: Path) -> None:
 
 def read_result(folder: Path) -> dict[str, Any] | None:
     """What the worker wrote once the job had ended: after a crash, only the `exit` status."""
-    path = folder / "result.json"
+    return _read_record(folder / "result.json")
+
+
+def read_build(folder: Path) -> dict[str, Any] | None:
+    """What the worker knew once the compiler was done, before the simulator ran."""
+    return _read_record(folder / "build.json")
+
+
+def _read_record(path: Path) -> dict[str, Any] | None:
     return json.loads(path.read_text()) if path.exists() else None
 
 

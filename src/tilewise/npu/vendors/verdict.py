@@ -21,6 +21,10 @@ MOVES = frozenset(
         *("QuantizeLinear", "DequantizeLinear"),
     )
 )
+_ADDED_LAYER = (
+    "The compiler added this layer, to change the layout of the tensor that it is named after. "
+    "Change that tensor's shape, or split the model there."
+)
 
 
 def stand_in_sample(model: ir.Model) -> dict[str, Array]:
@@ -55,24 +59,26 @@ def overruled(
         return replace(report, problems=sorted([failure, *report.problems], key=urgency))
 
     source = f"{outcome.name} {outcome.version}, run on this model"
-    reason = f"{outcome.name} {outcome.version} left it to the CPU"
     foreseen = {problem.node: problem for problem in report.problems}
     problems = {name: it for name, it in foreseen.items() if deployment.avoids(it.op)}
     moves = []
     layers = outcome.cpu_layers
     for layer, nodes in zip(layers, nodes_of(layers, model, deployment), strict=True):
         names = [str(node.name) for node in nodes]
+        refusal = deployment.board_refuses(layer.op)
+        reason = f"{outcome.name} {outcome.version} left it to the CPU{refusal}"
         if not nodes and layer.op not in MOVES:  # It has lost its name, so go by its op.
             names = [name for name, problem in foreseen.items() if problem.op == layer.op]
         if confirmed := {name: foreseen[name] for name in names if name in foreseen}:
             problems |= confirmed
-        elif layer.op in MOVES:
+        elif layer.op in MOVES and not refusal:
             moves.append(layer)
         elif nodes:
             fix = advise(Placement(nodes[0], Verdict("cpu", reason, source)))
             problems[names[0]] = Problem(names[0], op_name(nodes[0]), "cpu", reason, fix, source)
         else:
-            problems[layer.name] = Problem(layer.name, layer.op, "cpu", reason, "", source)
+            fix = _ADDED_LAYER if layer.op in MOVES else ""
+            problems[layer.name] = Problem(layer.name, layer.op, "cpu", reason, fix, source)
     cleared = len(foreseen.keys() - problems.keys())
     notes = [*report.notes, *_notes(outcome, moves, cleared)]
     left = sorted(problems.values(), key=urgency)
@@ -102,6 +108,8 @@ def nodes_of(
 
 
 def _notes(outcome: Outcome, moves: list[Layer], cleared: int) -> Iterator[str]:
+    if outcome.message:
+        yield f"{outcome.message} The build stands, and its SNRs are Tilewise's own simulation."
     if cleared:
         yield (
             f"{outcome.name} found no fault with {cleared} node{'s' * (cleared > 1)} that the "

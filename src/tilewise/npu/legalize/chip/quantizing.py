@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.npu.check.constants import constant_scalar, constant_value, is_standard
+from tilewise.npu.check.weights import has_weights
 from tilewise.npu.legalize.building import Names, NodeBuilder, drop_unused_constant
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.chip.layers import Layers, sole_reader
@@ -17,6 +18,7 @@ from tilewise.onnx.nodes import attributes_of
 from tilewise.onnx.tensors import Array
 from tilewise.quantization.calibration import Observed, Range
 from tilewise.quantization.grids import FLOAT16_MAX, Grid, IntegerGrid
+from tilewise.quantization.quantizers import fixed_grid, op_rules
 from tilewise.quantization.schemes import INT32_MAX, activation_grid, element_bytes, weight_grids
 from tilewise.targets.target import Scheme
 
@@ -57,6 +59,7 @@ class Rounding:
     def __post_init__(self) -> None:
         self._names = Names(self.model)
         self._is_kept = False
+        self._has_weights = has_weights(self.model)
 
     def round_all(self) -> None:
         """For a simulation: every float that a chip would store."""
@@ -100,9 +103,24 @@ class Rounding:
         scheme = max(filter(None, schemes), key=element_bytes)
         if value.name in self.grids or scheme.activations == "float16":
             return self.grids.get(value.name) or activation_grid(scheme, 0, 0)
+        if (imposed := self._imposed(value.producer(), scheme)) is not None:
+            return imposed
         if value.name not in self.seen:
             return None
         return activation_grid(scheme, *_range(value, self.seen[value.name], scheme))
+
+    def _imposed(self, producer: ir.Node | None, scheme: Scheme) -> Grid | None:
+        """The grid that the quantizer gives an op's result, whatever range that has."""
+        if producer is None or not is_standard(producer):
+            return None
+        if producer.op_type not in op_rules(scheme).keeps_grid:
+            return fixed_grid(scheme, producer.op_type)
+        source = operands(producer)[0]
+        table = _reader(source)() if self.layers.folding.is_constant(source) else None
+        if table is not None and table.size and np.isfinite(table).all():
+            return activation_grid(scheme, float(table.min()), float(table.max()))
+        grid = self.grids.get(source.name)
+        return grid if isinstance(grid, IntegerGrid) and grid.dtype == scheme.activations else None
 
     def _round(self, value: ir.Value, readers: Sequence[ir.Node], grid: Grid | None = None) -> None:
         graph, producer = value.graph, value.producer()
@@ -186,19 +204,34 @@ class Rounding:
                 continue
             if value.name in self.grids or _is_dequantized(value):
                 continue
-            axis = _channel_axis(node, index)
-            has_bits = scheme.folds_scales and scheme.activations != "float16"
-            is_data = node.op_type in _ARITHMETIC and not has_bits
-            if self.layers.folding.is_constant(value) and (axis is not None or is_data):
+            storage = self._storage(node, index, scheme)
+            if storage is not None and self.layers.folding.is_constant(value):
                 array = _reader(value)()
                 if array is not None and array.size:
-                    self._round_constant(node, index, array, scheme, axis)
+                    self._round_constant(node, index, array, *storage)
+
+    def _storage(
+        self, node: ir.Node, index: int, scheme: Scheme
+    ) -> tuple[Scheme, int | None] | None:
+        """For a constant input that is rounded: a scheme with its type as weights, and its axis."""
+        op, rules, axis = node.op_type, op_rules(scheme), _channel_axis(node, index)
+        if op in rules.per_tensor_weights:
+            return scheme, None
+        if op in rules.weighted_norms and index > 0:
+            # With no real weights, the quantizer is told to store them unsigned too.
+            if not self._has_weights and scheme.activations.startswith("u"):
+                scheme = replace(scheme, weights="uint8", weights_symmetric=False)
+            return (scheme, None) if index == 1 else None
+        if axis is not None and op not in rules.without_weights:
+            return scheme, axis
+        has_bits = scheme.folds_scales and scheme.activations != "float16"
+        if axis is None and (op not in _ARITHMETIC or has_bits):
+            return None
+        return replace(scheme, weights=scheme.activations, weights_symmetric=scheme.symmetric), None
 
     def _round_constant(
         self, node: ir.Node, index: int, array: Array, scheme: Scheme, axis: int | None
     ) -> None:
-        if axis is None:
-            scheme = replace(scheme, weights=scheme.activations, weights_symmetric=scheme.symmetric)
         if scheme.weights == "float16":
             self._store(node, index, array, "float16", _as_float16)
             return
@@ -206,7 +239,8 @@ class Rounding:
         is_split = can_split and scheme.weights_per_channel and array.ndim > 1
         axis = axis % array.ndim if axis is not None and is_split else None
         source = self.grids.get(operands(node)[0].name)
-        has_bias = node.op_type in ("Conv", "Gemm") and index == 1 and len(operands(node)) == 3
+        biased = ("Conv", "Gemm", *op_rules(scheme).weighted_norms)
+        has_bias = node.op_type in biased and index == 1 and len(operands(node)) >= 3
         bias = constant_value(node.inputs[2]) if has_bias else None
         source_scale = source.scale if isinstance(source, IntegerGrid) else 0.0
         if not source_scale or (bias is not None and bias.ndim != 1):

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.check.constants import constant_value
 from tilewise.npu.check.placement import fused_groups, place
 from tilewise.npu.fitting.approximation import Approximation
@@ -80,7 +81,8 @@ class Composer:
         self.is_exact = True
 
     def has(self, op_type: str) -> bool:
-        return onnx.defs.has(op_type, self.build.opset) and self.runs(op_type)
+        rank = len(self._compound.inputs[0].shape or ())
+        return onnx.defs.has(op_type, self.build.opset) and self.runs(op_type, at_rank(rank))
 
     def op(self, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
         """As it is, to be judged with its neighbours. Numbers and arrays become constants."""
@@ -132,7 +134,7 @@ class Composer:
         job, ends = self._job, function(np.array(limits))
         tolerance = job.tolerance(self.scheme)
         task = Task(function, limits, (ends.min(), ends.max()), self.scheme, tolerance)
-        offered = offered_ops(job.deployment, self.build.opset, self.dtype)
+        offered = offered_ops(job.deployment, self.build.opset, self.dtype, len(sizes))
         search = most_accurate if is_small else approximate
         found = search(replace(task, storage=self.dtype.name), offered)
         if isinstance(found, Miss):

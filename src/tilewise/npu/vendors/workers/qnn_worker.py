@@ -14,7 +14,7 @@ from onnxruntime.quantization.execution_providers.qnn import (
     get_qnn_qdq_config,
     qnn_preprocess_model,
 )
-from worker_loop import read_samples, serve, simulate
+from worker_loop import read_samples, record_build, serve, simulate
 
 if TYPE_CHECKING:
     from worker_loop import Record
@@ -27,6 +27,7 @@ QUANT_TYPES = {
 }
 QUANTIZATION_OPS = ("QuantizeLinear", "DequantizeLinear")
 FUSIONS = ["Level1_RuleBasedTransformer", "GeluFusionL1", "LayerNormFusionL1", "MatMulAddFusion"]
+FIRST_OPSET_PER_CHANNEL = 13
 DRAM_BYTES = re.compile(rb'"dram_(?:read|write)": (\d+)')
 
 
@@ -58,7 +59,7 @@ def folded(model: str) -> str:
 
 
 def prepared_model(request: Record) -> str:
-    """The HTP takes a float model as it is, though its emulator does not round to float16."""
+    """The HTP takes a float model as it is, and computes it in float16."""
     model = "model.onnx"
     if request["preprocess"] and qnn_preprocess_model(model, "fused.onnx", fuse_layernorm=True):
         model = "fused.onnx"
@@ -75,11 +76,14 @@ def prepared_model(request: Record) -> str:
         weight_type=QUANT_TYPES["uint8" if unsigned else request["weights"]],
         per_channel=request["has_weights"] and request["per_channel"],
     )
+    if request["opset"] < FIRST_OPSET_PER_CHANNEL:
+        # ONNX Runtime's own Q and DQ have an axis at any opset, so no node has to be converted.
+        config.extra_options["UseQDQContribOps"] = True
     quantize(model, "quantized.onnx", config)
     return "quantized.onnx"
 
 
-def open_session(model: str) -> Any:
+def open_session(model: str, soc_model: str) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -95,10 +99,12 @@ def open_session(model: str) -> Any:
     ]
     if not emulators:
         raise RuntimeError("ONNX Runtime offers no emulator of the HTP here. Use x86-64 Linux.")
-    backend = onnxruntime_qnn.get_qnn_htp_path()
-    options.add_provider_for_devices(
-        emulators, {"backend_path": backend, "offload_graph_io_quantization": "0", **tracing}
-    )
+    settings = {
+        "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
+        "offload_graph_io_quantization": "0",
+        "soc_model": soc_model or "0",  # 0 is the emulator's own default.
+    }
+    options.add_provider_for_devices(emulators, {**settings, **tracing})
     return onnxruntime.InferenceSession(model, options, enable_fallback=False)
 
 
@@ -127,8 +133,9 @@ def load_provider() -> None:
 def build(request: Record, result: Record) -> None:
     result["version"] = onnxruntime_qnn.__version__
     load_provider()
-    session = open_session(prepared_model(request))
+    session = open_session(prepared_model(request), request["platform"])
     result.update(read_layers(session))
+    record_build(result)
     simulate(lambda arrays: session.run(None, by_name(request["inputs"], arrays)))
 
 

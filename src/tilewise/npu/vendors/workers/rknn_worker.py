@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from rknn.api import RKNN
-from worker_loop import read_log, read_samples, serve, simulate
+from worker_loop import read_log, read_samples, record_build, serve, simulate
 
 if TYPE_CHECKING:
     from worker_loop import Record
@@ -62,6 +62,7 @@ def build(request: Record, result: Record) -> None:
         require(toolkit.load_onnx("model.onnx"), "load_onnx")
         require(toolkit.build(request["quantize"], dataset=write_dataset()), "build")
         result.update(read_layers(read_log()))
+        record_build(result)
         if request["simulate"]:
             require(toolkit.init_runtime(), "init_runtime")  # With no target: the simulator.
             simulate(lambda arrays: toolkit.inference(arrays, data_format=["nchw"] * len(arrays)))

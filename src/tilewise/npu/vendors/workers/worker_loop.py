@@ -34,6 +34,11 @@ def read_samples(kind: str) -> Iterator[Arrays]:
             yield list(arrays.values())
 
 
+def record_build(result: Record) -> None:
+    """Keep the build's facts, since the simulator that runs next may crash or hang."""
+    write_record(Path("build.json"), result)
+
+
 def simulate(run: Callable[[Arrays], Arrays]) -> None:
     for index, arrays in enumerate(read_samples("input")):
         np.savez(f"output{index:06}.npz", *run(arrays))
@@ -51,16 +56,17 @@ def serve(build: Build) -> None:
     """Build the job in each folder named on the command line.
 
     A compiler that crashes takes its process along, so they are built in a child: another can be
-    forked at once, where importing the compiler again would take seconds.
+    forked at once, where importing the compiler again would take seconds. A crash counts only
+    against a child's first job, since an earlier one may have damaged the heap.
     """
     waiting = [Path(name) for name in sys.argv[1:]]
     while waiting:
         child = multiprocessing.Process(target=build_all, args=(build, waiting))
         child.start()
         child.join()
+        if not (waiting[0] / "result.json").exists():
+            write_record(waiting[0] / "result.json", {"exit": child.exitcode})
         waiting = [folder for folder in waiting if not (folder / "result.json").exists()]
-        if waiting:
-            write_result(waiting.pop(0), {"exit": child.exitcode})
 
 
 def build_all(build: Build, folders: list[Path]) -> None:
@@ -79,9 +85,9 @@ def build_all(build: Build, folders: list[Path]) -> None:
             text = re.sub(r"(?s).*Traceback[^\n]*\n(?: [^\n]*\n)*", "", str(error))
             result["message"] = text.strip() or type(error).__name__
         read_log()
-        write_result(folder, result)
+        write_record(folder / "result.json", result)
 
 
-def write_result(folder: Path, result: Record) -> None:
-    (folder / "result.part").write_text(json.dumps(result))
-    (folder / "result.part").replace(folder / "result.json")
+def write_record(path: Path, record: Record) -> None:
+    path.with_suffix(".part").write_text(json.dumps(record))
+    path.with_suffix(".part").replace(path)
