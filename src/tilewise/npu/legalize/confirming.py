@@ -1,13 +1,13 @@
 """Have the vendor's own compiler build and simulate the original and the legalized model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
+from typing import Any
 
 from tilewise.npu.legalize.choosing import Scores
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.report import Cost
-from tilewise.npu.legalize.running import snr_of
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.vendors.compiler import run_vendor
 from tilewise.npu.vendors.jobs import Job, Outcome
@@ -34,22 +34,27 @@ class Vendor:
         return [self._outcomes[frozenset(edits)] for edits in choices]
 
     def scores(self, edits: Collection[Edit]) -> Scores:
-        """For the float outputs that its simulator gave, if it rounds as the chip would."""
+        """For each part of the outputs that its simulator gave, if it rounds as the chip would."""
         (outcome,), validation = self.build(edits), self._simulator.validation
         deployment = self._job.deployment
         # With no chip named, Qualcomm's emulator computes a float model in float32.
         is_float = deployment.dtype == "float16" and not self._job.grids
         if not any(outcome.outputs) or (is_float and not deployment.target.toolchain.platform):
             return {}
-        tensors = list(dict.fromkeys(validation.judged.values()))
-        names = [name for name, tensor in validation.judged.items() if name == tensor]
-        pairs = []
-        for (_, outputs), got in zip(validation.cases, outcome.outputs, strict=True):
-            if got is not None:
-                true = [outputs[tensors.index(name)] for name in names]
-                # Rockchip's simulator may add axes of size 1.
-                pairs.append((true, _shaped_like(true, [got[name] for name in names])))
-        return dict(zip(names, snr_of(pairs), strict=True))
+        tensors, judged = validation.tensors, validation.judged
+        names = [
+            name for name, part in validation.parts.items() if judged[part.output] == part.output
+        ]
+
+        def shaped(got: Mapping[str, Array], true: list[Any]) -> Iterator[Any]:
+            """Rockchip's simulator may add axes of size 1."""
+            for tensor, like in zip(tensors, true, strict=False):
+                array = got.get(tensor, like)
+                yield array.reshape(like.shape) if array.size == like.size else array
+
+        runs = zip(validation.cases, outcome.outputs, strict=True)
+        pairs = ((true, list(shaped(got, true))) for (_, true), got in runs if got)
+        return validation.scores(pairs, names) if names else {}
 
 
 def with_vendor_s_figures(cost: Cost, outcome: Outcome) -> Cost:
@@ -65,8 +70,3 @@ def with_vendor_s_figures(cost: Cost, outcome: Outcome) -> Cost:
     if outcome.cycles is not None:
         figures["cycles"] = outcome.cycles
     return figures
-
-
-def _shaped_like(true: Sequence[Array], got: Sequence[Array]) -> list[Array]:
-    pairs = zip(true, got, strict=True)
-    return [it.reshape(like.shape) if it.size == like.size else it for like, it in pairs]

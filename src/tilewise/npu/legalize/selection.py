@@ -1,8 +1,7 @@
 """From pieces to the edits that go into the model, and what those do to its outputs."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import onnx_ir as ir
 
@@ -15,9 +14,8 @@ from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.report import describe_snr
 from tilewise.npu.legalize.state import Legalization
-from tilewise.npu.legalize.validation import Validation, prepare_validation
+from tilewise.npu.legalize.validation import prepare_validation
 from tilewise.npu.vendors.jobs import Outcome
-from tilewise.onnx.tensors import Array
 from tilewise.quantization.schemes import has_8_bits
 
 # Each takes a start of the compiler and a build, which is 10 s or more.
@@ -102,7 +100,7 @@ def _confirm(
     vendor, ours = Vendor(job, selection.simulator), selection.scores
     validation = selection.simulator.validation
     name = vendor.build([], selection.edits)[1].name
-    original, legalized = (_by_part(vendor, validation, edits) for edits in ([], selection.edits))
+    original, legalized = vendor.scores([]), vendor.scores(selection.edits)
     if legalized:
         selection.judge = f"in the simulator of {name}"
         selection.scores = {**ours, **legalized}
@@ -113,7 +111,7 @@ def _confirm(
 
         def judge(choice: Choice) -> Scores:
             """A model that it can't simulate is no improvement."""
-            theirs = _by_part(vendor, validation, edits_of(choice))
+            theirs = vendor.scores(edits_of(choice))
             return {**ours, **dict.fromkeys(original), **theirs}
 
         if bar.missed(selection.scores):
@@ -128,25 +126,6 @@ def _confirm(
             f"loss may pass --max-loss by {_DISAGREEMENT_DB:g} dB."
         )
     selection.outcomes = vendor.build([], selection.edits)
-
-
-def _by_part(vendor: Vendor, validation: Validation, edits: Collection[Edit]) -> Scores:
-    """The vendor's SNRs, for the parts of those outputs on which its simulator counts."""
-    outputs, tensors = vendor.scores(edits), validation.tensors
-    names = [name for name, part in validation.parts.items() if part.output in outputs]
-    if not names:
-        return {}
-
-    def shaped(got: Mapping[str, Array], true: list[Any]) -> Iterator[Any]:
-        """Rockchip's simulator may add axes of size 1."""
-        for tensor, like in zip(tensors, true, strict=False):
-            array = got.get(tensor, like)
-            yield array.reshape(like.shape) if array.size == like.size else array
-
-    runs = zip(validation.cases, vendor.build(edits)[0].outputs, strict=True)
-    return validation.scores(
-        ((true, list(shaped(got, true))) for (_, true), got in runs if got), names
-    )
 
 
 def _withdrawals(chooser: Chooser, bar: Bar, judge: str) -> dict[ir.Node, RefusalError]:
