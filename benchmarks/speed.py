@@ -34,6 +34,7 @@ BESIDE_PEERS = {
 # Each is a function of that name, which returns a table.
 OTHERS = {
     "jobs": "21 NumPy functions, unchanged, beside NumPy, numexpr, Numba, JAX and torch.compile",
+    "calls": "functions with state, checks and steps in NumPy, beside the plain ones",
     "powers": "small whole powers, beside products",
     "odd": "a fifth of the values at -inf, NaN, 0 or 200",
     "extreme": "every value huge or subnormal",
@@ -50,7 +51,7 @@ OTHERS = {
     "blocks": "torch.compile's back end beside Inductor, with no matrix product (only if named)",
     "models": "the same on four models, which it downloads (only if named)",
 }
-_MODULES = {"training": "training", "rows": "reductions", "sums": "reductions"}
+_MODULES = {"calls": "calls", "training": "training", "rows": "reductions", "sums": "reductions"}
 _MODULES |= {"jobs": "numpy_code", "blocks": "pytorch_blocks", "models": "pytorch_models"}
 # Inductor takes many minutes to compile for these.
 _ONLY_IF_NAMED = {"blocks", "models"}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 from tests.gpu_emulation import EmulatedKernel
 from tilewise.backends.cuda import ptx
@@ -154,13 +155,28 @@ class _CuPyDevice:
         _CuPyDevice.entered = _CuPyDevice.entered[:-1]
 
 
+class _MemoryPointer:
+    def __init__(self, owner, ptr, device_id):
+        self.owner, self.ptr, self.device_id = owner, ptr, device_id
+
+    def __add__(self, offset):
+        return _MemoryPointer(self.owner, self.ptr + offset, self.device_id)
+
+
 class CuPyArray:
     """A view of `host`, which the test looks at in place of copying back."""
 
-    def __init__(self, host, device=0):
+    def __init__(self, *given):
+        """Of (a host array, its device), or as CuPy's: of (shape, dtype, memptr, strides)."""
+        if type(given[0]) is tuple:
+            shape, dtype, memory, strides = given
+            first = (ctypes.c_char * dtype.itemsize).from_address(memory.ptr)
+            first.owner = memory.owner
+            given = as_strided(np.frombuffer(first, dtype), shape, strides), memory.device_id
+        host, device = (*given, 0)[:2]
         self.host, self.device = host, _CuPyDevice(device)
         self.dtype, self.shape, self.strides = host.dtype, host.shape, host.strides
-        self.data = SimpleNamespace(ptr=host.ctypes.data, device_id=device)
+        self.data = _MemoryPointer(host, host.ctypes.data, device)
 
     def __getitem__(self, index):
         return CuPyArray(self.host[index], self.device.id)

@@ -17,6 +17,7 @@ import tilewise as tw
 from tilewise.ir.dtypes import BOOL, Array, DType
 from tilewise.runtime.cuda.driver import open_device
 from tilewise.runtime.cuda.transfer import run_on_gpu
+from tilewise.runtime.kernel import graph_of
 from tilewise.verify.samples import every_value
 from tools.gpu_reductions import CASES, compare_reductions
 from tools.isolation import Failed, Worker
@@ -57,7 +58,7 @@ def compare(job: tuple[int, int]) -> list[str]:
     """Where one kernel of one dtype, each given by its number, differs between GPU and CPU."""
     dtype = EVERY_DTYPE[job[0]]
     batch, inputs = _kernels(dtype)[job[1]], _inputs(dtype)
-    return mismatches(batch, inputs, run_on_gpu(batch.kernel, inputs))
+    return mismatches(batch, inputs, run_on_gpu(graph_of(batch.kernel), inputs))
 
 
 def attempt(worker: Worker, label: str, function: Callable[..., Any], *arguments: Any) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 import tilewise as tw
 from tilewise.ir.dtypes import Array, as_dtype
 from tilewise.runtime.cuda.transfer import run_on_gpu
+from tilewise.runtime.kernel import graph_of
 
 # A real GPU also gets this many times the rows, and rows this many times as long.
 _SCALES = ((1, 1), (301, 1), (1, 97))
@@ -42,7 +43,7 @@ def compare_reductions(name: str) -> list[str]:
     kernel, failures = tw.kernel(CASES[name].function), []
     for scale in _SCALES:
         arrays = case_arrays(name, *scale)
-        pairs = zip(run_on_gpu(kernel, arrays), kernel(*arrays), strict=True)
+        pairs = zip(run_on_gpu(graph_of(kernel), arrays), kernel(*arrays), strict=True)
         if any(found.tobytes() != wanted.tobytes() for found, wanted in pairs):
             failures.append(f"reductions, {name}: other bits than the CPU's at {arrays[0].shape}")
     return failures

@@ -46,4 +46,6 @@ def _release() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    # The latest hook runs first. That of `logging` takes a lock which an import may wait for.
+    import_module("logging")
     os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release)

@@ -11,7 +11,8 @@ from tests.tiling.cases import as_tuple, dummy, random_array, unary_kernel
 from tilewise.export.pypto.source import pypto_source
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.kernel import signature_of
+from tilewise.runtime.graph_kernel import signature_of
+from tilewise.runtime.kernel import graph_of
 from tilewise.runtime.plan import Request
 from tilewise.targets.catalog import load_target
 
@@ -20,7 +21,7 @@ CODES = np.arange(-300, 300, 10).reshape(6, 10)
 
 
 def export(kernel, *arguments, target="ascend-a2", names=None):
-    signature = signature_of(kernel, arguments)
+    signature = signature_of(graph_of(kernel), arguments)
     names = names or ["x"] * len(arguments), ["out"] * len(signature.graph.outputs)
     request = Request(signature, arguments, load_target(target), *names)
     source, warnings = pypto_source(request.job(), request.target, "exported", arguments)
@@ -50,7 +51,7 @@ def test_the_source_of_every_op_computes_it(name):
         arguments = [CODES.astype("int16"), (CODES % 7).astype("int16")][: op.arity]
     expected = op.reference(*(it.astype(float) if it is X else it for it in arguments))
     dtype = op_kernel(name)(*arguments).dtype
-    check(op_kernel(name), arguments, np.asarray(expected).astype(dtype))
+    check(tw.kernel(op_kernel(name)), arguments, np.asarray(expected).astype(dtype))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_the_source_of_every_op_computes_it(name):
         (lambda x: tw.cast(x * 99, "uint8", rounding="floor"), [X]),
         (lambda q: tw.dequantize(q, 0.5, 3), [CODES.astype("uint8")]),
         (lambda q: (tw.cast(q, "int8"), tw.cast(q, "uint8"), q < 7), [CODES.astype("int16")]),
-        (lambda x: (tw.cast(x > 0, "int8"), tw.hub(x), x, np.float32(2)), [X]),
+        (lambda x: (tw.cast(x > 0, "int8"), tw.hub(x), x, np.full_like(x, 2)), [X]),
         (lambda a, b: (a + 1, b * 2), [X, Y[0, :7]]),
         (lambda a, b: a * b, [X.reshape(2, 3, 1, 2, 5), Y[0, :5]]),
     ],
@@ -97,7 +98,7 @@ def test_a5_is_exported_with_the_workspace_of_pypto_s_own_sin():
     ],
 )
 def test_the_precision_flag(target, precision, call):
-    assert call in export(op_kernel("exp", precision), X, target=target).source
+    assert call in export(tw.kernel(op_kernel("exp", precision)), X, target=target).source
 
 
 def test_tensor_names_become_safe_identifiers():
@@ -177,7 +178,9 @@ def test_a_large_tensor_is_warned_of_and_a_small_one_is_not(name, size, message)
 
 def test_broadcasting_over_two_axes_is_warned_of():
     arguments = dummy((4, 5, 6)), dummy((5, 1))
-    assert "one axis only in fmod" in " ".join(export(op_kernel("fmod"), *arguments).warnings)
+    assert "one axis only in fmod" in " ".join(
+        export(tw.kernel(op_kernel("fmod")), *arguments).warnings
+    )
 
 
 def test_what_pypto_cannot_take_is_refused():

@@ -48,7 +48,7 @@ def test_other_arguments_broadcast_across_blocks(alpha):
 
 
 def test_several_results_each_of_their_own_shape_and_dtype():
-    kernel = tw.kernel(lambda x, a, n: (x * a, x > a, -a, 7, n + 1))
+    kernel = tw.kernel(lambda x, a, n: (x * a, x > a, -a, n + 1 + a))
     results = kernel(da.from_array(X, 4), da.from_array(X[0], 5), 2)
     for lazy, expected in zip(results, kernel(X, X[0], 2), strict=True):
         assert_same(lazy, expected)

@@ -23,7 +23,10 @@ def mixed(a, b, c):
     return a * 2 - b + c, b + 1
 
 
-plain, aligned = tw.kernel(difference), tw.kernel(difference, labels=True)
+plain, aligned = tw.kernel(difference, labels=False), tw.kernel(difference)
+# It is a graph, and so can't leave the work to the library.
+fused = pickle.loads(pickle.dumps(aligned))
+pytestmark = pytest.mark.filterwarnings("ignore:Nothing of")
 
 
 def assert_identical(ours, theirs):
@@ -56,6 +59,7 @@ DISAGREEING = {
 @pytest.mark.parametrize("pair", DISAGREEING.values(), ids=DISAGREEING)
 def test_labels_that_disagree_are_aligned_or_else_refused(pair):
     assert_identical(aligned(*pair), difference(*pair))
+    assert_identical(fused(*pair), difference(*pair))
     for function in (plain, tw.subtract, lambda a, b: plain(a, b=b), lambda *ab: tw.sin(list(ab))):
         with pytest.raises(ValueError, match="labels=True"):
             function(*pair)
@@ -73,7 +77,7 @@ def test_labels_that_disagree_are_aligned_or_else_refused(pair):
         (SQUARE, np.float32(2)),
     ],
 )
-def test_labels_that_agree_still_give_an_array_unless_asked(pair):
+def test_labels_that_agree_give_an_array_if_labels_are_off(pair):
     result = plain(*pair)
     assert type(result) is np.ndarray
     np.testing.assert_array_equal(result, difference(*pair).values)
@@ -116,13 +120,14 @@ def test_xarray_stays_lazy_and_follows_its_own_options():
     with xr.set_options(arithmetic_join="outer"):
         assert_identical(aligned(SQUARE, shifted), SQUARE - shifted)
     with xr.set_options(arithmetic_join="exact"), pytest.raises(tw.TilewiseError, match="exact"):
-        aligned(SQUARE, shifted)
+        fused(SQUARE, shifted)
 
 
 def test_nullable_integers_keep_their_nulls_and_every_digit():
     column = pd.Series([2**53 + 1, None], dtype="Int64")
     assert_identical(aligned(column, 0), column)
-    assert aligned(column.astype("int64[pyarrow]"), 0).tolist() == [2**53 + 1, pd.NA]
+    assert_identical(fused(column, 0), column)
+    assert fused(column.astype("int64[pyarrow]"), 0).tolist() == [2**53 + 1, pd.NA]
     assert plain(column[:1], 0).tolist() == [2**53 + 1]
 
 
@@ -133,10 +138,10 @@ def test_unlabelled_arguments_give_plain_results():
 @pytest.mark.parametrize(
     ("call", "word"),
     [
-        (lambda: aligned(SERIES, SQUARE), "mixes pandas and xarray"),
-        (lambda: aligned(SERIES, np.ones((2, 3))), "no labels"),
-        (lambda: aligned(SERIES, 1, out=np.ones(3)), "out="),
-        (lambda: aligned(pd.Series(["a"]), 1), "as numbers"),
+        (lambda: fused(SERIES, SQUARE), "mixes pandas and xarray"),
+        (lambda: fused(SERIES, np.ones((2, 3))), "no labels"),
+        (lambda: fused(SERIES, 1, out=np.ones(3)), "out="),
+        (lambda: fused(pd.Series(["a"]), 1), "as numbers"),
         (lambda: plain(SQUARE.to_dataset(), 1), "labels=True"),
         (lambda: tw.kernel(difference, labels="yes"), "True or False"),
     ],

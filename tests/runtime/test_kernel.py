@@ -12,18 +12,14 @@ X = np.linspace(0.5, 3, 6, dtype=np.float32)
 BYTES = np.arange(6, dtype=np.uint8)
 
 
-def test_it_is_traced_once_for_each_set_of_dtypes():
-    traced = []
-
+def test_it_takes_any_dtype_and_keeps_its_functions_name():
     @tw.kernel
     def scale(x, factor=2):
         """Its own words."""
-        traced.append(x.dtype)
         return x * factor
 
     for x, factor in [(X, 0.5), (X, 0.25), (X[::2], 4.0), (BYTES, 3), (BYTES[:1], 5)]:
         np.testing.assert_array_equal(scale(x, factor), x * factor, strict=True)
-    assert traced == [X.dtype, BYTES.dtype]
     assert scale(factor=3, x=X)[0] == 1.5 and scale(X)[0] == 1
     assert (scale.__name__, scale.__doc__) == ("scale", "Its own words.")
 
@@ -46,8 +42,8 @@ def test_an_inner_kernel_keeps_a_precision_of_its_own():
 
 def test_hub_is_its_argument_and_duplicate_a_copy():
     assert tw.hub(X) is X
-    for copy in (tw.duplicate(X), tw.kernel(lambda x: x)(X)):
-        assert copy.tolist() == X.tolist() and not np.shares_memory(copy, X)
+    copy = tw.duplicate(X)
+    assert copy.tolist() == X.tolist() and not np.shares_memory(copy, X)
 
 
 def test_a_chain_of_5000_ops():
@@ -56,22 +52,18 @@ def test_a_chain_of_5000_ops():
             x = x * 0.999 + step % 3
         return x
 
-    np.testing.assert_array_equal(tw.kernel(chain)(X), chain(X))
+    np.testing.assert_array_equal(tw.kernel(chain, strict=True)(X), chain(X))
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr("tilewise.tracing.trace.MAX_NODES", 50)
     with pytest.raises(tw.UnsupportedError, match="limit is 50"):
-        tw.kernel(lambda x: sum(x * n for n in range(50)))(X)
+        tw.kernel(lambda x: sum(x * n for n in range(50)), strict=True)(X)
 
 
-def test_a_value_from_another_kernel_is_not_taken_for_an_argument():
-    with pytest.raises(TypeError, match="inside another kernel"):
-        tw.kernel(lambda a, b: tw.kernel(lambda z: z + a)(b))(X, X * 10)
-    kept = []
-    tw.kernel(lambda x: kept.append(x) or x)(X)
-    with pytest.raises(TypeError, match="earlier call"):
-        tw.kernel(lambda y: y + kept[0])(X)
+def test_a_kernel_may_use_a_value_of_the_kernel_around_it():
+    outer = tw.kernel(lambda a, b: tw.kernel(lambda z: z + a)(b * 2))
+    np.testing.assert_array_equal(outer(X, X * 10), X * 10 * 2 + X)
 
 
 def test_divmod_is_numpys():
@@ -80,7 +72,7 @@ def test_divmod_is_numpys():
 
 
 def inside(function, *arguments):
-    return lambda: tw.kernel(function)(*arguments or [X])
+    return lambda: tw.kernel(function, strict=True)(*arguments or [X])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +86,6 @@ def inside(function, *arguments):
         (lambda: tw.negative(X > 1), TypeError, "bool"),
         (lambda: tw.add(X, X[:4]), ValueError, r"\(6,\), \(4,\)"),
         (lambda: tw.add(BYTES, 256), ValueError, "256 does not fit uint8"),
-        (inside(lambda x: x + 256, BYTES), ValueError, "256 does not fit uint8"),
         (inside(lambda x: tw.add(x, -1), BYTES), ValueError, "-1 does not fit uint8"),
         (lambda: tw.sin(X, precision="best"), ValueError, "fast, high, exact"),
         (lambda: tw.pow(X, X, precision="exact"), tw.UnsupportedError, "pow"),
@@ -105,20 +96,18 @@ def inside(function, *arguments):
         (lambda: tw.quantize(X, 1.0, 300, "uint8"), ValueError, "300"),
         (lambda: tw.dequantize(X, 1.0, 0), TypeError, "integer codes"),
         (lambda: tw.kernel("fast"), TypeError, "precision="),
-        (inside(lambda x: x if x > 0 else -x), TypeError, r"tw\.where"),
-        (inside(lambda x: max(x, 0)), TypeError, r"tw\.maximum"),
-        (inside(math.sin), TypeError, r"tw\.sin"),
-        (inside(lambda x: x[x.astype(int)]), TypeError, "gather"),
-        (inside(lambda x: x.cumsum()), AttributeError, r"\.cumsum.*outside"),
+        (inside(lambda x: x if x[0] > 0 else -x), tw.UnsupportedError, r"tw\.where"),
+        (inside(lambda x: max(x[0], 0)), tw.UnsupportedError, r"tw\.maximum"),
+        (inside(lambda x: math.sin(x[0])), tw.UnsupportedError, r"tw\.sin"),
+        (inside(lambda x: x[x.astype(int)]), tw.UnsupportedError, "gather"),
+        (inside(lambda x: x.cumsum()), tw.UnsupportedError, r"\.cumsum.*outside"),
         (lambda: tw.kernel(lambda x: x)(X, precision="fast"), TypeError, "when it is made"),
         (lambda: tw.multiply(X, 10**400), ValueError, "fits no dtype"),
-        (inside(lambda x: x * -(10**400)), ValueError, "fits no dtype"),
         (lambda: tw.quantize(np.zeros(2, ml_dtypes.int4), 1, 0, "int8"), TypeError, "int4"),
         (lambda: tw.dequantize(BYTES, ml_dtypes.int4(-1), 0), TypeError, "int4"),
         (inside(lambda x: np.cumsum(x)), tw.UnsupportedError, r"np\.cumsum"),
-        (inside(lambda x: x + X), TypeError, "Pass arrays in as arguments"),
-        (inside(lambda x: None), TypeError, "returned nothing"),
-        (inside(lambda x, y: x), TypeError, "missing.*'y'"),
+        (lambda: tw.kernel(lambda x: x + X).source(X), TypeError, "Pass arrays in as arguments"),
+        (lambda: tw.kernel(lambda x: None)(X, out=X), TypeError, "does not return arrays"),
         (inside(lambda x: tw.sin(x, out=x)), TypeError, "Return the value"),
     ],
 )

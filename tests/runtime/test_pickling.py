@@ -13,7 +13,8 @@ import pytest
 import tilewise as tw
 from tilewise.ir.dtypes import DTYPES, as_dtype
 from tilewise.ops.promotion import Operand
-from tilewise.runtime.kernel import signature_at
+from tilewise.runtime.graph_kernel import signature_at
+from tilewise.runtime.kernel import graph_of
 
 OPERANDS = [Operand(dtype) for dtype in DTYPES]
 OPERANDS += [Operand(as_dtype(name), weak=True) for name in ("int64", "float64")]
@@ -26,9 +27,9 @@ def round_trip(value):
     return pickle.loads(pickle.dumps(value))
 
 
-def graph_or_error(kernel, operands):
+def graph_or_error(graph, operands):
     try:
-        signature = signature_at(kernel, operands)
+        signature = signature_at(graph, operands)
     except Exception:
         return "refused"
     return signature.graph.outputs, signature.returns_tuple, signature.precision
@@ -45,19 +46,19 @@ def depends_on_dtype(x, y):
     [
         lambda x, y: x + tw.sin(y * x) ** 2 / y,
         lambda x, y: (x & 3 | y << 1, ~x),
-        lambda x, y: [x * (y + 1), tw.add(y, 1) * x, 300 > x, 2.5, x],  # noqa: SIM300
+        lambda x, y: [x * (y + 1), tw.add(y, 1) * x, 300 > x, x],  # noqa: SIM300
         lambda x, y: np.where(x > -0.0, np.clip(np.abs(y), None, 7), float("nan")),
         lambda x, y: x * np.float16(0.1) + ml_dtypes.bfloat16(3) - True + np.array(2, "i1") * y,
         lambda x, y: tw.quantize(tw.dequantize(x, y, 3), 0.5, 1, "int8"),
         lambda x, y: tw.hub(tw.cast(tw.gelu(x, approximate="tanh"), "f2", rounding="ceil")),
-        lambda x, y: (*inner(x, 3), inner(n=y, x=x)[1] * x, tw.cos(x, precision="exact")),
+        lambda x, y: (inner(x, 3)[0], inner(n=y, x=x)[1] * x, tw.cos(x, precision="exact")),
         lambda x, y: tw.clip(1, x, y),
         depends_on_dtype,
     ],
 )
 def test_a_kernel_never_called_unpickles_to_the_same_graph_for_every_dtype(function):
-    original = tw.kernel(function, precision="fast")
-    restored = round_trip(round_trip(original))
+    kernel = tw.kernel(function, precision="fast")
+    original, restored = graph_of(kernel), graph_of(round_trip(round_trip(kernel)))
     pairs = list(itertools.product(OPERANDS, repeat=2))
     expected = [graph_or_error(original, pair) for pair in pairs]
     assert [graph_or_error(restored, pair) for pair in pairs] == expected
@@ -98,14 +99,6 @@ def test_starred_arguments_and_other_callables():
         np.testing.assert_array_equal(round_trip(tw.kernel(function))(*arguments), np.sqrt(X))
 
 
-def test_a_graph_that_has_run_is_kept_though_its_closure_has_changed():
-    factor = 2
-    kernel = tw.kernel(lambda x: x * factor)
-    before = kernel(X)
-    factor = 3
-    np.testing.assert_array_equal(round_trip(kernel)(X), before)
-
-
 def test_an_unpickled_kernel_is_a_kernel_like_any_other():
     restored = round_trip(inner)
     outer = round_trip(tw.kernel(lambda x: restored(x, 2)[0] + 1))
@@ -118,7 +111,7 @@ def test_a_deep_chain_does_not_recurse():
             x = x + 1
         return x
 
-    kernel = tw.kernel(chain)
+    kernel = tw.kernel(chain, strict=True)
     kernel(X)
     assert round_trip(kernel)(np.int16(7)) == 5007
 
@@ -163,7 +156,7 @@ sys.stdout.buffer.write(pickle.dumps(cube))
 
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(tw.UnsupportedError, match="Upgrade"):
-        pickle.loads(pickle.dumps(inner).replace(b'"format":1', b'"format":9'))
+        pickle.loads(pickle.dumps(inner).replace(b'"format":3', b'"format":9'))
 
 
 def frozen_function(x, scale=0.5, *, code):
@@ -182,7 +175,7 @@ def test_pickles_of_format_1_still_open():
         for ours, theirs in zip(frozen["mixed"](*arguments, code=codes), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
     for name, (kernel, arity, dtype) in frozen["ops"].items():
-        graph = signature_at(kernel, (Operand(as_dtype(dtype)),) * arity).graph
+        graph = signature_at(graph_of(kernel), (Operand(as_dtype(dtype)),) * arity).graph
         assert graph.outputs[0].op == name
     assert frozen["function"] is tw.sin
 
@@ -193,6 +186,22 @@ def frozen_update(u, gain, mode):
     u[u > 2] = 2
     joined = np.concatenate([u, np.roll(u, 1)]).reshape(2, -1)
     return tw.softmax(joined) if mode == "shares" else joined.mean(0)
+
+
+FROZEN_WEIGHTS, FROZEN_GAIN = np.float32([0.5, 1, 2, 4]), 3
+
+
+def frozen_capture(x):
+    """What released/kernels_3.pickle holds: an array and a number from outside."""
+    return np.tanh(x * FROZEN_WEIGHTS) * FROZEN_GAIN
+
+
+def test_pickles_of_format_3_still_open():
+    """Never write this file anew either."""
+    frozen = pickle.loads((Path(__file__).parents[1] / "released/kernels_3.pickle").read_bytes())
+    for dtype in ("f4", "f8"):
+        x = np.linspace(-1, 1, 8, dtype=dtype).reshape(2, 4)
+        np.testing.assert_array_equal(frozen(x), tw.kernel(frozen_capture)(x), strict=True)
 
 
 def test_pickles_of_format_2_still_open():

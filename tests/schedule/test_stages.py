@@ -7,6 +7,7 @@ import tilewise as tw
 from tests.fake_gpu import gpu, to_gpu  # noqa: F401
 from tests.numbers import assert_same_bits
 from tilewise.runtime.cuda.transfer import run_on_gpu
+from tilewise.runtime.kernel import graph_of
 
 RANDOM = np.random.default_rng(5)
 
@@ -39,7 +40,7 @@ def test_a_gpu_gives_the_same_bits_with_hoisted_work(gpu):  # noqa: F811
     assert_same_bits(scaled(*map(to_gpu, values)).host, expected, values[:1])
     assert len(gpu.launches) == 2
     assert "fma" in gpu.launches[0].ptx and "fma" not in gpu.launches[1].ptx
-    assert_same_bits(run_on_gpu(scaled, values)[0], expected, values[:1])
+    assert_same_bits(run_on_gpu(graph_of(scaled), values)[0], expected, values[:1])
 
 
 def test_hoisted_work_reads_an_argument_before_out_overwrites_it():

@@ -9,7 +9,7 @@ from tests.tiling.cases import FLOATS, dummy, random_array, unary_kernel
 from tilewise.ir.dtypes import DTYPES, FLOAT64, INT4
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.kernel import signature_of
+from tilewise.runtime.graph_kernel import signature_of
 from tilewise.targets.catalog import load_target
 
 _CORE_NAMES = (
@@ -52,7 +52,7 @@ def test_every_op_is_lowered_in_every_dtype_but_float64(name):
         except TypeError:
             continue
         if FLOAT64 not in (dtype, graph.outputs[0].dtype):
-            planned += op_kernel(name).plan(*arguments, target="ascend-a2").tile_count
+            planned += tw.kernel(op_kernel(name)).plan(*arguments, target="ascend-a2").tile_count
     assert planned >= 3
 
 
@@ -61,7 +61,7 @@ def test_core_ops_give_the_bits_of_the_cpu(name):
     dtype = FLOATS[CORE.index(name) % 3]
     with np.errstate(over="ignore"):
         x = operands(1)[0].astype(dtype)
-    assert_same_bits(on_chip(op_kernel(name), x), op_kernel(name)(x))
+    assert_same_bits(on_chip(tw.kernel(op_kernel(name)), x), op_kernel(name)(x))
 
 
 @pytest.mark.parametrize("name", sorted(COMPOSED - {"fma", "floor_divide"}))
@@ -70,7 +70,7 @@ def test_compositions_are_close_and_keep_special_values(name):
     with np.errstate(all="ignore"):
         expected = OPS[name].reference(*(it.astype(np.float64) for it in arguments))
         expected = np.asarray(expected).astype(np.float32)
-    plan = op_kernel(name).plan(*arguments, target="ascend-a2")
+    plan = tw.kernel(op_kernel(name)).plan(*arguments, target="ascend-a2")
     actual = plan.run(*arguments)
     assert any(warning.startswith(name) for warning in plan.warnings)
     special = ~np.isfinite(expected) | (expected == 0)
@@ -105,14 +105,14 @@ def test_constant_powers(exponent):
 def test_ops_lowered_by_their_own_expansion_are_exact(name, dtype):
     with np.errstate(all="ignore"):
         arguments = [(it * 9).astype(dtype) for it in operands(OPS[name].arity)]
-    assert_same_bits(on_chip(op_kernel(name), *arguments), op_kernel(name)(*arguments))
+    assert_same_bits(on_chip(tw.kernel(op_kernel(name)), *arguments), op_kernel(name)(*arguments))
 
 
 def test_a_new_op_record_needs_no_change_here(monkeypatch):
     record = dataclasses.replace(OPS["square"], name="cube", expand=lambda _, x: x * x * x)
     monkeypatch.setitem(OPS, "cube", record)
     x = random_array((50,))
-    assert_same_bits(on_chip(op_kernel("cube"), x), x * x * x)
+    assert_same_bits(on_chip(tw.kernel(op_kernel("cube")), x), x * x * x)
 
 
 def test_bfloat16_sin_goes_through_float32():
@@ -206,7 +206,7 @@ def test_float64_tensors_are_refused_and_intermediates_are_warned_of():
     ],
 )
 def test_warnings(name, dtype, target, precision, words):
-    plan = op_kernel(name, precision).plan(dummy((8,), dtype), target=target)
+    plan = tw.kernel(op_kernel(name, precision)).plan(dummy((8,), dtype), target=target)
     assert words in str(plan) if words else not plan.warnings
 
 

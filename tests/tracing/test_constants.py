@@ -4,13 +4,11 @@ import math
 import pickle
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.runtime.specializing import MOST_VARIANTS
 
 X = np.linspace(0.5, 3, 12, dtype=np.float32).reshape(3, 4)
 
@@ -48,28 +46,10 @@ def test_a_pickle_keeps_the_calls_that_it_has_had():
         restored(X, 4, "sum")
 
 
-def test_a_number_whose_value_is_not_needed_traces_once():
-    runs = []
-
-    @tw.kernel
-    def scaled(x, factor, use_it):
-        runs.append(1)
-        return x * factor if use_it else x
-
-    scaled(X, 0.5, True)
-    count = len(runs)
-    for factor in (1.5, 2.5, 3.5):
-        np.testing.assert_array_equal(scaled(X, factor, True), X * factor)
-    assert len(runs) == count
-
-
-def test_a_kernel_that_keeps_tracing_warns_once_and_stays_right():
-    kernel = tw.kernel(lambda x, rate: x * math.floor(rate / 50))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for rate in [*range(MOST_VARIANTS + 5), 0]:
-            np.testing.assert_array_equal(kernel(X, rate), X * (rate // 50))
-    [warning] = caught
-    assert "value of rate" in str(warning.message) and warning.filename == __file__
+def test_more_values_than_there_are_replays_for_stay_right():
+    kernel = tw.kernel(lambda x, rate: x * 2 if rate == 7 else x[: int(rate) % 3] + rate)
+    for rate in [*range(80), 0]:
+        np.testing.assert_array_equal(kernel(X, rate), kernel.__wrapped__(X, rate))
 
 
 class Layer:

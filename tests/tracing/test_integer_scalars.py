@@ -1,5 +1,7 @@
 """Arithmetic on a kernel's Python integers gives Python's answer, or an error."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,7 @@ BYTES = np.uint8([1, 100])
     ("function", "x", "good", "bad", "words"),
     [
         (lambda x, n: x * 2**-n, X, -3, 3, r"pow\(2, -3\).*2\.0\*\*n"),
-        (lambda x, n: x * 10**n, X, 18, 10**18, r"pow\(10, 10+\)"),
+        (lambda x, n: x * 10**n, X, 18, 30, r"pow\(10, 30\)"),
         (lambda x, n: x / (1 << n), X, 62, 63, "left_shift"),
         (lambda x, n: x * (n * n // 7), X, 2**31, 2**32, "multiply"),
         (lambda x, n: x + 2 * n, BYTES, 50, 150, "300 does not fit uint8"),
@@ -21,13 +23,18 @@ BYTES = np.uint8([1, 100])
         (lambda x, n: x & (2**n - 1), BYTES, 4, 9, "511 does not fit uint8"),
     ],
 )
-def test_a_result_that_would_wrap_around_is_refused(function, x, good, bad, words):
+def test_a_call_gives_pythons_answer_and_a_graph_refuses_to_wrap(function, x, good, bad, words):
     kernel = tw.kernel(function)
-    np.testing.assert_array_equal(kernel(x, good), function(x, good), strict=True)
+    saved = pickle.loads(pickle.dumps(kernel))
+    for run in (kernel, saved):
+        np.testing.assert_array_equal(run(x, good), function(x, good), strict=True)
     with pytest.raises(ValueError, match=words):
-        kernel(x, bad)
-    with pytest.raises(ValueError, match=words):
-        tw.kernel(lambda x: kernel(x, bad))(x)
+        saved(x, bad)
+    if x.dtype == np.uint8:
+        with pytest.raises(OverflowError):
+            kernel(x, bad)
+    else:
+        np.testing.assert_array_equal(kernel(x, bad), function(x, bad), strict=True)
 
 
 def test_an_op_on_scalars_alone_wraps_as_numpys_does():

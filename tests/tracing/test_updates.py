@@ -47,8 +47,11 @@ def by_ufunc(p, g):
     np.multiply(p, g, out=p)
 
 
+inner = tw.kernel(descend)
+
+
 def nested(p, g):
-    (descend if type(p) is np.ndarray else tw.kernel(descend, inplace=True))(p, g)
+    inner(p, g)
     return p * 2
 
 
@@ -78,7 +81,7 @@ def copies(arguments):
 @pytest.mark.parametrize("pickled", [False, True], ids=["", "pickled"])
 @pytest.mark.parametrize(("function", "arguments"), CASES.values(), ids=CASES)
 def test_arguments_and_results_end_up_as_in_numpy(function, arguments, pickled):
-    kernel = tw.kernel(function, inplace=True)
+    kernel = tw.kernel(function, strict=True)
     kernel = pickle.loads(pickle.dumps(kernel)) if pickled else kernel
     ours, theirs = copies(arguments), copies(arguments)
     for _ in range(2):
@@ -92,18 +95,11 @@ def test_arguments_and_results_end_up_as_in_numpy(function, arguments, pickled):
 
 
 @pytest.mark.parametrize("function", [descend_and_return, through_an_alias, assign])
-def test_without_the_option_arguments_stay_and_one_warning_names_it(function):
-    kernel, arguments = tw.kernel(function), arrays(5, 5)
-    with pytest.warns(UserWarning, match="inplace=True") as caught:
-        kernel(*arguments)
-        kernel(*arrays(5, 5, dtype="float64"))
-    assert [warning.filename for warning in caught] == [__file__]
-    np.testing.assert_array_equal(arguments, arrays(5, 5))
-
-
-def test_a_kernel_that_only_updates_needs_the_option():
-    with pytest.warns(UserWarning), pytest.raises(TypeError, match="inplace=True"):
-        tw.kernel(descend)(*arrays(5, 5))
+def test_with_the_option_off_arguments_stay(function):
+    kernel, arguments = tw.kernel(function, inplace=False), arrays(5, 5)
+    for run in (kernel, pickle.loads(pickle.dumps(kernel))):
+        np.testing.assert_array_equal(run(*arguments), function(*arrays(5, 5)))
+        np.testing.assert_array_equal(arguments, arrays(5, 5))
 
 
 def test_updating_a_number_or_a_computed_value_is_no_cause_to_warn():
@@ -129,13 +125,15 @@ def test_keywords_views_and_masks():
     assert masked.tolist() == [0, None]
 
 
-def test_an_overlap_gives_numpys_result_or_is_refused():
+def test_an_overlap_gives_numpys_result():
     [p], [expected] = arrays(50), arrays(50)
-    tw.kernel(descend, inplace=True)(p[1:], p[:-1])
-    descend(expected[1:], expected[:-1])
+    for function, own in ((tw.kernel(descend, strict=True), p), (descend, expected)):
+        function(own[1:], own[:-1])
+    for function, own in ((tw.kernel(momentum, strict=True), p), (momentum, expected)):
+        function(own, own.copy(), own, 0.5)
     np.testing.assert_array_equal(p, expected)
     with pytest.raises(ValueError, match="share memory"):
-        tw.kernel(momentum, inplace=True)(p, p.copy(), p, 0.5)
+        pickle.loads(pickle.dumps(tw.kernel(momentum)))(p, p.copy(), p, 0.5)
     np.testing.assert_array_equal(p, expected)
 
 
@@ -143,7 +141,7 @@ def test_tensors_follow_pytorchs_rules():
     torch = pytest.importorskip("torch")
     kernel, g = tw.kernel(descend_and_return, inplace=True), torch.ones(3)
     p = torch.nn.Parameter(torch.ones(3))
-    with pytest.raises(RuntimeError, match="no_grad"):
+    with pytest.raises(RuntimeError, match="leaf Variable"):
         kernel(p, g)
     with torch.no_grad():
         assert kernel(p, g) is p
@@ -163,18 +161,13 @@ def test_gpu_arrays_are_updated_where_they_lie(gpu):  # noqa: F811
     ("p", "word"),
     [
         ([1.0, 2.0], "list"),
-        (pd.Series([1.0, 2.0]), "Series"),
+        (pd.Series([1.0, 2.0]), "align"),
         (da.ones(2), "Array"),
         (np.ones(2, int), "float64 result"),
         (np.ones(1), "shape"),
         (np.frombuffer(bytes(16)), "read-only"),
     ],
 )
-def test_what_cannot_be_updated_is_named(p, word):
+def test_what_a_saved_kernel_cannot_update_is_named(p, word):
     with pytest.raises(tw.TilewiseError, match=word):
-        tw.kernel(descend, inplace=True)(p, np.ones(2))
-
-
-def test_only_a_kernel_with_a_new_option_is_pickled_in_the_new_format():
-    assert b'"format":2' in pickle.dumps(tw.kernel(descend, inplace=True))
-    assert b'"format":1' in pickle.dumps(tw.kernel(descend_and_return))
+        pickle.loads(pickle.dumps(tw.kernel(descend)))(p, np.ones(2))

@@ -1,4 +1,4 @@
-"""Calls of a kernel with `labels=True`: pandas or xarray aligns, and labels the results."""
+"""Calls on labelled arrays: pandas or xarray aligns, and labels the results."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -13,11 +13,17 @@ from tilewise.frameworks.labels import PANDAS_TYPES, XARRAY_TYPES, is_instance
 from tilewise.ir.dtypes import FLOAT32, HALVES
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.runtime.arguments import as_example, is_python_scalar
-from tilewise.runtime.kernel import Kernel, kernel_of, signature_of
-from tilewise.schedule.signature import restrict
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of, signature_of
+from tilewise.schedule.signature import Signature, restrict
 
 # From unlabelled arrays to a tuple of them.
 _Plain: TypeAlias = Callable[..., tuple[Any, ...]]
+
+_HIDING_NAN = {
+    *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "where", "pow"),
+    *("isnan", "isinf", "isfinite", "logical_and", "logical_or", "logical_xor", "logical_not"),
+    *("hypot", "copysign", "xlogy"),
+}
 
 
 def is_labelled(value: Any) -> bool:
@@ -32,7 +38,7 @@ def _is_xarray(value: Any) -> bool:
     return is_instance(value, "xarray", *XARRAY_TYPES)
 
 
-def call_aligned(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
+def call_aligned(kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
     """Each result is aligned over the arguments that it depends on, as if computed op by op."""
     if out is not None:
         raise UnsupportedError(
@@ -44,7 +50,7 @@ def call_aligned(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] 
             "The call mixes pandas and xarray, which align by different rules. Convert with "
             ".to_xarray() or .to_pandas()."
         )
-    examples = list(map(_example, arguments))
+    examples = list(map(example_of, arguments))
     signature = signature_of(kernel, examples)
     if signature.updates:
         raise UnsupportedError(
@@ -52,6 +58,7 @@ def call_aligned(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] 
             "values, or pass the .values."
         )
     signature.require_elementwise("labels=True", "Pass the .values, or reduce the result.")
+    _check_missing_labels(signature, arguments)
     groups: dict[tuple[int, ...], list[int]] = {}
     for output in range(len(signature.graph.outputs)):
         groups.setdefault(signature.shaping_inputs(output), []).append(output)
@@ -79,12 +86,24 @@ def call_aligned(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] 
     return ordered if signature.returns_tuple else ordered[0]
 
 
-def _example(value: Any) -> Any:
+def _check_missing_labels(signature: Signature, arguments: Sequence[Any]) -> None:
+    """pandas puts NaN in where two operands meet. Put in at the start, it must get that far."""
+    hiding = sorted({node.op for node in signature.graph.nodes} & _HIDING_NAN)
+    given = {place: value for place, value in enumerate(arguments) if _is_pandas(value)}
+    aligned = _align(given) if hiding else {}
+    if any(new.shape != given[place].shape for place, new in aligned.items()):
+        raise UnsupportedError(
+            f"An argument lacks labels that another has, and {hiding[0]} would hide the NaN that "
+            "pandas puts there. Align them first, or drop strict= and precision=."
+        )
+
+
+def example_of(value: Any) -> Any:
     """Something of the dtype of a value's first column or variable."""
     if is_instance(value, "xarray", "Dataset"):
-        return next(map(_example, value.data_vars.values()), np.empty(0))
+        return next(map(example_of, value.data_vars.values()), np.empty(0))
     if is_instance(value, "pandas", "DataFrame"):
-        return _example(value.iloc[:, 0]) if value.shape[1] else np.empty(0)
+        return example_of(value.iloc[:, 0]) if value.shape[1] else np.empty(0)
     return _values(value.iloc[:0]) if _is_pandas(value) else as_example(value)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from tilewise._errors import BadTypeError
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.arguments import as_host_argument
-from tilewise.runtime.kernel import Kernel, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, signature_of
 
 
 def call_on_array_likes(
-    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     plain = [as_host_argument(argument) for argument in arguments]
     signature = signature_of(kernel, plain)
@@ -59,7 +59,10 @@ def _like_sources(result: Any, sources: Sequence[Any]) -> Any:
 
 
 def _write(
-    kernel: Kernel, plain: Sequence[Any], sources: Sequence[Sequence[Any]], out: tuple[Any, ...]
+    kernel: GraphKernel,
+    plain: Sequence[Any],
+    sources: Sequence[Sequence[Any]],
+    out: tuple[Any, ...],
 ) -> tuple[Any, ...]:
     for target in out:
         if not isinstance(target, np.ndarray):

@@ -13,7 +13,7 @@ from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.frameworks.dask_folds import fold_lazily
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar
 from tilewise.runtime.cpu.threads import one_thread
-from tilewise.runtime.kernel import Kernel, kernel_of, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of, signature_of
 from tilewise.schedule.signature import Signature, group_by_shape, restrict
 
 # Stands for a size that Dask does not know yet, since NaN is not equal to itself.
@@ -21,7 +21,7 @@ _UNKNOWN = -1
 
 
 def call_on_dask_arrays(
-    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     if out is not None:
         raise UnsupportedError(
@@ -65,7 +65,7 @@ def _output_shapes(signature: Signature, values: Sequence[Any]) -> list[tuple[in
         ) from None
 
 
-def _map_blocks(kernel: Kernel, values: Sequence[Any], folded: int | None = None) -> list[Any]:
+def _map_blocks(kernel: GraphKernel, values: Sequence[Any], folded: int | None = None) -> list[Any]:
     """The kernel may leave one axis, counted from the right, with size 1 in each block."""
     arrays = [value for value in values if isinstance(value, da.Array)]
     # Empty arrays tell each result's kind and dtype, and bring out errors before any task runs.
@@ -96,7 +96,7 @@ def _map_blocks(kernel: Kernel, values: Sequence[Any], folded: int | None = None
     ]
 
 
-def _run_block(kernel: Kernel, *blocks: Any) -> Any:
+def _run_block(kernel: GraphKernel, *blocks: Any) -> Any:
     # Dask runs one task on each core already.
     with one_thread():
         results = kernel(*blocks)

@@ -30,12 +30,12 @@ from tilewise.passes.bind import bind
 from tilewise.passes.flatten import Read, flatten
 from tilewise.runtime.arguments import operand_of
 from tilewise.runtime.cpu.threads import one_thread
-from tilewise.runtime.kernel import Kernel, kernel_of
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
 from tilewise.runtime.reductions import call_along
 from tilewise.schedule.signature import Signature
 
 # (a kernel, its arguments, the axis that it leaves with size 1 in each block) to its results.
-MapBlocks = Callable[[Kernel, Sequence[Any], int | None], list[Any]]
+MapBlocks = Callable[[GraphKernel, Sequence[Any], int | None], list[Any]]
 
 
 def fold_lazily(signature: Signature, values: Sequence[Any], map_blocks: MapBlocks) -> list[Any]:

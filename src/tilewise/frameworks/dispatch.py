@@ -15,16 +15,19 @@ from tilewise.frameworks.array_likes import call_on_array_likes
 from tilewise.frameworks.cuda.kinds import is_cuda_array, place
 from tilewise.frameworks.foreign import as_array
 from tilewise.frameworks.labels import PANDAS_TYPES, XARRAY_TYPES, check_labels, is_instance
+from tilewise.frameworks.libraries import library_of, without_labels
 from tilewise.frameworks.torch.compat import object_when_compiling, replace_when_compiling
 from tilewise.frameworks.updating import call_updating
 from tilewise.ir.dtypes import Array
 from tilewise.ops.traced import Traced
 from tilewise.runtime.arguments import as_example, frameworks
 from tilewise.runtime.functions import kernel_with, op_kernel
-from tilewise.runtime.kernel import Kernel, call_inside_kernel, options_of, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, call_inside_kernel, options_of, signature_of
+from tilewise.runtime.kernel import Kernel
+from tilewise.runtime.recording.libraries import installed
 
 Out: TypeAlias = tuple[Any, ...] | None
-Adapter: TypeAlias = Callable[[Kernel, Sequence[Any], Out], Any]
+Adapter: TypeAlias = Callable[[GraphKernel, Sequence[Any], Out], Any]
 
 
 _LABELLED = (
@@ -36,18 +39,20 @@ _LABELLED = (
 def install() -> None:
     frameworks.call, frameworks.call_with_options = _call, _call_with_options
     frameworks.as_array, frameworks.place, frameworks.like = as_array, place, _like
+    installed.library_of, installed.without_labels = library_of, without_labels
+    replace_when_compiling(GraphKernel.__call__, call_when_compiling)
     replace_when_compiling(Kernel.__call__, call_when_compiling)
     object_when_compiling(op_kernel)
     object_when_compiling(kernel_with)
 
 
-def _call(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
+def _call(kernel: GraphKernel, arguments: Sequence[Any], out: Out) -> Any:
     if out is None and len(arguments) == 1:  # Spelled out, since small calls feel it.
         return _adapter_for(arguments[0].__class__)(kernel, arguments, out)
     return _adapter_for(*map(type, (*arguments, *(out or ()))))(kernel, arguments, out)
 
 
-def _call_with_options(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
+def _call_with_options(kernel: GraphKernel, arguments: Sequence[Any], out: Out) -> Any:
     options = options_of(kernel)
     if options.labels and any(map(is_labelled, arguments)):
         return call_aligned(kernel, arguments, out)
@@ -59,7 +64,7 @@ def _call_with_options(kernel: Kernel, arguments: Sequence[Any], out: Out) -> An
     return _call(kernel, arguments, out)
 
 
-def call_when_compiling(kernel: Kernel, /, *arguments: Any, **named: Any) -> Any:
+def call_when_compiling(kernel: Any, /, *arguments: Any, **named: Any) -> Any:
     """What torch.compile traces in place of a kernel's call."""
     from tilewise.frameworks.torch.compiling import call_in_graph
 
@@ -97,14 +102,14 @@ def _adapter_for(*kinds: Any) -> Adapter:
     if not any(includes(*it) for it in _LABELLED):
         return adapter
 
-    def by_position(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
+    def by_position(kernel: GraphKernel, arguments: Sequence[Any], out: Out) -> Any:
         check_labels(arguments)
         return adapter(kernel, arguments, out)
 
     return by_position
 
 
-def _call_on_device_or_host(kernel: Kernel, arguments: Sequence[Any], out: Out) -> Any:
+def _call_on_device_or_host(kernel: GraphKernel, arguments: Sequence[Any], out: Out) -> Any:
     if any(map(is_cuda_array, (*arguments, *(out or ())))):
         return _device_adapter()(kernel, arguments, out)
     return call_on_array_likes(kernel, arguments, out)

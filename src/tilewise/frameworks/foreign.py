@@ -67,10 +67,10 @@ def _check_items(sequence: list[Any] | tuple[Any, ...]) -> None:
 def _check_is_plain(value: Any) -> None:
     name = type(value).__name__
     if is_instance(value, "xarray", "Dataset"):
-        raise BadTypeError("A Dataset holds several arrays. Use @tw.kernel(labels=True).")
+        raise BadTypeError("A Dataset holds several arrays. Give it to a kernel, with labels=True.")
     has_graph = getattr(type(value), "__dask_graph__", None)
     if has_graph is not None and has_graph(value) is not None:
-        way = "Use @tw.kernel(labels=True), pass" if labelled_axes(value) else "Pass"
+        way = "Use a kernel with labels=True, pass" if labelled_axes(value) else "Pass"
         raise BadTypeError(
             f"Reading this lazy {name} would compute all of it. {way} the Dask array that it "
             "holds, or compute it first."
@@ -85,7 +85,7 @@ def _check_is_plain(value: Any) -> None:
     for part in _columns(value) or [value]:
         check_has_no_unit(part)
         if _has_nulls(part):
-            way = ", or use @tw.kernel(labels=True)" if labelled_axes(value) else ""
+            way = ", or use a kernel with labels=True" if labelled_axes(value) else ""
             raise BadTypeError(
                 f"This {name} has missing values, which a NumPy array can't hold. Fill or drop "
                 f"them, pass a masked array{way}."

@@ -47,7 +47,6 @@ def check_labels(arguments: Sequence[Any]) -> None:
 
 def _refuse(cause: str) -> None:
     raise BadValueError(
-        f"The arguments' labels disagree with their positions: {cause}. Make the kernel with "
-        "labels=True, as in tw.kernel(function, labels=True), to align them. To pair them by "
-        "position, pass their .values."
+        f"The arguments' labels disagree with their positions: {cause}. To align them, compute "
+        "in a kernel with labels=True, the default. To pair them by position, pass their .values."
     )

@@ -1,4 +1,4 @@
-"""Calls of a kernel with `inplace=True`, on any kind of array that can be written to."""
+"""Calls of a graph that updates its arguments, on any kind of array that can be written to."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, TilewiseError
 from tilewise.frameworks.cuda.kinds import KINDS
-from tilewise.runtime.kernel import kernel_of
+from tilewise.runtime.graph_kernel import kernel_of
 from tilewise.schedule.overlap import ghost
 from tilewise.schedule.signature import Signature, restrict
 

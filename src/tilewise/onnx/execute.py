@@ -13,7 +13,7 @@ from tilewise.onnx.program import Program
 from tilewise.onnx.tensors import Array, TensorSpec
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.runtime.exporting import Exported, export_files
-from tilewise.runtime.kernel import signature_of
+from tilewise.runtime.graph_kernel import signature_of
 from tilewise.runtime.plan import Plan, Request, make_plan
 from tilewise.targets.target import Target
 from tilewise.tiling.simulator import NOTICE

@@ -22,7 +22,7 @@ from tilewise.ops.registry import OPS, Definition, Op, identity
 from tilewise.ops.traced import recordable
 from tilewise.runtime import functions as tw
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.kernel import Kernel
+from tilewise.runtime.graph_kernel import GraphKernel
 
 # A traced value, an array or a NumPy scalar.
 TensorLike: TypeAlias = Any
@@ -130,8 +130,8 @@ def _cast(node: _Node, x: TensorLike, like: TensorLike = None) -> TensorLike:
 
 
 @cache
-def _reinterpretation(dtype: np.dtype[Any]) -> Kernel:
-    return Kernel(lambda x: reinterpret(x, dtype))
+def _reinterpretation(dtype: np.dtype[Any]) -> GraphKernel:
+    return GraphKernel(lambda x: reinterpret(x, dtype))
 
 
 def _quantize(

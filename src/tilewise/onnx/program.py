@@ -15,7 +15,7 @@ from tilewise.onnx.steps import Step
 from tilewise.onnx.tensors import Array, TensorSpec, match_names
 from tilewise.ops.traced import as_traced
 from tilewise.runtime.arguments import as_host_argument
-from tilewise.runtime.kernel import Kernel
+from tilewise.runtime.graph_kernel import GraphKernel
 
 # Sees each tensor by name as it is computed, and returns the value to go on with.
 Visitor = Callable[[str, TensorLike], TensorLike]
@@ -78,14 +78,14 @@ class Program:
         return [spec.name for spec in self.outputs]
 
     @lazy
-    def kernel(self) -> Kernel:
+    def kernel(self) -> GraphKernel:
         """It always returns a tuple."""
 
         def model(*arguments: TensorLike) -> tuple[TensorLike, ...]:
             scalars = {name: as_traced(value) for name, value in self.scalars.items()}
             return self.evaluate(arguments, scalars)
 
-        return Kernel(model, precision=self.precision)
+        return GraphKernel(model, precision=self.precision)
 
     @property
     def optional_inputs(self) -> list[TensorSpec]:

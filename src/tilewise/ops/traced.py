@@ -1,7 +1,8 @@
 """Stand-ins for arrays. Applying an op to them adds a node to a graph of ops."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Literal, NoReturn, ParamSpec, Protocol, TypeAlias
@@ -26,6 +27,7 @@ from tilewise.ir.dtypes import (
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops import promotion
+from tilewise.ops.forms.refusals import TORCH_MESSAGE
 from tilewise.ops.needs import fail, need_value
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, Precision
@@ -49,7 +51,7 @@ _NOT_A_NUMBER = (
 
 
 class Recorder(Protocol):
-    """Notes what is done to values that have no dtype yet. See `tracing.recording`."""
+    """Notes what is done to values that have no dtype yet. See `tracing.untyped`."""
 
     def add(self, function: Callable[..., "Traced"], /, *args: Any, **options: Any) -> "Traced": ...
 
@@ -73,8 +75,6 @@ class Source(Protocol):
 class Updater(Protocol):
     """Decides what an update in place does. See `tracing.updates`."""
 
-    in_place: bool
-
     def note(self, owner: "Traced | None") -> None: ...
 
     def view(self, rearranged: "Traced", base: "Traced", sharing: Sharing) -> "Traced": ...
@@ -86,6 +86,18 @@ class Updater(Protocol):
 
 # Set while a kernel's function runs.
 current_updater: ContextVar[Updater | None] = ContextVar("current_updater", default=None)
+
+# That of the innermost kernel that names one, for the ops that name none.
+current_precision: ContextVar[Precision | None] = ContextVar("current_precision", default=None)
+
+
+@contextmanager
+def at_precision_of(precision: Precision | None, inherits: bool = True) -> Iterator[None]:
+    token = current_precision.set(precision or (current_precision.get() if inherits else None))
+    try:
+        yield
+    finally:
+        current_precision.reset(token)
 
 
 # NumPy's functions and ufuncs ("sum"), arrays' methods (".sum"), ufuncs' methods ("add.reduce") and
@@ -164,13 +176,6 @@ class Traced:
     def is_pythons(self) -> bool:
         """Whether it stands for a number, a tuple or a list of Python's."""
         return self.weak
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """isinstance falls back on this, so the user's code can take us for what we stand for."""
-        asker = sys._getframe(1)
-        is_ours = str(asker.f_globals.get("__name__")).startswith("tilewise.")
-        return type(self) if is_ours else _protocol("apparent_class")(self, asker)
 
     @property
     def dtype(self) -> DType:
@@ -265,11 +270,7 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: object, **__: object) -> Any:
-        raise BadTypeError(
-            f"PyTorch's {function.__name__} can't be used inside a kernel. Use NumPy's or "
-            "Tilewise's functions there (tw.sin, not torch.sin), and pass tensors in as arguments. "
-            'For PyTorch code, use torch.compile(function, backend="tilewise").'
-        )
+        raise BadTypeError(f"torch.{function.__name__} {TORCH_MESSAGE}")
 
 
 def scalar_operand(value: bool | int | float) -> Operand:
@@ -351,7 +352,7 @@ def apply(name: str, *operands: Any, precision: Precision | None = None) -> Trac
     except BadTypeError as error:
         raise BadTypeError(f"{name} {error}") from None
     args = tuple(map(promote, values, typing.operands))
-    return Traced(Node(name, typing.result, args, precision))
+    return Traced(Node(name, typing.result, args, precision or current_precision.get()))
 
 
 @recordable
@@ -393,6 +394,6 @@ def inline(graph: Graph, arguments: Sequence[Traced], precision: Precision | Non
         if node.op == PROMOTE and node.args[0].op == INPUT:
             # A Python constant is checked and converted here, as it is beside an operator.
             return promote(arguments[node.args[0].attribute], node.dtype)
-        return at_precision(node, args, precision)
+        return at_precision(node, args, precision or current_precision.get())
 
     return [Traced(node) for node in graph.rewrite(place).outputs]

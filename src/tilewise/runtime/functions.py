@@ -13,18 +13,20 @@ from tilewise.ir.dtypes import as_dtype
 from tilewise.ops import conversions, traced
 from tilewise.ops.registry import OPS, Op, Option
 from tilewise.ops.traced import Traced, apply
-from tilewise.runtime.kernel import Kernel
+from tilewise.runtime.graph_kernel import GraphKernel
 
-_op_kernels: dict[tuple[str, str | None], Kernel] = {}
+_op_kernels: dict[tuple[str, str | None], GraphKernel] = {}
 # Calling it by name saves a trip through C, and a fifth of a small call.
-_call = Kernel.__call__
+_call = GraphKernel.__call__
 
 
-def op_kernel(name: str, precision: str | None = None) -> Kernel:
+def op_kernel(name: str, precision: str | None = None) -> GraphKernel:
     """One op of the catalog as a kernel."""
     kernel = _op_kernels.get((name, precision))
     if kernel is None:
-        kernel = _op_kernels[name, precision] = Kernel(partial(apply, name), precision=precision)
+        kernel = _op_kernels[name, precision] = GraphKernel(
+            partial(apply, name), precision=precision
+        )
     return kernel
 
 
@@ -97,11 +99,13 @@ def _with_option(name: str, option: Option, plain: Callable[..., Any]) -> Callab
 
 
 @cache
-def _cached_kernel(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
-    return Kernel(partial(build, **options), precision=precision)
+def _cached_kernel(
+    build: Callable[..., Traced], precision: str | None, **options: Any
+) -> GraphKernel:
+    return GraphKernel(partial(build, **options), precision=precision)
 
 
-def kernel_with(build: Callable[..., Traced], precision: str | None, **options: Any) -> Kernel:
+def kernel_with(build: Callable[..., Traced], precision: str | None, **options: Any) -> GraphKernel:
     if "dtype" in options:
         options["dtype"] = as_dtype(options["dtype"])
     return _cached_kernel(build, precision, **options)

@@ -6,15 +6,18 @@ Every release must read all earlier formats. Format 1 has, beside the name and t
 - "graphs": the graph for each set of argument types that the kernel has been called with;
 - "recordings": for each way to call it, what its function does at any dtype.
 
-A recording may list its steps that were "in_place", and "home" may name the function. The first
-release's reader ignores both.
+A recording may list its steps that were "in_place", and "home" may name the function.
 
 Format 2 adds "inplace", "labels", "method", further steps, a graph's "updates", and nodes for the
 ops along axes, whose attribute is a list. Its "variants" are graphs and recordings for calls with
 constants, each with the "demand" that splits such a call, and the "key" that must then come out.
-A kernel with none of them stays format 1.
+
+Format 3, the one that is written, adds "captured": arrays that the function reads from outside.
+Each call gets them as its last keywords. Recordings no longer have "in_place", and a key no longer
+has the settings of the functions, classes and modules in it.
 """
 
+import base64
 import inspect
 import itertools
 import json
@@ -24,11 +27,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise._errors import BadTypeError, TilewiseError, UnsupportedError
+from tilewise._forking import imported
 from tilewise.ir.axes import Along
-from tilewise.ir.dtypes import as_dtype
+from tilewise.ir.dtypes import Array, as_dtype, unsigned_like
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
+from tilewise.ops.needs import NeedError
 from tilewise.ops.traced import Traced, as_traced, inline, recorder_of
 from tilewise.runtime.saved_constants import (
     UNNAMED_CONSTANTS,
@@ -37,15 +42,17 @@ from tilewise.runtime.saved_constants import (
     function_at,
     home_of,
     key_text,
+    without_settings,
 )
 from tilewise.runtime.tracer import GraphFunction, Options, Tracer
 from tilewise.schedule.signature import Signature
 from tilewise.tracing.bindings import Binding
 from tilewise.tracing.constants import SEQUENCE, split
-from tilewise.tracing.recording import FORMAT_1_STEPS, Recording, play, record
+from tilewise.tracing.untyped import Recording, play, record
 from tilewise.tracing.updates import NOTHING, Updates, applied
+from tilewise.tracing.wrapper import CAPTURED
 
-_NEWEST_FORMAT = 2
+_NEWEST_FORMAT = 3
 # Each optional parameter doubles the ways to call a function, and each dtype that it reads
 # multiplies its recordings by 14.
 _MOST_RECORDED_STEPS = 250_000
@@ -74,8 +81,8 @@ def _usual_form(parameters: Sequence[str | None], form: _Form) -> tuple[_Form, l
     return _Form(len(order), keywords), [*order, *(places[name] for name in keywords)]
 
 
-def save_tracer(tracer: Tracer) -> str:
-    """A kernel, for every dtype."""
+def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
+    """A kernel, for every dtype. `refusal` is why one of its calls could not be traced."""
     if isinstance(tracer.function, _SavedFunction):
         return _text(tracer.function.saved)
     if isinstance(tracer.function, GraphFunction):
@@ -90,7 +97,9 @@ def save_tracer(tracer: Tracer) -> str:
         else:
             keywords = form.keywords if isinstance(form, Binding) else form
             plain.append((_Form(len(operands) - len(keywords), keywords), signature))
-    used = itertools.chain((form for form, _ in plain), _forms(declared))
+    captured = tracer.tracing.keywords if tracer.tracing else ()
+    forms = (_Form(count, (*keywords, *captured)) for count, keywords in _forms(declared))
+    used = itertools.chain((form for form, _ in plain), forms)
     body, failure = _body(tracer, None, plain, (_usual_form(parameters, it)[0] for it in used))
     variants = [
         {
@@ -104,9 +113,13 @@ def save_tracer(tracer: Tracer) -> str:
         and (binding.has_constants or not _has_recording(body, parameters, binding))
     ]
     home = home_of(tracer.function)
-    if not (body["recordings"] or body["graphs"] or variants or home):
-        if bound:
-            raise UnsupportedError(f"{tracer!r} can't be pickled. {UNNAMED_CONSTANTS}")
+    if not (body["recordings"] or body["graphs"] or variants):
+        # Where its function can be found, a kernel may still learn what it needs at a call.
+        failure = refusal or (None if home and isinstance(failure, NeedError) else failure)
+        if bound and not home:
+            failure = UnsupportedError(UNNAMED_CONSTANTS)
+        if isinstance(failure, TilewiseError):
+            raise type(failure)(f"{tracer!r} can't be pickled. {failure}")
         if failure is not None:
             raise failure
     added = {
@@ -114,12 +127,10 @@ def save_tracer(tracer: Tracer) -> str:
         "labels": tracer.options.labels,
         "method": is_method(tracer.function),
         "variants": variants,
+        "captured": list(map(_encode_array, tracer.tracing.captured if tracer.tracing else ())),
     }
-    steps = {step[0] for recording in body["recordings"] for step in recording["steps"]}
-    has_axes = any(signature.axis_ops for _, signature in plain)
     return _text(
         {
-            "format": 2 if any(added.values()) or has_axes or steps - FORMAT_1_STEPS else 1,
             "name": getattr(tracer.function, "__name__", "kernel"),
             "precision": tracer.options.precision,
             "parameters": parameters,
@@ -168,12 +179,11 @@ def save_signature(signature: Signature) -> str:
     """A kernel for one set of argument types only."""
     graph = _encode_graph(signature, _Form(len(signature.operands), ()))
     empty: dict[str, Any] = {"name": "kernel", "parameters": [], "recordings": []}
-    saved = {**empty, "precision": signature.precision, "graphs": [graph]}
-    return _text({"format": 2, **saved} if signature.axis_ops else saved)
+    return _text({**empty, "precision": signature.precision, "graphs": [graph]})
 
 
 def _text(saved: dict[str, Any]) -> str:
-    return json.dumps({"format": 1, **saved}, separators=(",", ":"))
+    return json.dumps({"format": _NEWEST_FORMAT, **saved}, separators=(",", ":"))
 
 
 def restore(text: str) -> Tracer:
@@ -183,8 +193,27 @@ def restore(text: str) -> Tracer:
             f"This kernel was saved in format {saved['format']} by a newer Tilewise; this one "
             f"reads up to format {_NEWEST_FORMAT}. Upgrade Tilewise."
         )
+    for variant in saved.get("variants", ()) if saved["format"] < 3 else ():
+        variant["key"] = without_settings(variant["key"])
     options = Options(**{it: saved[it] for it in Options._fields if it in saved})
     return Tracer(_SavedFunction(saved), options)
+
+
+def _encode_array(array: Array) -> dict[str, Any]:
+    dtype = as_dtype(array.dtype)
+    data = array.astype(dtype).view(unsigned_like(dtype)).astype(f"<u{dtype.itemsize}").tobytes()
+    return {"dtype": dtype.name, "shape": array.shape, "data": base64.b64encode(data).decode()}
+
+
+def _decode_array(saved: dict[str, Any]) -> Array:
+    dtype = as_dtype(saved["dtype"])
+    words = np.frombuffer(base64.b64decode(saved["data"]), f"<u{dtype.itemsize}")
+    return words.astype(unsigned_like(dtype)).view(dtype).reshape(saved["shape"])
+
+
+def captured_by(tracer: Tracer) -> dict[str, Array]:
+    """The last keywords of each call of a saved kernel."""
+    return tracer.function.captured if isinstance(tracer.function, _SavedFunction) else {}
 
 
 def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:
@@ -243,7 +272,7 @@ def _record_forms(
                 failure = failure or outcome
             else:
                 spent += len(outcome.steps)
-                fields = {name: it for name, it in outcome._asdict().items() if it != []}
+                fields = {name: it for name, it in outcome._asdict().items() if it not in ([], ())}
                 found.append({**form._asdict(), "steps": [], **fields})
             if spent > _MOST_RECORDED_STEPS:
                 return recordings, UnsupportedError(
@@ -291,6 +320,8 @@ class _SavedFunction:
     def __init__(self, saved: dict[str, Any]) -> None:
         self.saved = saved
         self.__name__ = saved["name"]
+        arrays = map(_decode_array, saved.get("captured", ()))
+        self.captured = {f"{CAPTURED}{place}": array for place, array in enumerate(arrays)}
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         given, form = [*positional, *named.values()], _Form(len(positional), tuple(named))
@@ -305,10 +336,14 @@ class _SavedFunction:
             if results := _run(self.saved, self.saved["parameters"], form, values):
                 return results[0]
         if original := "home" in self.saved and function_at(self.saved["home"]):
-            return original(*positional, **named)
+            tracing = imported("tilewise.tracing.symbolic")
+            arrays = list(self.captured.values())
+            return tracing.Tracing(tracing.Purpose.PICKLE, None, arrays).run(
+                original, positional, named, False
+            )
         types = [
             *map(_described, positional),
-            *(f"{n}={_described(it)}" for n, it in named.items()),
+            *(f"{n}={_described(it)}" for n, it in named.items() if n not in self.captured),
         ]
         raise BadTypeError(
             f"The saved kernel {self.__name__} does not take ({', '.join(types)}). If the original "

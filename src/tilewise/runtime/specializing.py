@@ -8,22 +8,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise._errors import TilewiseError
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.needs import Need, NeedError
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced
 from tilewise.runtime.arguments import as_example, operand_of
-from tilewise.runtime.tracer import Keywords, Tracer, warn_user
+from tilewise.runtime.tracer import Keywords, Tracer
 from tilewise.tracing.bindings import Binding
-from tilewise.tracing.constants import SHAPED, Demand, Key, Kind, kind_of, split
+from tilewise.tracing.constants import Demand, Key, Kind, kind_of, split
 
 _Variant = TypeVar("_Variant")
 
 # Each holds a graph and machine code, some tens of kilobytes in all.
 MOST_VARIANTS = 128
-# More than flags, modes and axes usually make, so a value that varies freely is likely.
-_VARIANTS_BEFORE_WARNING = 16
 
 
 class Specializer(Generic[_Variant]):
@@ -93,11 +91,6 @@ class Specializer(Generic[_Variant]):
                 values[place].need_value(str(error))
         if any(kind_of(values[place]) is Kind.ARRAY for place in wanted):
             return
-        if self._tracer.options.labels and any(need is Need.SHAPE for _, need in error.needs):
-            raise UnsupportedError(
-                "With labels=True a kernel can't depend on the sizes of its arguments, since "
-                "aligning changes them. Pass the size in as a number."
-            )
         for place, need in error.needs:
             demand = binding.leaves[place].demand
             demand.value |= need is Need.VALUE
@@ -111,18 +104,3 @@ class Specializer(Generic[_Variant]):
             self._variants.pop(kept[0][0].key, None)
             self._tracer.forget(kept[0][0])
         self._variants[binding.key] = binding, variant
-        if len(kept) >= _VARIANTS_BEFORE_WARNING and self._tracer.is_first("retracing"):
-            warn_user(
-                f"{self._tracer!r} has been traced and compiled {len(kept) + 1} times, each for "
-                f"another {self._difference(binding, kept[-1][0])}. That is slow. Keep it fixed, "
-                "or if it is a number, use np.where and np.sqrt on it in place of if and math.sqrt."
-            )
-
-    def _difference(self, new: Binding, old: Binding) -> str:
-        names = self._tracer.argument_names(self._keywords, len(new.key))
-        changed = [
-            ("shape of " if entry and entry[0] == SHAPED else "value of ") + name
-            for name, entry, other in zip(names, new.key, old.key, strict=False)
-            if entry != other
-        ]
-        return " or ".join(changed) or "number of arguments"

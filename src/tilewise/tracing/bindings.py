@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ops.needs import KnownShape, Run
-from tilewise.ops.traced import Traced, current_updater
+from tilewise.ops.traced import Traced
 from tilewise.tracing import constants
 from tilewise.tracing.aliases import is_same_array
 from tilewise.tracing.constants import Demand, Key, StandIn, TracedSequence
-from tilewise.tracing.updates import Writes
 
 _MISSING = object()
 
@@ -140,8 +139,8 @@ class _Builder:
             now = _contents(container)
             if len(now) != len(before) or not all(map(is_same_array, before, now)):
                 raise UnsupportedError(
-                    f"The kernel changes a {type(container).__name__} that it is given, but its "
-                    "function runs only when it is traced. Return the new values, or change a copy."
+                    f"The kernel changes a {type(container).__name__} that it is given, which a "
+                    "graph can't do. Return the new values, or change a copy."
                 )
 
 
@@ -163,8 +162,6 @@ class _Object(StandIn):
             return kind
         if name.startswith("__array") or attributes.get(name) is _MISSING:
             raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
-        if isinstance(described := getattr(kind, name, None), property) and _has_written():
-            return described.__get__(self)  # Its value at the call is out of date.
         if name not in attributes:
             if name not in demand.attributes:
                 demand.attributes += (name,)
@@ -175,18 +172,12 @@ class _Object(StandIn):
         kind, attributes, *_ = object.__getattribute__(self, "state")
         if not is_same_array(attributes.get(name, _MISSING), value):
             raise UnsupportedError(
-                f"The kernel assigns .{name} of a {kind.__name__}, but its function runs only when "
-                "it is traced. Return the value and assign it outside, or with inplace=True write "
-                f"into an array: .{name}[...] = value."
+                f"The kernel assigns .{name} of a {kind.__name__}, which a graph can't do. Return "
+                f"the value and assign it outside, or write into an array: .{name}[...] = value."
             )
 
     def __repr__(self) -> str:
         return f"<traced {self.__class__.__name__} object>"
-
-
-def _has_written() -> bool:
-    writes = current_updater.get()
-    return isinstance(writes, Writes) and bool(writes.places)
 
 
 def _special_method(name: str, stand_in: _Object, /, *arguments: Any, **named: Any) -> Any:

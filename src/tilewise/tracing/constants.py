@@ -21,7 +21,6 @@ import numpy as np
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise.ops.traced import Traced
 from tilewise.tracing.aliases import is_array
-from tilewise.tracing.captures import settings_of
 
 # An entry of a key: None for a plain value, or a tuple that starts with one of these.
 SHAPED = "shaped"  # (shape, one of the three below), where the function reads ranks or sizes
@@ -61,7 +60,7 @@ class Kind(Enum):
     METHOD = auto()
     PARTIAL = auto()
     CONSTANT = auto()
-    # A constant that has numbers in it, which may change: a function, a class or a module.
+    # A function, a class or a module.
     HOLDER = auto()
 
 
@@ -236,7 +235,7 @@ def _entry(argument: Any, demand: Demand, values: list[Any]) -> Any:
     if kind is _OBJECT:
         return _object(argument, demand, values)
     if kind is Kind.HOLDER:
-        return CONSTANT, type(argument), argument, settings_of(argument)
+        return CONSTANT, type(argument), argument, ()
     if kind is Kind.DICTIONARY:
         return DICTIONARY, tuple(argument), _split_parts(argument.items(), demand, values)
     if kind is Kind.METHOD:
@@ -289,8 +288,8 @@ def _check_is_fixed(value: Any) -> None:
     is_fixed = is_stateless or _is_plain(own) or own.__name__ == "dtype"
     if own.__hash__ is None or (own.__hash__ is object.__hash__ and not is_fixed):
         raise BadTypeError(
-            f"A kernel can't take a {own.__name__}, whose state it can't see: its function "
-            "runs only when it is traced. Use it outside, and pass in the numbers or arrays."
+            f"A graph can't hold a {own.__name__}, whose state it can't see. Use it outside, and "
+            "pass in the numbers or arrays."
         )
 
 

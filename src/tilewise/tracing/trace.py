@@ -14,6 +14,12 @@ from tilewise.ops.traced import Traced, as_traced
 MAX_NODES = 100_000
 
 
+def too_many_nodes() -> UnsupportedError:
+    return UnsupportedError(
+        f"The kernel has too many nodes: the limit is {MAX_NODES:,}. Split it into several kernels."
+    )
+
+
 def as_results(returned: Any) -> tuple[Sequence[Any], bool]:
     """What a kernel's function returned, as a sequence, and whether it was one already."""
     several = isinstance(returned, tuple | list)
@@ -39,8 +45,5 @@ def trace(function: Callable[..., Any], operands: Sequence[Operand]) -> tuple[Gr
     if any(node.op == MASKED for node in nodes):
         raise UnsupportedError(MASKED_MESSAGE)
     if len(nodes) > MAX_NODES:
-        raise UnsupportedError(
-            f"The kernel has {len(nodes):,} nodes and the limit is {MAX_NODES:,}. "
-            "Split it into several kernels."
-        )
+        raise too_many_nodes()
     return subgraph(inputs, outputs), several

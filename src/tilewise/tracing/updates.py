@@ -31,9 +31,8 @@ class Updates(NamedTuple):
 class Writes:
     """One run of a kernel's function, and the places of the arguments that it writes, in order."""
 
-    def __init__(self, arguments: Sequence[Traced], in_place: bool) -> None:
+    def __init__(self, arguments: Sequence[Traced]) -> None:
         self.arguments = arguments
-        self.in_place = in_place
         self.places: list[int] = []
 
     view = staticmethod(aliases.view)
@@ -43,12 +42,8 @@ class Writes:
 
     def operate(self, target: Traced, result: Traced) -> Traced:
         if target.recorder is None:
-            return operated(target, result, self.in_place)
-        if self.in_place:
-            result = update(target, result, "operator")
-        else:
-            target.recorder.add(operated, result)
-        return aliases.recorded_successor(target, result)
+            return operated(target, result)
+        return aliases.recorded_successor(target, update(target, result, "operator"))
 
     def store(self, target: Traced, value: Any, how: str) -> Traced:
         update(target, value, how)
@@ -56,8 +51,8 @@ class Writes:
 
 
 @contextmanager
-def watching(arguments: Sequence[Traced], in_place: bool) -> Iterator[Writes]:
-    writes = Writes(arguments, in_place)
+def watching(arguments: Sequence[Traced]) -> Iterator[Writes]:
+    writes = Writes(arguments)
     token = current_updater.set(writes)
     try:
         yield writes
@@ -75,31 +70,24 @@ def _write(target: Traced, value: Traced) -> Traced:
     return target
 
 
-def _holds(target: DType, value: DType) -> bool:
+def holds(target: DType, value: DType) -> bool:
     return (target in FLOATS and value in FLOATS) or np.can_cast(value, target, "same_kind")
 
 
 def _check_holds(target: Traced, value: Traced) -> None:
-    if not _holds(target.dtype, value.dtype):
+    if not holds(target.dtype, value.dtype):
         raise BadTypeError(
             f"A {value.dtype.name} result can't be written back to a {target.dtype.name} array. "
             "Pass an array of that kind, or convert with tw.cast and assign it: p[...] = ..."
         )
 
 
-def operated(target: Traced, result: Traced, in_place: bool) -> Traced:
+def operated(target: Traced, result: Traced) -> Traced:
     """What `target += other` gives, where `result` is their sum. An array keeps its dtype."""
     if target.weak or (result.dtype != target.dtype and not is_array(target)):
         return result
-    if in_place:
-        _check_holds(target, result)
-        result = cast(result, target.dtype)
-    elif result.dtype != target.dtype:
-        if not _holds(target.dtype, result.dtype) or result.ndim > target.ndim:
-            # NumPy would refuse, but kernels have always read this as `target = target + other`.
-            _note(aliases.owner(target))
-            return result
-        result = cast(result, target.dtype)
+    _check_holds(target, result)
+    result = cast(result, target.dtype)
     return _write(successor(target), result)
 
 
@@ -108,7 +96,7 @@ def update(target: Traced, value: Any, how: str) -> Traced:
     """Change `target` itself, as NumPy changes an array. `how` is "operator", "out" or "item"."""
     new = as_traced(value)
     if how == "operator":
-        return operated(target, new, True)
+        return operated(target, new)
     if target.weak:
         raise BadTypeError("A Python number can't be written to. Pass an array in its place.")
     if new.node is target.node and target.source:  # As at the end of `p[1:] -= g`.

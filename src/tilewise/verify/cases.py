@@ -16,7 +16,7 @@ from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, PRECISIONS, Op, Precision, as_precision
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.kernel import Kernel, signature_at
+from tilewise.runtime.graph_kernel import GraphKernel, signature_at
 from tilewise.targets.catalog import TargetLike, load_target
 from tilewise.targets.section import did_you_mean
 
@@ -26,14 +26,14 @@ _WITHOUT_A_RECORD = ("cast", "clip", "dequantize", "quantize")
 _FOR_INTEGER_OPS = (_DTYPES["int32"], _DTYPES["int16"])
 
 # (kernel, inputs, out): fills `out`. All are one-dimensional NumPy arrays of one length.
-Runner: TypeAlias = Callable[[Kernel, Sequence[Array], Array], None]
+Runner: TypeAlias = Callable[[GraphKernel, Sequence[Array], Array], None]
 
 
-def _run_on_cpu(kernel: Kernel, inputs: Sequence[Array], out: Array) -> None:
+def _run_on_cpu(kernel: GraphKernel, inputs: Sequence[Array], out: Array) -> None:
     kernel(*inputs, out=out)
 
 
-def _run_on_gpu(kernel: Kernel, inputs: Sequence[Array], out: Array) -> None:
+def _run_on_gpu(kernel: GraphKernel, inputs: Sequence[Array], out: Array) -> None:
     [out[...]] = run_on_gpu(kernel, inputs)
 
 

@@ -13,6 +13,7 @@ from tests.op_selection import chosen_entries
 from tilewise.ir.dtypes import BFLOAT16, FLOAT32
 from tilewise.runtime.cuda import grid
 from tilewise.runtime.cuda.transfer import run_on_gpu
+from tilewise.runtime.kernel import graph_of
 from tools.op_matrix import EVERY_DTYPE, batches, differences, mismatches, operands
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -28,7 +29,7 @@ def assert_same_as_cpu(kernel, *arguments):
 def test_ops_give_the_bits_of_the_cpu(dtype):
     inputs = operands(dtype, 40)
     for batch in batches(dtype, chosen_entries(dtype, FLOAT32)):
-        assert mismatches(batch, inputs, run_on_gpu(batch.kernel, inputs)) == []
+        assert mismatches(batch, inputs, run_on_gpu(graph_of(batch.kernel), inputs)) == []
 
 
 def test_the_sign_of_a_float16_nan_reaches_copysign():

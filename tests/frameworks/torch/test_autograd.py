@@ -234,8 +234,7 @@ def test_a_gradient_is_not_lost_in_a_list_a_closure_or_dask():
         tw.sin([x, x])
     with pytest.raises(tw.TilewiseError, match="requires grad"):
         tw.add(da.ones(2), x)
-    with pytest.raises(tw.TilewiseError, match="not one of its arguments"):
-        tw.kernel(lambda y: y * x)(torch.ones(2))
+    assert torch.autograd.grad(tw.kernel(lambda y: y * x)(torch.ones(2)).sum(), x) == (2,)
 
 
 def test_the_example_module_learns(capsys):

@@ -88,9 +88,8 @@ def test_vmap_and_gradients_for_each_example(name, axes):
 
 def test_vmap_with_scalars_and_constants():
     x = torch.randn(4, 3)
-    total, place, one = torch.vmap(
-        tw.kernel(lambda x, s: (x.sum() * s, x.argmax(), 1.0)), (0, None)
-    )(x, 2.0)
+    kernel = tw.kernel(lambda x, s: (x.sum() * s, x.argmax(), np.ones_like(x)))
+    total, place, one = torch.vmap(kernel, (0, None))(x, 2.0)
     assert_close(total, 2 * x.sum(1))
     assert torch.equal(place, x.argmax(1)) and one.shape == (4, 3)
 

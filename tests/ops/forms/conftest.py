@@ -11,7 +11,7 @@ def _assert_as_numpy(function, *arguments, rtol=None, **options):
     theirs, ours = copy.deepcopy(arguments), copy.deepcopy(arguments)
     with np.errstate(all="ignore"):
         wanted = function(*theirs)
-    found = tw.kernel(function, **options)(*ours)
+    found = tw.kernel(function, strict=True, **options)(*ours)
     if not isinstance(wanted, tuple | list):
         wanted, found = [wanted], [found]
     pairs = list(zip(found, wanted, strict=True))

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:numpy.
 
 
 def fused(function):
-    return tw.kernel(lambda *operands: function(*operands))
+    return tw.kernel(lambda *operands: function(*operands), strict=True)
 
 
 def extremes(dtype, arity):

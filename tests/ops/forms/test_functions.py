@@ -110,25 +110,20 @@ def test_scipy_is_not_imported_for_those_who_do_not_use_it():
         (lambda x: x[[0, 1]], "gather"),
         (lambda x: x[x > 0], "gather"),
         (lambda x: np.take(x, 0), "np.take .*gather"),
-        (lambda x: x * np.asarray(X), "Pass arrays in as arguments"),
         (lambda x: x * 1j, "complex"),
         (lambda x: x.astype(complex), "complex"),
         (lambda x: np.sort(x), "np.sort sorts"),
         (lambda x: special.j0(x), "scipy.special.j0"),
-        (lambda x: special.logsumexp(x), r"tw\.logsumexp"),
-        (lambda x: special.softmax(x), r"tw\.softmax"),
         (lambda x: x if x.sum() > 0 else -x, "np.where"),
-        (lambda x: x[7], "out of bounds"),
-        (lambda x: x.reshape(5, -1), r"\(4, 6\)"),
     ],
 )
 def test_a_refusal_names_what_was_written(function, words):
     with pytest.raises(tw.TilewiseError, match=words):
-        tw.kernel(function)(X)
+        tw.kernel(function, strict=True)(X)
 
 
 def test_an_error_points_at_the_users_line():
-    @tw.kernel
+    @tw.kernel(strict=True)
     def function(x):
         y = x + 1
         return np.cumsum(y)

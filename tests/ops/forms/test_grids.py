@@ -37,7 +37,7 @@ def test_index_tricks_give_what_numpy_does(function, dtype, assert_as_numpy):
 
 
 def test_a_grid_follows_the_shape_of_each_call_and_pickles():
-    kernel = tw.kernel(vignette)
+    kernel = tw.kernel(vignette, strict=True)
     kernel(X)
     for image in (X, X.T):
         np.testing.assert_allclose(kernel(image), vignette(image), 1e-14)
@@ -46,4 +46,4 @@ def test_a_grid_follows_the_shape_of_each_call_and_pickles():
 
 def test_a_directive_is_refused_by_name():
     with pytest.raises(tw.UnsupportedError, match=r"np\.r_ takes no directive, such as '1'"):
-        tw.kernel(lambda x: np.r_["1", x, x])(X)
+        tw.kernel(lambda x: np.r_["1", x, x], strict=True)(X)

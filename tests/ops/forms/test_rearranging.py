@@ -24,7 +24,7 @@ def assert_same(program, found, arrays):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_programs(seed):
     program, arrays = random_program(seed)
-    kernel = tw.kernel(program)
+    kernel = tw.kernel(program, strict=True)
     assert_same(program, kernel(*arrays), arrays)
     assert_same(program, kernel(*map(np.asfortranarray, arrays)), arrays)
 
@@ -32,20 +32,20 @@ def test_random_programs(seed):
 @pytest.mark.parametrize("seed", range(1030, 1090))
 def test_random_programs_of_any_function_and_dtype(seed):
     program, arrays = random_program(seed, steps=6, mixed=True)
-    assert_same(program, tw.kernel(program)(*arrays), arrays)
+    assert_same(program, tw.kernel(program, strict=True)(*arrays), arrays)
 
 
 @pytest.mark.parametrize("seed", range(100, 106))
 def test_random_programs_on_many_tiles(seed):
     program, arrays = random_program(seed, (12, 90, 130), most=10**6)
-    assert_same(program, tw.kernel(program)(*arrays), arrays)
+    assert_same(program, tw.kernel(program, strict=True)(*arrays), arrays)
 
 
 @pytest.mark.parametrize("seed", range(200, 210))
 def test_random_programs_pickled_and_on_dask_arrays(seed):
     da = pytest.importorskip("dask.array")
     program, arrays = random_program(seed)
-    kernel = tw.kernel(program)
+    kernel = tw.kernel(program, strict=True)
     assert_same(program, kernel(*(da.from_array(it, 3) for it in arrays)), arrays)
     assert_same(program, pickle.loads(pickle.dumps(kernel))(*arrays), arrays)
 
@@ -54,7 +54,7 @@ def test_random_programs_pickled_and_on_dask_arrays(seed):
 def test_random_programs_under_autograd_and_vmap(seed):
     torch = pytest.importorskip("torch")
     program, arrays = random_program(seed, (3, 2, 4), steps=4)
-    kernel = tw.kernel(program)
+    kernel = tw.kernel(program, strict=True)
     # Off the whole numbers, so that no two values tie.
     noise = np.random.default_rng(seed)
     tensors = [torch.tensor(it + noise.random(it.shape), requires_grad=True) for it in arrays]

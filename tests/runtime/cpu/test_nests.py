@@ -223,10 +223,8 @@ def test_a_pickled_kernel_reduces_any_dtype():
     fresh = pickle.dumps(kernel)
     wanted = kernel(x, x[0])
     for saved in (fresh, pickle.dumps(kernel)):
-        assert b'"format":2' in saved
         np.testing.assert_array_equal(pickle.loads(saved)(x, x[0]), wanted)
         assert pickle.loads(saved)(x.astype("f2"), 2.0).dtype == "f2"
-    assert b'"format":1' in pickle.dumps(tw.kernel(lambda x: x + 1))
 
 
 def test_what_takes_no_reductions_says_so(tmp_path):

@@ -17,7 +17,7 @@ def warmed(function, *arguments, **options):
     return kernel
 
 
-@pytest.mark.parametrize("scalar", [1.5, -3, True, np.float32(2.5), np.int8(-2), np.float16(3)])
+@pytest.mark.parametrize("scalar", [1.5, -3, np.float32(2.5), np.int8(-2), np.float16(3)])
 @pytest.mark.parametrize("with_out", [False, True])
 def test_a_repeated_call_reads_new_values_and_runs_no_python_loop(scalar, with_out, monkeypatch):
     def function(x, k):
@@ -64,9 +64,13 @@ def test_overlaps_and_read_only_results_are_still_noticed():
 def test_integers_are_still_checked():
     x = np.ones(4, np.int8)
     kernel = warmed(lambda x, k: x + k, x, 1)
+    for _ in range(3):
+        tw.add(x, 1)
     for k in (128, -129, 2**63):
-        with pytest.raises(tw.TilewiseError):
+        with pytest.raises(OverflowError):
             kernel(x, k)
+        with pytest.raises(tw.TilewiseError):
+            tw.add(x, k)
 
 
 def test_no_reference_is_kept_or_lost():

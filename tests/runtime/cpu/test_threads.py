@@ -116,7 +116,7 @@ def test_a_fork_waits_for_the_imports_of_a_first_call(call):
                     return spec
 
         def call():
-            with contextlib.suppress(tw.TilewiseError):
+            with contextlib.suppress(TypeError):
                 {call}
 
         sys.meta_path.insert(0, SlowFinder())

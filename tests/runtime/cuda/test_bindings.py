@@ -13,16 +13,17 @@ import pytest
 
 import tilewise as tw
 from tilewise.runtime.cuda.transfer import run_on_gpu
+from tilewise.runtime.functions import op_kernel
 
 pytest.importorskip("cuda.bindings.driver")
 
 _SCRIPT = """
 import numpy as np
-import tilewise as tw
 from tilewise.runtime.cuda.transfer import run_on_gpu
+from tilewise.runtime.functions import op_kernel
 
 x = np.arange(3 * 2048, dtype=np.float32)
-[y] = run_on_gpu(tw.kernel(lambda x: -x), [x])
+[y] = run_on_gpu(op_kernel("negative"), [x])
 assert np.array_equal(y, -x)
 """
 
@@ -61,4 +62,4 @@ def test_a_kernel_that_fails_is_named_with_the_jit_log_and_the_next_one_runs(tmp
 @pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this machine has a driver")
 def test_a_missing_driver_is_named():
     with pytest.raises(tw.UnsupportedError, match=r"No NVIDIA driver.*nvidia-smi"):
-        run_on_gpu(tw.kernel(lambda x: -x), [np.ones(3)])
+        run_on_gpu(op_kernel("negative"), [np.ones(3)])

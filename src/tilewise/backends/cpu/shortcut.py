@@ -41,6 +41,18 @@ class Header(NamedTuple):
     operands: int
     hazard_count: int
     hazards: int
+    # A `Guard` for each thing, besides the arguments, that must be as it was.
+    guard_count: int = 0
+    guards: int = 0
+
+
+class Guard(NamedTuple):
+    """It holds if `function(first, second)`, which returns a borrowed object, gives this one."""
+
+    function: int
+    first: int
+    second: int
+    expected: int
 
 
 class Kind(IntEnum):
@@ -87,6 +99,25 @@ def compiled_shortcut() -> Callable[[tuple[Any, ...], tuple[Any, ...], Any], Any
     make = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
     # The function's `self` keeps alive all that it points to.
     return make(definition, (code, name, definition), None)  # type: ignore[no-any-return]
+
+
+@cache
+def compiled_readers() -> tuple[NativeFunction, NativeFunction]:
+    """For guards: what a cell and what a context variable hold. Python's own lend no reference."""
+    made = []
+    for name in ("PyCell_Get", "PyContextVar_Get"):
+        module = Module(host())
+        writer = _Writer(module, "ptr @read(ptr %holder, ptr %unused)", "")
+        if name == "PyCell_Get":
+            held = writer.python("ptr", name, "ptr %holder")
+        else:
+            slot = writer.function.reserve("ptr")
+            writer.python("i32", name, "ptr %holder", "ptr null", f"ptr {slot}")
+            held = writer.load("ptr", slot)
+        writer.python("void", "Py_DecRef", f"ptr {held}")
+        writer.function.do(f"ret ptr {held}")
+        made.append(NativeFunction(module.text(), "read"))
+    return made[0], made[1]
 
 
 def _at(address: int | None) -> str:
@@ -227,6 +258,7 @@ class _Attempt(_Writer):
         has_out = value(f"zext i1 {value(f'icmp ne ptr {out}, {_NONE}')} to i64")
         self.require(f"eq i64 {has_out}, {takes_out}")
         self._require_tuple(arguments, "0", count)
+        self._require_guards()
         results = function.reserve("ptr")
         function.store("ptr", out, results)
         with self.when(f"ne i64 {takes_out}, 0"):
@@ -282,6 +314,14 @@ class _Attempt(_Writer):
             self._require_fit(first, results)
         with self.when(f"ne i64 {self._own('returns_tuple')}, 0"):
             self._require_tuple(results, first, self._own("value_count"))
+
+    def _require_guards(self) -> None:
+        record = f"[{len(Guard._fields)} x ptr]"
+        with self.function.loop(0, self._own("guard_count")) as index:
+            guard = self.function.element(record, self._own("guards", "ptr"), index)
+            function, first, second, expected = (self.load("ptr", guard, at) for at in range(4))
+            found = self.value(f"call ptr {function}(ptr {first}, ptr {second})")
+            self.require(f"eq ptr {found}, {expected}")
 
     def _require_no_hazard(self) -> None:
         """Each is a `schedule.overlap.Hazard`."""

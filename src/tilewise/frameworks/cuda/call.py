@@ -14,7 +14,7 @@ from tilewise.runtime.arguments import is_python_scalar, operand_of
 from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import open_device
 from tilewise.runtime.cuda.grid import GPU_BUDGET
-from tilewise.runtime.kernel import Kernel, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, signature_of
 from tilewise.schedule.overlap import Overlaps
 from tilewise.schedule.signature import Signature
 from tilewise.schedule.stages import Schedule
@@ -25,7 +25,9 @@ _PYTHON_SCALAR_FORMATS = {FLOAT64: "d", INT64: "q", UINT64: "Q", BOOL: "?7x"}
 _prepared: dict[Hashable, "_DeviceCall"] = {}
 
 
-def call_on_device(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
+def call_on_device(
+    kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+) -> Any:
     """Queue the kernel on the current stream of its arrays' device. It never waits for the GPU."""
     values = arguments if out is None else (*arguments, *out)
     # Every call pays for this loop. A word is what the parameter block holds for an operand.

@@ -32,7 +32,8 @@ from tilewise.frameworks.torch.tensors import (
     signature_for,
 )
 from tilewise.passes.batch import batch
-from tilewise.runtime.kernel import Kernel, kernel_of
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
+from tilewise.runtime.kernel import Kernel
 from tilewise.schedule.signature import Signature
 
 
@@ -40,13 +41,15 @@ class InPlaceError(UnsupportedError, RuntimeError):
     """PyTorch's own functions raise RuntimeError for the same uses of out=."""
 
 
-def call_on_tensors(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
+def call_on_tensors(
+    kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+) -> Any:
     results = call_if_ordinary(kernel, arguments, out)
     return call_through_torch(kernel, arguments, out) if results is None else results
 
 
 def call_through_torch(
-    kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     values = [as_tensor_argument(argument) for argument in arguments]
     if out is None:
@@ -73,7 +76,7 @@ def _needs_gradient(tensors: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _run(kernel: Kernel, values: Sequence[Any]) -> Any:
+def _run(kernel: GraphKernel, values: Sequence[Any]) -> Any:
     tensors = _tensors(values)
     if is_transformed(tensors):
         return _TransformedCall.apply(kernel, *values)
@@ -84,7 +87,7 @@ def _run(kernel: Kernel, values: Sequence[Any]) -> Any:
     return compute(kernel, values)
 
 
-def _write(kernel: Kernel, values: Sequence[Any], out: Sequence[Any]) -> None:
+def _write(kernel: GraphKernel, values: Sequence[Any], out: Sequence[Any]) -> None:
     for target in out:
         if isinstance(target, torch.Tensor):
             check_tensor(target)
@@ -109,7 +112,7 @@ def _write(kernel: Kernel, values: Sequence[Any], out: Sequence[Any]) -> None:
     torch.autograd.graph.increment_version(targets)
 
 
-def _save(ctx: Any, kernel: Kernel, values: Sequence[Any]) -> None:
+def _save(ctx: Any, kernel: GraphKernel, values: Sequence[Any]) -> None:
     ctx.signature = signature_for(kernel, values)
     ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
     ctx.save_for_backward(*_tensors(values))
@@ -123,7 +126,7 @@ def _saved_values(ctx: Any) -> list[Any]:
 
 class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, kernel: Kernel, *values: Any) -> Any:
+    def forward(ctx: Any, kernel: GraphKernel, *values: Any) -> Any:
         results = compute(kernel, values)
         _save(ctx, kernel, values)
         needed = [place for place, flag in enumerate(ctx.needs_input_grad[1:]) if flag]
@@ -146,7 +149,7 @@ class _TransformedCall(_Call):
     """The form that torch.func needs. It costs more to call, so plain autograd does without it."""
 
     @staticmethod
-    def forward(kernel: Kernel, *values: Any) -> Any:  # type: ignore[override]
+    def forward(kernel: GraphKernel, *values: Any) -> Any:  # type: ignore[override]
         return (run_operator if _is_recorded(_tensors(values)) else compute)(kernel, values)
 
     @staticmethod
@@ -174,7 +177,7 @@ class _TransformedCall(_Call):
             return tuple(output_tangents(_run, ctx.signature, values, results, tangents))
 
     @staticmethod
-    def vmap(_: Any, in_dims: Sequence[int | None], kernel: Kernel, *values: Any) -> Any:
+    def vmap(_: Any, in_dims: Sequence[int | None], kernel: GraphKernel, *values: Any) -> Any:
         """Each batch axis goes in front of all the others."""
         axes, signature = in_dims[1:], signature_for(kernel, values)
         if signature.axis_ops:
@@ -216,12 +219,18 @@ def _run_batch(signature: Signature, values: Sequence[Any], axes: Sequence[int |
 
 
 @lru_cache(maxsize=256)
-def _batch_kernel(signature: Signature, ranks: tuple[int | None, ...]) -> Kernel:
+def _batch_kernel(signature: Signature, ranks: tuple[int | None, ...]) -> GraphKernel:
     return kernel_of(
         Signature(signature.operands, batch(signature.graph, ranks), True, signature.precision)
     )
 
 
 # Or torch.compile would turn our NumPy arrays into tensors.
-for _entry in (Kernel.__call__, _Call.backward, _TransformedCall.jvp, _TransformedCall.vmap):
+for _entry in (
+    Kernel.__call__,
+    GraphKernel.__call__,
+    _Call.backward,
+    _TransformedCall.jvp,
+    _TransformedCall.vmap,
+):
     compat.skip_when_compiling(_entry)

@@ -99,6 +99,16 @@ def replace_when_compiling(function: Callable[..., Any], stand_in: Callable[...,
     vars(function)["_torchdynamo_inline"] = stand_in
 
 
+def recompile_unless(holds: Callable[[], bool], description: str) -> None:
+    """While a graph is being captured: it serves only those calls at which this is true."""
+    guards, sources = (import_module(f"torch._dynamo.{name}") for name in ("guards", "source"))
+
+    def install(builder: Any, _: object) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["holds()"], [description], {"holds": holds})
+
+    guards.install_guard(sources.GlobalStateSource().make_guard(install))
+
+
 def constant_when_compiling(function: _Function) -> _Function:
     """As `torch.compiler.assume_constant_result`: it runs once, and must return plain data.
 

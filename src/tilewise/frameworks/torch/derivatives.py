@@ -12,11 +12,11 @@ from tilewise.ops.along.shaping import sum_like
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, inline, promote
 from tilewise.passes.gradient import gradient, tangent
-from tilewise.runtime.kernel import Kernel, kernel_of
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
 from tilewise.schedule.signature import Signature, group_by_shape, restrict
 
 # Calls a kernel in a way that autograd records, and returns a tuple.
-Run: TypeAlias = Callable[[Kernel, Sequence[Any]], Sequence[Any]]
+Run: TypeAlias = Callable[[GraphKernel, Sequence[Any]], Sequence[Any]]
 
 
 def differentiable_inputs(signature: Signature, output: int, among: Collection[int]) -> list[int]:
@@ -26,7 +26,7 @@ def differentiable_inputs(signature: Signature, output: int, among: Collection[i
     return [place for place in sources if place in among]
 
 
-def _derived(signature: Signature, derive: Callable[[Graph, list[int]], Graph]) -> Kernel:
+def _derived(signature: Signature, derive: Callable[[Graph, list[int]], Graph]) -> GraphKernel:
     """The kernel of `derive(the graph, the places of its Python scalars)`, which adds inputs."""
     # The forward values keep their precision. Derivatives may use ops that refuse "exact".
     precision = "high" if signature.precision == "exact" else signature.precision
@@ -45,7 +45,7 @@ def _gradient_kernel(
     wanted: tuple[int, ...],
     summed: tuple[int, ...] = (),
     wide: bool = False,
-) -> tuple[Kernel, list[int]]:
+) -> tuple[GraphKernel, list[int]]:
     """A kernel from some arguments, then these outputs' gradients, to the `wanted` gradients.
 
     Those at `summed` are of broadcast arguments. If they are `wide`, none is rounded to 16 bits.
@@ -67,7 +67,7 @@ def _gradient_kernel(
 @lru_cache(maxsize=256)
 def _tangent_kernel(
     signature: Signature, outputs: tuple[int, ...], given: tuple[int, ...]
-) -> Kernel:
+) -> GraphKernel:
     """From all the arguments, then the tangents of those at `given`, to these outputs' tangents."""
 
     def derive(forward: Graph, scalars: list[int]) -> Graph:

@@ -14,34 +14,40 @@ from tilewise.frameworks.torch.derivatives import input_gradients
 from tilewise.frameworks.torch.tensors import TORCH_DTYPES, compute_into
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops.promotion import Operand
-from tilewise.runtime.kernel import Kernel, kernel_by_token, signature_at, token_of, unpickle_kernel
+from tilewise.runtime.graph_kernel import (
+    GraphKernel,
+    kernel_by_token,
+    restored_kernel,
+    signature_at,
+    token_of,
+)
 from tilewise.runtime.pickling import save_signature
 from tilewise.schedule.signature import Signature
 
 
-def run_operator(kernel: Kernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def run_operator(kernel: GraphKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(torch.ops.tilewise.run(*_operator_arguments(kernel, arguments)))
 
 
-def run_operator_into(kernel: Kernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
+def run_operator_into(kernel: GraphKernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
     torch.ops.tilewise.run_into(*_operator_arguments(kernel, arguments), list(out))
 
 
-def returns_tuple(kernel: Kernel, arguments: Sequence[Any]) -> bool:
-    return _describe(token_of(kernel), *_types(arguments))[1]
+def returns_tuple(kernel: GraphKernel, arguments: Sequence[Any]) -> bool:
+    return _describe(token_of(kernel), *argument_types(arguments))[1]
 
 
 def _operator_arguments(
-    kernel: Kernel, arguments: Sequence[Any]
+    kernel: GraphKernel, arguments: Sequence[Any]
 ) -> tuple[str, list[Any], list[int]]:
-    dtypes, scalars = _types(arguments)
+    dtypes, scalars = argument_types(arguments)
     tensors = list(arguments)
     for place in scalars:
         tensors[place] = torch.ones((), dtype=dtypes[place], device="cpu") * arguments[place]
     return _describe(token_of(kernel), dtypes, scalars)[0], tensors, list(scalars)
 
 
-def _types(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+def argument_types(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """Each argument's dtype, and the places of the Python scalars."""
     scalars = [place for place, it in enumerate(arguments) if not isinstance(it, torch.Tensor)]
     return tuple(_dtype(argument) for argument in arguments), tuple(scalars)
@@ -55,7 +61,7 @@ def _dtype(value: Any) -> Any:
     return torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
 
 
-def _signature(kernel: Kernel, dtypes: Sequence[Any], scalars: Sequence[int]) -> Signature:
+def signature_with(kernel: GraphKernel, dtypes: Sequence[Any], scalars: Sequence[int]) -> Signature:
     operands = (
         Operand(as_dtype(dtype), weak=place in scalars) for place, dtype in enumerate(dtypes)
     )
@@ -64,19 +70,19 @@ def _signature(kernel: Kernel, dtypes: Sequence[Any], scalars: Sequence[int]) ->
 
 @constant_when_compiling
 def _describe(token: str, dtypes: tuple[Any, ...], scalars: tuple[int, ...]) -> tuple[str, bool]:
-    signature = _signature(kernel_by_token(token), dtypes, scalars)
+    signature = signature_with(kernel_by_token(token), dtypes, scalars)
     return save_signature(signature), signature.returns_tuple
 
 
 def _saved_signature(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> Signature:
-    return _signature(unpickle_kernel(text), [it.dtype for it in tensors], scalars)
+    return signature_with(restored_kernel(text), [it.dtype for it in tensors], scalars)
 
 
 def _run_into(
     text: str, tensors: Sequence[Any], scalars: Sequence[int], out: Sequence[Any]
 ) -> None:
     arguments = [it.item() if place in scalars else it for place, it in enumerate(tensors)]
-    compute_into(unpickle_kernel(text), arguments, out)
+    compute_into(restored_kernel(text), arguments, out)
 
 
 def _empty_results(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> list[Any]:
@@ -111,7 +117,7 @@ def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
     tensors, scalars = ctx.saved_tensors, ctx.scalars
     signature = _saved_signature(ctx.text, tensors, scalars)
 
-    def run(kernel: Kernel, arguments: Sequence[Any]) -> Any:
+    def run(kernel: GraphKernel, arguments: Sequence[Any]) -> Any:
         stand_ins = [tensors[place] for place in scalars]
         places = [place for place, it in enumerate(arguments) if any(it is s for s in stand_ins)]
         text, _ = _describe(token_of(kernel), tuple(it.dtype for it in arguments), tuple(places))

@@ -22,7 +22,7 @@ from tilewise.frameworks.torch.tensors import (
 )
 from tilewise.runtime.cpu.call import CpuCall
 from tilewise.runtime.cpu.shortcuts import Begin, Shortcut, make_shortcut
-from tilewise.runtime.kernel import Kernel, prepared_calls, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls, signature_of
 from tilewise.schedule.layout import Layout
 
 # Larger results come from NumPy's allocator, which asks the system for huge pages.
@@ -32,7 +32,9 @@ is_tracing, has_modes = compat.watchers()
 is_transformed = compat.transform_test()
 
 
-def call_if_ordinary(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Any:
+def call_if_ordinary(
+    kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+) -> Any:
     """The result, or None if the call must take the long way."""
     values = (*arguments, *(out or ()))
     if is_tracing() or has_modes() or is_transformed(values):
@@ -66,7 +68,7 @@ def call_if_ordinary(kernel: Kernel, arguments: Sequence[Any], out: tuple[Any, .
     return calls.attempt((shortcut,), arguments, out if returns_tuple or out is None else out[0])
 
 
-def _call_if_on_device(kernel: Kernel, arguments: Sequence[Any]) -> Any:
+def _call_if_on_device(kernel: GraphKernel, arguments: Sequence[Any]) -> Any:
     for value in arguments:
         if type(value) in PLAIN_TYPES:
             is_dense = value.is_cuda and value.layout is torch.strided and not value.is_nested
@@ -80,7 +82,7 @@ def _call_if_on_device(kernel: Kernel, arguments: Sequence[Any]) -> Any:
 
 
 def _prepare(
-    kernel: Kernel, arguments: tuple[Any, ...], out: tuple[Any, ...] | None
+    kernel: GraphKernel, arguments: tuple[Any, ...], out: tuple[Any, ...] | None
 ) -> tuple[Shortcut | None, bool]:
     """The shortcut, if there can be one, and whether the kernel returns a tuple."""
     values = (*arguments, *(out or ()))

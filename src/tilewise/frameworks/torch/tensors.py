@@ -13,7 +13,7 @@ from tilewise.frameworks.torch import compat
 from tilewise.ir.dtypes import BFLOAT16, DTYPES, INT4, INT16, Array, as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
-from tilewise.runtime.kernel import Kernel, signature_at
+from tilewise.runtime.graph_kernel import GraphKernel, signature_at
 from tilewise.schedule.signature import Signature
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES if dtype != INT4}
@@ -21,7 +21,7 @@ _OPERANDS = {theirs: Operand(ours) for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def signature_for(kernel: Kernel, values: Sequence[Any]) -> Signature:
+def signature_for(kernel: GraphKernel, values: Sequence[Any]) -> Signature:
     """As `signature_of`, which takes several microseconds to read a tensor's dtype."""
     operands = (
         _OPERANDS[value.dtype] if isinstance(value, torch.Tensor) else operand_of(value)
@@ -113,7 +113,7 @@ def _as_plain(value: Any) -> Any:
     return tensor if tensor.is_cuda else _as_array(tensor.detach())
 
 
-def compute(kernel: Kernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def compute(kernel: GraphKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """The results, as a tuple of new tensors."""
     plain = [_as_plain(argument) for argument in arguments]
     if _any_on_device(plain):
@@ -123,7 +123,7 @@ def compute(kernel: Kernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(map(as_tensor, results if isinstance(results, tuple) else (results,)))
 
 
-def compute_into(kernel: Kernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
+def compute_into(kernel: GraphKernel, arguments: Sequence[Any], out: Sequence[Any]) -> None:
     if any(isinstance(target, torch.Tensor) and target.is_neg() for target in out):
         raise BadValueError("out= is a negated view of another tensor. Pass a plain tensor.")
     plain = [_as_plain(argument) for argument in arguments]

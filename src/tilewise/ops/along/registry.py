@@ -15,7 +15,7 @@ from tilewise.ir.node import Node
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.ops.along.rows import Rows, expanded_shape, kept_shape, resolve_axes
 from tilewise.ops.registry import Precision
-from tilewise.ops.traced import Traced, as_traced, promote, recordable
+from tilewise.ops.traced import Traced, as_traced, current_precision, promote, recordable
 
 
 class Form(Enum):
@@ -173,6 +173,7 @@ def along(
             f"{op.title} does not take int4; only isfinite does. Convert to int8 first."
         )
     args = (first.node, *(promote(it, FLOAT64) if op.setting else it.node for it in others))
+    precision = precision or current_precision.get()
     node = Node(name, op.rule(first.dtype), args, Along(axes, keepdims, precision, how))
     return Traced(node, weak=op.form is Form.SIZE)
 

@@ -129,7 +129,6 @@ register(
     reference=np.multiply,
     derivative=lambda g, y, a, b: (g * b, g * a),
     onnx="Mul",
-    aten="mul",
 )
 register(
     "divide",

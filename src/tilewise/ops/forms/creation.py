@@ -1,4 +1,4 @@
-"""NumPy's functions that make arrays. They follow no override protocol: see `tracing.swapping`."""
+"""NumPy's functions that make arrays. They follow no override protocol: see `STAND_INS`."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from tilewise.ir.dtypes import FLOAT64, FLOATS, DType, as_dtype
 from tilewise.ops.along.registry import along
 from tilewise.ops.definitions import where
 from tilewise.ops.forms.conversions import assignable, astype
-from tilewise.ops.forms.registry import filled, result_type, to
+from tilewise.ops.forms.registry import filled, result_type, sharing, to
 from tilewise.ops.forms.sizes import rank_of, size_of
 from tilewise.ops.forms.tables import MOST_ENTRIES
 from tilewise.ops.needs import current_run
-from tilewise.ops.traced import NUMPY_FORMS, Traced, apply, as_traced
+from tilewise.ops.traced import NUMPY_FORMS, Traced, apply, as_traced, fresh
 
 
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
@@ -65,6 +65,14 @@ def _array(given: Any, dtype: Any = None, *, copy: Any = True, order: Any = None
     made = np.array(given, dtype)
     # An array from outside could change later, and so stays refused.
     return literal(made) if isinstance(given, list | tuple) and made.ndim else made
+
+
+def _contiguous(a: Any, dtype: Any = None) -> Any:
+    """Whether that is a copy depends on the order in memory, which a trace does not have."""
+    result = _array(a, dtype, copy=None)
+    if isinstance(result, Traced) and not rank_of(result):
+        result = np.atleast_1d(result)
+    return sharing(fresh(result), a, "perhaps") if result is a else result
 
 
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
@@ -137,7 +145,8 @@ class _ScalarType:
 STAND_INS: dict[Any, Callable[..., Any]] = {
     len: _length,
     np.array: _array,
-    **dict.fromkeys((np.asarray, np.asanyarray, np.ascontiguousarray), partial(_array, copy=None)),
+    **dict.fromkeys((np.asarray, np.asanyarray), partial(_array, copy=None)),
+    np.ascontiguousarray: _contiguous,
     **dict.fromkeys((np.zeros, np.empty), partial(_uniform, 0)),
     np.ones: partial(_uniform, 1),
     np.full: _full,

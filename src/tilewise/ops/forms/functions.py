@@ -4,6 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, DType, as_dtype, is_bfloat16
 from tilewise.ops.conversions import cast
 from tilewise.ops.definitions import where
-from tilewise.ops.forms.conversions import astype, full_like
+from tilewise.ops.forms.conversions import astype
 from tilewise.ops.forms.masks import store
 from tilewise.ops.forms.refusals import GATHER
 from tilewise.ops.forms.registry import composition, form, result_type, to
@@ -181,20 +182,19 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
 
 
 @form("piecewise")
-def _piecewise(x: Traced, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Traced:
-    conditions = list(condlist) if isinstance(condlist, list | tuple) else [condlist]
-    if len(funclist) == len(conditions) + 1:
-        rest = apply("logical_not", conditions[0])
-        for condition in conditions[1:]:
-            rest = apply("logical_and", rest, apply("logical_not", condition))
-        conditions.append(rest)
-    if len(funclist) != len(conditions):
+def _piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Any:
+    """In NumPy's own words, so that it runs on any stand-in, as the user's functions in it must."""
+    given = condlist if type(condlist) in (list, tuple) else [condlist]
+    masks = [np.not_equal(condition, 0) for condition in given]
+    if len(funclist) == len(masks) + 1:
+        masks.append(~reduce(operator.or_, masks))
+    if len(funclist) != len(masks):
         raise BadValueError(
-            f"np.piecewise has {len(conditions)} conditions and {len(funclist)} functions. Give "
+            f"np.piecewise has {len(masks)} conditions and {len(funclist)} functions. Give "
             "one function for each condition, and at most one more."
         )
-    result = full_like(x, 0)
-    for condition, piece in zip(conditions, funclist, strict=True):
-        mask = cast(condition, BOOL)
-        result[mask] = piece(x[mask], *args, **kw) if callable(piece) else piece
+    result = np.zeros_like(x)
+    for mask, piece in zip(masks, funclist, strict=True):
+        is_function = callable(piece) and not hasattr(piece, "real")
+        result[mask] = piece(x[mask], *args, **kw) if is_function else piece
     return result

@@ -4,7 +4,10 @@
 only for element-wise work that ends in `y[mask] = ...` or in a reduction. There it becomes x again.
 """
 
+import operator
 from typing import Any
+
+import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.ir.dtypes import BOOL
@@ -142,6 +145,13 @@ def assign_masked(target: Traced, mask: Traced, start: int | None, value: Any) -
 
 @form("putmask")
 def _putmask(a: Traced, mask: Any, values: Any) -> None:
+    """The values repeat in turn along the flattened array, and do not broadcast."""
+    if np.ndim(values) and np.shape(values) != np.shape(a):
+        count = operator.index(np.size(a))
+        repeats = -(-count // max(operator.index(np.size(values)), 1))
+        values = np.tile(np.ravel(as_traced(values)), repeats)[:count].reshape(a.shape)
+    if isinstance(mask, Traced) and not mask.recorder and mask.ndim != a.ndim:
+        mask = mask.reshape(a.shape)
     store(a, values, "item", mask)
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.ir.dtypes import BOOL, DType, as_dtype
 from tilewise.ops import forms, promotion
-from tilewise.ops.forms.classes import apparent_class as apparent_class
 from tilewise.ops.forms.conversions import astype
+from tilewise.ops.forms.creation import STAND_INS as STAND_INS
 from tilewise.ops.forms.creation import is_spelled_out, literal
+from tilewise.ops.forms.grids import GRID_STAND_INS as GRID_STAND_INS
 from tilewise.ops.forms.masks import assign_masked, masked, refuse_parts, store
 from tilewise.ops.forms.neighbours import outer
 from tilewise.ops.forms.rearranging import SHARING
@@ -163,7 +164,11 @@ def subscript(x: Traced, index: Any) -> Any:
     if _names_all_of(x, index):
         return x
     mask = _mask_in(index)
-    return _call("[]", NUMPY_FORMS["[]"], x, index) if mask is None else masked(x, *mask)
+    if mask is not None:
+        return masked(x, *mask)
+    # With an ellipsis, even one element is a view.
+    has_ellipsis = isinstance(index, tuple) and any(part is ... for part in index)
+    return sharing(NUMPY_FORMS["[]"](x, index), x, "always" if has_ellipsis else "unless scalar")
 
 
 def assign(x: Traced, index: Any, value: Any) -> None:

@@ -22,7 +22,19 @@ _SCATTER = (
 _SORT = "sorts along an axis, which a kernel can't do. Call it outside, and pass the result in."
 _SCAN = "scans along an axis, which a kernel can't do. Call it outside, and pass the result in."
 _COMPLEX = "has complex numbers, which kernels don't take. Call it outside."
-_DATA = "needs the array's data, which a kernel has only after it is traced. Call it outside."
+_DATA = "needs the array's elements in Python, which ends a fused loop. Call it outside."
+TORCH_MESSAGE = (
+    "can't be used inside a kernel. Use NumPy's or Tilewise's functions there (tw.sin, not "
+    'torch.sin). For PyTorch code, use torch.compile(function, backend="tilewise").'
+)
+_TRUTH = (
+    "of an array is what Python's if, while, and, or, not, min and max need, and it ends a fused "
+    "loop. Use np.where or tw.where(condition, a, b), &, |, ~, tw.minimum or tw.maximum."
+)
+_NUMBER = (
+    "of an array needs its element in Python, which ends a fused loop. Use NumPy's or Tilewise's "
+    "functions on it: np.sin or tw.sin for math.sin, and x.astype(float) or tw.cast for float(x)."
+)
 
 _REASONS = {
     name: reason
@@ -34,6 +46,8 @@ _REASONS = {
         _SCAN: "cumsum cumprod cumulative_sum cumulative_prod nancumsum accumulate unwrap",
         _COMPLEX: "fft ifft rfft irfft fft2 ifft2 fftn ifftn",
         _DATA: "item tolist tobytes",
+        _TRUTH: "bool",
+        _NUMBER: "float int complex index round",
     }.items()
     for name in names.split()
 }
@@ -50,11 +64,19 @@ def _message(spelled: str) -> str:
     )
     if spelled.startswith("scipy.special."):
         otherwise = "is none of Tilewise's ops. Write it with those, or call it outside."
+    if spelled.startswith("torch."):
+        return f"{spelled} {TORCH_MESSAGE}"
+    if spelled.startswith("math."):
+        otherwise = _NUMBER
     return f"{spelled} {_REASONS.get(spelled.rpartition('.')[2], otherwise)}"
 
 
+def refusal_of(spelled: str) -> UnsupportedError:
+    return UnsupportedError(_message(spelled))
+
+
 def refuse(spelled: str) -> NoReturn:
-    raise UnsupportedError(_message(spelled))
+    raise refusal_of(spelled)
 
 
 def refuse_attribute(name: str) -> NoReturn:
@@ -70,7 +92,7 @@ def refuse_operand(value: Any) -> NoReturn:
         )
     if hasattr(type(value), "__array__") or isinstance(value, list | tuple):
         raise BadTypeError(
-            f"A kernel can't compute with a {kind} that is not one of its arguments. Pass arrays "
+            f"A graph can't hold a {kind} that is not one of the kernel's arguments. Pass arrays "
             "in as arguments, or make them inside, with np.array, np.zeros, np.arange and the like."
         )
     raise BadTypeError(f"A kernel computes with real numbers and arrays, not with a {kind}.")

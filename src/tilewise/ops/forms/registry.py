@@ -9,8 +9,6 @@ import numpy as np
 from tilewise._errors import BadTypeError
 from tilewise._forking import imported
 from tilewise.ir.dtypes import BOOL, FLOAT16, FLOAT64, DType, as_dtype, is_bfloat16
-from tilewise.ir.graph import topological_order
-from tilewise.ir.node import Node
 from tilewise.ops.promotion import Operand, promoted
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import (
@@ -19,7 +17,7 @@ from tilewise.ops.traced import (
     Traced,
     apply,
     as_traced,
-    at_precision,
+    at_precision_of,
     current_updater,
     promote,
     recordable,
@@ -55,12 +53,8 @@ def composition(function: Callable[..., Traced]) -> Callable[..., Traced]:
 @recordable
 def compose(name: str, *operands: Any, precision: Precision | None = None) -> Traced:
     imported("tilewise.ops.forms.protocols")  # A pickle may be the first to need them.
-    result = _COMPOSITIONS[name](*operands)
-    new: dict[Node, Node] = {}
-    given = [it.node for it in operands if isinstance(it, Traced)]
-    for node in topological_order([result.node], known=given) if precision else ():
-        new[node] = at_precision(node, tuple(new.get(it, it) for it in node.args), precision)
-    return Traced(new.get(result.node, result.node))
+    with at_precision_of(precision):
+        return Traced(_COMPOSITIONS[name](*operands).node)
 
 
 def sharing(rearranged: Any, base: Any, when: Sharing) -> Any:

@@ -155,9 +155,15 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 }
 
 
+def _ufunc_named(name: str) -> Any:
+    """Under SCIPY_ARRAY_API, it lies inside a function of the same name."""
+    found = getattr(imported("scipy.special"), name, None)
+    return getattr(found, "__wrapped__", found)
+
+
 @composition
 def _scipy_special(name: str, *operands: Any) -> Any:
-    values = loop_operands(getattr(imported("scipy.special"), name), operands)
+    values = loop_operands(_ufunc_named(name), operands)
     if name in _COMPOSED:
         return _COMPOSED[name](*values)
     return apply(_OP_NAMES.get(name, name), *values)
@@ -165,7 +171,7 @@ def _scipy_special(name: str, *operands: Any) -> Any:
 
 def is_scipys(ufunc: np.ufunc) -> bool:
     """Whoever holds one has imported SciPy already."""
-    return getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
+    return "scipy.special" in sys.modules and _ufunc_named(ufunc.__name__) is ufunc
 
 
 def scipy_form(name: str) -> Callable[..., Traced] | None:

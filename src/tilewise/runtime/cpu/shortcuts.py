@@ -6,7 +6,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewise.backends.cpu.shortcut import DLTENSOR, MOST_VALUES, Header, Kind, Pattern
+from tilewise.backends.cpu.shortcut import (
+    DLTENSOR,
+    MOST_VALUES,
+    Guard,
+    Header,
+    Kind,
+    Pattern,
+    compiled_readers,
+)
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.cpu.call import CpuCall
 
@@ -17,6 +25,8 @@ Begin: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
 _LEAST_WORK_WITHOUT_GIL = 100_000
 # In DLPack's table of C functions, by words: its version, and `dltensor_from_py_object_no_sync`.
 _DLPACK_MAJOR_VERSION, _DLPACK_VIEW = 1, 5
+
+_NOTHING = object()
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -29,6 +39,41 @@ class Shortcut(NamedTuple):
     begin: Begin | None
     # The table holds bare addresses, so what they point to is kept here.
     kept: list[object]
+
+
+class Guards:
+    """What a shortcut is to test besides its arguments: that variables hold what they do now."""
+
+    def __init__(self) -> None:
+        self._guards: dict[Guard, object] = {}
+
+    def _add(self, function: int | None, first: object, second: object, held: object) -> None:
+        # The objects are kept, so that no other can get one's address.
+        expected = 0 if held is _NOTHING else id(held)
+        self._guards[Guard(function or 0, id(first), id(second), expected)] = first, second, held
+
+    def item(self, space: dict[str, Any], key: str) -> None:
+        self._add(_c_function("PyDict_GetItem"), space, key, space.get(key, _NOTHING))
+
+    def function(self, function: Any) -> None:
+        self._add(_c_function("PyFunction_GetCode"), function, None, function.__code__)
+        if defaults := function.__defaults__:
+            self._add(_c_function("PyFunction_GetDefaults"), function, None, defaults)
+
+    def cell(self, cell: Any) -> None:
+        self._add(compiled_readers()[0].address, cell, None, cell.cell_contents)
+
+    def context_variable(self, variable: Any) -> None:
+        self._add(compiled_readers()[1].address, variable, None, variable.get())
+
+    def on(self, shortcut: Shortcut) -> Shortcut:
+        table = np.array(list(self._guards), np.int64)
+        header = Header(*shortcut.table)._replace(guard_count=len(table), guards=table.ctypes.data)
+        return Shortcut(np.array(header, np.int64), shortcut.begin, [shortcut, table, self._guards])
+
+
+def _c_function(name: str) -> int | None:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
 
 
 class HostCall:

@@ -11,11 +11,11 @@ from tilewise.runtime.arguments import host_layout
 from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import LEGACY_STREAM, open_device
 from tilewise.runtime.cuda.grid import GPU_BUDGET
-from tilewise.runtime.kernel import Kernel, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, signature_of
 from tilewise.schedule.stages import Schedule
 
 
-def run_on_gpu(kernel: Kernel, arguments: Sequence[Array]) -> tuple[Array, ...]:
+def run_on_gpu(kernel: GraphKernel, arguments: Sequence[Array]) -> tuple[Array, ...]:
     """Every result, computed on the first visible GPU. It needs neither PyTorch nor CuPy."""
     device = open_device(0)
     arrays = [np.asarray(array, as_dtype(array.dtype), order="C") for array in arguments]

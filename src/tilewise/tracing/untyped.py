@@ -16,10 +16,18 @@ from tilewise.ops.along.registry import along
 from tilewise.ops.forms.registry import compose
 from tilewise.ops.needs import NeedError
 from tilewise.ops.registry import Precision
-from tilewise.ops.traced import Traced, apply, apply_operator, as_traced, fresh
-from tilewise.tracing.aliases import view
+from tilewise.ops.traced import (
+    Traced,
+    apply,
+    apply_operator,
+    as_traced,
+    at_precision_of,
+    current_precision,
+    fresh,
+)
+from tilewise.tracing.aliases import is_array, view
 from tilewise.tracing.trace import as_results
-from tilewise.tracing.updates import Writes, operated, update
+from tilewise.tracing.updates import holds, operated, update
 
 
 def _strong(value: Any) -> Traced:
@@ -54,7 +62,6 @@ _STEPS: dict[str, Callable[..., Traced]] = {
     "compose": compose,
     "view": view,
 }
-FORMAT_1_STEPS = frozenset(list(_STEPS)[: list(_STEPS).index("update")])
 _WITH_PRECISION = ("op", "operator", "along", "compose")
 _STEP_NAMES = {step.__name__: name for name, step in _STEPS.items()}
 
@@ -66,7 +73,7 @@ class Recording(NamedTuple):
     steps: list[Any]
     results: list[Any]
     returns_tuple: bool
-    # The steps that were `+=` and its like. Format 1's first readers take them for plain operators.
+    # In formats 1 and 2, the operators that were `+=` and its like.
     in_place: Sequence[int] = ()
 
 
@@ -127,19 +134,14 @@ class _Recorder:
     def __init__(self, argument_count: int, choices: list[int]) -> None:
         self.arguments = [_Untyped(self, number) for number in range(argument_count)]
         self.steps: list[Any] = []
-        self.in_place: list[int] = []
         self._choices = choices
         self._questions = 0
         self._dtypes: dict[int, DType] = {}
-        self._precision: Precision | None = None
 
     def add(self, step: Callable[..., Traced], /, *args: Any, **options: Any) -> Traced:
-        if step is operated:
-            self.in_place.append(len(self.steps) - 1)
-            return args[0]  # type: ignore[no-any-return]
         name = _STEP_NAMES[step.__name__]
-        if name in _WITH_PRECISION and self._precision and not options.get("precision"):
-            options["precision"] = self._precision
+        if name in _WITH_PRECISION and current_precision.get() and not options.get("precision"):
+            options["precision"] = current_precision.get()
         encoded = {option: _encode(item) for option, item in options.items()}
         result = _Untyped(self, len(self.arguments) + len(self.steps))
         self.steps.append([name, [_encode(item) for item in args], encoded])
@@ -152,19 +154,16 @@ class _Recorder:
     ) -> Any:
         """Another kernel's function, called from the one that is being recorded."""
         values = [it if isinstance(it, Traced) else self.add(fresh, it) for it in arguments]
-        outer, start = self._precision, len(self.steps)
-        self._precision = precision or outer
-        try:
-            results, several = as_results(function(*values))
-        except NeedError:
-            # It may be a number that the caller has written out.
-            del self.steps[start:]
-            self.in_place = [place for place in self.in_place if place < start]
-            first = len(self.arguments) + start
-            self._dtypes = {number: it for number, it in self._dtypes.items() if number < first}
-            results, several = as_results(function(*arguments))
-        finally:
-            self._precision = outer
+        start = len(self.steps)
+        with at_precision_of(precision):
+            try:
+                results, several = as_results(function(*values))
+            except NeedError:
+                # It may be a number that the caller has written out.
+                del self.steps[start:]
+                first = len(self.arguments) + start
+                self._dtypes = {n: dtype for n, dtype in self._dtypes.items() if n < first}
+                results, several = as_results(function(*arguments))
         results = [it if self._is_strong(it) else self.add(_strong, it) for it in results]
         return tuple(results) if several else results[0]
 
@@ -192,7 +191,7 @@ def record(function: Callable[..., Any], argument_count: int) -> Iterator[Record
         try:
             results, several = as_results(function(*recorder.arguments))
             outcome: Recording | Exception = Recording(
-                recorder.steps, [_encode(it) for it in results], several, recorder.in_place
+                recorder.steps, [_encode(it) for it in results], several
             )
         except Exception as error:
             outcome = error
@@ -204,6 +203,14 @@ def record(function: Callable[..., Any], argument_count: int) -> Iterator[Record
         choices[-1] += 1
 
 
+def _operated_in_format_1(target: Traced, result: Traced) -> Traced:
+    """Where NumPy refuses `target += other`, the kernel that was saved meant `target + other`."""
+    if result.dtype == target.dtype or target.weak or not is_array(target):
+        return operated(target, result) if result.dtype == target.dtype else result
+    fits = holds(target.dtype, result.dtype) and result.ndim <= target.ndim
+    return operated(target, result) if fits else result
+
+
 def play(recording: Recording, arguments: Sequence[Traced]) -> Any:
     """What the function would return, or None if the recording is for other dtypes."""
     values = list(arguments)
@@ -213,8 +220,7 @@ def play(recording: Recording, arguments: Sequence[Traced]) -> Any:
             decoded = {option: _decode(item, values) for option, item in options.items()}
             values.append(_STEPS[name](*(_decode(item, values) for item in args), **decoded))
             if place in in_place:
-                target = values[args[1]]
-                values[-1] = Writes((), False).operate(target, values[-1])
+                values[-1] = _operated_in_format_1(values[args[1]], values[-1])
     except _OtherDtypeError:
         return None
     results = tuple(_decode(item, values) for item in recording.results)

@@ -1,0 +1,237 @@
+"""A function of traced values alone, traced once per signature and run as one fused pass.
+
+Ops, ONNX models, saved kernels and the segments of a recorded call are all such kernels. The
+functions after the class are the only way in for the rest of Tilewise.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from tilewise._errors import BadTypeError
+from tilewise.ops.needs import NeedError
+from tilewise.ops.promotion import Operand
+from tilewise.ops.registry import as_precision
+from tilewise.ops.traced import Traced, as_traced, fresh, inline, recorder_of, scalar_operand
+from tilewise.runtime.arguments import frameworks, operand_of
+from tilewise.runtime.cpu.call import prepare_call
+from tilewise.runtime.cpu.shortcuts import HostCall
+from tilewise.runtime.pickling import restore, save_tracer
+from tilewise.runtime.prepared import PreparedCalls
+from tilewise.runtime.specializing import Specializer
+from tilewise.runtime.tracer import Form, GraphFunction, Keywords, Options, Tracer
+from tilewise.schedule.signature import Signature
+from tilewise.tracing.bindings import Binding
+from tilewise.tracing.constants import NUMPY_SCALARS, are_arrays
+from tilewise.tracing.updates import applied
+
+_numbers = itertools.count()
+_by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+
+
+def new_token(kernel: object) -> str:
+    """Text that stands for this one kernel, where only plain data can go."""
+    token = f"kernel {next(_numbers)}"
+    _by_token[token] = kernel
+    return token
+
+
+class GraphKernel:
+    def __init__(
+        self, function: Callable[..., Any] | Tracer, *, precision: str | None = None
+    ) -> None:
+        if not isinstance(function, Tracer):
+            function = Tracer(function, Options(precision and as_precision(precision)))  # type: ignore[arg-type]
+        self._tracer, options = function, function.options
+        self.__name__ = getattr(function.function, "__name__", "kernel")
+        has_options = options.inplace or options.labels
+        self._adapt = frameworks.call_with_options if has_options else frameworks.call
+        self._form: Form = ()
+        self._specializer: Specializer[GraphKernel] | None = None
+        # Ops and variants take run-time values only.
+        self._takes_constants = not _is_ours(function.function)
+        self._calls = PreparedCalls()
+        self._by_keywords: dict[Keywords, GraphKernel] = {}
+        self._token = new_token(self)
+
+    def __repr__(self) -> str:
+        return repr(self._tracer)
+
+    def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
+        if named:
+            return with_keywords(self, tuple(named)).run((*arguments, *named.values()), out)
+        # As `run`, spelled out, since small calls feel it.
+        calls = self._calls
+        attempt = calls.attempt
+        results = attempt(calls.shortcuts, arguments, out)
+        return self._dispatch(arguments, out) if results is None else results
+
+    def run(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        calls = self._calls
+        attempt = calls.attempt
+        results = attempt(calls.shortcuts, arguments, out)
+        return self._dispatch(arguments, out) if results is None else results
+
+    def _dispatch(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        if not self._takes_constants:
+            return self._call(arguments, out)
+        if not self._tracer.has_needs and are_arrays(arguments):
+            try:
+                return self._call(arguments, out)
+            except NeedError as error:
+                if error.run is None or error.run.form is not self._form:
+                    raise
+        return specialized(self, arguments, GraphKernel.run, out)
+
+    def _call(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
+        key: list[object] = []
+        for argument in arguments:
+            kind = type(argument)
+            if kind is np.ndarray:
+                key.append((argument.dtype, argument.shape, argument.strides))
+            elif kind is float or kind is bool or kind in NUMPY_SCALARS:
+                key.append(kind)
+            elif kind is int:
+                key.append(kind if -(2**63) <= argument < 2**63 else scalar_operand(argument))
+            else:
+                return self._adapt(self, arguments, outs)
+        if outs is not None:
+            key.append(None)
+            for array in outs:
+                if type(array) is not np.ndarray:
+                    return self._adapt(self, arguments, outs)
+                key.append((array.dtype, array.shape, array.strides))
+
+        calls = self._calls
+        prepared = calls.get(tuple(key))
+        if prepared is None:
+            signature = signature_of(self, arguments)
+            if signature.updates:
+                return self._adapt(self, arguments, outs)
+            prepared = calls.remember(
+                tuple(key), HostCall(prepare_call(signature, arguments, outs))
+            )
+        elif shortcut := prepared.shortcut(arguments, out):
+            calls.promote(shortcut)
+        return prepared.run(arguments, outs)
+
+    # Dask's tasks hold such kernels.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restored_kernel, (save_tracer(self._tracer),)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    """Whether it is one of Tilewise's ops as a kernel's function, or stands for a graph."""
+    if isinstance(function, functools.partial):
+        return str(getattr(function.func, "__module__", "")).startswith("tilewise.")
+    return isinstance(function, GraphFunction)
+
+
+def _variant(kernel: GraphKernel, form: Form) -> GraphKernel:
+    variant = GraphKernel(kernel._tracer)
+    variant._form = form
+    if isinstance(form, Binding):
+        variant._takes_constants = False
+        if not form.has_constants:
+            variant._calls = kernel._calls  # So a small call finds its shortcut at once.
+    return variant
+
+
+def specialized(
+    kernel: GraphKernel,
+    arguments: Sequence[Any],
+    action: Callable[[GraphKernel, tuple[Any, ...], Any], Any],
+    out: Any = None,
+) -> Any:
+    """`action(the variant for these arguments, its run-time values, out)`."""
+    if not kernel._takes_constants:
+        return action(kernel, tuple(arguments), out)
+    if kernel._specializer is None:
+        assert not isinstance(kernel._form, Binding)
+        make = functools.partial(_variant, kernel)
+        kernel._specializer = Specializer(kernel._tracer, kernel._form, make)
+    return kernel._specializer.run(arguments, action, out)
+
+
+@functools.lru_cache(maxsize=256)
+def kernel_of(signature: Signature) -> GraphKernel:
+    """The kernel of a graph, which takes that graph's types only."""
+    made = GraphKernel(GraphFunction(signature), precision=signature.precision)
+    made._tracer.signatures[(), signature.operands] = signature
+    return made
+
+
+# A worker that gets the same kernel with each task compiles it once.
+@functools.lru_cache(maxsize=256)
+def restored_kernel(text: str) -> GraphKernel:
+    return GraphKernel(restore(text))
+
+
+def signature_at(kernel: GraphKernel, operands: tuple[Operand, ...]) -> Signature:
+    return kernel._tracer.signature(kernel._form, operands)
+
+
+def signature_of(kernel: GraphKernel, arguments: Sequence[Any]) -> Signature:
+    return signature_at(kernel, tuple(map(operand_of, arguments)))
+
+
+def tracer_of(kernel: GraphKernel) -> Tracer:
+    return kernel._tracer
+
+
+def form_of(kernel: GraphKernel) -> Form:
+    return kernel._form
+
+
+def options_of(kernel: GraphKernel) -> Options:
+    return kernel._tracer.options
+
+
+def token_of(kernel: Any) -> str:
+    return kernel._token  # type: ignore[no-any-return]
+
+
+def kernel_by_token(token: str) -> Any:
+    return _by_token[token]
+
+
+def prepared_calls(kernel: GraphKernel) -> PreparedCalls:
+    return kernel._calls
+
+
+def with_keywords(kernel: GraphKernel, keywords: Keywords) -> GraphKernel:
+    """The kernel, with these keywords as its last positional arguments."""
+    if keywords and keywords not in kernel._by_keywords:
+        kernel._by_keywords[keywords] = _variant(kernel, keywords)
+    return kernel._by_keywords[keywords] if keywords else kernel
+
+
+def call_inside_kernel(
+    kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
+) -> Any:
+    """A call on traced values, which adds this kernel's graph to the caller's."""
+    if out is not None:
+        raise BadTypeError("out= can't be used inside a kernel. Return the value instead.")
+    precision = options_of(kernel).precision
+    if recorder := recorder_of(arguments):
+        function = functools.partial(kernel._tracer.call, kernel._form)
+        if not (options_of(kernel).inplace or _is_ours(kernel._tracer.function)):
+            arguments = [fresh(it) if isinstance(it, Traced) else it for it in arguments]
+        return recorder.call(function, arguments, precision)
+    values = [as_traced(argument) for argument in arguments]
+    signature = signature_of(kernel, values)
+    results = inline(signature.graph, values, precision)
+    if signature.updates:
+        results = applied(signature.updates, results, values)
+    return tuple(results) if signature.returns_tuple else results[0] if results else None

@@ -1,0 +1,305 @@
+"""The way that each call takes: a replay, a recording, or the plain function."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.ops.registry import DEFAULT_PRECISION
+from tilewise.runtime.arguments import frameworks
+from tilewise.runtime.cpu.shortcuts import Shortcut
+from tilewise.runtime.prepared import PreparedCalls
+from tilewise.runtime.recording.copying import copied, without_data
+from tilewise.runtime.recording.float_errors import (
+    SETTINGS_GUARD,
+    current_settings,
+    raises_float_errors,
+)
+from tilewise.runtime.recording.ledger import Ledger
+from tilewise.runtime.recording.libraries import installed
+from tilewise.runtime.recording.recorder import Recorder
+from tilewise.runtime.recording.replays import (
+    Replay,
+    count_tests,
+    plain_replay,
+    replay_for_any_size,
+    whole_replay,
+)
+from tilewise.runtime.recording.results import fill, finish
+from tilewise.runtime.recording.segments import Segments, keep
+from tilewise.runtime.recording.ways import Run, choose_way, explanation
+from tilewise.runtime.tracer import Keywords, Options
+from tilewise.tracing.blame import blame, warn_user
+from tilewise.tracing.constants import Kind, kind_of
+from tilewise.tracing.membrane.crossing import Abandoned
+from tilewise.tracing.membrane.script import ARGUMENTS, OUT, Line, Script, Work
+from tilewise.tracing.wrapper import MISS, Inlined
+
+_logger = logging.getLogger("tilewise")
+
+_MOST_KEYS, _MOST_EXAMPLES = 256, 128
+# For one key. A script that tests data does work before it misses, so there are fewer of those.
+_MOST_SCRIPTS, _MOST_TESTING_SCRIPTS, _MOST_TESTS_TO_RETRY = 32, 2, 2
+_MOST_FOR_ANY_SIZE, _CALLS_WITHOUT_SCRIPT = 8, 2
+_CONSTANTS = (str, bool, type(None))
+
+
+class Shared:
+    """What the calls of one kernel have in common, whatever their keywords."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, title: str) -> None:
+        self.function, self.options, self.title = function, options, title
+        self.segments = Segments(options.precision or DEFAULT_PRECISION)
+        # A call of each kind, with no data. A pickle is made for those.
+        self.examples: dict[int, tuple[Keywords, tuple[Any, ...]]] = {}
+        self.needs_warning = True
+
+
+class _Ways:
+    """For one key."""
+
+    def __init__(self) -> None:
+        self.replays: list[Replay] = []
+        self.calls = self.scripts = self.testing_scripts = self.plain_scripts = 0
+
+
+def miss(arguments: tuple[Any, ...], out: Any) -> Any:
+    return MISS
+
+
+def key_of(arguments: Sequence[Any], out: Any) -> Hashable:
+    key: list[Any] = [out is None]
+    for argument in arguments:
+        kind = type(argument)
+        if kind is np.ndarray:
+            key.append((argument.dtype, argument.shape, argument.strides))
+        elif kind in _CONSTANTS:
+            key.append(argument)
+        elif kind is not float and kind is not int and (library := installed.library_of(kind)):
+            key.append(library.key(argument))
+        else:
+            key.append(kind)
+    return tuple(key)
+
+
+class Caller:
+    """For one set of keywords, whose values are the last arguments."""
+
+    def __init__(self, shared: Shared, keywords: Keywords, symbolic: Callable[..., Any]) -> None:
+        self._shared, self._keywords, self._symbolic = shared, keywords, symbolic
+        self._ways: dict[Hashable, _Ways] = {}
+        # These are tried before anything else, in this order.
+        self._guarded = PreparedCalls()
+        self.shortcuts, self.attempt = self._guarded.shortcuts, self._guarded.attempt
+        self.latest: Replay = miss
+        self._for_any_size: list[Replay] = []
+
+    def call(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        """Once `latest` has missed."""
+        tried = self.latest
+        if not self._shared.options.labels:
+            given, arguments = arguments, installed.without_labels(arguments)
+            tried = tried if arguments is given else miss
+        key = key_of(arguments, out)
+        ways = self._ways.get(key)
+        if ways is None:
+            if None in key[1:] and self._is_symbolic(arguments):  # type: ignore[index]
+                return self._symbolic(arguments, out)
+            keep(self._ways, key, ways := _Ways(), _MOST_KEYS)
+        for replay in ways.replays:
+            if replay is not tried and (results := replay(arguments, out)) is not MISS:
+                self.latest = replay
+                return results
+        # A size that does not come again is not worth a script of its own.
+        ways.calls += 1
+        for replay in self._for_any_size if ways.calls <= _CALLS_WITHOUT_SCRIPT else ():
+            if (results := replay(arguments, out)) is not MISS:
+                return results
+        if ways.plain_scripts > 1:
+            return self.call_plainly(arguments, out)
+        return self._record(ways, arguments, out)
+
+    @staticmethod
+    def _is_symbolic(arguments: Sequence[Any]) -> bool:
+        libraries = [(installed.library_of(type(argument)), argument) for argument in arguments]
+        return any(library and library.key(argument) is None for library, argument in libraries)
+
+    def call_plainly(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        shared = self._shared
+        if not shared.options.inplace:
+            arguments = copied(arguments)
+        if self._keywords:
+            count = len(arguments) - len(self._keywords)
+            named = dict(zip(self._keywords, arguments[count:], strict=True))
+            results = shared.function(*arguments[:count], **named)
+        else:
+            results = shared.function(*arguments)
+        return results if out is None else fill(results, out)
+
+    def explain(self, arguments: tuple[Any, ...]) -> str:
+        if not self._shared.options.labels:
+            arguments = installed.without_labels(arguments)
+        if self._is_symbolic(arguments):
+            self._symbolic(arguments, None)
+            return f"{self._shared.title} is all fused, and traced at each call: a size is unknown."
+        run = self.run(arguments, None, True, Ledger(True, True))
+        if error := run.error or (run.abandoned and run.abandoned.error):
+            if arrays := _as_arrays(arguments):
+                return self.explain(arrays)
+            raise error
+        return explanation(self._shared.title, run, *choose_way(run))
+
+    def _record(self, ways: _Ways, arguments: tuple[Any, ...], out: Any) -> Any:
+        shared = self._shared
+        is_new = ways.scripts < _MOST_SCRIPTS and ways.testing_scripts < _MOST_TESTING_SCRIPTS
+        is_logged = is_new and _logger.isEnabledFor(logging.INFO)
+        run = self.run(arguments, out, is_new, Ledger(shared.needs_warning, is_logged))
+        recorder = run.recorder
+        if run.error or (run.abandoned and run.abandoned.error):
+            return self._after_error(run, arguments, out)
+        way, reason = choose_way(run)
+        if is_new:
+            self._adopt(ways, run, way, arguments, out is not None)
+        elif way == "plain" and not recorder.libraries:
+            ways.plain_scripts += 1
+        elif ways.testing_scripts >= _MOST_TESTING_SCRIPTS:
+            ways.replays = []  # Each does work before it misses.
+        # Later calls will have NumPy's bits, so this one gets them too if it still can.
+        is_repeated = way == "plain" and not recorder.ledger.is_exact and not recorder.has_effects
+        results = self.call_plainly(arguments, out) if run.abandoned or is_repeated else run.result
+        self._tell(run, way, reason)
+        return results
+
+    def _adopt(
+        self, ways: _Ways, run: Run, way: str, arguments: tuple[Any, ...], has_out: bool
+    ) -> None:
+        script, shared = run.recorder.script, self._shared
+
+        def adopt(replay: Replay | Shortcut) -> None:
+            if isinstance(replay, Shortcut):
+                self._guarded.promote(replay)
+                self.attempt, self.shortcuts = self._guarded.attempt, self._guarded.shortcuts
+            else:
+                ways.replays, self.latest = [replay, *ways.replays], replay
+
+        if way == "replay":
+            adopt(whole_replay(script, run.name, adopt))
+            is_known = ways.calls > _CALLS_WITHOUT_SCRIPT or run.recorder.ledger.has_seen_sizes
+            if not is_known and (general := replay_for_any_size(script, run.name)):
+                self._for_any_size = [general, *self._for_any_size[: _MOST_FOR_ANY_SIZE - 1]]
+            tests = count_tests(script)
+            ways.scripts += 1
+            ways.testing_scripts += (tests > 0) + (tests > _MOST_TESTS_TO_RETRY)
+        elif way == "plain" and not run.recorder.libraries:
+            call = Line("{0}({1}, {2})", (self.call_plainly, ARGUMENTS, OUT))
+            if shared.options.inplace and not (self._keywords or has_out):
+                call = Line("{0}(*{1})", (shared.function, ARGUMENTS))
+            adopt(plain_replay(script, call, run.argument_lines))
+            ways.plain_scripts += 1
+        elif not run.recorder.libraries or run.recorder.has_effects:
+            ways.scripts += _MOST_SCRIPTS // 2
+        example = self._keywords, without_data(arguments)
+        keep(shared.examples, id(example), example, _MOST_EXAMPLES)
+
+    def _tell(self, run: Run, way: str, reason: str | None) -> None:
+        shared, ledger = self._shared, run.recorder.ledger
+        if ledger.notes is not None:
+            _logger.info("%s", explanation(shared.title, run, way, reason))
+        if not shared.needs_warning:
+            return
+        cause = run.abandoned.reason if run.abandoned else ledger.obstacle
+        if ledger.has_math and not run.abandoned:
+            shared.needs_warning = False
+        elif cause:
+            shared.needs_warning = False
+            warn_user(f"Nothing of {shared.title} can be fused, so it is no faster: {cause}.")
+
+    def _after_error(self, run: Run, arguments: tuple[Any, ...], out: Any) -> Any:
+        """The plain function has the last word, unless it is too late or it may not run."""
+        recorder = run.recorder
+        error: BaseException = run.error or run.abandoned.error  # type: ignore[assignment,union-attr]
+        if recorder.has_effects:
+            raise error
+        try:
+            if run.abandoned or recorder.must_fuse or recorder.has_foreign_arrays:
+                raise error
+            return self.call_plainly(arguments, out)
+        except (TypeError, AttributeError, UnsupportedError):
+            # Code for arrays also takes lists of numbers, on which it would fail as it is.
+            arrays = _as_arrays(arguments)
+            if arrays is None:
+                raise
+            try:
+                return self.call(arrays, out)
+            except Exception:
+                pass
+            raise
+
+    def run(self, arguments: tuple[Any, ...], out: Any, writes_script: bool, ledger: Ledger) -> Run:
+        shared = self._shared
+        recorder = Recorder(shared.options, shared.segments, Script(writes_script), ledger)
+        run = Run(recorder, 0)
+        try:
+            try:
+                given = self._wrapped(recorder, arguments, out)
+                run = Run(recorder, len(recorder.script.early))
+                count = len(given) - len(self._keywords)
+                inlined = Inlined(shared.function, None, shared.options.inplace, True)
+                named = dict(zip(self._keywords, given[count:], strict=True))
+                result = recorder.enter_kernel(inlined, tuple(given[:count]), named)
+                if recorder.failure:
+                    raise recorder.failure
+                del given, named
+                return run._replace(**finish(recorder, result, out))
+            except BaseException as error:
+                if recorder.failure:
+                    raise recorder.failure from None
+                # What the function did before the error stays done.
+                if recorder.arrays.written:
+                    recorder.arrays.commit()
+                recorder.synchronize()
+                if recorder.has_effects or recorder.must_fuse or recorder.libraries:
+                    recorder.escape(error)
+                if not isinstance(error, Exception):
+                    raise
+                return run._replace(error=error)
+        except Abandoned as abandoned:
+            if abandoned is not recorder.failure:
+                raise
+            if abandoned.error:
+                blame(abandoned.error.with_traceback(abandoned.__traceback__))
+            return run._replace(abandoned=abandoned)
+        finally:
+            recorder.close()
+
+    def _wrapped(self, recorder: Recorder, arguments: tuple[Any, ...], out: Any) -> list[Any]:
+        script = recorder.script
+        script.guard("{0} is None" if out is None else "{0} is not None", OUT)
+        settings, raises = current_settings(), raises_float_errors()
+        script.require(SETTINGS_GUARD, current_settings, settings, raises_float_errors, raises)
+        if not arguments:
+            script.guard("not {0}", ARGUMENTS)
+            return []
+        names = script.steps(len(arguments), "{0}", ARGUMENTS, work=Work.NONE)
+        return list(map(recorder.wrap_argument, arguments, names))
+
+
+def _as_arrays(arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """None if there is nothing to convert."""
+
+    def converted(argument: Any) -> Any:
+        kind = type(argument)
+        is_plain = kind_of(argument) in (Kind.SEQUENCE, Kind.ARRAY) and not hasattr(
+            kind, "__array_ufunc__"
+        )
+        if not is_plain or hasattr(kind, "__torch_function__") or isinstance(argument, np.generic):
+            return argument
+        try:
+            return frameworks.as_array(argument)
+        except TilewiseError:
+            return argument
+
+    arrays = tuple(map(converted, arguments))
+    return None if all(new is old for new, old in zip(arrays, arguments, strict=True)) else arrays

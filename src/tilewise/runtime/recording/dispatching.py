@@ -1,0 +1,278 @@
+"""Each use of an array's proxy, sent to what can record it. What nothing can, NumPy does."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.runtime.recording import fusing, subscripts, views
+from tilewise.runtime.recording.encoding import Lifting
+from tilewise.runtime.recording.float_errors import raises_float_errors
+from tilewise.runtime.recording.inference import ghost
+from tilewise.runtime.recording.operands import NotFusedError, arrays_in, is_array, number_in
+from tilewise.runtime.recording.operations import attribute, method
+from tilewise.runtime.recording.uses import PRECONDITIONS, Use, rewritten, use_of_method
+from tilewise.runtime.recording.values import ArrayHandle, Value
+from tilewise.tracing.membrane.proxies import IN_PLACE, Proxy
+from tilewise.tracing.membrane.vocabulary import (
+    NUMBERS,
+    Effect,
+    effect_of,
+    is_known_ufunc,
+    makes_from_sizes,
+    spelling_of,
+)
+
+if TYPE_CHECKING:
+    from tilewise.runtime.recording.recorder import Recorder
+
+_NOT_FUSED: Any = object()
+_FACTS = ("shape", "ndim", "size", "itemsize", "nbytes")
+_FROM_LISTS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+_SYMBOLS = {operator.getitem: "indexing", operator.setitem: "an assignment", operator.matmul: "@"}
+
+
+def is_labelled(handle: ArrayHandle) -> bool:
+    """Whether it is an array of a library of which element-wise math alone is fused."""
+    library = handle.node.library
+    return bool(library and library.is_on_host)
+
+
+def _attempt(recorder: "Recorder", way: Callable[..., Any], *arguments: Any) -> Any:
+    if recorder.may_defer():
+        try:
+            return way(recorder, *arguments)
+        except NotFusedError as error:
+            recorder.cause = error.cause
+    return _NOT_FUSED
+
+
+def _elementwise(
+    recorder: "Recorder", function: Any, operands: Sequence[Any], named: Mapping[str, Any]
+) -> Any:
+    def as_operand(inner: Any) -> Any:
+        if type(inner) is np.ndarray:
+            recorder.lose_track("it has got hold of a real array")
+            return recorder.wrap(inner, None)
+        kind = recorder.class_of(inner) if type(inner) is Proxy else type(inner)
+        if kind in (list, tuple) and recorder.is_data(inner):
+            return call(recorder, np.asarray, Use.OTHER, (inner,), {})
+        return inner
+
+    converted = list(map(as_operand, operands))
+    return _attempt(recorder, fusing.apply, function, converted, named, Lifting.ALL)
+
+
+def _effect(recorder: "Recorder", on_data: Effect, operands: Sequence[Any]) -> Effect:
+    return on_data if all(map(recorder.is_data, operands)) else Effect.UNKNOWN
+
+
+def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """An operator with an array among its operands, or a subscript of an array."""
+    first = operands[0]
+    if function in IN_PLACE and _is_replaced(first):
+        function = IN_PLACE[function]
+    result = _NOT_FUSED
+    if function is operator.getitem or function is operator.setitem:
+        recorder.check_use(first._tw)
+        way = subscripts.read if function is operator.getitem else subscripts.write
+        if not is_labelled(first._tw):
+            result = _attempt(recorder, way, *operands)
+    elif function is operator.mul and recorder.repeats(operands):
+        return NotImplemented
+    elif function not in (operator.matmul, round) and function.__module__ != "math":
+        result = _elementwise(recorder, function, operands, {})
+    if result is not _NOT_FUSED:
+        return result
+    index = arrays_in(operands[1:]) if function is operator.getitem else ()
+    if any(handle.node.typed.dtype.kind == "b" for handle in index):
+        recorder.note_varying_size()
+    writes = function in IN_PLACE or function is operator.setitem
+    effect = Effect.UNKNOWN if writes else _effect(recorder, Effect.PURE, operands)
+    spelled = _SYMBOLS.get(function) or function.__name__.strip("_")
+    return recorder.perform(function, None, operands, {}, effect, spelled)
+
+
+def _is_replaced(target: Any) -> bool:
+    """Whether `+=` gives it a new value, and leaves the old one alone."""
+    if not is_array(target):
+        return number_in(target) is not None
+    node: Value = target._tw.node
+    return node.typed.kind is not np.ndarray or bool(
+        node.library and not node.library.updates_in_place
+    )
+
+
+def call(
+    recorder: "Recorder", function: Any, use: Use, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
+    """One of NumPy's, SciPy's or Tilewise's functions that may be fused."""
+    result = _attempt_call(recorder, function, use, arguments, named)
+    if result is not _NOT_FUSED:
+        return result
+    if function is np.where and len(arguments) == 1:
+        recorder.note_varying_size()
+    is_grid = getattr(function, "__name__", "") == "__getitem__"
+    on_data = Effect.PURE if is_grid else effect_of(function, list(map(is_array, arguments)), named)
+    effect = _effect(recorder, on_data, (*arguments, *named.values()))
+    if recorder.precision and is_known_ufunc(function) and effect is not on_data:
+        foreign = next(
+            inner for inner in (*arguments, *named.values()) if not recorder.is_data(inner)
+        )
+        kind = recorder.class_of(foreign) if type(foreign) is Proxy else type(foreign)
+        recorder.refuse(
+            UnsupportedError(
+                f"{spelling_of(function)} of a {kind.__name__} would not run at the precision "
+                f'"{recorder.precision}". Pass a NumPy array, or leave precision= out.'
+            )
+        )
+    return recorder.perform(function, None, arguments, named, effect)
+
+
+def _attempt_call(
+    recorder: "Recorder", function: Any, use: Use, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
+    handles = arrays_in((*arguments, *named.values()))
+    other = rewritten(function)
+    if any(map(is_labelled, handles)) and (other or use in (Use.FACT, Use.VIEW)):
+        return _NOT_FUSED
+    if other:
+        arrays = arguments[: 1 if function is np.piecewise else None]
+        has_axes = arrays and all(is_array(one) and one._tw.node.typed.shape for one in arrays)
+        if has_axes:
+            return other(*arguments, **named)
+    if use is Use.FACT:
+        return _NOT_FUSED if named else _fact(recorder, function, arguments)
+    if use is Use.VIEW:
+        return _attempt(recorder, views.view, function, arguments, named)
+    if _is_numpys_to_make(recorder, function, arguments, named, handles):
+        return _NOT_FUSED
+    holds = PRECONDITIONS.get(function)
+    if holds and handles and not any(handle.node.library for handle in handles):
+        try:
+            if not recorder.test(partial(holds, *arguments, **named)):
+                return _NOT_FUSED
+        except (TypeError, ValueError, IndexError):
+            return _NOT_FUSED
+    if use is Use.OTHER:
+        lifting = Lifting.NONE if function is np.arange else Lifting.FLOATS
+        return _attempt(recorder, fusing.apply, function, arguments, named, lifting)
+    if is_known_ufunc(function) and named.get("where", True) is not True:
+        out = named.get("out")
+        target: Any = out[0] if type(out) is tuple and len(out) == 1 else out
+        if is_array(target) and target._tw.node.array is not None and not target._tw.node.library:
+            return _update_where(recorder, function, arguments, named, target)
+    return _elementwise(recorder, function, arguments, named)
+
+
+def _is_numpys_to_make(
+    recorder: "Recorder",
+    function: Any,
+    arguments: Sequence[Any],
+    named: Mapping[str, Any],
+    handles: Sequence[ArrayHandle],
+) -> bool:
+    """A table is better read than spelled out in the loop, unless that runs on another device."""
+    if function in _FROM_LISTS and not handles:
+        is_outer = not arguments or (
+            type(arguments[0]) is Proxy and number_in(arguments[0]) is None
+        )
+        return is_outer or not recorder.libraries
+    has_order = "order" in named or any(type(one) is str and one in ("C", "F") for one in arguments)
+    return has_order and makes_from_sizes(function)
+
+
+def _update_where(
+    recorder: "Recorder",
+    ufunc: np.ufunc,
+    operands: Sequence[Any],
+    named: Mapping[str, Any],
+    target: Proxy,
+) -> Any:
+    """Only the elements under the mask may be written, and only they may raise an error."""
+    if len(named) > 2 or raises_float_errors():
+        return _NOT_FUSED
+    result = _elementwise(recorder, ufunc, operands, {})
+    if result is _NOT_FUSED:
+        return _NOT_FUSED
+    if not np.can_cast(result._tw.node.typed.dtype, target._tw.node.typed.dtype, "same_kind"):
+        return _NOT_FUSED
+    call(recorder, np.copyto, Use.ELEMENTWISE, (target, result), {"where": named["where"]})
+    return target
+
+
+def example(recorder: "Recorder", inner: Any) -> Any:
+    """Something of the same type, whose elements nobody may read."""
+    if not is_array(inner):
+        return recorder.real(inner)
+    recorder.check_use(inner._tw)
+    if inner._tw.node.mask:
+        recorder.gather([inner._tw])
+    typed = inner._tw.node.typed
+    return ghost(typed) if typed.kind is np.ndarray else np.zeros((), typed.dtype)[()]
+
+
+def _fact(recorder: "Recorder", function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Of a number, only the type counts, which is guarded already."""
+    for place, inner in enumerate(arguments):
+        if type(inner) is not Proxy:
+            is_known = type(inner) in (type, str, *NUMBERS)
+        elif is_array(inner) or inner._tw.name is None:
+            is_known = True
+        else:
+            is_known = number_in(inner) is not None and not (place and function is np.size)
+        if not is_known:
+            return _NOT_FUSED
+    try:
+        fact = function(*(example(recorder, inner) for inner in arguments))
+    except Exception:
+        return _NOT_FUSED
+    return recorder.sizes(fact) if function in (np.shape, np.size) else recorder.wrap(fact, None)
+
+
+def read_attribute(recorder: "Recorder", proxy: Proxy, name: str) -> Any:
+    node: Value = proxy._tw.node
+    kind = recorder.class_of(proxy)
+    if name == "__class__":
+        return recorder.wrap(kind, None)
+    if not is_labelled(proxy._tw):
+        if name == "dtype":
+            dtype = node.typed.dtype
+            return recorder.wrap(node.library.dtype(dtype) if node.library else dtype, None)
+        if name in _FACTS:
+            fact = getattr(example(recorder, proxy), name)
+            return fact if name in ("ndim", "itemsize") else recorder.sizes(fact)
+        if name in ("T", "mT", "real", "imag"):
+            use = Use.VIEW if name.endswith("T") else Use.OTHER
+            result = _attempt_call(recorder, attribute(name), use, (proxy,), {})
+            if result is not _NOT_FUSED:
+                return result
+        elif callable(getattr(node.typed.kind, name, None)):
+            return partial(recorder.call_method, proxy, name)
+        elif not hasattr(kind, name):
+            raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
+    return recorder.perform(attribute(name), None, (proxy,), {}, Effect.PURE, f".{name}")
+
+
+def call_method(
+    recorder: "Recorder", proxy: Proxy, name: str, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
+    node, refusal = proxy._tw.node, None
+    if node.library:
+        try:
+            name, refusal = node.library.method(name, arguments, named)
+        except TilewiseError as error:
+            recorder.refuse(error)
+    given, use = (proxy, *arguments), use_of_method(name)
+    result = _attempt_call(recorder, method(name), use, given, named) if use else _NOT_FUSED
+    if result is not _NOT_FUSED:
+        if refusal:
+            result._tw.refusal = refusal
+        return result
+    like = np.zeros((), node.typed.dtype)[... if node.typed.kind is np.ndarray else ()]
+    on_data = effect_of(getattr(like, name), list(map(is_array, arguments)), named)
+    effect = _effect(recorder, on_data, (*arguments, *named.values()))
+    return recorder.perform(method(name), None, given, named, effect, f".{name}")

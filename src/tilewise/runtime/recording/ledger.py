@@ -1,0 +1,100 @@
+"""What one recorded run did and gained: for choosing the next call's way, and for explaining it."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from tilewise.runtime.recording.operations import Assignment, converted
+from tilewise.runtime.recording.segments import Segment
+from tilewise.tracing.blame import current_place
+from tilewise.tracing.membrane.scopes import Globals
+from tilewise.tracing.membrane.vocabulary import spelling_of
+
+# In nanoseconds, as the costs of segments: of recording a call at all, and of each use of a proxy.
+_RECORDING, _USE, _SEGMENT = 55_000, 4_000, 25_000
+# The uses that any call may make, and the bytes of work that pay for one more.
+_FREE_USES, _BYTES_FOR_A_USE = 3000, 4096
+# From here on, speed comes before having the bits of the first call.
+_LARGE_BYTES = 2**14 * 4
+
+
+class Ledger:
+    def __init__(self, finds_lines: bool, keeps_notes: bool) -> None:
+        self._finds_lines = finds_lines or keeps_notes
+        self.notes: list[str] | None = [] if keeps_notes else None
+        self.allowance = _FREE_USES
+        self.deferred = self.fused = self.largest = 0
+        self.gain = 0.0
+        self.has_math = self.has_varying_sizes = self.has_used_numpy = self.has_returned = False
+        # Whether the path or the graph may be another for other sizes.
+        self.has_seen_sizes = False
+        # Whether NumPy would have given the bits that the kernels gave.
+        self.is_exact = True
+        # The first thing that could not be fused.
+        self.obstacle: str | None = None
+
+    def at_line(self, words: str) -> str:
+        place = self._finds_lines and current_place(Globals)
+        return f"{words}, in {place}" if place else words
+
+    def note_step(self, size: int, is_math: bool) -> None:
+        self.deferred += 1
+        self.allowance += size // _BYTES_FOR_A_USE
+        self.largest = max(self.largest, size)
+        self.has_math |= is_math
+
+    def note_in_numpy(self, spelled: str, size: int) -> None:
+        self.has_used_numpy = True
+        self.allowance += size // _BYTES_FOR_A_USE
+        self.obstacle = self.obstacle or self.at_line(f"{spelled} runs in NumPy")
+        self._note(lambda: self.at_line(f"In NumPy: {spelled}"))
+
+    def note_drawn(self, spelled: str) -> None:
+        self._note(lambda: self.at_line(f"Drawn anew at each call: {spelled}"))
+
+    def is_worth_fusing(self, segment: Segment, can_replay: bool) -> bool:
+        """A function that is one graph is always fused, so that its bounds hold at any size."""
+        if segment.is_fleeting or self.has_varying_sizes:
+            return segment.gain > segment.new_size_cost
+        if not can_replay:
+            return segment.gain > _RECORDING + _SEGMENT + _USE * len(segment.tape.steps)
+        return segment.gain > 0 or (self.has_returned and not self.has_used_numpy)
+
+    def note_fused(self, segment: Segment) -> None:
+        self.fused += 1
+        self.gain += segment.gain - _SEGMENT
+        self.is_exact &= segment.is_exact or (segment.has_our_ops and len(segment.tape.steps) == 1)
+
+        def note() -> str:
+            shapes = list(dict.fromkeys(typed.shape for typed in segment.results))
+            loops = "one loop" if len(shapes) == 1 else f"{len(shapes)} loops"
+            where = "one nest of loops, for" if segment.has_axes else f"{loops} over"
+            return f"Fused into {where} {' and '.join(map(str, shapes))}: {_listed(segment)}"
+
+        self._note(note)
+
+    def note_unfused(self, segment: Segment) -> None:
+        self.gain -= _SEGMENT
+        if segment.has_math:
+            self._note(lambda: f"In NumPy, since a kernel would gain nothing: {_listed(segment)}")
+
+    def _note(self, make: Callable[[], str]) -> None:
+        if self.notes is not None:
+            self.notes.append(make())
+
+    def pays_to_record(self, uses: int) -> bool:
+        return self.gain > _RECORDING + _USE * uses
+
+    @property
+    def is_large(self) -> bool:
+        return self.largest >= _LARGE_BYTES
+
+
+def _listed(segment: Segment) -> str:
+    names = Counter(_name(step[0].function) for step in segment.tape.steps)
+    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in names.items())
+
+
+def _name(function: object) -> str:
+    if isinstance(function, Assignment) or function is converted:
+        return "setitem"
+    return spelling_of(function).strip("_")

@@ -1,0 +1,446 @@
+"""The membrane of a call: arrays become proxies whose operations wait until a value is needed."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.ops.forms.refusals import refusal_of
+from tilewise.runtime.recording import dispatching
+from tilewise.runtime.recording.arrays import Arrays
+from tilewise.runtime.recording.copying import copied
+from tilewise.runtime.recording.float_errors import current_settings, raises_float_errors
+from tilewise.runtime.recording.fusing import apply_again
+from tilewise.runtime.recording.ledger import Ledger
+from tilewise.runtime.recording.libraries import Library, installed
+from tilewise.runtime.recording.masks import gather_error
+from tilewise.runtime.recording.operands import arrays_in, is_array, number_in
+from tilewise.runtime.recording.operations import method
+from tilewise.runtime.recording.segments import Segments, bytes_of
+from tilewise.runtime.recording.uses import (
+    Use,
+    has_varying_size,
+    is_draw,
+    is_grid,
+    is_sure,
+    use_of,
+)
+from tilewise.runtime.recording.values import FRESH, ArrayHandle, Value, number_value, typed_of
+from tilewise.runtime.tracer import Options
+from tilewise.tracing import trace
+from tilewise.tracing.membrane.crossing import MOST_ITEMS, is_individual
+from tilewise.tracing.membrane.membrane import Membrane
+from tilewise.tracing.membrane.proxies import Handle, Proxy, proxy_of
+from tilewise.tracing.membrane.script import ARGUMENTS, ARRAY_GUARD, Name, Script, Work
+from tilewise.tracing.membrane.vocabulary import NUMBERS, Effect, spelling_of
+
+# Pending values keep their operands alive, and a kernel with many inputs is slow.
+_MOST_DEFERRED, _MOST_MADE_OUTSIDE = 4096, 12
+# A step outside takes as long as this many further uses of a proxy.
+_USES_IN_A_STEP = 3
+
+
+class _Origin(NamedTuple):
+    """Of the arrays that are coming in."""
+
+    # Whether they are what the kernel is there to work on, and not just captured or made up.
+    is_data: bool = True
+    # Whether nothing else can have seen them.
+    is_fresh: bool = False
+    is_argument: bool = False
+
+
+_ANYWHERE, _CAPTURED, _ARGUMENT = _Origin(), _Origin(False), _Origin(is_argument=True)
+
+
+class Recorder(Membrane):
+    def __init__(
+        self, options: Options, segments: Segments, script: Script, ledger: Ledger
+    ) -> None:
+        super().__init__(script, options.precision)
+        self.is_strict = options.strict
+        self.must_fuse = options.strict or options.precision is not None
+        self.ledger = ledger
+        self.libraries: set[Library] = set()
+        self.has_parts = False
+        self.arrays = Arrays(self, segments)
+        # Why the step at hand is not fused.
+        self.cause: TilewiseError | None = None
+        # The error that a strict kernel has for that step, if NumPy has none.
+        self._refusal: TilewiseError | None = None
+        # False once the function may hold real arrays, whose changes would go unseen.
+        self._can_wait = True
+        self._origin = self._origin_of_result = _ANYWHERE
+        self._is_testing = False
+        self._float_settings = current_settings()
+
+    @property
+    def is_intricate(self) -> bool:
+        """Whether even a simple step needs a closer look."""
+        is_over = self.uses > self.ledger.allowance and not self.must_fuse
+        return is_over or self.has_parts or bool(self.libraries) or not self._can_wait
+
+    @property
+    def has_foreign_arrays(self) -> bool:
+        """Whether the plain function is no way out."""
+        return any(not library.is_on_host for library in self.libraries)
+
+    # Arrays coming in.
+
+    def _wrap_from(self, origin: _Origin, value: Any, name: Name | None) -> Any:
+        self._origin = origin
+        inner = self.wrap(value, name)
+        self._origin = _ANYWHERE
+        return inner
+
+    def wrap_argument(self, value: Any, name: Name) -> Any:
+        inner = self._wrap_from(_ARGUMENT, value, name)
+        if type(inner) is Proxy and type(value) in (int, float):
+            number_value(inner)  # So that a kernel's inputs are in the order of the arguments.
+        return inner
+
+    def capture(self, value: Any, name: Name | None) -> Any:
+        return self._wrap_from(_CAPTURED, value, name)
+
+    def wrap_result(self, value: Any, name: Name | None) -> Any:
+        if type(value) in NUMBERS:
+            return super().wrap_result(value, name) if self._can_wait or self.must_fuse else value
+        self.arrays.made_outside += type(value) is np.ndarray and value.size > MOST_ITEMS
+        return self._wrap_from(self._origin_of_result, value, name)
+
+    def wrap_object(self, value: Any, name: Name | None) -> Any:
+        kind, origin = type(value), self._origin
+        if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
+            layout = value.dtype, value.shape, value.strides
+            self.script.require(ARRAY_GUARD, name or value, kind, *layout)
+        elif issubclass(kind, np.generic) and not issubclass(kind, np.flexible):
+            self.script.guard("type({0}) is {1}", name, kind)
+        else:
+            library = installed.library_of(kind)
+            if library is None or (library.is_on_host and not origin.is_argument):
+                return super().wrap_object(value, name)
+            return self.remember(value, self.arrays.proxy(self._leaf(value, name, library)), name)
+        if not (self._can_wait or self.must_fuse or self.tests_identity):
+            return value
+        typed = typed_of(value)
+        leaf = Value(typed, value, name, None, origin.is_data and typed.kind is np.ndarray)
+        if origin.is_fresh and typed.kind is np.ndarray and value.base is None:
+            leaf.root = FRESH
+        return self.remember(value, self.arrays.proxy(leaf), name)
+
+    def _leaf(self, array: Any, name: Name | None, library: Library) -> Value:
+        try:
+            typed = library.typed(array)
+        except TilewiseError as error:
+            self.stop(str(error), error, library)
+        self.libraries.add(library)
+        library.guard(self.script, name, array)
+        return Value(typed, array, name, library, True)
+
+    def copied(self, inner: Any) -> Any:
+        kind = self.class_of(inner) if type(inner) is Proxy else type(inner)
+        if is_array(inner):
+            if inner._tw.node.typed.kind is not np.ndarray or dispatching.is_labelled(inner._tw):
+                return inner
+            return self.call_outside(np.copy, None, (inner,), {})
+        if kind in (tuple, list):
+            return kind(map(self.copied, inner))
+        if kind is dict:
+            return {key: self.copied(value) for key, value in inner.items()}
+        if type(inner) is not Proxy or kind in NUMBERS or is_individual(inner._tw.value):
+            return inner
+        if self.arrays.written:
+            self.arrays.commit()
+        step = self.script.step("{0}({1})", copied, self.name_of(inner), work=Work.READS)
+        return self.wrap(copied(inner._tw.value), step)
+
+    def is_array(self, proxy: Proxy) -> bool:
+        return type(proxy._tw) is ArrayHandle
+
+    def class_of(self, proxy: Proxy) -> type:
+        if type(proxy._tw) is not ArrayHandle:
+            return type(proxy._tw.value)
+        node: Value = proxy._tw.node
+        if node.array is not None:
+            return type(node.array)
+        return node.library.result_class if node.library else node.typed.kind
+
+    def sizes(self, fact: Any) -> Any:
+        """A size is a proxy, so that it does not get compiled in as a written number would."""
+        self.ledger.has_seen_sizes = True
+        if type(fact) is tuple:
+            return tuple(map(self.sizes, fact))
+        if not self._can_wait:
+            return fact
+        return proxy_of(Handle(self, fact, self.script.step("{0}", fact, ARGUMENTS)))
+
+    # What stops the recording.
+
+    def refuse(self, error: TilewiseError) -> NoReturn:
+        self.abandon(str(error), error)
+
+    def stop(self, reason: str, error: TilewiseError | None, library: Library) -> NoReturn:
+        """For what can't be done with another library's arrays. The plain function may do it."""
+        if self.must_fuse or not library.is_on_host:
+            way = "Pass NumPy arrays, or drop strict= and precision=."
+            self.refuse(error or UnsupportedError(f"The kernel can't be fused: {reason}. {way}"))
+        self.abandon(reason)
+
+    def check_use(self, handle: ArrayHandle) -> None:
+        if handle.refusal:
+            self.refuse(UnsupportedError(handle.refusal))
+
+    def note_effect(self, reason: str) -> None:
+        if self.libraries and not (self.must_fuse or self.has_foreign_arrays):
+            self.abandon(reason)
+        super().note_effect(self.ledger.at_line(reason) if self.script.obstacle is None else reason)
+
+    def give_up(self, reason: str) -> None:
+        if self.must_fuse or self.has_foreign_arrays:
+            self.lose_track(reason)
+        else:
+            super().give_up(reason)
+
+    def lose_track(self, reason: str) -> None:
+        if self._can_wait:
+            self.script.close(reason)
+            self.ledger.obstacle = self.ledger.obstacle or reason
+            self._can_wait = False
+            self.arrays.settle_all()
+
+    def may_defer(self) -> bool:
+        if self.must_fuse or self.libraries:
+            return True
+        if self._can_wait and self.uses > self.ledger.allowance:
+            self.give_up("it takes many steps on few elements each")
+        return self._can_wait
+
+    def hand_over(self, proxy: Proxy, dtype: Any, copy: Any) -> Any:
+        if self.is_active and is_array(proxy):
+            self.prepare("code that makes a real array", (proxy,), Effect.UNKNOWN, False)
+        return super().hand_over(proxy, dtype, copy)
+
+    # Pending values.
+
+    def defer(self, value: Value, mask: Value | None = None) -> Proxy:
+        if value.typed.shape:
+            value.mask = mask
+        proxy = self.arrays.proxy(value)
+        self.count_step(value)
+        return proxy
+
+    def count_step(self, value: Value) -> None:
+        arrays, ledger = self.arrays, self.ledger
+        arrays.deferred += 1
+        ledger.note_step(bytes_of(value), value.weight.passes > 0)
+        if ledger.deferred > trace.MAX_NODES and (self.must_fuse or self.libraries):
+            self.refuse(trace.too_many_nodes())
+        is_long = arrays.deferred > _MOST_DEFERRED and not self.must_fuse
+        if is_long or arrays.made_outside > _MOST_MADE_OUTSIDE or not self._can_wait:
+            arrays.settle_all()
+
+    def gather(self, handles: Sequence[ArrayHandle]) -> None:
+        """The lengths of parts under masks are needed."""
+        parts = [handle.proxy() for handle in handles if handle.node.mask]
+        self.cause = gather_error()
+        self.prepare("indexing by a mask", parts, Effect.PURE, False)
+        if self._refusal:
+            self.refuse(self._refusal)
+
+    def note_varying_size(self) -> None:
+        self.script.close("the size of one of its arrays depends on the data")
+        self.ledger.has_varying_sizes = True
+
+    def test(self, condition: Callable[[], Any]) -> bool:
+        """A test of Tilewise's own, which even a strict kernel may make."""
+        was_testing, self._is_testing = self._is_testing, True
+        try:
+            return bool(condition())
+        finally:
+            self._is_testing = was_testing
+
+    def as_number(self, scalar: Proxy) -> Any:
+        if self.is_strict or scalar._tw.node.library:
+            return scalar
+        return self.perform(method("item"), None, (scalar,), {}, Effect.PURE, "item")
+
+    # Steps outside.
+
+    def prepare(
+        self, spelled: str | None, operands: Sequence[Any], effect: Effect, is_deep: bool
+    ) -> Work:
+        arrays, handles, is_pure = self.arrays, arrays_in(operands), effect is Effect.PURE
+        cause, self.cause, self._refusal = self.cause, None, None
+        if handles and spelled and (is_pure or effect is Effect.UNKNOWN):
+            self._note_in_numpy(spelled, handles, is_pure, cause)
+        for handle in handles:
+            self.check_use(handle)
+        if effect is Effect.UNKNOWN:
+            arrays.settle_all()
+        elif arrays.written and is_deep:
+            arrays.commit()
+        if handles:
+            arrays.settle(handles)
+            self.ledger.has_seen_sizes = True
+        is_data = any(handle.node.is_data for handle in handles) or (is_deep and is_pure)
+        is_fresh = is_pure and spelled not in (None, ".base") and not is_deep
+        self._origin_of_result = _Origin(is_data or spelled is None, is_fresh)
+        if not (is_deep or any(handle.node.typed.kind is np.ndarray for handle in handles)):
+            return Work.NONE
+        can_fail = raises_float_errors() or any(map(self._is_object, operands))
+        return Work.COMPUTES if spelled and is_sure(spelled) and not can_fail else Work.READS
+
+    def _note_in_numpy(
+        self,
+        spelled: str,
+        handles: Sequence[ArrayHandle],
+        is_pure: bool,
+        cause: TilewiseError | None,
+    ) -> None:
+        library = next((handle.node.library for handle in handles if handle.node.library), None)
+        is_data = any(handle.node.is_data for handle in handles) and not self._is_testing
+        if library or (self.is_strict and is_data):
+            error = type(cause)(*cause.args) if cause else refusal_of(spelled)
+            if library:
+                reason = f"{library.result_class.__name__} has its own rules for {spelled}"
+                self.stop(
+                    self.ledger.at_line(reason), None if library.is_on_host else error, library
+                )
+            if not is_pure:
+                self.refuse(error)
+            self._refusal = error
+        if has_varying_size(spelled):
+            self.note_varying_size()
+        if current_settings() is not self._float_settings:
+            self.script.close("it sets how NumPy handles errors")
+        if is_data:
+            self.ledger.note_in_numpy(spelled, max(bytes_of(handle.node) for handle in handles))
+
+    def perform(
+        self,
+        function: Callable[..., Any],
+        name: Name | None,
+        arguments: Sequence[Any],
+        named: Mapping[str, Any],
+        effect: Effect,
+        spelled: str | None = None,
+    ) -> Any:
+        self.uses += _USES_IN_A_STEP
+        result = super().perform(function, name, arguments, named, effect, spelled)
+        if effect is Effect.UNKNOWN and self.is_active:  # As after `x.shape = ...`.
+            for node in (handle.node for handle in arrays_in(arguments)):
+                if node.array is not None and not node.library:
+                    node.typed = typed_of(node.array)
+        return result
+
+    def step(self, function: Callable[..., Any], *details: Any) -> tuple[Any, Name]:
+        """If NumPy has an error for the step, that comes before a strict kernel's."""
+        outcome = super().step(function, *details)
+        if self._refusal:
+            self.refuse(self._refusal)
+        return outcome
+
+    def _draw(self, function: Any, name: Name | None, arguments: Any, named: Any) -> Any:
+        """Random numbers change nothing that the function reads, so a replay can draw them too."""
+        given = (*arguments, *named.values())
+        for inner in (item for one in given for item in (one if type(one) is tuple else [one])):
+            if type(inner) is Proxy and type(number_in(inner)) is int:  # It may be a size.
+                self.reveal(inner._tw.value, inner._tw.name)
+        is_constant = all(type(one) is not Proxy or type(number_in(one)) is int for one in given)
+        spelled = spelling_of(function)
+        self.ledger.note_drawn(spelled)
+        work = Work.WRITES if is_constant else Work.WRITES_OR_FAILS
+        result, step = self.step(function, name, arguments, named, "", work)
+        self.has_effects = True
+        self._origin_of_result = _Origin(False, True)
+        return self.wrap_result(result, step)
+
+    # Uses of proxies.
+
+    def operate(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        if not self.is_active:
+            return super().operate(function, operands)
+        if (result := apply_again(self, function, operands)) is not None:
+            self.uses += 1
+            return result
+        first = operands[0]
+        is_syntax = function in (setattr, delattr, operator.delitem, next)
+        is_subscript = function is operator.getitem or function is operator.setitem
+        if is_array(first) and is_syntax:
+            return self.perform(function, None, operands, {}, Effect.UNKNOWN)
+        if is_array(first) or (is_array(operands[-1]) and not (is_syntax or is_subscript)):
+            self.uses += 1
+            return dispatching.operate(self, function, operands)
+        self.may_defer()
+        if function is operator.getitem and is_grid(grid := first._tw.value):
+            return dispatching.call(self, grid.__getitem__, Use.OTHER, operands[1:], {})
+        return super().operate(function, operands)
+
+    def call(self, proxy: Proxy, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        function = proxy._tw.value
+        is_ufunc = type(function) is np.ufunc and self.is_active and not named
+        if is_ufunc and (result := apply_again(self, function, arguments)) is not None:
+            return result
+        return self.call_function(function, proxy._tw.name, arguments, named)
+
+    def call_outside(
+        self, function: Any, name: Name | None, arguments: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
+        if use := use_of(function):
+            return dispatching.call(self, function, use, arguments, named)
+        given = (*arguments, *named.values())
+        if is_draw(function) and not arrays_in(given) and all(map(self._is_plain_data, given)):
+            return self._draw(function, name, arguments, named)
+        return super().call_outside(function, name, arguments, named)
+
+    def _is_plain_data(self, inner: Any) -> bool:
+        is_container = self._is_object(inner) and self.class_of(inner) in (list, tuple)
+        return (
+            not is_container
+            and self.is_data(inner)
+            and not (self.libraries and not self.has_foreign_arrays)
+        )
+
+    def attribute(self, proxy: Proxy, name: str) -> Any:
+        if not self.is_active or type(proxy._tw) is not ArrayHandle:
+            return super().attribute(proxy, name)
+        self.uses += 1
+        return dispatching.read_attribute(self, proxy, name)
+
+    def call_method(self, proxy: Proxy, name: str, /, *arguments: Any, **named: Any) -> Any:
+        if not self.is_active:
+            return self.forward(method(name), (proxy, *arguments), named)
+        return dispatching.call_method(
+            self, proxy, name, *self.with_numpys_dtypes(arguments, named)
+        )
+
+    def convert(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        if not self.is_active or not is_array(operands[0]):
+            return super().convert(function, operands)
+        handle = operands[0]._tw
+        if function is len and handle.node.typed.shape and not dispatching.is_labelled(handle):
+            self.ledger.has_seen_sizes = True
+            return len(dispatching.example(self, operands[0]))
+        self.uses += 1
+        if function in (str, repr, format):  # To print an array computes nothing.
+            return self.real(self.perform(function, None, operands, {}, Effect.HARMLESS))
+        if not all(map(self.is_data, operands)):
+            return self.real(self.perform(function, None, operands, {}, Effect.UNKNOWN))
+        return self.reveal(*self.step(function, None, operands, {}, function.__name__))
+
+    def length(self, value: Any) -> Any:
+        return self.sizes(len(value)) if is_array(value) else len(value)
+
+    def iterate(self, proxy: Proxy, backward: bool = False) -> Iterator[Any]:
+        if not self.is_active or not is_array(proxy):
+            return super().iterate(proxy, backward)
+        shape, function = proxy._tw.node.typed.shape, reversed if backward else iter
+        items: Iterator[Any] = self.items(proxy, backward)
+        if not shape:
+            items = self.perform(function, None, (proxy,), {}, Effect.UNKNOWN, "a loop")
+        elif len(shape) == 1 and shape[0] > MOST_ITEMS and not (self.must_fuse or self.libraries):
+            self.give_up("it loops over the elements of an array")
+            items = items if self.tests_identity else self.forward(function, (proxy,), {})
+        return items

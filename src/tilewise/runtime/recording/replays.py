@@ -1,0 +1,135 @@
+"""Scripts as functions of (arguments, out), in the quickest form that each allows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewise.runtime.cpu.shortcuts import Shortcut
+from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls
+from tilewise.runtime.recording.float_errors import SETTINGS_GUARD
+from tilewise.runtime.recording.native_guards import guarded_shortcut
+from tilewise.schedule.layout import dense_layout
+from tilewise.tracing.membrane.script import (
+    ABSENT_GUARD,
+    LAYOUT_GUARD,
+    Line,
+    Name,
+    Script,
+    Work,
+    blanks,
+    compiled,
+)
+
+Replay: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
+
+# The guards of a plain call only keep it from serving calls that could be fused.
+_MOST_PLAIN_GUARDS = 48
+# NumPy has been asked about arrays whose sizes were cut to this.
+_LARGEST_TOLD_SIZE = 3
+
+
+def count_tests(script: Script) -> int:
+    """How many of its guards depend on the elements of arrays."""
+    return sum(not line.results and not line.template.startswith("type(") for line in script.late)
+
+
+def plain_replay(script: Script, call: Line, argument_lines: int) -> Replay:
+    """It tests the arguments, and those values on which the run's path has depended."""
+    lines, needed = [], set[int]()
+    for place, line in reversed([*enumerate(script.early[: argument_lines + _MOST_PLAIN_GUARDS])]):
+        is_choice = not line.results and type(line.operands[-1]) in (bool, type(None), str)
+        is_wanted = (
+            place < argument_lines or is_choice or not needed.isdisjoint(map(id, line.results))
+        )
+        if is_wanted and line.template not in (SETTINGS_GUARD, ABSENT_GUARD):
+            lines.append(line)
+            needed.update(map(id, line.operands))
+    return compiled(reversed(lines), (), call)
+
+
+def _is_one_kernel(script: Script) -> bool:
+    """Whether all else that is late just puts its results in a container."""
+    callee = script.late[0].operands[0] if script.late else None
+    is_kernel = isinstance(getattr(callee, "__self__", None), GraphKernel)
+    return is_kernel and all(line.work is Work.ARRANGES for line in script.late[1:])
+
+
+def whole_replay(script: Script, result: Any, adopt: Callable[[Replay | Shortcut], None]) -> Replay:
+    """`adopt` is given something quicker, if later calls show that there can be such a thing."""
+    late, returned = list(script.late), Line("{0}", (result,))
+    if _is_one_kernel(script):
+        run = _watching_for_shortcut(script.early, script.late, returned, adopt)
+        late[0] = late[0]._replace(operands=(run, *late[0].operands[1:]))
+    return compiled([*script.early, *late[: script.doubtful]], late[script.doubtful :], returned)
+
+
+def replay_for_any_size(script: Script, result: Any) -> Replay | None:
+    """For a run that looked at no size. Sizes that don't broadcast make the kernel miss."""
+    if not _is_one_kernel(script) or script.late[0].work is not Work.COMPUTES:
+        return None
+    lines = []
+    for line in script.early:
+        if line.template.startswith(LAYOUT_GUARD):
+            name, kind, dtype, shape, *strides = line.operands
+            if kind is np.ndarray and [dense_layout(dtype, shape).strides] != strides:
+                return None
+            line = Line("{0}({1}, {2}, {3}, {4})", (_is_alike, name, kind, dtype, _told(shape)))
+        lines.append(line)
+    return compiled([*lines, script.late[0]], script.late[1:], Line("{0}", (result,)))
+
+
+def _told(shape: Sequence[int]) -> list[int]:
+    return [min(size, _LARGEST_TOLD_SIZE) for size in shape]
+
+
+def _is_alike(array: Any, kind: Any, dtype: Any, sizes: list[int]) -> bool:
+    is_same = type(array) is kind and array.dtype == dtype and _told(array.shape) == sizes
+    return is_same and (kind is not np.ndarray or array.flags.c_contiguous)
+
+
+def _watching_for_shortcut(
+    early: list[Line], late: list[Line], returned: Line, adopt: Callable[[Replay | Shortcut], None]
+) -> Replay:
+    """Runs the one kernel of a script, until one of that kernel's shortcuts proves to fit."""
+    run = late[0].operands[0]
+    calls = prepared_calls(run.__self__)
+    is_found = False
+
+    def run_and_watch(inputs: tuple[Any, ...], out: Any) -> Any:
+        nonlocal is_found
+        for shortcut in () if is_found else calls.shortcuts:
+            results = calls.attempt((shortcut,), inputs, out)
+            if results is not None:
+                is_found = True
+                adopt(_with_shortcut(early, late, returned, calls.attempt, shortcut))
+                if guarded := guarded_shortcut(early, late, returned, shortcut):
+                    adopt(guarded)
+                return results
+        return run(inputs, out)
+
+    return run_and_watch
+
+
+def _with_shortcut(
+    early: list[Line], late: list[Line], returned: Line, attempt: Any, shortcut: Shortcut
+) -> Replay:
+    """A shortcut tests its inputs' layouts in machine code, so the script need not."""
+    call, *rest = late
+    _, out, *inputs = call.operands
+    others = [
+        line for line in (*early, *rest, returned) if not line.template.startswith(LAYOUT_GUARD)
+    ]
+    tested = set(map(id, inputs)) - {id(operand) for line in others for operand in line.operands}
+    lines = [
+        line
+        for line in early
+        if not (line.template.startswith(LAYOUT_GUARD) and id(line.operands[0]) in tested)
+    ]
+    results, template = Name(), f"{{0}}({{1}}, ({blanks(len(inputs), 3)}), {{2}})"
+    lines += [
+        Line(template, (attempt, (shortcut,), out, *inputs), (results,)),
+        Line("{0} is not None", (results,)),
+        Line("*{0}" if call.template.startswith("*") else "{0}", (results,), call.results),
+    ]
+    return compiled(lines, rest, returned)

@@ -1,0 +1,168 @@
+"""Running one segment, as a kernel or in NumPy, and writing that into the script."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewise._errors import TilewiseError
+from tilewise.runtime.recording.inference import lies_as
+from tilewise.runtime.recording.operations import Typed
+from tilewise.runtime.recording.segments import Segment
+from tilewise.runtime.recording.values import Value
+from tilewise.tracing.membrane.script import OUT, Name, Work, blanks
+from tilewise.tracing.membrane.vocabulary import makes_from_sizes
+
+if TYPE_CHECKING:
+    from tilewise.runtime.recording.recorder import Recorder
+
+
+def run_segment(
+    recorder: "Recorder",
+    steps: Sequence[Value],
+    outputs: Sequence[Value],
+    targets: Mapping[Value, Value],
+    out: Any,
+) -> bool:
+    """Makes leaves of the outputs. Returns whether `out` has got them."""
+    segment, leaves = recorder.arrays.segments.of(steps, outputs)
+    library = outputs[0].library
+    for step in steps:
+        step.was_computed = True
+    if library or _should_fuse(recorder, segment, steps):
+        try:
+            _fuse(recorder, segment, leaves, outputs, targets, out)
+        except TilewiseError as error:
+            if library:
+                recorder.stop(str(error), error, library)
+            if recorder.must_fuse or segment.names_precision:
+                recorder.refuse(error)
+            recorder.ledger.obstacle = recorder.ledger.obstacle or str(error)
+        else:
+            recorder.ledger.note_fused(segment)
+            return out is not None
+    recorder.ledger.note_unfused(segment)
+    run, arrays = segment.run_in_numpy, tuple(leaf.array for leaf in leaves)
+    line = f"{{0}}(({blanks(len(leaves), 1)}), None)", run, *(leaf.operand for leaf in leaves)
+    _finish(recorder, outputs, run(arrays, None), line, Work.COMPUTES)
+    return False
+
+
+def _should_fuse(recorder: "Recorder", segment: Segment, steps: Sequence[Value]) -> bool:
+    is_single, is_made_up = len(steps) == 1, not steps[-1].has_leaves
+    if not segment.has_math and (is_single or is_made_up):
+        return False
+    if is_single and is_made_up and makes_from_sizes(segment.tape.steps[0][0].function):
+        return False
+    if recorder.must_fuse or segment.names_precision or segment.has_our_ops:
+        return True
+    return recorder.ledger.is_worth_fusing(segment, recorder.script.obstacle is None)
+
+
+def _allocate(typed: Typed) -> Any:
+    return np.ndarray(typed.shape, typed.dtype, None, 0, typed.strides)
+
+
+def _safe_targets(
+    recorder: "Recorder",
+    segment: Segment,
+    leaves: Sequence[Value],
+    outputs: Sequence[Value],
+    targets: Mapping[Value, Value],
+) -> dict[Value, Value]:
+    """Those whose elements are each read for the last time before the kernel writes them."""
+    is_at_once = not segment.has_axes and len({typed.shape for typed in segment.results}) == 1
+
+    def is_safe(target: Value) -> bool:
+        others = (leaf for leaf in leaves if leaf is not target)
+        is_endangered = any(recorder.arrays.overlap(leaf, target) for leaf in others)
+        return not is_endangered and (is_at_once or target not in leaves)
+
+    safe = {
+        value: targets[value] for value in outputs if value in targets and is_safe(targets[value])
+    }
+    # Only NumPy's arrays can be allocated here, for the other results.
+    is_whole = len(safe) == len(outputs) and all(leaf.library for leaf in safe.values())
+    return safe if is_whole or not outputs[0].library else {}
+
+
+def _fuse(
+    recorder: "Recorder",
+    segment: Segment,
+    leaves: Sequence[Value],
+    outputs: Sequence[Value],
+    targets: Mapping[Value, Value],
+    out: Any,
+) -> None:
+    script, kernel, library = recorder.script, segment.kernel, outputs[0].library
+    inputs = [leaves[number] for number in segment.inputs]
+    arrays = tuple([leaf.array for leaf in inputs]) or (0.0,)
+    run = kernel.run if library is None else library.runner(kernel)
+    if library and not (recorder.must_fuse or segment.has_our_ops):
+        library.check(kernel, arrays)
+    safe = _safe_targets(recorder, segment, leaves, outputs, targets) if targets else {}
+    place: Any = None if out is None else OUT
+    work = recorder.arrays.note_writes(safe.values()) if out is None else Work.WRITES
+    if out is None and not (safe or segment.allocates):
+        results = run(arrays, None)
+        made = zip(segment.results, results if len(outputs) > 1 else [results], strict=True)
+        # From then on, the results are given the order in memory that NumPy's would have.
+        segment.allocates = not (library or all(lies_as(typed, new.strides) for typed, new in made))
+    if out is None and (safe or segment.allocates):
+        out, place = _places(recorder, segment, outputs, safe)
+    if out is not None:
+        results = run(arrays, out)
+    line: tuple[Any, ...] = ("",)
+    if script.is_open:
+        for number, value in segment.fixed.items():
+            recorder.reveal(value, leaves[number].name)
+        names = [leaf.operand for leaf in inputs] or [0.0]
+        line = f"{{0}}(({blanks(len(names), 2)}), {{1}})", run, place, *names
+    _finish(recorder, outputs, results, line, work, place is OUT)
+
+
+def _places(
+    recorder: "Recorder", segment: Segment, outputs: Sequence[Value], targets: Mapping[Value, Value]
+) -> tuple[Any, Any]:
+    """The kernel's `out`, and the same in the script."""
+    script, arrays, names = recorder.script, [], []
+    for value, typed in zip(outputs, segment.results, strict=True):
+        if target := targets.get(value):
+            arrays.append(target.array)
+            names.append(target.operand)
+        else:
+            arrays.append(_allocate(typed))
+            names.append(script.step("{0}({1})", _allocate, typed, work=Work.COMPUTES))
+    if len(outputs) == 1:
+        return arrays[0], names[0]
+    return tuple(arrays), script.step(f"({blanks(len(names))})", *names, work=Work.ARRANGES)
+
+
+def _finish(
+    recorder: "Recorder",
+    outputs: Sequence[Value],
+    results: Any,
+    line: tuple[Any, ...],
+    work: Work,
+    are_callers: bool = False,
+) -> None:
+    script = recorder.script
+    names: Sequence[Name]
+    if len(outputs) > 1:
+        names = script.steps(len(outputs), *line, work=work)
+    else:
+        names, results = [script.step(*line, work=work)], [results]
+    for value, array, name in zip(outputs, results, names, strict=True):
+        if are_callers:  # They may be of any library.
+            value.array, value.name = array, name
+            continue
+        # NumPy is particular about which results are scalars.
+        kind = value.typed.kind
+        if not (value.typed.shape or value.library) and type(array) is not kind:
+            convert = np.asarray if kind is np.ndarray else _as_scalar
+            array, name = convert(array), script.step("{0}({1})", convert, name, work=Work.COMPUTES)
+        value.become_leaf(array, name)
+
+
+def _as_scalar(array: Any) -> Any:
+    return np.asarray(array)[()]

@@ -1,0 +1,156 @@
+"""A segment: the pending values that one kernel computes, and whether that kernel is worth it."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+from tilewise.ir.graph import Graph
+from tilewise.ir.lazy import lazy
+from tilewise.ops.promotion import Operand
+from tilewise.ops.registry import Precision
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
+from tilewise.runtime.recording.inference import dense_like
+from tilewise.runtime.recording.operations import Typed, constant, is_our_op
+from tilewise.runtime.recording.tapes import Tape, traced
+from tilewise.runtime.recording.values import Value
+from tilewise.schedule.signature import Signature
+
+_MOST_SEGMENTS, _MOST_VARIANTS = 256, 32
+# In nanoseconds, on the low side for NumPy. They only rank ways, and no clock is ever read.
+_NUMPY_CALL, _NUMPY_REDUCTION = 400, 1000
+_FUSED_CALL, _FUSED_CALL_WITH_AXES = 700, 7000
+# To schedule for a size not seen before.
+_NEW_SIZE, _NEW_SIZE_WITH_AXES = 200_000, 2_000_000
+# For each byte: one pass of NumPy's, a transcendental function there and here, and memory traffic.
+_NUMPY_PASS, _NUMPY_FUNCTION, _FUSED_PASS, _FUSED_FUNCTION, _TRAFFIC = (
+    0.025,
+    0.12,
+    0.004,
+    0.06,
+    0.0125,
+)
+
+
+def bytes_of(value: Value) -> int:
+    if value.mask is not None:
+        return bytes_of(value.mask) * value.typed.dtype.itemsize
+    return math.prod(value.typed.shape) * value.typed.dtype.itemsize
+
+
+class Segment:
+    """For one tape and one set of layouts."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        leaves: Sequence[Value],
+        steps: Sequence[Value],
+        outputs: Sequence[Value],
+        fixed: dict[int, Any],
+        precision: Precision,
+    ) -> None:
+        self.tape, self.fixed, self._precision = tape, fixed, precision
+        self._leaves = [leaf.typed for leaf in leaves]
+        self.inputs = [number for number in range(len(leaves)) if number not in fixed]
+        self.results: list[Typed] = [dense_like(output.typed) for output in outputs]
+        self.has_axes = any(step.weight.has_axes for step in steps)
+        self.has_math = any(step.weight.passes for step in steps)
+        self.is_exact = all(step.weight.is_exact for step in steps)
+        operations = [step[0] for step in tape.steps]
+        self.names_precision = any(operation.precision for operation in operations)
+        self.has_our_ops = any(is_our_op(operation.function) for operation in operations)
+        # Whether the kernel would lay its results out otherwise than NumPy does.
+        self.allocates = False
+        # Whether much the same has been met so often that this one may never come again.
+        self.is_fleeting = False
+
+        self.in_numpy = 0.0
+        fused = _FUSED_CALL_WITH_AXES if self.has_axes else _FUSED_CALL
+        fused += _TRAFFIC * sum(map(bytes_of, (*leaves, *outputs)))  # type: ignore[assignment]
+        for step in steps:
+            passes, costly, has_axes, _ = step.weight
+            size = max(map(bytes_of, (step, *step.operands)))
+            self.in_numpy += _NUMPY_CALL * max(passes, 1) + _NUMPY_REDUCTION * (
+                has_axes and passes > 0
+            )
+            self.in_numpy += size * (_NUMPY_PASS * passes + _NUMPY_FUNCTION * costly)
+            fused += size * (_FUSED_PASS * passes + _FUSED_FUNCTION * costly)  # type: ignore[assignment]
+        # What fusing saves.
+        self.gain = self.in_numpy - fused
+
+    @property
+    def new_size_cost(self) -> int:
+        return _NEW_SIZE_WITH_AXES if self.has_axes else _NEW_SIZE
+
+    @lazy
+    def run_in_numpy(self) -> Callable[[tuple[Any, ...], Any], Any]:
+        return self.tape.in_numpy(len(self._leaves))
+
+    @lazy
+    def kernel(self) -> GraphKernel:
+        fixed = tuple((number, constant(value)) for number, value in self.fixed.items())
+        traces = traced(self.tape, self._leaves, fixed)
+        return kernel_of(_signature(traces.graph, traces.operands, self._precision))
+
+
+@lru_cache(maxsize=256)
+def _signature(graph: Graph, operands: tuple[Operand, ...], precision: Precision) -> Signature:
+    return Signature(operands, graph, len(graph.outputs) > 1, precision)
+
+
+class Segments:
+    """Those of one kernel. A number that no argument gave is compiled in until it changes.
+
+    The bits are the same either way.
+    """
+
+    def __init__(self, precision: Precision) -> None:
+        self._precision = precision
+        self._segments: dict[Hashable, Segment] = {}
+        # How many tapes there have been that differ only in shifts, counts and the like.
+        self._variants: dict[Hashable, int] = {}
+        self._fixed: dict[Tape, dict[int, Any]] = {}
+
+    def of(self, steps: Sequence[Value], outputs: Sequence[Value]) -> tuple[Segment, list[Value]]:
+        """The segment, and its leaves."""
+        found = {leaf for step in steps for leaf in step.operands if leaf.array is not None}
+        leaves = sorted(found, key=attrgetter("order"))
+        number_of = {value: number for number, value in enumerate((*leaves, *steps))}.__getitem__
+        tape = Tape(
+            tuple([(step.operation, *map(number_of, step.operands)) for step in steps]),
+            tuple(map(number_of, outputs)),
+        )
+        key = tape, *[leaf.typed for leaf in leaves]
+        segment = self._segments.get(key)
+        if segment is None or not _still_hold(segment.fixed, leaves):
+            fixed = self._fixed.get(tape)
+            if fixed is None:
+                fixed = {number: leaf.array for number, leaf in enumerate(leaves) if leaf.is_fixed}
+            fixed = {n: value for n, value in fixed.items() if _still_hold({n: value}, leaves)}
+            segment = Segment(tape, leaves, steps, outputs, fixed, self._precision)
+            functions = tuple(step[0].function for step in tape.steps)
+            count = self._variants.get(functions, 0) + (tape not in self._fixed)
+            segment.is_fleeting = count > _MOST_VARIANTS and tape not in self._fixed
+            keep(self._variants, functions, count, _MOST_SEGMENTS)
+            keep(self._fixed, tape, fixed, _MOST_SEGMENTS)
+            keep(self._segments, key, segment, _MOST_SEGMENTS)
+        return segment, leaves
+
+
+def _still_hold(fixed: dict[int, Any], leaves: Sequence[Value]) -> bool:
+    for number, value in fixed.items():
+        now = leaves[number].array
+        if now is not value and (type(now) is not type(value) or constant(now) != constant(value)):
+            return False
+    return True
+
+
+def keep(cache: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
+    """The oldest entry makes room."""
+    if len(cache) >= most and key not in cache:
+        with suppress(RuntimeError):  # Another thread has changed the cache meanwhile.
+            cache.pop(next(iter(cache)), None)
+    cache[key] = value

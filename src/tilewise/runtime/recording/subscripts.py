@@ -1,0 +1,104 @@
+"""`x[index]`, and `x[index] = value`."""
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewise.runtime.recording import fusing, masks
+from tilewise.runtime.recording.encoding import Encoder, Lifting
+from tilewise.runtime.recording.operands import NotFusedError, is_array, number_in
+from tilewise.runtime.recording.operations import (
+    ELLIPSIS,
+    OPERAND,
+    WHOLE,
+    Typed,
+    constant,
+    indexing,
+)
+from tilewise.runtime.recording.values import ArrayHandle, Value, typed_of
+from tilewise.runtime.recording.views import viewed
+from tilewise.tracing.membrane.proxies import Proxy
+from tilewise.tracing.membrane.script import Work
+
+if TYPE_CHECKING:
+    from tilewise.runtime.recording.recorder import Recorder
+
+_BASIC = (int, type(None), type(...))
+
+
+def _encoded(recorder: "Recorder", index: Any) -> tuple[list[Any], list[Proxy]]:
+    """The template of each part of an index, and the arrays in it."""
+    encoder = Encoder(recorder, Lifting.NONE)
+    parts = [encoder.part(part) for part in (index if type(index) is tuple else (index,))]
+    for part in parts:
+        if not (part is OPERAND or part[0] is slice or (part[0] is object and part[1] in _BASIC)):
+            raise NotFusedError(masks.gather_error())
+    return parts, encoder.operands
+
+
+def _picks_element(parts: Sequence[Any], typed: Typed) -> bool:
+    return len(parts) == len(typed.shape) and all(part[1] is int for part in parts)
+
+
+def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
+    parts, arrays = _encoded(recorder, index)
+    if arrays:
+        return masks.read(recorder, base, parts, arrays)
+    recorder.arrays.rebase_numpy(base._tw)
+    node = base._tw.node
+    if _picks_element(parts, node.typed):
+        if node.library:  # Only NumPy has scalars.
+            parts.append(ELLIPSIS)
+        elif node.array is not None:
+            return _element(recorder, base._tw, tuple(part[2] for part in parts))
+    return viewed(recorder, base, indexing(parts))
+
+
+def _element(recorder: "Recorder", handle: ArrayHandle, index: tuple[int, ...]) -> Proxy:
+    leaf = recorder.arrays.settled(handle)
+    recorder.ledger.has_seen_sizes = True
+    try:
+        scalar = leaf.array[index]
+    except IndexError:
+        raise NotFusedError from None
+    if not isinstance(scalar, np.generic) or isinstance(scalar, np.flexible):
+        raise NotFusedError
+    name = recorder.script.step("{0}[{1}]", leaf.name or leaf.array, index, work=Work.COMPUTES)
+    return recorder.arrays.proxy(Value(typed_of(scalar), scalar, name, None, leaf.is_data))
+
+
+def write(recorder: "Recorder", base: Proxy, index: Any, value: Any) -> None:
+    parts, arrays = _encoded(recorder, index)
+    if base._tw.node.typed.kind is not np.ndarray:
+        raise NotFusedError
+    if base._tw.node.mask:
+        recorder.gather([base._tw])
+    if arrays:
+        masks.write(recorder, base, parts, arrays, value)
+        return
+    typed, target = base._tw.node.typed, base
+    given = value._tw.node.typed.shape if is_array(value) else None
+    if _picks_element(parts, typed):
+        if number_in(value) is None and given != ():
+            raise NotFusedError
+        parts.append(ELLIPSIS)
+    wholes, ellipses = parts.count(WHOLE), parts.count(ELLIPSIS)
+    if wholes + ellipses < len(parts) or ellipses > 1 or wholes > len(typed.shape):
+        target = viewed(recorder, base, indexing(parts))
+    if given is not None:
+        if _is_same_array(recorder, target._tw, value._tw):  # As at the end of `x[1:] += y`.
+            return
+        extra = len(given) - len(target._tw.node.typed.shape)
+        if extra > 0 and set(given[:extra]) == {1}:
+            value = viewed(recorder, value, indexing([*[constant(0)] * extra, ELLIPSIS]))
+    fusing.apply(recorder, operator.setitem, (target, ..., value), {}, Lifting.ALL)
+
+
+def _is_same_array(recorder: "Recorder", first: ArrayHandle, second: ArrayHandle) -> bool:
+    if first.owner is not None and second.owner is None:
+        recorder.arrays.rebase(first)
+    if first.owner is None:
+        return second.owner is None and first.node is second.node
+    return first.owner is second.owner and first.views == second.views

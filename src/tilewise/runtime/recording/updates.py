@@ -1,0 +1,129 @@
+"""Updates in place. A pending array gets a new value, and a leaf a write that waits."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewise._errors import UnsupportedError
+from tilewise.runtime.recording.inference import Outcome, Weight
+from tilewise.runtime.recording.operands import NotFusedError, values_of
+from tilewise.runtime.recording.operations import (
+    OPERAND,
+    Assignment,
+    Operation,
+    constant,
+    converted,
+)
+from tilewise.runtime.recording.segments import bytes_of
+from tilewise.runtime.recording.values import ArrayHandle, Value, pending
+from tilewise.schedule.layout import Layout
+
+if TYPE_CHECKING:
+    from tilewise.runtime.recording.recorder import Recorder
+
+# Past these, real memory is cheaper than a graph.
+_MOST_PARTIAL_WRITES, _MOST_WRITTEN, _LEAST_SHARE, _SMALL_BYTES = 8, 16, 32, 2**14
+# They only move values, so NumPy does them as well as a kernel would.
+PLAIN_STORES = ("setitem", ".fill", "copyto", "putmask")
+_ASSIGNING = Weight(passes=1, has_axes=True)
+
+
+def make_writable(recorder: "Recorder", handle: ArrayHandle) -> bool:
+    """Returns whether anything has been settled for that."""
+    arrays, has_changed = recorder.arrays, False
+    recorder.ledger.has_seen_sizes = True
+    if handle.owner is not None:
+        owner = handle.owner._tw
+        can_trace = all(is_writable for _, _, is_writable in handle.views)
+        whole, part = bytes_of(owner.node), bytes_of(handle.node)
+        is_tiny = whole > _SMALL_BYTES and part * _LEAST_SHARE < whole
+        is_dear = is_tiny or owner.partial_writes >= _MOST_PARTIAL_WRITES
+        if not can_trace or (is_dear and not owner.node.library):
+            arrays.settle([owner])
+        arrays.rebase(handle)
+        has_changed = handle.owner is None
+        if not (can_trace or has_changed):
+            raise NotFusedError
+    node = handle.node
+    if node.array is None or node.library:
+        return has_changed
+    if node.typed.kind is not np.ndarray or not node.array.flags.writeable:
+        raise NotFusedError
+    if Layout(*node.typed[1:]).repeats_elements:
+        raise NotFusedError
+    if not (node.name and node.name.is_late):
+        recorder.script.require("{0}.flags.writeable", node.name or node.array)
+    if node in arrays.masks:
+        arrays.commit()
+        return True
+    return has_changed
+
+
+def update(
+    recorder: "Recorder",
+    operation: Operation,
+    operands: Sequence[Any],
+    values: tuple[Value, ...],
+    outcome: Outcome,
+) -> None:
+    """Of an operand that has been made writable."""
+    handle, name = operands[outcome.operand]._tw, operation.function.__name__
+    node, others = handle.node, values[: outcome.operand] + values[outcome.operand + 1 :]
+    if node.array is not None and not (node.library or node.update):
+        # To write all of it back would touch elements that the function leaves alone.
+        is_partial = "where" in operation.keywords or (name in PLAIN_STORES and len(others) > 1)
+        if name in PLAIN_STORES and (is_partial or all(v.array is not None for v in others)):
+            store(recorder, operation, operands, handle)
+            return
+        if is_partial:
+            raise NotFusedError
+    given = [(value.typed.kind, value.typed.shape) for value in others]
+    if node.array is not None and name == "setitem" and given == [(np.ndarray, node.typed.shape)]:
+        # The old contents are then no input of the kernel.
+        cast = Operation(converted, (OPERAND, constant(node.typed.dtype)))
+        new = pending(cast, others, node.typed, Weight())
+    else:
+        new = pending(
+            operation._replace(target=outcome.operand), values, node.typed, outcome.weight
+        )
+        new.mask = node.mask
+    replace(recorder, handle, new)
+
+
+def replace(recorder: "Recorder", handle: ArrayHandle, new: Value) -> None:
+    """From now on, the array holds this."""
+    arrays = recorder.arrays
+    if handle.owner is not None:
+        assignment = Operation(Assignment(tuple(view[0] for view in handle.views)), target=0)
+        handle = handle.owner._tw
+        handle.partial_writes += 1
+        old = arrays.current(handle)
+        new = pending(assignment, (old, new), old.typed, _ASSIGNING)
+    leaf = handle.node
+    if leaf.array is None:
+        handle.node = new
+    elif new.library and not leaf.library:
+        raise NotFusedError(UnsupportedError("A NumPy array can't take another library's values."))
+    else:
+        new.library = new.library or leaf.library
+        if leaf.update is None:
+            arrays.written.append(leaf)
+        leaf.update, leaf.is_data = new, leaf.is_data or new.is_data
+    if len(arrays.written) >= _MOST_WRITTEN:
+        arrays.commit()
+    recorder.count_step(new)
+
+
+def store(
+    recorder: "Recorder", operation: Operation, operands: Sequence[Any], target: ArrayHandle
+) -> None:
+    """At once, and by NumPy."""
+    recorder.arrays.settle_all()
+    values = values_of(recorder, operands)
+    recorder.arrays.store(target.node, partial(_call, operation), *values)
+
+
+def _call(operation: Operation, *operands: Any) -> None:
+    operation.call(operation.function, operands)

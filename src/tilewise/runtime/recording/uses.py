@@ -1,0 +1,151 @@
+"""Which of NumPy's functions and methods may be recorded, and in what way."""
+
+import operator
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilewise._forking import imported
+from tilewise.ops.traced import NUMPY_FORMS
+from tilewise.tracing.membrane.vocabulary import (
+    Effect,
+    effect_of,
+    is_known_ufunc,
+    is_random,
+    package_of,
+    words,
+)
+
+
+class Use(Enum):
+    # Every number is an operand.
+    ELEMENTWISE = auto()
+    # Integers are axes, counts and sizes.
+    OTHER = auto()
+    VIEW = auto()
+    # The answer follows from dtypes and shapes.
+    FACT = auto()
+
+
+_ELEMENTWISE = words("where clip full_like isclose nan_to_num copyto putmask fill")
+# The sizes of their results depend on the data.
+_VARYING = words("nonzero flatnonzero argwhere unique compress extract")
+# Their operands' layouts decide their results' layouts, and whether they raise an error.
+_SURE = words("@ matmul dot vdot tensordot einsum sort argsort cumsum cumprod fft ifft rfft irfft")
+_DRAWS = words("""
+    beta binomial exponential gamma gauss integers laplace lognormal normal poisson rand randint
+    randn random random_sample standard_exponential standard_normal uniform
+    """)
+_FACTS = (
+    *(np.shape, np.ndim, np.size, np.isscalar, np.iterable),
+    *(np.iscomplexobj, np.isrealobj, np.result_type, np.can_cast),
+)
+
+
+def _forms() -> Any:
+    """They take time to import, and a kernel of operators and ops needs none."""
+    return imported("tilewise.ops.forms.protocols")
+
+
+def use_of(function: Any) -> Use | None:
+    if is_known_ufunc(function):
+        return Use.ELEMENTWISE
+    package = package_of(function)
+    if package == "tilewise":
+        if effect_of(function, (), {}) is Effect.HARMLESS:
+            return None
+        code = getattr(function, "__code__", None)
+        return Use.OTHER if code is None or "axis" in code.co_varnames else Use.ELEMENTWISE
+    if is_known_ufunc(getattr(function, "__self__", None)):
+        return None if function.__name__ == "at" else Use.OTHER
+    return _use_in_numpy(function) if package == "numpy" and function.__hash__ else None
+
+
+@lru_cache(maxsize=512)
+def _use_in_numpy(function: Any) -> Use | None:
+    forms = _forms()
+    if function in _FACTS:
+        return Use.FACT
+    if function in forms.STAND_INS or function in forms.GRID_STAND_INS:
+        return Use.OTHER
+    if type(function) is not type(np.sum):
+        return None
+    return _use_by_name(f"{function.__module__}.{function.__name__}".removeprefix("numpy."))
+
+
+def use_of_method(name: str) -> Use | None:
+    _forms()
+    return Use.VIEW if name == "view" else _use_by_name(f".{name}")
+
+
+def _use_by_name(name: str) -> Use | None:
+    if name not in NUMPY_FORMS:
+        return None
+    if name in _forms().SHARING:
+        return Use.VIEW
+    return Use.ELEMENTWISE if name.lstrip(".") in _ELEMENTWISE else Use.OTHER
+
+
+def has_varying_size(spelled: str) -> bool:
+    return spelled.rpartition(".")[2] in _VARYING
+
+
+def is_sure(spelled: str) -> bool:
+    return spelled.rpartition(".")[2] in _SURE
+
+
+def is_draw(function: Any) -> bool:
+    """Of random numbers, whose type and shape follow from the arguments."""
+    is_named = type(name := getattr(function, "__name__", None)) is str and name in _DRAWS
+    return is_named and is_random(function)
+
+
+def is_grid(value: Any) -> bool:
+    """As `np.mgrid` and `np.r_`, which are subscripted and not called."""
+    return any(value is grid for grid in (np.mgrid, np.ogrid, np.r_, np.c_))
+
+
+def _unstack(x: Any, /, *, axis: Any = 0) -> tuple[Any, ...]:
+    return tuple(np.moveaxis(x, axis, 0))
+
+
+def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
+    shapes = [tuple(map(operator.index, array.shape)) for array in arrays]
+    whole = np.broadcast_shapes(*shapes)
+    pairs = zip(arrays, shapes, strict=True)
+    return tuple(
+        array if shape == whole else np.broadcast_to(array, whole) for array, shape in pairs
+    )
+
+
+def rewritten(function: Any) -> Callable[..., Any] | None:
+    """The same in other functions, for those that give mixed results or take callbacks."""
+    if function is np.piecewise:
+        _forms()
+        return NUMPY_FORMS["piecewise"]
+    return (
+        _unstack
+        if function is np.unstack
+        else _broadcast_arrays
+        if function is np.broadcast_arrays
+        else None
+    )
+
+
+def _has_weight(a: Any, axis: Any = None, weights: Any = None, *_: Any, **__: Any) -> Any:
+    if weights is None:
+        return True
+    return (np.sum(weights, axis if np.ndim(weights) == np.ndim(a) else None) != 0).all()
+
+
+def _are_in_order(x: Any, bins: Any, *_: Any, **__: Any) -> Any:
+    if type(bins) in (list, tuple):
+        return True
+    return ~((bins[1:] < bins[:-1]).any() & (bins[1:] > bins[:-1]).any())
+
+
+# NumPy raises an error unless these hold, and a kernel would not.
+PRECONDITIONS: dict[Any, Callable[..., Any]] = {np.average: _has_weight, np.digitize: _are_in_order}

@@ -1,0 +1,148 @@
+"""The arrays of one recorded run, computed or not, and the handles that proxies have on them."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewise.ir.dtypes import BOOL, FLOAT64, INT64
+from tilewise.runtime.recording.inference import Weight
+from tilewise.runtime.recording.libraries import Library
+from tilewise.runtime.recording.operations import Operation, Typed
+from tilewise.tracing.membrane.proxies import Proxy
+from tilewise.tracing.membrane.script import Name
+
+if TYPE_CHECKING:
+    from tilewise.runtime.recording.recorder import Recorder
+
+# Stands for the length of `x[mask]`. It is a prime, and too large to be met by chance.
+UNKNOWN_SIZE = 2**31 - 1
+
+NUMBER_TYPES = {
+    kind: Typed(kind, dtype, (), ())
+    for kind, dtype in ((bool, BOOL), (int, INT64), (float, FLOAT64))
+}
+_count = itertools.count()
+_NO_WEIGHT = Weight()
+
+
+class Value:
+    """An array or a number. It is *pending* until it has an `array`, and from then on a *leaf*."""
+
+    __slots__ = (
+        *("array", "has_leaves", "is_data", "is_fixed", "library", "mask", "name", "operands"),
+        *("operation", "order", "root", "typed", "update", "was_computed", "weight"),
+    )
+
+    def __init__(
+        self,
+        typed: Typed,
+        array: Any = None,
+        name: Name | None = None,
+        library: Library | None = None,
+        is_data: bool = False,
+    ) -> None:
+        self.typed, self.array, self.name, self.library = typed, array, name, library
+        # Whether it comes from the arrays that the kernel is there to work on.
+        self.is_data = is_data
+        self.has_leaves = typed.kind not in NUMBER_TYPES
+        # Whether a number is to be compiled in, until it is seen to change.
+        self.is_fixed = False
+        self.operation: Operation | None = None
+        self.operands: tuple[Value, ...] = ()
+        self.weight = _NO_WEIGHT
+        self.order = next(_count)
+        # For `x[mask]`, and for what is computed from it element by element.
+        self.mask: Value | None = None
+        # The leaf that this one is a view of, if any, or FRESH.
+        self.root: Any = None
+        # What a leaf is to hold, once it has been written to.
+        self.update: Value | None = None
+        # Whether it has been a step of a kernel that did not store it.
+        self.was_computed = False
+
+    @property
+    def operand(self) -> Any:
+        """What stands for a leaf in a line of the script."""
+        return self.name or self.array
+
+    def become_leaf(self, array: Any, name: Name | None) -> None:
+        self.array, self.name, self.root, self.has_leaves = array, name, FRESH, True
+        self.operation, self.operands, self.mask = None, (), None
+        self.typed = self.library.typed(array) if self.library else typed_of(array)
+
+
+# The root of arrays that this run has made, and that nothing else can have seen.
+FRESH = object()
+
+
+def pending(
+    operation: Operation, operands: tuple[Value, ...], typed: Typed, weight: Weight
+) -> Value:
+    value = Value(typed)
+    value.operation, value.operands, value.weight = operation, operands, weight
+    value.has_leaves = False
+    for operand in operands:
+        value.is_data |= operand.is_data
+        value.has_leaves |= operand.has_leaves
+        if library := operand.library:
+            is_higher = value.library is None or library.priority > value.library.priority
+            value.library = library if is_higher else value.library
+    if value.library and typed.kind is not np.ndarray:
+        value.typed = typed._replace(kind=np.ndarray)
+    return value
+
+
+def number_value(inner: Any) -> Value:
+    """Of a Python number, or of its proxy. One that no argument has a part in is likely to stay."""
+    if type(inner) is not Proxy:
+        value = Value(NUMBER_TYPES[type(inner)], inner)
+        value.is_fixed = True
+        return value
+    handle = inner._tw
+    if handle.node is None:
+        handle.node = Value(NUMBER_TYPES[type(handle.value)], handle.value, handle.name)
+        handle.node.is_fixed = not (handle.name and handle.name.varies)
+    return handle.node  # type: ignore[no-any-return]
+
+
+def typed_of(array: Any) -> Typed:
+    if isinstance(array, np.ndarray):
+        return _typed(np.ndarray, array.dtype, array.shape, array.strides)
+    if type(array) in NUMBER_TYPES:  # As `np.count_nonzero` may give.
+        return NUMBER_TYPES[type(array)]
+    return _typed(type(array), array.dtype, (), ())
+
+
+# Equal tuples that are one object compare at once.
+_typed: Callable[..., Typed] = lru_cache(maxsize=1024)(Typed)
+
+
+class ArrayHandle:
+    """A view of a pending array is derived from its `owner` at each use.
+
+    Its `node` then only tells its type.
+    """
+
+    __slots__ = ("membrane", "node", "owner", "partial_writes", "proxy", "refusal", "views")
+    proxy: "weakref.ref[Proxy]"
+
+    def __init__(self, membrane: "Recorder", node: Value) -> None:
+        self.membrane, self.node = membrane, node
+        self.owner: Proxy | None = None
+        # Each an operation, its result, and whether a trace can write through it.
+        self.views: tuple[tuple[Operation, Typed, bool], ...] = ()
+        self.partial_writes = 0
+        # Why it may be used in arithmetic only.
+        self.refusal: str | None = None
+
+    @property
+    def value(self) -> Any:
+        return self.membrane.arrays.settled(self).array
+
+    @property
+    def name(self) -> Name | None:
+        return self.membrane.arrays.settled(self).name

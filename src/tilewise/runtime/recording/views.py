@@ -1,0 +1,80 @@
+"""Views. That of a NumPy leaf is real, and any other is derived from its owner at each use."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewise.runtime.recording.encoding import Encoder, Lifting
+from tilewise.runtime.recording.inference import RESHAPES, Role, Weight, is_contiguous, view_outcome
+from tilewise.runtime.recording.operands import NotFusedError, checked, is_array, values_of
+from tilewise.runtime.recording.operations import OPERAND, Operation, Typed
+from tilewise.runtime.recording.values import Value, pending
+from tilewise.tracing.membrane.proxies import Proxy
+
+if TYPE_CHECKING:
+    from tilewise.runtime.recording.recorder import Recorder
+
+# Past this, real memory is cheaper than a graph.
+_MOST_VIEWS = 16
+_COPYING = Weight(has_axes=True)
+
+
+def view(
+    recorder: "Recorder",
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    named: Mapping[str, Any],
+) -> Any:
+    """A function that gives views of its first argument, or where it can't, a copy."""
+    encoder = Encoder(recorder, Lifting.NONE)
+    rest = [encoder.part(inner) for inner in (*arguments[1:], *named.values())]
+    if encoder.operands or not arguments or not is_array(arguments[0]):
+        raise NotFusedError
+    return viewed(recorder, arguments[0], Operation(function, (OPERAND, *rest), tuple(named)))
+
+
+def _is_surely_one_view(operation: Operation, typed: Typed) -> bool:
+    name = operation.function.__name__
+    if name not in RESHAPES:
+        return "split" not in name
+    return is_contiguous(typed) and not (operation.keywords or operation.has_text)
+
+
+def viewed(recorder: "Recorder", base: Proxy, operation: Operation) -> Any:
+    handle, arrays = base._tw, recorder.arrays
+    recorder.ledger.has_seen_sizes = True
+    if handle.node.mask:
+        recorder.gather([handle])
+    if len(handle.views) >= _MOST_VIEWS:
+        arrays.settle([handle])
+    arrays.rebase_numpy(handle)
+    node = handle.node
+    is_leaf = node.array is not None and not node.library and node.typed.kind is np.ndarray
+    if is_leaf and _is_surely_one_view(operation, node.typed):
+        return _real_view(recorder, base, operation)
+    outcome = checked(view_outcome(operation, node.typed))
+    if outcome.role is Role.SAME:
+        return base
+    results = []
+    for place, typed in enumerate(outcome.results):
+        own = operation._replace(pick=place) if outcome.container else operation
+        if outcome.role is Role.NEW:
+            values = values_of(recorder, [base])
+            results.append(recorder.defer(pending(own, values, typed, _COPYING)))
+        elif is_leaf:
+            results.append(_real_view(recorder, base, own))
+        else:
+            described = Value(typed, None, None, node.library, node.is_data)
+            results.append(arrays.proxy(described, base if handle.owner is None else handle.owner))
+            results[-1]._tw.views = (*handle.views, (own, typed, outcome.is_writable))
+    return outcome.container(results) if outcome.container else results[0]
+
+
+def _real_view(recorder: "Recorder", base: Proxy, operation: Operation) -> Proxy:
+    try:
+        value = recorder.arrays.view(base._tw.node, operation)
+    except Exception:
+        raise NotFusedError from None
+    assert value
+    return base if value is base._tw.node else recorder.arrays.proxy(value)

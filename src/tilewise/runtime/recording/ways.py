@@ -1,0 +1,46 @@
+"""From one recorded run: the way that later calls take, and the words for it."""
+
+from typing import Any, NamedTuple
+
+from tilewise.runtime.recording.recorder import Recorder
+from tilewise.tracing.membrane.crossing import Abandoned
+
+
+class Run(NamedTuple):
+    """One recorded run. It has an error, an `abandoned`, or else a result."""
+
+    recorder: Recorder
+    argument_lines: int
+    result: Any = None
+    # The result, in the script.
+    name: Any = None
+    error: Exception | None = None
+    abandoned: Abandoned | None = None
+
+
+def choose_way(run: Run) -> tuple[str, str | None]:
+    """For later calls like this one: "replay", "record" or "plain", and why it is not the first."""
+    recorder = run.recorder
+    script, ledger = recorder.script, recorder.ledger
+    if run.abandoned:
+        return "plain", run.abandoned.reason
+    if script.obstacle is None:
+        return "replay", None
+    if recorder.must_fuse or recorder.libraries or ledger.pays_to_record(recorder.uses):
+        return "record", script.obstacle
+    if ledger.is_exact or not recorder.has_effects or ledger.is_large:
+        return "plain", f"{script.obstacle}, and to record it would cost more than fusing gains"
+    return "record", script.obstacle
+
+
+def explanation(title: str, run: Run, way: str, reason: str | None) -> str:
+    if way == "plain":
+        lines = [f"{title} runs as it is at each call, in NumPy, because {reason}."]
+        if run.recorder.ledger.obstacle and not run.abandoned:
+            lines.append(f"  {run.recorder.ledger.obstacle}")
+        return "\n".join(lines)
+    head = f"{title} is replayed: its function does not run again while what it reads stays alike."
+    if way == "record":
+        head = f"{title} runs its function again at each call, because {reason}."
+    notes = list(dict.fromkeys(run.recorder.ledger.notes or ())) or ["There is nothing to fuse."]
+    return "\n  ".join([head, *notes])

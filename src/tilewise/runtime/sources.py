@@ -1,0 +1,172 @@
+"""What a public kernel is made from: a Python function, or a graph that was saved."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.runtime.arguments import as_example
+from tilewise.runtime.graph_kernel import (
+    GraphKernel,
+    form_of,
+    signature_of,
+    specialized,
+    tracer_of,
+    with_keywords,
+)
+from tilewise.runtime.pickling import captured_by, save_tracer
+from tilewise.runtime.recording.caller import Caller, Shared, miss
+from tilewise.runtime.recording.copying import copied
+from tilewise.runtime.recording.libraries import installed
+from tilewise.runtime.tracer import Keywords, Options, Tracer
+from tilewise.tracing.bindings import Binding
+from tilewise.tracing.symbolic import Purpose, Tracing
+from tilewise.tracing.wrapper import Inlined
+
+if TYPE_CHECKING:
+    from tilewise.runtime.plan import Request
+    from tilewise.targets.catalog import TargetLike
+
+
+class Source:
+    title: str
+
+    def inlined(self, owns_out: bool) -> Inlined | None:
+        raise NotImplementedError
+
+    def caller(self, keywords: Keywords) -> Any:
+        """Something with `shortcuts`, `latest` and `call`, as a `Caller` has."""
+        raise NotImplementedError
+
+    def explain(self, keywords: Keywords, arguments: tuple[Any, ...]) -> str:
+        raise NotImplementedError
+
+    def graph(self, tracing: Tracing | None = None) -> GraphKernel:
+        """With what the function captures as it is now."""
+        raise NotImplementedError
+
+    def saved(self) -> str:
+        raise NotImplementedError
+
+    def request(self, arguments: Sequence[Any], target: "TargetLike") -> "Request":
+        from tilewise.runtime.plan import Request
+        from tilewise.targets.catalog import load_target
+
+        chip, graph = load_target(target), self.graph()
+        names = tracer_of(graph).argument_names(len(arguments))
+
+        def request(kernel: GraphKernel, given: Sequence[Any], _: None) -> Request:
+            values = list(map(as_example, given))
+            signature, form = signature_of(kernel, values), form_of(kernel)
+            if signature.updates:
+                raise UnsupportedError(
+                    f"{self.title} updates its arguments in place, which only a call can do. To "
+                    "plan or export it, return the new values, and make it with inplace=False."
+                )
+            count = len(signature.graph.outputs)
+            outputs = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
+            inputs = form.leaf_names(names) if isinstance(form, Binding) else names
+            return Request(signature, values, chip, inputs, outputs)
+
+        made: Request = specialized(graph, arguments, request)
+        return made
+
+
+class _Function(Source):
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self.title = repr(Tracer(function, options))
+        self._shared = Shared(function, options, self.title)
+
+    def inlined(self, owns_out: bool) -> Inlined:
+        options = self._shared.options
+        return Inlined(self._shared.function, options.precision, options.inplace, owns_out)
+
+    def caller(self, keywords: Keywords) -> Caller:
+        shared = self._shared
+
+        def call_as_graph(arguments: tuple[Any, ...], out: Any) -> Any:
+            libraries = (installed.library_of(type(argument)) for argument in arguments)
+            tracing = Tracing(Purpose.CALL, next(filter(None, libraries)))
+            graph = GraphKernel(Tracer(shared.function, shared.options, tracing))
+            return with_keywords(graph, keywords).run(arguments, out)
+
+        return Caller(shared, keywords, call_as_graph)
+
+    def explain(self, keywords: Keywords, arguments: tuple[Any, ...]) -> str:
+        shared = self._shared
+        try:
+            function, arguments = copy.deepcopy((shared.function, arguments))
+        except Exception:  # As for an open file, or a tensor that autograd has computed.
+            function, arguments = shared.function, copied(arguments)
+        return _Function(function, shared.options).caller(keywords).explain(arguments)
+
+    def graph(self, tracing: Tracing | None = None) -> GraphKernel:
+        shared = self._shared
+        return GraphKernel(
+            Tracer(shared.function, shared.options, tracing or Tracing(Purpose.CODE))
+        )
+
+    def saved(self) -> str:
+        """Each captured array that a trace meets becomes an input of the next try."""
+        arrays: list[Any] = []
+        while True:
+            tracing = Tracing(Purpose.PICKLE, captured=list(arrays))
+            graph, named = self.graph(tracing), tracing.keywords
+            failure: TilewiseError | None = None
+            for keywords, arguments in list(self._shared.examples.values()):
+                try:
+                    kernel = with_keywords(graph, (*keywords, *named))
+                    specialized(kernel, (*arguments, *arrays), _trace)
+                except TilewiseError as error:
+                    failure = failure or error
+            try:
+                text = save_tracer(tracer_of(graph), failure)
+                if not tracing.wanted:
+                    return text
+            except TilewiseError:
+                if not tracing.wanted:
+                    raise
+            arrays += tracing.wanted
+
+
+def _trace(kernel: GraphKernel, values: tuple[Any, ...], _: None) -> None:
+    signature_of(kernel, list(map(as_example, values)))
+
+
+class _SavedCaller:
+    shortcuts, latest = (), staticmethod(miss)
+
+    def __init__(self, graph: GraphKernel, keywords: Keywords) -> None:
+        captured = captured_by(tracer_of(graph))
+        self._kernel = with_keywords(graph, (*keywords, *captured))
+        self._captured = tuple(captured.values())
+
+    def call(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        return self._kernel.run(arguments + self._captured, out)
+
+
+class _Saved(Source):
+    def __init__(self, graph: GraphKernel) -> None:
+        self.title, self._graph = repr(graph), graph
+
+    def inlined(self, owns_out: bool) -> Inlined | None:
+        has_arrays = captured_by(tracer_of(self._graph))
+        return None if has_arrays else Inlined(self._graph, None, True, False)
+
+    def caller(self, keywords: Keywords) -> _SavedCaller:
+        return _SavedCaller(self._graph, keywords)
+
+    def explain(self, keywords: Keywords, arguments: tuple[Any, ...]) -> str:
+        return f"{self.title} is a graph that was saved. All of it is fused, and no Python runs."
+
+    def graph(self, tracing: Tracing | None = None) -> GraphKernel:
+        if captured_by(tracer_of(self._graph)):
+            raise UnsupportedError(f"{self.title} holds arrays, so it can only be called.")
+        return self._graph
+
+    def saved(self) -> str:
+        return save_tracer(tracer_of(self._graph))
+
+
+def source_of(function: Callable[..., Any], options: Options) -> Source:
+    return _Saved(function) if type(function) is GraphKernel else _Function(function, options)
