@@ -67,6 +67,26 @@ def test_a_python_number_from_numpy_does_not_stop_the_fusing(function, x):
     assert "Fused into one loop" in kernel.explain(x, LARGE)
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1"])
+def test_arithmetic_on_numbers_stays_in_the_machine_code_of_a_small_call(monkeypatch, dtype):
+    def mix(x, rate):
+        return x * (1 - rate / 3) + -rate
+
+    kernel, x = tw.kernel(mix), X.astype(dtype)
+    for _ in range(5):
+        kernel(x, 0.5)
+    monkeypatch.setattr(kernel._caller, "latest", None)
+    for rate in (0.75, -3.0, 1.5):
+        np.testing.assert_array_equal(kernel(x, rate), mix(x, rate), strict=True)
+
+
+def test_arithmetic_that_may_fail_is_left_to_python():
+    kernel = tw.kernel(lambda x, rate: x * (1 / (rate - 1)))
+    assert [kernel(X, 2.0)[0] for _ in range(5)] == [1] * 5
+    with pytest.raises(ZeroDivisionError):
+        kernel(X, 1.0)
+
+
 def test_explain_changes_no_argument():
     def step(p, state, rng):
         p += rng.normal()

@@ -10,6 +10,7 @@ from typing import Any
 from tilewise.runtime.cpu.shortcuts import Guards, Shortcut
 from tilewise.runtime.recording.float_errors import SETTINGS, SETTINGS_GUARD
 from tilewise.runtime.recording.operands import GREATEST_INTEGER, LEAST_INTEGER, RANGE_GUARD
+from tilewise.runtime.recording.values import is_sure_arithmetic
 from tilewise.tracing.membrane import script
 from tilewise.tracing.membrane.crossing import IMMUTABLE, is_individual
 from tilewise.tracing.membrane.script import ARGUMENTS, OUT, Line, Name, compiled
@@ -73,8 +74,16 @@ def guarded_shortcut(
     ):
         return None
     guards, known = Guards(), dict[int, Any]()
+    derived = list[Name]()
     for line in early:
         if line is unpacking or _is_tested_by_shortcut(line, arguments):
+            continue
+        function, *given = line.operands
+        is_known = [type(one) is not Name or id(one) in known for one in given]
+        if line.results and is_sure_arithmetic(function, given) and not all(is_known):
+            derived += line.results  # The kernel does this too. Any other use finds it unknown.
+            continue
+        if line.template == "type({0}) is {1}" and any(function is name for name in derived):
             continue
         if any(type(operand) is Name and id(operand) not in known for operand in line.operands):
             return None

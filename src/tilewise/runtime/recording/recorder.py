@@ -27,7 +27,14 @@ from tilewise.runtime.recording.uses import (
     is_sure,
     use_of,
 )
-from tilewise.runtime.recording.values import FRESH, ArrayHandle, Value, number_value, typed_of
+from tilewise.runtime.recording.values import (
+    FRESH,
+    ArrayHandle,
+    Value,
+    note_arithmetic,
+    number_value,
+    typed_of,
+)
 from tilewise.runtime.tracer import Options
 from tilewise.tracing import trace
 from tilewise.tracing.membrane.crossing import MOST_ITEMS, is_individual
@@ -376,7 +383,10 @@ class Recorder(Membrane):
         self.may_defer()
         if function is operator.getitem and is_grid(grid := first._tw.value):
             return dispatching.call(self, grid.__getitem__, Use.OTHER, operands[1:], {})
-        return super().operate(function, operands)
+        result = super().operate(function, operands)
+        if self.script.is_open and not any(map(is_array, (result, *operands))):
+            note_arithmetic(result, function, operands)
+        return result
 
     def call(self, proxy: Proxy, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         function = proxy._tw.value

@@ -1,6 +1,7 @@
 """Running one segment, as a kernel or in NumPy, and writing that into the script."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from tilewise.tracing.membrane.vocabulary import makes_from_sizes
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
 
+_MOST_ARITHMETIC = 16
+
 
 def run_segment(
     recorder: "Recorder",
@@ -25,8 +28,10 @@ def run_segment(
     out: Any,
 ) -> bool:
     """Makes leaves of the outputs. Returns whether `out` has got them."""
-    segment, leaves = recorder.arrays.segments.of(steps, outputs)
-    library = outputs[0].library
+    library, script = outputs[0].library, recorder.script
+    is_whole = recorder.ledger.has_returned and script.is_open and not (script.late or library)
+    arithmetic = _arithmetic_for(steps) if is_whole else []
+    segment, leaves = recorder.arrays.segments.of(steps, outputs, arithmetic)
     for step in steps:
         step.was_computed = True
     if library or _should_fuse(recorder, segment, steps):
@@ -46,6 +51,19 @@ def run_segment(
     line = f"{{0}}(({blanks(len(leaves), 1)}), None)", run, *(leaf.operand for leaf in leaves)
     _finish(recorder, outputs, run(arrays, None), line, Work.COMPUTES)
     return False
+
+
+def _arithmetic_for(steps: Sequence[Value]) -> list[Value]:
+    """What Python has done to the arguments. With that in it, a kernel is the whole of a call."""
+    found: set[Value] = set()
+    waiting = list(steps)
+    while waiting and len(found) <= _MOST_ARITHMETIC:
+        for operand in waiting.pop().operands:
+            is_derived = operand.array is not None and operand.operation and not operand.is_fixed
+            if is_derived and operand not in found:
+                found.add(operand)
+                waiting.append(operand)
+    return [] if waiting else sorted(found, key=attrgetter("order"))
 
 
 def _should_fuse(recorder: "Recorder", segment: Segment, steps: Sequence[Value]) -> bool:

@@ -114,13 +114,16 @@ class Segments:
         self._variants: dict[Hashable, int] = {}
         self._fixed: dict[Tape, dict[int, Any]] = {}
 
-    def of(self, steps: Sequence[Value], outputs: Sequence[Value]) -> tuple[Segment, list[Value]]:
-        """The segment, and its leaves."""
-        found = {leaf for step in steps for leaf in step.operands if leaf.array is not None}
-        leaves = sorted(found, key=attrgetter("order"))
-        number_of = {value: number for number, value in enumerate((*leaves, *steps))}.__getitem__
+    def of(
+        self, steps: Sequence[Value], outputs: Sequence[Value], arithmetic: Sequence[Value]
+    ) -> tuple[Segment, list[Value]]:
+        """The segment, and its leaves. It computes the numbers of `arithmetic` again."""
+        taken = (*arithmetic, *steps)
+        found = {leaf for step in taken for leaf in step.operands if leaf.array is not None}
+        leaves = sorted(found.difference(arithmetic), key=attrgetter("order"))
+        number_of = {value: number for number, value in enumerate((*leaves, *taken))}.__getitem__
         tape = Tape(
-            tuple([(step.operation, *map(number_of, step.operands)) for step in steps]),
+            tuple([(step.operation, *map(number_of, step.operands)) for step in taken]),
             tuple(map(number_of, outputs)),
         )
         key = tape, *[leaf.typed for leaf in leaves]

@@ -15,6 +15,7 @@ from tilewise.ops.traced import Traced, as_traced, at_precision_of
 from tilewise.runtime.recording.float_errors import ignoring_float_errors
 from tilewise.runtime.recording.operations import Operation, Typed, decoded
 from tilewise.tracing.membrane.script import ARGUMENTS, Line, Name, blanks, compiled
+from tilewise.tracing.membrane.vocabulary import package_of
 from tilewise.tracing.trace import trace
 from tilewise.tracing.updates import watching
 
@@ -94,7 +95,10 @@ def _traced(
             for operation, *numbers in tape.steps:
                 result = operation.trace([values[number] for number in numbers])
                 # Each step is a function of values, so that no later one may see an alias.
-                values.append(Traced(result.node) if isinstance(result, Traced) else result)
+                if isinstance(result, Traced):
+                    is_pythons = package_of(operation.function) == "_operator"
+                    result = Traced(result.node, result.weak and is_pythons)
+                values.append(result)
             results = [values[number] for number in tape.outputs]
             if isinstance(results[0], tuple | list):
                 container, results = type(results[0]), list(results[0])

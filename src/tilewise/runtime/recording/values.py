@@ -1,8 +1,9 @@
 """The arrays of one recorded run, computed or not, and the handles that proxies have on them."""
 
 import itertools
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -107,6 +108,23 @@ def number_value(inner: Any) -> Value:
         handle.node = Value(NUMBER_TYPES[type(handle.value)], handle.value, handle.name)
         handle.node.is_fixed = not (handle.name and handle.name.varies)
     return handle.node  # type: ignore[no-any-return]
+
+
+def is_sure_arithmetic(function: Any, operands: Sequence[Any]) -> bool:
+    """Whether, on floats and on integers of 64 bits, it raises no error."""
+    if function is operator.truediv:
+        return type(operands[1]) in (int, float) and operands[1] != 0
+    return any(function is one for one in (operator.add, operator.sub, operator.mul, operator.neg))
+
+
+def note_arithmetic(result: Any, function: Any, operands: Sequence[Any]) -> None:
+    """A float that Python has computed remembers how, so that a kernel can do the same."""
+    is_float = [type(one) is Proxy and type(one._tw.value) is float for one in (result, *operands)]
+    is_written = [type(one) is float or (type(one) is int and abs(one) < 2**53) for one in operands]
+    is_simple = is_float[0] and all(map(operator.or_, is_float[1:], is_written))
+    if is_simple and is_sure_arithmetic(function, operands):
+        value = number_value(result)
+        value.operation, value.operands = Operation(function), tuple(map(number_value, operands))
 
 
 def typed_of(array: Any) -> Typed:
