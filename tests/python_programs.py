@@ -81,6 +81,7 @@ A + isinstance(N, float); A + hasattr(N, "__len__"); np.asfortranarray(A); (A.T 
 np.broadcast_to(A[0], A.shape); A + np.arange(A.shape[1]) % 3; A + np.isin(B, [1, 2])
 np.stack([row + 1 for row in A]); (lambda v: v + B)(A); Pair(A, B + 1).second; A + len(str(N))
 {"a": A, "b": B}.get(mode, B); np.add(A, B, dtype=np.float64); A ** 2 % 7; A + A[0, 1]; box["x"]
+box["y"] + 1; A * (1 - dt / 2); A + np.allclose(A, B); A + sum(v is A for v in box.values())
 """
 _NUMBERS = """
 1; 2; -1; 3.0; n; n + 1; dt; dt * 2; cfg.rate; model.doubled; table["k"]; tick(); calls; len(log)
@@ -100,7 +101,8 @@ box["k"] = N; arrays[0] = A * 2; print(A.sum(), file=sink); W = A - 1; outside(A
 assert A.max() < 9, "large"; np.max(A[A > 3]); A[7, 99]; A + np.ones(99)
 log.extend(v for v in (A, N)); extra.append(A[B > 1].sum()); extra.append(A[B > 1])
 extra.append(A[I]); extra.append(A.shape); extra.append(A.dtype); extra.append(A[0, 0])
-extra.append(N); extra.append(None); log.append(extra)
+extra.append(N); extra.append(None); log.append(extra); extra += list(steps); extra += log[:1]
+table["own"] = extra; log.append(Pair(A, extra)); box["y"] *= 2; box["y"][0] = A[1]
 """
 _RESULTS = [
     "A",
@@ -167,6 +169,8 @@ class _Writer:
 
     def source(self):
         lines = ["global calls, total, dt, W", "extra = []"]
+        # After a side effect, the plain function can no longer hide a fault.
+        lines += ["calls += 1"] * (not self.banned and self.rng.random() < 0.5)
         lines += [self.statement() for _ in range(self.rng.randint(2, 9))]
         lines.append(f"return {self.filled(self.rng.choice(_RESULTS))}")
         return "def program(x, y, n, box, flag=False, mode='a'):\n" + textwrap.indent(
@@ -206,7 +210,9 @@ class _World:
         elif change == 3:
             space["Model"].offset, space["helper"].__defaults__ = 2, (3,)
         named = [{}, {}, {}, {}, {"flag": True}, {"mode": "b"}][rng.integers(6)]
-        return (x, y, int(rng.choice([2, 2, 2, 1, 3, 0])), {"x": self.array()}), named
+        box = {"x": self.array()}
+        box["y"] = [box["x"], x, *[self.array()] * 6][rng.integers(8)]
+        return (x, y, int(rng.choice([2, 2, 2, 1, 3, 0])), box), named
 
     def after(self, function):
         arguments, named = self.arguments()

@@ -38,11 +38,16 @@ def _place(frame: FrameType, instruction: int, number: int) -> str:
     return f"`{words.strip()}` ({where})" if words.strip() else where
 
 
-def current_place(scope_type: type) -> str | None:
-    """Where the innermost function whose globals have this type is now."""
+def current_frame(scope_type: type) -> FrameType | None:
+    """That of the innermost function whose globals have this type."""
     frame = inspect.currentframe()
     while frame and type(frame.f_globals) is not scope_type:
         frame = frame.f_back
+    return frame
+
+
+def current_place(scope_type: type) -> str | None:
+    frame = current_frame(scope_type)
     return frame and _place(frame, frame.f_lasti, frame.f_lineno)
 
 

@@ -35,12 +35,12 @@ _NO_TARGETS: Mapping[Value, Value] = {}
 _order = operator.attrgetter("order")
 
 
-def _steps_to(outputs: Iterable[Value]) -> list[Value]:
+def _steps_to(outputs: Iterable[Value], only_parts: bool = False) -> list[Value]:
     """The pending values that these need, in the order in which they were recorded."""
     found, waiting = set(outputs), list(outputs)
     while waiting:
         for operand in waiting.pop().operands:
-            if operand.array is None and operand not in found:
+            if operand.array is None and operand not in found and (operand.mask or not only_parts):
                 found.add(operand)
                 waiting.append(operand)
     return sorted(found, key=_order)
@@ -55,6 +55,8 @@ class Arrays:
         self._recorder, self.segments, self._script = recorder, segments, recorder.script
         # The proxies whose arrays may still be pending.
         self._owners: list[weakref.ref[Proxy]] = []
+        # Those that are views of such arrays.
+        self._derived: list[weakref.ref[Proxy]] = []
         # The leaves that have an update waiting. No two of them overlap.
         self.written: list[Value] = []
         # For those of them that are written under a mask: that, and how many axes follow its own.
@@ -69,6 +71,8 @@ class Arrays:
         handle.proxy, handle.owner = weakref.ref(proxy), owner
         if value.array is None and owner is None:
             self._owners.append(handle.proxy)
+        elif owner is not None:
+            self._derived.append(handle.proxy)
         return proxy
 
     def live(self) -> list[Value]:
@@ -112,6 +116,13 @@ class Arrays:
         if handle.owner is not None and handle.node.library is None:
             self.rebase(handle)
 
+    def rebase_all(self) -> None:
+        """Before code that may give an owner another shape."""
+        derived, self._derived = self._derived, []
+        for reference in derived:
+            if (proxy := reference()) is not None:
+                self.rebase_numpy(proxy._tw)
+
     def rebase(self, handle: ArrayHandle) -> None:
         """Once its owner is a leaf, a view becomes a real one."""
         leaf: Value | None = handle.owner._tw.node  # type: ignore[union-attr]
@@ -154,10 +165,10 @@ class Arrays:
 
     def overlap(self, first: Value, second: Value) -> bool:
         """Whether two leaves may share memory. A replay must find the same."""
-        if first.library is not second.library or np.ndarray is not first.typed.kind:
+        if first.typed.kind is not np.ndarray or second.typed.kind is not np.ndarray:
             return False
-        if np.ndarray is not second.typed.kind:
-            return False
+        if first.library is not second.library:  # As after `torch.from_numpy`.
+            return True
         test = first.library.overlaps if first.library else np.may_share_memory
         roots = first.root or first, second.root or second
         if FRESH not in roots and roots[0] is not roots[1]:
@@ -275,7 +286,7 @@ class Arrays:
     def note_writes(self, targets: Iterable[Value]) -> Work:
         if all(target.root is FRESH for target in targets):
             return Work.COMPUTES
-        self._recorder.has_effects = True
+        self._recorder.before_change("it updates an array")
         return Work.WRITES
 
     def evaluate(
@@ -344,9 +355,8 @@ class Arrays:
     def _gather(self, part: Value) -> None:
         """Its length must be known, so NumPy picks the elements under the mask."""
         self._recorder.note_varying_size()
-        for step in _steps_to([part]):
-            if step.mask is None:
-                continue
+        # Those behind a whole array belong to an earlier assignment, which needs them pending.
+        for step in _steps_to([part], only_parts=True):
             if step.operation and step.operation.function is operator.getitem:
                 self.evaluate([operand for operand in step.operands if operand.mask is None])
                 array = step.operation.run([operand.array for operand in step.operands])

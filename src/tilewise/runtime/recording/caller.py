@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,12 @@ from tilewise.runtime.recording.replays import (
 )
 from tilewise.runtime.recording.results import fill, finish
 from tilewise.runtime.recording.segments import Segments, keep
-from tilewise.runtime.recording.ways import Run, choose_way, explanation
+from tilewise.runtime.recording.ways import Churn, Run, choose_way, explanation
 from tilewise.runtime.tracer import Keywords, Options
 from tilewise.tracing.blame import blame, warn_user
 from tilewise.tracing.constants import Kind, kind_of
 from tilewise.tracing.membrane.crossing import Abandoned
+from tilewise.tracing.membrane.scopes import contents
 from tilewise.tracing.membrane.script import ARGUMENTS, OUT, Line, Script, Work
 from tilewise.tracing.wrapper import MISS, Inlined
 
@@ -43,6 +45,8 @@ _MOST_KEYS, _MOST_EXAMPLES = 256, 128
 # For one key. A script that tests data does work before it misses, so there are fewer of those.
 _MOST_SCRIPTS, _MOST_TESTING_SCRIPTS, _MOST_TESTS_TO_RETRY = 32, 2, 2
 _MOST_FOR_ANY_SIZE, _CALLS_WITHOUT_SCRIPT = 8, 2
+# The calls that must miss, for each script that a key has, before churn gets one more.
+_PATIENCE = 64
 _CONSTANTS = (str, bool, type(None))
 
 
@@ -62,11 +66,17 @@ class _Ways:
 
     def __init__(self) -> None:
         self.replays: list[Replay] = []
-        self.calls = self.scripts = self.testing_scripts = self.plain_scripts = 0
+        self.calls = self.last_recorded = 0
+        self.scripts = self.testing_scripts = self.plain_scripts = 0
 
 
 def miss(arguments: tuple[Any, ...], out: Any) -> Any:
     return MISS
+
+
+def _encloses_array(argument: Any) -> bool:
+    cells = argument.__closure__ or () if type(argument) is FunctionType else ()
+    return any(isinstance(contents(cell), np.ndarray) for cell in cells)
 
 
 def key_of(arguments: Sequence[Any], out: Any) -> Hashable:
@@ -95,6 +105,7 @@ class Caller:
         self.shortcuts, self.attempt = self._guarded.shortcuts, self._guarded.attempt
         self.latest: Replay = miss
         self._for_any_size: list[Replay] = []
+        self._churn = Churn()
 
     def call(self, arguments: tuple[Any, ...], out: Any) -> Any:
         """Once `latest` has missed."""
@@ -117,8 +128,11 @@ class Caller:
         for replay in self._for_any_size if ways.calls <= _CALLS_WITHOUT_SCRIPT else ():
             if (results := replay(arguments, out)) is not MISS:
                 return results
-        if ways.plain_scripts > 1:
+        waited = ways.calls - ways.last_recorded
+        is_rare = waited <= _CALLS_WITHOUT_SCRIPT + _PATIENCE * ways.scripts
+        if ways.plain_scripts > 1 or (is_rare and self._churn.is_high(arguments)):
             return self.call_plainly(arguments, out)
+        ways.last_recorded = ways.calls
         return self._record(ways, arguments, out)
 
     @staticmethod
@@ -160,6 +174,9 @@ class Caller:
         if run.error or (run.abandoned and run.abandoned.error):
             return self._after_error(run, arguments, out)
         way, reason = choose_way(run)
+        # An error says nothing about later calls, so it comes before the way is chosen for them.
+        results = self.call_plainly(arguments, out) if run.abandoned else run.result
+        self._churn.note(arguments, run, way)
         if is_new:
             self._adopt(ways, run, way, arguments, out is not None)
         elif way == "plain" and not recorder.libraries:
@@ -167,8 +184,9 @@ class Caller:
         elif ways.testing_scripts >= _MOST_TESTING_SCRIPTS:
             ways.replays = []  # Each does work before it misses.
         # Later calls will have NumPy's bits, so this one gets them too if it still can.
-        is_repeated = way == "plain" and not recorder.ledger.is_exact and not recorder.has_effects
-        results = self.call_plainly(arguments, out) if run.abandoned or is_repeated else run.result
+        is_final = run.abandoned or recorder.ledger.is_exact or recorder.has_effects
+        if way == "plain" and not is_final:
+            results = self.call_plainly(arguments, out)
         self._tell(run, way, reason)
         return results
 
@@ -190,7 +208,8 @@ class Caller:
             if not is_known and (general := replay_for_any_size(script, run.name)):
                 self._for_any_size = [general, *self._for_any_size[: _MOST_FOR_ANY_SIZE - 1]]
             tests = count_tests(script)
-            ways.scripts += 1
+            # A script keeps the functions that it was given alive.
+            ways.scripts += _MOST_SCRIPTS // 2 if any(map(_encloses_array, arguments)) else 1
             ways.testing_scripts += (tests > 0) + (tests > _MOST_TESTS_TO_RETRY)
         elif way == "plain" and not run.recorder.libraries:
             call = Line("{0}({1}, {2})", (self.call_plainly, ARGUMENTS, OUT))

@@ -1,10 +1,12 @@
 """Copies of arguments: for `inplace=False`, and with no data for remembering a call."""
 
 import copy
-from collections import OrderedDict, defaultdict
+from collections import UserDict, UserList, deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,30 +26,44 @@ def _mapped(value: Any, change: Callable[[Any], Any], made: dict[int, Any], dept
         return made[id(value)]
     inner = partial(_mapped, change=change, made=made, depth=depth - 1)
     new = value
-    if sort is Kind.ARRAY:
+    is_list = issubclass(kind, list | deque | UserList)
+    if sort is Kind.ARRAY and not is_list:
         new = change(value)
     elif not depth:
         return value
     elif kind is tuple or is_named_tuple(kind):
         new = tuple.__new__(kind, map(inner, value))
-    elif kind is list:
-        made[id(value)] = new = []
+    elif is_list:
+        made[id(value)] = new = copy.copy(value)
+        new.clear()
         new.extend(map(inner, value))
-    elif kind in (dict, OrderedDict, defaultdict):
-        made[id(value)] = new = value.copy()
-        new.update({key: inner(item) for key, item in value.items()})
-    elif sort is Kind.OBJECT and _is_record(kind):
+    elif issubclass(kind, dict | UserDict):
+        made[id(value)] = new = copy.copy(value)
+        for key, item in value.items():
+            new[key] = inner(item)
+    elif _is_record(kind, sort):
         made[id(value)] = new = kind() if kind is SimpleNamespace else object.__new__(kind)
-        vars(new).update({name: inner(item) for name, item in vars(value).items()})
+        if kind.__dictoffset__:
+            vars(new).update({name: inner(item) for name, item in vars(value).items()})
+        for slot in _slots(kind):
+            with suppress(AttributeError):  # It is empty.
+                slot.__set__(new, inner(slot.__get__(value)))
     made[id(value)] = new
     return new
 
 
-def _is_record(kind: Any) -> bool:
+def _is_record(kind: Any, sort: Kind) -> bool:
     """Whether its attributes are all that it has, and a copy can be dropped with no harm."""
-    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     is_plain = kind is SimpleNamespace or kind.__new__ is object.__new__
-    return is_plain and bool(kind.__dictoffset__) and not (has_slots or hasattr(kind, "__del__"))
+    is_object = sort is Kind.OBJECT or is_dataclass(kind)
+    return is_plain and is_object and not hasattr(kind, "__del__")
+
+
+def _slots(kind: type) -> list[Any]:
+    members = (
+        it for base in kind.__mro__ if "__slots__" in vars(base) for it in vars(base).values()
+    )
+    return [member for member in members if type(member) is MemberDescriptorType]
 
 
 def _copy(array: Any) -> Any:

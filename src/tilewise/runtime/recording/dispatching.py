@@ -83,6 +83,8 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
             result = _attempt(recorder, way, *operands)
     elif function is operator.mul and recorder.repeats(operands):
         return NotImplemented
+    elif function is operator.mul and _repeats_outer(recorder, operands):
+        pass
     elif function not in (operator.matmul, round) and function.__module__ != "math":
         result = _elementwise(recorder, function, operands, {})
     if result is not _NOT_FUSED:
@@ -94,6 +96,12 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
     effect = Effect.UNKNOWN if writes else _effect(recorder, Effect.PURE, operands)
     spelled = _SYMBOLS.get(function) or function.__name__.strip("_")
     return recorder.perform(function, None, operands, {}, effect, spelled)
+
+
+def _repeats_outer(recorder: "Recorder", operands: Sequence[Any]) -> bool:
+    """Whether a product is of one of NumPy's integers and a list from outside."""
+    kinds = [recorder.class_of(one) if type(one) is Proxy else type(one) for one in operands]
+    return any(kind in (list, tuple) for kind in kinds) and np.ndarray not in kinds
 
 
 def _is_replaced(target: Any) -> bool:
@@ -110,6 +118,8 @@ def call(
     recorder: "Recorder", function: Any, use: Use, arguments: tuple[Any, ...], named: dict[str, Any]
 ) -> Any:
     """One of NumPy's, SciPy's or Tilewise's functions that may be fused."""
+    if function is np.where or function in _FROM_LISTS[:2]:
+        arguments = tuple(_without_labels(recorder, inner, function) for inner in arguments)
     result = _attempt_call(recorder, function, use, arguments, named)
     if result is not _NOT_FUSED:
         return result
@@ -130,6 +140,16 @@ def call(
             )
         )
     return recorder.perform(function, None, arguments, named, effect)
+
+
+def _without_labels(recorder: "Recorder", inner: Any, function: Any) -> Any:
+    """For the functions that take any library's array as a plain one."""
+    if not (is_array(inner) and is_labelled(inner._tw)):
+        return inner
+    array = np.asarray(inner._tw.value)
+    if function is np.asarray and recorder.must_fuse and array.flags.writeable:
+        recorder.lose_track("it has two arrays that share memory")
+    return recorder.wrap(array, recorder.script.step(""))
 
 
 def _attempt_call(

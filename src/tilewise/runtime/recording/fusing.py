@@ -118,6 +118,8 @@ def _record(
     function, weight = operation.function, outcome.weight
     recorder.ledger.has_seen_sizes |= outcome.depends_on_sizes
     if outcome.role is Role.SAME:
+        if any(value.library and value.library.is_on_host for value in values):
+            raise NotFusedError
         return operands[outcome.operand]
     mask = next((value.mask for value in values if value.mask), None)
     if mask and not masks.takes_parts(recorder, operation, values, outcome):

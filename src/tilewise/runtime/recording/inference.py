@@ -280,8 +280,8 @@ def _view_outcome(operation: Operation, operand: Typed) -> Outcome:
             [(dtype, _)] = own
             return Outcome(Role.NEW, (Typed(dtype.type, dtype, (), ()),), None, weight)
         returned = base[index]
-    elif not operand.shape and name == "flip":
-        raise UnsupportedError("flip of an array of no axes gives a scalar.")
+    elif not operand.shape and (name == "flip" or not (operand.kind is np.ndarray or own[0][1])):
+        raise UnsupportedError(f"{name} gives a scalar here.")
     else:
         returned = operation.call(operation.function, [base])
     if returned is base and operand.kind is np.ndarray:

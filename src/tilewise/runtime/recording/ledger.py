@@ -11,6 +11,7 @@ from tilewise.tracing.membrane.vocabulary import spelling_of
 
 # In nanoseconds, as the costs of segments: of recording a call at all, and of each use of a proxy.
 _RECORDING, _USE, _SEGMENT = 55_000, 4_000, 25_000
+_SCRIPT = 1_000_000
 # The uses that any call may make, and the bytes of work that pay for one more.
 _FREE_USES, _BYTES_FOR_A_USE = 3000, 4096
 # From here on, speed comes before having the bits of the first call.
@@ -83,6 +84,10 @@ class Ledger:
 
     def pays_to_record(self, uses: int) -> bool:
         return self.gain > _RECORDING + _USE * uses
+
+    def pays_for_a_script(self) -> bool:
+        """Even if that is never replayed."""
+        return self.gain > _SCRIPT
 
     @property
     def is_large(self) -> bool:

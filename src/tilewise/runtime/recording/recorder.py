@@ -124,6 +124,10 @@ class Recorder(Membrane):
             self.script.require(ARRAY_GUARD, name or value, kind, *layout)
         elif issubclass(kind, np.generic) and not issubclass(kind, np.flexible):
             self.script.guard("type({0}) is {1}", name, kind)
+            if kind is np.datetime64 or kind is np.timedelta64:
+                self.script.guard("{0}.dtype == {1}", name, value.dtype)
+            elif kind is np.bool_ and origin is _CAPTURED and self.tests_identity:
+                self.give_up("it may test for np.True_ or np.False_ with `is`")
         else:
             library = installed.library_of(kind)
             if library is None or (library.is_on_host and not origin.is_argument):
@@ -199,9 +203,14 @@ class Recorder(Membrane):
         if handle.refusal:
             self.refuse(UnsupportedError(handle.refusal))
 
-    def note_effect(self, reason: str) -> None:
+    def before_change(self, reason: str) -> None:
+        """With pandas's arrays and the like, any later step may still need the plain function."""
         if self.libraries and not (self.must_fuse or self.has_foreign_arrays):
             self.abandon(reason)
+        self.has_effects = True
+
+    def note_effect(self, reason: str) -> None:
+        self.before_change(reason)
         super().note_effect(self.ledger.at_line(reason) if self.script.obstacle is None else reason)
 
     def give_up(self, reason: str) -> None:
@@ -286,13 +295,15 @@ class Recorder(Membrane):
             self.check_use(handle)
         if effect is Effect.UNKNOWN:
             arrays.settle_all()
+            arrays.rebase_all()
         elif arrays.written and is_deep:
             arrays.commit()
         if handles:
             arrays.settle(handles)
             self.ledger.has_seen_sizes = True
         is_data = any(handle.node.is_data for handle in handles) or (is_deep and is_pure)
-        is_fresh = is_pure and spelled not in (None, ".base") and not is_deep
+        is_fresh = is_pure and spelled not in (None, ".base")
+        is_fresh = is_fresh and not any(map(self._holds_items, operands))
         self._origin_of_result = _Origin(is_data or spelled is None, is_fresh)
         if not (is_deep or any(handle.node.typed.kind is np.ndarray for handle in handles)):
             return Work.NONE
@@ -359,8 +370,8 @@ class Recorder(Membrane):
         spelled = spelling_of(function)
         self.ledger.note_drawn(spelled)
         work = Work.WRITES if is_constant else Work.WRITES_OR_FAILS
+        self.before_change("it draws random numbers")
         result, step = self.step(function, name, arguments, named, "", work)
-        self.has_effects = True
         self._origin_of_result = _Origin(False, True)
         return self.wrap_result(result, step)
 
@@ -407,11 +418,7 @@ class Recorder(Membrane):
 
     def _is_plain_data(self, inner: Any) -> bool:
         is_container = self._is_object(inner) and self.class_of(inner) in (list, tuple)
-        return (
-            not is_container
-            and self.is_data(inner)
-            and not (self.libraries and not self.has_foreign_arrays)
-        )
+        return not is_container and self.is_data(inner)
 
     def attribute(self, proxy: Proxy, name: str) -> Any:
         if not self.is_active or type(proxy._tw) is not ArrayHandle:

@@ -32,6 +32,8 @@ def run_segment(
     is_whole = recorder.ledger.has_returned and script.is_open and not (script.late or library)
     arithmetic = _arithmetic_for(steps) if is_whole else []
     segment, leaves = recorder.arrays.segments.of(steps, outputs, arithmetic)
+    # A step whose result is not used may still have an error at other sizes.
+    recorder.ledger.has_seen_sizes |= len(steps) < recorder.ledger.deferred
     for step in steps:
         step.was_computed = True
     if library or _should_fuse(recorder, segment, steps):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewise.runtime.recording import fusing, masks
+from tilewise.runtime.recording import fusing, masks, updates
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.operands import NotFusedError, is_array, number_in
 from tilewise.runtime.recording.operations import (
@@ -89,6 +89,10 @@ def write(recorder: "Recorder", base: Proxy, index: Any, value: Any) -> None:
         target = viewed(recorder, base, indexing(parts))
     if given is not None:
         if _is_same_array(recorder, target._tw, value._tw):  # As at the end of `x[1:] += y`.
+            handle = target._tw
+            is_writable = all(view[2] for view in handle.views)
+            if not (is_writable and (handle.node.array is None or handle.node.library)):
+                updates.make_writable(recorder, handle)  # For its error, if it is read-only.
             return
         extra = len(given) - len(target._tw.node.typed.shape)
         if extra > 0 and set(given[:extra]) == {1}:

@@ -1,9 +1,15 @@
 """From one recorded run: the way that later calls take, and the words for it."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewise.runtime.recording.recorder import Recorder
+from tilewise.runtime.recording.segments import keep
 from tilewise.tracing.membrane.crossing import Abandoned
+
+_MOST_FAMILIES, _MOST_NEEDLESS = 64, 8
 
 
 class Run(NamedTuple):
@@ -31,6 +37,34 @@ def choose_way(run: Run) -> tuple[str, str | None]:
     if ledger.is_exact or not recorder.has_effects or ledger.is_large:
         return "plain", f"{script.obstacle}, and to record it would cost more than fusing gains"
     return "record", script.obstacle
+
+
+class Churn:
+    """Notices calls that are each new in a size, a label or a count, and gain nothing by a record.
+
+    Only calls whose bits the plain function would match count for that.
+    """
+
+    def __init__(self) -> None:
+        self._needless: dict[Hashable, int] = {}
+
+    def note(self, arguments: Sequence[Any], run: Run, way: str) -> None:
+        recorder, ledger, family = run.recorder, run.recorder.ledger, _family(arguments)
+        is_slight = ledger.is_exact and ledger.is_large and not ledger.pays_for_a_script()
+        is_needless = way == "plain" or (way == "replay" and is_slight)
+        is_free = not (recorder.must_fuse or recorder.libraries)
+        count = self._needless.get(family, 0) + 1 if is_needless and is_free else 0
+        keep(self._needless, family, count, _MOST_FAMILIES)
+
+    def is_high(self, arguments: Sequence[Any]) -> bool:
+        return self._needless.get(_family(arguments), 0) >= _MOST_NEEDLESS
+
+
+def _family(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        (one.dtype, one.size.bit_length()) if type(one) is np.ndarray else type(one)
+        for one in arguments
+    )
 
 
 def explanation(title: str, run: Run, way: str, reason: str | None) -> str:

@@ -36,4 +36,5 @@ def is_plain_attribute(value: Any, name: str, found: Any) -> bool:
         return not hasattr(found, "__get__") or issubclass(type(found), _PLAIN_DESCRIPTORS)
     # That of a PyTorch module only looks up its parameters.
     fallback = class_attribute(kind, "__getattr__")
-    return fallback is ABSENT or fallback.__module__ in ("torch.nn.modules.module", "enum")
+    home = getattr(fallback, "__module__", None)
+    return fallback is ABSENT or home in ("torch.nn.modules.module", "enum")

@@ -21,6 +21,7 @@ from tilewise.tracing.membrane.vocabulary import (
     NUMBERS,
     TRANSPARENT,
     VIEWS_OF_DICTIONARIES,
+    is_named_tuple,
 )
 from tilewise.tracing.wrapper import Wrapper
 
@@ -28,8 +29,10 @@ from tilewise.tracing.wrapper import Wrapper
 MOST_ITEMS = 256
 
 SINGLETONS = (type(None), bool, type(...), type(NotImplemented))
-_TEXTS = (str, bytes, range)
+_TEXTS = (str, bytes, range, np.str_)
 IMMUTABLE = frozenset((*SINGLETONS, *_TEXTS, *NUMBERS))
+# Past this many items, shared containers are no longer gone through at each side effect.
+_MOST_SHARED = 1024
 # What such a value does is told by which one it is, and not by its type.
 _INDIVIDUALS = (FunctionType, ModuleType, type, np.ufunc, np.dtype, Enum, Wrapper, type(np.sum))
 _DISPLAYS: dict[type, str] = {tuple: "({})", list: "[{}]", set: "{{{{*({})}}}}"}
@@ -49,6 +52,24 @@ def is_individual(value: Any) -> bool:
     return issubclass(type(value), _INDIVIDUALS)
 
 
+def _has_own_code(kind: type, *names: str) -> bool:
+    """Whether a user's class defines any of these, or with none given, any method at all."""
+    bases = (base for base in kind.__mro__ if base.__module__ not in ("builtins", "enum"))
+    members = [(name, it) for base in bases for name, it in vars(base).items()]
+    return any(
+        name in names if names else hasattr(it, "__get__") and type(it) is not kind
+        for name, it in members
+        if not _is_inherited(it)
+    )
+
+
+def _is_inherited(member: Any) -> bool:
+    """Python copies some of `Enum`'s and `str`'s own methods into each subclass."""
+    function = getattr(member, "__func__", member)
+    is_built_in = type(function).__name__.endswith(("descriptor", "builtin_function_or_method"))
+    return is_built_in or getattr(function, "__module__", None) == "enum"
+
+
 class Crossing:
     """One run of a function. A subclass says what arrays become inside."""
 
@@ -60,14 +81,17 @@ class Crossing:
         self.failure: Abandoned | None = None
         # Until something has changed outside, the run can be dropped for a plain call.
         self.has_effects = False
-        self.tests_identity = False
+        self.tests_identity = self.formats = False
         # By the identity of the real value, so that `is` means inside what it does outside.
         self._proxies: dict[int, weakref.ref[Proxy]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._names: dict[int, Name] = {}
         self._individuals: dict[int, Proxy] = {}
         self._kept: list[Proxy] = []
+        self._constants: dict[int, Any] = {}
+        # The function's own containers that code outside may hold too.
         self._escaped: dict[int, Any] = {}
+        self._shares_much = False
 
     def wrap_object(self, value: Any, name: Name | None) -> Any:
         """The inner form of a value that may be an array."""
@@ -96,6 +120,10 @@ class Crossing:
     def wrap(self, value: Any, name: Name | None) -> Any:
         """The inner form of a real value. With no name, it is the same at each call."""
         kind, script = type(value), self.script
+        if self.failure and not self.has_effects:
+            raise self.failure  # Or a `finally` would get real objects, and later run again.
+        if (kind is Proxy and value._tw.membrane is self) or id(value) in self._escaped:
+            return value
         if (individual := self._individuals.get(id(value))) is not None:
             script.guard("{0} is {1}", name, value)
             return individual
@@ -124,6 +152,9 @@ class Crossing:
             if name:
                 self._names[id(value)] = name
             return inner
+        if self.formats and is_named_tuple(kind) and IMMUTABLE.issuperset(map(type, value)):
+            script.close("it may format a named tuple with %")
+            return value
         if kind is slice:
             script.guard("type({0}) is slice", name)
             return slice(
@@ -136,9 +167,14 @@ class Crossing:
             # Python's `raise` and `except` take no proxy.
             if kind is not type or value.__module__ != "builtins":
                 script.close("it uses an exception that is not built in")
+            if kind is type and _has_own_code(value, "__init__", "__new__"):
+                self.give_up(f"it uses {value.__name__}, which has code of its own")
             script.guard("{0} is {1}", name, value)
             return value
         if is_individual(value):
+            if issubclass(kind, str) and not _has_own_code(kind):
+                script.guard("{0} is {1}", name, value)
+                return value
             script.guard("{0} is {1}", name, value)
             proxy = self._individuals[id(value)] = proxy_of(Handle(self, value, None))  # type: ignore[arg-type]
             return proxy
@@ -161,14 +197,16 @@ class Crossing:
                 self._kept.append(proxy)
         else:
             self._names.pop(id(value), None)
+            self._constants[id(value)] = value
         return proxy
 
     def guard_identities(self) -> None:
         """What were two objects in this run must not be one in a replay."""
-        if (
-            self.tests_identity
-            and len(names := [n for n in self._names.values() if not n.is_late]) > 1
-        ):
+        if not self.tests_identity:
+            return
+        names: list[Any] = [name for name in self._names.values() if not name.is_late]
+        names += [value for key, value in self._constants.items() if key not in self._names]
+        if len(names) > 1:
             ids = "".join(f"id({{{place}}}), " for place in range(1, len(names) + 1))
             self.script.guard(f"len({{{{{ids}}}}}) == {{0}}", len(names), *names)
 
@@ -253,11 +291,12 @@ class Crossing:
         if kind is partial:
             return partial(escape(inner.func), *escape(inner.args), **escape({**inner.keywords}))
         if kind in VIEWS_OF_DICTIONARIES:
+            self.give_up("it hands on a view of a dictionary of its own making")
             return list(map(escape, inner))
         if issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
             self.give_up("it hands on an iterator of its own making")
             return map(self.escape, inner)
-        if id(inner) not in seen:
+        if id(inner) not in seen and not (self._shares_much and id(inner) in self._escaped):
             seen.add(id(inner))
             self._escape_contents(inner, escape)
         return inner
@@ -281,20 +320,24 @@ class Crossing:
             escape(inner.__cause__)
             escape(inner.__context__)
 
-    def synchronize(self) -> None:
+    def synchronize(self, is_last: bool = True) -> None:
         """Before code outside runs, it must see all that the function has stored."""
+        self._shares_much &= not is_last
         if self.scopes.has_stores():
             self.note_effect("it assigns a global or a variable of a closure")
             self.scopes.push()
-        for container in list(self._escaped.values()):
-            self.escape(container)
+        seen: set[int] = set()
+        for container in [] if self._shares_much else list(self._escaped.values()):
+            self.escape(container, seen)
 
     def resynchronize(self) -> None:
         """After code outside has run."""
         self.scopes.pull()
+        if not self._shares_much:
+            self._shares_much = sum(len(one) + 1 for one in self._escaped.values()) > _MOST_SHARED
         for container in self._escaped.values():
             items = container.values() if type(container) is dict else container
-            if not all(issubclass(type(item), _FROZEN) for item in items):
+            if self._shares_much or not all(issubclass(type(item), _FROZEN) for item in items):
                 self.lose_track("it shares a container of its own with other code")
                 return
 
@@ -309,3 +352,4 @@ class Crossing:
         for table in (self._proxies, self._copies, self._names, self._kept, self._escaped):
             table.clear()
         self._individuals.clear()
+        self._constants.clear()

@@ -18,13 +18,15 @@ from typing import Any
 
 import numpy as np
 
+from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops.registry import Precision
-from tilewise.tracing.blame import stack_level
+from tilewise.tracing.blame import current_frame, stack_level
 from tilewise.tracing.membrane.attributes import ABSENT, class_attribute, is_plain_attribute
 from tilewise.tracing.membrane.built_ins import BUILT_INS
 from tilewise.tracing.membrane.crossing import IMMUTABLE, MOST_ITEMS, Crossing, is_individual
 from tilewise.tracing.membrane.proxies import CONVERSIONS, IN_PLACE, METHODS, Proxy
+from tilewise.tracing.membrane.scopes import Globals
 from tilewise.tracing.membrane.script import ITEM, Name, Script, Work, blanks
 from tilewise.tracing.membrane.vocabulary import (
     TRANSPARENT,
@@ -37,6 +39,8 @@ from tilewise.tracing.membrane.vocabulary import (
     is_logging,
     is_named_tuple,
     is_plain_container,
+    is_random,
+    operators_on,
     package_of,
     spelling_of,
 )
@@ -46,6 +50,20 @@ _INERT = (*IMMUTABLE, np.dtype, np.finfo, np.iinfo, np.number, np.bool_, Enum, t
 # These look at a container itself, and at none of its items.
 _SHALLOW = (operator.getitem, len, bool, tuple, isinstance, getattr)
 _NO_KEYWORDS: dict[str, Any] = {}
+# Each call inside takes several of Python's frames.
+_DEEPEST = 64
+_UPDATES: dict[Any, tuple[str, Any]] = {
+    operator.add: ("+", operator.iadd),
+    operator.sub: ("-", operator.isub),
+    operator.or_: ("|", operator.ior),
+    operator.and_: ("&", operator.iand),
+    operator.xor: ("^", operator.ixor),
+}
+
+
+def _holds_container(inner: Any) -> bool:
+    is_tuple = type(inner) is tuple
+    return any(map(_holds_container, inner)) if is_tuple else type(inner) in (list, set, dict)
 
 
 def _is_foreign_dtype(kind: type) -> bool:
@@ -75,7 +93,7 @@ class Membrane(Crossing):
         self.precision = precision
         # How often the function has used a proxy, which is what a run costs.
         self.uses = 0
-        self._has_augmented_assignment = False
+        self._depth = 0
 
     # A subclass knows more about arrays.
 
@@ -114,6 +132,8 @@ class Membrane(Crossing):
         spelled: str | None = None,
     ) -> Any:
         """Call something outside, and bring its result in."""
+        if effect < Effect.STORES and self._may_keep_container(function, arguments, named):
+            effect = Effect.STORES
         if effect is Effect.PURE:
             result, step = self.step(function, name, arguments, named, spelled)
             inner = self.wrap_result(result, step)
@@ -124,7 +144,7 @@ class Membrane(Crossing):
         spelled = spelled or spelling_of(function)
         self.prepare(spelled, (*arguments, *named.values()), effect, True)
         self.note_effect(f"it uses {spelled}, which may have a side effect")
-        self.synchronize()
+        self.synchronize(is_last=False)
         cross = self.real if effect is Effect.HARMLESS else self.escape
         given, options = list(map(cross, arguments)), {k: cross(v) for k, v in named.items()}
         self.forget_copies([*given, *options.values()])
@@ -138,6 +158,22 @@ class Membrane(Crossing):
             self.resynchronize()
         return self.wrap_result(result, self.script.step(""))
 
+    def _may_keep_container(
+        self, function: Any, arguments: Sequence[Any], named: Mapping[str, Any]
+    ) -> bool:
+        """Whether the result may hold a list or the like that the function has made."""
+        operands = (*arguments, *named.values())
+        if not any(map(_holds_container, operands)):
+            return False
+        is_nested = any(
+            _holds_container(tuple(one.values() if type(one) is dict else one))
+            for one in operands
+            if type(one) in (tuple, list, dict)
+        )
+        is_joined = function in METHODS and any(map(self._is_object, operands))
+        is_moved = is_joined or is_plain_container(type(getattr(function, "__self__", None)))
+        return is_named_tuple(function) or (is_nested and (is_moved or is_random(function)))
+
     def step(
         self,
         function: Callable[..., Any],
@@ -150,7 +186,9 @@ class Membrane(Crossing):
         """A pure call's real result, and its name in the script."""
         script, operands = self.script, (*arguments, *named.values())
         is_deep = function not in _SHALLOW and any(map(self._holds_items, operands))
-        owner: Any = getattr(function, "__self__", operands[0] if operands else None)
+        owner: Any = getattr(function, "__self__", None)
+        if operands and (owner is None or type(owner) is ModuleType):
+            owner = operands[0]
         kind = self.class_of(owner) if self._is_object(owner) else type(owner)
         only_moves = is_named_tuple(function) or (
             is_plain_container(kind)
@@ -215,9 +253,8 @@ class Membrane(Crossing):
             return self._store(function, kind, operands)
         if function in (operator.mul, operator.imul) and self.repeats(operands):
             return NotImplemented  # Python then asks for the count, and repeats the items itself.
-        if type(first) in (list, set) and self._has_augmented_assignment:
-            # Python would ask us before it tries `+=` on the list itself.
-            self.give_up("it may extend a list of its own with one from outside")
+        if kind in (list, set) and type(first) is kind and self._is_update(function, operands[1]):
+            return _UPDATES[function][1](first, kind(operands[1]))
         method = class_attribute(kind, METHODS.get(function, ""))
         if function is operator.getitem and can_enter(method):
             self.script.require("{0}.__getitem__ is {1}", kind, method)
@@ -226,6 +263,20 @@ class Membrane(Crossing):
         spelled = f"{kind.__name__}.{METHODS.get(function, '__pow__')}"
         effect = Effect.PURE if is_pure else Effect.UNKNOWN
         return self.perform(function, None, operands, _NO_KEYWORDS, effect, spelled)
+
+    def _is_update(self, function: Callable[..., Any], right: Proxy) -> bool:
+        """For `+=` on a list, Python first asks the other operand, just as it does for `+`."""
+        frame, kinds = current_frame(Globals), (set, frozenset)
+        if frame is None or function not in _UPDATES:
+            return False
+        if function is not operator.add and not issubclass(self.class_of(right), kinds):
+            return False
+        symbol, written = _UPDATES[function][0], operators_on(frame.f_code, frame.f_lineno)
+        if {symbol, f"{symbol}="} <= written:
+            reason = f"a line has both {symbol} and {symbol}=, on a list or a set from outside"
+            self.give_up(reason)
+            self.abandon(reason, UnsupportedError(f"In a kernel, {reason}. Split that line."))
+        return f"{symbol}=" in written
 
     def repeats(self, operands: Sequence[Any]) -> bool:
         """Whether a product is of an integer and a sequence that the function has made."""
@@ -252,6 +303,9 @@ class Membrane(Crossing):
                 ("__bool__", "__len__") if function is bool else ("__eq__", "__ne__", "__hash__")
             )
             return all(self.is_data(one) or self._inherits(one, names) for one in operands)
+        if function in IN_PLACE.values():  # Without such a method, there is only an error.
+            both = METHODS[function], f"__r{METHODS[function][2:]}"
+            return all(self.is_data(one) or self._inherits(one, both) for one in operands)
         return all(map(self.is_data, operands))
 
     def _inherits(self, inner: Any, names: Sequence[str]) -> bool:
@@ -309,10 +363,14 @@ class Membrane(Crossing):
             spelled = f"a loop over a {kind.__name__}"
             return self.perform(function, None, (proxy,), _NO_KEYWORDS, Effect.UNKNOWN, spelled)  # type: ignore[no-any-return]
         if not issubclass(kind, list | tuple):
-            proxy = self.perform(tuple, None, (proxy,), _NO_KEYWORDS, Effect.PURE)
-            if type(proxy) is tuple:
-                return function(proxy)  # type: ignore[no-any-return]
+            items = self.perform(tuple, None, (proxy,), _NO_KEYWORDS, Effect.PURE)
+            return self._live_items(function(proxy._tw.value), function(items))
         return self.items(proxy, backward)
+
+    def _live_items(self, live: Iterator[Any], earlier: Iterator[Any]) -> Iterator[Any]:
+        """After a side effect, the container may no longer hold what it held."""
+        for value in live:
+            yield next(earlier) if self.script.is_open else self.wrap(value, self.script.step(""))
 
     def items(self, sequence: Proxy, backward: bool) -> Iterator[Any]:
         """The function may change the length as it goes."""
@@ -347,7 +405,7 @@ class Membrane(Crossing):
         kind = type(value)
         if kind is ModuleType and name in (space := value.__dict__):
             if type(found := space[name]) is float and value.__name__ in ("numpy", "math"):
-                return found
+                return self.wrap(found, None)
             return self.capture(found, script.step(ITEM, space, name))
         if name == "__class__":
             return self.wrap(self.class_of(proxy), None)
@@ -384,7 +442,7 @@ class Membrane(Crossing):
         self.uses += 1
         function = as_ufunc(function)
         kind, script, own = type(function), self.script, name or function
-        if kind is FunctionType and can_enter(function):
+        if kind is FunctionType and can_enter(function) and self._depth < _DEEPEST:
             return self._enter(function, arguments, named)
         if id(function) in TRANSPARENT:
             return function(*arguments, **named)
@@ -446,10 +504,10 @@ class Membrane(Crossing):
         operands = (*arguments[: 1 if is_lookup else None], *named.values())
         if effect is Effect.PURE and not all(map(self.is_data, operands)):
             effect = Effect.UNKNOWN
-        obstacle = type(function) is FunctionType and is_followed(function)
         spelled = None
-        if obstacle:
-            spelled = f"{function.__name__}, which {facts_of(function.__code__).obstacle},"
+        if type(function) is FunctionType and is_followed(function):
+            obstacle = facts_of(function.__code__).obstacle or "is nested too deeply"
+            spelled = f"{function.__name__}, which {obstacle},"
         return self.perform(function, name, arguments, named, effect, spelled)
 
     def _revealed(self, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -461,7 +519,7 @@ class Membrane(Crossing):
         code = function.__code__
         facts = facts_of(code)
         self.tests_identity |= facts.tests_identity
-        self._has_augmented_assignment |= facts.has_augmented_assignment
+        self.formats |= facts.formats
         copy = self.scopes.inner(function)
         if "__class__" in code.co_freevars and "super" in code.co_names and arguments:
             cell = function.__closure__[code.co_freevars.index("__class__")]  # type: ignore[index]
@@ -469,7 +527,11 @@ class Membrane(Crossing):
             copy = self.scopes.with_super(
                 copy, lambda *given: self.perform(super, None, given or implied, {}, Effect.PURE)
             )
-        return copy(*arguments, **named)
+        self._depth += 1
+        try:
+            return copy(*arguments, **named)
+        finally:
+            self._depth -= 1
 
     def enter_kernel(self, kernel: Inlined, arguments: Any, named: Mapping[str, Any]) -> Any:
         if not kernel.inplace:

@@ -18,11 +18,15 @@ _NOT_ASSIGNED = ("__builtins__", "__name__", "super", _WARNINGS_GIVEN)
 class Globals(dict[str, Any]):
     """It holds only what the function has assigned. Python asks `__missing__` for the rest."""
 
-    __slots__ = ("membrane", "real")
+    __slots__ = ("membrane", "real", "shared")
     membrane: "Membrane"
     real: dict[str, Any]
+    # The scope that this one only adds a name to.
+    shared: "Globals | None"
 
     def __missing__(self, name: str) -> Any:
+        if self.shared is not None:
+            return self.shared[name]
         membrane, real = self.membrane, self.real
         if name in real:
             return membrane.capture(real[name], membrane.script.step(ITEM, real, name))
@@ -40,7 +44,7 @@ def _import(name: str, scope: Any = None, _: Any = None, names: Any = (), level:
 _INNER_BUILT_INS = {"__import__": _import}
 
 
-def _contents(cell: CellType) -> Any:
+def contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -50,7 +54,7 @@ def _contents(cell: CellType) -> Any:
 def _fill(cell: CellType, value: Any) -> None:
     if value is not _EMPTY:
         cell.cell_contents = value
-    elif _contents(cell) is not _EMPTY:
+    elif contents(cell) is not _EMPTY:
         del cell.cell_contents
 
 
@@ -98,7 +102,8 @@ class Scopes:
     def with_super(self, copy: FunctionType, stand_in: Any) -> FunctionType:
         """One more copy. The real `super` would look for its object in the frame."""
         scope = _new_scope(self._membrane, self._twins[id(copy)][0].__globals__)
-        scope["super"], self._globals[id(scope)] = stand_in, scope
+        scope["super"], scope.shared = stand_in, self._scope(scope.real)
+        self._globals[id(scope)] = scope
         made = FunctionType(copy.__code__, scope, None, copy.__defaults__, copy.__closure__)
         made.__kwdefaults__ = copy.__kwdefaults__
         return made
@@ -127,7 +132,7 @@ class Scopes:
         for scope in self._globals.values():
             if len(scope) > 2 and _assigned(scope):
                 return True
-        return any(_contents(link.inner) is not link.inner_value for link in self._links.values())
+        return any(contents(link.inner) is not link.inner_value for link in self._links.values())
 
     def push(self) -> None:
         """Make the function's assignments in the real variables."""
@@ -168,14 +173,14 @@ class Scopes:
         return link
 
     def _push(self, link: _Link) -> None:
-        value = _contents(link.inner)
+        value = contents(link.inner)
         if value is not link.inner_value:
             link.inner_value = value
             link.real_value = value if value is _EMPTY else self._membrane.escape(value)
             _fill(link.real, link.real_value)
 
     def _pull(self, link: _Link) -> None:
-        value, membrane = _contents(link.real), self._membrane
+        value, membrane = contents(link.real), self._membrane
         if value is not link.real_value:
             link.real_value = value
             if value is not _EMPTY:
@@ -186,7 +191,7 @@ class Scopes:
 
 def _new_scope(membrane: "Membrane", real: dict[str, Any]) -> Globals:
     scope = Globals(__builtins__=_INNER_BUILT_INS, __name__=real.get("__name__"))
-    scope.membrane, scope.real = membrane, real
+    scope.membrane, scope.real, scope.shared = membrane, real, None
     return scope
 
 

@@ -129,29 +129,41 @@ class CodeFacts(NamedTuple):
     tests_identity: bool
     # Whether it may have `is True` or `is False`.
     tests_flags: bool
-    has_augmented_assignment: bool
+    # Whether it may format with `%`, which tells a tuple by its type.
+    formats: bool
 
 
 @lru_cache(maxsize=1024)
 def facts_of(code: CodeType) -> CodeFacts:
     """From which names and instructions occur, and never from their order."""
     inner = [facts_of(const) for const in code.co_consts if isinstance(const, CodeType)]
-    instructions = {(step.opname, step.argrepr) for step in dis.get_instructions(code)}
-    names = {name for name, _ in instructions}
+    names = {step.opname for step in dis.get_instructions(code)}
+    constants = set(map(type, code.co_consts))
+    has_super = "STORE_GLOBAL" in names and "super" in code.co_names
     obstacles = [
         *(f"uses {name}" for name in sorted(_BYPASSES.intersection(code.co_names))),
         *(words for name, words in _BYPASSING_INSTRUCTIONS.items() if name in names),
+        *(["assigns a global and uses super"] if has_super else []),
+        *(["joins bytes"] if "join" in code.co_names and bytes in constants else []),
         *(["is asynchronous"] if code.co_flags & _SUSPENDED else []),
         *(facts.obstacle for facts in inner if facts.obstacle),
     ]
-    has_flags = any(type(const) is bool for const in code.co_consts)
     return CodeFacts(
         next(iter(obstacles), None),
-        "IS_OP" in names or any(facts.tests_identity for facts in inner),
-        ("IS_OP" in names and has_flags) or any(facts.tests_flags for facts in inner),
-        any(name == "BINARY_OP" and text.endswith("=") for name, text in instructions)
-        or any(facts.has_augmented_assignment for facts in inner),
+        "IS_OP" in names
+        or not {"is_", "is_not"}.isdisjoint(code.co_names)
+        or any(facts.tests_identity for facts in inner),
+        ("IS_OP" in names and bool in constants) or any(facts.tests_flags for facts in inner),
+        any(type(const) is str and "%" in const for const in code.co_consts)
+        or any(facts.formats for facts in inner),
     )
+
+
+@lru_cache(maxsize=256)
+def operators_on(code: CodeType, line: int) -> frozenset[str]:
+    """Such as "+" and "+="."""
+    steps = (step for step in dis.get_instructions(code) if step.opname == "BINARY_OP")
+    return frozenset(s.argrepr for s in steps if s.positions and s.positions.lineno == line)
 
 
 def package_of(value: Any) -> str:
@@ -198,7 +210,7 @@ def effect_of(function: Any, arrays: Sequence[bool], named: Mapping[str, Any]) -
         return Effect.PURE if len(arrays) <= function.nin else Effect.UNKNOWN
     module = _module_of(function)
     if is_random(function):
-        return Effect.UNKNOWN if name == "shuffle" else Effect.HARMLESS
+        return Effect.UNKNOWN if name == "shuffle" or any(arrays[2:]) else Effect.HARMLESS
     if type(owner) in CONTAINERS:
         if name in _READING_METHODS:
             return Effect.PURE
@@ -281,7 +293,7 @@ def spelling_of(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     if type(owner) is np.ufunc:
         return f"{spelling_of(owner)}.{name}"
-    if getattr(np, name, None) is function:
+    if vars(np).get(name) is function:
         return f"np.{name}"
     if type(function) is np.ufunc:
         is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is not None
