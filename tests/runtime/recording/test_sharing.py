@@ -304,6 +304,24 @@ def test_a_value_that_is_new_at_each_call_soon_stops_being_recorded(monkeypatch,
         np.testing.assert_array_equal(kernel(LARGE, value(step)), function(LARGE, value(step)))
 
 
+def test_a_function_that_pandas_must_run_is_not_recorded_at_each_call(monkeypatch):
+    kernel, series = tw.kernel(lambda s: np.exp(s) / s.std()), pd.Series(X)
+    kernel(series)
+    monkeypatch.delattr(Caller, "run")
+    assert kernel(series).equals(np.exp(series) / series.std())
+
+
+def test_two_reads_of_a_method_beside_a_test_of_identity_are_replayed(monkeypatch):
+    def function(x, given=None):
+        first, second = TABLE.get, TABLE.get
+        return x * first("a") + second("a") if given is None else x
+
+    kernel = tw.kernel(function)
+    kernel(X)
+    monkeypatch.delattr(Caller, "run")
+    assert kernel(X).tolist() == [2, 3, 4, 5]
+
+
 def test_the_arrays_of_closures_that_were_passed_do_not_pile_up():
     kernel, references = tw.kernel(lambda function, x: function(x)), []
 

@@ -45,7 +45,7 @@ _MOST_KEYS, _MOST_EXAMPLES = 256, 128
 # For one key. A script that tests data does work before it misses, so there are fewer of those.
 _MOST_SCRIPTS, _MOST_TESTING_SCRIPTS, _MOST_TESTS_TO_RETRY = 32, 2, 2
 _MOST_FOR_ANY_SIZE, _CALLS_WITHOUT_SCRIPT = 8, 2
-# The calls that must miss, for each script that a key has, before churn gets one more.
+# The plain calls between two records that are likely to be no use.
 _PATIENCE = 64
 _CONSTANTS = (str, bool, type(None))
 
@@ -68,6 +68,8 @@ class _Ways:
         self.replays: list[Replay] = []
         self.calls = self.last_recorded = 0
         self.scripts = self.testing_scripts = self.plain_scripts = 0
+        # Whether the latest record was no use, though a later one may be.
+        self.rests = False
 
 
 def miss(arguments: tuple[Any, ...], out: Any) -> Any:
@@ -130,7 +132,8 @@ class Caller:
                 return results
         waited = ways.calls - ways.last_recorded
         is_rare = waited <= _CALLS_WITHOUT_SCRIPT + _PATIENCE * ways.scripts
-        if ways.plain_scripts > 1 or (is_rare and self._churn.is_high(arguments)):
+        is_resting = ways.plain_scripts > 1 or (ways.rests and waited <= _PATIENCE)
+        if is_resting or (is_rare and self._churn.is_high(arguments)):
             return self.call_plainly(arguments, out)
         ways.last_recorded = ways.calls
         return self._record(ways, arguments, out)
@@ -177,6 +180,10 @@ class Caller:
         # An error says nothing about later calls, so it comes before the way is chosen for them.
         results = self.call_plainly(arguments, out) if run.abandoned else run.result
         self._churn.note(arguments, run, way)
+        ledger = recorder.ledger
+        is_unpaid = not ledger.pays_to_record(recorder.uses) and ledger.is_large
+        is_free = not (is_new or recorder.must_fuse or recorder.libraries)
+        ways.rests = bool(recorder.libraries) if way == "plain" else is_free and is_unpaid
         if is_new:
             self._adopt(ways, run, way, arguments, out is not None)
         elif way == "plain" and not recorder.libraries:
@@ -184,7 +191,7 @@ class Caller:
         elif ways.testing_scripts >= _MOST_TESTING_SCRIPTS:
             ways.replays = []  # Each does work before it misses.
         # Later calls will have NumPy's bits, so this one gets them too if it still can.
-        is_final = run.abandoned or recorder.ledger.is_exact or recorder.has_effects
+        is_final = run.abandoned or ledger.is_exact or recorder.has_effects
         if way == "plain" and not is_final:
             results = self.call_plainly(arguments, out)
         self._tell(run, way, reason)

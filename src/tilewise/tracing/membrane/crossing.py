@@ -204,7 +204,10 @@ class Crossing:
         """What were two objects in this run must not be one in a replay."""
         if not self.tests_identity:
             return
-        names: list[Any] = [name for name in self._names.values() if not name.is_late]
+        # A bound method is a new object at each read, under one name.
+        names: list[Any] = [
+            name for name in dict.fromkeys(self._names.values()) if not name.is_late
+        ]
         names += [value for key, value in self._constants.items() if key not in self._names]
         if len(names) > 1:
             ids = "".join(f"id({{{place}}}), " for place in range(1, len(names) + 1))
