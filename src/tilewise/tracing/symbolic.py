@@ -295,7 +295,7 @@ class _Symbolic(Membrane):
         if is_store and self._is_own(first):
             return self._apply(function, operands, {})
         is_traced = [type(one) is Proxy and _is_traced(one._tw.value) for one in operands]
-        if self._is_object(first) and (is_store or function is operator.getitem):
+        if self.is_object(first) and (is_store or function is operator.getitem):
             if is_traced[1]:
                 operands = (first, self._guarded(_plain_key, operands[1]._tw.value), *operands[2:])
         elif any(is_traced) or (not self._is_no_array(first) and self._has_traced(operands)):

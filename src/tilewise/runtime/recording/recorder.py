@@ -307,7 +307,7 @@ class Recorder(Membrane):
         self._origin_of_result = _Origin(is_data or spelled is None, is_fresh)
         if not (is_deep or any(handle.node.typed.kind is np.ndarray for handle in handles)):
             return Work.NONE
-        can_fail = raises_float_errors() or any(map(self._is_object, operands))
+        can_fail = raises_float_errors() or any(map(self.is_object, operands))
         return Work.COMPUTES if spelled and is_sure(spelled) and not can_fail else Work.READS
 
     def _note_in_numpy(
@@ -417,7 +417,7 @@ class Recorder(Membrane):
         return super().call_outside(function, name, arguments, named)
 
     def _is_plain_data(self, inner: Any) -> bool:
-        is_container = self._is_object(inner) and self.class_of(inner) in (list, tuple)
+        is_container = self.is_object(inner) and self.class_of(inner) in (list, tuple)
         return not is_container and self.is_data(inner)
 
     def attribute(self, proxy: Proxy, name: str) -> Any:

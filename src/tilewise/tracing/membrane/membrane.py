@@ -18,15 +18,19 @@ from typing import Any
 
 import numpy as np
 
-from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops.registry import Precision
-from tilewise.tracing.blame import current_frame, stack_level
+from tilewise.tracing.blame import stack_level
 from tilewise.tracing.membrane.attributes import ABSENT, class_attribute, is_plain_attribute
 from tilewise.tracing.membrane.built_ins import BUILT_INS
+from tilewise.tracing.membrane.containers import (
+    UPDATES,
+    is_update,
+    makes_container,
+    may_keep_container,
+)
 from tilewise.tracing.membrane.crossing import IMMUTABLE, MOST_ITEMS, Crossing, is_individual
 from tilewise.tracing.membrane.proxies import CONVERSIONS, IN_PLACE, METHODS, Proxy
-from tilewise.tracing.membrane.scopes import Globals
 from tilewise.tracing.membrane.script import ITEM, Name, Script, Work, blanks
 from tilewise.tracing.membrane.vocabulary import (
     TRANSPARENT,
@@ -39,8 +43,6 @@ from tilewise.tracing.membrane.vocabulary import (
     is_logging,
     is_named_tuple,
     is_plain_container,
-    is_random,
-    operators_on,
     package_of,
     spelling_of,
 )
@@ -52,30 +54,10 @@ _SHALLOW = (operator.getitem, len, bool, tuple, isinstance, getattr)
 _NO_KEYWORDS: dict[str, Any] = {}
 # Each call inside takes several of Python's frames.
 _DEEPEST = 64
-_UPDATES: dict[Any, tuple[str, Any]] = {
-    operator.add: ("+", operator.iadd),
-    operator.sub: ("-", operator.isub),
-    operator.or_: ("|", operator.ior),
-    operator.and_: ("&", operator.iand),
-    operator.xor: ("^", operator.ixor),
-}
-
-
-def _holds_container(inner: Any) -> bool:
-    is_tuple = type(inner) is tuple
-    return any(map(_holds_container, inner)) if is_tuple else type(inner) in (list, set, dict)
 
 
 def _is_foreign_dtype(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == ("torch", "dtype")
-
-
-def _makes_container(function: Any, arguments: Sequence[Any]) -> bool:
-    if function is operator.getitem:
-        return type(arguments[1]) is slice
-    return function in (operator.add, operator.mul, operator.or_) or (
-        type(function) is BuiltinMethodType and function.__name__ == "copy"
-    )
 
 
 def can_enter(function: Any) -> bool:
@@ -132,14 +114,14 @@ class Membrane(Crossing):
         spelled: str | None = None,
     ) -> Any:
         """Call something outside, and bring its result in."""
-        if effect < Effect.STORES and self._may_keep_container(function, arguments, named):
+        if effect < Effect.STORES and may_keep_container(self, function, arguments, named):
             effect = Effect.STORES
         if effect is Effect.PURE:
             result, step = self.step(function, name, arguments, named, spelled)
             inner = self.wrap_result(result, step)
             is_short = type(result) in (list, dict) and len(result) <= MOST_ITEMS
             # What the function does to a container that is new concerns nobody else.
-            is_own = is_short and type(inner) is Proxy and _makes_container(function, arguments)
+            is_own = is_short and type(inner) is Proxy and makes_container(function, arguments)
             return type(result)(inner) if is_own else inner
         spelled = spelled or spelling_of(function)
         self.prepare(spelled, (*arguments, *named.values()), effect, True)
@@ -158,22 +140,6 @@ class Membrane(Crossing):
             self.resynchronize()
         return self.wrap_result(result, self.script.step(""))
 
-    def _may_keep_container(
-        self, function: Any, arguments: Sequence[Any], named: Mapping[str, Any]
-    ) -> bool:
-        """Whether the result may hold a list or the like that the function has made."""
-        operands = (*arguments, *named.values())
-        if not any(map(_holds_container, operands)):
-            return False
-        is_nested = any(
-            _holds_container(tuple(one.values() if type(one) is dict else one))
-            for one in operands
-            if type(one) in (tuple, list, dict)
-        )
-        is_joined = function in METHODS and any(map(self._is_object, operands))
-        is_moved = is_joined or is_plain_container(type(getattr(function, "__self__", None)))
-        return is_named_tuple(function) or (is_nested and (is_moved or is_random(function)))
-
     def step(
         self,
         function: Callable[..., Any],
@@ -189,7 +155,7 @@ class Membrane(Crossing):
         owner: Any = getattr(function, "__self__", None)
         if operands and (owner is None or type(owner) is ModuleType):
             owner = operands[0]
-        kind = self.class_of(owner) if self._is_object(owner) else type(owner)
+        kind = self.class_of(owner) if self.is_object(owner) else type(owner)
         only_moves = is_named_tuple(function) or (
             is_plain_container(kind)
             and package_of(function) != "numpy"
@@ -215,7 +181,7 @@ class Membrane(Crossing):
             work = Work.MAKES
         return result, script.step(template, name or function, *names, work=work)
 
-    def _is_object(self, inner: Any) -> bool:
+    def is_object(self, inner: Any) -> bool:
         return type(inner) is Proxy and not self.is_array(inner)
 
     def _is_no_array(self, inner: Any) -> bool:
@@ -224,7 +190,7 @@ class Membrane(Crossing):
     def _holds_items(self, inner: Any) -> bool:
         if type(inner) in (list, tuple):
             return any(map(self._holds_items, inner))
-        return self._is_object(inner) and is_plain_container(self.class_of(inner))
+        return self.is_object(inner) and is_plain_container(self.class_of(inner))
 
     def is_data(self, inner: Any) -> bool:
         """Whether using it as an operand runs none of the user's code."""
@@ -253,8 +219,8 @@ class Membrane(Crossing):
             return self._store(function, kind, operands)
         if function in (operator.mul, operator.imul) and self.repeats(operands):
             return NotImplemented  # Python then asks for the count, and repeats the items itself.
-        if kind in (list, set) and type(first) is kind and self._is_update(function, operands[1]):
-            return _UPDATES[function][1](first, kind(operands[1]))
+        if kind in (list, set) and type(first) is kind and is_update(self, function, operands[1]):
+            return UPDATES[function][1](first, kind(operands[1]))
         method = class_attribute(kind, METHODS.get(function, ""))
         if function is operator.getitem and can_enter(method):
             self.script.require("{0}.__getitem__ is {1}", kind, method)
@@ -263,20 +229,6 @@ class Membrane(Crossing):
         spelled = f"{kind.__name__}.{METHODS.get(function, '__pow__')}"
         effect = Effect.PURE if is_pure else Effect.UNKNOWN
         return self.perform(function, None, operands, _NO_KEYWORDS, effect, spelled)
-
-    def _is_update(self, function: Callable[..., Any], right: Proxy) -> bool:
-        """For `+=` on a list, Python first asks the other operand, just as it does for `+`."""
-        frame, kinds = current_frame(Globals), (set, frozenset)
-        if frame is None or function not in _UPDATES:
-            return False
-        if function is not operator.add and not issubclass(self.class_of(right), kinds):
-            return False
-        symbol, written = _UPDATES[function][0], operators_on(frame.f_code, frame.f_lineno)
-        if {symbol, f"{symbol}="} <= written:
-            reason = f"a line has both {symbol} and {symbol}=, on a list or a set from outside"
-            self.give_up(reason)
-            self.abandon(reason, UnsupportedError(f"In a kernel, {reason}. Split that line."))
-        return f"{symbol}=" in written
 
     def repeats(self, operands: Sequence[Any]) -> bool:
         """Whether a product is of an integer and a sequence that the function has made."""
@@ -480,7 +432,7 @@ class Membrane(Crossing):
         """NumPy code may hand a tensor's dtype to NumPy."""
 
         def converted(inner: Any) -> Any:
-            if not self._is_object(inner) or not _is_foreign_dtype(self.class_of(inner)):
+            if not self.is_object(inner) or not _is_foreign_dtype(self.class_of(inner)):
                 return inner
             self.script.guard("{0} is {1}", inner._tw.name, inner._tw.value)
             return self.wrap(as_dtype(inner._tw.value), None)
@@ -495,7 +447,7 @@ class Membrane(Crossing):
         if function is np.errstate:
             return self.wrap_object(function(*arguments, **self._revealed(named)), None)
         arrays = [type(one) is Proxy and self.is_array(one) for one in arguments]
-        plain = [one._tw.value if self._is_object(one) else one for one in arguments]
+        plain = [one._tw.value if self.is_object(one) else one for one in arguments]
         if not named and asks_about_types(function, plain):
             return self.wrap(*self.step(function, name, arguments, named))
         effect = effect_of(function, arrays, named)
