@@ -70,7 +70,7 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
             function, _options(precision, inplace, labels, strict)
         )
         self._parameters = _parameter_names(function)
-        self._owns_out = "out" in self._parameters
+        self._owns_out = "out" in self._parameters or self._source.owns_out
         self._inlined = self._source.inlined(self._owns_out)
         self._caller = self._source.caller(())
         self._callers: dict[Keywords, Any] = {}
@@ -114,8 +114,10 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
     def explain(self, /, *arguments: Any, **named: Any) -> str:
         """What such a call fuses, what it leaves to NumPy, and whether the function runs again.
 
-        The function runs once for that, on copies of the arguments.
+        The function runs once for that, on copies of the arguments. Its other effects do happen.
         """
+        if not self._owns_out:
+            named.pop("out", None)
         return self._source.explain(tuple(named), (*arguments, *named.values()))
 
     def plan(

@@ -13,8 +13,9 @@ ops along axes, whose attribute is a list. Its "variants" are graphs and recordi
 constants, each with the "demand" that splits such a call, and the "key" that must then come out.
 
 Format 3, the one that is written, adds "captured": arrays that the function reads from outside.
-Each call gets them as its last keywords. Recordings no longer have "in_place", and a key no longer
-has the settings of the functions, classes and modules in it.
+Each call gets them as its last keywords. With "owns_out", `out` is a parameter like any other.
+"numpys_method" names a method that would mean something else on a tensor. Recordings no longer
+have "in_place", and a key no longer has the settings of the functions, classes and modules in it.
 """
 
 import base64
@@ -122,11 +123,14 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
             raise type(failure)(f"{tracer!r} can't be pickled. {failure}")
         if failure is not None:
             raise failure
+    is_op = str(getattr(tracer.function, "__module__", "numpy")).startswith(("tilewise", "numpy"))
     added = {
         "inplace": tracer.options.inplace,
         "labels": tracer.options.labels,
         "method": is_method(tracer.function),
         "variants": variants,
+        "owns_out": any(it.name == "out" for it in declared) and not is_op,
+        "numpys_method": tracer.tracing and tracer.tracing.numpys_method,
         "captured": list(map(_encode_array, tracer.tracing.captured if tracer.tracing else ())),
     }
     return _text(
@@ -209,6 +213,10 @@ def _decode_array(saved: dict[str, Any]) -> Array:
     dtype = as_dtype(saved["dtype"])
     words = np.frombuffer(base64.b64decode(saved["data"]), f"<u{dtype.itemsize}")
     return words.astype(unsigned_like(dtype)).view(dtype).reshape(saved["shape"])
+
+
+def saved_field(tracer: Tracer, name: str) -> Any:
+    return tracer.function.saved.get(name) if isinstance(tracer.function, _SavedFunction) else None
 
 
 def captured_by(tracer: Tracer) -> dict[str, Array]:

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tilewise._errors import TilewiseError, UnsupportedError
 from tilewise.runtime.arguments import as_example
 from tilewise.runtime.graph_kernel import (
@@ -14,7 +16,7 @@ from tilewise.runtime.graph_kernel import (
     tracer_of,
     with_keywords,
 )
-from tilewise.runtime.pickling import captured_by, save_tracer
+from tilewise.runtime.pickling import captured_by, save_tracer, saved_field
 from tilewise.runtime.recording.caller import Caller, Shared, miss
 from tilewise.runtime.recording.copying import copied
 from tilewise.runtime.recording.libraries import installed
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 
 class Source:
     title: str
+    # For a graph, whose function is not there to be asked.
+    owns_out = False
 
     def inlined(self, owns_out: bool) -> Inlined | None:
         raise NotImplementedError
@@ -79,7 +83,8 @@ class _Function(Source):
 
     def inlined(self, owns_out: bool) -> Inlined:
         options = self._shared.options
-        return Inlined(self._shared.function, options.precision, options.inplace, owns_out)
+        precision, inplace, labels, strict = options
+        return Inlined(self._shared.function, precision, inplace, owns_out, labels, strict)
 
     def caller(self, keywords: Keywords) -> Caller:
         shared = self._shared
@@ -140,18 +145,32 @@ class _SavedCaller:
         captured = captured_by(tracer_of(graph))
         self._kernel = with_keywords(graph, (*keywords, *captured))
         self._captured = tuple(captured.values())
+        self._title, self._method = repr(graph), saved_field(tracer_of(graph), "numpys_method")
 
     def call(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        for kind in map(type, arguments):
+            if issubclass(kind, np.matrix):
+                raise UnsupportedError(
+                    f"{self._title} was saved with the operators of arrays, which are not those "
+                    "of a matrix. Pass np.asarray of it."
+                )
+            if self._method and hasattr(kind, "__torch_function__"):
+                raise UnsupportedError(
+                    f"{self._title} was saved with NumPy's .{self._method}, and PyTorch's differs. "
+                    "For tensors, write it with NumPy's functions, and pickle it again."
+                )
         return self._kernel.run(arguments + self._captured, out)
 
 
 class _Saved(Source):
     def __init__(self, graph: GraphKernel) -> None:
         self.title, self._graph = repr(graph), graph
+        self.owns_out = bool(saved_field(tracer_of(graph), "owns_out"))
 
     def inlined(self, owns_out: bool) -> Inlined | None:
-        has_arrays = captured_by(tracer_of(self._graph))
-        return None if has_arrays else Inlined(self._graph, None, True, False)
+        tracer = tracer_of(self._graph)
+        is_apart = captured_by(tracer) or saved_field(tracer, "numpys_method") or owns_out
+        return None if is_apart else Inlined(self._graph, None, True, False)
 
     def caller(self, keywords: Keywords) -> _SavedCaller:
         return _SavedCaller(self._graph, keywords)

@@ -32,6 +32,7 @@ from tilewise.tracing.membrane.vocabulary import (
     package_of,
     traceable,
 )
+from tilewise.tracing.tensor_methods import differs_on_tensors
 from tilewise.tracing.wrapper import CAPTURED
 
 _TAKE_TABLES = (np.interp, np.polyval, np.digitize, np.isin)
@@ -55,6 +56,8 @@ class Tracing:
         # Whether the graph depends on nothing but what `guards` test.
         self.is_guarded = True
         self.guards = Script(purpose is Purpose.CALL)
+        # One that the graph has in NumPy's sense, where PyTorch has another.
+        self.numpys_method: str | None = None
 
     @property
     def keywords(self) -> tuple[str, ...]:
@@ -353,6 +356,8 @@ class _Symbolic(Membrane):
         refusal = None
         if library := self._tracing.library:
             name, refusal = self._guarded(library.method, name, arguments, named)
+        elif differs_on_tensors(name, arguments, named):
+            self._tracing.numpys_method = name
         result = self._apply(getattr(proxy._tw.value, name), arguments, named)
         if refusal:
             self._ambiguous[id(result._tw.value)] = result._tw.value, refusal

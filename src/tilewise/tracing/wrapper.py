@@ -16,6 +16,8 @@ class Inlined(NamedTuple):
     precision: Precision | None
     inplace: bool
     owns_out: bool
+    labels: bool = True
+    strict: bool = False
 
 
 class Wrapper:

@@ -2,9 +2,10 @@
 
 import functools
 import logging
+import sys
 import threading
 import warnings
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -94,6 +95,27 @@ def test_a_changing_number_is_replayed_with_no_new_record(monkeypatch):
     for value in (1.5, 2.5, 3.5, 4.5):
         monkeypatch.setitem(globals(), "SCALE", value)
         np.testing.assert_array_equal(kernel(X, value), tw.sin(X) * value / (value + 1))
+
+
+@pytest.mark.parametrize("holder", [type("Config", (), {}), ModuleType("config"), lambda: None])
+def test_an_attribute_that_was_missing_is_seen(monkeypatch, holder):
+    kernel = tw.kernel(lambda x: x * getattr(holder, "scale", 1.0))
+    assert [kernel(X)[0] for _ in range(5)] == [1] * 5
+    monkeypatch.setattr(holder, "scale", 5.0, raising=False)
+    assert kernel(X)[0] == 5
+
+
+def test_a_module_that_is_imported_anew_is_seen(monkeypatch):
+    def function(x):
+        from made_up_settings import scale
+
+        return x * scale
+
+    kernel = tw.kernel(function)
+    for scale in (1.0, 9.0):
+        monkeypatch.setitem(sys.modules, "made_up_settings", ModuleType("made_up_settings"))
+        sys.modules["made_up_settings"].scale = scale
+        assert [kernel(X)[0] for _ in range(4)] == [scale] * 4
 
 
 def test_a_function_that_is_replaced_is_seen(monkeypatch):

@@ -6,7 +6,9 @@ import time
 import tracemalloc
 import warnings
 
+import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.optimize
 
@@ -85,6 +87,75 @@ def test_arithmetic_that_may_fail_is_left_to_python():
     assert [kernel(X, 2.0)[0] for _ in range(5)] == [1] * 5
     with pytest.raises(ZeroDivisionError):
         kernel(X, 1.0)
+
+
+def test_a_kernel_keeps_its_options_inside_another():
+    strict = tw.kernel(lambda x: np.cumsum(x), strict=True)
+    with pytest.raises(tw.TilewiseError, match="cumsum"):
+        tw.kernel(lambda x: strict(x) * 2)(X)
+    by_position, series = tw.kernel(lambda x: x * 2, labels=False), pd.Series([1.0, 2])
+    outer = tw.kernel(lambda a, b: by_position(a) - b, precision="high")
+    assert outer(series, series[::-1]).tolist() == [0, 3]
+
+
+def test_a_named_precision_is_not_left_to_a_function_that_cannot_be_recorded():
+    with pytest.raises(tw.TilewiseError, match="uses locals"):
+        tw.kernel(lambda x: np.sin(x) + locals()["x"], precision="exact")(X)
+
+
+def test_numpys_polynomials_are_fused():
+    def function(x):
+        return np.polynomial.polynomial.polyval(x, [1.0, 2, 3]) + np.poly1d([1.0, 2])(x)
+
+    assert tw.kernel(function, strict=True)(X).tolist() == function(X).tolist()
+
+
+def test_a_copy_keeps_the_functions_own_out():
+    def add(x, out=None):
+        if out is None:
+            return x * 2
+        out += x
+        return out
+
+    copy = pickle.loads(pickle.dumps(tw.kernel(add)))
+    assert copy(X, out=X * 10).tolist() == [11, 22, 33]
+
+
+def test_a_copy_refuses_what_would_mean_something_else():
+    torch = pytest.importorskip("torch")
+    copy = pickle.loads(pickle.dumps(tw.kernel(lambda x: x * x.std())))
+    assert copy(X) == pytest.approx(X * X.std())
+    for other, words in ((torch.ones(3), "std"), (X[None].view(np.matrix), "matrix")):
+        with pytest.raises(tw.TilewiseError, match=words):
+            copy(other)
+
+
+def test_a_modules_buffer_is_updated():
+    torch = pytest.importorskip("torch")
+
+    class Centre(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+
+        @tw.kernel
+        def forward(self, x):
+            self.total += x.mean()
+            return x - self.total
+
+    centre = Centre()
+    assert [centre(torch.ones(2))[0].item() for _ in range(3)] == [0, -1, -2]
+
+
+def test_a_slice_of_a_dask_array_is_an_array_of_its_own():
+    def function(x):
+        y = x * 1
+        part = y[1:]
+        part[:] = 0
+        y[:1] += 5
+        return y
+
+    assert tw.kernel(function)(da.from_array(X)).compute().tolist() == [6, 2, 3]
 
 
 def test_explain_changes_no_argument():

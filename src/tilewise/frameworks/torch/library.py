@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewise._errors import UnsupportedError
 from tilewise.frameworks.torch import calling
 from tilewise.frameworks.torch.short_call import has_modes, is_tracing, is_transformed
 from tilewise.frameworks.torch.tensors import PLAIN_TYPES, TORCH_DTYPES, check_tensor
@@ -14,15 +13,12 @@ from tilewise.ir.dtypes import DType
 from tilewise.runtime.recording.libraries import Library
 from tilewise.runtime.recording.operations import Typed
 from tilewise.tracing.membrane.script import LAYOUT_GUARD, Name, Script
+from tilewise.tracing.tensor_methods import tensor_method
 
 assert calling  # Importing it keeps torch.compile out of Tilewise's own frames.
 
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _GUARD = LAYOUT_GUARD + " and {0}.stride() == {4}"
-
-
-def _differs(name: str, meaning: str, spelled: str) -> str:
-    return f"In PyTorch, .{name} {meaning}, and in NumPy it does not. Write {spelled}."
 
 
 class Tensors(Library):
@@ -53,20 +49,7 @@ class Tensors(Library):
     def method(
         self, name: str, arguments: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[str, str | None]:
-        """A call that PyTorch would reject can only be NumPy's."""
-        if name in ("std", "var") and named.keys().isdisjoint(("ddof", "correction", "dtype")):
-            meaning = "divides by one less than the count"
-            raise UnsupportedError(_differs(name, meaning, f"np.{name}(x), or name ddof="))
-        if name == "repeat" and "axis" not in named:
-            raise UnsupportedError(_differs(name, "tiles the whole", "np.tile or np.repeat"))
-        if name == "transpose" and len(arguments) == 2:
-            return "swapaxes", None
-        if name == "flatten" and not arguments and not named:
-            return "ravel", None
-        if name in ("max", "min") and (arguments or "axis" in named):
-            meaning = "along an axis gives values and indices"
-            return name, _differs(name, meaning, f"np.{name}(x, axis) or np.arg{name}(x, axis)")
-        return name, None
+        return tensor_method(name, arguments, named)
 
     def overlaps(self, first: Any, second: Any) -> bool:
         if first is second or not self._are_plain((first, second)):

@@ -7,6 +7,8 @@ script reads, computes and tests follows from those objects, since they can't ch
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tilewise.runtime.cpu.shortcuts import Guards, Shortcut
 from tilewise.runtime.recording.float_errors import SETTINGS, SETTINGS_GUARD
 from tilewise.runtime.recording.operands import GREATEST_INTEGER, LEAST_INTEGER, RANGE_GUARD
@@ -15,11 +17,20 @@ from tilewise.tracing.membrane import script
 from tilewise.tracing.membrane.crossing import IMMUTABLE, is_individual
 from tilewise.tracing.membrane.script import ARGUMENTS, OUT, Line, Name, compiled
 
+_IDENTITY_GUARDS = ("{0} is {1}", "type({0}) is {1}")
+
 
 def _is_frozen(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_frozen, value))
     return type(value) in IMMUTABLE or is_individual(value)
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    is_built_in = type(value) is type and value.__module__ in ("builtins", "numpy")
+    return type(value) in IMMUTABLE or is_built_in or isinstance(value, np.dtype)
 
 
 def _is_tested_by_shortcut(line: Line, arguments: Sequence[Name]) -> bool:
@@ -49,8 +60,12 @@ def _add_guard(guards: Guards, template: str, operands: Sequence[Any]) -> bool:
         guards.function(operands[0])
     elif template == SETTINGS_GUARD:
         guards.context_variable(SETTINGS)
+    elif template not in _IDENTITY_GUARDS:
+        # A module, a function or a class stays itself, but what it holds may change.
+        data = operands[1:] if template.startswith("{0}(") else operands
+        return _is_frozen(operands[0]) and all(map(_is_constant, data))
     else:
-        return "getattr" not in template and "." not in template and all(map(_is_frozen, operands))
+        return all(map(_is_frozen, operands))
     return True
 
 

@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
 from tilewise.ops.forms.refusals import refusal_of
+from tilewise.ops.registry import DEFAULT_PRECISION, OPS
 from tilewise.runtime.recording import dispatching
 from tilewise.runtime.recording.arrays import Arrays
 from tilewise.runtime.recording.copying import copied
@@ -41,7 +43,8 @@ from tilewise.tracing.membrane.crossing import MOST_ITEMS, is_individual
 from tilewise.tracing.membrane.membrane import Membrane
 from tilewise.tracing.membrane.proxies import Handle, Proxy, proxy_of
 from tilewise.tracing.membrane.script import ARGUMENTS, ARRAY_GUARD, Name, Script, Work
-from tilewise.tracing.membrane.vocabulary import NUMBERS, Effect, spelling_of
+from tilewise.tracing.membrane.vocabulary import NUMBERS, Effect, facts_of, is_followed, spelling_of
+from tilewise.tracing.wrapper import Inlined
 
 # Pending values keep their operands alive, and a kernel with many inputs is slow.
 _MOST_DEFERRED, _MOST_MADE_OUTSIDE = 4096, 12
@@ -401,6 +404,8 @@ class Recorder(Membrane):
 
     def call(self, proxy: Proxy, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         function = proxy._tw.value
+        if type(function) is int and self.has_foreign_arrays:
+            self.refuse(UnsupportedError("In a kernel, .size is a number. Write x.shape[axis]."))
         is_ufunc = type(function) is np.ufunc and self.is_active and not named
         if is_ufunc and (result := apply_again(self, function, arguments)) is not None:
             return result
@@ -414,7 +419,35 @@ class Recorder(Membrane):
         given = (*arguments, *named.values())
         if is_draw(function) and not arrays_in(given) and all(map(self._is_plain_data, given)):
             return self._draw(function, name, arguments, named)
+        if self.precision and type(function) is FunctionType and is_followed(function):
+            ops = [one for one in function.__code__.co_names if one in OPS and OPS[one].precise]
+            if ops and arrays_in(given):
+                reason = facts_of(function.__code__).obstacle or "is nested too deeply"
+                self.refuse(
+                    UnsupportedError(
+                        f"{function.__name__} {reason}, so its {ops[0]} would not run at the "
+                        f'precision "{self.precision}". Change that, or leave precision= out.'
+                    )
+                )
         return super().call_outside(function, name, arguments, named)
+
+    def enter_kernel(self, kernel: Inlined, arguments: Any, named: Mapping[str, Any]) -> Any:
+        if not kernel.labels and self.libraries:
+            given = [*arguments, *named.values()]
+            reals = tuple(one._tw.value if is_array(one) else None for one in given)
+            for place, plain in enumerate(installed.without_labels(reals)):
+                if plain is not reals[place]:
+                    given[place] = self.wrap(plain, self.script.step(""))
+            count = len(arguments)
+            arguments, named = tuple(given[:count]), dict(zip(named, given[count:], strict=True))
+        was_strict = self.is_strict
+        if kernel.strict:  # A named precision keeps each of its ops from NumPy.
+            precision = kernel.precision or self.precision or DEFAULT_PRECISION
+            self.is_strict, kernel = True, kernel._replace(precision=precision)
+        try:
+            return super().enter_kernel(kernel, arguments, named)
+        finally:
+            self.is_strict = was_strict
 
     def _is_plain_data(self, inner: Any) -> bool:
         is_container = self.is_object(inner) and self.class_of(inner) in (list, tuple)

@@ -86,7 +86,7 @@ def write(recorder: "Recorder", base: Proxy, index: Any, value: Any) -> None:
         parts.append(ELLIPSIS)
     wholes, ellipses = parts.count(WHOLE), parts.count(ELLIPSIS)
     if wholes + ellipses < len(parts) or ellipses > 1 or wholes > len(typed.shape):
-        target = viewed(recorder, base, indexing(parts))
+        target = viewed(recorder, base, indexing(parts), is_target=True)
     if given is not None:
         if _is_same_array(recorder, target._tw, value._tw):  # As at the end of `x[1:] += y`.
             handle = target._tw

@@ -41,7 +41,7 @@ def _is_surely_one_view(operation: Operation, typed: Typed) -> bool:
     return is_contiguous(typed) and not (operation.keywords or operation.has_text)
 
 
-def viewed(recorder: "Recorder", base: Proxy, operation: Operation) -> Any:
+def viewed(recorder: "Recorder", base: Proxy, operation: Operation, is_target: bool = False) -> Any:
     handle, arrays = base._tw, recorder.arrays
     recorder.ledger.has_seen_sizes = True
     if handle.node.mask:
@@ -56,10 +56,12 @@ def viewed(recorder: "Recorder", base: Proxy, operation: Operation) -> Any:
     outcome = checked(view_outcome(operation, node.typed))
     if outcome.role is Role.SAME:
         return base
+    # A slice of a Dask array is an array of its own.
+    is_apart = node.library and not (node.library.updates_in_place or is_target)
     results = []
     for place, typed in enumerate(outcome.results):
         own = operation._replace(pick=place) if outcome.container else operation
-        if outcome.role is Role.NEW:
+        if outcome.role is Role.NEW or is_apart:
             values = values_of(recorder, [base])
             results.append(recorder.defer(pending(own, values, typed, _COPYING)))
         elif is_leaf:

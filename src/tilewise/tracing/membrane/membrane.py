@@ -275,6 +275,8 @@ class Membrane(Crossing):
                 type(descriptor) is MemberDescriptorType or not hasattr(descriptor, "__set__")
             )
             is_there = is_plain and key in getattr(holder._tw.value, "__dict__", ())
+            if package_of(class_attribute(kind, "__setattr__")) == "torch":
+                is_there = hasattr(holder._tw.value, key)
             read: Callable[[], Any] = partial(self.attribute, holder, key)
         else:
             is_plain = kind in (list, dict, defaultdict, deque) and self.is_data(key)

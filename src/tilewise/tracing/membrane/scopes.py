@@ -1,6 +1,7 @@
 """Copies of functions whose globals and closures lie inside a membrane, and the way back."""
 
 import builtins
+import sys
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -37,8 +38,8 @@ class Globals(dict[str, Any]):
 def _import(name: str, scope: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:
     if type(scope) is not Globals:
         return builtins.__import__(name, scope, None, names, level)
-    arguments = (name, scope.real, None, names, level)
-    return scope.membrane.wrap(builtins.__import__(*arguments), None)
+    module, membrane = builtins.__import__(name, scope.real, None, names, level), scope.membrane
+    return membrane.wrap(module, membrane.script.step(ITEM, sys.modules, module.__name__))
 
 
 _INNER_BUILT_INS = {"__import__": _import}

@@ -172,7 +172,10 @@ def package_of(value: Any) -> str:
 
 def is_followed(function: FunctionType) -> bool:
     """Whether a function may run inside the membrane, if its code allows."""
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    module = str(function.__globals__.get("__name__"))
+    if module.startswith(("numpy.polynomial.", "numpy.lib._polynomial")):
+        return True
+    package = module.partition(".")[0]
     return package not in _UNFOLLOWED and package not in sys.stdlib_module_names
 
 
