@@ -239,7 +239,7 @@ def compiling(options: Options) -> Table:
             seconds[label] = _in_new_process(code, TORCHINDUCTOR_CACHE_DIR=cache)
     tw.sin(ordinary(64))  # The compiler's own start is in the first row.
     for length in (100, 1000, 10_000):
-        call = partial(tw.kernel(partial(_chain, length)), ordinary(64))
+        call = partial(tw.kernel(partial(_chain, length), strict=True), ordinary(64))
         seconds[f"a chain of {length:,} sines and additions"] = _seconds(call)
     rows = [[label, f"{it:.2f}"] for label, it in seconds.items()]
     return Table("The time of a kernel's first call", ["kernel", "seconds"], rows)
