@@ -158,6 +158,15 @@ def test_a_slice_of_a_dask_array_is_an_array_of_its_own():
     assert tw.kernel(function)(da.from_array(X)).compute().tolist() == [6, 2, 3]
 
 
+def test_a_result_beside_an_update_has_numpys_own_dtype_object():
+    def step(x):
+        doubled = x * 2
+        x += 1
+        return doubled
+
+    assert tw.kernel(step)(LARGE.copy()).dtype is LARGE.dtype
+
+
 def test_explain_changes_no_argument():
     def step(p, state, rng):
         p += rng.normal()

@@ -247,7 +247,9 @@ class _ShapeError(TilewiseError, ValueError):
 def dense_like(typed: Typed) -> Typed:
     """The same, with no gaps and no repeated elements."""
     order = memory_order(typed.shape, [typed.strides])
-    return Typed(typed.kind, *dense_layout(typed.dtype.newbyteorder("="), typed.shape, order))
+    # Shortcuts tell dtypes by their identity, and this method makes a new one.
+    dtype = typed.dtype if typed.dtype.isnative else typed.dtype.newbyteorder("=")
+    return Typed(typed.kind, *dense_layout(dtype, typed.shape, order))
 
 
 def ghost(typed: Typed) -> Array:
