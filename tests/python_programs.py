@@ -170,7 +170,8 @@ class _Writer:
     def source(self):
         lines = ["global calls, total, dt, W", "extra = []"]
         # After a side effect, the plain function can no longer hide a fault.
-        lines += ["calls += 1"] * (not self.banned and self.rng.random() < 0.5)
+        # After the second, real arrays and proxies meet.
+        lines += [] if self.banned else self.rng.choice([[], ["calls += 1"], ["log.append([x])"]])
         lines += [self.statement() for _ in range(self.rng.randint(2, 9))]
         lines.append(f"return {self.filled(self.rng.choice(_RESULTS))}")
         return "def program(x, y, n, box, flag=False, mode='a'):\n" + textwrap.indent(

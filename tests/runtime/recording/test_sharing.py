@@ -99,6 +99,14 @@ def reshaped_in_place(x, state):
     return view + 1
 
 
+def cast_after_it_is_shared(x, state):
+    early = x.dtype
+    state["rows"] = [x]
+    y = x + 1
+    y[...] = x
+    return y.astype(np.float32), y.astype(early), y.view(np.int64), y.sum(dtype=x.dtype)
+
+
 def depth(count):
     return count and 1 + depth(count - 1)
 
@@ -106,7 +114,7 @@ def depth(count):
 FUNCTIONS = [
     *(kept_by_a_named_tuple, kept_by_a_union, picked_at_random, filled_after_it_is_stored),
     *(extended_from_outside, changed_while_it_is_read, grown_while_it_is_read),
-    *(given_as_out, reshaped_in_place),
+    *(given_as_out, reshaped_in_place, cast_after_it_is_shared),
     lambda x, _: x * SETTINGS.gain,
     lambda x, _: np.allclose(x, x),
     lambda x, _: (x * 2, b"".join([x])),

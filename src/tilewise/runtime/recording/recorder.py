@@ -50,6 +50,7 @@ from tilewise.tracing.wrapper import Inlined
 _MOST_DEFERRED, _MOST_MADE_OUTSIDE = 4096, 12
 # A step outside takes as long as this many further uses of a proxy.
 _USES_IN_A_STEP = 3
+_DTYPE_PROTOCOL = ("dtype", "__numpy_dtype__")
 
 
 class _Origin(NamedTuple):
@@ -83,7 +84,7 @@ class Recorder(Membrane):
         # False once the function may hold real arrays, whose changes would go unseen.
         self._can_wait = True
         self._origin = self._origin_of_result = _ANYWHERE
-        self._is_testing = False
+        self._is_testing = self._is_converting = False
         self._float_settings = current_settings()
 
     @property
@@ -454,6 +455,16 @@ class Recorder(Membrane):
         return not is_container and self.is_data(inner)
 
     def attribute(self, proxy: Proxy, name: str) -> Any:
+        if not self._can_wait and name in _DTYPE_PROTOCOL and not is_array(proxy):
+            # A real array's method may have been given the proxy of a dtype.
+            value = proxy._tw.value
+            is_scalar_type = type(value) is type and issubclass(value, np.generic)
+            if is_scalar_type or isinstance(value, np.dtype):
+                return np.dtype(value)
+        # NumPy's C code asks for these two in turn, and must go on to `__array__`.
+        was_converting, self._is_converting = self._is_converting, name == "__array_struct__"
+        if self._is_converting or (was_converting and name == "__array_interface__"):
+            raise AttributeError(name)
         if not self.is_active or type(proxy._tw) is not ArrayHandle:
             return super().attribute(proxy, name)
         self.uses += 1
