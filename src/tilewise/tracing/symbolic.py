@@ -87,6 +87,10 @@ def _is_traced(value: Any) -> bool:
     return issubclass(kind, Traced) or kind.__module__ == "tilewise.ops.forms.sizes"
 
 
+def _stands_for_traced(inner: Any) -> bool:
+    return type(inner) is Proxy and _is_traced(inner._tw.value)
+
+
 def _is_same(first: Any, second: Any) -> bool:
     types = [(array.dtype, array.shape) for array in (first, second)]
     return types[0] == types[1] and first.tobytes() == second.tobytes()
@@ -297,7 +301,7 @@ class _Symbolic(Membrane):
                 return self.call_outside(grid.__getitem__, None, operands[1:], {})
         if is_store and self._is_own(first):
             return self._apply(function, operands, {})
-        is_traced = [type(one) is Proxy and _is_traced(one._tw.value) for one in operands]
+        is_traced = list(map(_stands_for_traced, operands))
         if self.is_object(first) and (is_store or function is operator.getitem):
             if is_traced[1]:
                 operands = (first, self._guarded(_plain_key, operands[1]._tw.value), *operands[2:])
@@ -306,9 +310,7 @@ class _Symbolic(Membrane):
         return super().operate(function, operands)
 
     def convert(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        if self.is_active and any(
-            type(one) is Proxy and _is_traced(one._tw.value) for one in operands
-        ):
+        if self.is_active and any(map(_stands_for_traced, operands)):
             value = operands[0]._tw.value
             if function in (str, repr, format) and isinstance(value, Traced):
                 self._guarded(value.need_value)

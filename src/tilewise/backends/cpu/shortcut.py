@@ -120,6 +120,11 @@ def compiled_readers() -> tuple[NativeFunction, NativeFunction]:
     return made[0], made[1]
 
 
+def python_function(name: str) -> int | None:
+    """The address of a function of Python's C API."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
+
+
 def _at(address: int | None) -> str:
     return f"inttoptr (i64 {address} to ptr)"
 
@@ -135,8 +140,7 @@ class _Writer:
 
     def python(self, result: str, name: str, *arguments: str) -> str:
         """Call a function of Python's C API."""
-        address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
-        call = f"call {result} {_at(address)}({', '.join(arguments)})"
+        call = f"call {result} {_at(python_function(name))}({', '.join(arguments)})"
         if result != "void":
             return self.value(call)
         self.function.do(call)

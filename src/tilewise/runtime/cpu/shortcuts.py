@@ -14,6 +14,7 @@ from tilewise.backends.cpu.shortcut import (
     Kind,
     Pattern,
     compiled_readers,
+    python_function,
 )
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.cpu.call import CpuCall
@@ -53,12 +54,12 @@ class Guards:
         self._guards[Guard(function or 0, id(first), id(second), expected)] = first, second, held
 
     def item(self, space: dict[str, Any], key: str) -> None:
-        self._add(_c_function("PyDict_GetItem"), space, key, space.get(key, _NOTHING))
+        self._add(python_function("PyDict_GetItem"), space, key, space.get(key, _NOTHING))
 
     def function(self, function: Any) -> None:
-        self._add(_c_function("PyFunction_GetCode"), function, None, function.__code__)
+        self._add(python_function("PyFunction_GetCode"), function, None, function.__code__)
         if defaults := function.__defaults__:
-            self._add(_c_function("PyFunction_GetDefaults"), function, None, defaults)
+            self._add(python_function("PyFunction_GetDefaults"), function, None, defaults)
 
     def cell(self, cell: Any) -> None:
         self._add(compiled_readers()[0].address, cell, None, cell.cell_contents)
@@ -70,10 +71,6 @@ class Guards:
         table = np.array(list(self._guards), np.int64)
         header = Header(*shortcut.table)._replace(guard_count=len(table), guards=table.ctypes.data)
         return Shortcut(np.array(header, np.int64), shortcut.begin, [shortcut, table, self._guards])
-
-
-def _c_function(name: str) -> int | None:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
 
 
 class HostCall:

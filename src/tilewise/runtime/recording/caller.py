@@ -162,7 +162,7 @@ class Caller:
             self._symbolic(arguments, None)
             return f"{self._shared.title} is all fused, and traced at each call: a size is unknown."
         run = self.run(arguments, None, True, Ledger(True, True))
-        if error := run.error or (run.abandoned and run.abandoned.error):
+        if error := run.raised:
             if arrays := _as_arrays(arguments):
                 return self.explain(arrays)
             raise error
@@ -174,8 +174,8 @@ class Caller:
         is_logged = is_new and _logger.isEnabledFor(logging.INFO)
         run = self.run(arguments, out, is_new, Ledger(shared.needs_warning, is_logged))
         recorder = run.recorder
-        if run.error or (run.abandoned and run.abandoned.error):
-            return self._after_error(run, arguments, out)
+        if error := run.raised:
+            return self._after_error(run, error, arguments, out)
         way, reason = choose_way(run)
         # An error says nothing about later calls, so it comes before the way is chosen for them.
         results = self.call_plainly(arguments, out) if run.abandoned else run.result
@@ -242,10 +242,9 @@ class Caller:
             shared.needs_warning = False
             warn_user(f"Nothing of {shared.title} can be fused, so it is no faster: {cause}.")
 
-    def _after_error(self, run: Run, arguments: tuple[Any, ...], out: Any) -> Any:
+    def _after_error(self, run: Run, error: Exception, arguments: tuple[Any, ...], out: Any) -> Any:
         """The plain function has the last word, unless it is too late or it may not run."""
         recorder = run.recorder
-        error: BaseException = run.error or run.abandoned.error  # type: ignore[assignment,union-attr]
         if recorder.has_effects:
             raise error
         try:

@@ -23,7 +23,7 @@ class Ledger:
         self._finds_lines = finds_lines or keeps_notes
         self.notes: list[str] | None = [] if keeps_notes else None
         self.allowance = _FREE_USES
-        self.deferred = self.fused = self.largest = 0
+        self.deferred = self.largest = 0
         self.gain = 0.0
         self.has_math = self.has_varying_sizes = self.has_used_numpy = self.has_returned = False
         # Whether the path or the graph may be another for other sizes.
@@ -61,7 +61,6 @@ class Ledger:
         return segment.gain > 0 or (self.has_returned and not self.has_used_numpy)
 
     def note_fused(self, segment: Segment) -> None:
-        self.fused += 1
         self.gain += segment.gain - _SEGMENT
         self.is_exact &= segment.is_exact or (segment.has_our_ops and len(segment.tape.steps) == 1)
 

@@ -40,10 +40,10 @@ from tilewise.runtime.recording.values import (
 from tilewise.runtime.tracer import Options
 from tilewise.tracing import trace
 from tilewise.tracing.membrane.crossing import MOST_ITEMS, is_individual
-from tilewise.tracing.membrane.membrane import Membrane
+from tilewise.tracing.membrane.membrane import Membrane, why_not_entered
 from tilewise.tracing.membrane.proxies import Handle, Proxy, proxy_of
 from tilewise.tracing.membrane.script import ARGUMENTS, ARRAY_GUARD, Name, Script, Work
-from tilewise.tracing.membrane.vocabulary import NUMBERS, Effect, facts_of, is_followed, spelling_of
+from tilewise.tracing.membrane.vocabulary import NUMBERS, Effect, is_followed, spelling_of
 from tilewise.tracing.wrapper import Inlined
 
 # Pending values keep their operands alive, and a kernel with many inputs is slow.
@@ -423,7 +423,7 @@ class Recorder(Membrane):
         if self.precision and type(function) is FunctionType and is_followed(function):
             ops = [one for one in function.__code__.co_names if one in OPS and OPS[one].precise]
             if ops and arrays_in(given):
-                reason = facts_of(function.__code__).obstacle or "is nested too deeply"
+                reason = why_not_entered(function)
                 self.refuse(
                     UnsupportedError(
                         f"{function.__name__} {reason}, so its {ops[0]} would not run at the "

@@ -23,6 +23,11 @@ class Run(NamedTuple):
     error: Exception | None = None
     abandoned: Abandoned | None = None
 
+    @property
+    def raised(self) -> Exception | None:
+        """The function's own error, or the refusal that ended the run."""
+        return self.abandoned.error if self.abandoned else self.error
+
 
 def choose_way(run: Run) -> tuple[str, str | None]:
     """For later calls like this one: "replay", "record" or "plain", and why it is not the first."""

@@ -68,6 +68,11 @@ def can_enter(function: Any) -> bool:
     )
 
 
+def why_not_entered(function: FunctionType) -> str:
+    """For a user's function that is called outside, as the end of a sentence."""
+    return facts_of(function.__code__).obstacle or "is nested too deeply"
+
+
 class Membrane(Crossing):
     def __init__(self, script: Script, precision: Precision | None) -> None:
         super().__init__(script)
@@ -460,8 +465,7 @@ class Membrane(Crossing):
             effect = Effect.UNKNOWN
         spelled = None
         if type(function) is FunctionType and is_followed(function):
-            obstacle = facts_of(function.__code__).obstacle or "is nested too deeply"
-            spelled = f"{function.__name__}, which {obstacle},"
+            spelled = f"{function.__name__}, which {why_not_entered(function)},"
         return self.perform(function, name, arguments, named, effect, spelled)
 
     def _revealed(self, named: Mapping[str, Any]) -> dict[str, Any]:
