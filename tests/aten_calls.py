@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewise.frameworks.torch.backend.decompositions import decompositions
-from tilewise.frameworks.torch.backend.lowering import RULES
+from tilewise.frontends.torch.decompositions import decompositions
+from tilewise.frontends.torch.lowering import RULES
 
 
 class Call(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tilewise.backends.llvm.machine import host
+from tilewise.codegen.llvm.machine import host
 
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror")
 _GUARD = b"\xa5" * 64

@@ -12,8 +12,8 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from tests.gpu_emulation import EmulatedKernel
-from tilewise.backends.cuda import ptx
-from tilewise.frameworks.cuda import call
+from tilewise.codegen.cuda import ptx
+from tilewise.interop.cuda import call
 from tilewise.runtime.cuda import driver
 
 Status = enum.IntEnum(

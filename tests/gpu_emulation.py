@@ -12,7 +12,7 @@ import re
 
 from greenlet import getcurrent, greenlet
 
-from tilewise.backends.llvm.codegen import NativeFunction
+from tilewise.codegen.llvm.codegen import NativeFunction
 
 _RUNTIME = """
 @tid = internal global i32 0

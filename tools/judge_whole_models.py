@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tilewise.frontends.onnx.loader import annotate, load_model
 from tilewise.npu.vendors.jobs import Job, Outcome
 from tilewise.npu.vendors.verdict import MOVES, nodes_of
 from tilewise.onnx import check, legalize
-from tilewise.onnx.loader import annotate, load_model
 from tilewise.targets.deployment import Deployment, deploy
 from tools.judge_cases import AMPLE_DB, Row, on_grid, snr
 from tools.judge_models import Sample, real_case

@@ -16,11 +16,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilewise.frontends.onnx.loader import annotate, load_model
 from tilewise.npu.check.patterns import match_at
 from tilewise.npu.check.placement import judge_node
 from tilewise.npu.vendors.jobs import Job, Outcome
 from tilewise.npu.vendors.verdict import MOVES
-from tilewise.onnx.loader import annotate, load_model
 from tilewise.targets.catalog import load_target
 from tilewise.targets.deployment import deploy
 from tilewise.targets.reading import read_target

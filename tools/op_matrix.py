@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise._errors import TilewiseError
+from tilewise.frontends.python.trace import trace
 from tilewise.ir.dtypes import BOOL, FLOATS, INTEGERS, Array, DType, unsigned_like
 from tilewise.ir.graph import Graph
 from tilewise.ops import conversions
@@ -17,7 +18,6 @@ from tilewise.ops.registry import OPS, PRECISIONS
 from tilewise.ops.traced import Traced, apply
 from tilewise.passes.expand import expand
 from tilewise.runtime.kernel import Kernel
-from tilewise.tracing.trace import trace
 from tilewise.verify.samples import PAIR_FAMILIES, random_inputs, special_values
 
 EVERY_DTYPE = (*FLOATS, *INTEGERS, BOOL)

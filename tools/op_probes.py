@@ -14,7 +14,7 @@ import onnx.parser
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tilewise.onnx.loader import annotate, load_model
+from tilewise.frontends.onnx.loader import annotate, load_model
 
 MAP = (1, 8, 16, 16)
 OPSET = 19

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilewise.frameworks.torch.backend.entry import compile_graph
+from tilewise.frontends.torch.entry import compile_graph
 
 DTYPES = ("float32", "bfloat16", "float64", "int32")
 # Those that OpInfo has no class for.

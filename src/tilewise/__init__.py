@@ -8,7 +8,7 @@ import typing as _typing
 
 from tilewise._errors import TilewiseError as TilewiseError
 from tilewise._errors import UnsupportedError as UnsupportedError
-from tilewise.frameworks import dispatch as _dispatch
+from tilewise.interop import dispatch as _dispatch
 from tilewise.runtime.cpu.threads import get_num_threads as get_num_threads
 from tilewise.runtime.cpu.threads import set_num_threads as set_num_threads
 from tilewise.runtime.functions import *  # noqa: F403

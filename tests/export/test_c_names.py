@@ -1,6 +1,6 @@
 import pytest
 
-from tilewise.export.c_names import function_name, parameter_names
+from tilewise.codegen.c.names import function_name, parameter_names
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 
 import tilewise as tw
 from tests.export.fake_pypto import run_source
-from tests.tiling.cases import as_tuple, dummy, random_array, unary_kernel
-from tilewise.export.pypto.source import pypto_source
+from tests.schedule.on_chip.cases import as_tuple, dummy, random_array, unary_kernel
+from tilewise.codegen.pypto.source import pypto_source
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
 from tilewise.runtime.graph_kernel import signature_of

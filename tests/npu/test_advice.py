@@ -2,8 +2,8 @@ import math
 
 import pytest
 
+from tests.frontends.onnx.graphs import parse
 from tests.helpers import unary_model
-from tests.onnx.graphs import parse
 from tilewise.onnx import check, legalize
 from tools.op_probes import OP_PROBES, Probe
 from tools.variant_probes import RANKS

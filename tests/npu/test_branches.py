@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from tests.onnx.graphs import parse
+from tests.frontends.onnx.graphs import parse
 from tilewise import TilewiseError
 from tilewise.onnx import check, legalize
 

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 import tilewise.onnx
+from tests.frontends.onnx.graphs import parse
 from tests.helpers import npy_bytes, save_model, write_tar
-from tests.onnx.graphs import parse
 from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.frontends.onnx.loader import annotate, load_model
+from tilewise.frontends.onnx.tensors import TensorSpec
 from tilewise.npu.pulsar2 import read_config
-from tilewise.onnx.loader import annotate, load_model
-from tilewise.onnx.tensors import TensorSpec
 
 AS_TYPED = """{
   // it's the model

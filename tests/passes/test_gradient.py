@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
+from tilewise.frontends.python.trace import trace
 from tilewise.ir.dtypes import FLOAT16, FLOAT32, FLOAT64
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS
@@ -11,7 +12,6 @@ from tilewise.ops.traced import apply
 from tilewise.passes.expand import expand
 from tilewise.passes.gradient import gradient
 from tilewise.passes.reference import evaluate_reference
-from tilewise.tracing.trace import trace
 
 STEP = 1e-6
 # Probabilities, and ranges with few poles.

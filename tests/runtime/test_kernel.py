@@ -56,7 +56,7 @@ def test_a_chain_of_5000_ops():
 
 
 def test_a_graph_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("tilewise.tracing.trace.MAX_NODES", 50)
+    monkeypatch.setattr("tilewise.frontends.python.trace.MAX_NODES", 50)
     with pytest.raises(tw.UnsupportedError, match="limit is 50"):
         tw.kernel(lambda x: sum(x * n for n in range(50)), strict=True)(X)
 

@@ -15,7 +15,7 @@ from tilewise import __version__
 from tilewise._errors import TilewiseError
 from tilewise._files import guarding_inputs, unwinding_on_termination
 from tilewise.cli.output import note, print_json
-from tilewise.tiling.tile_choice import DoesNotFitError
+from tilewise.schedule.on_chip.tile_choice import DoesNotFitError
 
 _EXIT_NO, _EXIT_BAD_INPUT = 1, 2
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")

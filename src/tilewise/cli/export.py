@@ -32,9 +32,9 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write an element-wise ONNX model as an object file and a C header, or as a PyPTO kernel."""
-    from tilewise.export.c_names import function_name
-    from tilewise.onnx.execute import export_program
-    from tilewise.onnx.reader import read_program
+    from tilewise.codegen.c.names import function_name
+    from tilewise.frontends.onnx.execute import export_program
+    from tilewise.frontends.onnx.reader import read_program
     from tilewise.targets.catalog import load_target
 
     chip = load_target(target)

@@ -45,8 +45,8 @@ def plan(
 ) -> None:
     """Choose a tile for an element-wise ONNX model, and show where each on-chip byte goes."""
     from tilewise.cli.tile_report import render_report
-    from tilewise.onnx.execute import plan_program
-    from tilewise.onnx.reader import read_program
+    from tilewise.frontends.onnx.execute import plan_program
+    from tilewise.frontends.onnx.reader import read_program
     from tilewise.runtime.plan import plan_json, plan_tables
     from tilewise.targets.catalog import load_target
 

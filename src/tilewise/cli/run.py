@@ -12,8 +12,8 @@ from tilewise.cli import options
 from tilewise.cli.output import note, print_json, print_table, progress_bar, say
 
 if TYPE_CHECKING:
-    from tilewise.datasets.samples import Sample, Samples
-    from tilewise.onnx.quantized_run import QuantizedRun
+    from tilewise.frontends.onnx.quantized_run import QuantizedRun
+    from tilewise.npu.datasets.samples import Sample, Samples
 
 EXAMPLES = (
     "tilewise run sin.onnx --input x=x.npy -o out.npz",
@@ -50,14 +50,14 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Run an element-wise ONNX model as one fused kernel, in float or quantized as on an NPU."""
-    from tilewise.datasets.images import ImageOptions
-    from tilewise.datasets.run_files import input_paths, read_inputs, write_outputs
-    from tilewise.datasets.sample_reader import SampleReader
-    from tilewise.datasets.samples import Samples
+    from tilewise.frontends.onnx.execute import execute
+    from tilewise.frontends.onnx.quantized_run import run_quantized
+    from tilewise.frontends.onnx.reader import read_program
     from tilewise.npu.build import normalizes_arrays
-    from tilewise.onnx.execute import execute
-    from tilewise.onnx.quantized_run import run_quantized
-    from tilewise.onnx.reader import read_program
+    from tilewise.npu.datasets.images import ImageOptions
+    from tilewise.npu.datasets.run_files import input_paths, read_inputs, write_outputs
+    from tilewise.npu.datasets.sample_reader import SampleReader
+    from tilewise.npu.datasets.samples import Samples
     from tilewise.targets.catalog import load_target
 
     if quantize and calibration is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewise.cli.page import render_page
 from tilewise.ir.shapes import format_extents
 from tilewise.runtime.plan import Plan, listings_of, notes_of
-from tilewise.tiling.listing import Listing
+from tilewise.schedule.on_chip.listing import Listing
 
 _WIDTH = 960
 _MARGIN = 72

@@ -1,7 +1,7 @@
 """The nodes that are not element-wise.
 
 A traced graph has ops along axes, whose attribute is an `Along`, and which know no shape. Once the
-shapes are known, each becomes element-wise ops and the kinds of node here. `ir/placement.py` has
+shapes are known, each becomes element-wise ops and the kinds of node here. `ir/index_map.py` has
 the attributes of views and joins. A fold's axis is negative: counted from the right.
 
 The order of a fold is part of its meaning, so that every device gives the same bits:

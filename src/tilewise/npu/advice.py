@@ -11,6 +11,9 @@ import onnx_ir as ir
 
 from tilewise._errors import BadValueError
 from tilewise._files import AnyPath
+from tilewise.frontends.onnx.loader import annotate
+from tilewise.frontends.onnx.model_file import InputShapes, ModelSource
+from tilewise.frontends.onnx.reader import fits_a_kernel
 from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.check.placement import Placement, op_name, place
 from tilewise.npu.check.report import CheckReport, Problem, check_model
@@ -19,9 +22,6 @@ from tilewise.npu.legalize.rewritable import Rewritable
 from tilewise.npu.vendors.compiler import check_vendor, run_vendor
 from tilewise.npu.vendors.jobs import Job
 from tilewise.npu.vendors.verdict import overruled, stand_in_sample
-from tilewise.onnx.loader import annotate
-from tilewise.onnx.model_file import InputShapes, ModelSource
-from tilewise.onnx.reader import fits_a_kernel
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment
 from tilewise.targets.target import Scheme

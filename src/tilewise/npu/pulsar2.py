@@ -14,11 +14,11 @@ import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath, read_text, require_file
-from tilewise.datasets.images import Numbers
-from tilewise.datasets.sample_reader import abridged
-from tilewise.datasets.samples import JoinedSamples, Samples
+from tilewise.frontends.onnx.tensors import TensorSpec
+from tilewise.npu.datasets.images import Numbers
+from tilewise.npu.datasets.sample_reader import abridged
+from tilewise.npu.datasets.samples import JoinedSamples, Samples
 from tilewise.npu.layer_configs import EVERY, LayerType, absent_names, node_types, op_types
-from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.section import Section
 
 DEFAULT_HARDWARE = "AX650"

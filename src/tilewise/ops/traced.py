@@ -27,10 +27,14 @@ from tilewise.ir.dtypes import (
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops import promotion
-from tilewise.ops.forms.refusals import TORCH_MESSAGE
 from tilewise.ops.needs import fail, need_value
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, Precision
+
+TORCH_MESSAGE = (
+    "can't be used inside a kernel. Use NumPy's or Tilewise's functions there (tw.sin, not "
+    'torch.sin). For PyTorch code, use torch.compile(function, backend="tilewise").'
+)
 
 # Besides inputs, constants and the catalog's ops, a traced graph has three conversions.
 # PROMOTE is implicit, and never rounds to 16 bits. CAST always rounds, as its attribute says.
@@ -141,7 +145,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
 
 def _protocol(name: str) -> Callable[..., Any]:
     """NumPy's forms take time to import, and a kernel of operators and ops needs none."""
-    return getattr(imported("tilewise.ops.forms.protocols"), name)  # type: ignore[no-any-return]
+    return getattr(imported("tilewise.frontends.python.forms.protocols"), name)  # type: ignore[no-any-return]
 
 
 def _form(name: str) -> Callable[..., Any]:

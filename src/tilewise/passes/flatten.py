@@ -10,8 +10,7 @@ from typing import NamedTuple
 from tilewise.ir.axes import FOLD, INDEX, JOIN, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, topological_order
-from tilewise.ir.node import INPUT, Node, input_node
-from tilewise.ir.placement import (
+from tilewise.ir.index_map import (
     Box,
     Placement,
     box_placement,
@@ -20,6 +19,7 @@ from tilewise.ir.placement import (
     composed,
     whole,
 )
+from tilewise.ir.node import INPUT, Node, input_node
 
 # Each is a loop, and may need code of its own. A periodic stencil has 27 in three dimensions.
 _MOST_REGIONS = 64

@@ -6,7 +6,7 @@ from tilewise.ir.dtypes import FLOATS, carrier
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, constant, input_node
 from tilewise.ops.along.registry import AXIS_OPS, Form, Over, along
-from tilewise.ops.along.shaping import broadcast_like, sum_like
+from tilewise.ops.movement.broadcasting import broadcast_like, sum_like
 from tilewise.ops.registry import OPS
 from tilewise.ops.traced import CAST, PROMOTE, Traced, promote
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.ir.dtypes import Array, as_dtype
+from tilewise.ir.layout import Layout
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, scalar_operand
-from tilewise.schedule.layout import Layout
 
 
 class Placed(NamedTuple):
@@ -20,7 +20,7 @@ class Placed(NamedTuple):
 
 
 class _Frameworks:
-    """All that the runtime asks about other libraries' arrays. `tilewise.frameworks` answers."""
+    """All that the runtime asks about other libraries' arrays. `tilewise.interop` answers."""
 
     # (kernel, arguments, out), for a call that is not all NumPy arrays and Python scalars.
     call: Callable[[Any, Sequence[Any], tuple[Any, ...] | None], Any]

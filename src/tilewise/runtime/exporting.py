@@ -13,18 +13,18 @@ import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath, guarding_inputs, protect, reserve_outputs, write_files
-from tilewise.backends.cpu.c_function import c_module
-from tilewise.backends.cpu.folding import add_row_loop
-from tilewise.backends.cpu.loop import add_loop
-from tilewise.backends.cuda.ptx import ptx_source
-from tilewise.backends.llvm.builder import Module
-from tilewise.backends.llvm.codegen import assembly, object_code
-from tilewise.backends.llvm.machine import export_machine, source_machine
-from tilewise.export.c_header import c_header, declaration
-from tilewise.export.c_interface import c_interface
-from tilewise.export.c_names import function_name
-from tilewise.export.pypto.source import pypto_source
-from tilewise.export.pypto.writer import FIRST_WORDS
+from tilewise.codegen.c.function import c_module
+from tilewise.codegen.c.header import c_header, declaration
+from tilewise.codegen.c.interface import c_interface
+from tilewise.codegen.c.names import function_name
+from tilewise.codegen.cpu.folding import add_row_loop
+from tilewise.codegen.cpu.loop import add_loop
+from tilewise.codegen.cuda.ptx import ptx_source
+from tilewise.codegen.llvm.builder import Module
+from tilewise.codegen.llvm.codegen import assembly, object_code
+from tilewise.codegen.llvm.machine import export_machine, source_machine
+from tilewise.codegen.pypto.source import pypto_source
+from tilewise.codegen.pypto.writer import FIRST_WORDS
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.call import CPU_BUDGET

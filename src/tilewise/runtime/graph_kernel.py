@@ -13,6 +13,11 @@ from typing import Any, Self
 import numpy as np
 
 from tilewise._errors import BadTypeError
+from tilewise.frontends.python.bindings import Binding
+from tilewise.frontends.python.constants import NUMPY_SCALARS, are_arrays
+from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.tracer import Form, GraphFunction, Keywords, Options, Tracer
+from tilewise.frontends.python.updates import applied
 from tilewise.ops.needs import NeedError
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import as_precision
@@ -20,14 +25,9 @@ from tilewise.ops.traced import Traced, as_traced, fresh, inline, recorder_of, s
 from tilewise.runtime.arguments import frameworks, operand_of
 from tilewise.runtime.cpu.call import prepare_call
 from tilewise.runtime.cpu.shortcuts import HostCall
-from tilewise.runtime.pickling import restore, save_tracer
 from tilewise.runtime.prepared import PreparedCalls
 from tilewise.runtime.specializing import Specializer
-from tilewise.runtime.tracer import Form, GraphFunction, Keywords, Options, Tracer
-from tilewise.schedule.signature import Signature
-from tilewise.tracing.bindings import Binding
-from tilewise.tracing.constants import NUMPY_SCALARS, are_arrays
-from tilewise.tracing.updates import applied
+from tilewise.serialize.kernels import restore, save_tracer
 
 _numbers = itertools.count()
 _by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()

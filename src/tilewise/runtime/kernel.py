@@ -15,20 +15,20 @@ import numpy as np
 from tilewise._errors import BadTypeError
 from tilewise._files import AnyPath
 from tilewise._forking import imported
+from tilewise.frontends.python.constants import declare_object
+from tilewise.frontends.python.tracer import Keywords, Options
+from tilewise.frontends.python.wrapper import MISS, Wrapper
 from tilewise.ops.registry import Precision, as_precision
 from tilewise.runtime.graph_kernel import GraphKernel, new_token, restored_kernel, tracer_of
-from tilewise.runtime.pickling import is_method
-from tilewise.runtime.tracer import Keywords, Options
-from tilewise.tracing.constants import declare_object
-from tilewise.tracing.wrapper import MISS, Wrapper
+from tilewise.serialize.kernels import is_method
 
 if TYPE_CHECKING:
     from typing_extensions import ParamSpec, TypeVar
 
+    from tilewise.frontends.python.symbolic import Tracing
     from tilewise.runtime.plan import Plan
     from tilewise.runtime.sources import Source
     from tilewise.targets.catalog import TargetLike
-    from tilewise.tracing.symbolic import Tracing
 
     # With defaults, a bare `tw.Kernel` is a whole annotation. Only type checkers need them.
     _Parameters = ParamSpec("_Parameters", default=...)
@@ -157,7 +157,7 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
 
         The arguments are examples, which give the dtypes and show what is broadcast.
         """
-        from tilewise.export.c_names import function_name
+        from tilewise.codegen.c.names import function_name
         from tilewise.runtime.exporting import export_files
 
         name = function_name(getattr(self, "__name__", "kernel"), name)

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
+from tilewise.frontends.python.traced_function import Signature
 from tilewise.ir.dtypes import UINT8, Array, DType, Shape
 from tilewise.ir.graph import Graph
+from tilewise.ir.layout import Layout
 from tilewise.ir.node import Node, input_node
 from tilewise.ir.shapes import format_extents
 from tilewise.ops.promotion import Operand
@@ -21,13 +23,11 @@ from tilewise.runtime.arguments import (
     operand_of,
 )
 from tilewise.runtime.cpu.call import CpuCall
-from tilewise.schedule.layout import Layout
-from tilewise.schedule.signature import Signature
+from tilewise.schedule.on_chip.listing import Listing, plain
+from tilewise.schedule.on_chip.placement import Pass
+from tilewise.schedule.on_chip.planner import Chip, Job, Tensor, plan_passes
+from tilewise.schedule.on_chip.simulator import NOTICE, POISON, run_pass
 from tilewise.targets.target import Target
-from tilewise.tiling.listing import Listing, plain
-from tilewise.tiling.placement import Pass
-from tilewise.tiling.planner import Chip, Job, Tensor, plan_passes
-from tilewise.tiling.simulator import NOTICE, POISON, run_pass
 
 _FIGURES = (
     "tile_shape",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from tilewise.backends.cpu.shortcut import compiled_shortcut
+from tilewise.codegen.cpu.shortcut import compiled_shortcut
 from tilewise.runtime.cpu.shortcuts import Shortcut
 
 _Call = TypeVar("_Call")

@@ -4,8 +4,8 @@ import builtins
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
-from tilewise.ops.along.norms import norm
 from tilewise.ops.along.registry import along, as_axes
+from tilewise.ops.reductions.norms import norm
 from tilewise.ops.traced import Traced
 from tilewise.runtime.functions import kernel_with
 

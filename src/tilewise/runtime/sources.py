@@ -7,6 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.frontends.python.bindings import Binding
+from tilewise.frontends.python.symbolic import Purpose, Tracing
+from tilewise.frontends.python.tracer import Keywords, Options, Tracer
+from tilewise.frontends.python.wrapper import Inlined
 from tilewise.runtime.arguments import as_example
 from tilewise.runtime.graph_kernel import (
     GraphKernel,
@@ -16,14 +20,10 @@ from tilewise.runtime.graph_kernel import (
     tracer_of,
     with_keywords,
 )
-from tilewise.runtime.pickling import captured_by, save_tracer, saved_field
 from tilewise.runtime.recording.caller import Caller, Shared, miss
 from tilewise.runtime.recording.copying import copied
 from tilewise.runtime.recording.libraries import installed
-from tilewise.runtime.tracer import Keywords, Options, Tracer
-from tilewise.tracing.bindings import Binding
-from tilewise.tracing.symbolic import Purpose, Tracing
-from tilewise.tracing.wrapper import Inlined
+from tilewise.serialize.kernels import captured_by, save_tracer, saved_field
 
 if TYPE_CHECKING:
     from tilewise.runtime.plan import Request

@@ -9,14 +9,14 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from tilewise._errors import TilewiseError
+from tilewise.frontends.python.bindings import Binding
+from tilewise.frontends.python.constants import Demand, Key, Kind, kind_of, split
+from tilewise.frontends.python.tracer import Keywords, Tracer
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.needs import Need, NeedError
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced
 from tilewise.runtime.arguments import as_example, operand_of
-from tilewise.runtime.tracer import Keywords, Tracer
-from tilewise.tracing.bindings import Binding
-from tilewise.tracing.constants import Demand, Key, Kind, kind_of, split
 
 _Variant = TypeVar("_Variant")
 

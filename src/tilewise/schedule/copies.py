@@ -7,8 +7,8 @@ from collections.abc import Container, Hashable, Mapping
 from tilewise.ir.axes import FOLD, JOIN, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph
+from tilewise.ir.index_map import broadcast
 from tilewise.ir.node import Node
-from tilewise.ir.placement import broadcast
 from tilewise.passes.split import cost
 
 # In primitives: about what it costs to write an array to memory and read it back.

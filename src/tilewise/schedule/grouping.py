@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewise.ir.axes import BLOCK
 from tilewise.ir.dtypes import DType, Shape
-from tilewise.ir.placement import Placement, Walk, walked_axes
+from tilewise.ir.index_map import Placement, Walk, walked_axes
 from tilewise.schedule.loops import Loop, Use, Write
 
 _CACHE_LINE = 64

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from tilewise.ir.axes import BLOCK, FOLD, INDEX, JOIN, VIEW, Combine, Index
 from tilewise.ir.dtypes import DType, Shape
 from tilewise.ir.graph import Graph
+from tilewise.ir.index_map import Placement, broadcast, composed, whole
 from tilewise.ir.node import INPUT, Node
-from tilewise.ir.placement import Placement, broadcast, composed, whole
 from tilewise.passes.flatten import Read, StraddleError, flatten_regions
 from tilewise.passes.split import WORTH_STORING, cost
 from tilewise.schedule.copies import worth_one_copy

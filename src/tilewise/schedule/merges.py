@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tilewise.ir.axes import FOLD, INDEX, JOIN, VIEW
 from tilewise.ir.graph import Graph, topological_order
+from tilewise.ir.index_map import Part, View, Walk, composed, loop_strides, walked_axes
+from tilewise.ir.layout import Layout
 from tilewise.ir.node import INPUT, Node
-from tilewise.ir.placement import Part, View, Walk, composed, loop_strides, walked_axes
 from tilewise.ops.along.sizes import shapes_of
 from tilewise.passes.flatten import Read, flatten
-from tilewise.schedule.layout import Layout
 
 
 def merges_as_views(graph: Graph, layouts: Sequence[Layout]) -> Graph:

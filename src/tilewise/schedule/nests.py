@@ -14,13 +14,13 @@ from typing import NamedTuple
 from tilewise.ir.axes import Combine, Index
 from tilewise.ir.dtypes import INT64, DType, Shape
 from tilewise.ir.graph import Graph
+from tilewise.ir.index_map import first_offset, loop_strides, walked_axes, whole
+from tilewise.ir.layout import Layout, dense_layout, memory_order
 from tilewise.ir.node import Node, input_node
-from tilewise.ir.placement import first_offset, loop_strides, walked_axes, whole
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.passes.split import cost
 from tilewise.schedule.grid import TileGrid
 from tilewise.schedule.grouping import Group, Tiling, group_loops, scratch_size
-from tilewise.schedule.layout import Layout, dense_layout, memory_order
 from tilewise.schedule.loops import Cut, Loop, Use, Write
 from tilewise.schedule.merges import merges_as_views
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Array
-from tilewise.schedule.layout import Layout
+from tilewise.ir.layout import Layout
 from tilewise.schedule.stages import Schedule
 
 

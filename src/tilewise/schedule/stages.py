@@ -7,8 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewise.frontends.python.traced_function import Signature, group_by_shape
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, positions
+from tilewise.ir.layout import Layout, collapse, dense_layout, memory_order
 from tilewise.ir.primitives import Table
 from tilewise.ir.shapes import broadcast_shape
 from tilewise.passes.bind import bind
@@ -17,9 +19,7 @@ from tilewise.passes.hoist import Hoisted, hoist
 from tilewise.passes.split import cost
 from tilewise.passes.tabulate import tabulate
 from tilewise.schedule.grouping import CACHE_TILING, Tiling
-from tilewise.schedule.layout import Layout, collapse, dense_layout, memory_order
 from tilewise.schedule.nests import Nest, Nests
-from tilewise.schedule.signature import Signature, group_by_shape
 
 # Hoisted work is a loop and an array of its own, so it must be a small part of the job.
 _LEAST_REPEATS = 3

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from tests.frontends.onnx.graphs import parse
 from tests.helpers import cli, save_model
-from tests.onnx.graphs import parse
 from tilewise.onnx import check
 
 CONSTANTS = """float one = {1}, float two = {2}, float tiny = {0.00001}, int64 three = {3},

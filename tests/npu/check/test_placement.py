@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.frontends.onnx.graphs import GELU_CONSTANTS, GELU_GATE, MAP, USUAL_GELU, function, parse
 from tests.helpers import make_model, node, unary_model
-from tests.onnx.graphs import GELU_CONSTANTS, GELU_GATE, MAP, USUAL_GELU, function, parse
 from tilewise._errors import BadValueError
 from tilewise.onnx import check
 

@@ -3,7 +3,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from tests.onnx.graphs import GELU_CONSTANTS, HALF_FIRST_GELU, MAP, USUAL_GELU, parse
+from tests.frontends.onnx.graphs import GELU_CONSTANTS, HALF_FIRST_GELU, MAP, USUAL_GELU, parse
 from tilewise.onnx import check, legalize
 from tilewise.ops.registry import OPS
 

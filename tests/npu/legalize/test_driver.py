@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import tilewise as tw
+from tests.frontends.onnx.graphs import parse
 from tests.helpers import make_model, node, unary_model
-from tests.onnx.graphs import parse
 from tilewise.onnx import legalize
 
 X = np.linspace(-3, 3, 255, dtype=np.float32)[None]

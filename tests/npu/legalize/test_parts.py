@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from tests import fake_rknn
-from tests.onnx.graphs import parse
+from tests.frontends.onnx.graphs import parse
 from tests.ort_judge import quantized, run
 from tilewise.onnx import legalize
 from tools.judge_cases import snr

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.frontends.onnx.graphs import parse
 from tests.helpers import make_model, node
-from tests.onnx.graphs import parse
 from tests.ort_judge import ops, quantized, run
 from tilewise.npu.legalize.chip import slicing
 from tilewise.onnx import legalize

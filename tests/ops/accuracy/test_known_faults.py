@@ -1,7 +1,7 @@
 """The ways in which vector math libraries are known to go wrong, looked for in every op.
 
 Faults at zeros, infinities and NaN are in test_special_values.py, overflow inside a 16-bit op in
-test_bounds.py, and results that depend on the processor in tests/backends/test_same_bits.py.
+test_bounds.py, and results that depend on the processor in tests/codegen/test_same_bits.py.
 """
 
 import math

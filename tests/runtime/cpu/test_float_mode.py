@@ -3,10 +3,10 @@ import pytest
 
 import tilewise as tw
 from tests.c_programs import ARM
-from tilewise.backends.cpu.float_mode import default_float_mode
-from tilewise.backends.llvm.builder import Function, Module
-from tilewise.backends.llvm.codegen import object_code
-from tilewise.backends.llvm.machine import export_machine, host
+from tilewise.codegen.cpu.float_mode import default_float_mode
+from tilewise.codegen.llvm.builder import Function, Module
+from tilewise.codegen.llvm.codegen import object_code
+from tilewise.codegen.llvm.machine import export_machine, host
 from tilewise.targets.catalog import load_target
 
 

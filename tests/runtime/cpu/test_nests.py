@@ -6,8 +6,8 @@ import pytest
 
 import tilewise as tw
 from tests.folding import scrambled, sum_in_order
-from tilewise.backends.cpu.folding import compiled_row_loop
-from tilewise.backends.llvm.machine import Machine, host
+from tilewise.codegen.cpu.folding import compiled_row_loop
+from tilewise.codegen.llvm.machine import Machine, host
 from tilewise.runtime.cpu import nests
 from tilewise.runtime.cpu.threads import run_pieces
 

@@ -165,7 +165,7 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
 @only_posix
 def test_a_child_forked_while_another_thread_expands_a_kernel_can_compile():
     assert output_of("""
-        from tilewise.schedule import signature
+        from tilewise.frontends.python import traced_function as signature
 
         expand, begun = signature.expand, threading.Event()
 

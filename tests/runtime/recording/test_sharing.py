@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 import tilewise as tw
+from tilewise.frontends.python.membrane.crossing import Crossing
 from tilewise.runtime.recording.caller import Caller, miss
-from tilewise.tracing.membrane.crossing import Crossing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing of")
 

@@ -13,7 +13,7 @@ import pytest
 import scipy.optimize
 
 import tilewise as tw
-from tilewise.backends.llvm import codegen
+from tilewise.codegen.llvm import codegen
 from tilewise.runtime.recording.caller import Caller
 from tilewise.runtime.recording.recorder import Recorder
 

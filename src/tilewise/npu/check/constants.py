@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from tilewise.onnx.loader import true_inputs
-from tilewise.onnx.nodes import is_microsoft_quantization, opset_of
-from tilewise.onnx.tensors import Array
+from tilewise.frontends.onnx.loader import true_inputs
+from tilewise.frontends.onnx.nodes import is_microsoft_quantization, opset_of
+from tilewise.frontends.onnx.tensors import Array
 
 _MAX_EVALUATED_ELEMENTS = 1 << 16
 _MAX_EVALUATED_NODES = 64

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import attributes_of
 from tilewise.npu.check.constants import constant_scalar, constant_value, is_standard
-from tilewise.onnx.nodes import attributes_of
 
 # A name stands for any value, a number for that constant, and (op, *inputs) for a node.
 Pattern: TypeAlias = "str | float | tuple[Pattern, ...]"

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from tilewise.onnx.nodes import QUANTIZATION_OPS
+from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS
 
 _WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 

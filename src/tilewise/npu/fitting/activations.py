@@ -13,8 +13,8 @@ import numpy as np
 from tilewise.npu.fitting.curve import Curve
 from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, Candidate, Layer, affine, apply
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.grids import Floats, IntegerGrid
-from tilewise.quantization.schemes import has_8_bits
+from tilewise.npu.quantize.grids import Floats, IntegerGrid
+from tilewise.npu.quantize.schemes import has_8_bits
 
 # Each activation can add about one turn, so a function with more is left to the folds and ramps.
 _MOST_TURNS = 3

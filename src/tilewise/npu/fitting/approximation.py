@@ -7,10 +7,10 @@ import numpy as np
 from tilewise.npu.fitting.curve import scattered
 from tilewise.npu.fitting.network import Candidate, Layer, calibrate, run_float, run_quantized
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.calibration import Calibration, Observed
-from tilewise.quantization.grids import Floats, Grid
-from tilewise.quantization.schemes import activation_grid, has_8_bits
-from tilewise.quantization.simulation import largest_error
+from tilewise.npu.quantize.calibration import Calibration, Observed
+from tilewise.npu.quantize.grids import Floats, Grid
+from tilewise.npu.quantize.schemes import activation_grid, has_8_bits
+from tilewise.npu.quantize.simulation import largest_error
 
 # An error leaves room up to this fraction of the tolerance.
 ROOMY_ERROR = 0.8

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilewise.quantization.grids import Floats
+from tilewise.npu.quantize.grids import Floats
 
 Function: TypeAlias = Callable[[Floats], Floats]
 

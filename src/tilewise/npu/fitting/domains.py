@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.calibration import Range
-from tilewise.quantization.grids import IntegerGrid, code_range
+from tilewise.npu.quantize.calibration import Range
+from tilewise.npu.quantize.grids import IntegerGrid, code_range
 
 # A function that grows past this many times its calibrated size is taken to be nearing a pole.
 _TAME = 32

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewise.quantization.calibration import Calibration, Observed
-from tilewise.quantization.grids import Floats, Grid
-from tilewise.quantization.simulation import Operation, Quantizer, evaluate
+from tilewise.npu.quantize.calibration import Calibration, Observed
+from tilewise.npu.quantize.grids import Floats, Grid
+from tilewise.npu.quantize.simulation import Operation, Quantizer, evaluate
 from tilewise.targets.target import Scheme
 
 # Points simulated at once, so that a wide network over 65,536 codes stays small in memory.

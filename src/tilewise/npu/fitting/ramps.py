@@ -13,8 +13,8 @@ import numpy as np
 from tilewise.npu.fitting.curve import Curve, fit_segments
 from tilewise.npu.fitting.network import INPUT, Candidate, Layer, apply, shift, spread, weighted_sum
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.grids import Floats
-from tilewise.quantization.schemes import has_8_bits, largest_fixed_point, largest_weight_code
+from tilewise.npu.quantize.grids import Floats
+from tilewise.npu.quantize.schemes import has_8_bits, largest_fixed_point, largest_weight_code
 
 MAX_RAMPS = 384
 

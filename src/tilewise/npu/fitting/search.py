@@ -13,7 +13,7 @@ from tilewise.npu.fitting.periodic import RangeReduction, range_reductions
 from tilewise.npu.fitting.ramps import clip_ramps, polylines, staircases, zoned_ramps
 from tilewise.npu.fitting.smooth import polynomials, sigmoid_sums
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.schemes import has_8_bits
+from tilewise.npu.quantize.schemes import has_8_bits
 
 # A toolchain never rounds quite as the simulation does. So the cost is weighed by this power of
 # the tightness, which makes an error right at the tolerance count six times over. Only so much of

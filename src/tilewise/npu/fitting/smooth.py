@@ -17,8 +17,8 @@ from tilewise.npu.fitting.network import (
     weighted_sum,
 )
 from tilewise.npu.fitting.task import Task
-from tilewise.quantization.grids import Floats
-from tilewise.quantization.schemes import has_8_bits
+from tilewise.npu.quantize.grids import Floats
+from tilewise.npu.quantize.schemes import has_8_bits
 
 _MAX_DEGREE = 15
 # At 8 bits the rounding of their inputs outweighs what more than a few sigmoids would gain.

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from tilewise.npu.fitting.curve import Curve, Function, sample, scattered
-from tilewise.quantization.calibration import Range
-from tilewise.quantization.grids import Floats, Grid, IntegerGrid
-from tilewise.quantization.schemes import activation_grid, has_8_bits, quantized_span
-from tilewise.quantization.simulation import largest_error
+from tilewise.npu.quantize.calibration import Range
+from tilewise.npu.quantize.grids import Floats, Grid, IntegerGrid
+from tilewise.npu.quantize.schemes import activation_grid, has_8_bits, quantized_span
+from tilewise.npu.quantize.simulation import largest_error
 from tilewise.targets.target import Scheme
 
 # A curve is sampled this much more finely than the tolerance.

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import node_label
 from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.check.constants import constant_scalar, is_standard
 from tilewise.npu.check.no_effect import sizes_of
@@ -25,10 +26,9 @@ from tilewise.npu.legalize.report import Plot, Rewrite, describe_error
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.tidying import tidy_around
 from tilewise.npu.legalize.writer import Writer
-from tilewise.onnx.nodes import node_label
-from tilewise.quantization.calibration import Observed
-from tilewise.quantization.schemes import activation_grid, element_bytes, has_8_bits, quantized_span
-from tilewise.quantization.simulation import largest_error
+from tilewise.npu.quantize.calibration import Observed
+from tilewise.npu.quantize.schemes import activation_grid, element_bytes, has_8_bits, quantized_span
+from tilewise.npu.quantize.simulation import largest_error
 from tilewise.targets.deployment import Deployment
 
 _PLOT_POINTS = 1200

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
+from tilewise.frontends.onnx.nodes import default_attributes
 from tilewise.npu.check.constants import is_standard
-from tilewise.onnx.nodes import default_attributes
 
 # The opsets from which these settings are inputs, where they were attributes before.
 _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13} | dict.fromkeys(

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS
+from tilewise.frontends.onnx.operators import apply_step, is_elementwise
+from tilewise.frontends.onnx.steps import step_of
+from tilewise.frontends.onnx.tensors import Array, TensorSpec, is_float
+from tilewise.frontends.python.trace import trace
 from tilewise.npu.check.constants import Folding, constant_scalar, constant_value, is_standard
 from tilewise.npu.fitting.curve import Function, scattered
 from tilewise.npu.legalize.building import outside_values
-from tilewise.onnx.nodes import QUANTIZATION_OPS
-from tilewise.onnx.operators import apply_step, is_elementwise
-from tilewise.onnx.steps import step_of
-from tilewise.onnx.tensors import Array, TensorSpec, is_float
+from tilewise.npu.quantize.calibration import Observed, Range
+from tilewise.npu.quantize.simulation import Operation, evaluate
 from tilewise.ops.promotion import Operand
 from tilewise.passes.reference import evaluate_reference
-from tilewise.quantization.calibration import Observed, Range
-from tilewise.quantization.simulation import Operation, evaluate
-from tilewise.tracing.trace import trace
 
 _MAX_NODES = 64
 # How far past a chain to look for nodes that magnify its error.

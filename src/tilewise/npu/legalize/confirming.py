@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.legalize.choosing import Scores
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.quality import Simulator
@@ -11,7 +12,6 @@ from tilewise.npu.legalize.report import Cost
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.vendors.compiler import run_vendor
 from tilewise.npu.vendors.jobs import Job, Outcome
-from tilewise.onnx.tensors import Array
 
 
 class Vendor:

@@ -8,11 +8,11 @@ from itertools import count
 
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import opset_of
 from tilewise.npu.check.constants import is_standard
 from tilewise.npu.check.patterns import gelu_around
 from tilewise.npu.legalize.building import Names, NodeBuilder, detach, outside_values
 from tilewise.npu.legalize.writer import Writer
-from tilewise.onnx.nodes import opset_of
 from tilewise.ops.definitions import NotApplicableError
 from tilewise.targets.deployment import Deployment
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.constants import constant_value
 from tilewise.npu.check.placement import judge_node
 from tilewise.npu.fitting.approximation import ROOMY_ERROR, within
@@ -22,10 +23,9 @@ from tilewise.npu.legalize.chains import (
 from tilewise.npu.legalize.decompose import Decomposition
 from tilewise.npu.legalize.report import Plot, Rewrite, describe_error
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.tensors import Array
-from tilewise.quantization.calibration import Calibration
-from tilewise.quantization.schemes import element_bytes, quantized_span
-from tilewise.quantization.simulation import Operation, Quantizer, evaluate, largest_error
+from tilewise.npu.quantize.calibration import Calibration
+from tilewise.npu.quantize.schemes import element_bytes, quantized_span
+from tilewise.npu.quantize.simulation import Operation, Quantizer, evaluate, largest_error
 
 _POINTS = 4096
 _PLOTTED = slice(None, None, 4)

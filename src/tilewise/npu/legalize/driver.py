@@ -7,9 +7,12 @@ from dataclasses import replace
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise._files import AnyPath
-from tilewise.datasets.images import Numbers
-from tilewise.datasets.samples import JoinedSamples, Samples, SampleSource
+from tilewise.frontends.onnx.loader import model_inputs
+from tilewise.frontends.onnx.model_file import InputShapes, ModelSource
+from tilewise.frontends.onnx.tensors import TensorSpec
 from tilewise.npu.build import Build, resolve_build
+from tilewise.npu.datasets.images import Numbers
+from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource
 from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
 from tilewise.npu.legalize.passes import passes
 from tilewise.npu.legalize.proposing import find_pieces
@@ -19,9 +22,6 @@ from tilewise.npu.legalize.selection import select
 from tilewise.npu.legalize.state import Legalization, Progress
 from tilewise.npu.legalize.summary import summarize
 from tilewise.npu.vendors.compiler import check_vendor
-from tilewise.onnx.loader import model_inputs
-from tilewise.onnx.model_file import InputShapes, ModelSource
-from tilewise.onnx.tensors import TensorSpec
 from tilewise.targets.catalog import TargetLike
 
 

@@ -13,7 +13,7 @@ from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, Layer
 from tilewise.npu.legalize.building import NodeBuilder
 from tilewise.npu.legalize.writer import Writer, fuses_gelu
-from tilewise.quantization.grids import Floats
+from tilewise.npu.quantize.grids import Floats
 from tilewise.targets.deployment import Deployment
 
 # A block-diagonal Conv is one layer on an NPU, but its weights grow with the square of its

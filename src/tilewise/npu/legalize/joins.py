@@ -9,10 +9,10 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import attributes_of
 from tilewise.npu.check.constants import Folding, is_standard
 from tilewise.npu.legalize.building import Names, NodeBuilder
 from tilewise.npu.legalize.chains import holds_floats, operands
-from tilewise.onnx.nodes import attributes_of
 
 # These only move the elements of their first input.
 _MOVES = (

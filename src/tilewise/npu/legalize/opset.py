@@ -5,10 +5,10 @@ import logging
 import onnx
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.loader import annotate, require_known_opset
 from tilewise.npu.check.patterns import gelu_around
 from tilewise.npu.check.placement import place
 from tilewise.npu.legalize.building import FREE_INITIALIZERS
-from tilewise.onnx.loader import annotate, require_known_opset
 from tilewise.targets.deployment import Deployment
 
 _GELU_OPSET = 20

@@ -6,8 +6,8 @@ from tilewise.npu.check.constants import is_standard
 from tilewise.npu.legalize.proposals import all_values
 from tilewise.npu.legalize.ranges import Seen
 from tilewise.npu.legalize.report import listed
-from tilewise.quantization.grids import FLOAT16_MAX
-from tilewise.quantization.schemes import largest_fixed_point
+from tilewise.npu.quantize.grids import FLOAT16_MAX
+from tilewise.npu.quantize.schemes import largest_fixed_point
 from tilewise.targets.target import Scheme
 
 

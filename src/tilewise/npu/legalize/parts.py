@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.legalize.joins import Joins
 from tilewise.npu.legalize.report import listed
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.tensors import Array
 
 # Sources within this factor of each other lose at most two bits by sharing a scale.
 _LIKE_RANGE = 4.0

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from tilewise._errors import BadValueError
-from tilewise.datasets.samples import Sample
 from tilewise.npu.check.constants import is_standard
 from tilewise.npu.check.placement import place
+from tilewise.npu.datasets.samples import Sample
 from tilewise.npu.legalize.building import write_out_attributes
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.opset import fit_opset

@@ -7,6 +7,7 @@ from functools import partial
 
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import node_label
 from tilewise.npu.legalize.approximations import approximate_chain
 from tilewise.npu.legalize.chains import Chain, ChainFinder, magnification
 from tilewise.npu.legalize.compound.pieces import compound_pieces
@@ -14,7 +15,6 @@ from tilewise.npu.legalize.decompose import decompose
 from tilewise.npu.legalize.decomposition_errors import find_flaw, has_jump, measure_decomposition
 from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.nodes import node_label
 
 # A fit takes in the nodes after it if they make its error this many times larger.
 _MAGNIFIED = 1.5

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.loader import annotate
+from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS, is_microsoft_quantization
 from tilewise.npu.check.constants import Folding, constant_scalar
 from tilewise.npu.legalize.building import Names, replace_nodes
 from tilewise.npu.legalize.chains import operands
-from tilewise.onnx.loader import annotate
-from tilewise.onnx.nodes import QUANTIZATION_OPS, is_microsoft_quantization
-from tilewise.quantization.grids import IntegerGrid
+from tilewise.npu.quantize.grids import IntegerGrid
 from tilewise.targets.target import QUANTIZED_TYPES
 
 

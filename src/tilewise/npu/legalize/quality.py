@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from tilewise.datasets.samples import Sample
+from tilewise.npu.datasets.samples import Sample
 from tilewise.npu.legalize.building import write_out_attributes
 from tilewise.npu.legalize.chains import holds_floats
 from tilewise.npu.legalize.chip.layers import Layers

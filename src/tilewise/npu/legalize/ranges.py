@@ -10,13 +10,13 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.datasets.samples import Sample
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.constants import is_standard
+from tilewise.npu.datasets.samples import Sample
 from tilewise.npu.legalize.building import Names, NodeBuilder
 from tilewise.npu.legalize.proposals import all_values
 from tilewise.npu.legalize.running import open_session
-from tilewise.onnx.tensors import Array
-from tilewise.quantization.calibration import Calibration, Observed
+from tilewise.npu.quantize.calibration import Calibration, Observed
 
 _MAX_RANK = 8
 # The minimum, minus the maximum, 1 if all is finite, and minus each size; 1 stands for no axis.

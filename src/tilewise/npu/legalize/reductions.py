@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.operators import is_elementwise
 from tilewise.npu.check.constants import constant_value, is_standard
 from tilewise.npu.legalize.building import replace_nodes
 from tilewise.npu.legalize.chains import operands
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.operators import is_elementwise
 
 _NODES_BACK = 16
 

@@ -14,7 +14,7 @@ from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.report import counted, describe_snr
 from tilewise.npu.legalize.sensitivity import find_culprits
 from tilewise.npu.legalize.state import Legalization
-from tilewise.quantization.schemes import activation_grid, has_8_bits
+from tilewise.npu.quantize.schemes import activation_grid, has_8_bits
 
 # A remedy must at least halve the noise's size.
 _HELPS_DB = 6.0

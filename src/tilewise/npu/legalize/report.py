@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypedDict
 import onnx
 
 from tilewise.npu.check.report import Problem
-from tilewise.quantization.grids import Floats
+from tilewise.npu.quantize.grids import Floats
 
 _MOST_LISTED = 3
 

@@ -12,8 +12,8 @@ import onnx
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.datasets.samples import Sample
-from tilewise.onnx.tensors import Array
+from tilewise.frontends.onnx.tensors import Array
+from tilewise.npu.datasets.samples import Sample
 
 # onnx stamps a model with its newest format, which onnxruntime refuses even if nothing needs it.
 _NEWEST_FORMAT = 10

@@ -10,7 +10,7 @@ from google.protobuf.wrappers_pb2 import UInt64Value
 
 from tilewise._errors import BadValueError
 from tilewise._files import atomic_output, reserve_outputs
-from tilewise.onnx.model_file import all_tensors
+from tilewise.frontends.onnx.model_file import all_tensors
 
 # Under 2 GiB by enough for the nodes.
 _MAX_INLINE_BYTES = 1_900_000_000

@@ -15,8 +15,8 @@ from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.report import describe_snr
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.validation import prepare_validation
+from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.npu.vendors.jobs import Outcome
-from tilewise.quantization.schemes import has_8_bits
 
 # Each takes a start of the compiler and a build, which is 10 s or more.
 _VENDOR_TRIALS = 4

@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.datasets.samples import Sample
+from tilewise.frontends.onnx.tensors import Array
+from tilewise.npu.datasets.samples import Sample
 from tilewise.npu.legalize.chip.slicing import in_slices
 from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.ranges import FIRST_OPSET_WITH_WHERE
 from tilewise.npu.legalize.running import RunError, open_session
-from tilewise.onnx.tensors import Array
 
 _MOST_NAMED = 5
 # A tensor that does this much less harm than the worst is not worth a mention.

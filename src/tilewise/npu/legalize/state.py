@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from tilewise.datasets.samples import JoinedSamples, Samples, Spool
 from tilewise.npu.build import Build
+from tilewise.npu.datasets.samples import JoinedSamples, Samples, Spool
 from tilewise.npu.fitting.task import Task, default_tolerance
 from tilewise.npu.legalize.building import Names
 from tilewise.npu.legalize.chip.cost import Estimate, estimate_cost
@@ -18,9 +18,9 @@ from tilewise.npu.legalize.options import Options
 from tilewise.npu.legalize.ranges import Seen, by_name
 from tilewise.npu.legalize.report import Widening
 from tilewise.npu.legalize.running import Case
-from tilewise.quantization.calibration import Calibration
-from tilewise.quantization.grids import IntegerGrid
-from tilewise.quantization.schemes import has_8_bits
+from tilewise.npu.quantize.calibration import Calibration
+from tilewise.npu.quantize.grids import IntegerGrid
+from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.targets.deployment import Verdict
 from tilewise.targets.target import Scheme
 

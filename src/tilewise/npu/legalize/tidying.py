@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.constants import constant_value, is_standard
 from tilewise.npu.check.patterns import match_at
 from tilewise.npu.legalize.building import (
@@ -17,7 +18,6 @@ from tilewise.npu.legalize.building import (
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.reductions import spare_the_batch_axis
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.tensors import Array
 
 # A weight may end up in float16 whatever the model's type. So none is scaled past its limit,
 # nor so far down that an ordinary weight of 0.004 would be subnormal.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.datasets.samples import Sample, Spool
 from tilewise.npu.check.constants import Folding
+from tilewise.npu.datasets.samples import Sample, Spool
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.choosing import Scores
 from tilewise.npu.legalize.joins import Joins

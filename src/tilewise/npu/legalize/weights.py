@@ -5,8 +5,8 @@ import gc
 import onnx
 import onnx_ir as ir
 
-from tilewise.datasets.samples import Spool
-from tilewise.onnx.tensors import Array
+from tilewise.frontends.onnx.tensors import Array
+from tilewise.npu.datasets.samples import Spool
 
 # Smaller models are not worth the file, nor smaller tensors a read each time they are used.
 _LARGE_MODEL_BYTES, _LARGE_TENSOR_BYTES = 1 << 26, 1 << 16

@@ -10,12 +10,12 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from tilewise._errors import BadValueError
+from tilewise.frontends.onnx.operators import identities_of
 from tilewise.ir.shapes import UNKNOWN_SIZE, broadcast_shape
 from tilewise.npu.check.constants import constant_value
 from tilewise.npu.check.patterns import USUAL_GELU
 from tilewise.npu.check.placement import judge_node
 from tilewise.npu.legalize.building import NodeBuilder, detach
-from tilewise.onnx.operators import identities_of
 from tilewise.ops.definitions import NotApplicableError, Tensor, require
 from tilewise.ops.registry import OPS, Definition, identity
 from tilewise.ops.traced import Traced

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.loader import true_inputs
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.constants import Folding
 from tilewise.npu.check.weights import has_weights, is_quantized
-from tilewise.onnx.loader import true_inputs
-from tilewise.onnx.tensors import Array
 from tilewise.targets.deployment import Deployment
 
 Samples = Iterable[Mapping[str, Array]]

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError
+from tilewise.frontends.onnx.loader import true_inputs
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.placement import Placement, fused_groups, op_name
 from tilewise.npu.check.report import WHOLE_MODEL, CheckReport, Problem, urgency
 from tilewise.npu.vendors.jobs import Layer, Outcome
-from tilewise.onnx.loader import true_inputs
-from tilewise.onnx.tensors import Array
 from tilewise.targets.deployment import Deployment, Verdict
 
 # Compilers add these of their own accord, to change a tensor's layout or type.

@@ -1,1 +1,1 @@
-"""Ops along axes: reductions, softmax and the norms. Each is a composition around folds."""
+"""What every op along axes is made of: its record, its rows and its sizes."""

@@ -9,8 +9,8 @@ import numpy as np
 from tilewise._errors import BadValueError, TilewiseError
 from tilewise.ir.axes import BLOCK, FOLD, INDEX, VIEW, Combine, Fold, Index
 from tilewise.ir.dtypes import FLOAT64, INT64, DType, Shape, carrier
+from tilewise.ir.index_map import View, Walk
 from tilewise.ir.node import Node, constant
-from tilewise.ir.placement import View, Walk
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, promote
 

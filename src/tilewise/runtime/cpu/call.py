@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import BadValueError
-from tilewise.backends.cpu.walker import ARRAY_DATA
+from tilewise.codegen.cpu.walker import ARRAY_DATA
+from tilewise.frontends.python.traced_function import Signature
 from tilewise.ir.dtypes import Array
+from tilewise.ir.layout import Layout
 from tilewise.ir.primitives import Table
 from tilewise.runtime.arguments import host_layout
 from tilewise.runtime.cpu.nests import NestLaunch
 from tilewise.runtime.cpu.traversal import Traversal
-from tilewise.schedule.layout import Layout
 from tilewise.schedule.overlap import Overlaps
-from tilewise.schedule.signature import Signature
 from tilewise.schedule.stages import Budget, Schedule, Stage, filling_stage
 
 # One more loop and its array cost a few microseconds of Python.

@@ -6,16 +6,16 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewise.backends.cpu.folding import RowLoop, compiled_row_loop
-from tilewise.backends.cpu.nest_walker import (
+from tilewise.codegen.cpu.folding import RowLoop, compiled_row_loop
+from tilewise.codegen.cpu.nest_walker import (
     SCRATCH_ALIGNMENT,
     GridAxis,
     LoopHeader,
     NestHeader,
     compiled_nest_walk,
 )
-from tilewise.backends.cpu.ports import Port, Step
-from tilewise.backends.llvm.machine import host
+from tilewise.codegen.cpu.ports import Port, Step
+from tilewise.codegen.llvm.machine import host
 from tilewise.ir.axes import LANES
 from tilewise.ir.dtypes import UINT8, Array
 from tilewise.runtime.cpu.threads import run_tiles

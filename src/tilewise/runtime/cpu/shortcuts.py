@@ -1,4 +1,4 @@
-"""The tables that let machine code make a small call by itself: see backends/cpu/shortcut.py."""
+"""The tables that let machine code make a small call by itself: see codegen/cpu/shortcut.py."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewise.backends.cpu.shortcut import (
+from tilewise.codegen.cpu.shortcut import (
     DLTENSOR,
     MOST_VALUES,
     Guard,

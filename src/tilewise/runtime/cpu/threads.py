@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.backends.cpu.walker import Walk, compiled_shares
+from tilewise.codegen.cpu.walker import Walk, compiled_shares
 from tilewise.schedule.grid import deal
 
 # Work is counted in primitives times elements; a million take some 15 microseconds.

@@ -6,16 +6,16 @@ from typing import Self
 
 import numpy as np
 
-from tilewise.backends.cpu.block_copies import CACHE_LINE
-from tilewise.backends.cpu.loop import compiled_loop
-from tilewise.backends.cpu.staging import SLACK_BYTES, choose_copy, compiled_copy
-from tilewise.backends.cpu.walker import Header, Staging, compiled_walk
-from tilewise.backends.llvm.machine import host
-from tilewise.backends.llvm.modes import Mode
+from tilewise.codegen.cpu.block_copies import CACHE_LINE
+from tilewise.codegen.cpu.loop import compiled_loop
+from tilewise.codegen.cpu.staging import SLACK_BYTES, choose_copy, compiled_copy
+from tilewise.codegen.cpu.walker import Header, Staging, compiled_walk
+from tilewise.codegen.llvm.machine import host
+from tilewise.codegen.llvm.modes import Mode
 from tilewise.ir.dtypes import Array, DType, Shape
+from tilewise.ir.layout import Layout, collapse, row_offsets
 from tilewise.runtime.cpu.threads import LEAST_SHARED_WORK, run_tiles
 from tilewise.schedule.grid import TileGrid, leading_tile
-from tilewise.schedule.layout import Layout, collapse, row_offsets
 from tilewise.schedule.stages import Stage
 
 # A shorter row costs more in tails and calls than staging several rows as one does.

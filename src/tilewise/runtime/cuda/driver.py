@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import Any
 
 from tilewise._errors import TilewiseError, UnsupportedError
-from tilewise.backends.cuda.nest_variant import NestVariant
-from tilewise.backends.cuda.ptx import entry_name, ptx_source
-from tilewise.backends.cuda.simt import THREADS, Variant
+from tilewise.codegen.cuda.nest_variant import NestVariant
+from tilewise.codegen.cuda.ptx import entry_name, ptx_source
+from tilewise.codegen.cuda.simt import THREADS, Variant
 
 # PyTorch and CuPy call this stream 0, which an environment variable of cuda-bindings can redefine.
 LEGACY_STREAM = 1

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.backends.cuda.indexing import (
+from tilewise.codegen.cuda.indexing import (
     MOST_PARAMETER_BYTES,
     VECTOR_BYTES,
     WORD_BYTES,
     Access,
     index_words,
 )
-from tilewise.backends.cuda.nest_variant import NestVariant
-from tilewise.backends.cuda.simt import SHARED_MEMORY_BYTES, THREADS, Variant
+from tilewise.codegen.cuda.nest_variant import NestVariant
+from tilewise.codegen.cuda.simt import SHARED_MEMORY_BYTES, THREADS, Variant
 from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.layout import dense_layout
 from tilewise.runtime.arguments import Placed
 from tilewise.schedule.grouping import Tiling
-from tilewise.schedule.layout import dense_layout
 from tilewise.schedule.stages import Budget, Stage
 
 # One more launch costs a few microseconds, in which a GPU streams some million elements.

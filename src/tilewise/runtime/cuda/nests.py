@@ -4,8 +4,8 @@ import math
 import struct
 from collections.abc import Sequence
 
-from tilewise.backends.cuda.exchange import WARP
-from tilewise.backends.cuda.nest_variant import (
+from tilewise.codegen.cuda.exchange import WARP
+from tilewise.codegen.cuda.nest_variant import (
     BlockLoop,
     NestVariant,
     Number,
@@ -13,7 +13,7 @@ from tilewise.backends.cuda.nest_variant import (
     Sharing,
     Word,
 )
-from tilewise.backends.cuda.simt import THREADS
+from tilewise.codegen.cuda.simt import THREADS
 from tilewise.ir.axes import BLOCK, LANES
 from tilewise.runtime.cuda.grid import (
     GPU_BUDGET,

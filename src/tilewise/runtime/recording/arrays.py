@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.proxies import Proxy, proxy_of
+from tilewise.frontends.python.membrane.script import Work, blanks
 from tilewise.runtime.recording.inference import Weight
 from tilewise.runtime.recording.operations import Operation, decoded
 from tilewise.runtime.recording.running import run_segment
@@ -20,8 +22,6 @@ from tilewise.runtime.recording.values import (
     pending,
     typed_of,
 )
-from tilewise.tracing.membrane.proxies import Proxy, proxy_of
-from tilewise.tracing.membrane.script import Work, blanks
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

@@ -8,6 +8,13 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.frontends.python.blame import blame, warn_user
+from tilewise.frontends.python.constants import Kind, kind_of
+from tilewise.frontends.python.membrane.crossing import Abandoned
+from tilewise.frontends.python.membrane.scopes import contents
+from tilewise.frontends.python.membrane.script import ARGUMENTS, OUT, Line, Script, Work
+from tilewise.frontends.python.tracer import Keywords, Options
+from tilewise.frontends.python.wrapper import MISS, Inlined
 from tilewise.ops.registry import DEFAULT_PRECISION
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.shortcuts import Shortcut
@@ -31,13 +38,6 @@ from tilewise.runtime.recording.replays import (
 from tilewise.runtime.recording.results import fill, finish
 from tilewise.runtime.recording.segments import Segments, keep
 from tilewise.runtime.recording.ways import Churn, Run, choose_way, explanation
-from tilewise.runtime.tracer import Keywords, Options
-from tilewise.tracing.blame import blame, warn_user
-from tilewise.tracing.constants import Kind, kind_of
-from tilewise.tracing.membrane.crossing import Abandoned
-from tilewise.tracing.membrane.scopes import contents
-from tilewise.tracing.membrane.script import ARGUMENTS, OUT, Line, Script, Work
-from tilewise.tracing.wrapper import MISS, Inlined
 
 _logger = logging.getLogger("tilewise")
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import TilewiseError
+from tilewise.frontends.python.constants import Kind, kind_of
+from tilewise.frontends.python.membrane.vocabulary import is_named_tuple
 from tilewise.runtime.recording.libraries import installed
-from tilewise.tracing.constants import Kind, kind_of
-from tilewise.tracing.membrane.vocabulary import is_named_tuple
 
 _DEEPEST = 6
 

@@ -8,6 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.frontends.python.membrane.proxies import IN_PLACE, Proxy
+from tilewise.frontends.python.membrane.vocabulary import (
+    NUMBERS,
+    Effect,
+    effect_of,
+    is_known_ufunc,
+    makes_from_sizes,
+    spelling_of,
+)
 from tilewise.runtime.recording import fusing, subscripts, views
 from tilewise.runtime.recording.encoding import Lifting
 from tilewise.runtime.recording.float_errors import raises_float_errors
@@ -16,15 +25,6 @@ from tilewise.runtime.recording.operands import NotFusedError, arrays_in, is_arr
 from tilewise.runtime.recording.operations import attribute, method
 from tilewise.runtime.recording.uses import PRECONDITIONS, Use, rewritten, use_of_method
 from tilewise.runtime.recording.values import ArrayHandle, Value
-from tilewise.tracing.membrane.proxies import IN_PLACE, Proxy
-from tilewise.tracing.membrane.vocabulary import (
-    NUMBERS,
-    Effect,
-    effect_of,
-    is_known_ufunc,
-    makes_from_sizes,
-    spelling_of,
-)
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

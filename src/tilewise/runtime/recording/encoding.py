@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.crossing import IMMUTABLE, MOST_ITEMS
+from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.runtime.recording.operands import NotFusedError, is_array, is_operand, number_in
 from tilewise.runtime.recording.operations import OPERAND, Operation, constant
 from tilewise.runtime.recording.values import ArrayHandle
-from tilewise.tracing.membrane.crossing import IMMUTABLE, MOST_ITEMS
-from tilewise.tracing.membrane.proxies import Proxy
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

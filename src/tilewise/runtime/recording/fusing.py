@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.runtime.recording import masks, updates
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.float_errors import raises_float_errors
@@ -22,7 +23,6 @@ from tilewise.runtime.recording.operands import (
 from tilewise.runtime.recording.operations import Operation, Typed
 from tilewise.runtime.recording.segments import keep
 from tilewise.runtime.recording.values import NUMBER_TYPES, Value, number_value, pending
-from tilewise.tracing.membrane.proxies import Proxy
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

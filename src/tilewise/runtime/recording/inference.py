@@ -15,15 +15,15 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewise._errors import TilewiseError, UnsupportedError
+from tilewise.frontends.python.membrane.vocabulary import makes_from_sizes
 from tilewise.ir.dtypes import FLOATS, HALVES, Array, DType, Shape, is_bfloat16, is_int4
 from tilewise.ir.graph import Graph
+from tilewise.ir.layout import dense_layout, memory_order
 from tilewise.ops.along.registry import AXIS_OPS, Form
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.ops.registry import OPS
 from tilewise.runtime.recording.operations import Operation, Typed, constant, decoded, is_our_op
 from tilewise.runtime.recording.tapes import detached, single, traced
-from tilewise.schedule.layout import dense_layout, memory_order
-from tilewise.tracing.membrane.vocabulary import makes_from_sizes
 
 # Sizes are cut to the first, or if a table in the call must match them, to the second.
 _MINIATURE_SIZES = (3, 129)

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable
 
+from tilewise.frontends.python.blame import current_place
+from tilewise.frontends.python.membrane.scopes import Globals
+from tilewise.frontends.python.membrane.vocabulary import spelling_of
 from tilewise.runtime.recording.operations import Assignment, converted
 from tilewise.runtime.recording.segments import Segment
-from tilewise.tracing.blame import current_place
-from tilewise.tracing.membrane.scopes import Globals
-from tilewise.tracing.membrane.vocabulary import spelling_of
 
 # In nanoseconds, as the costs of segments: of recording a call at all, and of each use of a proxy.
 _RECORDING, _USE, _SEGMENT = 55_000, 4_000, 25_000

@@ -1,4 +1,4 @@
-"""What recording asks about another library's arrays. `tilewise.frameworks` has the answers."""
+"""What recording asks about another library's arrays. `tilewise.interop` has the answers."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from tilewise.runtime.graph_kernel import GraphKernel
 from tilewise.runtime.recording.inference import Outcome, Role, view_outcome
 
 if TYPE_CHECKING:
+    from tilewise.frontends.python.membrane.script import Name, Script
     from tilewise.runtime.recording.operations import Operation, Typed
-    from tilewise.tracing.membrane.script import Name, Script
 
 
 class Library:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import UnsupportedError
+from tilewise.frontends.python.forms.refusals import GATHER
+from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.ir.dtypes import BOOL, Shape
+from tilewise.ir.layout import dense_layout
 from tilewise.ir.shapes import broadcasts_to
-from tilewise.ops.forms.refusals import GATHER
 from tilewise.runtime.recording import updates
 from tilewise.runtime.recording.inference import Outcome, Role, Weight, dense_like, outcome_of
 from tilewise.runtime.recording.operands import (
@@ -29,8 +31,6 @@ from tilewise.runtime.recording.operations import (
     indexing,
 )
 from tilewise.runtime.recording.values import NUMBER_TYPES, UNKNOWN_SIZE, Value, pending
-from tilewise.schedule.layout import dense_layout
-from tilewise.tracing.membrane.proxies import Proxy
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

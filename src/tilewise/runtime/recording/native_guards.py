@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane import script
+from tilewise.frontends.python.membrane.crossing import IMMUTABLE, is_individual
+from tilewise.frontends.python.membrane.script import ARGUMENTS, OUT, Line, Name, compiled
 from tilewise.runtime.cpu.shortcuts import Guards, Shortcut
 from tilewise.runtime.recording.float_errors import SETTINGS, SETTINGS_GUARD
 from tilewise.runtime.recording.operands import GREATEST_INTEGER, LEAST_INTEGER, RANGE_GUARD
 from tilewise.runtime.recording.values import is_sure_arithmetic
-from tilewise.tracing.membrane import script
-from tilewise.tracing.membrane.crossing import IMMUTABLE, is_individual
-from tilewise.tracing.membrane.script import ARGUMENTS, OUT, Line, Name, compiled
 
 _IDENTITY_GUARDS = ("{0} is {1}", "type({0}) is {1}")
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import TilewiseError
+from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.runtime.recording.inference import Outcome
 from tilewise.runtime.recording.values import NUMBER_TYPES, ArrayHandle, Value, number_value
-from tilewise.tracing.membrane.proxies import Proxy
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

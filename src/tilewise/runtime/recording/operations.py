@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.vocabulary import package_of, traceable
 from tilewise.ir.dtypes import DType, Shape
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, at_precision_of, fresh
-from tilewise.tracing.membrane.vocabulary import package_of, traceable
 
 # In a template, where the next operand goes. Any other part is a tuple that starts with its type.
 OPERAND = None

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
-from tilewise.ops.forms.refusals import refusal_of
+from tilewise.frontends.python import trace
+from tilewise.frontends.python.forms.refusals import refusal_of
+from tilewise.frontends.python.membrane.crossing import MOST_ITEMS, is_individual
+from tilewise.frontends.python.membrane.membrane import Membrane, why_not_entered
+from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
+from tilewise.frontends.python.membrane.script import ARGUMENTS, ARRAY_GUARD, Name, Script, Work
+from tilewise.frontends.python.membrane.vocabulary import NUMBERS, Effect, is_followed, spelling_of
+from tilewise.frontends.python.tracer import Options
+from tilewise.frontends.python.wrapper import Inlined
 from tilewise.ops.registry import DEFAULT_PRECISION, OPS
 from tilewise.runtime.recording import dispatching
 from tilewise.runtime.recording.arrays import Arrays
@@ -37,14 +45,6 @@ from tilewise.runtime.recording.values import (
     number_value,
     typed_of,
 )
-from tilewise.runtime.tracer import Options
-from tilewise.tracing import trace
-from tilewise.tracing.membrane.crossing import MOST_ITEMS, is_individual
-from tilewise.tracing.membrane.membrane import Membrane, why_not_entered
-from tilewise.tracing.membrane.proxies import Handle, Proxy, proxy_of
-from tilewise.tracing.membrane.script import ARGUMENTS, ARRAY_GUARD, Name, Script, Work
-from tilewise.tracing.membrane.vocabulary import NUMBERS, Effect, is_followed, spelling_of
-from tilewise.tracing.wrapper import Inlined
 
 # Pending values keep their operands alive, and a kernel with many inputs is slow.
 _MOST_DEFERRED, _MOST_MADE_OUTSIDE = 4096, 12

@@ -5,12 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewise.runtime.cpu.shortcuts import Shortcut
-from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls
-from tilewise.runtime.recording.float_errors import SETTINGS_GUARD
-from tilewise.runtime.recording.native_guards import guarded_shortcut
-from tilewise.schedule.layout import dense_layout
-from tilewise.tracing.membrane.script import (
+from tilewise.frontends.python.membrane.script import (
     ABSENT_GUARD,
     LAYOUT_GUARD,
     Line,
@@ -20,6 +15,11 @@ from tilewise.tracing.membrane.script import (
     blanks,
     compiled,
 )
+from tilewise.ir.layout import dense_layout
+from tilewise.runtime.cpu.shortcuts import Shortcut
+from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls
+from tilewise.runtime.recording.float_errors import SETTINGS_GUARD
+from tilewise.runtime.recording.native_guards import guarded_shortcut
 
 Replay: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
 

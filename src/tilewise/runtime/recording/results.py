@@ -4,12 +4,12 @@ from functools import lru_cache
 from typing import Any
 
 from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise.frontends.python.constants import Kind, kind_of
+from tilewise.frontends.python.membrane.script import OUT, Work
 from tilewise.runtime.graph_kernel import GraphKernel
 from tilewise.runtime.recording.inference import size_of
 from tilewise.runtime.recording.operands import arrays_in, is_array
 from tilewise.runtime.recording.recorder import Recorder
-from tilewise.tracing.constants import Kind, kind_of
-from tilewise.tracing.membrane.script import OUT, Work
 
 
 @lru_cache(maxsize=64)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import TilewiseError
+from tilewise.frontends.python.membrane.script import OUT, Name, Work, blanks
+from tilewise.frontends.python.membrane.vocabulary import makes_from_sizes
 from tilewise.runtime.recording.inference import lies_as
 from tilewise.runtime.recording.operations import Typed
 from tilewise.runtime.recording.segments import Segment
 from tilewise.runtime.recording.values import Value
-from tilewise.tracing.membrane.script import OUT, Name, Work, blanks
-from tilewise.tracing.membrane.vocabulary import makes_from_sizes
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

@@ -7,6 +7,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
+from tilewise.frontends.python.traced_function import Signature
 from tilewise.ir.graph import Graph
 from tilewise.ir.lazy import lazy
 from tilewise.ops.promotion import Operand
@@ -16,7 +17,6 @@ from tilewise.runtime.recording.inference import dense_like
 from tilewise.runtime.recording.operations import Typed, constant, is_our_op
 from tilewise.runtime.recording.tapes import Tape, traced
 from tilewise.runtime.recording.values import Value
-from tilewise.schedule.signature import Signature
 
 _MOST_SEGMENTS, _MOST_VARIANTS = 256, 32
 # In nanoseconds, on the low side for NumPy. They only rank ways, and no clock is ever read.

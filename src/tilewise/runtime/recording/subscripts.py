@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.proxies import Proxy
+from tilewise.frontends.python.membrane.script import Work
 from tilewise.runtime.recording import fusing, masks, updates
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.operands import NotFusedError, is_array, number_in
@@ -19,8 +21,6 @@ from tilewise.runtime.recording.operations import (
 )
 from tilewise.runtime.recording.values import ArrayHandle, Value, typed_of
 from tilewise.runtime.recording.views import viewed
-from tilewise.tracing.membrane.proxies import Proxy
-from tilewise.tracing.membrane.script import Work
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise._errors import TilewiseError
+from tilewise.frontends.python.membrane.script import ARGUMENTS, Line, Name, blanks, compiled
+from tilewise.frontends.python.membrane.vocabulary import package_of
+from tilewise.frontends.python.trace import trace
+from tilewise.frontends.python.updates import watching
 from tilewise.ir.dtypes import FLOAT64, Shape, as_dtype
 from tilewise.ir.graph import Graph
 from tilewise.ops.needs import KnownShape, NeedError, Run, running
@@ -14,10 +18,6 @@ from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, as_traced, at_precision_of
 from tilewise.runtime.recording.float_errors import ignoring_float_errors
 from tilewise.runtime.recording.operations import Operation, Typed, decoded
-from tilewise.tracing.membrane.script import ARGUMENTS, Line, Name, blanks, compiled
-from tilewise.tracing.membrane.vocabulary import package_of
-from tilewise.tracing.trace import trace
-from tilewise.tracing.updates import watching
 
 PYTHON_NUMBERS = (bool, int, float)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import UnsupportedError
+from tilewise.ir.layout import Layout
 from tilewise.runtime.recording.inference import Outcome, Weight
 from tilewise.runtime.recording.operands import NotFusedError, values_of
 from tilewise.runtime.recording.operations import (
@@ -18,7 +19,6 @@ from tilewise.runtime.recording.operations import (
 )
 from tilewise.runtime.recording.segments import bytes_of
 from tilewise.runtime.recording.values import ArrayHandle, Value, pending
-from tilewise.schedule.layout import Layout
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

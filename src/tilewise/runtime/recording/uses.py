@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewise._forking import imported
-from tilewise.ops.traced import NUMPY_FORMS
-from tilewise.tracing.membrane.vocabulary import (
+from tilewise.frontends.python.membrane.vocabulary import (
     Effect,
     effect_of,
     is_known_ufunc,
@@ -18,6 +17,7 @@ from tilewise.tracing.membrane.vocabulary import (
     package_of,
     words,
 )
+from tilewise.ops.traced import NUMPY_FORMS
 
 
 class Use(Enum):
@@ -47,7 +47,7 @@ _FACTS = (
 
 def _forms() -> Any:
     """They take time to import, and a kernel of operators and ops needs none."""
-    return imported("tilewise.ops.forms.protocols")
+    return imported("tilewise.frontends.python.forms.protocols")
 
 
 def use_of(function: Any) -> Use | None:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.proxies import Proxy
+from tilewise.frontends.python.membrane.script import Name
 from tilewise.ir.dtypes import BOOL, FLOAT64, INT64
 from tilewise.runtime.recording.inference import Weight
 from tilewise.runtime.recording.libraries import Library
 from tilewise.runtime.recording.operations import Operation, Typed
-from tilewise.tracing.membrane.proxies import Proxy
-from tilewise.tracing.membrane.script import Name
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

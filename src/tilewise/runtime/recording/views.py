@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.inference import RESHAPES, Role, Weight, is_contiguous, view_outcome
 from tilewise.runtime.recording.operands import NotFusedError, checked, is_array, values_of
 from tilewise.runtime.recording.operations import OPERAND, Operation, Typed
 from tilewise.runtime.recording.values import Value, pending
-from tilewise.tracing.membrane.proxies import Proxy
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

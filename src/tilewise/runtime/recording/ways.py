@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.crossing import Abandoned
 from tilewise.runtime.recording.recorder import Recorder
 from tilewise.runtime.recording.segments import keep
-from tilewise.tracing.membrane.crossing import Abandoned
 
 _MOST_FAMILIES, _MOST_NEEDLESS = 64, 8
 

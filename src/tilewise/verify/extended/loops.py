@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from tilewise.backends.llvm.codegen import NativeFunction
+from tilewise.codegen.llvm.codegen import NativeFunction
 from tilewise.ir.dtypes import Array
 
 # Several registers' worth, which hides the latency of the long chains below.

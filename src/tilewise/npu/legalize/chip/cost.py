@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS
 from tilewise.npu.check.constants import is_standard
 from tilewise.npu.check.placement import place
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.chip.layers import WEIGHTED_OPS, Layers
 from tilewise.npu.legalize.chip.shapes import Shapes
 from tilewise.npu.legalize.report import Cost
-from tilewise.onnx.nodes import QUANTIZATION_OPS
-from tilewise.quantization.schemes import element_bytes, has_8_bits
+from tilewise.npu.quantize.schemes import element_bytes, has_8_bits
 from tilewise.targets.deployment import Deployment
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

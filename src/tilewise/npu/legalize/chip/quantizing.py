@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import attributes_of
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.constants import constant_scalar, constant_value, is_standard
 from tilewise.npu.check.weights import has_weights
 from tilewise.npu.legalize.building import Names, NodeBuilder, drop_unused_constant
@@ -14,12 +16,10 @@ from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.chip.layers import Layers, sole_reader
 from tilewise.npu.legalize.chip.shapes import Shapes
 from tilewise.npu.legalize.ranges import Seen
-from tilewise.onnx.nodes import attributes_of
-from tilewise.onnx.tensors import Array
-from tilewise.quantization.calibration import Observed, Range
-from tilewise.quantization.grids import FLOAT16_MAX, Grid, IntegerGrid
-from tilewise.quantization.quantizers import fixed_grid, op_rules
-from tilewise.quantization.schemes import INT32_MAX, activation_grid, element_bytes, weight_grids
+from tilewise.npu.quantize.calibration import Observed, Range
+from tilewise.npu.quantize.grids import FLOAT16_MAX, Grid, IntegerGrid
+from tilewise.npu.quantize.quantizers import fixed_grid, op_rules
+from tilewise.npu.quantize.schemes import INT32_MAX, activation_grid, element_bytes, weight_grids
 from tilewise.targets.target import Scheme
 
 # These only move values, so their results keep the grid of their first input.

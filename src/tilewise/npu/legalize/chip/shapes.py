@@ -4,9 +4,9 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import infer_outputs
 from tilewise.npu.legalize.proposals import all_values
 from tilewise.npu.legalize.ranges import Seen
-from tilewise.onnx.nodes import infer_outputs
 
 # By name, since a model's copies share nothing else.
 Shapes: TypeAlias = dict[str | None, tuple[int, ...]]

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS
+from tilewise.frontends.onnx.operators import is_elementwise
 from tilewise.npu.check.constants import Folding, is_standard
 from tilewise.npu.legalize.building import Names, NodeBuilder, outside_values
 from tilewise.npu.legalize.chains import operands
 from tilewise.npu.legalize.chip.shapes import Shapes
-from tilewise.onnx.nodes import QUANTIZATION_OPS
-from tilewise.onnx.operators import is_elementwise
 
 # 16 MB in float32 is worth slicing, and slices of 2 MB stay near the cache.
 _WIDE_ELEMENTS, _SLICE_ELEMENTS = 1 << 22, 1 << 19

@@ -11,17 +11,17 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.constants import is_standard
 from tilewise.npu.legalize.building import NodeBuilder, outside_values
 from tilewise.npu.legalize.chains import as_operation, has_reference, operands, uniform_constant
 from tilewise.npu.legalize.compound.composer import Composer, Recipe, Statistics, sizes_of
 from tilewise.npu.legalize.reductions import is_closed
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.tensors import Array
+from tilewise.npu.quantize.calibration import Range
+from tilewise.npu.quantize.schemes import has_8_bits
+from tilewise.npu.quantize.simulation import evaluate
 from tilewise.ops.definitions import NotApplicableError
-from tilewise.quantization.calibration import Range
-from tilewise.quantization.schemes import has_8_bits
-from tilewise.quantization.simulation import evaluate
 
 # The longest spelling, PyTorch's newer one, has ten nodes.
 _MOST_NODES = 16

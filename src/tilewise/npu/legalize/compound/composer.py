@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.loader import annotate
 from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.check.constants import constant_value
 from tilewise.npu.check.placement import fused_groups, place
@@ -32,10 +33,9 @@ from tilewise.npu.legalize.report import Rewrite
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.legalize.tidying import tidy_around
 from tilewise.npu.legalize.writer import Writer
-from tilewise.onnx.loader import annotate
+from tilewise.npu.quantize.calibration import Observed, Range
+from tilewise.npu.quantize.schemes import element_bytes
 from tilewise.ops.definitions import NotApplicableError, require
-from tilewise.quantization.calibration import Observed, Range
-from tilewise.quantization.schemes import element_bytes
 
 # Gives what calibration saw of a compound's probes, in their order.
 Statistics: TypeAlias = Callable[[], Sequence[Observed]]

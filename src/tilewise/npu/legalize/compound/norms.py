@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import attributes_of
 from tilewise.npu.check.constants import constant_scalar, constant_value, is_standard
 from tilewise.npu.legalize.chains import (
     chain_function,
@@ -15,8 +16,7 @@ from tilewise.npu.legalize.chains import (
     uniform_constant,
 )
 from tilewise.npu.legalize.reductions import is_closed, reduced_axes, reduced_size
-from tilewise.onnx.nodes import attributes_of
-from tilewise.quantization.calibration import Observed
+from tilewise.npu.quantize.calibration import Observed
 
 # From a row's statistic to its gain, no spelling takes more nodes than this.
 _LONGEST_GAIN = 8

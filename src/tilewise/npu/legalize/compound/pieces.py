@@ -16,7 +16,7 @@ from tilewise.npu.legalize.compound.softmax import find_softmaxes
 from tilewise.npu.legalize.proposals import Piece, Proposal, RefusalError, all_values
 from tilewise.npu.legalize.ranges import measure_ranges
 from tilewise.npu.legalize.state import Legalization
-from tilewise.quantization.calibration import Observed
+from tilewise.npu.quantize.calibration import Observed
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 

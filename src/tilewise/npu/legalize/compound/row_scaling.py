@@ -19,8 +19,8 @@ import onnx_ir as ir
 
 from tilewise.npu.legalize.building import NodeBuilder
 from tilewise.npu.legalize.compound.composer import Composer
-from tilewise.quantization.calibration import Observed, Range
-from tilewise.quantization.schemes import has_8_bits
+from tilewise.npu.quantize.calibration import Observed, Range
+from tilewise.npu.quantize.schemes import has_8_bits
 
 # Rows down to the loudest one's level over this are not lifted. At 8 bits, their mean squares
 # then have 10 codes or more.

@@ -8,15 +8,15 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.nodes import attributes_of, opset_of
 from tilewise.npu.check.constants import constant_scalar, is_standard
 from tilewise.npu.legalize.building import NodeBuilder
 from tilewise.npu.legalize.chains import holds_floats, operands
 from tilewise.npu.legalize.compound.composer import Composer, Recipe, Statistics, sizes_of
 from tilewise.npu.legalize.reductions import is_closed, reduced_axes
 from tilewise.npu.legalize.state import Legalization
-from tilewise.onnx.nodes import attributes_of, opset_of
+from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.ops.definitions import require
-from tilewise.quantization.schemes import has_8_bits
 
 # Before this, Softmax took in every axis from the given one on.
 _FIRST_OPSET_WITH_ONE_AXIS = 13

@@ -1,0 +1,95 @@
+"""From a signature and example shapes to the parameters of a C function."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.codegen.c.function import CFunction
+from tilewise.codegen.c.names import parameter_names
+from tilewise.frontends.python.traced_function import Signature
+from tilewise.ir.dtypes import Array, DType, Shape
+from tilewise.ir.layout import dense_layout
+from tilewise.schedule.stages import Budget, Schedule
+
+# Tables and hoisted work are on the stack, and a thread on a small board may have little.
+_BUDGET = Budget(least_size_to_hoist=0, most_hoisted_bytes=16384, most_table_bytes=16384)
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: DType
+    is_output: bool
+    # The shape of a broadcast input. None: it has `count` elements.
+    shape: Shape | None = None
+    is_used: bool = True
+
+
+class CInterface(NamedTuple):
+    parameters: Sequence[Parameter]
+    function: CFunction
+    # The results' shape, where the function depends on it.
+    shape: Shape | None
+
+
+def c_interface(
+    signature: Signature,
+    shapes: Sequence[Shape],
+    input_names: Sequence[str],
+    output_names: Sequence[str],
+    constants: Mapping[str, Array],
+) -> CInterface:
+    """Arguments of one name are views of one array, and share a parameter."""
+    shape = _only_shape(signature, shapes)
+    dtypes = [operand.dtype for operand in signature.operands]
+    counted = {
+        place
+        for place, (name, own) in enumerate(zip(input_names, shapes, strict=True))
+        if math.prod(own) == math.prod(shape) and (own or not shape) and name not in constants
+    }
+    # An input of no rank may have `count` elements too, and must then not pass for a scalar.
+    layouts = [
+        dense_layout(dtype, own or ((1,) if place in counted else ()))
+        for place, (dtype, own) in enumerate(zip(dtypes, shapes, strict=True))
+    ]
+    out = [dense_layout(node.dtype, shape or (1,)) for node in signature.graph.outputs]
+    schedule = Schedule(signature, layouts, out, _BUDGET)
+
+    inputs = list(dict.fromkeys(name for name in input_names if name not in constants))
+    position = {name: place for place, name in enumerate(inputs)}
+    homes: list[int | bytes] = [
+        position[name] if name in position else np.asarray(constants[name], dtype).tobytes()
+        for name, dtype in zip(input_names, dtypes, strict=True)
+    ]
+    homes += range(len(inputs), len(inputs) + len(out))
+
+    used = [place for place in schedule.stages[-1].reads if place < len(shapes)]
+    read_as = {input_names[place]: None if place in counted else shapes[place] for place in used}
+    declared = dict(zip(input_names, dtypes, strict=True))
+    names = parameter_names([*inputs, *output_names])
+    parameters = [
+        Parameter(identifier, declared[name], False, read_as.get(name), name in read_as)
+        for name, identifier in zip(inputs, names, strict=False)
+    ]
+    results = zip(names[len(inputs) :], out, strict=True)
+    parameters += [Parameter(identifier, layout.dtype, True) for identifier, layout in results]
+    has_sizes = any(math.prod(shapes[place]) > 1 for place in used if place not in counted)
+    function = CFunction(schedule, homes, {*counted, *schedule.results}, len(parameters))
+    return CInterface(parameters, function, shape if has_sizes else None)
+
+
+def _only_shape(signature: Signature, shapes: Sequence[Shape]) -> Shape:
+    [shape, *others] = distinct = list(dict.fromkeys(signature.result_shapes(shapes)))
+    if others:
+        raise UnsupportedError(
+            f"The results have the shapes {', '.join(map(str, distinct))}, but a C function has "
+            "one count. Export the results of each shape on their own."
+        )
+    if 0 in shape:
+        raise BadValueError(
+            f"The results' shape {shape} is empty, so it doesn't show which inputs are "
+            "broadcast. Export with a shape that has elements."
+        )
+    return shape

@@ -1,0 +1,60 @@
+"""One step of a vector loop: several independent vectors, on the common paths alone."""
+
+from collections.abc import Callable, Container, Sequence
+from itertools import product
+
+from tilewise.codegen.cpu.width import loop_order
+from tilewise.codegen.llvm.emitter import Emitter
+from tilewise.ir.dtypes import FLOATS
+from tilewise.ir.graph import Graph
+from tilewise.ir.node import Node
+from tilewise.ir.primitives import Primitive
+
+# How far the last copy is behind the first, as a share of the body. Measured on Zen 5.
+_STAGGER = 0.5
+
+
+def emit_step(
+    emitter: Emitter, graph: Graph, streams: Container[Node], load: Callable[[Node, int], str]
+) -> list[str]:
+    """Give the emitter the outputs' values. `load(input, copy)` reads a vector of a stream.
+
+    Returns conditions. If any holds, some lane is rare, and the step must be dropped.
+    """
+    order = [node for node in loop_order(graph) if node not in emitter.values]
+    conditions = {node.args[0] for node in order if node.op == Primitive.RARE}
+    copies = [emitter.one_copy() for _ in range(emitter.copies)]
+    ordinary: dict[int, str] = {}
+
+    def check(condition: Node, values: Sequence[str]) -> None:
+        bits = 64 if any(arg.dtype.itemsize == 8 for arg in condition.args) else 32
+        ordinary[bits] = emitter.and_masks(values, bits, ordinary.get(bits))
+
+    for node in graph.nodes:
+        if node in conditions and node in emitter.values:
+            check(node, emitter.values[node][:1])
+    for node, copy in _turns(order, len(copies)):
+        own = copies[copy]
+        if node.op == Primitive.RARE:
+            own.values[node] = own.values[node.args[1]]
+        elif node in streams:
+            own.values[node] = [load(node, copy)]
+        own.emit([node])
+        if node in conditions:
+            check(node, own.values[node])
+    for node in graph.outputs:
+        emitter.values[node] = [own.values[node][0] for own in copies]
+    return [emitter.has_clear_lane(mask, bits) for bits, mask in ordinary.items()]
+
+
+def _turns(order: Sequence[Node], copies: int) -> list[tuple[Node, int]]:
+    """Each node of each copy.
+
+    In lockstep, all copies would queue for the divider at once, and leave the other units idle.
+    """
+    divides = any(
+        it.op in (Primitive.DIVIDE, Primitive.SQRT) and it.dtype in FLOATS for it in order
+    )
+    lag = _STAGGER * len(order) / copies if divides else 0
+    turns = sorted(product(range(len(order)), range(copies)), key=lambda it: it[0] + it[1] * lag)
+    return [(order[place], copy) for place, copy in turns]

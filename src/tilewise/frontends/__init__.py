@@ -1,0 +1,1 @@
+"""Internal: Python functions, PyTorch graphs and ONNX models to graphs of ops."""

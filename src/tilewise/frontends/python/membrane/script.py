@@ -1,0 +1,185 @@
+"""A script: what one run of a function read and computed, as straight-line Python.
+
+Its *guards* test all that the run's path depended on. While they hold, running the script is the
+same as running the function. Values enter the text only as names, so users' text stays data.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from enum import IntEnum, auto
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+from tilewise.frontends.python.wrapper import MISS
+
+# Python takes some 20 microseconds to compile each.
+_MOST_LINES = 5000
+
+
+# The lines that the quicker forms of a replay know again.
+ITEM, CELL, ABSENT_GUARD = "{0}[{1}]", "{0}.cell_contents", "{0} not in {1}"
+CODE_GUARD, DEFAULTS_GUARD = "{0}.__code__ is {1}", "{0}.__defaults__ is {1}"
+LAYOUT_GUARD = "type({0}) is {1} and {0}.dtype == {2} and {0}.shape == {3}"
+ARRAY_GUARD = LAYOUT_GUARD + " and {0}.strides == {4}"
+
+
+class Name:
+    """A variable of a script."""
+
+    __slots__ = ("is_late", "is_sure", "varies")
+
+    def __init__(self, is_late: bool = False, varies: bool = True, is_sure: bool = False) -> None:
+        # Whether it depends on the elements of an array, or on the arguments at all.
+        self.is_late, self.varies = is_late, varies
+        # Whether its type and layout need no guard.
+        self.is_sure = is_sure
+
+
+ARGUMENTS, OUT = Name(), Name()
+# Every step of a closed script gives this.
+_UNWRITTEN = Name()
+
+
+class Work(IntEnum):
+    """What a step does with the elements of arrays."""
+
+    NONE = auto()
+    # Nothing, but its result is a new object that may be changed.
+    MAKES = auto()
+    # Nothing, and it can't fail: it makes a view, or puts its operands in a container.
+    ARRANGES = auto()
+    # It reads them, and may raise an error or give a result of any type.
+    READS = auto()
+    # It reads them, and its operands' layouts decide how that ends.
+    COMPUTES = auto()
+    # It changes something for good. The second kind may raise an error before it does.
+    WRITES = auto()
+    WRITES_OR_FAILS = auto()
+
+
+class Line(NamedTuple):
+    # With {0}, {1} and so on for the operands, each a `Name` or else a constant.
+    template: str
+    operands: tuple[Any, ...]
+    # A guard has none.
+    results: tuple[Name, ...] = ()
+    work: Work = Work.NONE
+
+
+def blanks(count: int, first: int = 0) -> str:
+    """Part of a template: that many operands, each with a comma after it."""
+    return "".join(f"{{{place}}}, " for place in range(first, first + count))
+
+
+class Script:
+    """Early lines run first, whatever their place, since no write to an array can change them."""
+
+    def __init__(self, is_open: bool) -> None:
+        self.is_open = is_open
+        self.early: list[Line] = []
+        self.late: list[Line] = []
+        # How many of the late lines may end in a miss. None of those follows a write.
+        self.doubtful = 0
+        self._has_written = False
+        # Why the function must run at each call.
+        self.obstacle: str | None = None
+        self._known: dict[Hashable, tuple[Name, ...]] = {}
+
+    def close(self, obstacle: str) -> None:
+        self.is_open, self.obstacle = False, self.obstacle or obstacle
+
+    def step(self, template: str, *operands: Any, work: Work = Work.NONE) -> Name:
+        return self._add(template, operands, 1, work)[0] if self.is_open else _UNWRITTEN
+
+    def steps(self, count: int, template: str, *operands: Any, work: Work) -> Sequence[Name]:
+        """One step whose result is a sequence of that length."""
+        if not self.is_open:
+            return (_UNWRITTEN,) * count
+        return self._add(f"*{template}", operands, count, work)
+
+    def guard(self, template: str, *operands: Any) -> None:
+        if self.is_open and Name in map(type, operands):
+            self._add(template, operands, 0, Work.NONE)
+
+    def require(self, template: str, *operands: Any) -> None:
+        """A guard on constants whose state may change."""
+        if self.is_open:
+            self._add(template, operands, 0, Work.NONE)
+
+    def guard_layout(self, array: Any, kind: type, dtype: Any, shape: Any) -> None:
+        self.require(LAYOUT_GUARD, array, kind, dtype, shape)
+
+    def _add(
+        self, template: str, operands: tuple[Any, ...], count: int, work: Work
+    ) -> tuple[Name, ...]:
+        key = (template, *map(id, operands))
+        if work is Work.NONE and key in self._known:
+            return self._known[key]
+        names = [operand for operand in operands if type(operand) is Name]
+        if not count and template.startswith("type(") and names and names[0].is_sure:
+            return ()
+        is_late = work >= Work.READS or any(name.is_late for name in names)
+        varies = is_late or any(name.varies for name in names)
+        results = tuple([Name(is_late, varies, work >= Work.COMPUTES) for _ in range(count)])
+        self._known[key] = results
+        if is_late and work not in (Work.COMPUTES, Work.WRITES, Work.ARRANGES):
+            self.doubtful = len(self.late) + 1
+            if self._has_written:
+                self.close(
+                    "it goes on in NumPy, or tests a value, after an update or a random draw"
+                )
+        self._has_written |= work >= Work.WRITES
+        (self.late if is_late else self.early).append(Line(template, operands, results, work))
+        if len(self.early) + len(self.late) > _MOST_LINES:
+            self.close(f"it takes more than {_MOST_LINES:,} steps")
+        return results
+
+
+def compiled(
+    guarded: Iterable[Line], certain: Iterable[Line], result: Line
+) -> Callable[[tuple[Any, ...], Any], Any]:
+    """A function of (arguments, out). An error in the guarded lines is a miss."""
+    namespace: dict[str, Any] = {"MISS": MISS}
+    texts = {id(ARGUMENTS): "arguments", id(OUT): "out"}
+    guarded, certain = list(guarded), list(certain)
+    lines = [*guarded, *certain, result]
+    last_use = {id(op): place for place, line in enumerate(lines) for op in line.operands}
+
+    def text(operand: Any) -> str:
+        if id(operand) not in texts:
+            texts[id(operand)] = f"v{len(texts)}"
+            if type(operand) is not Name:
+                namespace[texts[id(operand)]] = operand
+        return texts[id(operand)]
+
+    def statements(place: int, indent: str) -> Iterable[str]:
+        template, operands, results, _ = lines[place]
+        expression = template.removeprefix("*").format(*map(text, operands))
+        if not results:
+            yield f"{indent}if not ({expression}): return MISS"
+        else:
+            names = ", ".join(map(text, results)) + ("," if template.startswith("*") else "")
+            yield f"{indent}{names} = {expression}"
+        # A large array must not outlive its last use.
+        for name in dict.fromkeys(op for op in operands if type(op) is Name and op.is_late):
+            if last_use[id(name)] == place:
+                yield f"{indent}del {text(name)}"
+
+    source = ["def script(arguments, out):", " try:", "  pass"]
+    source += (row for place in range(len(guarded)) for row in statements(place, "  "))
+    source += [" except Exception:", "  return MISS"]
+    source += (
+        row for place in range(len(guarded), len(lines) - 1) for row in statements(place, " ")
+    )
+    source.append(f" return {result.template.format(*map(text, result.operands))}")
+    exec(_code("\n".join(source)), namespace)
+    # Python specializes code for one set of globals, so each script needs a copy of its own.
+    script: Any = namespace.pop("script")
+    script.__code__ = script.__code__.replace()
+    return script  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=256)
+def _code(source: str) -> CodeType:
+    """Calls that differ only in their sizes have the same text."""
+    return compile(source, "<tilewise script>", "exec")

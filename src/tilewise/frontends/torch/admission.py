@@ -1,0 +1,69 @@
+"""Whether a node of PyTorch's graph can be part of a kernel, and if not, why."""
+
+from typing import Any
+
+import torch
+
+from tilewise._errors import TilewiseError
+from tilewise.frontends.torch.lowering import VIEWS, rule_name
+from tilewise.frontends.torch.program import (
+    SYMBOLS,
+    as_tuple,
+    program_of,
+    value_of,
+)
+from tilewise.frontends.torch.rehearsal import rehearse
+from tilewise.frontends.torch.running import Result, hints_of, why_not_tensor
+from tilewise.interop.torch import compat
+
+# No kernel for the op at all, which needs no more words in the log.
+NO_RULE = ""
+# PyTorch's own cat of more than these is as quick, and needs no compiling.
+_MOST_OPERANDS = 16
+
+
+def _why_not_value(value: Any) -> str | None:
+    if isinstance(value, torch.Tensor):
+        return why_not_tensor(value)
+    if not isinstance(value, (int, float, *SYMBOLS)):
+        return "not a tensor or a number"
+    return "a number depends on the data" if hints_of([value]) == (None,) else None
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._verdicts: dict[str, str | None] = {}
+
+    def why_not(self, node: Any) -> str | None:
+        if node.op != "call_function":
+            return NO_RULE
+        if (name := rule_name(node.target)) is None:
+            # For such a tensor it has not been decomposed into ops that have rules.
+            tensors = [it for it in map(value_of, node.all_input_nodes) if torch.is_tensor(it)]
+            return next(filter(None, map(why_not_tensor, tensors)), NO_RULE)
+        results = as_tuple(value_of(node))
+        for value in (*map(value_of, node.all_input_nodes), *results):
+            if reason := _why_not_value(value):
+                return reason
+        if len(node.all_input_nodes) > _MOST_OPERANDS:
+            return f"more than {_MOST_OPERANDS} operands"
+        if node.kwargs.get("pin_memory") or compat.mutates(node.target):
+            return "it does more than compute"
+        if name not in VIEWS and None in map(Result.of, results):
+            return "its result is not dense"
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        if rehearse(node.target, args, kwargs).may_raise:
+            return "PyTorch may raise an error for it"
+        program, inputs = program_of([node], [node])
+        values = list(map(value_of, inputs))
+        shapes = [hints_of(getattr(it, "shape", ())) for it in values[: len(program.operands)]]
+        sizes = hints_of(values[len(program.operands) :])
+        wanted = [hints_of(it.shape) for it in results]
+        # A model's layers repeat, so most nodes have been tried.
+        if (key := repr((program, shapes, sizes, wanted))) not in self._verdicts:
+            try:
+                found = program.signature(sizes, "high").result_shapes(shapes)
+                self._verdicts[key] = None if found == wanted else "its shape is not NumPy's"
+            except TilewiseError as error:
+                self._verdicts[key] = str(error).rstrip(".")
+        return self._verdicts[key]

@@ -1,0 +1,198 @@
+"""Connected ATen ops, apart from the graph that held them. Equal layers give equal programs."""
+
+import operator
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewise._errors import TilewiseError
+from tilewise.frontends.python.trace import trace
+from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.torch import elementwise, reductions, views  # noqa: F401
+from tilewise.frontends.torch.lowering import RULES, Site, rule_name
+from tilewise.interop.torch import compat
+from tilewise.interop.torch.tensors import TORCH_DTYPES
+from tilewise.ir.dtypes import BOOL, HALVES, DType
+from tilewise.ir.graph import Graph, positions
+from tilewise.ir.node import INPUT, Node, input_node
+from tilewise.ops.along.registry import AXIS_OPS
+from tilewise.ops.conversions import cast
+from tilewise.ops.promotion import Operand
+from tilewise.ops.registry import OPS, Precision
+from tilewise.ops.traced import CAST, Traced, as_traced, scalar_operand
+from tilewise.passes.expand import expand
+
+DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Source(Enum):
+    TENSOR = "an argument that is a tensor"
+    NUMBER = "a symbolic number that is computed with, which the code gets when it runs"
+    SIZE = "a symbolic number that shapes a view, which the trace needs"
+    STEP = "an earlier step's result"
+
+
+class Ref(NamedTuple):
+    source: Source
+    index: int  # type: ignore[assignment]
+
+
+class Step(NamedTuple):
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # None for `getitem`.
+    site: Site | None
+    # Of its results.
+    dtypes: tuple[DType, ...]
+
+
+class _AtenSignature(Signature):
+    def shaping_inputs(self, output: int) -> tuple[int, ...]:
+        """A constant keeps its own shape, where a kernel's takes the arguments'."""
+        return positions(self.graph.sources[self.graph.outputs[output]])
+
+
+class Program(NamedTuple):
+    """Its arguments are the tensors, then the numbers, then the sizes."""
+
+    steps: tuple[Step, ...]
+    # Of the tensors and the numbers.
+    operands: tuple[Operand, ...]
+    tensor_count: int
+    # The steps whose results it returns.
+    results: tuple[int, ...]
+
+    def run_in_pytorch(self, arguments: Sequence[Any]) -> list[Any]:
+        return self._run(arguments, lambda step, args, kwargs: step.target(*args, **kwargs))
+
+    def signature(self, sizes: Sequence[int], precision: Precision) -> Signature:
+        graph, _ = trace(lambda *values: self._run((*values, *sizes), _lower), self.operands)
+        if precision == "exact":
+            graph = graph.rewrite(_exact_where_offered)
+        return _AtenSignature(self.operands, graph, True, precision)
+
+    def _run(self, arguments: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+        done: list[Any] = []
+        values = {
+            Source.TENSOR: arguments,
+            Source.NUMBER: arguments[self.tensor_count :],
+            Source.SIZE: arguments[len(self.operands) :],
+            Source.STEP: done,
+        }
+
+        def given(it: Any) -> Any:
+            if isinstance(it, Ref):
+                return values[it.source][it.index]
+            return tuple(map(given, it)) if isinstance(it, tuple) else it
+
+        for step in self.steps:
+            kwargs = {name: given(it) for name, it in step.kwargs.items()}
+            done.append(apply(step, given(step.args), kwargs))
+        return [it for place in self.results for it in as_tuple(done[place])]
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _lower(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if step.site is None:
+        return operator.getitem(*args)
+    arguments = [it.value for it in compat.arguments_of(step.target, args, kwargs)]
+    result = RULES[str(rule_name(step.target))](step.site, *arguments)
+    pairs = zip(as_tuple(result), step.dtypes, strict=True)
+    stored = tuple(_as_stored(as_traced(value), dtype) for value, dtype in pairs)
+    return stored if isinstance(result, tuple) else stored[0]
+
+
+def _as_stored(value: Traced, dtype: DType) -> Traced:
+    """Eager PyTorch stores every result, so a 16-bit one is rounded here too."""
+    is_rounded = value.node.op in (CAST, INPUT) and value.dtype == dtype
+    if is_rounded or (value.dtype == dtype and dtype not in HALVES):
+        return Traced(value.node)
+    return cast(value, dtype)
+
+
+def _exact_where_offered(node: Node, args: tuple[Node, ...]) -> Node:
+    if node.op in AXIS_OPS and hasattr(node.attribute, "precision"):
+        return Node(node.op, node.dtype, args, node.attribute._replace(precision="high"))
+    if node.op in OPS and not _offers_exact(node.op, node.dtype, tuple(it.dtype for it in args)):
+        return Node(node.op, node.dtype, args, "high")
+    return node.with_args(args)
+
+
+@cache
+def _offers_exact(name: str, dtype: DType, operands: tuple[DType, ...]) -> bool:
+    inputs = tuple(input_node(place, it) for place, it in enumerate(operands))
+    try:
+        expand(Graph(inputs, (Node(name, dtype, inputs),)), "exact")
+    except TilewiseError:
+        return False
+    return True
+
+
+def value_of(node: Any) -> Any:
+    """The tensor without data, or the symbol, that stands for an argument."""
+    return node.meta.get("val") if isinstance(node, torch.fx.Node) else node
+
+
+def program_of(members: Sequence[Any], results: Sequence[Any]) -> tuple[Program, list[Any]]:
+    """The program of some of a graph's nodes, and the nodes that are its arguments."""
+    places = {node: place for place, node in enumerate(members)}
+    inputs: dict[Source, dict[Any, int]] = {it: {} for it in Source}
+
+    def refer(it: Any, is_size: bool) -> Any:
+        if isinstance(it, tuple | list):
+            return tuple(refer(part, is_size) for part in it)
+        if not isinstance(it, torch.fx.Node):
+            return it
+        if it in places:
+            return Ref(Source.STEP, places[it])
+        is_tensor = isinstance(value_of(it), torch.Tensor)
+        source = Source.TENSOR if is_tensor else Source.SIZE if is_size else Source.NUMBER
+        return Ref(source, inputs[source].setdefault(it, len(inputs[source])))
+
+    steps = []
+    for node in members:
+        if node.target is operator.getitem:
+            steps.append(Step(node.target, refer(node.args, False), {}, None, ()))
+            continue
+        arguments = compat.arguments_of(node.target, node.args, node.kwargs)
+        refs = {it.name: refer(it.value, it.is_size) for it in arguments}
+        args = tuple(refs.values())[: len(node.args)]
+        dtypes = tuple(DTYPES[it.dtype] for it in as_tuple(value_of(node)))
+        site = _site([value_of(it.value) for it in arguments], dtypes[0])
+        steps.append(Step(node.target, args, {it: refs[it] for it in node.kwargs}, site, dtypes))
+
+    tensors, numbers, sizes = (list(inputs[it]) for it in list(Source)[:3])
+    operands = (
+        *(Operand(DTYPES[value_of(it).dtype]) for it in tensors),
+        *(scalar_operand(_example(value_of(it))) for it in numbers),
+    )
+    program = Program(tuple(steps), operands, len(tensors), tuple(places[it] for it in results))
+    return program, [*tensors, *numbers, *sizes]
+
+
+def _example(value: Any) -> Any:
+    return compat.hint_of(value) if isinstance(value, SYMBOLS) else value
+
+
+def _site(values: Sequence[Any], dtype: DType) -> Site:
+    shapes = tuple(
+        tuple(size if isinstance(size, int) else None for size in it.shape)
+        if isinstance(it, torch.Tensor)
+        else None
+        for it in values
+    )
+    operands = [
+        _example(it) for it in values if isinstance(it, (torch.Tensor, int, float, *SYMBOLS))
+    ]
+    if dtype != BOOL or not operands:
+        return Site(dtype, dtype, shapes)
+    first, second = (*operands, *operands)[:2]
+    return Site(dtype, DTYPES[torch.result_type(first, second)], shapes)

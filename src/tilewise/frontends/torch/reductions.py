@@ -1,0 +1,81 @@
+"""Rules for reductions, softmax and layer_norm."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tilewise.frontends.torch.lowering import Site, convert, rule
+from tilewise.ir.dtypes import FLOAT64
+from tilewise.ops.along.registry import along
+from tilewise.ops.along.rows import to
+from tilewise.ops.reductions.norms import norm
+from tilewise.ops.traced import Traced, apply
+
+Dims = Sequence[int] | int | None
+
+
+def _axes(dims: Dims) -> tuple[int, ...] | None:
+    """To most of PyTorch's ops, no dimensions mean all."""
+    return (dims,) if isinstance(dims, int) else tuple(dims) if dims else None
+
+
+def _over(name: str, site: Site, x: Traced, dims: Dims = None, keep: bool = False) -> Traced:
+    return along(name, x, axes=_axes(dims), keepdims=keep)
+
+
+def _in_result_type(
+    name: str, site: Site, x: Traced, dims: Dims = None, keep: bool = False, *_: Any
+) -> Traced:
+    return _over(name, site, convert(x, site.dtype), dims, keep)
+
+
+def _of_all(name: str, site: Site, x: Traced, *_: Any) -> Traced:
+    return _in_result_type(name, site, x)
+
+
+def _with_place(name: str, site: Site, *arguments: Any) -> tuple[Traced, Traced]:
+    return _over(name, site, *arguments), _over(f"arg{name}", site, *arguments)
+
+
+def _truth(name: str, site: Site, x: Traced, dims: Dims = None, keep: bool = False) -> Traced:
+    return along(name, x, axes=() if dims == () else _axes(dims), keepdims=keep)
+
+
+def _spread(name: str, site: Site, x: Traced, dims: Dims, correction: Any, keep: bool) -> Traced:
+    ddof = 1 if correction is None else correction
+    return along(name, x, ddof, axes=_axes(dims), keepdims=keep)
+
+
+def _spread_and_mean(
+    name: str, site: Site, x: Traced, dims: Dims, correction: Any, keep: bool
+) -> tuple[Traced, Traced]:
+    # In float64, so that it is the very sum that the variance makes.
+    mean = _over("mean", site, to(x, FLOAT64), dims, keep)
+    return _spread(name, site, x, dims, correction, keep), mean
+
+
+for _name, _overload in (("sum", "dim_IntList"), ("mean", "dim"), ("prod", "dim_int")):
+    rule(f"{_name}.default")(partial(_of_all, _name))
+    rule(f"{_name}.{_overload}")(partial(_in_result_type, _name))
+for _name in ("max", "min"):
+    rule(f"a{_name}", f"{_name}.default")(partial(_over, _name))
+    rule(f"arg{_name}")(partial(_over, f"arg{_name}"))
+    rule(f"{_name}.dim")(partial(_with_place, _name))
+for _name in ("any", "all"):
+    rule(_name)(partial(_truth, _name))
+for _name in ("var", "std"):
+    rule(f"{_name}.correction")(partial(_spread, _name))
+    rule(f"{_name}_mean.correction")(partial(_spread_and_mean, _name))
+for _name in ("softmax", "log_softmax"):
+    rule(f"_{_name}")(partial(_in_result_type, _name))
+rule("logsumexp")(partial(_in_result_type, "logsumexp"))
+
+
+@rule("native_layer_norm")
+def _layer_norm(
+    site: Site, x: Traced, shape: Sequence[Any], weight: Any, bias: Any, eps: Any
+) -> tuple[Traced, ...]:
+    axes, wide = tuple(range(-len(shape), 0)), to(x, FLOAT64)
+    variance = along("var", wide, 0, axes=axes, keepdims=True)
+    mean = along("mean", wide, axes=axes, keepdims=True)
+    return norm("layer_norm", x, eps, weight, bias, axes), mean, 1 / apply("sqrt", variance + eps)

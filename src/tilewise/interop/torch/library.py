@@ -1,0 +1,83 @@
+"""Tensors in a recorded call: their views, their updates, and the methods that differ."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewise.frontends.python.membrane.script import LAYOUT_GUARD, Name, Script
+from tilewise.frontends.python.tensor_methods import tensor_method
+from tilewise.interop.torch import calling
+from tilewise.interop.torch.short_call import has_modes, is_tracing, is_transformed
+from tilewise.interop.torch.tensors import PLAIN_TYPES, TORCH_DTYPES, check_tensor
+from tilewise.ir.dtypes import DType
+from tilewise.runtime.recording.libraries import Library
+from tilewise.runtime.recording.operations import Typed
+
+assert calling  # Importing it keeps torch.compile out of Tilewise's own frames.
+
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_GUARD = LAYOUT_GUARD + " and {0}.stride() == {4}"
+
+
+class Tensors(Library):
+    priority, result_class = 2, torch.Tensor
+
+    def typed(self, array: Any) -> Typed:
+        if array.dtype not in _DTYPES or array.layout is not torch.strided or array.is_nested:
+            check_tensor(array)
+        dtype = _DTYPES[array.dtype]
+        strides = tuple([step * dtype.itemsize for step in array.stride()])
+        return Typed(np.ndarray, dtype, tuple(array.shape), strides)
+
+    def key(self, array: Any) -> object:
+        if array.is_nested:
+            check_tensor(array)
+        if type(array) in PLAIN_TYPES and not is_tracing():
+            return type(array), array.dtype, array.shape
+        return super().key(array)
+
+    def guard(self, script: Script, name: Name | None, array: Any) -> None:
+        if type(array) not in PLAIN_TYPES:  # Its sizes may be symbols at the next call.
+            script.close(f"it is given a {type(array).__name__}")
+        script.require(_GUARD, name or array, type(array), array.dtype, array.shape, array.stride())
+
+    def dtype(self, dtype: DType) -> Any:
+        return TORCH_DTYPES[dtype]
+
+    def method(
+        self, name: str, arguments: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[str, str | None]:
+        return tensor_method(name, arguments, named)
+
+    def overlaps(self, first: Any, second: Any) -> bool:
+        if first is second or not self._are_plain((first, second)):
+            bases = [tensor if tensor._base is None else tensor._base for tensor in (first, second)]
+            return bases[0] is bases[1]
+        storages = [tensor.untyped_storage() for tensor in (first, second)]
+        (start, size), (other, other_size) = ((one.data_ptr(), one.nbytes()) for one in storages)
+        return bool(start < other + other_size and other < start + size)
+
+    @staticmethod
+    def _are_plain(tensors: Sequence[Any]) -> bool:
+        is_watched = is_tracing() or has_modes() or is_transformed(tensors)
+        return not is_watched and all(type(tensor) in PLAIN_TYPES for tensor in tensors)
+
+    def strided(self, array: Any, view: Typed, offset: int) -> Any:
+        if is_transformed([array]) or min(view.strides, default=0) < 0:
+            return None
+        size = view.dtype.itemsize
+        start = array.storage_offset() + offset // size
+        return array.as_strided(view.shape, [step // size for step in view.strides], start)
+
+    def can_write(self, *arrays: Any) -> bool:
+        tensors = [array for array in arrays if isinstance(array, torch.Tensor)]
+        is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        return not is_tracked and self._are_plain(tensors)
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def store(self, target: Any, value: Any) -> None:
+        target.copy_(torch.as_tensor(value))

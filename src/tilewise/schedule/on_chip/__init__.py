@@ -1,0 +1,1 @@
+"""Internal: planning tiles for on-chip memory."""

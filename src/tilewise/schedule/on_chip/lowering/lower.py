@@ -1,0 +1,291 @@
+"""Lowering: copy in, cast up, compute with the ops that the chip has, cast down, copy out."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType, carrier
+from tilewise.ir.graph import Graph, topological_order
+from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value, input_node
+from tilewise.ops.definitions import FILL_LIKE, NotApplicableError
+from tilewise.ops.registry import OPS, Definition, Precision
+from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
+from tilewise.passes.decompose import Expander, graph_of, tile_definitions
+from tilewise.schedule.on_chip.lowering.accuracy import Accuracy
+from tilewise.schedule.on_chip.program import FILL, Evaluate, Form, TileProgram, buffer_dtype
+from tilewise.targets.section import did_you_mean
+from tilewise.targets.target import Target
+from tilewise.targets.tile_rules import TileOp, TileRules, Workspace
+
+_MOVE = TileOp()
+
+
+@dataclass(frozen=True)
+class Output:
+    node: Node
+    axes: int
+
+
+def lower(
+    outputs: Mapping[int, Output],
+    tensor_axes: Mapping[Node, int],
+    target: Target,
+    precision: Precision,
+    evaluate: Evaluate,
+) -> TileProgram:
+    """`tensor_axes` has the axes of each input that is a tensor. The other inputs are scalars."""
+    assert target.tiles is not None
+    _check_op_names(target.name, target.tiles)
+    aliases = {
+        place: source.attribute
+        for place, output in outputs.items()
+        if (source := _behind_hubs(output.node)) is not output.node and source in tensor_axes
+    }
+    computed = {place: output for place, output in outputs.items() if place not in aliases}
+    graph = Graph((), tuple(output.node for output in computed.values()))
+
+    lowering = _Lowering(target, target.tiles, evaluate)
+    inputs = {
+        node.attribute: lowering.tensor(node, tensor_axes[node]) if node in tensor_axes else node
+        for node in graph.nodes
+        if node.op == INPUT
+    }
+    results = lowering.graph(graph, inputs, precision, _rounded_at_once(graph))
+    stores = {
+        place: lowering.output(result, output)
+        for (place, output), result in zip(computed.items(), results, strict=True)
+    }
+    return lowering.finish(stores, aliases)
+
+
+def _check_op_names(chip: str, rules: TileRules) -> None:
+    known = [*OPS, CAST]
+    for name in (name for op in rules.ops for name in op.names if name not in known):
+        raise BadValueError(
+            f"The [[tiles.ops]] of {chip} name {name!r}, which is no op of Tilewise."
+            f"{did_you_mean(name, known)}"
+        )
+
+
+def _behind_hubs(node: Node) -> Node:
+    while node.op == "hub":
+        node = node.args[0]
+    return node
+
+
+def _rounded_at_once(graph: Graph) -> set[Node]:
+    """The nodes that are only stored, or cast to their own dtype: none needs float32's digits."""
+    needed_wide = {
+        arg
+        for node in graph.nodes
+        for arg in node.args
+        if (node.op, node.dtype, node.attribute) != (CAST, arg.dtype, "rint")
+    }
+    return set(graph.nodes) - needed_wide
+
+
+class _Lowering:
+    """A 16-bit value is lowered to a 16-bit node if that holds it exactly, else to float32."""
+
+    def __init__(self, target: Target, rules: TileRules, evaluate: Evaluate) -> None:
+        self._chip = target.name
+        self._rules = rules
+        self._evaluate = evaluate
+        self._accuracy = Accuracy(target)
+        self._axes: dict[Node, int] = {}
+        self._native: dict[Node, TileOp] = {}
+        self._has_float64 = rules.find(CAST, FLOAT64) is not None
+        self._expander = Expander()
+
+    def tensor(self, node: Node, axes: int) -> Node:
+        node = input_node(node.attribute, self._tensor_dtype(node.dtype))
+        self._axes[node] = axes
+        return node
+
+    def graph(
+        self,
+        graph: Graph,
+        inputs: Mapping[int, Node] | Sequence[Node],
+        precision: Precision,
+        rounded: Collection[Node] = (),
+    ) -> list[Node]:
+        lowered: dict[Node, Node] = {}
+        for node in graph.nodes:
+            args = tuple(lowered[arg] for arg in node.args)
+            if node.op == INPUT:
+                lowered[node] = inputs[node.attribute]
+            elif node.op in (CONSTANT, PROMOTE, CAST, REINTERPRET, FILL_LIKE, "hub"):
+                lowered[node] = self._movement(node, args)
+            else:
+                lowered[node] = self._op(node, args, node.attribute or precision, node in rounded)
+        return [lowered[output] for output in graph.outputs]
+
+    def output(self, value: Node, output: Output) -> Node:
+        """A value in a buffer that is not an input's, with the output's dtype and axes."""
+        value = self._cast(value, self._tensor_dtype(output.node.dtype))
+        if self._axes.get(value) != output.axes:
+            return self._fill(value, output.axes)
+        if value.op == INPUT:
+            return self._emit(Node("duplicate", value.dtype, (value,)), _MOVE)
+        return value
+
+    def finish(self, stores: Mapping[int, Node], aliases: Mapping[int, int]) -> TileProgram:
+        tiles = [node for node in topological_order(stores.values()) if node in self._axes]
+        return TileProgram(
+            rules=self._rules,
+            loads=tuple(sorted((n for n in tiles if n.op == INPUT), key=lambda n: n.attribute)),
+            work={node: self._native[node] for node in tiles if node.op != INPUT},
+            stores=stores,
+            aliases=aliases,
+            forms={
+                node: Form(buffer_dtype(node.dtype, self._rules).itemsize, self._axes[node])
+                for node in tiles
+            },
+            warnings=self._accuracy.warnings(),
+        )
+
+    def _tensor_dtype(self, dtype: DType) -> DType:
+        """Codes stand for float32, whichever float they were made from."""
+        return FLOAT32 if self._rules.codes is not None and dtype in FLOATS else dtype
+
+    def _working_dtype(self, dtype: DType) -> DType:
+        return FLOAT32 if dtype == FLOAT64 and not self._has_float64 else carrier(dtype)
+
+    def _emit(self, node: Node, tile_op: TileOp) -> Node:
+        axes = 0
+        for arg in node.args:
+            axes |= self._axes.get(arg, 0)
+        self._axes[node] = axes
+        self._native[node] = tile_op
+        return node
+
+    def _fill(self, value: Node, axes: int) -> Node:
+        node = self._emit(Node(FILL, value.dtype, (value,), axes), _MOVE)
+        self._axes[node] = axes
+        return node
+
+    def _on_host(self, node: Node) -> Node:
+        if any(arg.op != CONSTANT for arg in node.args):
+            return node
+        values = [constant_value(arg)[...] for arg in node.args]
+        if node.op == CAST and node.dtype == FLOAT32 and node.attribute == "rint":
+            return constant(values[0], FLOAT32)  # The usual case, and it needs no kernel.
+        return constant(self._evaluate(node, values), node.dtype)
+
+    def _cast(self, value: Node, dtype: DType, rounding: str = "rint") -> Node:
+        if value in self._axes:
+            dtype = self._tensor_dtype(dtype)
+        if value.dtype == dtype:
+            return value
+        node = Node(CAST, dtype, (value,), rounding)
+        if value not in self._axes:
+            return self._on_host(node)
+        tile_op = self._rules.find(CAST, dtype)
+        for end in (value.dtype, dtype):
+            if self._rules.find(CAST, end) is None:
+                raise UnsupportedError(
+                    f"{self._chip} can't compute with {end.name} tensors, nor convert them. "
+                    "Make the inputs and the results another dtype, such as float32."
+                )
+        assert tile_op is not None
+        return self._emit(node, tile_op)
+
+    def _movement(self, node: Node, args: tuple[Node, ...]) -> Node:
+        """The nodes that convert, spread or pass on a value."""
+        if node.op == CONSTANT:
+            return node
+        value = args[0]
+        is_tile = value in self._axes
+        if node.op == "hub":
+            return value
+        if node.op == FILL_LIKE:
+            return self._fill(value, self._axes[args[1]])
+        if node.op == REINTERPRET:
+            source = node.args[0].dtype
+            if is_tile and self._rules.codes is not None and {source, node.dtype} & {*FLOATS}:
+                raise self._lacks("reinterpret", source)
+            bits = Node(REINTERPRET, node.dtype, (self._cast(value, source),))
+            return self._emit(bits, _MOVE) if is_tile else self._on_host(bits)
+
+        dtype = carrier(node.dtype) if node.op == PROMOTE else node.dtype
+        if is_tile and dtype == FLOAT64 != value.dtype:
+            dtype = self._working_dtype(dtype)
+            loses_digits = value.dtype not in FLOATS and value.dtype.itemsize >= dtype.itemsize
+            if node.op == CAST and dtype != FLOAT64 and loses_digits:
+                self._accuracy.demoted(CAST)
+        if carrier(value.dtype) == dtype:
+            return value  # It is cast up by the op that needs it so.
+        return self._cast(value, dtype, node.attribute or "rint")
+
+    def _op(self, node: Node, args: tuple[Node, ...], precision: Precision, rounded: bool) -> Node:
+        name, given = node.op, [arg.dtype for arg in node.args]
+        if not any(arg in self._axes for arg in args):
+            wide = tuple(self._cast(arg, carrier(it)) for arg, it in zip(args, given, strict=True))
+            return self._on_host(Node(name, carrier(node.dtype), wide, precision))
+
+        tile_op = self._rules.find(name, given[-1])
+        keeps_digits = node.dtype not in HALVES or rounded or name == "duplicate"
+        if tile_op and not tile_op.float32 and not tile_op.composed and keeps_digits:
+            narrow = tuple(map(_narrowed_constant, args, given))
+            if [arg.dtype for arg in narrow] == given:
+                return self._run(Node(name, node.dtype, narrow, precision), tile_op)
+
+        if FLOAT64 in given and not self._has_float64:
+            self._accuracy.demoted(name)
+        working = map(self._working_dtype, given)
+        wide = tuple(map(self._cast, args, working))
+        return self._widened_op(Node(name, self._working_dtype(node.dtype), wide, precision))
+
+    def _run(self, node: Node, tile_op: TileOp) -> Node:
+        self._accuracy.native(node.op, tile_op, node.args, node.attribute)
+        return self._emit(node, tile_op)
+
+    def _widened_op(self, node: Node) -> Node:
+        name, dtype = node.op, node.args[-1].dtype
+        tile_op = self._rules.find(name, dtype)
+        # A trip through float32 would lose the low bits of an integer.
+        if tile_op and not tile_op.composed and (dtype in FLOATS or not tile_op.float32):
+            return self._run(node, tile_op)
+        codes = self._rules.codes
+        tiles = {arg for arg in node.args if arg in self._axes}
+        if codes is not None and len(tiles) == 1 and tiles.pop().dtype == FLOAT32:
+            self._accuracy.tabulated(name)
+            entry = 1 if node.dtype == BOOL else codes.itemsize
+            table = Workspace(fixed_bytes=entry * 256**codes.itemsize)
+            return self._emit(node, TileOp(workspace=table, is_table=True))
+
+        with suppress(NotApplicableError):
+            if name in OPS:
+                definitions = tile_definitions(node, self._rules.reads_float_bits)
+                write = partial(self._defined, node, tile_op)
+                return self._expander.expand((name, dtype), definitions, write)[1]
+        raise self._lacks(name, dtype)
+
+    def _defined(self, node: Node, tile_op: TileOp | None, definition: Definition) -> Node:
+        graph = graph_of(definition, *(it if it.op == CONSTANT else it.dtype for it in node.args))
+        if not definition.tiles:
+            if not self._has_float64 and any(part.dtype == FLOAT64 for part in graph.nodes):
+                raise self._lacks(node.op, node.args[-1].dtype)
+        elif tile_op:
+            self._accuracy.native(node.op, tile_op, node.args, node.attribute)
+        elif sum(bool(part.args) for part in graph.nodes) > 1:
+            self._accuracy.composed(node.op)
+        return self.graph(graph, node.args, node.attribute)[0]
+
+    def _lacks(self, name: str, dtype: DType) -> UnsupportedError:
+        wanted, wanted_dtype = next(iter(self._expander.open), (name, dtype))
+        needs = "" if wanted == name else f" (it would need {name} on {dtype.name})"
+        return UnsupportedError(
+            f"{self._chip} has no {wanted} for {wanted_dtype.name}, and its ops can't build "
+            f"one{needs}. Write it another way, or run that part on the CPU."
+        )
+
+
+def _narrowed_constant(arg: Node, dtype: DType) -> Node:
+    """A float32 constant as a 16-bit one, if that loses nothing."""
+    if arg.op != CONSTANT or dtype not in HALVES:
+        return arg
+    narrow = constant(constant_value(arg), dtype)
+    return narrow if float(constant_value(narrow)) == float(constant_value(arg)) else arg

@@ -1,0 +1,121 @@
+"""A pass: one tile program over one grid, with an address for every value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.node import Node
+from tilewise.schedule.grid import TileGrid, deal
+from tilewise.schedule.on_chip.allocation import Allocation, Loan, Slot
+from tilewise.schedule.on_chip.program import TileProgram, buffer_dtype
+from tilewise.schedule.on_chip.space import Space
+from tilewise.targets.tile_rules import round_up
+
+_POOL_ORDER = ("input", "output", "temporary", "shared")
+
+
+class Buffer(NamedTuple):
+    """Where one value lies, and when."""
+
+    dtype: DType
+    shape: Shape
+    # The bytes from one row to the next, and of all the rows.
+    pitch: int
+    size: int
+    # One for each copy. Tiles take them in turn.
+    offsets: tuple[int, ...]
+    # The steps that write it and that last read it.
+    first: int
+    last: int
+
+
+class Region(NamedTuple):
+    """A stretch of on-chip memory, and the values that take turns in it."""
+
+    use: str
+    offset: int
+    size: int
+    values: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pass:
+    space: Space
+    grid: TileGrid
+    allocation: Allocation
+    buffers: Mapping[Node, Buffer]
+    regions: tuple[Region, ...]
+    # The scratch area of each op that has one.
+    workspaces: Mapping[Node, Region]
+
+    @property
+    def program(self) -> TileProgram:
+        return self.allocation.program
+
+    @property
+    def level(self) -> int:
+        return self.allocation.level
+
+    @property
+    def peak_bytes(self) -> int:
+        return max((region.offset + region.size for region in self.regions), default=0)
+
+    @cached_property
+    def tiles_by_core(self) -> list[range]:
+        return deal(self.grid.tile_count, self.program.rules.cores)
+
+
+def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
+    """Lay out the slots end to end, then the workspace, then what is set aside."""
+    program = allocation.program
+    alignment = program.rules.alignment
+    written = {
+        step.node: n for n, step in enumerate(allocation.instructions) if step.kind != "store"
+    }
+    tenants: dict[Slot, list[Node]] = {slot: [] for slot in allocation.slots}
+    in_spare_copy = set()
+    for node in written:
+        home = allocation.slot_of[node]
+        tenants[home.lender if isinstance(home, Loan) else home].append(node)
+        if isinstance(home, Loan) and home.lender.pool == "input":
+            in_spare_copy.add(node)
+
+    regions: list[Region] = []
+    buffers: dict[Node, Buffer] = {}
+    end = 0
+    for slot in sorted(allocation.slots, key=lambda slot: _POOL_ORDER.index(slot.pool)):
+        size = slot.form.size(tile, alignment)
+        offsets = tuple(end + copy * size for copy in range(slot.copies))
+        end += slot.copies * size
+        uses = [f"{slot.pool} {copy}" for copy in "AB"] if slot.copies == 2 else [slot.pool]
+        for use, offset in zip(uses, offsets, strict=True):
+            regions.append(Region(use, offset, size, tuple(tenants[slot])))
+        for node in tenants[slot]:
+            form = program.forms[node]
+            buffers[node] = Buffer(
+                buffer_dtype(node.dtype, program.rules),
+                form.shape(tile),
+                form.pitch(tile, alignment),
+                form.size(tile, alignment),
+                offsets[::-1] if node in in_spare_copy else offsets,
+                written[node],
+                allocation.last_read[node],
+            )
+
+    workspaces: dict[Node, Region] = {}
+    shared = round_up(allocation.workspace_bytes(tile), alignment)
+    for node, rule in program.work.items():
+        if rule.workspace:
+            workspaces[node] = Region(
+                "workspace", end, rule.workspace.bytes_for(buffers[node].shape)
+            )
+        elif rule.reserved_bytes:
+            workspaces[node] = Region("set aside", end + shared, rule.reserved_bytes)
+    for use, size in (("workspace", shared), ("set aside", allocation.reserved_bytes)):
+        if size:
+            users = tuple(node for node, area in workspaces.items() if area.use == use)
+            regions.append(Region(use, end, size, users))
+            end += size
+    return Pass(space, TileGrid(space.shape, tile), allocation, buffers, tuple(regions), workspaces)

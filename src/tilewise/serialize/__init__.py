@@ -1,0 +1,1 @@
+"""Internal: kernels as text that any later release reads."""

@@ -1,1 +1,0 @@
-"""Internal: cutting index spaces into tiles, and planning tiles for on-chip memory."""
