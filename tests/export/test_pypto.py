@@ -11,7 +11,7 @@ from tests.schedule.on_chip.cases import as_tuple, dummy, random_array, unary_ke
 from tilewise.codegen.pypto.source import pypto_source
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.graph_kernel import signature_of
+from tilewise.runtime.graph_kernel import traced_function_of
 from tilewise.runtime.kernel import graph_of
 from tilewise.runtime.plan import Request
 from tilewise.targets.catalog import load_target
@@ -21,9 +21,9 @@ CODES = np.arange(-300, 300, 10).reshape(6, 10)
 
 
 def export(kernel, *arguments, target="ascend-a2", names=None):
-    signature = signature_of(graph_of(kernel), arguments)
-    names = names or ["x"] * len(arguments), ["out"] * len(signature.graph.outputs)
-    request = Request(signature, arguments, load_target(target), *names)
+    traced_function = traced_function_of(graph_of(kernel), arguments)
+    names = names or ["x"] * len(arguments), ["out"] * len(traced_function.graph.outputs)
+    request = Request(traced_function, arguments, load_target(target), *names)
     source, warnings = pypto_source(request.job(), request.target, "exported", arguments)
     tile = ast.literal_eval(re.search(r"set_vec_tile_shapes\((.*)\)", source)[1] + ",")
     return SimpleNamespace(source=source, warnings=warnings, tile_shape=tile)

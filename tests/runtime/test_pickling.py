@@ -13,7 +13,7 @@ import pytest
 import tilewise as tw
 from tilewise.ir.dtypes import DTYPES, as_dtype
 from tilewise.ops.promotion import Operand
-from tilewise.runtime.graph_kernel import signature_at
+from tilewise.runtime.graph_kernel import traced_function_at
 from tilewise.runtime.kernel import graph_of
 
 OPERANDS = [Operand(dtype) for dtype in DTYPES]
@@ -29,10 +29,10 @@ def round_trip(value):
 
 def graph_or_error(graph, operands):
     try:
-        signature = signature_at(graph, operands)
+        traced_function = traced_function_at(graph, operands)
     except Exception:
         return "refused"
-    return signature.graph.outputs, signature.returns_tuple, signature.precision
+    return traced_function.graph.outputs, traced_function.returns_tuple, traced_function.precision
 
 
 def depends_on_dtype(x, y):
@@ -175,7 +175,7 @@ def test_pickles_of_format_1_still_open():
         for ours, theirs in zip(frozen["mixed"](*arguments, code=codes), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
     for name, (kernel, arity, dtype) in frozen["ops"].items():
-        graph = signature_at(graph_of(kernel), (Operand(as_dtype(dtype)),) * arity).graph
+        graph = traced_function_at(graph_of(kernel), (Operand(as_dtype(dtype)),) * arity).graph
         assert graph.outputs[0].op == name
     assert frozen["function"] is tw.sin
 

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
-from tilewise.frontends.python.traced_function import Signature, restrict
+from tilewise.frontends.python.traced_function import TracedFunction, restrict
 from tilewise.interop.foreign import as_array, check_has_no_unit, has_one_dtype
 from tilewise.interop.labels import PANDAS_TYPES, XARRAY_TYPES, is_instance
 from tilewise.ir.dtypes import FLOAT32, HALVES
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.runtime.arguments import as_example, is_python_scalar
-from tilewise.runtime.graph_kernel import GraphKernel, kernel_of, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of, traced_function_of
 
 # From unlabelled arrays to a tuple of them.
 _Plain: TypeAlias = Callable[..., tuple[Any, ...]]
@@ -51,22 +51,22 @@ def call_aligned(kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, 
             ".to_xarray() or .to_pandas()."
         )
     examples = list(map(example_of, arguments))
-    signature = signature_of(kernel, examples)
-    if signature.updates:
+    traced_function = traced_function_of(kernel, examples)
+    if traced_function.updates:
         raise UnsupportedError(
             "A kernel can't both align its arguments and update them in place. Return the new "
             "values, or pass the .values."
         )
-    signature.require_elementwise("labels=True", "Pass the .values, or reduce the result.")
-    _check_missing_labels(signature, arguments)
+    traced_function.require_elementwise("labels=True", "Pass the .values, or reduce the result.")
+    _check_missing_labels(traced_function, arguments)
     groups: dict[tuple[int, ...], list[int]] = {}
-    for output in range(len(signature.graph.outputs)):
-        groups.setdefault(signature.shaping_inputs(output), []).append(output)
+    for output in range(len(traced_function.graph.outputs)):
+        groups.setdefault(traced_function.shaping_inputs(output), []).append(output)
 
     def plain(places: Sequence[int], outputs: tuple[int, ...], *arrays: Any) -> Any:
         given = dict(zip(places, arrays, strict=True))
         values = [given.get(place, example) for place, example in enumerate(examples)]
-        part, inputs = restrict(signature_of(kernel, list(map(as_example, values))), outputs)
+        part, inputs = restrict(traced_function_of(kernel, list(map(as_example, values))), outputs)
         if not given.keys() >= set(inputs):
             raise UnsupportedError(
                 "The kernel reads other arguments for some dtypes than for others, so they can't "
@@ -83,12 +83,12 @@ def call_aligned(kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, 
             computed = _apply_pandas(function, own) if any(map(_is_pandas, own)) else function(*own)
         results.update(zip(outputs, computed, strict=True))
     ordered = tuple(results[output] for output in range(len(results)))
-    return ordered if signature.returns_tuple else ordered[0]
+    return ordered if traced_function.returns_tuple else ordered[0]
 
 
-def _check_missing_labels(signature: Signature, arguments: Sequence[Any]) -> None:
+def _check_missing_labels(traced_function: TracedFunction, arguments: Sequence[Any]) -> None:
     """pandas puts NaN in where two operands meet. Put in at the start, it must get that far."""
-    hiding = sorted({node.op for node in signature.graph.nodes} & _HIDING_NAN)
+    hiding = sorted({node.op for node in traced_function.graph.nodes} & _HIDING_NAN)
     given = {place: value for place, value in enumerate(arguments) if _is_pandas(value)}
     aligned = _align(given) if hiding else {}
     if any(new.shape != given[place].shape for place, new in aligned.items()):

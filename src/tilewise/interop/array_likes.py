@@ -8,29 +8,29 @@ import numpy as np
 from tilewise._errors import BadTypeError
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.arguments import as_host_argument
-from tilewise.runtime.graph_kernel import GraphKernel, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, traced_function_of
 
 
 def call_on_array_likes(
     kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     plain = [as_host_argument(argument) for argument in arguments]
-    signature = signature_of(kernel, plain)
+    traced_function = traced_function_of(kernel, plain)
     sources = [
-        [arguments[place] for place in signature.shaping_inputs(output)]
-        for output in range(len(signature.graph.outputs))
+        [arguments[place] for place in traced_function.shaping_inputs(output)]
+        for output in range(len(traced_function.graph.outputs))
     ]
     if _masked(arguments):
-        signature.require_elementwise("a call on masked arrays", "Pass their .filled(...).")
+        traced_function.require_elementwise("a call on masked arrays", "Pass their .filled(...).")
     if out is not None:
         results = _write(kernel, plain, sources, out)
     else:
         computed = kernel(*plain)
-        results = computed if signature.returns_tuple else (computed,)
+        results = computed if traced_function.returns_tuple else (computed,)
         # A subclass can't be told what a reduction has done to its axes.
-        if not signature.axis_ops:
+        if not traced_function.axis_ops:
             results = tuple(map(_like_sources, results, sources))
-    return results if signature.returns_tuple else results[0]
+    return results if traced_function.returns_tuple else results[0]
 
 
 def _masked(values: Sequence[Any]) -> list[Any]:

@@ -10,11 +10,11 @@ import dask.array as da
 import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.frontends.python.traced_function import Signature, group_by_shape, restrict
+from tilewise.frontends.python.traced_function import TracedFunction, group_by_shape, restrict
 from tilewise.interop.dask_folds import fold_lazily
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar
 from tilewise.runtime.cpu.threads import one_thread
-from tilewise.runtime.graph_kernel import GraphKernel, kernel_of, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of, traced_function_of
 
 # Stands for a size that Dask does not know yet, since NaN is not equal to itself.
 _UNKNOWN = -1
@@ -28,20 +28,20 @@ def call_on_dask_arrays(
             "out= can't be used with Dask arrays, whose result is lazy. Use dask.array.store."
         )
     values = [_as_dask_argument(argument) for argument in arguments]
-    signature = signature_of(kernel, values)
-    signature.check_scalars(values)
-    if signature.axis_ops:
+    traced_function = traced_function_of(kernel, values)
+    traced_function.check_scalars(values)
+    if traced_function.axis_ops:
         if any(np.ma.isMaskedArray(getattr(value, "_meta", None)) for value in values):
-            signature.require_elementwise("a call on masked arrays", "Pass them filled.")
-        folded = fold_lazily(signature, values, _map_blocks)
-        return tuple(folded) if signature.returns_tuple else folded[0]
+            traced_function.require_elementwise("a call on masked arrays", "Pass them filled.")
+        folded = fold_lazily(traced_function, values, _map_blocks)
+        return tuple(folded) if traced_function.returns_tuple else folded[0]
     results: dict[int, Any] = {}
-    for _, outputs in group_by_shape(enumerate(_output_shapes(signature, values))):
-        restricted, inputs = restrict(signature, outputs)
+    for _, outputs in group_by_shape(enumerate(_output_shapes(traced_function, values))):
+        restricted, inputs = restrict(traced_function, outputs)
         computed = _map_blocks(kernel_of(restricted), [values[place] for place in inputs])
         results.update(zip(outputs, computed, strict=True))
     ordered = tuple(results[output] for output in range(len(results)))
-    return ordered if signature.returns_tuple else ordered[0]
+    return ordered if traced_function.returns_tuple else ordered[0]
 
 
 def _as_dask_argument(value: Any) -> Any:
@@ -51,11 +51,11 @@ def _as_dask_argument(value: Any) -> Any:
     return plain if is_python_scalar(plain) else da.from_array(plain, asarray=False)
 
 
-def _output_shapes(signature: Signature, values: Sequence[Any]) -> list[tuple[int, ...]]:
+def _output_shapes(traced_function: TracedFunction, values: Sequence[Any]) -> list[tuple[int, ...]]:
     shapes = [getattr(value, "shape", ()) for value in values]
     known = [tuple(_UNKNOWN if math.isnan(size) else size for size in shape) for shape in shapes]
     try:
-        return signature.result_shapes(known)
+        return traced_function.result_shapes(known)
     except BadValueError:
         if not any(_UNKNOWN in shape for shape in known):
             raise

@@ -14,12 +14,12 @@ import dask.array as da
 import numpy as np
 
 from tilewise._errors import BadValueError
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.interop.dask_rearranging import ON_DASK, placed
-from tilewise.ir.axes import FOLD, INDEX, Combine, Index
+from tilewise.ir.axes import IOTA, REDUCE, Combine, Iota
 from tilewise.ir.dtypes import INT64, Shape, carrier
 from tilewise.ir.graph import Graph, substitute, topological_order
-from tilewise.ir.index_map import Placement, walked_axes, whole
+from tilewise.ir.index_map import IndexMap, indexing_axes, whole
 from tilewise.ir.node import Node, input_node
 from tilewise.ir.shapes import broadcast_shape
 from tilewise.ops.along.registry import AXIS_OPS, along
@@ -38,15 +38,17 @@ from tilewise.runtime.reductions import call_along
 MapBlocks = Callable[[GraphKernel, Sequence[Any], int | None], list[Any]]
 
 
-def fold_lazily(signature: Signature, values: Sequence[Any], map_blocks: MapBlocks) -> list[Any]:
+def fold_lazily(
+    traced_function: TracedFunction, values: Sequence[Any], map_blocks: MapBlocks
+) -> list[Any]:
     """`values` are Dask arrays and Python scalars."""
     given = [getattr(value, "shape", ()) for value in values]
     if any(math.isnan(size) for shape in given for size in shape):
         raise BadValueError(
-            f"{signature.axis_ops[0]} needs the sizes of its arrays, which Dask does not know "
-            "yet. Call .compute_chunk_sizes() first."
+            f"{traced_function.axis_ops[0]} needs the sizes of its arrays, which Dask does not "
+            "know yet. Call .compute_chunk_sizes() first."
         )
-    whole_graph, precision = signature.graph, signature.precision
+    whole_graph, precision = traced_function.graph, traced_function.precision
     known, lazy = (
         node_shapes(whole_graph, given),
         dict(zip(whole_graph.inputs, values, strict=True)),
@@ -73,7 +75,7 @@ def fold_lazily(signature: Signature, values: Sequence[Any], map_blocks: MapBloc
                 lazy[node] = da.empty(known[node], dtype=dtype)
             else:
                 lazy[node] = ON_DASK[node.op](rows_of(node, known), known[node], *arrays)
-    return computed(whole_graph.outputs, signature.result_shapes(given))
+    return computed(whole_graph.outputs, traced_function.result_shapes(given))
 
 
 def _fold(
@@ -88,16 +90,16 @@ def _fold(
     shapes = node_shapes(graph, given)
     arrays = dict(zip(graph.inputs, values, strict=True))
 
-    def compute(root: Node, shape: Shape, fold: tuple[Combine, int] | None = None) -> Any:
+    def compute(root: Node, shape: Shape, reduce: tuple[Combine, int] | None = None) -> Any:
         if 0 in shape:
             return da.empty(shape, dtype=root.dtype)
-        if not fold and isinstance(arrays.get(root), da.Array) and shapes[root] == shape:
+        if not reduce and isinstance(arrays.get(root), da.Array) and shapes[root] == shape:
             return arrays[root]
         body, reads = flatten([Read(root, whole(shape))], shape, shapes)
         found = {
             number: placed(arrays[node], axes, shape)
             for number, (node, axes) in enumerate(reads)
-            if node.op != INDEX
+            if node.op != IOTA
         }
         chunks = _common_chunks(list(found.values()), shape)
         arguments = [
@@ -109,14 +111,14 @@ def _fold(
             arguments.append(da.zeros(shape, dtype=bool, chunks=chunks))
             inputs = (*inputs, input_node(len(inputs), arguments[-1].dtype))
             result = broadcast_like(result, Traced(inputs[-1]))
-        if fold:
-            result = along(f"fold_{fold[0]}", result, axes=(fold[1],), keepdims=True)
+        if reduce:
+            result = along(f"fold_{reduce[0]}", result, axes=(reduce[1],), keepdims=True)
         operands = tuple(map(operand_of, arguments))
-        piece = Signature(operands, Graph(inputs, (result.node,)), True, precision)
-        return map_blocks(kernel_of(piece), arguments, fold[1] if fold else None)[0]
+        piece = TracedFunction(operands, Graph(inputs, (result.node,)), True, precision)
+        return map_blocks(kernel_of(piece), arguments, reduce[1] if reduce else None)[0]
 
     for node in graph.nodes:
-        if node.op == FOLD:
+        if node.op == REDUCE:
             combine, shape, axis = node.attribute
             parts = compute(node.args[0], shape, (combine, axis))
             if parts.numblocks[axis] > 1:
@@ -143,11 +145,11 @@ def _common_chunks(arrays: Sequence[Any], shape: Shape) -> list[tuple[int, ...]]
     return chunks
 
 
-def _index(index: Index, axes: Placement, chunks: Sequence[tuple[int, ...]]) -> Any:
-    own = [sizes if axis in walked_axes(axes) else (1,) for axis, sizes in enumerate(chunks)]
+def _index(index: Iota, axes: IndexMap, chunks: Sequence[tuple[int, ...]]) -> Any:
+    own = [sizes if axis in indexing_axes(axes) else (1,) for axis, sizes in enumerate(chunks)]
     total = da.full(tuple(map(sum, own)), index.first, dtype=INT64, chunks=own)
-    for walk, size, step in zip(axes, index.shape, index.steps, strict=True):
-        for axis, _ in walk.steps:
+    for affine, size, step in zip(axes, index.shape, index.steps, strict=True):
+        for axis, _ in affine.steps:
             counted = da.arange(size, dtype=INT64, chunks=(chunks[axis],))
-            total = total + placed(counted * step, (walk,), total.shape)
+            total = total + placed(counted * step, (affine,), total.shape)
     return total

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import Shape
-from tilewise.ir.index_map import Placement, ascending, broadcast, walked_axes, whole
+from tilewise.ir.index_map import IndexMap, ascending, broadcast, indexing_axes, whole
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.ops.along.rows import Rows
 from tilewise.ops.movement.views import view_of
@@ -20,9 +20,9 @@ def _slice(indices: range) -> slice:
     return slice(indices.start, stop if stop >= 0 else None, indices.step)
 
 
-def placed(array: Any, axes: Placement, shape: Shape) -> Any:
+def placed(array: Any, axes: IndexMap, shape: Shape) -> Any:
     """What a loop of this shape reads, with size 1 along the axes that repeat it."""
-    walked = walked_axes(axes)
+    walked = indexing_axes(axes)
     own = np.shape(array)
     if broadcasts_to(own, shape) and axes == broadcast(whole(shape), own):
         return array
@@ -35,8 +35,8 @@ def _view(rows: Rows, shape: Shape, array: Any) -> Any:
     if 0 in np.shape(array):  # Nothing can be read. The margin of a padding still has a shape.
         return da.zeros(shape, dtype=array.dtype)
     axes = view_of(rows).source
-    walked = walked_axes(axes)
-    if len(set(walked)) < len(walked) or any(len(walk.steps) > 1 for walk in axes):
+    walked = indexing_axes(axes)
+    if len(set(walked)) < len(walked) or any(len(affine.steps) > 1 for affine in axes):
         raise UnsupportedError(
             f"A kernel can't take np.{rows.arguments[0]} of a Dask array. Call Dask's own outside, "
             "and pass the result in."
@@ -48,7 +48,7 @@ def _assignment(rows: Rows, shape: Shape, base: Any, value: Any) -> Any:
     own, axes = view_of(rows)
     if not math.prod(own):
         return base
-    ranges, walked = [walk.indices(own) for walk in axes], walked_axes(axes)
+    ranges, walked = [affine.indices(own) for affine in axes], indexing_axes(axes)
     value = value.transpose([*walked, *(axis for axis in range(len(own)) if axis not in walked)])
     value = value.reshape(tuple(map(len, ranges)))
     result = base.copy()

@@ -22,7 +22,12 @@ from tilewise.ir.dtypes import Array
 from tilewise.ops.traced import Traced
 from tilewise.runtime.arguments import as_example, frameworks
 from tilewise.runtime.functions import kernel_with, op_kernel
-from tilewise.runtime.graph_kernel import GraphKernel, call_inside_kernel, options_of, signature_of
+from tilewise.runtime.graph_kernel import (
+    GraphKernel,
+    call_inside_kernel,
+    options_of,
+    traced_function_of,
+)
 from tilewise.runtime.kernel import Kernel
 from tilewise.runtime.recording.libraries import installed
 
@@ -58,9 +63,9 @@ def _call_with_options(kernel: GraphKernel, arguments: Sequence[Any], out: Out) 
         return call_aligned(kernel, arguments, out)
     if options.inplace and not any(isinstance(argument, Traced) for argument in arguments):
         check_labels(arguments)
-        signature = signature_of(kernel, list(map(as_example, arguments)))
-        if signature.updates:
-            return call_updating(signature, arguments, out)
+        traced_function = traced_function_of(kernel, list(map(as_example, arguments)))
+        if traced_function.updates:
+            return call_updating(traced_function, arguments, out)
     return _call(kernel, arguments, out)
 
 

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, TilewiseError
-from tilewise.frontends.python.traced_function import Signature, restrict
+from tilewise.frontends.python.traced_function import TracedFunction, restrict
 from tilewise.interop.cuda.kinds import KINDS
 from tilewise.runtime.graph_kernel import kernel_of
 from tilewise.schedule.overlap import ghost
 
 
 def call_updating(
-    signature: Signature, arguments: Sequence[Any], out: tuple[Any, ...] | None
+    traced_function: TracedFunction, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
     """One pass for any new results, while the arguments are as they were, and one that updates."""
-    assert signature.updates
-    written, returned, reads_after_writing = signature.updates
+    assert traced_function.updates
+    written, returned, reads_after_writing = traced_function.updates
     # As in NumPy, an update makes a new scalar and leaves the caller's alone.
     values = [np.array(it) if isinstance(it, np.generic) else it for it in arguments]
     for place in written:
@@ -32,7 +32,7 @@ def call_updating(
         _refuse_shared_memory(values, written)
 
     def run(outputs: range, targets: tuple[Any, ...] | None) -> Any:
-        restricted, inputs = restrict(signature, tuple(outputs))
+        restricted, inputs = restrict(traced_function, tuple(outputs))
         return kernel_of(restricted)(*(values[place] for place in inputs), out=targets)
 
     count = returned.count(None)
@@ -45,7 +45,7 @@ def call_updating(
         reason = "An argument that is updated in place must meet the rules of out="
         raise type(error)(f"{reason}: {error}") from None
     given = tuple(next(results) if place is None else values[place] for place in returned)
-    return given if signature.returns_tuple else given[0] if given else None
+    return given if traced_function.returns_tuple else given[0] if given else None
 
 
 def _refuse_shared_memory(values: Sequence[Any], written: Sequence[int]) -> None:

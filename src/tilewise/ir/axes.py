@@ -28,11 +28,11 @@ LANES = 16
 # A lane then adds 16 elements in a row, as one of NumPy's pairwise sum does.
 BLOCK = 256
 
-FOLD = "FOLD"
+REDUCE = "REDUCE"
 VIEW = "VIEW"
-JOIN = "JOIN"
-INDEX = "INDEX"
-SHAPED = (FOLD, VIEW, JOIN, INDEX)
+CONCAT = "CONCAT"
+IOTA = "IOTA"
+SHAPED = (REDUCE, VIEW, CONCAT, IOTA)
 
 
 class Along(NamedTuple):
@@ -64,7 +64,7 @@ class Combine(StrEnum):
         return dtype in FLOATS and self in (Combine.ADD, Combine.MULTIPLY)
 
 
-class Fold(NamedTuple):
+class Reduce(NamedTuple):
     """The operand, broadcast to `shape`, is combined along one axis, which stays with size 1."""
 
     combine: Combine
@@ -72,7 +72,7 @@ class Fold(NamedTuple):
     axis: int
 
 
-class Index(NamedTuple):
+class Iota(NamedTuple):
     """The int64 array `first + sum(index * step)`. Code gets these numbers only when it runs."""
 
     first: int

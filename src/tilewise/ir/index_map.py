@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from tilewise.ir.dtypes import Shape
 
 
-class Walk(NamedTuple):
+class Affine(NamedTuple):
     """The index along one axis of a value: `start`, plus each step times a loop's index."""
 
     start: int = 0
@@ -25,7 +25,7 @@ class Walk(NamedTuple):
 
 
 # A walk for each axis of a value.
-Placement: TypeAlias = tuple[Walk, ...]
+IndexMap: TypeAlias = tuple[Affine, ...]
 # Some of a loop's indices, for each of its axes.
 Box: TypeAlias = tuple[range, ...]
 
@@ -34,61 +34,63 @@ def box_shape(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
-def box_placement(box: Box) -> Placement:
+def box_map(box: Box) -> IndexMap:
     """For a loop over the box alone."""
     return tuple(
-        Walk(it.start, ((axis, it.step),) if len(it) > 1 else ()) for axis, it in enumerate(box)
+        Affine(it.start, ((axis, it.step),) if len(it) > 1 else ()) for axis, it in enumerate(box)
     )
 
 
-def whole(shape: Shape) -> Placement:
-    return box_placement(tuple(map(range, shape)))
+def whole(shape: Shape) -> IndexMap:
+    return box_map(tuple(map(range, shape)))
 
 
-def composed(inner: Placement, outer: Placement) -> Placement:
+def composed(inner: IndexMap, outer: IndexMap) -> IndexMap:
     """`inner` is in terms of some axes, which a loop walks by `outer`."""
-    walks = []
+    affines = []
     for start, steps in inner:
         total: dict[int, int] = {}
         for axis, step in steps:
             start += step * outer[axis].start
             for own, factor in outer[axis].steps:
                 total[own] = total.get(own, 0) + step * factor
-        walks.append(Walk(start, tuple(sorted(it for it in total.items() if it[1]))))
-    return tuple(walks)
+        affines.append(Affine(start, tuple(sorted(it for it in total.items() if it[1]))))
+    return tuple(affines)
 
 
-def broadcast(placement: Placement, shape: Shape) -> Placement:
+def broadcast(index_map: IndexMap, shape: Shape) -> IndexMap:
     """For a value of this shape, which is broadcast to the one that is placed."""
-    return tuple(placement[n] if size != 1 else Walk() for n, size in enumerate(shape, -len(shape)))
+    return tuple(
+        index_map[n] if size != 1 else Affine() for n, size in enumerate(shape, -len(shape))
+    )
 
 
-def walked_axes(placement: Placement) -> list[int]:
-    return [axis for walk in placement for axis, _ in walk.steps]
+def indexing_axes(index_map: IndexMap) -> list[int]:
+    return [axis for affine in index_map for axis, _ in affine.steps]
 
 
-def loop_strides(strides: Shape, placement: Placement, rank: int) -> Shape:
+def loop_strides(strides: Shape, index_map: IndexMap, rank: int) -> Shape:
     """An array's strides along a loop's axes."""
     totals = [0] * rank
-    for stride, walk in zip(strides, placement, strict=True):
-        for axis, step in walk.steps:
+    for stride, affine in zip(strides, index_map, strict=True):
+        for axis, step in affine.steps:
             totals[axis] += stride * step
     return tuple(totals)
 
 
-def first_offset(strides: Shape, placement: Placement) -> int:
-    return sum(stride * walk.start for stride, walk in zip(strides, placement, strict=True))
+def first_offset(strides: Shape, index_map: IndexMap) -> int:
+    return sum(stride * affine.start for stride, affine in zip(strides, index_map, strict=True))
 
 
 class View(NamedTuple):
     """Some of the operand's elements, as an array of `shape`. `source` is in terms of that."""
 
     shape: Shape
-    source: Placement
+    source: IndexMap
 
     def least_shape(self, operand: Shape) -> Shape:
         """With size 1 wherever it only repeats an operand of this shape."""
-        walked = walked_axes(broadcast(self.source, operand))
+        walked = indexing_axes(broadcast(self.source, operand))
         return tuple(size if axis in walked else 1 for axis, size in enumerate(self.shape))
 
 
@@ -97,20 +99,20 @@ class Part(NamedTuple):
 
     operand: int
     shape: Shape
-    source: Placement
-    target: Placement
+    source: IndexMap
+    target: IndexMap
 
     @property
     def is_box(self) -> bool:
-        return all(len(walk.steps) <= 1 for walk in self.target)
+        return all(len(affine.steps) <= 1 for affine in self.target)
 
-    def seen_by(self, placement: Placement, shape: Shape) -> Box | None:
+    def seen_by(self, index_map: IndexMap, shape: Shape) -> Box | None:
         """Which of a loop's indices read a box. None: those are no box themselves."""
         box, is_box = list(map(range, shape)), True
-        for walk, own in zip(placement, self.target, strict=True):
-            held, read = own.indices(self.shape), walk.indices(shape)
-            if len(walk.steps) == 1:
-                [(axis, _)] = walk.steps
+        for affine, own in zip(index_map, self.target, strict=True):
+            held, read = own.indices(self.shape), affine.indices(shape)
+            if len(affine.steps) == 1:
+                [(axis, _)] = affine.steps
                 box[axis] = _common(box[axis], _places(read, _common(read, held)))
             elif not (both := _common(read, held)):
                 return (range(0),)
@@ -118,27 +120,27 @@ class Part(NamedTuple):
                 is_box &= len(both) == len(read)
         return tuple(box) if is_box or not all(box) else None
 
-    def source_for(self, placement: Placement) -> Placement:
+    def source_for(self, index_map: IndexMap) -> IndexMap:
         """The operand's placement, in a loop that reads within a box."""
-        own = [Walk()] * len(self.shape)
-        for walk, (start, steps) in zip(placement, self.target, strict=True):
+        own = [Affine()] * len(self.shape)
+        for affine, (start, steps) in zip(index_map, self.target, strict=True):
             for axis, step in steps:
-                scaled = tuple((it, factor // step) for it, factor in walk.steps)
-                own[axis] = Walk((walk.start - start) // step, scaled)
+                scaled = tuple((it, factor // step) for it, factor in affine.steps)
+                own[axis] = Affine((affine.start - start) // step, scaled)
         return composed(self.source, tuple(own))
 
 
-class Join(NamedTuple):
+class Concat(NamedTuple):
     """An array of `shape`, each of whose elements is in exactly one part. No part is empty."""
 
     shape: Shape
     parts: tuple[Part, ...]
 
-    def pieces(self, placement: Placement, shape: Shape) -> list[tuple[Box, Part]] | None:
+    def pieces(self, index_map: IndexMap, shape: Shape) -> list[tuple[Box, Part]] | None:
         """A loop's indices, by the part that they read. None: they don't fall into boxes."""
         found = []
         for part in self.parts:
-            box = part.seen_by(placement, shape) if part.is_box else None
+            box = part.seen_by(index_map, shape) if part.is_box else None
             if box is None:
                 return None
             if all(box):
@@ -146,20 +148,20 @@ class Join(NamedTuple):
         return found
 
 
-def outside(box: Box, shape: Shape) -> Iterator[tuple[Shape, Placement]]:
+def outside(box: Box, shape: Shape) -> Iterator[tuple[Shape, IndexMap]]:
     """Loops over all the elements of an array that are not in a box, whose steps are positive."""
     for axis, own in enumerate(box):
         before, after = box[:axis], tuple(map(range, shape[axis + 1 :]))
         for slab in (range(own.start), range(own[-1] + 1, shape[axis])):
             if slab:
-                yield box_shape((*before, slab, *after)), box_placement((*before, slab, *after))
+                yield box_shape((*before, slab, *after)), box_map((*before, slab, *after))
         if len(own) > 1 and own.step > 1:
             # One more axis runs along each gap.
             firsts = (*before, range(own.start + 1, own[-1], own.step), *after)
-            walks = list(box_placement(firsts))
+            affines = list(box_map(firsts))
             if own.step > 2:
-                walks[axis] = Walk(own.start + 1, (*walks[axis].steps, (len(shape), 1)))
-            yield box_shape(firsts) + (own.step - 1,) * (own.step > 2), tuple(walks)
+                affines[axis] = Affine(own.start + 1, (*affines[axis].steps, (len(shape), 1)))
+            yield box_shape(firsts) + (own.step - 1,) * (own.step > 2), tuple(affines)
 
 
 def ascending(indices: range) -> range:

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewise.ir.axes import FOLD, INDEX, JOIN, VIEW
+from tilewise.ir.axes import CONCAT, IOTA, REDUCE, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.index_map import (
     Box,
-    Placement,
-    box_placement,
+    IndexMap,
+    box_map,
     box_shape,
     broadcast,
     composed,
@@ -29,13 +29,13 @@ _MOST_PLACES = 4
 
 class Read(NamedTuple):
     node: Node
-    axes: Placement
+    axes: IndexMap
 
 
 class Region(NamedTuple):
     shape: Shape
     # Within the whole loop. For each of these places, the graph has an output for each root.
-    places: list[Placement]
+    places: list[IndexMap]
     graph: Graph
     reads: list[Read]
 
@@ -56,15 +56,15 @@ def flatten(
     """
 
     def is_leaf(node: Node) -> bool:
-        return node.op in (INPUT, INDEX, FOLD) or node in stored
+        return node.op in (INPUT, IOTA, REDUCE) or node in stored
 
-    def placed(node: Node, axes: Placement) -> Read:
+    def placed(node: Node, axes: IndexMap) -> Read:
         return Read(node, broadcast(axes, shapes[node]))
 
-    def operands(node: Node, axes: Placement) -> list[Read]:
+    def operands(node: Node, axes: IndexMap) -> list[Read]:
         if is_leaf(node):
             return []
-        if node.op == JOIN:
+        if node.op == CONCAT:
             pieces = node.attribute.pieces(axes, shape) or []
             if len(pieces) != 1:
                 raise StraddleError(node, [box for box, _ in pieces])
@@ -78,7 +78,7 @@ def flatten(
     order = topological_order(
         (node for node, _ in outputs), arguments=lambda it: () if is_leaf(it) else it.args
     )
-    uses: dict[Node, dict[Placement, list[Read]]] = defaultdict(dict)
+    uses: dict[Node, dict[IndexMap, list[Read]]] = defaultdict(dict)
     for root, axes in outputs:
         uses[root][axes] = []
     for node in reversed(order):
@@ -96,7 +96,7 @@ def flatten(
                 new[read] = input_node(len(reads), node.dtype)
                 reads.append(read)
             else:
-                new[read] = args[0] if node.op in (VIEW, JOIN) else node.with_args(args)
+                new[read] = args[0] if node.op in (VIEW, CONCAT) else node.with_args(args)
     return Graph(tuple(new[it] for it in reads), tuple(new[it] for it in outputs)), reads
 
 
@@ -109,7 +109,7 @@ def flatten_regions(
 ) -> list[Region]:
     """A fold's axis is never cut. `StraddleError` names a join that must be stored instead."""
 
-    def region(own: Shape, places: list[Placement]) -> Region:
+    def region(own: Shape, places: list[IndexMap]) -> Region:
         within = [Read(node, composed(axes, place)) for place in places for node, axes in roots]
         return Region(own, places, *flatten(within, own, shapes, stored))
 
@@ -126,10 +126,10 @@ def flatten_regions(
                 raise
             if len(regions) + len(waiting) + len(boxes) > _MOST_REGIONS:
                 raise outermost from None
-            waiting += [(box_shape(it), composed(axes, box_placement(it))) for it in boxes[::-1]]
+            waiting += [(box_shape(it), composed(axes, box_map(it))) for it in boxes[::-1]]
     if folded is not None or len(regions) == 1:
         return regions
-    alike: dict[Shape, list[Placement]] = defaultdict(list)
+    alike: dict[Shape, list[IndexMap]] = defaultdict(list)
     for it in regions:
         alike[it.shape] += it.places
     return [

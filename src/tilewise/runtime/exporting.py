@@ -55,7 +55,7 @@ def source_text(request: Request, stem: str) -> str:
 
     placed = list(map(frameworks.place, request.arguments))
     budget = GPU_BUDGET if target.kind == "gpu" else CPU_BUDGET
-    schedule = Schedule(request.signature, [it.layout for it in placed], None, budget)
+    schedule = Schedule(request.traced_function, [it.layout for it in placed], None, budget)
     if target.kind == "gpu":
         misalignments = [it.misalignment for it in placed]
         return ptx_source([grid.variant for grid in plan_grids(schedule, misalignments)])
@@ -77,21 +77,21 @@ def export_files(
 
     `name` is a safe identifier. `constants` are the arguments whose contents go into an object.
     """
-    folder, target, signature = Path(directory), request.target, request.signature
+    folder, target, traced_function = Path(directory), request.target, request.traced_function
     if folder.exists() and not folder.is_dir():
         raise BadValueError(f"The output {folder} is a file. Name a folder.")
     contents: dict[Path, bytes | str]
     if target.kind == "cpu":
-        signature.require_elementwise("C export", "Export the element-wise parts around it.")
+        traced_function.require_elementwise("C export", "Export the element-wise parts around it.")
         machine = export_machine(target)
-        signature.check_scalars(request.arguments)
+        traced_function.check_scalars(request.arguments)
         shapes = [tuple(np.shape(argument)) for argument in request.arguments]
         names = request.input_names, request.output_names
-        interface = c_interface(signature, shapes, *names, constants or {})
+        interface = c_interface(traced_function, shapes, *names, constants or {})
         module = c_module(name, interface.function, machine)
         contents = {
             folder / f"{name}.o": object_code(module.text(), machine),
-            folder / f"{name}.h": c_header(name, interface, machine, signature.precision),
+            folder / f"{name}.h": c_header(name, interface, machine, traced_function.precision),
         }
         exported = Exported(tuple(contents), declaration(name, interface))
     elif target.kind == "gpu":

@@ -15,7 +15,7 @@ import numpy as np
 from tilewise._errors import BadTypeError
 from tilewise.frontends.python.bindings import Binding
 from tilewise.frontends.python.constants import NUMPY_SCALARS, are_arrays
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.frontends.python.tracer import Form, GraphFunction, Keywords, Options, Tracer
 from tilewise.frontends.python.updates import applied
 from tilewise.ops.needs import NeedError
@@ -110,11 +110,11 @@ class GraphKernel:
         calls = self._calls
         prepared = calls.get(tuple(key))
         if prepared is None:
-            signature = signature_of(self, arguments)
-            if signature.updates:
+            traced_function = traced_function_of(self, arguments)
+            if traced_function.updates:
                 return self._adapt(self, arguments, outs)
             prepared = calls.remember(
-                tuple(key), HostCall(prepare_call(signature, arguments, outs))
+                tuple(key), HostCall(prepare_call(traced_function, arguments, outs))
             )
         elif shortcut := prepared.shortcut(arguments, out):
             calls.promote(shortcut)
@@ -165,10 +165,10 @@ def specialized(
 
 
 @functools.lru_cache(maxsize=256)
-def kernel_of(signature: Signature) -> GraphKernel:
+def kernel_of(traced_function: TracedFunction) -> GraphKernel:
     """The kernel of a graph, which takes that graph's types only."""
-    made = GraphKernel(GraphFunction(signature), precision=signature.precision)
-    made._tracer.signatures[(), signature.operands] = signature
+    made = GraphKernel(GraphFunction(traced_function), precision=traced_function.precision)
+    made._tracer.traced_functions[(), traced_function.operands] = traced_function
     return made
 
 
@@ -178,12 +178,12 @@ def restored_kernel(text: str) -> GraphKernel:
     return GraphKernel(restore(text))
 
 
-def signature_at(kernel: GraphKernel, operands: tuple[Operand, ...]) -> Signature:
-    return kernel._tracer.signature(kernel._form, operands)
+def traced_function_at(kernel: GraphKernel, operands: tuple[Operand, ...]) -> TracedFunction:
+    return kernel._tracer.traced_function(kernel._form, operands)
 
 
-def signature_of(kernel: GraphKernel, arguments: Sequence[Any]) -> Signature:
-    return signature_at(kernel, tuple(map(operand_of, arguments)))
+def traced_function_of(kernel: GraphKernel, arguments: Sequence[Any]) -> TracedFunction:
+    return traced_function_at(kernel, tuple(map(operand_of, arguments)))
 
 
 def tracer_of(kernel: GraphKernel) -> Tracer:
@@ -230,8 +230,8 @@ def call_inside_kernel(
             arguments = [fresh(it) if isinstance(it, Traced) else it for it in arguments]
         return recorder.call(function, arguments, precision)
     values = [as_traced(argument) for argument in arguments]
-    signature = signature_of(kernel, values)
-    results = inline(signature.graph, values, precision)
-    if signature.updates:
-        results = applied(signature.updates, results, values)
-    return tuple(results) if signature.returns_tuple else results[0] if results else None
+    traced_function = traced_function_of(kernel, values)
+    results = inline(traced_function.graph, values, precision)
+    if traced_function.updates:
+        results = applied(traced_function.updates, results, values)
+    return tuple(results) if traced_function.returns_tuple else results[0] if results else None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.dtypes import UINT8, Array, DType, Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.layout import Layout
@@ -43,20 +43,20 @@ _FIGURES = (
 class Request(NamedTuple):
     """A call that is to be planned or exported. Only its arrays' dtypes and shapes are read."""
 
-    signature: Signature
+    traced_function: TracedFunction
     arguments: Sequence[Any]
     target: Target
     input_names: Sequence[str]
     output_names: Sequence[str]
 
     def job(self) -> Job:
-        signature = self.signature
-        signature.require_elementwise("a tile plan", "Plan the element-wise parts around it.")
-        signature.check_scalars(self.arguments)
+        traced_function = self.traced_function
+        traced_function.require_elementwise("a tile plan", "Plan the element-wise parts around it.")
+        traced_function.check_scalars(self.arguments)
         inputs = list(map(_tensor, self.input_names, self.arguments))
-        shapes = signature.result_shapes([tensor.shape for tensor in inputs])
+        shapes = traced_function.result_shapes([tensor.shape for tensor in inputs])
         outputs = list(map(Tensor, self.output_names, shapes))
-        return Job(signature.graph, signature.precision, inputs, outputs, _evaluate)
+        return Job(traced_function.graph, traced_function.precision, inputs, outputs, _evaluate)
 
 
 def _tensor(name: str, argument: Any) -> Tensor:
@@ -81,14 +81,14 @@ def _node_call(op: str, dtype: DType, attribute: Hashable, layouts: tuple[Layout
     inputs = tuple(input_node(place, layout.dtype) for place, layout in enumerate(layouts))
     graph = Graph(inputs, (Node(op, dtype, inputs, attribute),))
     operands = tuple(Operand(node.dtype) for node in inputs)
-    return CpuCall(Signature(operands, graph, False, DEFAULT_PRECISION), layouts, (), None)
+    return CpuCall(TracedFunction(operands, graph, False, DEFAULT_PRECISION), layouts, (), None)
 
 
 def make_plan(
     request: Request, tile: Any = None, memory: Any = None, memory_level: Any = None
 ) -> "Plan":
     chip, job = Chip.of(request.target, memory), request.job()
-    return Plan(request.signature, job, chip, plan_passes(job, chip, tile, memory_level))
+    return Plan(request.traced_function, job, chip, plan_passes(job, chip, tile, memory_level))
 
 
 class Plan:
@@ -98,8 +98,10 @@ class Plan:
     level are then the first pass's, which is the largest.
     """
 
-    def __init__(self, signature: Signature, job: Job, chip: Chip, passes: Sequence[Pass]) -> None:
-        self._signature = signature
+    def __init__(
+        self, traced_function: TracedFunction, job: Job, chip: Chip, passes: Sequence[Pass]
+    ) -> None:
+        self._traced_function = traced_function
         self._job = job
         self._chip = chip
         self._passes = passes
@@ -165,10 +167,10 @@ class Plan:
             for place, source in planned.program.aliases.items():
                 results[place] = inputs[source]
         results = [frameworks.like(result, arguments) for result in results]
-        return tuple(results) if self._signature.returns_tuple else results[0]
+        return tuple(results) if self._traced_function.returns_tuple else results[0]
 
     def _checked(self, arguments: Sequence[Any]) -> list[Array]:
-        tensors, operands = self._job.inputs, self._signature.operands
+        tensors, operands = self._job.inputs, self._traced_function.operands
         if len(arguments) != len(tensors):
             raise BadTypeError(
                 f"The plan takes {len(tensors)} arguments, not {len(arguments)}: "
@@ -186,7 +188,7 @@ class Plan:
                     f"The plan was made for {format_extents(tensor.shape)} as {tensor.name!r}, not "
                     f"{format_extents(np.shape(value))}. Plan again for this shape."
                 )
-        self._signature.check_scalars(arguments)
+        self._traced_function.check_scalars(arguments)
         return [np.asarray(it, dtype) for it, (dtype, _) in zip(arguments, operands, strict=True)]
 
     def __str__(self) -> str:

@@ -15,8 +15,8 @@ from tilewise.runtime.arguments import as_example
 from tilewise.runtime.graph_kernel import (
     GraphKernel,
     form_of,
-    signature_of,
     specialized,
+    traced_function_of,
     tracer_of,
     with_keywords,
 )
@@ -61,16 +61,16 @@ class Source:
 
         def request(kernel: GraphKernel, given: Sequence[Any], _: None) -> Request:
             values = list(map(as_example, given))
-            signature, form = signature_of(kernel, values), form_of(kernel)
-            if signature.updates:
+            traced_function, form = traced_function_of(kernel, values), form_of(kernel)
+            if traced_function.updates:
                 raise UnsupportedError(
                     f"{self.title} updates its arguments in place, which only a call can do. To "
                     "plan or export it, return the new values, and make it with inplace=False."
                 )
-            count = len(signature.graph.outputs)
+            count = len(traced_function.graph.outputs)
             outputs = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
             inputs = form.leaf_names(names) if isinstance(form, Binding) else names
-            return Request(signature, values, chip, inputs, outputs)
+            return Request(traced_function, values, chip, inputs, outputs)
 
         made: Request = specialized(graph, arguments, request)
         return made
@@ -135,7 +135,7 @@ class _Function(Source):
 
 
 def _trace(kernel: GraphKernel, values: tuple[Any, ...], _: None) -> None:
-    signature_of(kernel, list(map(as_example, values)))
+    traced_function_of(kernel, list(map(as_example, values)))
 
 
 class _SavedCaller:

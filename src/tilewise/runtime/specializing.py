@@ -77,7 +77,7 @@ class Specializer(Generic[_Variant]):
                     for leaf, value in zip(binding.leaves, values, strict=True)
                 )
                 try:
-                    self._tracer.signature(binding, operands)
+                    self._tracer.traced_function(binding, operands)
                 except NeedError as error:
                     return error
         return None

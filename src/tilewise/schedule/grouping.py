@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewise.ir.axes import BLOCK
 from tilewise.ir.dtypes import DType, Shape
-from tilewise.ir.index_map import Placement, Walk, walked_axes
+from tilewise.ir.index_map import Affine, IndexMap, indexing_axes
 from tilewise.schedule.loops import Loop, Use, Write
 
 _CACHE_LINE = 64
@@ -116,13 +116,13 @@ class Group:
         return tile
 
 
-def _in_step(axis: int, written: Placement, used: Placement) -> int | None:
+def _in_step(axis: int, written: IndexMap, used: IndexMap) -> int | None:
     """The axis of one loop that walks an array just as this axis of the writer does."""
     for theirs, ours in zip(written, used, strict=True):
         if theirs.steps == ((axis, 1),) and ours.steps:
             own = ours.steps[0][0]
-            is_alike = ours == Walk(theirs.start, ((own, 1),))
-            return own if is_alike and walked_axes(used).count(own) == 1 else None
+            is_alike = ours == Affine(theirs.start, ((own, 1),))
+            return own if is_alike and indexing_axes(used).count(own) == 1 else None
     return None
 
 

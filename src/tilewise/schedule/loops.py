@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewise.ir.axes import BLOCK, FOLD, INDEX, JOIN, VIEW, Combine, Index
+from tilewise.ir.axes import BLOCK, CONCAT, IOTA, REDUCE, VIEW, Combine, Iota
 from tilewise.ir.dtypes import DType, Shape
 from tilewise.ir.graph import Graph
-from tilewise.ir.index_map import Placement, broadcast, composed, whole
+from tilewise.ir.index_map import IndexMap, broadcast, composed, whole
 from tilewise.ir.node import INPUT, Node
 from tilewise.passes.flatten import Read, StraddleError, flatten_regions
 from tilewise.passes.split import WORTH_STORING, cost
@@ -22,13 +22,13 @@ from tilewise.schedule.copies import worth_one_copy
 
 class Use(NamedTuple):
     # An array's number, or an index, which is in no memory.
-    source: int | Index
-    axes: Placement
+    source: int | Iota
+    axes: IndexMap
 
 
 class Write(NamedTuple):
     source: int
-    axes: Placement
+    axes: IndexMap
     # Of the whole array, which other loops may write other parts of.
     dtype: DType
     shape: Shape
@@ -88,7 +88,7 @@ class Cut:
     ) -> None:
         self._graph, self._shapes, self._never_stored = graph, shapes, never_stored
         self._result_shapes, self._slow_inputs = result_shapes, slow_inputs
-        operands = {arg for node in graph.nodes for arg in node.args if arg.op == JOIN}
+        operands = {arg for node in graph.nodes for arg in node.args if arg.op == CONCAT}
         joins = {node for node in operands if not all(it.is_box for it in node.attribute.parts)}
         while True:
             try:
@@ -99,7 +99,7 @@ class Cut:
 
     def _cut(self, kept: set[Node]) -> None:
         graph = self._graph
-        self._kept = kept | {node for node in graph.nodes if node.op == FOLD}
+        self._kept = kept | {node for node in graph.nodes if node.op == REDUCE}
         self._depths: dict[Node, int] = {}
         for node in graph.nodes:
             self._depths[node] = max((self._depths[it] for it in node.args), default=0)
@@ -119,7 +119,7 @@ class Cut:
 
     def _space(self, node: Node) -> Shape:
         """The shape that a node's arguments are needed in."""
-        return node.attribute.shape if node.op == FOLD else self._shapes[node]
+        return node.attribute.shape if node.op == REDUCE else self._shapes[node]
 
     def _repeated(self) -> tuple[set[Node], dict[Node, int]]:
         """The values to store because they are broadcast, and the work that each value takes."""
@@ -137,9 +137,9 @@ class Cut:
             return 0
 
         for node in self._graph.nodes:
-            size = 0 if node.op == JOIN else math.prod(self._space(node))
+            size = 0 if node.op == CONCAT else math.prod(self._space(node))
             below = sum(work_within(arg, size) for arg in set(node.args))
-            own = 0 if node.op in (VIEW, JOIN) else cost(node)
+            own = 0 if node.op in (VIEW, CONCAT) else cost(node)
             own += (WORTH_STORING - 1) * (node in self._slow_inputs)
             work[node] = 0 if node in self._kept else min(own + below, WORTH_STORING)
         for node, job in zip(self._graph.outputs, self._results, strict=True):
@@ -170,7 +170,7 @@ class Cut:
         """A join is stored part by part, so that it needs no regions."""
         axes = whole(job.shape)
         write = Write(number, axes, node.dtype, job.shape)
-        if in_parts and node.op == JOIN and node.attribute.shape == job.shape:
+        if in_parts and node.op == CONCAT and node.attribute.shape == job.shape:
             for operand, shape, source, target in node.attribute.parts:
                 read = Read(node.args[operand], source)
                 yield _job(job.depth, shape), _Output(read, write._replace(axes=target))
@@ -182,7 +182,7 @@ class Cut:
         jobs: dict[_Job, dict[int | None, list[_Output]]] = defaultdict(lambda: defaultdict(list))
         stores: list[tuple[_Job, _Output]] = []
         for node, job in homes.items():
-            if node.op == FOLD:
+            if node.op == REDUCE:
                 combine, shape, axis = node.attribute
                 own = self._shapes[node]
                 write = Write(numbers[node], broadcast(whole(shape), own), node.dtype, own)
@@ -216,6 +216,6 @@ class Cut:
         return loops
 
 
-def _source(node: Node, numbers: Mapping[Node, int]) -> int | Index:
-    source: int | Index = node.attribute if node.op in (INPUT, INDEX) else numbers[node]
+def _source(node: Node, numbers: Mapping[Node, int]) -> int | Iota:
+    source: int | Iota = node.attribute if node.op in (INPUT, IOTA) else numbers[node]
     return source

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tilewise.ir.axes import Combine, Index
+from tilewise.ir.axes import Combine, Iota
 from tilewise.ir.dtypes import INT64, DType, Shape
 from tilewise.ir.graph import Graph
-from tilewise.ir.index_map import first_offset, loop_strides, walked_axes, whole
+from tilewise.ir.index_map import first_offset, indexing_axes, loop_strides, whole
 from tilewise.ir.layout import Layout, dense_layout, memory_order
 from tilewise.ir.node import Node, input_node
 from tilewise.ops.along.sizes import node_shapes
@@ -130,7 +130,7 @@ class Nests:
             known = [
                 loop_strides(self._layouts[source].strides, axes, len(loop.shape))
                 for source, axes in loop.reads
-                if not isinstance(source, Index)
+                if not isinstance(source, Iota)
             ]
             # Where the operands disagree, row-major wins, as in NumPy.
             order = memory_order(loop.shape, sorted(known, key=partial(_is_across, loop.shape)))
@@ -216,8 +216,8 @@ class Nests:
         self._scratch[number] = self._scratch_bytes, dense_layout(dtype, shape, short_first)
         self._scratch_bytes += scratch_size(dtype, shape)
 
-    def _locate(self, source: int | Index) -> tuple[int, int, Layout]:
-        if isinstance(source, Index):
+    def _locate(self, source: int | Iota) -> tuple[int, int, Layout]:
+        if isinstance(source, Iota):
             return NOWHERE, source.first, Layout(INT64, source.shape, source.steps)
         if source in self._local:
             return SCRATCH, *self._scratch[source]
@@ -249,7 +249,7 @@ def _crossed(layouts: Sequence[Layout]) -> list[int]:
 def _array_order(write: Write, order: Sequence[int]) -> Sequence[int]:
     """The loop's order if the array has the same axes, and else row-major."""
     is_alike = len(order) == len(write.shape) and all(
-        walked_axes((walk,)) in ([], [axis]) for axis, walk in enumerate(write.axes)
+        indexing_axes((affine,)) in ([], [axis]) for axis, affine in enumerate(write.axes)
     )
     return order if is_alike else range(len(write.shape))
 

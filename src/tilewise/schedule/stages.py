@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewise.frontends.python.traced_function import Signature, group_by_shape
+from tilewise.frontends.python.traced_function import TracedFunction, group_by_shape
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, positions
 from tilewise.ir.layout import Layout, collapse, dense_layout, memory_order
@@ -67,14 +67,14 @@ class Schedule:
 
     def __init__(
         self,
-        signature: Signature,
+        traced_function: TracedFunction,
         arguments: Sequence[Layout],
         out: Sequence[Layout] | None,
         budget: Budget,
     ) -> None:
-        shapes = signature.result_shapes([layout.shape for layout in arguments])
+        shapes = traced_function.result_shapes([layout.shape for layout in arguments])
         if out is not None:
-            signature.check_out(shapes, out)
+            traced_function.check_out(shapes, out)
             shapes = [layout.shape for layout in out]
         self._budget = budget
         self._layouts = dict(enumerate([*arguments, *(out or ())]))
@@ -84,15 +84,15 @@ class Schedule:
         self.stages: list[Stage] = []
 
         self.nests: list[Nest] = []
-        if signature.axis_ops:
-            self._add_nests(signature, shapes)
+        if traced_function.axis_ops:
+            self._add_nests(traced_function, shapes)
             return
-        whole = signature.primitives
+        whole = traced_function.primitives
         groups = group_by_shape(enumerate(shapes))
         # Then each element of an argument is read before the same element of a result is written.
         self.writes_at_once = len(groups) == 1
         for shape, outputs in groups:
-            reads = positions(signature.graph.needs(outputs))
+            reads = positions(traced_function.graph.needs(outputs))
             writes = tuple(self.results[output] for output in outputs)
             self._add(whole.part(reads, outputs), reads, writes, shape)
 
@@ -105,10 +105,14 @@ class Schedule:
         """The arrays after those that the caller gives."""
         return self.layouts[self._given :]
 
-    def _add_nests(self, signature: Signature, shapes: Sequence[Shape]) -> None:
+    def _add_nests(self, traced_function: TracedFunction, shapes: Sequence[Shape]) -> None:
         given = list(self._layouts.values())
-        bound = bind(signature.graph, [layout.shape for layout in given], signature.precision)
-        planned = Nests(expand(bound, signature.precision), given, shapes, self._budget.tiling)
+        bound = bind(
+            traced_function.graph, [layout.shape for layout in given], traced_function.precision
+        )
+        planned = Nests(
+            expand(bound, traced_function.precision), given, shapes, self._budget.tiling
+        )
         self.nests, self.writes_at_once = planned.nests, False
         self._layouts, self._array_count = dict(enumerate(planned.layouts)), len(planned.layouts)
 

@@ -32,7 +32,7 @@ from tilewise._errors import BadTypeError, TilewiseError, UnsupportedError
 from tilewise._forking import imported
 from tilewise.frontends.python.bindings import Binding
 from tilewise.frontends.python.constants import SEQUENCE, split
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.frontends.python.tracer import GraphFunction, Options, Tracer
 from tilewise.frontends.python.untyped import Recording, play, record
 from tilewise.frontends.python.updates import NOTHING, Updates, applied
@@ -87,17 +87,17 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
     if isinstance(tracer.function, _SavedFunction):
         return _text(tracer.function.saved)
     if isinstance(tracer.function, GraphFunction):
-        return save_signature(tracer.function.signature)
+        return save_signature(tracer.function.traced_function)
     declared = _declared_parameters(tracer.function)
     parameters = _positional_names(declared)
-    plain: list[tuple[_Form, Signature]] = []
-    bound: dict[Binding, list[tuple[_Form, Signature]]] = {}
-    for (form, operands), signature in list(tracer.signatures.items()):
+    plain: list[tuple[_Form, TracedFunction]] = []
+    bound: dict[Binding, list[tuple[_Form, TracedFunction]]] = {}
+    for (form, operands), traced_function in list(tracer.traced_functions.items()):
         if isinstance(form, Binding) and any(it not in (None, (SEQUENCE,)) for it in form.key):
-            bound.setdefault(form, []).append((_Form(len(operands), ()), signature))
+            bound.setdefault(form, []).append((_Form(len(operands), ()), traced_function))
         else:
             keywords = form.keywords if isinstance(form, Binding) else form
-            plain.append((_Form(len(operands) - len(keywords), keywords), signature))
+            plain.append((_Form(len(operands) - len(keywords), keywords), traced_function))
     captured = tracer.tracing.keywords if tracer.tracing else ()
     forms = (_Form(count, (*keywords, *captured)) for count, keywords in _forms(declared))
     used = itertools.chain((form for form, _ in plain), forms)
@@ -147,11 +147,11 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
 def _body(
     tracer: Tracer,
     binding: Binding | None,
-    traced: Sequence[tuple[_Form, Signature]],
+    traced: Sequence[tuple[_Form, TracedFunction]],
     forms: Iterator[_Form],
 ) -> tuple[dict[str, Any], Exception | None]:
     """Of the function itself, or of one variant. Also the first failure to record it."""
-    graphs = [_encode_graph(signature, form) for form, signature in traced]
+    graphs = [_encode_graph(traced_function, form) for form, traced_function in traced]
     recordings, failure = _record_forms(tracer, binding, forms)
     return {"graphs": graphs, "recordings": recordings}, failure
 
@@ -179,11 +179,11 @@ def is_method(function: Callable[..., Any]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def save_signature(signature: Signature) -> str:
+def save_signature(traced_function: TracedFunction) -> str:
     """A kernel for one set of argument types only."""
-    graph = _encode_graph(signature, _Form(len(signature.operands), ()))
+    graph = _encode_graph(traced_function, _Form(len(traced_function.operands), ()))
     empty: dict[str, Any] = {"name": "kernel", "parameters": [], "recordings": []}
-    return _text({**empty, "precision": signature.precision, "graphs": [graph]})
+    return _text({**empty, "precision": traced_function.precision, "graphs": [graph]})
 
 
 def _text(saved: dict[str, Any]) -> str:
@@ -291,8 +291,8 @@ def _record_forms(
     return recordings, failure
 
 
-def _encode_graph(signature: Signature, form: _Form) -> dict[str, Any]:
-    graph = signature.graph
+def _encode_graph(traced_function: TracedFunction, form: _Form) -> dict[str, Any]:
+    graph = traced_function.graph
     numbers = {node: number for number, node in enumerate(graph.inputs)}
     nodes = []
     for node in graph.nodes:
@@ -303,11 +303,11 @@ def _encode_graph(signature: Signature, form: _Form) -> dict[str, Any]:
             numbers[node] = len(numbers)
     return {
         **form._asdict(),
-        "operands": [[it.dtype.name, it.weak] for it in signature.operands],
+        "operands": [[it.dtype.name, it.weak] for it in traced_function.operands],
         "nodes": nodes,
         "results": [numbers[node] for node in graph.outputs],
-        "returns_tuple": signature.returns_tuple,
-        **({"updates": signature.updates} if signature.updates else {}),
+        "returns_tuple": traced_function.returns_tuple,
+        **({"updates": traced_function.updates} if traced_function.updates else {}),
     }
 
 

@@ -16,7 +16,7 @@ from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, PRECISIONS, Op, Precision, as_precision
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.graph_kernel import GraphKernel, signature_at
+from tilewise.runtime.graph_kernel import GraphKernel, traced_function_at
 from tilewise.targets.catalog import TargetLike, load_target
 from tilewise.targets.section import did_you_mean
 
@@ -61,7 +61,7 @@ class Case:
         return self.op.rule(self._operands).result
 
     def expansion(self, precision: Precision) -> Graph:
-        return signature_at(op_kernel(self.name, precision), self._operands).primitives
+        return traced_function_at(op_kernel(self.name, precision), self._operands).primitives
 
     def fingerprint(self, precision: Precision) -> str:
         """A hash of the algorithm, with every constant in it."""

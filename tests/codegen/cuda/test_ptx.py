@@ -15,7 +15,7 @@ from tilewise.codegen.cuda.ptx import ptx_source
 from tilewise.ir.dtypes import BFLOAT16, FLOAT32
 from tilewise.runtime.arguments import host_layout
 from tilewise.runtime.cuda.grid import GPU_BUDGET, plan_grid
-from tilewise.runtime.graph_kernel import signature_of
+from tilewise.runtime.graph_kernel import traced_function_of
 from tilewise.runtime.kernel import graph_of
 from tilewise.schedule.stages import Schedule
 from tools.op_matrix import EVERY_DTYPE, batches
@@ -52,7 +52,7 @@ def assert_assembles_without_spills(ptx, folder):
 
 def stages_of(kernel, *arrays):
     layouts = list(map(host_layout, arrays))
-    return Schedule(signature_of(graph_of(kernel), arrays), layouts, None, GPU_BUDGET).stages
+    return Schedule(traced_function_of(graph_of(kernel), arrays), layouts, None, GPU_BUDGET).stages
 
 
 @pytest.mark.parametrize("dtype", EVERY_DTYPE, ids=str)

@@ -9,7 +9,7 @@ from tests.schedule.on_chip.cases import FLOATS, dummy, random_array, unary_kern
 from tilewise.ir.dtypes import DTYPES, FLOAT64, INT4
 from tilewise.ops.registry import OPS
 from tilewise.runtime.functions import op_kernel
-from tilewise.runtime.graph_kernel import signature_of
+from tilewise.runtime.graph_kernel import traced_function_of
 from tilewise.targets.catalog import load_target
 
 _CORE_NAMES = (
@@ -48,7 +48,7 @@ def test_every_op_is_lowered_in_every_dtype_but_float64(name):
     for dtype in DTYPES:
         arguments = [dummy((8,), dtype)] * OPS[name].arity
         try:
-            graph = signature_of(op_kernel(name), arguments).graph
+            graph = traced_function_of(op_kernel(name), arguments).graph
         except TypeError:
             continue
         if FLOAT64 not in (dtype, graph.outputs[0].dtype):

@@ -9,7 +9,7 @@ import numpy as np
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.codegen.c.function import CFunction
 from tilewise.codegen.c.names import parameter_names
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.dtypes import Array, DType, Shape
 from tilewise.ir.layout import dense_layout
 from tilewise.schedule.stages import Budget, Schedule
@@ -35,15 +35,15 @@ class CInterface(NamedTuple):
 
 
 def c_interface(
-    signature: Signature,
+    traced_function: TracedFunction,
     shapes: Sequence[Shape],
     input_names: Sequence[str],
     output_names: Sequence[str],
     constants: Mapping[str, Array],
 ) -> CInterface:
     """Arguments of one name are views of one array, and share a parameter."""
-    shape = _only_shape(signature, shapes)
-    dtypes = [operand.dtype for operand in signature.operands]
+    shape = _only_shape(traced_function, shapes)
+    dtypes = [operand.dtype for operand in traced_function.operands]
     counted = {
         place
         for place, (name, own) in enumerate(zip(input_names, shapes, strict=True))
@@ -54,8 +54,8 @@ def c_interface(
         dense_layout(dtype, own or ((1,) if place in counted else ()))
         for place, (dtype, own) in enumerate(zip(dtypes, shapes, strict=True))
     ]
-    out = [dense_layout(node.dtype, shape or (1,)) for node in signature.graph.outputs]
-    schedule = Schedule(signature, layouts, out, _BUDGET)
+    out = [dense_layout(node.dtype, shape or (1,)) for node in traced_function.graph.outputs]
+    schedule = Schedule(traced_function, layouts, out, _BUDGET)
 
     inputs = list(dict.fromkeys(name for name in input_names if name not in constants))
     position = {name: place for place, name in enumerate(inputs)}
@@ -80,8 +80,8 @@ def c_interface(
     return CInterface(parameters, function, shape if has_sizes else None)
 
 
-def _only_shape(signature: Signature, shapes: Sequence[Shape]) -> Shape:
-    [shape, *others] = distinct = list(dict.fromkeys(signature.result_shapes(shapes)))
+def _only_shape(traced_function: TracedFunction, shapes: Sequence[Shape]) -> Shape:
+    [shape, *others] = distinct = list(dict.fromkeys(traced_function.result_shapes(shapes)))
     if others:
         raise UnsupportedError(
             f"The results have the shapes {', '.join(map(str, distinct))}, but a C function has "

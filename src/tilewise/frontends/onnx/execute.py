@@ -13,7 +13,7 @@ from tilewise.frontends.onnx.program import Program
 from tilewise.frontends.onnx.tensors import Array, TensorSpec
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.runtime.exporting import Exported, export_files
-from tilewise.runtime.graph_kernel import signature_of
+from tilewise.runtime.graph_kernel import traced_function_of
 from tilewise.runtime.plan import Plan, Request, make_plan
 from tilewise.schedule.on_chip.simulator import NOTICE
 from tilewise.targets.target import Target
@@ -21,8 +21,8 @@ from tilewise.targets.target import Target
 
 def _request(program: Program, arguments: Sequence[Array], target: Target) -> Request:
     names = [spec.name for spec in program.arguments]
-    signature = signature_of(program.kernel, arguments)
-    return Request(signature, arguments, target, names, program.output_names)
+    traced_function = traced_function_of(program.kernel, arguments)
+    return Request(traced_function, arguments, target, names, program.output_names)
 
 
 def plan_program(

@@ -22,7 +22,7 @@ from tilewise.passes.expand import expand
 
 
 @dataclass(frozen=True, eq=False)
-class Signature:
+class TracedFunction:
     operands: tuple[Operand, ...]
     # Of ops, on an input for each operand.
     graph: Graph
@@ -110,9 +110,13 @@ def group_by_shape(shapes: Iterable[tuple[int, Any]]) -> list[tuple[Any, tuple[i
 
 
 @lru_cache(maxsize=256)
-def restrict(signature: Signature, outputs: tuple[int, ...]) -> tuple[Signature, list[int]]:
+def restrict(
+    traced_function: TracedFunction, outputs: tuple[int, ...]
+) -> tuple[TracedFunction, list[int]]:
     """A signature that returns a tuple of these outputs, and the arguments that it takes."""
-    inputs = sorted({place for output in outputs for place in signature.shaping_inputs(output)})
-    operands = tuple(signature.operands[place] for place in inputs)
-    graph = signature.graph.part(inputs, outputs)
-    return Signature(operands, graph, True, signature.precision), inputs
+    inputs = sorted(
+        {place for output in outputs for place in traced_function.shaping_inputs(output)}
+    )
+    operands = tuple(traced_function.operands[place] for place in inputs)
+    graph = traced_function.graph.part(inputs, outputs)
+    return TracedFunction(operands, graph, True, traced_function.precision), inputs

@@ -9,7 +9,7 @@ from tilewise.frontends.python.bindings import Binding
 from tilewise.frontends.python.blame import blaming_the_function
 from tilewise.frontends.python.constants import Demand
 from tilewise.frontends.python.trace import trace
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.frontends.python.updates import NOTHING, Updates, Writes, watching, with_written
 from tilewise.ops.needs import NeedError, Run, running
 from tilewise.ops.promotion import Operand
@@ -40,7 +40,7 @@ class Tracer:
         self, function: Callable[..., Any], options: Options, tracing: "Tracing | None" = None
     ) -> None:
         self.function, self.options, self.tracing = function, options, tracing
-        self.signatures: dict[tuple[Form, tuple[Operand, ...]], Signature] = {}
+        self.traced_functions: dict[tuple[Form, tuple[Operand, ...]], TracedFunction] = {}
         # What the function needs of its arguments, and whether that is any value or shape.
         self.demands: dict[Keywords, Demand] = {}
         self.has_needs = False
@@ -48,16 +48,16 @@ class Tracer:
     def __repr__(self) -> str:
         return f"<tilewise kernel {getattr(self.function, '__name__', self.function)}>"
 
-    def signature(self, form: Form, operands: tuple[Operand, ...]) -> Signature:
-        found = self.signatures.get((form, operands))
+    def traced_function(self, form: Form, operands: tuple[Operand, ...]) -> TracedFunction:
+        found = self.traced_functions.get((form, operands))
         if found is None:
-            found = self.signatures[form, operands] = self._trace(form, operands)
+            found = self.traced_functions[form, operands] = self._trace(form, operands)
         return found
 
     def forget(self, binding: Binding) -> None:
-        for key in list(self.signatures):
+        for key in list(self.traced_functions):
             if key[0] is binding:
-                self.signatures.pop(key, None)
+                self.traced_functions.pop(key, None)
 
     def call(self, form: Form, /, *values: Traced) -> Any:
         return self._run(form, values, False)[0]
@@ -68,7 +68,7 @@ class Tracer:
         spelled = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
         return [*spelled, *(f"input {place}" for place in range(len(spelled), count))][:count]
 
-    def _trace(self, form: Form, operands: tuple[Operand, ...]) -> Signature:
+    def _trace(self, form: Form, operands: tuple[Operand, ...]) -> TracedFunction:
         try:
             return self._trace_as(form, operands, False)
         except TilewiseError as error:
@@ -80,7 +80,7 @@ class Tracer:
         except Exception as error:
             raise error if isinstance(error, NeedError) and error.can_be_met else failure from None
 
-    def _trace_as(self, form: Form, operands: tuple[Operand, ...], swaps: bool) -> Signature:
+    def _trace_as(self, form: Form, operands: tuple[Operand, ...], swaps: bool) -> TracedFunction:
         updates: Updates | None = None
         gave_tuple = False
 
@@ -95,7 +95,7 @@ class Tracer:
         with at_precision_of(None, inherits=False):
             graph, _ = trace(outputs, operands)
         precision = self.options.precision or DEFAULT_PRECISION
-        return Signature(operands, graph, gave_tuple, precision, updates)
+        return TracedFunction(operands, graph, gave_tuple, precision, updates)
 
     def _run(self, form: Form, values: Sequence[Traced], swaps: bool) -> tuple[Any, Writes]:
         typed = [] if recorder_of(values) else values
@@ -118,12 +118,12 @@ class Tracer:
 class GraphFunction:
     """Stands in for the function of a kernel that was made from a graph."""
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+    def __init__(self, traced_function: TracedFunction) -> None:
+        self.traced_function = traced_function
 
     def __call__(self, *values: Traced) -> Any:
-        if tuple(Operand(it.dtype, it.weak) for it in values) != self.signature.operands:
-            types = ", ".join(it.dtype.name for it in self.signature.operands)
+        if tuple(Operand(it.dtype, it.weak) for it in values) != self.traced_function.operands:
+            types = ", ".join(it.dtype.name for it in self.traced_function.operands)
             raise BadTypeError(f"This kernel was made for ({types}), and takes no other types.")
-        results = inline(self.signature.graph, values, None)
-        return tuple(results) if self.signature.returns_tuple else results[0]
+        results = inline(self.traced_function.graph, values, None)
+        return tuple(results) if self.traced_function.returns_tuple else results[0]

@@ -62,7 +62,7 @@ class Admission:
         # A model's layers repeat, so most nodes have been tried.
         if (key := repr((program, shapes, sizes, wanted))) not in self._verdicts:
             try:
-                found = program.signature(sizes, "high").result_shapes(shapes)
+                found = program.traced_function(sizes, "high").result_shapes(shapes)
                 self._verdicts[key] = None if found == wanted else "its shape is not NumPy's"
             except TilewiseError as error:
                 self._verdicts[key] = str(error).rstrip(".")

@@ -10,7 +10,7 @@ import torch
 
 from tilewise._errors import TilewiseError
 from tilewise.frontends.python.trace import trace
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.frontends.torch import elementwise, reductions, views  # noqa: F401
 from tilewise.frontends.torch.lowering import RULES, Site, rule_name
 from tilewise.interop.torch import compat
@@ -51,7 +51,7 @@ class Step(NamedTuple):
     dtypes: tuple[DType, ...]
 
 
-class _AtenSignature(Signature):
+class _AtenSignature(TracedFunction):
     def shaping_inputs(self, output: int) -> tuple[int, ...]:
         """A constant keeps its own shape, where a kernel's takes the arguments'."""
         return positions(self.graph.sources[self.graph.outputs[output]])
@@ -70,7 +70,7 @@ class Program(NamedTuple):
     def run_in_pytorch(self, arguments: Sequence[Any]) -> list[Any]:
         return self._run(arguments, lambda step, args, kwargs: step.target(*args, **kwargs))
 
-    def signature(self, sizes: Sequence[int], precision: Precision) -> Signature:
+    def traced_function(self, sizes: Sequence[int], precision: Precision) -> TracedFunction:
         graph, _ = trace(lambda *values: self._run((*values, *sizes), _lower), self.operands)
         if precision == "exact":
             graph = graph.rewrite(_exact_where_offered)

@@ -23,7 +23,7 @@ from tilewise.runtime.prepared import PreparedCalls
 
 log = logging.getLogger("tilewise")
 
-_MOST_SIGNATURES = 64
+_MOST_TRACED_FUNCTIONS = 64
 
 _is_transformed = compat.transform_test()
 
@@ -105,11 +105,11 @@ class _Prepared:
         ]
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        signature, count = self._call.signature, len(self._given)
+        traced_function, count = self._call.traced_function, len(self._given)
         arrays = [view(it) for view, it in zip(self._given, arguments, strict=False)]
-        if len(signature.operands) > count:
-            signature.check_scalars(arguments)
-            numbers = zip(arguments[count:], signature.operands[count:], strict=False)
+        if len(traced_function.operands) > count:
+            traced_function.check_scalars(arguments)
+            numbers = zip(arguments[count:], traced_function.operands[count:], strict=False)
             arrays += [np.array(number, it.dtype) for number, it in numbers]
         results = [make() for make in self._makers]
         arrays += [view(it) for view, it in zip(self._results, results, strict=True)]
@@ -127,7 +127,9 @@ class FusedCall:
     def __init__(self, program: Program, results: Sequence[Result], precision: Precision) -> None:
         self.__name__ = "tilewise_kernel"
         self._program, self._results = program, results
-        self._signature = lru_cache(_MOST_SIGNATURES)(lambda it: program.signature(it, precision))
+        self._traced_function = lru_cache(_MOST_TRACED_FUNCTIONS)(
+            lambda it: program.traced_function(it, precision)
+        )
         self._calls = PreparedCalls()
 
     def __call__(self, *arguments: Any) -> list[Any]:
@@ -161,12 +163,12 @@ class FusedCall:
         layouts = [*tensors, *(Layout(it.dtype, (), ()) for it in operands[count:])]
         shapes = [layout.shape for layout in layouts]
         try:
-            signature = self._signature(tuple(arguments[len(operands) :]))
+            traced_function = self._traced_function(tuple(arguments[len(operands) :]))
             if any(a.dtype != b.dtype for a, b in zip(tensors, operands, strict=False)):
                 raise TilewiseError("A tensor has another dtype than the graph says.")
-            pairs = zip(self._results, signature.result_shapes(shapes), strict=True)
+            pairs = zip(self._results, traced_function.result_shapes(shapes), strict=True)
             results = [result.layout(shape) for result, shape in pairs]
-            call = CpuCall(signature, layouts, range(count, len(operands)), results)
+            call = CpuCall(traced_function, layouts, range(count, len(operands)), results)
         except TilewiseError as error:
             return partial(self._fall_back, f"{error} The shapes are {shapes}.")
         return _Prepared(call, tensors, results)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise.codegen.cuda.indexing import VECTOR_BYTES
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.interop.cuda.kinds import HOST, KINDS, ArrayKind, is_cuda_array, place
 from tilewise.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, as_dtype
 from tilewise.ops.traced import scalar_operand
@@ -15,7 +15,7 @@ from tilewise.runtime.arguments import is_python_scalar, operand_of
 from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import open_device
 from tilewise.runtime.cuda.grid import GPU_BUDGET
-from tilewise.runtime.graph_kernel import GraphKernel, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, traced_function_of
 from tilewise.schedule.overlap import Overlaps
 from tilewise.schedule.stages import Schedule
 
@@ -51,7 +51,7 @@ def call_on_device(
 
     call = _prepared.get(tuple(key))
     if call is None:
-        call = _DeviceCall(signature_of(kernel, arguments), values, len(arguments))
+        call = _DeviceCall(traced_function_of(kernel, arguments), values, len(arguments))
         if len(_prepared) >= _MOST_PREPARED_CALLS:
             _prepared.clear()
         _prepared[tuple(key)] = call
@@ -96,8 +96,10 @@ def _value_format(scalar: Any) -> str:
 class _DeviceCall:
     """`values` are the arguments, and then the arrays of `out` if it was given."""
 
-    def __init__(self, signature: Signature, values: Sequence[Any], argument_count: int) -> None:
-        self._signature = signature
+    def __init__(
+        self, traced_function: TracedFunction, values: Sequence[Any], argument_count: int
+    ) -> None:
+        self._traced_function = traced_function
         on_device = [number for number, value in enumerate(values) if is_cuda_array(value)]
         self._model = on_device[0]
         self.kind, self._ordinal = _common_home([values[number] for number in on_device])
@@ -108,7 +110,7 @@ class _DeviceCall:
         placed = list(map(place, values))
         layouts = [it.layout for it in placed]
         arguments, out = layouts[:argument_count], layouts[argument_count:]
-        schedule = Schedule(signature, arguments, out or None, GPU_BUDGET)
+        schedule = Schedule(traced_function, arguments, out or None, GPU_BUDGET)
         self.overlaps = Overlaps(schedule, list(formats), out)
         misalignments = [None if n in formats else it.misalignment for n, it in enumerate(placed)]
         self._call = GpuCall(schedule, open_device(self._ordinal), misalignments, formats)
@@ -116,8 +118,8 @@ class _DeviceCall:
         self._results = slice(schedule.results.start, schedule.results.stop)
 
     def run(self, values: Sequence[Any], words: list[Any]) -> Any:
-        if self._signature.narrowed:
-            self._signature.check_scalars(values)
+        if self._traced_function.narrowed:
+            self._traced_function.check_scalars(values)
         # A temporary array may go while its work is queued: both libraries reuse memory by stream.
         arrays = list(values)
         for allocate in self._allocators:
@@ -126,4 +128,4 @@ class _DeviceCall:
             words.append(address)
         self._call.queue(words, self.kind.stream(self._ordinal))
         results = arrays[self._results]
-        return tuple(results) if self._signature.returns_tuple else results[0]
+        return tuple(results) if self._traced_function.returns_tuple else results[0]

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tilewise._errors import BadTypeError, UnsupportedError
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.interop.torch import compat
 from tilewise.interop.torch.derivatives import (
     differentiable_inputs,
@@ -30,7 +30,7 @@ from tilewise.interop.torch.tensors import (
     check_tensor,
     compute,
     compute_into,
-    signature_for,
+    traced_function_for,
 )
 from tilewise.passes.batch import batch
 from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
@@ -59,7 +59,7 @@ def call_through_torch(
         results = out
     if is_dynamo_compiling():
         return results if returns_tuple(kernel, values) else results[0]
-    return results if signature_for(kernel, values).returns_tuple else results[0]
+    return results if traced_function_for(kernel, values).returns_tuple else results[0]
 
 
 def _tensors(values: Sequence[Any]) -> list[Any]:
@@ -113,7 +113,7 @@ def _write(kernel: GraphKernel, values: Sequence[Any], out: Sequence[Any]) -> No
 
 
 def _save(ctx: Any, kernel: GraphKernel, values: Sequence[Any]) -> None:
-    ctx.signature = signature_for(kernel, values)
+    ctx.traced_function = traced_function_for(kernel, values)
     ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
     ctx.save_for_backward(*_tensors(values))
     ctx.set_materialize_grads(False)
@@ -134,7 +134,7 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
             *(
                 result
                 for output, result in enumerate(results)
-                if not differentiable_inputs(ctx.signature, output, needed)
+                if not differentiable_inputs(ctx.traced_function, output, needed)
             )
         )
         return results
@@ -142,7 +142,9 @@ class _Call(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         needed = ctx.needs_input_grad[1:]
-        return None, *input_gradients(_run, ctx.signature, _saved_values(ctx), gradients, needed)
+        return None, *input_gradients(
+            _run, ctx.traced_function, _saved_values(ctx), gradients, needed
+        )
 
 
 class _TransformedCall(_Call):
@@ -160,7 +162,7 @@ class _TransformedCall(_Call):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        results = ctx.saved_tensors[-len(ctx.signature.graph.outputs) :]
+        results = ctx.saved_tensors[-len(ctx.traced_function.graph.outputs) :]
         # PyTorch turns forward mode off here, which would make the derivative of this derivative
         # zero. It is turned on again for the outer levels, on values without this level's tangent.
         switch = compat.forward_mode_switch()
@@ -174,14 +176,14 @@ class _TransformedCall(_Call):
                 forward_ad.unpack_dual(it).primal if isinstance(it, torch.Tensor) else it
                 for it in _saved_values(ctx)
             ]
-            return tuple(output_tangents(_run, ctx.signature, values, results, tangents))
+            return tuple(output_tangents(_run, ctx.traced_function, values, results, tangents))
 
     @staticmethod
     def vmap(_: Any, in_dims: Sequence[int | None], kernel: GraphKernel, *values: Any) -> Any:
         """Each batch axis goes in front of all the others."""
-        axes, signature = in_dims[1:], signature_for(kernel, values)
-        if signature.axis_ops:
-            return _run_batch(signature, values, axes)
+        axes, traced_function = in_dims[1:], traced_function_for(kernel, values)
+        if traced_function.axis_ops:
+            return _run_batch(traced_function, values, axes)
         ranks = [
             getattr(value, "ndim", 0) if axis is None else value.ndim - 1
             for value, axis in zip(values, axes, strict=True)
@@ -192,7 +194,7 @@ class _TransformedCall(_Call):
         ]
         results, result_axes = [], []
         for output, result in enumerate(_run(kernel, aligned)):
-            sources = signature.shaping_inputs(output)
+            sources = traced_function.shaping_inputs(output)
             is_batched = any(axes[place] is not None for place in sources)
             padding = max(ranks) - max(ranks[place] for place in sources)
             results.append(result.flatten(0, padding) if is_batched else result)
@@ -200,7 +202,9 @@ class _TransformedCall(_Call):
         return tuple(results), tuple(result_axes)
 
 
-def _run_batch(signature: Signature, values: Sequence[Any], axes: Sequence[int | None]) -> Any:
+def _run_batch(
+    traced_function: TracedFunction, values: Sequence[Any], axes: Sequence[int | None]
+) -> Any:
     """vmap with ops along axes. A tensor that has no batch axis gets one, with no copy."""
     moved = [
         it if axis is None else it.movedim(axis, 0) for it, axis in zip(values, axes, strict=True)
@@ -211,17 +215,22 @@ def _run_batch(signature: Signature, values: Sequence[Any], axes: Sequence[int |
             near = value if value.ndim else value.to(model.device)
             moved[place] = near.expand(model.shape[0], *value.shape)
     ranks = tuple(it.ndim - 1 if isinstance(it, torch.Tensor) else None for it in moved)
-    results = _run(_batch_kernel(signature, ranks), moved)
-    sources = map(signature.shaping_inputs, range(len(results)))
+    results = _run(_batch_kernel(traced_function, ranks), moved)
+    sources = map(traced_function.shaping_inputs, range(len(results)))
     return tuple(results), tuple(
         0 if any(ranks[it] is not None for it in own) else None for own in sources
     )
 
 
 @lru_cache(maxsize=256)
-def _batch_kernel(signature: Signature, ranks: tuple[int | None, ...]) -> GraphKernel:
+def _batch_kernel(traced_function: TracedFunction, ranks: tuple[int | None, ...]) -> GraphKernel:
     return kernel_of(
-        Signature(signature.operands, batch(signature.graph, ranks), True, signature.precision)
+        TracedFunction(
+            traced_function.operands,
+            batch(traced_function.graph, ranks),
+            True,
+            traced_function.precision,
+        )
     )
 
 

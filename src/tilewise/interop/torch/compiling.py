@@ -58,10 +58,10 @@ def _as_graph(
     tracing = Tracing(Purpose.CALL, library_of(torch.Tensor))
     try:
         graph = with_keywords(graph_of(kernel, tracing), keywords)
-        signature = signature_with(graph, dtypes, scalars)
+        traced_function = signature_with(graph, dtypes, scalars)
     except TilewiseError:
         return None
-    if signature.updates or not (tracing.is_guarded and tracing.guards.is_open):
+    if traced_function.updates or not (tracing.is_guarded and tracing.guards.is_open):
         return None
     holds = compiled(tracing.guards.early, (), Line("True", ()))
     recompile_unless(lambda: holds((), None) is True, f"what {kernel!r} reads is as it was")

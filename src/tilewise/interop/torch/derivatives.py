@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tilewise.frontends.python.traced_function import Signature, group_by_shape, restrict
+from tilewise.frontends.python.traced_function import TracedFunction, group_by_shape, restrict
 from tilewise.ir.dtypes import FLOATS, carrier
 from tilewise.ir.graph import Graph, positions
 from tilewise.ops.movement.broadcasting import sum_like
@@ -19,28 +19,32 @@ from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
 Run: TypeAlias = Callable[[GraphKernel, Sequence[Any]], Sequence[Any]]
 
 
-def differentiable_inputs(signature: Signature, output: int, among: Collection[int]) -> list[int]:
+def differentiable_inputs(
+    traced_function: TracedFunction, output: int, among: Collection[int]
+) -> list[int]:
     """Those of some inputs that an output's gradient can flow back to."""
-    node = signature.graph.outputs[output]
-    sources = positions(signature.graph.sources[node]) if node.dtype in FLOATS else ()
+    node = traced_function.graph.outputs[output]
+    sources = positions(traced_function.graph.sources[node]) if node.dtype in FLOATS else ()
     return [place for place in sources if place in among]
 
 
-def _derived(signature: Signature, derive: Callable[[Graph, list[int]], Graph]) -> GraphKernel:
+def _derived(
+    traced_function: TracedFunction, derive: Callable[[Graph, list[int]], Graph]
+) -> GraphKernel:
     """The kernel of `derive(the graph, the places of its Python scalars)`, which adds inputs."""
     # The forward values keep their precision. Derivatives may use ops that refuse "exact".
-    precision = "high" if signature.precision == "exact" else signature.precision
-    arguments = [Traced(node) for node in signature.graph.inputs]
-    results = inline(signature.graph, arguments, signature.precision)
-    forward = Graph(signature.graph.inputs, tuple(result.node for result in results))
-    graph = derive(forward, [place for place, it in enumerate(signature.operands) if it.weak])
+    precision = "high" if traced_function.precision == "exact" else traced_function.precision
+    arguments = [Traced(node) for node in traced_function.graph.inputs]
+    results = inline(traced_function.graph, arguments, traced_function.precision)
+    forward = Graph(traced_function.graph.inputs, tuple(result.node for result in results))
+    graph = derive(forward, [place for place, it in enumerate(traced_function.operands) if it.weak])
     added = (Operand(node.dtype) for node in graph.inputs[len(arguments) :])
-    return kernel_of(Signature((*signature.operands, *added), graph, True, precision))
+    return kernel_of(TracedFunction((*traced_function.operands, *added), graph, True, precision))
 
 
 @lru_cache(maxsize=256)
 def _gradient_kernel(
-    signature: Signature,
+    traced_function: TracedFunction,
     outputs: tuple[int, ...],
     wanted: tuple[int, ...],
     summed: tuple[int, ...] = (),
@@ -50,7 +54,7 @@ def _gradient_kernel(
 
     Those at `summed` are of broadcast arguments. If they are `wide`, none is rounded to 16 bits.
     """
-    restricted, inputs = restrict(signature, outputs)
+    restricted, inputs = restrict(traced_function, outputs)
 
     def derive(forward: Graph, scalars: list[int]) -> Graph:
         backward = gradient(forward, [inputs.index(place) for place in wanted], scalars)
@@ -66,7 +70,7 @@ def _gradient_kernel(
 
 @lru_cache(maxsize=256)
 def _tangent_kernel(
-    signature: Signature, outputs: tuple[int, ...], given: tuple[int, ...]
+    traced_function: TracedFunction, outputs: tuple[int, ...], given: tuple[int, ...]
 ) -> GraphKernel:
     """From all the arguments, then the tangents of those at `given`, to these outputs' tangents."""
 
@@ -74,12 +78,12 @@ def _tangent_kernel(
         chosen = Graph(forward.inputs, tuple(forward.outputs[it] for it in outputs))
         return tangent(chosen, given, scalars)
 
-    return _derived(signature, derive)
+    return _derived(traced_function, derive)
 
 
 def input_gradients(
     run: Run,
-    signature: Signature,
+    traced_function: TracedFunction,
     arguments: Sequence[Any],
     output_gradients: Sequence[Any],
     needed: Sequence[bool],
@@ -89,13 +93,13 @@ def input_gradients(
     reached = {
         output: sources
         for output, seed in enumerate(output_gradients)
-        if seed is not None and (sources := differentiable_inputs(signature, output, among))
+        if seed is not None and (sources := differentiable_inputs(traced_function, output, among))
     }
     totals: list[Any] = [None] * len(arguments)
     for shape, outputs in group_by_shape((it, output_gradients[it].shape) for it in reached):
         wanted = tuple(sorted({place for output in outputs for place in reached[output]}))
         broadcast = tuple(place for place in wanted if arguments[place].shape != shape)
-        kernel, inputs = _gradient_kernel(signature, outputs, wanted, broadcast)
+        kernel, inputs = _gradient_kernel(traced_function, outputs, wanted, broadcast)
         seeds = [output_gradients[output] for output in outputs]
         shares = run(kernel, [*(arguments[place] for place in inputs), *seeds])
         for place, share in zip(wanted, shares, strict=True):
@@ -107,24 +111,24 @@ def input_gradients(
 
 def output_tangents(
     run: Run,
-    signature: Signature,
+    traced_function: TracedFunction,
     arguments: Sequence[Any],
     results: Sequence[Any],
     input_tangents: Sequence[Any],
 ) -> list[Any]:
     """Forward mode. Element by element a derivative is a mere factor, the same in both modes."""
     among = [place for place, it in enumerate(input_tangents) if it is not None]
-    if signature.axis_ops:
+    if traced_function.axis_ops:
         outputs = tuple(n for n, result in enumerate(results) if result.is_floating_point())
-        kernel = _tangent_kernel(signature, outputs, tuple(among))
+        kernel = _tangent_kernel(traced_function, outputs, tuple(among))
         given = [*arguments, *(input_tangents[it] for it in among)]
         found = dict(zip(outputs, run(kernel, given) if outputs else (), strict=True))
         return [found.get(output) for output in range(len(results))]
     totals: list[Any] = []
     for output, result in enumerate(results):
         total = torch.zeros_like(result) if result.is_floating_point() else None
-        for place in differentiable_inputs(signature, output, among):
-            kernel, inputs = _gradient_kernel(signature, (output,), (place,), wide=True)
+        for place in differentiable_inputs(traced_function, output, among):
+            kernel, inputs = _gradient_kernel(traced_function, (output,), (place,), wide=True)
             seed = input_tangents[place].to(result.dtype)
             [share] = run(kernel, [*(arguments[it] for it in inputs), seed])
             total = total + share.to(result.dtype)

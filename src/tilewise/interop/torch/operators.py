@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.interop.torch.compat import constant_when_compiling
 from tilewise.interop.torch.derivatives import input_gradients
 from tilewise.interop.torch.tensors import TORCH_DTYPES, compute_into
@@ -19,8 +19,8 @@ from tilewise.runtime.graph_kernel import (
     GraphKernel,
     kernel_by_token,
     restored_kernel,
-    signature_at,
     token_of,
+    traced_function_at,
 )
 from tilewise.serialize.kernels import save_signature
 
@@ -61,20 +61,22 @@ def _dtype(value: Any) -> Any:
     return torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
 
 
-def signature_with(kernel: GraphKernel, dtypes: Sequence[Any], scalars: Sequence[int]) -> Signature:
+def signature_with(
+    kernel: GraphKernel, dtypes: Sequence[Any], scalars: Sequence[int]
+) -> TracedFunction:
     operands = (
         Operand(as_dtype(dtype), weak=place in scalars) for place, dtype in enumerate(dtypes)
     )
-    return signature_at(kernel, tuple(operands))
+    return traced_function_at(kernel, tuple(operands))
 
 
 @constant_when_compiling
 def _describe(token: str, dtypes: tuple[Any, ...], scalars: tuple[int, ...]) -> tuple[str, bool]:
-    signature = signature_with(kernel_by_token(token), dtypes, scalars)
-    return save_signature(signature), signature.returns_tuple
+    traced_function = signature_with(kernel_by_token(token), dtypes, scalars)
+    return save_signature(traced_function), traced_function.returns_tuple
 
 
-def _saved_signature(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> Signature:
+def _saved_signature(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> TracedFunction:
     return signature_with(restored_kernel(text), [it.dtype for it in tensors], scalars)
 
 
@@ -87,13 +89,13 @@ def _run_into(
 
 def _empty_results(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> list[Any]:
     """The compiler and the real call both allocate here, so they agree on the strides."""
-    signature = _saved_signature(text, tensors, scalars)
+    traced_function = _saved_signature(text, tensors, scalars)
     device = next((it.device for it in tensors if not it.is_cpu), "cpu")
     results = []
     shapes = [tensor.shape for tensor in tensors]
-    shapes = signature.result_shapes(shapes, lambda some: torch.broadcast_shapes(*some))
-    for output, (node, shape) in enumerate(zip(signature.graph.outputs, shapes, strict=True)):
-        sources = [tensors[place] for place in signature.shaping_inputs(output)]
+    shapes = traced_function.result_shapes(shapes, lambda some: torch.broadcast_shapes(*some))
+    for output, (node, shape) in enumerate(zip(traced_function.graph.outputs, shapes, strict=True)):
+        sources = [tensors[place] for place in traced_function.shaping_inputs(output)]
         options = {"dtype": TORCH_DTYPES[node.dtype], "device": device}
         like = next((source for source in sources if source.shape == shape), None)
         results.append(
@@ -115,7 +117,7 @@ def _save_for_backward(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
     tensors, scalars = ctx.saved_tensors, ctx.scalars
-    signature = _saved_signature(ctx.text, tensors, scalars)
+    traced_function = _saved_signature(ctx.text, tensors, scalars)
 
     def run(kernel: GraphKernel, arguments: Sequence[Any]) -> Any:
         stand_ins = [tensors[place] for place in scalars]
@@ -124,7 +126,7 @@ def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
         return torch.ops.tilewise.run(text, list(arguments), places)
 
     needed = ctx.needs_input_grad[1]
-    gradients = input_gradients(run, signature, tensors, output_gradients, needed)
+    gradients = input_gradients(run, traced_function, tensors, output_gradients, needed)
     # PyTorch takes an empty list for a list of tensors, and wants the same back.
     return None, gradients, None if scalars else []
 

@@ -23,7 +23,7 @@ from tilewise.interop.torch.tensors import (
 from tilewise.ir.layout import Layout
 from tilewise.runtime.cpu.call import CpuCall
 from tilewise.runtime.cpu.shortcuts import Begin, Shortcut, make_shortcut
-from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls, traced_function_of
 
 # Larger results come from NumPy's allocator, which asks the system for huge pages.
 _MOST_ELEMENTS = 2**16
@@ -89,19 +89,21 @@ def _prepare(
     tensors = [place for place, value in enumerate(values) if type(value) in PLAIN_TYPES]
     for place in tensors:
         check_tensor(values[place])
-    signature = signature_of(kernel, arguments)
-    signature.check_scalars(arguments)
+    traced_function = traced_function_of(kernel, arguments)
+    traced_function.check_scalars(arguments)
     layouts = [cuda_kinds.place(value).layout for value in values]
     if any(math.prod(it.shape) > _MOST_ELEMENTS for it in layouts):
-        return None, signature.returns_tuple
+        return None, traced_function.returns_tuple
     count = len(arguments)
     scalars = [place for place in range(count) if place not in tensors]
-    call = CpuCall(signature, layouts[:count], scalars, None if out is None else layouts[count:])
+    call = CpuCall(
+        traced_function, layouts[:count], scalars, None if out is None else layouts[count:]
+    )
     makers = list(map(_maker, call.to_allocate))
     reaches = [(place, reach(values[place])) for place in tensors]
-    begin = _begin(reaches, makers, signature.returns_tuple)
-    given = out if signature.returns_tuple or out is None else out[0]
-    return make_shortcut(call, arguments, given, begin), signature.returns_tuple
+    begin = _begin(reaches, makers, traced_function.returns_tuple)
+    given = out if traced_function.returns_tuple or out is None else out[0]
+    return make_shortcut(call, arguments, given, begin), traced_function.returns_tuple
 
 
 def _maker(result: Layout) -> Callable[[], Any]:

@@ -7,27 +7,27 @@ import numpy as np
 import torch
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.interop.cuda.call import call_on_device
 from tilewise.interop.cuda.kinds import is_cuda_array
 from tilewise.interop.torch import compat
 from tilewise.ir.dtypes import BFLOAT16, DTYPES, INT4, INT16, Array, as_dtype
 from tilewise.ops.promotion import Operand
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar, operand_of
-from tilewise.runtime.graph_kernel import GraphKernel, signature_at
+from tilewise.runtime.graph_kernel import GraphKernel, traced_function_at
 
 TORCH_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES if dtype != INT4}
 _OPERANDS = {theirs: Operand(ours) for ours, theirs in TORCH_DTYPES.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-def signature_for(kernel: GraphKernel, values: Sequence[Any]) -> Signature:
+def traced_function_for(kernel: GraphKernel, values: Sequence[Any]) -> TracedFunction:
     """As `signature_of`, which takes several microseconds to read a tensor's dtype."""
     operands = (
         _OPERANDS[value.dtype] if isinstance(value, torch.Tensor) else operand_of(value)
         for value in values
     )
-    return signature_at(kernel, tuple(operands))
+    return traced_function_at(kernel, tuple(operands))
 
 
 def check_tensor(tensor: Any) -> None:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise._errors import BadValueError, TilewiseError
-from tilewise.ir.axes import BLOCK, FOLD, INDEX, VIEW, Combine, Fold, Index
+from tilewise.ir.axes import BLOCK, IOTA, REDUCE, VIEW, Combine, Iota, Reduce
 from tilewise.ir.dtypes import FLOAT64, INT64, DType, Shape, carrier
-from tilewise.ir.index_map import View, Walk
+from tilewise.ir.index_map import Affine, View
 from tilewise.ir.node import Node, constant
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, promote
@@ -52,7 +52,7 @@ def with_unit_axes(x: Traced, old: Shape, new: Shape) -> Traced:
     if 0 in old or tuple(old) == tuple(new):
         return x if 0 not in old else nothing(x)
     long_axes = (axis for axis, size in enumerate(new) if size != 1)
-    source = tuple(Walk(0, ((next(long_axes), 1),) if size != 1 else ()) for size in old)
+    source = tuple(Affine(0, ((next(long_axes), 1),) if size != 1 else ()) for size in old)
     return Traced(Node(VIEW, x.dtype, (x.node,), View(tuple(new), source)))
 
 
@@ -79,7 +79,7 @@ class Rows(NamedTuple):
     def length(self) -> Traced:
         """In float64."""
         count = math.prod(self.shape[axis] for axis in self.axes)
-        return to(Traced(Node(INDEX, INT64, attribute=Index(count))), FLOAT64)
+        return to(Traced(Node(IOTA, INT64, attribute=Iota(count))), FLOAT64)
 
     @property
     def position(self) -> Traced:
@@ -88,25 +88,25 @@ class Rows(NamedTuple):
             size if n in self.axes else 1 for n, size in enumerate(self.shape, -len(self.shape))
         ]
         steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return Traced(Node(INDEX, INT64, attribute=Index(0, tuple(shape), steps)))
+        return Traced(Node(IOTA, INT64, attribute=Iota(0, tuple(shape), steps)))
 
     def accumulator(self, dtype: DType) -> DType:
         """The type that floats are added or multiplied in."""
         return carrier(dtype) if self.precision == "fast" else FLOAT64
 
-    def fold(self, combine: Combine, x: Traced) -> Traced:
+    def reduce(self, combine: Combine, x: Traced) -> Traced:
         """One axis after another, in x's dtype. Long ones go first, and leave less to store."""
         shape, node = self.shape, x.node
         if any(shape[axis] == 0 for axis in self.axes):
             return Traced(combine.identity(x.dtype))
         for axis in sorted(self.axes, key=lambda it: (min(shape[it], BLOCK), it), reverse=True):
             if shape[axis] > 1:
-                node = Node(FOLD, x.dtype, (node,), Fold(combine, shape, axis))
+                node = Node(REDUCE, x.dtype, (node,), Reduce(combine, shape, axis))
                 shape = kept_shape(shape, [axis])
         return Traced(node)
 
     def sum(self, x: Traced) -> Traced:
-        return self.fold(Combine.ADD, x)
+        return self.reduce(Combine.ADD, x)
 
     def mean(self, x: Traced) -> Any:
         """In float64."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.ir.axes import FOLD, INDEX, JOIN, VIEW, Index
+from tilewise.ir.axes import CONCAT, IOTA, REDUCE, VIEW, Iota
 from tilewise.ir.dtypes import INT64, Shape
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
@@ -35,7 +35,7 @@ def _count(rows: Rows) -> Any:
 register(
     AxisOp(
         SIZE,
-        lambda rows, _: Traced(Node(INDEX, INT64, attribute=Index(_count(rows)))),
+        lambda rows, _: Traced(Node(IOTA, INT64, attribute=Iota(_count(rows)))),
         form=Form.SIZE,
         rule=lambda _: INT64,
     )
@@ -94,11 +94,11 @@ def shapes_of(
         if node.op in AXIS_OPS:
             op, rows = AXIS_OPS[node.op], rows_of(node, known)
             known[node] = op.measure(rows) if op.measure else op.shape(node.attribute, rows.shapes)
-        elif node.op == FOLD:
+        elif node.op == REDUCE:
             known[node] = kept_shape(node.attribute.shape, [node.attribute.axis])
         elif node.op == VIEW:
             known[node] = node.attribute.least_shape(known[node.args[0]])
-        elif node.op in (INDEX, JOIN):
+        elif node.op in (IOTA, CONCAT):
             known[node] = node.attribute.shape
         else:
             ranked = [known[arg] for arg in node.args if len(known[arg])]

@@ -62,7 +62,7 @@ register(
 
 
 def _fold(combine: Combine, rows: Rows, x: Traced) -> Traced:
-    return rows.fold(combine, x)
+    return rows.reduce(combine, x)
 
 
 for _combine in Combine:

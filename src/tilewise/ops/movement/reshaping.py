@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewise._errors import BadValueError
-from tilewise.ir.axes import JOIN, VIEW
+from tilewise.ir.axes import CONCAT, VIEW
 from tilewise.ir.dtypes import Shape
-from tilewise.ir.index_map import Join, Part, Placement, View, Walk, box_placement, whole
+from tilewise.ir.index_map import Affine, Concat, IndexMap, Part, View, box_map, whole
 from tilewise.ir.node import Node
 from tilewise.ops.along.registry import Form, Over, Rearranging, along, describe, register
 from tilewise.ops.along.rows import Rows, nothing
@@ -39,8 +39,8 @@ def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield ours, theirs
 
 
-def _row_major(shape: Shape, axes: list[int]) -> Walk:
-    return Walk(0, tuple((n, math.prod(shape[n + 1 : axes[-1] + 1])) for n in axes))
+def _row_major(shape: Shape, axes: list[int]) -> Affine:
+    return Affine(0, tuple((n, math.prod(shape[n + 1 : axes[-1] + 1])) for n in axes))
 
 
 def _reshape(x: Traced, old: Shape, new: Shape) -> Traced:
@@ -50,14 +50,16 @@ def _reshape(x: Traced, old: Shape, new: Shape) -> Traced:
     runs, node = list(_runs(old, new)), x.node
     splits = [_row_major(new, theirs) for _, theirs in runs]
     if all(len(ours) == 1 for ours, _ in runs):
-        walks = iter(splits)
-        source: Placement = tuple(next(walks) if size > 1 else Walk() for size in old)
+        affines = iter(splits)
+        source: IndexMap = tuple(next(affines) if size > 1 else Affine() for size in old)
         return Traced(Node(VIEW, x.dtype, (node,), View(new, source)))
     merges = [_row_major(old, ours) for ours, _ in runs]
     if all(len(theirs) == 1 for _, theirs in runs):
-        walks = iter(merges)
-        target = tuple(next(walks) if size > 1 else Walk() for size in new)
-        return Traced(Node(JOIN, x.dtype, (node,), Join(new, (Part(0, old, whole(old), target),))))
+        affines = iter(merges)
+        target = tuple(next(affines) if size > 1 else Affine() for size in new)
+        return Traced(
+            Node(CONCAT, x.dtype, (node,), Concat(new, (Part(0, old, whole(old), target),)))
+        )
     merged = tuple(math.prod(old[n] for n in ours) for ours, _ in runs)
     return _reshape(_reshape(x, old, merged), merged, new)
 
@@ -87,11 +89,11 @@ def _concatenate(rows: Rows, *operands: Traced) -> Traced:
     for operand, own in zip(operands, rows.shapes, strict=True):
         box[axis], start = range(start, start + own[axis]), start + own[axis]
         if 0 not in own:
-            parts.append(Part(len(nodes), own, whole(own), box_placement(tuple(box))))
+            parts.append(Part(len(nodes), own, whole(own), box_map(tuple(box))))
             nodes.append(operand.node)
     if len(nodes) <= 1:
         return Traced(nodes[0]) if nodes else nothing(operands[0])
-    return Traced(Node(JOIN, nodes[0].dtype, tuple(nodes), Join(shape, tuple(parts))))
+    return Traced(Node(CONCAT, nodes[0].dtype, tuple(nodes), Concat(shape, tuple(parts))))
 
 
 def along_axis(axis: int, part: Any) -> tuple[Any, ...]:

@@ -11,20 +11,20 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from tilewise._errors import BadTypeError, BadValueError, TilewiseError, UnsupportedError
-from tilewise.ir.axes import JOIN, VIEW
+from tilewise.ir.axes import CONCAT, VIEW
 from tilewise.ir.dtypes import UINT8, Array, Shape
 from tilewise.ir.index_map import (
-    Join,
+    Affine,
+    Concat,
     Part,
     View,
-    Walk,
     ascending,
-    box_placement,
+    box_map,
     box_shape,
     broadcast,
     composed,
+    indexing_axes,
     outside,
-    walked_axes,
     whole,
 )
 from tilewise.ir.node import Node
@@ -135,12 +135,14 @@ def view_of(rows: Rows, operand: int = 0) -> View:
     """Under vmap, `rows.axes` are the batch's. They stay in front, as they are."""
     (name, *arguments), count = rows.arguments, len(rows.axes)
     shape = tuple(map(int, rows.shapes[operand]))
-    walks = list(whole(shape[:count]))
+    affines = list(whole(shape[:count]))
     for axis in range(max(1, len(shape) - count)):
         view, start = _probe(name, tuple(arguments), shape[count:], axis)
         axes = enumerate(zip(view.shape, view.strides, strict=True), count)
-        walks.append(Walk(start, tuple((n, step) for n, (size, step) in axes if step and size > 1)))
-    return View((*shape[:count], *view.shape), tuple(walks[: len(shape)]))
+        affines.append(
+            Affine(start, tuple((n, step) for n, (size, step) in axes if step and size > 1))
+        )
+    return View((*shape[:count], *view.shape), tuple(affines[: len(shape)]))
 
 
 def _view_rank(ranks: list[int], count: int, name: str, *arguments: Any) -> int:
@@ -156,7 +158,7 @@ def _replaced(base: Traced, shape: Shape, view: View, value: Traced) -> Traced:
     """A base that is joined already gives up its parts, so that many writes make one join."""
     if 0 in view.shape:
         return base
-    box = tuple(ascending(walk.indices(view.shape)) for walk in view.source)
+    box = tuple(ascending(affine.indices(view.shape)) for affine in view.source)
     operands, parts = [value.node], [Part(0, view.shape, whole(view.shape), view.source)]
 
     def add(node: Node, part: Part) -> None:
@@ -164,18 +166,18 @@ def _replaced(base: Traced, shape: Shape, view: View, value: Traced) -> Traced:
             operands.append(node)
         parts.append(part._replace(operand=operands.index(node)))
 
-    inner = base.node.attribute if base.node.op == JOIN else None
+    inner = base.node.attribute if base.node.op == CONCAT else None
     for rest, target in outside(box, shape):
         pieces = inner.pieces(target, rest) if inner and inner.shape == shape else None
         if pieces is None:
             add(base.node, Part(0, rest, target, target))
         for own, part in pieces or ():
-            within = composed(target, box_placement(own))
+            within = composed(target, box_map(own))
             add(
                 base.node.args[part.operand],
                 Part(0, box_shape(own), part.source_for(within), within),
             )
-    return Traced(Node(JOIN, base.dtype, tuple(operands), Join(shape, tuple(parts))))
+    return Traced(Node(CONCAT, base.dtype, tuple(operands), Concat(shape, tuple(parts))))
 
 
 def _scattered(rows: Rows, g: Traced) -> tuple[Traced, View]:
@@ -183,8 +185,8 @@ def _scattered(rows: Rows, g: Traced) -> tuple[Traced, View]:
     view = view_of(rows, 1)
     if 0 in view.shape:
         return g, view
-    walked = walked_axes(view.source)
-    if len(set(walked)) < len(walked) or any(len(walk.steps) > 1 for walk in view.source):
+    walked = indexing_axes(view.source)
+    if len(set(walked)) < len(walked) or any(len(affine.steps) > 1 for affine in view.source):
         raise UnsupportedError(
             f"np.{rows.arguments[0]} has no gradient inside a kernel. Write it with slices, or "
             "take the view outside."

@@ -80,7 +80,7 @@ def _weights_sum(rows: Rows, x: Traced, weights: Traced) -> Traced:
 def _softmax(rows: Rows, x: Traced) -> Traced:
     x = to(x, float_dtype(x.dtype))
     values = to(x, carrier(x.dtype))
-    weights = _weigher(rows, x, rows.fold(Combine.MAX, values))(values)
+    weights = _weigher(rows, x, rows.reduce(Combine.MAX, values))(values)
     total = _weights_sum(rows, x, weights)
     return weights / total if x.dtype == FLOAT64 else times_wide(weights, 1 / total, x.dtype)
 
@@ -91,7 +91,7 @@ def _top_and_excess(rows: Rows, x: Traced) -> tuple[Traced, Traced]:
     The largest values are counted apart, since their weight of 1 would drown a small rest.
     """
     values = to(x, carrier(x.dtype))
-    top = rows.fold(Combine.MAX, values)
+    top = rows.reduce(Combine.MAX, values)
     weigh, is_top = _weigher(rows, x, top), values == top
     rest = _weights_sum(rows, x, where(is_top, 0, weigh(values)))
     if top.dtype != FLOAT64:

@@ -42,8 +42,8 @@ def one_nan(x: Traced) -> Traced:
 
 def _total(combine: Combine, rows: Rows, x: Traced) -> Traced:
     if x.dtype not in FLOATS:
-        return rows.fold(combine, to(x, _total_dtype(x.dtype)))
-    total = rows.fold(combine, to(x, rows.accumulator(x.dtype)))
+        return rows.reduce(combine, to(x, _total_dtype(x.dtype)))
+    total = rows.reduce(combine, to(x, rows.accumulator(x.dtype)))
     # A row of one element is not folded, but as in NumPy the sum of -0 is +0.
     return one_nan(total + 0.0 if combine is Combine.ADD else total)
 
@@ -88,7 +88,7 @@ def _deviation_slope(over: Over, g: Traced, y: Traced, x: Traced, ddof: Traced) 
 def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
     """Floats are compared as integers, which is quicker than to look out for NaN and -0."""
     if x.dtype not in FLOATS:
-        return rows.fold(combine, to(x, UINT8) if x.dtype == BOOL else x)
+        return rows.reduce(combine, to(x, UINT8) if x.dtype == BOOL else x)
     dtype, integers = carrier(x.dtype), signed_like(carrier(x.dtype))
     infinity, sign = constant(math.inf, dtype).attribute, int(np.iinfo(integers).min)
 
@@ -99,7 +99,7 @@ def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
     def mirrored(bits: Traced) -> Traced:
         return bits ^ sign if combine is Combine.MIN else bits
 
-    top = rows.fold(Combine.MAX, in_order(mirrored(reinterpret(to(x, dtype), integers))))
+    top = rows.reduce(Combine.MAX, in_order(mirrored(reinterpret(to(x, dtype), integers))))
     return one_nan(reinterpret(mirrored(in_order(top)), dtype))
 
 
@@ -110,7 +110,7 @@ def _reaches(x: Traced, extreme: Traced) -> Any:
 def _place_of_extreme(combine: Combine, rows: Rows, x: Traced, last: bool = False) -> Traced:
     is_extreme = _reaches(x, to(_extreme(combine, rows, x), x.dtype))
     among = Combine.MAX if last else Combine.MIN
-    return rows.fold(among, where(is_extreme, rows.position, Traced(among.identity(INT64))))
+    return rows.reduce(among, where(is_extreme, rows.position, Traced(among.identity(INT64))))
 
 
 def _extreme_slope(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise._errors import BadValueError
 from tilewise.codegen.cpu.walker import ARRAY_DATA
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.dtypes import Array
 from tilewise.ir.layout import Layout
 from tilewise.ir.primitives import Table
@@ -25,12 +25,12 @@ _word_at = ctypes.c_size_t.from_address
 
 
 def prepare_call(
-    signature: Signature, arguments: Sequence[Any], out: Sequence[Array] | None
+    traced_function: TracedFunction, arguments: Sequence[Any], out: Sequence[Array] | None
 ) -> "CpuCall":
-    signature.check_scalars(arguments)
+    traced_function.check_scalars(arguments)
     targets = None if out is None else list(map(host_layout, out))
     scalars = [place for place, it in enumerate(arguments) if not isinstance(it, np.ndarray)]
-    return CpuCall(signature, list(map(host_layout, arguments)), scalars, targets)
+    return CpuCall(traced_function, list(map(host_layout, arguments)), scalars, targets)
 
 
 class CpuCall:
@@ -38,20 +38,20 @@ class CpuCall:
 
     def __init__(
         self,
-        signature: Signature,
+        traced_function: TracedFunction,
         arguments: Sequence[Layout],
         scalars: Sequence[int],
         out: Sequence[Layout] | None,
     ) -> None:
-        schedule = Schedule(signature, arguments, out, CPU_BUDGET)
-        self.signature = signature
+        schedule = Schedule(traced_function, arguments, out, CPU_BUDGET)
+        self.traced_function = traced_function
         self._scalars = [(place, arguments[place].dtype) for place in scalars]
         self._gives_scalars = len(scalars) == len(arguments) and out is None
         self._results = slice(schedule.results.start, schedule.results.stop)
         self.overlaps = Overlaps(schedule, scalars, out or ())
         self.launches = [_Launch(stage) for stage in schedule.stages if 0 not in stage.shape]
         self._nests = [NestLaunch(nest, len(schedule.layouts)) for nest in schedule.nests]
-        self._unwraps = self._gives_scalars or (bool(signature.axis_ops) and out is None)
+        self._unwraps = self._gives_scalars or (bool(traced_function.axis_ops) and out is None)
         self.to_allocate = schedule.to_allocate
         self._on_copies: dict[frozenset[int], CpuCall] = {}
         # Whether the whole call is one loop on the caller's thread.
@@ -65,7 +65,7 @@ class CpuCall:
     def __call__(self, arguments: Sequence[Any], out: Sequence[Array] | None) -> Any:
         arrays = list(arguments)
         if self._scalars:
-            self.signature.check_scalars(arguments)
+            self.traced_function.check_scalars(arguments)
             for place, dtype in self._scalars:
                 arrays[place] = np.array(arguments[place], dtype)
         if out is not None:
@@ -81,7 +81,7 @@ class CpuCall:
         results = arrays[self._results]
         if self._unwraps:
             results = [result if result.ndim else result[()] for result in results]
-        return tuple(results) if self.signature.returns_tuple else results[0]
+        return tuple(results) if self.traced_function.returns_tuple else results[0]
 
     def _call_on_copies(
         self, arguments: Sequence[Any], out: Sequence[Array], copied: frozenset[int]
@@ -89,7 +89,7 @@ class CpuCall:
         safe = [value.copy("K") if n in copied else value for n, value in enumerate(arguments)]
         if copied not in self._on_copies:
             # A copy may lie differently from its original, but alike at every call.
-            self._on_copies[copied] = prepare_call(self.signature, safe, out)
+            self._on_copies[copied] = prepare_call(self.traced_function, safe, out)
         return self._on_copies[copied](safe, out)
 
     def fill(self, arrays: list[Array]) -> None:

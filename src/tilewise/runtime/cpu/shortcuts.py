@@ -92,7 +92,7 @@ def _host_shortcut(call: CpuCall, arguments: tuple[Any, ...], out: Any) -> Short
     if out is not None:
         return make_shortcut(call, arguments, out, None)
     layouts, new = call.to_allocate, np.ndarray
-    if call.signature.returns_tuple:
+    if call.traced_function.returns_tuple:
         return make_shortcut(
             call,
             arguments,
@@ -113,9 +113,9 @@ def make_shortcut(
     if not call.is_small:
         return None
     results = out if begin is None or out is not None else begin(arguments, out)
-    if results is None or isinstance(results, tuple) != call.signature.returns_tuple:
+    if results is None or isinstance(results, tuple) != call.traced_function.returns_tuple:
         return None
-    values = (*arguments, *(results if call.signature.returns_tuple else [results]))
+    values = (*arguments, *(results if call.traced_function.returns_tuple else [results]))
     kept: list[object] = [call]
 
     def keep(numbers: Sequence[Any]) -> int:
@@ -133,7 +133,7 @@ def make_shortcut(
         tile_count=launch.traversal.tile_count,
         frees_gil=launch.traversal.work >= _LEAST_WORK_WITHOUT_GIL,
         takes_out=out is not None,
-        returns_tuple=call.signature.returns_tuple,
+        returns_tuple=call.traced_function.returns_tuple,
         argument_count=len(arguments),
         value_count=len(values),
         patterns=keep(patterns),
@@ -146,11 +146,11 @@ def make_shortcut(
 
 
 def _checking_integers(call: CpuCall, begin: Begin | None) -> Begin | None:
-    if not call.signature.narrowed:
+    if not call.traced_function.narrowed:
         return begin
 
     def checked(arguments: tuple[Any, ...], out: Any) -> Any:
-        call.signature.check_scalars(arguments)
+        call.traced_function.check_scalars(arguments)
         return begin(arguments, out) if begin else out
 
     return checked

@@ -11,7 +11,7 @@ from tilewise.runtime.arguments import host_layout
 from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import LEGACY_STREAM, open_device
 from tilewise.runtime.cuda.grid import GPU_BUDGET
-from tilewise.runtime.graph_kernel import GraphKernel, signature_of
+from tilewise.runtime.graph_kernel import GraphKernel, traced_function_of
 from tilewise.schedule.stages import Schedule
 
 
@@ -20,7 +20,7 @@ def run_on_gpu(kernel: GraphKernel, arguments: Sequence[Array]) -> tuple[Array, 
     device = open_device(0)
     arrays = [np.asarray(array, as_dtype(array.dtype), order="C") for array in arguments]
     layouts = list(map(host_layout, arrays))
-    schedule = Schedule(signature_of(kernel, arrays), layouts, None, GPU_BUDGET)
+    schedule = Schedule(traced_function_of(kernel, arrays), layouts, None, GPU_BUDGET)
     arrays += [np.ndarray(it.shape, it.dtype, None, 0, it.strides) for it in schedule.to_allocate]
 
     with device.current(), ExitStack() as cleanup:

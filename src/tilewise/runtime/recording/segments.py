@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from tilewise.frontends.python.traced_function import Signature
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.graph import Graph
 from tilewise.ir.lazy import lazy
 from tilewise.ops.promotion import Operand
@@ -93,12 +93,14 @@ class Segment:
     def kernel(self) -> GraphKernel:
         fixed = tuple((number, constant(value)) for number, value in self.fixed.items())
         traces = traced(self.tape, self._leaves, fixed)
-        return kernel_of(_signature(traces.graph, traces.operands, self._precision))
+        return kernel_of(_traced_function(traces.graph, traces.operands, self._precision))
 
 
 @lru_cache(maxsize=256)
-def _signature(graph: Graph, operands: tuple[Operand, ...], precision: Precision) -> Signature:
-    return Signature(operands, graph, len(graph.outputs) > 1, precision)
+def _traced_function(
+    graph: Graph, operands: tuple[Operand, ...], precision: Precision
+) -> TracedFunction:
+    return TracedFunction(operands, graph, len(graph.outputs) > 1, precision)
 
 
 class Segments:

@@ -217,8 +217,8 @@ class _Loop:
 
     def __init__(self, result: Callable[..., _Number], arity: int) -> None:
         module, arrays = ir.Module(), arity + 1
-        signature = ir.FunctionType(ir.VoidType(), [_FLOAT.as_pointer(), _INTEGER] * arrays)
-        function = ir.Function(module, signature, "loop")
+        traced_function = ir.FunctionType(ir.VoidType(), [_FLOAT.as_pointer(), _INTEGER] * arrays)
+        function = ir.Function(module, traced_function, "loop")
         builder = ir.IRBuilder(function.append_basic_block())
         out, *operands = (_Rows(builder, *function.args[2 * n : 2 * n + 2]) for n in range(arrays))
 
