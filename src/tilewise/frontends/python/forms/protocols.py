@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import BadTypeError, UnsupportedError
+from tilewise.frontends.python import forms
 from tilewise.frontends.python.forms.conversions import astype
 from tilewise.frontends.python.forms.creation import STAND_INS as STAND_INS
 from tilewise.frontends.python.forms.creation import is_spelled_out, literal
@@ -26,7 +27,7 @@ from tilewise.frontends.python.forms.registry import sharing
 from tilewise.frontends.python.forms.scipy_special import is_scipys, scipy_form
 from tilewise.frontends.python.forms.sizes import rank_of
 from tilewise.ir.dtypes import BOOL, DType, as_dtype
-from tilewise.ops import forms, promotion
+from tilewise.ops import promotion
 from tilewise.ops.registry import OPS
 from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Traced, apply
 
