@@ -27,7 +27,7 @@ from tilewise.ir.dtypes import (
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops import promotion
-from tilewise.ops.needs import fail, need_value
+from tilewise.ops.guards import fail, guard_value
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, Precision
 
@@ -137,7 +137,7 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any) -> "Traced":
         value, other = operands[0], operands[-1]
         if value.is_pythons and issubclass(type(other), str | list | tuple | None):
-            value.need_value()  # As in `[x] * n` or `n == "auto"`, which are Python's to work out.
+            value.guard_value()  # As in `[x] * n` or `n == "auto"`, which are Python's to work out.
         return apply_operator(name, *(operands[::-1] if reflected else operands))
 
     return method
@@ -152,8 +152,8 @@ def _form(name: str) -> Callable[..., Any]:
     return lambda *operands, **options: _protocol(name)(*operands, **options)
 
 
-def _needing_value(message: str) -> Callable[..., Any]:
-    return lambda value, *_, **__: value.need_value(message)
+def _guarding_value(message: str) -> Callable[..., Any]:
+    return lambda value, *_, **__: value.guard_value(message)
 
 
 def _in_place(name: str) -> Callable[..., "Traced"]:
@@ -236,35 +236,35 @@ class Traced:
             return self.source.read()
         return _protocol("attribute")(self, name)
 
-    def need_value(self, message: str = _NOT_A_NUMBER) -> NoReturn:
+    def guard_value(self, message: str = _NOT_A_NUMBER) -> NoReturn:
         """The function is traced again with the numbers that this comes from, if it does."""
         if self.recorder:
             fail(
                 f"{message} If it is a Python number, the kernel is pickled only for the values "
                 "that it has been called with: call it with each of them first."
             )
-        need_value(self.node, message)
+        guard_value(self.node, message)
 
-    __bool__ = _needing_value(
+    __bool__ = _guarding_value(
         "An array has no one truth value, so Python's if, while, and, or, not, min and max can't "
         "test it inside a kernel. Use np.where or tw.where(condition, a, b), &, |, ~, tw.minimum "
         "or tw.maximum."
     )
-    __float__ = __round__ = __trunc__ = __hash__ = _needing_value(_NOT_A_NUMBER)
-    __contains__ = _needing_value(
+    __float__ = __round__ = __trunc__ = __hash__ = _guarding_value(_NOT_A_NUMBER)
+    __contains__ = _guarding_value(
         "Python's `in` can't search an array inside a kernel. Write (x == value).any()."
     )
-    __index__ = _needing_value(
+    __index__ = _guarding_value(
         "Python needs an integer here, but inside a kernel this is an array, or is computed from "
         "one. Use x.astype(int) for int(x), and pass a count or an axis as a Python number."
     )
-    __array__ = _needing_value(
+    __array__ = _guarding_value(
         "A value inside a kernel has no data to put in a NumPy array. Use it as it is, and convert "
         "it with x.astype."
     )
 
     def __format__(self, specification: str) -> str:
-        return self.need_value() if specification else repr(self)
+        return self.guard_value() if specification else repr(self)
 
     __getitem__, __setitem__ = _form("subscript"), _form("assign")
     __len__, __iter__ = _form("length"), _form("iterate")

@@ -16,9 +16,9 @@ from tilewise._errors import BadTypeError
 from tilewise.frontends.python.bindings import Binding
 from tilewise.frontends.python.constants import NUMPY_SCALARS, are_arrays
 from tilewise.frontends.python.traced_function import TracedFunction
-from tilewise.frontends.python.tracer import Form, GraphFunction, Keywords, Options, Tracer
+from tilewise.frontends.python.tracer import CallForm, GraphFunction, Keywords, Options, Tracer
 from tilewise.frontends.python.updates import applied
-from tilewise.ops.needs import NeedError
+from tilewise.ops.guards import SpecializationError
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import as_precision
 from tilewise.ops.traced import Traced, as_traced, fresh, inline, recorder_of, scalar_operand
@@ -50,7 +50,7 @@ class GraphKernel:
         self.__name__ = getattr(function.function, "__name__", "kernel")
         has_options = options.inplace or options.labels
         self._adapt = frameworks.call_with_options if has_options else frameworks.call
-        self._form: Form = ()
+        self._form: CallForm = ()
         self._specializer: Specializer[GraphKernel] | None = None
         # Ops and variants take run-time values only.
         self._takes_constants = not _is_ours(function.function)
@@ -79,10 +79,10 @@ class GraphKernel:
     def _dispatch(self, arguments: tuple[Any, ...], out: Any) -> Any:
         if not self._takes_constants:
             return self._call(arguments, out)
-        if not self._tracer.has_needs and are_arrays(arguments):
+        if not self._tracer.is_specialized and are_arrays(arguments):
             try:
                 return self._call(arguments, out)
-            except NeedError as error:
+            except SpecializationError as error:
                 if error.run is None or error.run.form is not self._form:
                     raise
         return specialized(self, arguments, GraphKernel.run, out)
@@ -138,7 +138,7 @@ def _is_ours(function: Callable[..., Any]) -> bool:
     return isinstance(function, GraphFunction)
 
 
-def _variant(kernel: GraphKernel, form: Form) -> GraphKernel:
+def _variant(kernel: GraphKernel, form: CallForm) -> GraphKernel:
     variant = GraphKernel(kernel._tracer)
     variant._form = form
     if isinstance(form, Binding):
@@ -190,7 +190,7 @@ def tracer_of(kernel: GraphKernel) -> Tracer:
     return kernel._tracer
 
 
-def form_of(kernel: GraphKernel) -> Form:
+def form_of(kernel: GraphKernel) -> CallForm:
     return kernel._form
 
 

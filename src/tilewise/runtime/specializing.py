@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 
 from tilewise._errors import TilewiseError
 from tilewise.frontends.python.bindings import Binding
-from tilewise.frontends.python.constants import Demand, Key, Kind, kind_of, split
+from tilewise.frontends.python.constants import Key, Kind, Specialization, kind_of, split
 from tilewise.frontends.python.tracer import Keywords, Tracer
 from tilewise.ir.dtypes import FLOAT64
-from tilewise.ops.needs import Need, NeedError
+from tilewise.ops.guards import GuardKind, SpecializationError
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced
 from tilewise.runtime.arguments import as_example, operand_of
@@ -31,7 +31,7 @@ class Specializer(Generic[_Variant]):
         self, tracer: Tracer, keywords: Keywords, make: Callable[[Binding], _Variant]
     ) -> None:
         self._tracer, self._keywords, self._make = tracer, keywords, make
-        self._demand = tracer.demands.setdefault(keywords, Demand())
+        self._specialization = tracer.specializations.setdefault(keywords, Specialization())
         self._variants: dict[Key, tuple[Binding, _Variant]] = {}
 
     def run(
@@ -44,7 +44,7 @@ class Specializer(Generic[_Variant]):
         failed: tuple[Key, TilewiseError] | None = None
         while True:
             values: list[Any] = []
-            key = split(enumerate(arguments), self._demand, values)
+            key = split(enumerate(arguments), self._specialization, values)
             if failed and failed[0] == key:
                 raise failed[1]
             found = self._variants.get(key)
@@ -52,23 +52,27 @@ class Specializer(Generic[_Variant]):
             try:
                 result = action(variant, tuple(values), out)
             except TilewiseError as error:
-                need = error if isinstance(error, NeedError) else self._probe(binding, values)
+                request = (
+                    error
+                    if isinstance(error, SpecializationError)
+                    else self._probe(binding, values)
+                )
                 if found is None:
                     self._tracer.forget(binding)
-                if need is None:
+                if request is None:
                     raise
-                self._learn(need, binding, values)
-                failed = key, need
+                self._learn(request, binding, values)
+                failed = key, request
             else:
                 if found is None:
                     self._keep(binding, variant)
                 return result
 
     def _new_variant(self, key: Key) -> tuple[Binding, _Variant]:
-        binding = Binding(self._keywords, key, self._demand)
+        binding = Binding(self._keywords, key, self._specialization)
         return binding, self._make(binding)
 
-    def _probe(self, binding: Binding, values: Sequence[Any]) -> NeedError | None:
+    def _probe(self, binding: Binding, values: Sequence[Any]) -> SpecializationError | None:
         """A sequence that makes no array, such as (weight, bias), may be there to be unpacked."""
         if any(leaf.is_sequence for leaf in binding.leaves):
             with suppress(TilewiseError):
@@ -78,25 +82,25 @@ class Specializer(Generic[_Variant]):
                 )
                 try:
                     self._tracer.traced_function(binding, operands)
-                except NeedError as error:
+                except SpecializationError as error:
                     return error
         return None
 
-    def _learn(self, error: NeedError, binding: Binding, values: Sequence[Any]) -> None:
+    def _learn(self, error: SpecializationError, binding: Binding, values: Sequence[Any]) -> None:
         if error.run is None or error.run.form is not binding:
             return
-        wanted = [place for place, need in error.needs if need is Need.VALUE]
+        wanted = [place for place, guard in error.guards if guard is GuardKind.VALUE]
         for place in wanted:
             if isinstance(values[place], Traced):  # This kernel is called inside another.
-                values[place].need_value(str(error))
+                values[place].guard_value(str(error))
         if any(kind_of(values[place]) is Kind.ARRAY for place in wanted):
             return
-        for place, need in error.needs:
-            demand = binding.leaves[place].demand
-            demand.value |= need is Need.VALUE
-            demand.shape |= need is Need.SHAPE
-            demand.rank |= need is not Need.VALUE
-        self._tracer.has_needs = True
+        for place, guard in error.guards:
+            specialization = binding.leaves[place].specialization
+            specialization.value |= guard is GuardKind.VALUE
+            specialization.shape |= guard is GuardKind.SHAPE
+            specialization.rank |= guard is not GuardKind.VALUE
+        self._tracer.is_specialized = True
 
     def _keep(self, binding: Binding, variant: _Variant) -> None:
         kept = list(self._variants.values())

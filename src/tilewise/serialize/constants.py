@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.frontends.python.constants import Demand, Key
+from tilewise.frontends.python.constants import Key, Specialization
 
 UNNAMED_CONSTANTS = (
     "Each of its calls had a constant that another process would not know again, such as a lambda "
@@ -63,20 +63,26 @@ def without_settings(text: str) -> str:
     return json.dumps(migrated(json.loads(text)), separators=(",", ":"))
 
 
-def encode_demand(demand: Demand) -> list[Any]:
-    parts = list(demand.parts.items())
-    named = [[name, encode_demand(it)] for name, it in parts if type(name) in (int, str)]
-    return [demand.value, demand.rank, demand.shape, demand.attributes, named]
+def encode_specialization(specialization: Specialization) -> list[Any]:
+    parts = list(specialization.parts.items())
+    named = [[name, encode_specialization(it)] for name, it in parts if type(name) in (int, str)]
+    return [
+        specialization.value,
+        specialization.rank,
+        specialization.shape,
+        specialization.attributes,
+        named,
+    ]
 
 
-def decode_demand(saved: list[Any]) -> Demand:
-    demand = Demand()
-    demand.value, demand.rank, demand.shape, attributes, parts = saved
-    demand.attributes, demand.parts = (
+def decode_specialization(saved: list[Any]) -> Specialization:
+    specialization = Specialization()
+    specialization.value, specialization.rank, specialization.shape, attributes, parts = saved
+    specialization.attributes, specialization.parts = (
         tuple(attributes),
-        {name: decode_demand(it) for name, it in parts},
+        {name: decode_specialization(it) for name, it in parts},
     )
-    return demand
+    return specialization
 
 
 def _fingerprint(code: CodeType) -> int:

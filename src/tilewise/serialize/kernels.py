@@ -41,12 +41,12 @@ from tilewise.ir.axes import Along
 from tilewise.ir.dtypes import Array, as_dtype, unsigned_like
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
-from tilewise.ops.needs import NeedError
+from tilewise.ops.guards import SpecializationError
 from tilewise.ops.traced import Traced, as_traced, inline, recorder_of
 from tilewise.serialize.constants import (
     UNNAMED_CONSTANTS,
-    decode_demand,
-    encode_demand,
+    decode_specialization,
+    encode_specialization,
     function_at,
     home_of,
     key_text,
@@ -105,7 +105,7 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
     variants = [
         {
             "key": key,
-            "demand": encode_demand(binding.demand_then),
+            "demand": encode_specialization(binding.first_specialization),
             **_body(tracer, binding, traced, iter([traced[0][0]]))[0],
         }
         for binding, traced in bound.items()
@@ -116,7 +116,9 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
     home = home_of(tracer.function)
     if not (body["recordings"] or body["graphs"] or variants):
         # Where its function can be found, a kernel may still learn what it needs at a call.
-        failure = refusal or (None if home and isinstance(failure, NeedError) else failure)
+        failure = refusal or (
+            None if home and isinstance(failure, SpecializationError) else failure
+        )
         if bound and not home:
             failure = UnsupportedError(UNNAMED_CONSTANTS)
         if isinstance(failure, TilewiseError):
@@ -371,7 +373,7 @@ def _values_for(
     if (saved_keywords, len(saved_key)) != (list(keywords), len(given)):
         return None
     values: list[Any] = []
-    key = split(enumerate(given), decode_demand(variant["demand"]), values)
+    key = split(enumerate(given), decode_specialization(variant["demand"]), values)
     return list(map(as_traced, values)) if key_text(keywords, key) == variant["key"] else None
 
 

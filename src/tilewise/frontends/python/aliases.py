@@ -9,8 +9,8 @@ from tilewise._errors import UnsupportedError
 from tilewise.ir.graph import substitute
 from tilewise.ir.lazy import lazy
 from tilewise.ir.node import Node
+from tilewise.ops.guards import current_run
 from tilewise.ops.movement.views import written_through
-from tilewise.ops.needs import current_run
 from tilewise.ops.traced import Sharing, Source, Traced, recordable
 
 _UNDECIDED = (
@@ -63,7 +63,7 @@ def _is_array(node: Node, first: Node | None) -> bool:
 
 def is_array(value: Traced) -> bool:
     if value.recorder:
-        value.need_value("The kernel's function treats numbers and arrays differently.")
+        value.guard_value("The kernel's function treats numbers and arrays differently.")
     first = value.source.first if isinstance(value.source, _Name) else value.node
     return not value.weak and _is_array(value.node, first)
 

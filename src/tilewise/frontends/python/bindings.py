@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.frontends.python import constants
 from tilewise.frontends.python.aliases import is_same_array
-from tilewise.frontends.python.constants import Demand, Key, StandIn, TracedSequence
-from tilewise.ops.needs import KnownShape, Run
+from tilewise.frontends.python.constants import Key, Specialization, StandIn, TracedSequence
+from tilewise.ops.guards import KnownShape, Run
 from tilewise.ops.traced import Traced
 
 _MISSING = object()
@@ -21,7 +21,7 @@ class Leaf(NamedTuple):
 
     # The place of the argument that it is in, and then the names of the parts that lead to it.
     path: tuple[Any, ...]
-    demand: Demand
+    specialization: Specialization
     # SEQUENCE, or once ranks are known, SCALAR or ARRAY.
     sort: str | None
     shape: KnownShape | None
@@ -34,11 +34,17 @@ class Leaf(NamedTuple):
 class Binding:
     """A way to call a function with some constants. The last arguments go by `keywords`."""
 
-    def __init__(self, keywords: tuple[str, ...], key: Key, demand: Demand | None = None) -> None:
-        self.keywords, self.key, self._demand = keywords, key, demand or Demand()
-        self.leaves = list(_leaves(range(len(key)), key, self._demand, ()))
+    def __init__(
+        self, keywords: tuple[str, ...], key: Key, specialization: Specialization | None = None
+    ) -> None:
+        self.keywords, self.key, self._specialization = (
+            keywords,
+            key,
+            specialization or Specialization(),
+        )
+        self.leaves = list(_leaves(range(len(key)), key, self._specialization, ()))
         # The demand goes on growing, and would then give the same call another key.
-        self.demand_then = self._demand.copy()
+        self.first_specialization = self._specialization.copy()
 
     @property
     def has_constants(self) -> bool:
@@ -59,22 +65,22 @@ class Binding:
     ) -> tuple[list[Any], dict[str, Any], Callable[[], None]]:
         """By position and by name. Then a check for changes to them that would be lost."""
         builder, count = _Builder(values, run), len(self.key) - len(self.keywords)
-        built = builder.parts(range(len(self.key)), self.key, self._demand)
+        built = builder.parts(range(len(self.key)), self.key, self._specialization)
         return built[:count], dict(zip(self.keywords, built[count:], strict=True)), builder.check
 
 
-def _leaves(names: Any, key: Key, whole: Demand, path: tuple[Any, ...]) -> Iterator[Leaf]:
+def _leaves(names: Any, key: Key, whole: Specialization, path: tuple[Any, ...]) -> Iterator[Leaf]:
     for name, entry in zip(names, key, strict=True):
-        demand, own = whole.part(name), (*path, name)
+        specialization, own = whole.part(name), (*path, name)
         match entry:
             case None | (constants.SEQUENCE,):
-                yield Leaf(own, demand, entry and entry[0], None)
+                yield Leaf(own, specialization, entry and entry[0], None)
             case (constants.SHAPED, shape, sort):
-                yield Leaf(own, demand, sort, shape)
+                yield Leaf(own, specialization, sort, shape)
             case (constants.ITEMS | constants.METHOD | constants.PARTIAL, _, parts):
-                yield from _leaves(range(len(parts)), parts, demand, own)
+                yield from _leaves(range(len(parts)), parts, specialization, own)
             case (constants.DICTIONARY, inner, parts) | (constants.OBJECT, _, inner, parts):
-                yield from _leaves(inner, parts, demand, own)
+                yield from _leaves(inner, parts, specialization, own)
 
 
 class _Builder:
@@ -82,10 +88,10 @@ class _Builder:
         self._values, self._run = iter(values), run
         self._containers: list[tuple[Any, list[Any]]] = []
 
-    def parts(self, names: Any, key: Key, whole: Demand) -> list[Any]:
+    def parts(self, names: Any, key: Key, whole: Specialization) -> list[Any]:
         return [self._build(it, whole.part(name)) for name, it in zip(names, key, strict=True)]
 
-    def _build(self, entry: Any, demand: Demand) -> Any:
+    def _build(self, entry: Any, specialization: Specialization) -> Any:
         match entry:
             case None | (constants.SHAPED, _, constants.ARRAY):
                 return next(self._values)
@@ -108,25 +114,27 @@ class _Builder:
                     else value
                 )
             case (constants.ITEMS, kind, key):
-                items = self.parts(range(len(key)), key, demand)
+                items = self.parts(range(len(key)), key, specialization)
                 if kind is slice or hasattr(kind, "_fields"):
                     return kind(*items)
                 return self._watched(items) if issubclass(kind, list) else tuple(items)
             case (constants.DICTIONARY, names, key):
-                return self._watched(dict(zip(names, self.parts(names, key, demand), strict=True)))
+                return self._watched(
+                    dict(zip(names, self.parts(names, key, specialization), strict=True))
+                )
             case (constants.METHOD, function, key):
-                return MethodType(function, *self.parts([0], key, demand))
+                return MethodType(function, *self.parts([0], key, specialization))
             case (constants.PARTIAL, _, key):
-                function, given, named = self.parts(range(len(key)), key, demand)
+                function, given, named = self.parts(range(len(key)), key, specialization)
                 return partial(function, *given.values(), **named)
             case (constants.OBJECT, kind, names, key):
                 attributes: dict[str, Any] = {}
-                stand_in = _Object(kind, attributes, demand, self._run)
+                stand_in = _Object(kind, attributes, specialization, self._run)
                 for name, own in zip(names, key, strict=True):
                     if own and own[0] == constants.OWN_METHOD:
                         attributes[name] = MethodType(own[1], stand_in)
                     else:
-                        attributes[name] = self._build(own, demand.part(name))
+                        attributes[name] = self._build(own, specialization.part(name))
                 return stand_in
         return _MISSING
 
@@ -153,18 +161,20 @@ class _Object(StandIn):
 
     __slots__ = ("state",)
 
-    def __init__(self, kind: type, attributes: dict[str, Any], demand: Demand, run: Run) -> None:
-        object.__setattr__(self, "state", (kind, attributes, demand, run))
+    def __init__(
+        self, kind: type, attributes: dict[str, Any], specialization: Specialization, run: Run
+    ) -> None:
+        object.__setattr__(self, "state", (kind, attributes, specialization, run))
 
     def __getattribute__(self, name: str) -> Any:
-        kind, attributes, demand, run = object.__getattribute__(self, "state")
+        kind, attributes, specialization, run = object.__getattribute__(self, "state")
         if name == "__class__":
             return kind
         if name.startswith("__array") or attributes.get(name) is _MISSING:
             raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
         if name not in attributes:
-            if name not in demand.attributes:
-                demand.attributes += (name,)
+            if name not in specialization.attributes:
+                specialization.attributes += (name,)
             run.fail(f"A kernel can't read .{name} of a {kind.__name__} before its first call.", [])
         return attributes[name]
 

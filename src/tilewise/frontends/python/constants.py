@@ -74,7 +74,7 @@ class TracedSequence(Traced):
     __slots__ = ()
 
     def _take_apart(self, *_: object) -> Any:
-        self.need_value(
+        self.guard_value(
             f"A kernel can index, unpack or loop over a tuple or list of at most {MOST_ITEMS} "
             "items. Pass a longer one as a NumPy array."
         )
@@ -91,7 +91,7 @@ class TracedSequence(Traced):
         return self._take_apart()  # It may be a named tuple.
 
 
-class Demand:
+class Specialization:
     """What the function has needed so far of one argument, or of a part of one."""
 
     def __init__(self) -> None:
@@ -100,12 +100,12 @@ class Demand:
         self.rank = self.shape = False
         # The names that it has read of an object.
         self.attributes: tuple[str, ...] = ()
-        self.parts: dict[Any, Demand] = {}
+        self.parts: dict[Any, Specialization] = {}
 
-    def part(self, name: Hashable) -> "Demand":
-        return self.parts.get(name) or self.parts.setdefault(name, Demand())
+    def part(self, name: Hashable) -> "Specialization":
+        return self.parts.get(name) or self.parts.setdefault(name, Specialization())
 
-    def copy(self) -> "Demand":
+    def copy(self) -> "Specialization":
         made = copy.copy(self)
         made.parts = {name: it.copy() for name, it in list(self.parts.items())}
         return made
@@ -204,64 +204,64 @@ class StandIn:
     __slots__ = ()
 
 
-def split(named: Iterable[tuple[Any, Any]], whole: Demand, values: list[Any]) -> Key:
+def split(named: Iterable[tuple[Any, Any]], whole: Specialization, values: list[Any]) -> Key:
     """The key of some (name, argument) pairs. Their run-time values are added to `values`."""
     key: list[Any] = []
     parts = whole.parts
     for name, argument in named:
-        demand = parts.get(name) or whole.part(name)
-        if type(argument) in _ARRAY_TYPES and not (demand.value or demand.rank):
+        specialization = parts.get(name) or whole.part(name)
+        if type(argument) in _ARRAY_TYPES and not (specialization.value or specialization.rank):
             values.append(argument)
             key.append(None)
         else:
-            key.append(_entry(argument, demand, values))
+            key.append(_entry(argument, specialization, values))
     return tuple(key)
 
 
-def _entry(argument: Any, demand: Demand, values: list[Any]) -> Any:
+def _entry(argument: Any, specialization: Specialization, values: list[Any]) -> Any:
     kind = kind_of(argument)
     if (
         kind is Kind.ARRAY
-        and demand.value
+        and specialization.value
         and isinstance(argument, Traced)
         and not is_array(argument)
     ):
-        argument.need_value()  # One kernel calls another, and only the outer one has the number.
-    if kind is _NUMBER and demand.value:
+        argument.guard_value()  # One kernel calls another, and only the outer one has the number.
+    if kind is _NUMBER and specialization.value:
         number = argument if argument == argument else math.nan
         return CONSTANT, type(argument), number, number == 0 and math.copysign(1, number)
     if kind is _CONSTANT:
         return _constant(argument)
     if kind is _OBJECT:
-        return _object(argument, demand, values)
+        return _object(argument, specialization, values)
     if kind is Kind.HOLDER:
         return CONSTANT, type(argument), argument, ()
     if kind is Kind.DICTIONARY:
-        return DICTIONARY, tuple(argument), _split_parts(argument.items(), demand, values)
+        return DICTIONARY, tuple(argument), _split_parts(argument.items(), specialization, values)
     if kind is Kind.METHOD:
-        return METHOD, argument.__func__, split([(0, argument.__self__)], demand, values)
+        return METHOD, argument.__func__, split([(0, argument.__self__)], specialization, values)
     if kind is Kind.PARTIAL:
         parts = (argument.func, dict(enumerate(argument.args)), argument.keywords)
-        return PARTIAL, None, split(enumerate(parts), demand, values)
-    if kind is Kind.SEQUENCE and _is_taken_apart(argument, demand):
-        return ITEMS, type(argument), _split_parts(enumerate(argument), demand, values)
+        return PARTIAL, None, split(enumerate(parts), specialization, values)
+    if kind is Kind.SEQUENCE and _is_taken_apart(argument, specialization):
+        return ITEMS, type(argument), _split_parts(enumerate(argument), specialization, values)
     values.append(argument)
-    if demand.rank:
+    if specialization.rank:
         is_scalar = kind is _NUMBER or (isinstance(argument, Traced) and not is_array(argument))
         sort = SEQUENCE if kind is Kind.SEQUENCE else SCALAR if is_scalar else ARRAY
-        return SHAPED, _shape(argument, demand.shape), sort
+        return SHAPED, _shape(argument, specialization.shape), sort
     return (SEQUENCE,) if kind is Kind.SEQUENCE else None
 
 
-def _is_taken_apart(sequence: Any, demand: Demand) -> bool:
-    if demand.value:
+def _is_taken_apart(sequence: Any, specialization: Specialization) -> bool:
+    if specialization.value:
         return len(sequence) <= MOST_ITEMS
     # These make no array, though the function may not look into them.
     is_short = not isinstance(sequence, Traced) and len(sequence) <= MOST_ITEMS
     return is_short and not {str, type(None)}.isdisjoint(map(type, sequence))
 
 
-def _split_parts(named: Iterable[tuple[Any, Any]], whole: Demand, values: list[Any]) -> Key:
+def _split_parts(named: Iterable[tuple[Any, Any]], whole: Specialization, values: list[Any]) -> Key:
     """A flag in there is a constant from the start, since no stand-in can see `flag is True`."""
     pairs = list(named)
     for name, part in pairs:
@@ -293,8 +293,8 @@ def _check_is_fixed(value: Any) -> None:
         )
 
 
-def _object(argument: Any, demand: Demand, values: list[Any]) -> Any:
-    names = demand.attributes
+def _object(argument: Any, specialization: Specialization, values: list[Any]) -> Any:
+    names = specialization.attributes
     key: list[Any] = []
     for name in names:
         value = getattr(argument, name, _ABSENT)
@@ -303,7 +303,7 @@ def _object(argument: Any, demand: Demand, values: list[Any]) -> Any:
         elif value is _ABSENT:
             key.append((MISSING,))
         else:
-            key += _split_parts([(name, value)], demand, values)
+            key += _split_parts([(name, value)], specialization, values)
     return OBJECT, argument.__class__, names, tuple(key)
 
 

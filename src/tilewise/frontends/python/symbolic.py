@@ -32,7 +32,7 @@ from tilewise.frontends.python.membrane.vocabulary import (
 from tilewise.frontends.python.tensor_methods import differs_on_tensors
 from tilewise.frontends.python.wrapper import CAPTURED
 from tilewise.ir.dtypes import BOOL
-from tilewise.ops.needs import NeedError, current_run
+from tilewise.ops.guards import SpecializationError, current_run
 from tilewise.ops.traced import Traced, at_precision_of, fresh
 
 _TAKE_TABLES = (np.interp, np.polyval, np.digitize, np.isin)
@@ -202,7 +202,7 @@ class _Symbolic(Membrane):
         if value.weak:
             return type(value.dtype.type(0).item())
         if value.recorder or value.is_pythons:
-            value.need_value("The kernel's function tests the type of an argument.")
+            value.guard_value("The kernel's function tests the type of an argument.")
         if self._tracing.library:
             return self._tracing.library.result_class  # type: ignore[no-any-return]
         return np.ndarray if aliases.is_array(value) else value.dtype.type
@@ -216,7 +216,7 @@ class _Symbolic(Membrane):
             for value in self._arguments:
                 if value.recorder or (value.weak and value.dtype == BOOL):
                     self._guarded(
-                        value.need_value, "The kernel's function has `is True` or `is False`."
+                        value.guard_value, "The kernel's function has `is True` or `is False`."
                     )
         return super()._enter(function, arguments, named)
 
@@ -229,7 +229,7 @@ class _Symbolic(Membrane):
         except Exception as error:
             run = current_run.get()
             if cause := (run and run.unmet) or (
-                isinstance(error.__cause__, NeedError) and error.__cause__
+                isinstance(error.__cause__, SpecializationError) and error.__cause__
             ):
                 self._refuse(cause)
             raise
@@ -313,7 +313,7 @@ class _Symbolic(Membrane):
         if self.is_active and any(map(_stands_for_traced, operands)):
             value = operands[0]._tw.value
             if function in (str, repr, format) and isinstance(value, Traced):
-                self._guarded(value.need_value)
+                self._guarded(value.guard_value)
             return self._guarded(function, *self.real(operands))
         return super().convert(function, operands)
 
@@ -406,4 +406,4 @@ class _Symbolic(Membrane):
 
 def _plain_key(value: Any) -> Any:
     """A container's key must have a value."""
-    return value.need_value() if isinstance(value, Traced) else tuple(value)
+    return value.guard_value() if isinstance(value, Traced) else tuple(value)

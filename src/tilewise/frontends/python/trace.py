@@ -7,7 +7,7 @@ from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.frontends.python.forms.refusals import MASKED_MESSAGE
 from tilewise.ir.graph import Graph, subgraph, topological_order
 from tilewise.ir.node import INPUT, Node
-from tilewise.ops.needs import MASKED
+from tilewise.ops.guards import MASKED
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, as_traced
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from tilewise._errors import BadTypeError, TilewiseError
 from tilewise.frontends.python.bindings import Binding
 from tilewise.frontends.python.blame import blaming_the_function
-from tilewise.frontends.python.constants import Demand
+from tilewise.frontends.python.constants import Specialization
 from tilewise.frontends.python.trace import trace
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.frontends.python.updates import NOTHING, Updates, Writes, watching, with_written
-from tilewise.ops.needs import NeedError, Run, running
+from tilewise.ops.guards import Run, SpecializationError, running
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import DEFAULT_PRECISION, Precision
 from tilewise.ops.traced import Traced, at_precision_of, inline, recorder_of
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # The names by which a call gives its last arguments.
 Keywords: TypeAlias = tuple[str, ...]
 # A way to call a function: with run-time values alone, or with constants too.
-Form: TypeAlias = Keywords | Binding
+CallForm: TypeAlias = Keywords | Binding
 
 
 class Options(NamedTuple):
@@ -40,15 +40,15 @@ class Tracer:
         self, function: Callable[..., Any], options: Options, tracing: "Tracing | None" = None
     ) -> None:
         self.function, self.options, self.tracing = function, options, tracing
-        self.traced_functions: dict[tuple[Form, tuple[Operand, ...]], TracedFunction] = {}
+        self.traced_functions: dict[tuple[CallForm, tuple[Operand, ...]], TracedFunction] = {}
         # What the function needs of its arguments, and whether that is any value or shape.
-        self.demands: dict[Keywords, Demand] = {}
-        self.has_needs = False
+        self.specializations: dict[Keywords, Specialization] = {}
+        self.is_specialized = False
 
     def __repr__(self) -> str:
         return f"<tilewise kernel {getattr(self.function, '__name__', self.function)}>"
 
-    def traced_function(self, form: Form, operands: tuple[Operand, ...]) -> TracedFunction:
+    def traced_function(self, form: CallForm, operands: tuple[Operand, ...]) -> TracedFunction:
         found = self.traced_functions.get((form, operands))
         if found is None:
             found = self.traced_functions[form, operands] = self._trace(form, operands)
@@ -59,7 +59,7 @@ class Tracer:
             if key[0] is binding:
                 self.traced_functions.pop(key, None)
 
-    def call(self, form: Form, /, *values: Traced) -> Any:
+    def call(self, form: CallForm, /, *values: Traced) -> Any:
         return self._run(form, values, False)[0]
 
     def argument_names(self, count: int) -> list[str]:
@@ -68,19 +68,25 @@ class Tracer:
         spelled = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
         return [*spelled, *(f"input {place}" for place in range(len(spelled), count))][:count]
 
-    def _trace(self, form: Form, operands: tuple[Operand, ...]) -> TracedFunction:
+    def _trace(self, form: CallForm, operands: tuple[Operand, ...]) -> TracedFunction:
         try:
             return self._trace_as(form, operands, False)
         except TilewiseError as error:
-            if self.tracing is None or (isinstance(error, NeedError) and error.can_be_met):
+            if self.tracing is None or (
+                isinstance(error, SpecializationError) and error.can_be_met
+            ):
                 raise
             failure = error
         try:
             return self._trace_as(form, operands, True)
         except Exception as error:
-            raise error if isinstance(error, NeedError) and error.can_be_met else failure from None
+            raise (
+                error if isinstance(error, SpecializationError) and error.can_be_met else failure
+            ) from None
 
-    def _trace_as(self, form: Form, operands: tuple[Operand, ...], swaps: bool) -> TracedFunction:
+    def _trace_as(
+        self, form: CallForm, operands: tuple[Operand, ...], swaps: bool
+    ) -> TracedFunction:
         updates: Updates | None = None
         gave_tuple = False
 
@@ -97,7 +103,7 @@ class Tracer:
         precision = self.options.precision or DEFAULT_PRECISION
         return TracedFunction(operands, graph, gave_tuple, precision, updates)
 
-    def _run(self, form: Form, values: Sequence[Traced], swaps: bool) -> tuple[Any, Writes]:
+    def _run(self, form: CallForm, values: Sequence[Traced], swaps: bool) -> tuple[Any, Writes]:
         typed = [] if recorder_of(values) else values
         binding = form if isinstance(form, Binding) else Binding(form, (None,) * len(values))
         numbers = [it.node for it in typed if it.weak]

@@ -17,7 +17,7 @@ from tilewise.ir.dtypes import DTYPES, DType, as_dtype, unsigned_like
 from tilewise.ir.node import constant
 from tilewise.ops import conversions
 from tilewise.ops.along.registry import along
-from tilewise.ops.needs import NeedError
+from tilewise.ops.guards import SpecializationError
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import (
     Traced,
@@ -158,7 +158,7 @@ class _Recorder:
         with at_precision_of(precision):
             try:
                 results, several = as_results(function(*values))
-            except NeedError:
+            except SpecializationError:
                 # It may be a number that the caller has written out.
                 del self.steps[start:]
                 first = len(self.arguments) + start

@@ -16,7 +16,7 @@ from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
 from tilewise.ir.shapes import broadcast_shape
 from tilewise.ops.along.registry import AXIS_OPS, AxisOp, Form, along, arguments_of, register
 from tilewise.ops.along.rows import BadAxisError, Rows, kept_shape
-from tilewise.ops.needs import SIZE_OPS
+from tilewise.ops.guards import SIZE_OPS
 from tilewise.ops.registry import DEFAULT_PRECISION, OPS
 from tilewise.ops.traced import Traced
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.ops.definitions import composed, where
+from tilewise.ops.gradients import SATURATED, saturated
 from tilewise.ops.numerics import exp, exp_table, logistic
 from tilewise.ops.numerics.exp import SATURATED_EXPONENT, wide_exp
 from tilewise.ops.numerics.exp_table import exp_of_negative, headroom
@@ -19,7 +20,6 @@ from tilewise.ops.numerics.tiers import in_both_widths
 from tilewise.ops.numerics.value import Value, fma, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import composition, identity, register
-from tilewise.ops.slopes import SATURATED, saturated
 from tilewise.ops.traced import Traced, apply
 
 
@@ -73,12 +73,12 @@ def _fast_softplus(x: Value, bits: int) -> Value:
     return at_least(x, 0) + fma(e * e, long_polynomial(e, "softplus", bits), e)
 
 
-def sigmoid_slope(x: Traced) -> Traced:
+def sigmoid_gradient(x: Traced) -> Traced:
     return apply("sigmoid", x) * apply("sigmoid", -x)
 
 
 def _silu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
-    return g * (apply("sigmoid", x) + saturated(x) * sigmoid_slope(x))
+    return g * (apply("sigmoid", x) + saturated(x) * sigmoid_gradient(x))
 
 
 def _composed_sigmoid(x: Traced) -> Traced:

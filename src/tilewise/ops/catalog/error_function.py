@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64
 from tilewise.ir.primitives import Primitive
+from tilewise.ops.gradients import saturated
 from tilewise.ops.numerics import bell
 from tilewise.ops.numerics.fits import SQRT_PI, Fit, Terms, odd_whole, piecewise
 from tilewise.ops.numerics.floats import (
@@ -24,7 +25,6 @@ from tilewise.ops.numerics.tiers import HALF_BITS, SCREENING_BITS, Screened, in_
 from tilewise.ops.numerics.value import Value, fma, pick, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import register
-from tilewise.ops.slopes import saturated
 from tilewise.ops.traced import Traced, apply
 
 # erfc is about a quarter of the gap below 1 here.
@@ -121,7 +121,7 @@ def _screened_erfc(x: Value) -> Screened:
     return Screened(select(x < 0, 2, x.like(0)).to(FLOAT64) - tail.head, abs)
 
 
-def _erf_slope(x: Traced) -> Traced:
+def _erf_gradient(x: Traced) -> Traced:
     return apply("exp", -apply("square", saturated(x))) * float(2 / SQRT_PI)
 
 
@@ -151,7 +151,7 @@ register(
     expand=in_both_widths(_wide_erf, _high_erf, _fast_erf, _screened_erf),
     reference=bell.special_function("erf"),
     precise=lambda mp, x: mp.erf(x),
-    derivative=lambda g, y, x: g * _erf_slope(x),
+    derivative=lambda g, y, x: g * _erf_gradient(x),
     onnx="Erf",
     fits={
         "erf": _root_fit(_ERF_IS_ONE[FLOAT32], {40: 17, 70: 33}),
@@ -168,7 +168,7 @@ register(
     expand=in_both_widths(bell.wide_erfc, _high_erfc, _fast_erfc, _screened_erfc),
     reference=bell.special_function("erfc"),
     precise=lambda mp, x: mp.erfc(x),
-    derivative=lambda g, y, x: -g * _erf_slope(x),
+    derivative=lambda g, y, x: -g * _erf_gradient(x),
     fits={
         "erfc": bell.wide_erfc_fit({40: 16, 70: 28}),
         **_ERFC_TAIL.fits({"float32": {12: 4, 23: 10, 26: 11}, "float64": {52: 24, 55: 26}}),

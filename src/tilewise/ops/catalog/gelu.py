@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64
-from tilewise.ops.catalog.activation import gated, sigmoid_slope
+from tilewise.ops.catalog.activation import gated, sigmoid_gradient
 from tilewise.ops.definitions import composed
+from tilewise.ops.gradients import SATURATED, saturated
 from tilewise.ops.numerics import bell, exp, logistic
 from tilewise.ops.numerics.exp import SATURATED_EXPONENT, wide_exp
 from tilewise.ops.numerics.exp_table import exp_of_product, headroom
@@ -29,7 +30,6 @@ from tilewise.ops.numerics.tiers import SCREENING_BITS, Screened, in_both_widths
 from tilewise.ops.numerics.value import Value, fma, select
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Option, composition, identity, register
-from tilewise.ops.slopes import SATURATED, saturated
 from tilewise.ops.traced import Traced, apply
 
 # The tanh form of gelu is x * sigmoid(x * (_LINEAR + _CUBIC * x**2)).
@@ -140,7 +140,7 @@ def _tanh_gelu_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
     x = saturated(x)
     argument = _tanh_gelu_argument(x)
     steepness = float(_LINEAR) + float(3 * _CUBIC) * (x * x)
-    return g * (apply("sigmoid", argument) + x * sigmoid_slope(argument) * steepness)
+    return g * (apply("sigmoid", argument) + x * sigmoid_gradient(argument) * steepness)
 
 
 def _composed_tanh_gelu(x: Traced) -> Traced:

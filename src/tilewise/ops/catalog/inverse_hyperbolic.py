@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from tilewise.ir.dtypes import FLOAT32
+from tilewise.ops.gradients import one_minus_square
 from tilewise.ops.numerics import log
 from tilewise.ops.numerics.fits import LN2
 from tilewise.ops.numerics.floats import (
@@ -20,7 +21,6 @@ from tilewise.ops.numerics.tiers import in_both_widths
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import register
-from tilewise.ops.slopes import one_minus_square
 from tilewise.ops.traced import apply
 
 # A huge argument is divided by 2 to this power, since log1p takes no number near the largest.

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.definitions import has_sign_bit, where
+from tilewise.ops.gradients import Direction, one_minus_square
 from tilewise.ops.numerics.anchors import Anchors
 from tilewise.ops.numerics.fits import PI, SQRT2, odd
 from tilewise.ops.numerics.floats import (
@@ -35,7 +36,6 @@ from tilewise.ops.numerics.tiers import (
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import Goal, composition, register
-from tilewise.ops.slopes import Direction, one_minus_square
 from tilewise.ops.traced import Traced, apply
 
 # Just past tan(1/2). From there on the result's ULP is twice as large, which makes room for the

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ops.definitions import composed, polynomial_of, where
+from tilewise.ops.gradients import saturated
 from tilewise.ops.numerics import exp, log
 from tilewise.ops.numerics.bell import special_function
 from tilewise.ops.numerics.curves import Curve, Pieces
@@ -23,7 +24,6 @@ from tilewise.ops.numerics.floats import (
 from tilewise.ops.numerics.tiers import Native
 from tilewise.ops.numerics.value import Value, fma, rare, select
 from tilewise.ops.registry import composition, register
-from tilewise.ops.slopes import saturated
 from tilewise.ops.traced import Traced, apply
 
 _SQRT_TAU = SQRT2 * SQRT_PI

@@ -7,13 +7,13 @@ import numpy as np
 from tilewise.ir.dtypes import FLOAT32
 from tilewise.ir.node import Node, constant
 from tilewise.ops.definitions import FILL_LIKE, where
+from tilewise.ops.gradients import Direction
 from tilewise.ops.numerics.floats import at_least, at_most, ordered_two_sum, two_product
 from tilewise.ops.numerics.formats import DOUBLE, format_of
 from tilewise.ops.numerics.tiers import Tiers
 from tilewise.ops.numerics.value import Value, fma, select, sqrt
 from tilewise.ops.numerics.wide import Wide
 from tilewise.ops.registry import composition, register
-from tilewise.ops.slopes import Direction
 from tilewise.ops.traced import Traced, apply
 
 

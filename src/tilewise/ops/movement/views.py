@@ -212,7 +212,7 @@ def written_through(view: Node, value: Traced) -> Traced:
     return Traced(Node("assignment", base.dtype, (base, spread.node, *sizes), view.attribute))
 
 
-def _assignment_slopes(over: Over, g: Traced, y: Traced, *operands: Traced) -> tuple[Any, ...]:
+def _assignment_gradients(over: Over, g: Traced, y: Traced, *operands: Traced) -> tuple[Any, ...]:
     _, value, *sizes = operands
     cleared = over("assignment", g, broadcast_like(nothing(g), value), *sizes)
     return cleared, over("view", g, *sizes), *[None] * len(sizes)
@@ -255,7 +255,7 @@ register(
         lambda rows, base, value: _replaced(base, rows.shape, view_of(rows), value),
         arrays=2,
         measure=lambda rows: rows.shape,
-        derivative=_assignment_slopes,
+        derivative=_assignment_gradients,
     )
 )
 # (a value, the view that it is assigned to)

@@ -44,25 +44,25 @@ def _rms_norm(rows: Rows, x: Traced, eps: Traced) -> Traced:
     return times_wide(to(x, FLOAT32) * to(scale, FLOAT32), 1 / (spread * scale), x.dtype)
 
 
-def _slopes(over: Over, g: Traced, y: Traced, centred: Traced, square: Traced) -> Any:
+def _gradients(over: Over, g: Traced, y: Traced, centred: Traced, square: Traced) -> Any:
     """Of x and of eps, where y is x over the root of `square`."""
     factor, along_y = 1 / apply("sqrt", square), over("mean", g * y)
     of_eps = along_y * over("length", y) * (-0.5 / square)
     return (centred - y * along_y) * to(factor, y.dtype), of_eps
 
 
-def _layer_norm_slopes(over: Over, g: Traced, y: Traced, x: Traced, eps: Traced) -> Any:
-    return _slopes(over, g, y, g - over("mean", g), over("var", to(x, FLOAT64), 0) + eps)
+def _layer_norm_gradients(over: Over, g: Traced, y: Traced, x: Traced, eps: Traced) -> Any:
+    return _gradients(over, g, y, g - over("mean", g), over("var", to(x, FLOAT64), 0) + eps)
 
 
-def _rms_norm_slopes(over: Over, g: Traced, y: Traced, x: Traced, eps: Traced) -> Any:
+def _rms_norm_gradients(over: Over, g: Traced, y: Traced, x: Traced, eps: Traced) -> Any:
     wide = to(x, FLOAT64)
-    return _slopes(over, g, y, g, over("mean", wide * wide) + eps)
+    return _gradients(over, g, y, g, over("mean", wide * wide) + eps)
 
 
 for _name, _compose, _derivative in (
-    ("layer_norm", _layer_norm, _layer_norm_slopes),
-    ("rms_norm", _rms_norm, _rms_norm_slopes),
+    ("layer_norm", _layer_norm, _layer_norm_gradients),
+    ("rms_norm", _rms_norm, _rms_norm_gradients),
 ):
     register(
         AxisOp(

@@ -65,7 +65,7 @@ def _variance(rows: Rows, x: Traced, ddof: Traced) -> Traced:
     return one_nan(squared_deviations(rows, x)[1] / apply("relu", rows.length - ddof))
 
 
-def _product_slope(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
+def _product_gradient(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
     """The product of the others. Zeros stay factors, so that the next derivative is right too."""
     is_zero, wide = x == 0, to(x, FLOAT64)
     nonzero = where(is_zero, 1, wide)
@@ -75,14 +75,14 @@ def _product_slope(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
     return g * (over("prod", nonzero) / nonzero * factor)
 
 
-def _half_variance_slope(over: Over, x: Traced, ddof: Traced) -> Traced:
+def _half_variance_gradient(over: Over, x: Traced, ddof: Traced) -> Traced:
     wide = to(x, FLOAT64)
     return (wide - over("mean", wide)) * (1 / (over("length", x) - ddof))
 
 
-def _deviation_slope(over: Over, g: Traced, y: Traced, x: Traced, ddof: Traced) -> Traced:
+def _deviation_gradient(over: Over, g: Traced, y: Traced, x: Traced, ddof: Traced) -> Traced:
     # As in PyTorch, a constant row has no slope.
-    return _half_variance_slope(over, x, ddof) * where(y == 0, 0, g / where(y == 0, 1, y))
+    return _half_variance_gradient(over, x, ddof) * where(y == 0, 0, g / where(y == 0, 1, y))
 
 
 def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
@@ -113,7 +113,7 @@ def _place_of_extreme(combine: Combine, rows: Rows, x: Traced, last: bool = Fals
     return rows.reduce(among, where(is_extreme, rows.position, Traced(among.identity(INT64))))
 
 
-def _extreme_slope(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
+def _extreme_gradient(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
     """As in PyTorch's amax, ties share it."""
     is_extreme = _reaches(x, y)
     return where(is_extreme, g / to(over("sum", is_extreme), g.dtype), 0)
@@ -132,7 +132,7 @@ register(
         "prod",
         lambda rows, x: _total(Combine.MULTIPLY, rows, x),
         rule=_total_dtype,
-        derivative=_product_slope,
+        derivative=_product_gradient,
     )
 )
 register(
@@ -144,7 +144,7 @@ register(
         _variance,
         rule=real_dtype,
         setting="ddof",
-        derivative=lambda over, g, y, x, ddof: _half_variance_slope(over, x, ddof) * (2 * g),
+        derivative=lambda over, g, y, x, ddof: _half_variance_gradient(over, x, ddof) * (2 * g),
     )
 )
 register(
@@ -153,7 +153,7 @@ register(
         lambda rows, x, ddof: one_nan(apply("sqrt", _variance(rows, x, ddof))),
         rule=real_dtype,
         setting="ddof",
-        derivative=_deviation_slope,
+        derivative=_deviation_gradient,
     )
 )
 
@@ -163,7 +163,7 @@ def _register_extremes(combine: Combine, logical: str) -> None:
     of_any = AxisOp(
         f"{combine}:empty",
         partial(_extreme, combine),
-        derivative=_extreme_slope,
+        derivative=_extreme_gradient,
         approximates=False,
     )
     register(of_any)

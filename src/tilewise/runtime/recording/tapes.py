@@ -13,7 +13,7 @@ from tilewise.frontends.python.trace import trace
 from tilewise.frontends.python.updates import watching
 from tilewise.ir.dtypes import FLOAT64, Shape, as_dtype
 from tilewise.ir.graph import Graph
-from tilewise.ops.needs import KnownShape, NeedError, Run, running
+from tilewise.ops.guards import KnownShape, Run, SpecializationError, running
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, as_traced, at_precision_of
 from tilewise.runtime.recording.float_errors import ignoring_float_errors
@@ -63,7 +63,7 @@ def traced(tape: Tape, leaves: Sequence[Typed], fixed: tuple[tuple[int, Any], ..
     exact: tuple[Shape, ...] = tuple(typed.shape for typed in inputs)
     for shapes in (None, ranks, exact):
         outcome = _traced(tape, kinds, fixed, shapes)
-        if not isinstance(outcome, NeedError):
+        if not isinstance(outcome, SpecializationError):
             break
     if isinstance(outcome, Exception):
         raise type(outcome)(*outcome.args)

@@ -15,7 +15,7 @@ from tilewise.frontends.python.forms.tables import MOST_ENTRIES
 from tilewise.ir.dtypes import FLOAT64, FLOATS, DType, as_dtype
 from tilewise.ops.along.registry import along
 from tilewise.ops.definitions import where
-from tilewise.ops.needs import current_run
+from tilewise.ops.guards import current_run
 from tilewise.ops.traced import NUMPY_FORMS, Traced, apply, as_traced, fresh
 
 

@@ -18,7 +18,7 @@ from tilewise.ir.graph import substitute, topological_order
 from tilewise.ir.node import INPUT, Node
 from tilewise.ops.along.registry import AXIS_OPS, along
 from tilewise.ops.definitions import where
-from tilewise.ops.needs import MASKED, current_run
+from tilewise.ops.guards import MASKED, current_run
 from tilewise.ops.traced import Traced, as_traced, current_updater
 
 
@@ -44,7 +44,7 @@ def _merged(target: Traced, value: Any, mask: Any, how: str) -> Traced:
 
 def _require_mask(mask: Traced) -> None:
     if mask.weak or mask.dtype != BOOL:
-        mask.need_value(f"Indexing by an array {GATHER}")
+        mask.guard_value(f"Indexing by an array {GATHER}")
 
 
 def _note_part() -> None:

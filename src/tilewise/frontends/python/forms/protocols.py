@@ -104,7 +104,7 @@ def call_function(_: Traced, function: Any, __: object, operands: Any, options: 
 
 def attribute(value: Traced, name: str) -> Any:
     if value.weak and not name.startswith("_") and (hasattr(int, name) or hasattr(float, name)):
-        value.need_value()
+        value.guard_value()
     if method := NUMPY_FORMS.get(f".{name}"):
         return partial(_call, name, method, value)
     return _call(name, NUMPY_ATTRIBUTES.get(name) or refuse_attribute(name), value)
@@ -153,14 +153,14 @@ def _mask_in(index: Any) -> tuple[Traced, int | None] | None:
     for place, part in enumerate(parts):
         if isinstance(part, Traced) and part.is_pythons:
             if not part.weak:
-                part.need_value()  # A tuple of indices.
+                part.guard_value()  # A tuple of indices.
         elif isinstance(part, Traced):
             before, after = parts[:place], parts[place + 1 :]
             is_at_end = any(it is ... for it in before)
             is_alone = _is_whole(before + after) and not (is_at_end and after)
             if is_alone and (part.recorder or part.dtype == BOOL):
                 return part, None if is_at_end else place
-            part.need_value(f"Indexing by an array {GATHER}")  # Or it is one of NumPy's integers.
+            part.guard_value(f"Indexing by an array {GATHER}")  # Or it is one of NumPy's integers.
     return None
 
 

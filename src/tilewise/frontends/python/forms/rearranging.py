@@ -16,9 +16,9 @@ from tilewise.ir.dtypes import BOOL, INTEGERS, as_dtype, common_dtype
 from tilewise.ir.node import INPUT
 from tilewise.ops.along.registry import along, describe, name_of
 from tilewise.ops.along.sizes import down_to_sizes
+from tilewise.ops.guards import guard_value
 from tilewise.ops.movement.broadcasting import broadcast_like
 from tilewise.ops.movement.reshaping import along_axis, reshape_like
-from tilewise.ops.needs import need_value
 from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Sharing, Traced, as_traced
 
 _PADDINGS = ("constant", "edge", "wrap", "reflect", "symmetric")
@@ -29,7 +29,7 @@ def _rearranged(op: str, how: str, x: Any, *sizes: Traced) -> Traced:
     for number in sizes:
         for node in down_to_sizes(number.node):
             if node.op == INPUT:  # It must be known as soon as the shapes are.
-                need_value(node, f"An index or a size that is computed from an array {GATHER}")
+                guard_value(node, f"An index or a size that is computed from an array {GATHER}")
         if number.dtype not in INTEGERS:
             raise BadTypeError(
                 f"{name_of(how)} takes integers, not {number.dtype.name}. Divide sizes with //."

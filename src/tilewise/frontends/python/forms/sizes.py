@@ -10,7 +10,7 @@ from tilewise._errors import BadTypeError
 from tilewise.frontends.python.forms.registry import form
 from tilewise.ir.graph import topological_order
 from tilewise.ops.along.sizes import number_of, ranks_of, shapes_of, size
-from tilewise.ops.needs import current_run, input_shapes
+from tilewise.ops.guards import current_run, input_shapes
 from tilewise.ops.traced import NUMPY_ATTRIBUTES, Traced
 
 

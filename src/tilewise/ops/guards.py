@@ -1,6 +1,6 @@
-"""What a function needs of its arguments beyond their dtypes: a value, a rank or a shape.
+"""Guards: what a trace depends on beyond its arguments' dtypes, be it a value, a rank or a shape.
 
-A stand-in that is asked for one raises `NeedError`. If the call has the answer, the kernel traces
+A stand-in that is asked for one raises `SpecializationError`. If the call has the answer, the kernel traces
 again with that as a constant: see `runtime.specializing`. If not, the error is the user's.
 """
 
@@ -29,17 +29,17 @@ _UNKNOWN_SHAPE = (
 )
 
 
-class Need(Enum):
+class GuardKind(Enum):
     RANK = auto()
     SHAPE = auto()
     VALUE = auto()
 
 
-class NeedError(BadTypeError):
-    """`needs` are by the places of the arguments of `run`."""
+class SpecializationError(BadTypeError):
+    """Asks for a new trace under more `guards`, each on the argument of `run` at some place."""
 
     run: "Run | None" = None
-    needs: Sequence[tuple[int, Need]] = ()
+    guards: Sequence[tuple[int, GuardKind]] = ()
 
     @property
     def can_be_met(self) -> bool:
@@ -63,14 +63,14 @@ class Run:
         # Those that are NumPy's scalars, which is known once the ranks are.
         self.scalars: set[Node] = set()
         self.has_masked_parts = False
-        # The first need that a call can certainly meet. NumPy or the function may catch its error.
-        self.unmet: NeedError | None = None
+        # The first request that a call can certainly meet. NumPy or the function may catch it.
+        self.unmet: SpecializationError | None = None
 
-    def fail(self, message: str, needs: Sequence[tuple[Node, Need]]) -> NoReturn:
-        error = NeedError(message)
-        if all(node in self.places for node, _ in needs):
-            error.run, error.needs = self, [(self.places[node], need) for node, need in needs]
-            if all(need is not Need.VALUE or node in self.numbers for node, need in needs):
+    def fail(self, message: str, guards: Sequence[tuple[Node, GuardKind]]) -> NoReturn:
+        error = SpecializationError(message)
+        if all(node in self.places for node, _ in guards):
+            error.run, error.guards = self, [(self.places[node], guard) for node, guard in guards]
+            if all(guard is not GuardKind.VALUE or node in self.numbers for node, guard in guards):
                 self.unmet = self.unmet or error
         raise error
 
@@ -85,7 +85,7 @@ def running(run: Run) -> Iterator[None]:
         yield
     except Exception as error:
         # NumPy reports a failed conversion as an error of its own.
-        cause = error.__cause__ if isinstance(error.__cause__, NeedError) else error
+        cause = error.__cause__ if isinstance(error.__cause__, SpecializationError) else error
         if (reported := run.unmet or cause) is error:
             raise
         raise reported.with_traceback(error.__traceback__) from None
@@ -99,19 +99,19 @@ def fail(message: str) -> NoReturn:
     """For what a recording can't know. The function may catch the error, but the run has failed."""
     if run := current_run.get():
         run.fail(message, [])
-    raise NeedError(message)
+    raise SpecializationError(message)
 
 
-def need_value(node: Node, message: str) -> NoReturn:
+def guard_value(node: Node, message: str) -> NoReturn:
     """Python wants a number. `message` is for the case that the node stands for an array."""
     nodes = topological_order([node], arguments=lambda it: () if it.op in SIZE_OPS else it.args)
-    needs = [(it, Need.VALUE) for it in nodes if it.op == INPUT]
+    guards = [(it, GuardKind.VALUE) for it in nodes if it.op == INPUT]
     run = current_run.get()
     if run and any(it.op in SIZE_OPS for it in nodes):
-        needs += [(it, Need.SHAPE) for it in run.places]
-    if run is None or not needs:
-        raise NeedError(message)
-    run.fail(message, needs)
+        guards += [(it, GuardKind.SHAPE) for it in run.places]
+    if run is None or not guards:
+        raise SpecializationError(message)
+    run.fail(message, guards)
 
 
 def input_shapes(exact: bool = False) -> Mapping[Node, KnownShape]:
@@ -120,5 +120,8 @@ def input_shapes(exact: bool = False) -> Mapping[Node, KnownShape]:
     if run is None or not run.places:
         fail(_UNKNOWN_SHAPE)
     if run.shapes is None or (exact and any(None in shape for shape in run.shapes)):
-        run.fail(_UNKNOWN_SHAPE, [(it, Need.SHAPE if exact else Need.RANK) for it in run.places])
+        run.fail(
+            _UNKNOWN_SHAPE,
+            [(it, GuardKind.SHAPE if exact else GuardKind.RANK) for it in run.places],
+        )
     return dict(zip(run.places, run.shapes, strict=True))
