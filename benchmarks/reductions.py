@@ -23,7 +23,7 @@ LENGTHS = (128, 768, 32_000)
 DTYPES = {np.dtype(np.float32): 1e-5, np.dtype(ml_dtypes.bfloat16): 0.05}
 
 
-class Rows(NamedTuple):
+class RowFunctions(NamedTuple):
     """One function of (x, weight, bias, each row's place, each column's) for each library."""
 
     ours: Callable[..., Any]
@@ -42,27 +42,27 @@ def _jax_norm(jax: Any, x: Any, weight: Any, bias: Any, eps: float) -> Any:
 
 
 WORKLOADS = {
-    "softmax": Rows(
+    "softmax": RowFunctions(
         lambda x, *_: tw.softmax(x),
         lambda x, *_: torch.softmax(x, -1),
         lambda jax, x, *_: jax.nn.softmax(x, -1),
     ),
-    "causal": Rows(
+    "causal": RowFunctions(
         lambda x, w, b, i, j: tw.softmax(tw.where(j <= i, x * 0.125, -np.inf)),
         lambda x, w, b, i, j: torch.softmax(torch.where(j <= i, x * 0.125, -np.inf), -1),
         lambda jax, x, w, b, i, j: jax.nn.softmax(jax.numpy.where(j <= i, x * 0.125, -np.inf), -1),
     ),
-    "logsumexp": Rows(
+    "logsumexp": RowFunctions(
         lambda x, *_: tw.logsumexp(x, -1),
         lambda x, *_: torch.logsumexp(x, -1),
         lambda jax, x, *_: jax.nn.logsumexp(x, -1),
     ),
-    "layer_norm": Rows(
+    "layer_norm": RowFunctions(
         lambda x, w, b, *_: tw.layer_norm(x, w, b),
         lambda x, w, b, *_: functional.layer_norm(x, w.shape, w, b),
         lambda jax, x, w, b, *_: _jax_norm(jax, x, w, b, 1e-5),
     ),
-    "rms_norm": Rows(
+    "rms_norm": RowFunctions(
         lambda x, w, *_: tw.rms_norm(x, w),
         lambda x, w, *_: functional.rms_norm(x, w.shape, w, 1e-6),
         lambda jax, x, w, *_: _jax_norm(jax, x, w, None, 1e-6),
@@ -83,7 +83,7 @@ def _arguments(dtype: Any, count: int, length: int) -> list[Array]:
     return [aligned(it) for it in (*(it.astype(dtype) for it in floats), *indices)]
 
 
-def _row_seconds(work: Rows, dtype: Any, length: int, options: Options) -> dict[str, float]:
+def _row_seconds(work: RowFunctions, dtype: Any, length: int, options: Options) -> dict[str, float]:
     """For each element. Every library allocates its result, but JAX may reuse its last."""
     arrays = _arguments(dtype, max(1, options.size(20) // length), length)
     tensors = list(map(peers.as_tensor, arrays))

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 from tilewise.npu.legalize.report import LegalizeReport
-from tilewise.npu.vendors.jobs import Job, Outcome
+from tilewise.npu.vendors.jobs import Outcome, VendorJob
 from tilewise.onnx import legalize
 from tilewise.targets.deployment import Deployment, deploy
 from tools import judge_cases as cases
@@ -71,7 +71,9 @@ def judge_ops(only: str = "") -> Iterator[Row]:
             options = {"calibration": [{"x": x}], "max_loss": math.inf}
             reports.append(_legalize(deployment, cases.one_op(op, shape), **options))
             jobs.append(
-                Job(reports[-1].model, deployment, [{"x": x}], [{"x": cases.on_grid(x, dtype)}])
+                VendorJob(
+                    reports[-1].model, deployment, [{"x": x}], [{"x": cases.on_grid(x, dtype)}]
+                )
             )
         for (op, limits, shape), report, outcome in zip(
             trials, reports, run_jobs(jobs), strict=True
@@ -106,7 +108,9 @@ def judge_networks(only: str = "") -> Iterator[Row]:
             model = cases.conv_network(kind)
             report = _legalize(deployment, model, calibration=calibration, avoid=ops)
             trials.append((f"{setting:15} {kind + ' network':16}", model, report))
-            jobs += [Job(each, deployment, calibration, unseen) for each in (model, report.model)]
+            jobs += [
+                VendorJob(each, deployment, calibration, unseen) for each in (model, report.model)
+            ]
     outcomes = run_jobs(jobs)
     for (name, model, report), original, rewritten in zip(
         trials, outcomes[::2], outcomes[1::2], strict=True

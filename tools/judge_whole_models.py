@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 
 from tilewise.frontends.onnx.loader import annotate, load_model
-from tilewise.npu.vendors.jobs import Job, Outcome
+from tilewise.npu.vendors.jobs import Outcome, VendorJob
 from tilewise.npu.vendors.verdict import MOVES, nodes_of
 from tilewise.onnx import check, legalize
 from tilewise.targets.deployment import Deployment, deploy
@@ -58,8 +58,12 @@ def judge_real_models(only: str = "") -> Iterator[Row]:
         reports.append(legalize(case.model, calibration=data[0], **options))
         model = onnx.load(case.model)
         # On the HTP, the cost to beat is that after ONNX Runtime's own fusions.
-        rival = Job(model, deployment, *data, preprocess=trial.target == "qnn-htp")
-        jobs += [Job(model, deployment, *data), rival, Job(reports[-1].model, deployment, *data)]
+        rival = VendorJob(model, deployment, *data, preprocess=trial.target == "qnn-htp")
+        jobs += [
+            VendorJob(model, deployment, *data),
+            rival,
+            VendorJob(reports[-1].model, deployment, *data),
+        ]
     outcomes = run_jobs(jobs)
     for index, (trial, report) in enumerate(zip(trials, reports, strict=True)):
         job, (original, rival, legalized) = jobs[3 * index], outcomes[3 * index : 3 * index + 3]
@@ -164,7 +168,7 @@ def judge_random_models(only: str = "") -> Iterator[Row]:
         if report.ok and not report.warnings:
             trusted.append((seed, case))
             setting = deploy(case.target, quantize=case.dtype), case.calibration, case.unseen
-            jobs += [Job(case.model, *setting), Job(report.model, *setting)]
+            jobs += [VendorJob(case.model, *setting), VendorJob(report.model, *setting)]
     outcomes, ruined = run_jobs(jobs), 0
     for (seed, case), *pair in zip(trusted, outcomes[::2], outcomes[1::2], strict=True):
         before, after = (it["y"] for it in _snrs(case.model, case.unseen, *pair))

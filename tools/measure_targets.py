@@ -19,7 +19,7 @@ from pathlib import Path
 from tilewise.frontends.onnx.loader import annotate, load_model
 from tilewise.npu.check.patterns import match_at
 from tilewise.npu.check.placement import judge_node
-from tilewise.npu.vendors.jobs import Job, Outcome
+from tilewise.npu.vendors.jobs import Outcome, VendorJob
 from tilewise.npu.vendors.verdict import MOVES
 from tilewise.targets.catalog import load_target
 from tilewise.targets.deployment import deploy
@@ -197,7 +197,7 @@ def build_all(target: str, dtype: str, probes: list[Probe]) -> list[tuple[Probe,
     print(f"{target} in {dtype}: {len(probes)} models", flush=True)
     built = (probe.build() for probe in probes)
     deployment = deploy(target, quantize=dtype)
-    outcomes = run_jobs([Job(model, deployment, [sample]) for model, sample in built])
+    outcomes = run_jobs([VendorJob(model, deployment, [sample]) for model, sample in built])
     return list(zip(probes, outcomes, strict=True))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewise.npu.vendors import compiler
-from tilewise.npu.vendors.jobs import Job, Outcome, write_job
+from tilewise.npu.vendors.jobs import Outcome, VendorJob, write_job
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build" / "judges" / "outcomes"
@@ -17,7 +17,7 @@ CACHE = ROOT / "build" / "judges" / "outcomes"
 _ENVIRONMENTS = {"rknn-toolkit2": ROOT / ".venv-rknn", "onnxruntime-qnn": ROOT / ".venv-qnn"}
 
 
-def run_jobs(jobs: Sequence[Job]) -> list[Outcome]:
+def run_jobs(jobs: Sequence[VendorJob]) -> list[Outcome]:
     """Each compiler is started once, for the jobs that it has not done before."""
     CACHE.mkdir(parents=True, exist_ok=True)
     paths = [CACHE / _digest(job) for job in jobs]
@@ -35,7 +35,7 @@ def run_jobs(jobs: Sequence[Job]) -> list[Outcome]:
     return [pickle.loads(path.read_bytes()) for path in paths]
 
 
-def _digest(job: Job) -> str:
+def _digest(job: VendorJob) -> str:
     """Of all that the compiler is given, its pinned version, and the code that drives it."""
     digest = hashlib.sha256(job.deployment.target.toolchain.name.encode())
     code = sorted(Path(compiler.__file__).parent.glob("workers/*.py"))

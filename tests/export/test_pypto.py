@@ -24,7 +24,7 @@ def export(kernel, *arguments, target="ascend-a2", names=None):
     traced_function = traced_function_of(graph_of(kernel), arguments)
     names = names or ["x"] * len(arguments), ["out"] * len(traced_function.graph.outputs)
     request = Request(traced_function, arguments, load_target(target), *names)
-    source, warnings = pypto_source(request.job(), request.target, "exported", arguments)
+    source, warnings = pypto_source(request.workload(), request.target, "exported", arguments)
     tile = ast.literal_eval(re.search(r"set_vec_tile_shapes\((.*)\)", source)[1] + ",")
     return SimpleNamespace(source=source, warnings=warnings, tile_shape=tile)
 

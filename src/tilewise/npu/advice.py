@@ -20,7 +20,7 @@ from tilewise.npu.check.report import CheckReport, Problem, check_model
 from tilewise.npu.check.weights import is_quantized
 from tilewise.npu.legalize.rewritable import Rewritable
 from tilewise.npu.vendors.compiler import check_vendor, run_vendor
-from tilewise.npu.vendors.jobs import Job
+from tilewise.npu.vendors.jobs import VendorJob
 from tilewise.npu.vendors.verdict import overruled, stand_in_sample
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment
@@ -62,7 +62,9 @@ def check(
     advise = _Adviser(build, loaded)
     report = check_model(loaded, build.deployment, advise)
     if vendor is not None:
-        (outcome,) = run_vendor(vendor, [Job(loaded, build.deployment, [stand_in_sample(loaded)])])
+        (outcome,) = run_vendor(
+            vendor, [VendorJob(loaded, build.deployment, [stand_in_sample(loaded)])]
+        )
         if outcome.status == "missing":
             raise BadValueError(outcome.message)
         report = overruled(report, loaded, build.deployment, outcome, advise)

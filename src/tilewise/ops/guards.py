@@ -1,7 +1,8 @@
 """Guards: what a trace depends on beyond its arguments' dtypes, be it a value, a rank or a shape.
 
-A stand-in that is asked for one raises `SpecializationError`. If the call has the answer, the kernel traces
-again with that as a constant: see `runtime.specializing`. If not, the error is the user's.
+A stand-in that is asked for one raises `SpecializationError`. If the call has the answer, the
+kernel traces again with that as a constant: see `runtime.specializing`. If not, the error is the
+user's.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -47,7 +47,7 @@ def source_text(request: Request, stem: str) -> str:
     target = request.target
     if target.kind == "npu":
         source, messages = pypto_source(
-            request.job(), target, function_name(stem), request.arguments
+            request.workload(), target, function_name(stem), request.arguments
         )
         for message in messages:
             warnings.warn(message, stacklevel=3)  # at the caller of Kernel.source
@@ -100,7 +100,7 @@ def export_files(
             'Python. kernel.source(..., target="cuda") gives the PTX.'
         )
     else:
-        source, messages = pypto_source(request.job(), target, name, request.arguments)
+        source, messages = pypto_source(request.workload(), target, name, request.arguments)
         contents = {folder / f"{name}.py": source}
         exported = Exported(tuple(contents), warnings=messages)
 

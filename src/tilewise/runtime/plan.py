@@ -25,7 +25,7 @@ from tilewise.runtime.arguments import (
 from tilewise.runtime.cpu.call import CpuCall
 from tilewise.schedule.on_chip.listing import Listing, plain
 from tilewise.schedule.on_chip.placement import Pass
-from tilewise.schedule.on_chip.planner import Chip, Job, Tensor, plan_passes
+from tilewise.schedule.on_chip.planner import Chip, Tensor, Workload, plan_passes
 from tilewise.schedule.on_chip.simulator import NOTICE, POISON, run_pass
 from tilewise.targets.target import Target
 
@@ -49,14 +49,16 @@ class Request(NamedTuple):
     input_names: Sequence[str]
     output_names: Sequence[str]
 
-    def job(self) -> Job:
+    def workload(self) -> Workload:
         traced_function = self.traced_function
         traced_function.require_elementwise("a tile plan", "Plan the element-wise parts around it.")
         traced_function.check_scalars(self.arguments)
         inputs = list(map(_tensor, self.input_names, self.arguments))
         shapes = traced_function.result_shapes([tensor.shape for tensor in inputs])
         outputs = list(map(Tensor, self.output_names, shapes))
-        return Job(traced_function.graph, traced_function.precision, inputs, outputs, _evaluate)
+        return Workload(
+            traced_function.graph, traced_function.precision, inputs, outputs, _evaluate
+        )
 
 
 def _tensor(name: str, argument: Any) -> Tensor:
@@ -87,8 +89,10 @@ def _node_call(op: str, dtype: DType, attribute: Hashable, layouts: tuple[Layout
 def make_plan(
     request: Request, tile: Any = None, memory: Any = None, memory_level: Any = None
 ) -> "Plan":
-    chip, job = Chip.of(request.target, memory), request.job()
-    return Plan(request.traced_function, job, chip, plan_passes(job, chip, tile, memory_level))
+    chip, workload = Chip.of(request.target, memory), request.workload()
+    return Plan(
+        request.traced_function, workload, chip, plan_passes(workload, chip, tile, memory_level)
+    )
 
 
 class Plan:
@@ -99,10 +103,14 @@ class Plan:
     """
 
     def __init__(
-        self, traced_function: TracedFunction, job: Job, chip: Chip, passes: Sequence[Pass]
+        self,
+        traced_function: TracedFunction,
+        workload: Workload,
+        chip: Chip,
+        passes: Sequence[Pass],
     ) -> None:
         self._traced_function = traced_function
-        self._job = job
+        self._workload = workload
         self._chip = chip
         self._passes = passes
 
@@ -158,19 +166,19 @@ class Plan:
         numbers, and a right one gives the numbers of Tilewise's own kernels.
         """
         inputs = self._checked(list(map(as_host_argument, arguments)))
-        described = zip(self._job.outputs, self._job.graph.outputs, strict=True)
+        described = zip(self._workload.outputs, self._workload.graph.outputs, strict=True)
         results = [np.empty(tensor.shape, node.dtype) for tensor, node in described]
         for result in results:
             result.reshape(-1).view(UINT8).fill(POISON)
         for planned in self._passes:
-            run_pass(planned, self.memory_bytes, inputs, results, self._job.evaluate)
+            run_pass(planned, self.memory_bytes, inputs, results, self._workload.evaluate)
             for place, source in planned.program.aliases.items():
                 results[place] = inputs[source]
         results = [frameworks.like(result, arguments) for result in results]
         return tuple(results) if self._traced_function.returns_tuple else results[0]
 
     def _checked(self, arguments: Sequence[Any]) -> list[Array]:
-        tensors, operands = self._job.inputs, self._traced_function.operands
+        tensors, operands = self._workload.inputs, self._traced_function.operands
         if len(arguments) != len(tensors):
             raise BadTypeError(
                 f"The plan takes {len(tensors)} arguments, not {len(arguments)}: "
@@ -200,7 +208,7 @@ class Plan:
 
 
 def listings_of(plan: Plan) -> list[Listing]:
-    return [Listing(plan._job, planned, plan.memory_bytes) for planned in plan._passes]
+    return [Listing(plan._workload, planned, plan.memory_bytes) for planned in plan._passes]
 
 
 def notes_of(listings: Sequence[Listing]) -> list[str]:

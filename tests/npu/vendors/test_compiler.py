@@ -10,7 +10,7 @@ from tests.helpers import cli, make_model, node, save_model, unary_model
 from tests.ort_judge import ops
 from tilewise._errors import UnsupportedError
 from tilewise.npu.vendors import compiler
-from tilewise.npu.vendors.jobs import Job
+from tilewise.npu.vendors.jobs import VendorJob
 from tilewise.onnx import check, legalize
 from tilewise.targets.deployment import deploy
 
@@ -33,7 +33,7 @@ def chain(*steps, shape=(1, 8)):
 
 
 def job(*steps, target="rk3588"):
-    return Job(chain(*steps), deploy(target), [X], [X])
+    return VendorJob(chain(*steps), deploy(target), [X], [X])
 
 
 def test_one_failure_costs_no_other_job(python, tmp_path):
@@ -103,7 +103,9 @@ def test_the_advice_on_a_node_that_only_the_compiler_faults_works(python, tmp_pa
 def test_dynamic_shapes_take_the_first_samples(python):
     short = {"x": X["x"][:, :3]}
     model = chain("Neg a", shape=(1, "N"))
-    (outcome,) = compiler.run_vendor(python, [Job(model, deploy("rk3588"), [X, short], [short, X])])
+    (outcome,) = compiler.run_vendor(
+        python, [VendorJob(model, deploy("rk3588"), [X, short], [short, X])]
+    )
     assert outcome.outputs[0] is None
     np.testing.assert_array_equal(outcome.outputs[1]["y"], -X["x"])
     assert model.graph.input[0].type.tensor_type.shape.dim[1].dim_param == "N"

@@ -127,6 +127,6 @@ def test_never_more_bytes_than_atvoss(job):
     for level in (0, 1, 2):
         plan = kernel.plan(*whole, target="ascend-a2", tile=(4, 32), memory_level=level)
         program = plan._passes[0].program
-        widest = max(node.dtype.itemsize for node in program.forms)
+        widest = max(node.dtype.itemsize for node in program.footprints)
         per_element = (plan.peak_bytes - plan.workspace_bytes) / math.prod(plan.tile_shape)
         assert per_element <= atvoss_buffers(program, level) * widest

@@ -49,7 +49,7 @@ def _run_stage(
     own = [bases[number] for number in numbers]
     patterns = [None if n in counted else it for n, it in zip(numbers, stage.strides, strict=True)]
     modes = [Mode.STREAM if it is None or it[-1] else Mode.UNIFORM for it in patterns[:read_count]]
-    loop = _Loop(function, stage.graph, [*modes, *[Mode.TABLE] * len(stage.tables)])
+    loop = _LoopCaller(function, stage.graph, [*modes, *[Mode.TABLE] * len(stage.tables)])
     filled = [_fill(function, table, own) for table in stage.tables]
 
     def run(addresses: Sequence[str], length: str) -> None:
@@ -71,7 +71,7 @@ def _run_stage(
         run(rows, function.call_external("i64", "llvm.umin.i64", limits))
 
 
-class _Loop:
+class _LoopCaller:
     """A vector loop, private to the object, and the caller's array of its operands."""
 
     def __init__(self, caller: Function, graph: Graph, modes: Sequence[Mode]) -> None:
@@ -102,7 +102,7 @@ def _fill(function: Function, table: Table, bases: Sequence[str]) -> str:
     codes = table.codes
     entries = _on_stack(function, table.function.outputs[0].dtype, codes.size)
     scalars = [bases[place] for place in table.scalar_inputs]
-    loop = _Loop(function, table.function, [Mode.STREAM, *[Mode.UNIFORM] * len(scalars)])
+    loop = _LoopCaller(function, table.function, [Mode.STREAM, *[Mode.UNIFORM] * len(scalars)])
     loop.call([_base(function.module, codes.tobytes()), *scalars, entries], codes.size)
     return entries
 

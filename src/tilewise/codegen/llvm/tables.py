@@ -26,7 +26,7 @@ def pick_row(
     count = len(tables[0]) * (1 if function.module.machine.has("avx512f") else 2)
     if lanes * bits < _BLOCK or _way_in_registers(function, count, lanes, bits):
         return lambda place: pick(function, tables[place], index, lanes, bits)
-    return _Rows(_Picker(function, bits), tables, index, lanes).column
+    return _TransposedRows(_Picker(function, bits), tables, index, lanes).column
 
 
 def _way_in_registers(
@@ -199,7 +199,7 @@ def _load_each(
     return result
 
 
-class _Rows:
+class _TransposedRows:
     """Each lane loads a part of its row. Then every block of the vectors is transposed.
 
     Each part is a table of its own, or LLVM would load whole rows at once and run out of registers.

@@ -48,7 +48,7 @@ class Dialect:
         if node.op == CAST:
             new = _cast(args[0], node.dtype, node.attribute)
         else:
-            new = self._op(node.with_args(args), self._program.forms[node].axes)
+            new = self._op(node.with_args(args), self._program.footprints[node].axes)
         self._new[node] = new
         return new
 

@@ -105,8 +105,10 @@ def pass_warnings(planned: Pass, memory_bytes: int) -> Iterator[str]:
             f"{count:,}, so it may not compile. Export for a slice, and call the kernel on each."
         )
     for node in program.work:
-        axes = program.forms[node].axes
-        spread = [(axes & ~program.forms[arg].axes).bit_count() for arg in program.tiles_read(node)]
+        axes = program.footprints[node].axes
+        spread = [
+            (axes & ~program.footprints[arg].axes).bit_count() for arg in program.tiles_read(node)
+        ]
         if node.op in _BROADCASTING_ONE_AXIS and max(spread, default=0) > 1:
             yield f"PyPTO may broadcast over one axis only in {node.op}. Expand its inputs first."
         if node.op == "remainder" and node.dtype == INT32:

@@ -1,4 +1,4 @@
-"""From a job to the source of a PyPTO kernel: plan within what PyPTO takes, then write."""
+"""From a workload to the source of a PyPTO kernel: plan within what PyPTO takes, then write."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from tilewise.codegen.pypto.limits import pass_warnings, pypto_rules
 from tilewise.codegen.pypto.writer import Writer
 from tilewise.ir.shapes import format_extents
 from tilewise.schedule.on_chip.listing import plain
-from tilewise.schedule.on_chip.planner import Chip, Job, plan_passes
+from tilewise.schedule.on_chip.planner import Chip, Workload, plan_passes
 from tilewise.targets.target import Target
 
 
 def pypto_source(
-    job: Job, target: Target, name: str, arguments: Sequence[Any]
+    workload: Workload, target: Target, name: str, arguments: Sequence[Any]
 ) -> tuple[str, tuple[str, ...]]:
     """The source and its warnings. The values of Python scalars are written into it."""
     if target.tiles is None or not target.tiles.pypto:
@@ -26,42 +26,44 @@ def pypto_source(
             "ascend-a2, ascend-a3 or ascend-a5; for a chip that takes ONNX, see tilewise legalize."
         )
     chip = Chip.of(replace(target, tiles=pypto_rules(target.tiles)))
-    for tensor in job.outputs:
+    for tensor in workload.outputs:
         if not math.prod(tensor.shape):
             raise BadValueError(f"{tensor.name!r} is empty, and PyPTO takes no empty tensor.")
     warnings: list[str] = []
-    passes = plan_passes(job, chip)
+    passes = plan_passes(workload, chip)
     if any(len(planned.grid.shape) > chip.rules.max_rank for planned in passes):
-        job = _without_broadcasting(job, chip)
-        passes = plan_passes(job, chip)
-        shape = format_extents(job.outputs[0].shape)
+        workload = _without_broadcasting(workload, chip)
+        passes = plan_passes(workload, chip)
+        shape = format_extents(workload.outputs[0].shape)
         warnings.append(f"PyPTO can't broadcast over so many axes: expand every input to {shape}.")
 
     scalars = [
         np.array(value if tensor.is_scalar else 0, node.dtype)
-        for value, tensor, node in zip(arguments, job.inputs, job.graph.inputs, strict=True)
+        for value, tensor, node in zip(
+            arguments, workload.inputs, workload.graph.inputs, strict=True
+        )
     ]
     memory_bytes = chip.memory_bytes
     while True:
-        writer = Writer(job, name, scalars)
+        writer = Writer(workload, name, scalars)
         source = writer.source(passes, target.name)
         if writer.largest_call <= memory_bytes:
             break
         # The dialect computes some narrow values in wider types, which the plan has not counted.
         chip = replace(chip, memory_bytes=chip.memory_bytes // 2)
-        passes = plan_passes(job, chip)
+        passes = plan_passes(workload, chip)
     warnings += dict.fromkeys(plain(it) for planned in passes for it in planned.program.warnings)
     others = dict.fromkeys(it for planned in passes for it in pass_warnings(planned, memory_bytes))
     return source, (*warnings, *writer.warnings, *others)
 
 
-def _without_broadcasting(job: Job, chip: Chip) -> Job:
-    shapes = {tensor.shape for tensor in job.outputs}
+def _without_broadcasting(workload: Workload, chip: Chip) -> Workload:
+    shapes = {tensor.shape for tensor in workload.outputs}
     if len(shapes) > 1:
         raise UnsupportedError(
             f"PyPTO takes {chip.rules.max_rank} axes, and these results of different shapes can't "
             "be reshaped to so few together. Export them as separate kernels."
         )
     [shape] = shapes
-    inputs = [it if it.is_scalar else it._replace(shape=shape) for it in job.inputs]
-    return replace(job, inputs=inputs)
+    inputs = [it if it.is_scalar else it._replace(shape=shape) for it in workload.inputs]
+    return replace(workload, inputs=inputs)

@@ -12,8 +12,8 @@ from tilewise.ir.node import CONSTANT, Node, constant_value
 from tilewise.ir.shapes import format_extents
 from tilewise.ops.traced import CAST, REINTERPRET
 from tilewise.schedule.on_chip.placement import Pass
-from tilewise.schedule.on_chip.planner import Job
-from tilewise.schedule.on_chip.program import FILL, Form
+from tilewise.schedule.on_chip.planner import Workload
+from tilewise.schedule.on_chip.program import FILL, Footprint
 
 FIRST_WORDS = '"""A PyPTO kernel for'
 
@@ -59,15 +59,18 @@ def _reshaped(name: str, shape: Shape, wanted: Shape) -> str:
 
 
 class Writer:
-    def __init__(self, job: Job, name: str, inputs: Sequence[Array]) -> None:
+    def __init__(self, workload: Workload, name: str, inputs: Sequence[Array]) -> None:
         """Of `inputs`, only the scalars are read."""
-        self._job = job
+        self._workload = workload
         self._inputs = inputs
         is_usable = name.isascii() and name.isidentifier() and name not in _RESERVED
         self._function = name if is_usable else safe_identifiers([name], _RESERVED)[0]
-        tensors = [*job.inputs, *job.outputs]
+        tensors = [*workload.inputs, *workload.outputs]
         names = safe_identifiers((it.name for it in tensors), {*_RESERVED, self._function})
-        self._input_names, self._output_names = names[: len(job.inputs)], names[len(job.inputs) :]
+        self._input_names, self._output_names = (
+            names[: len(workload.inputs)],
+            names[len(workload.inputs) :],
+        )
         self._taken = {*names, self._function}
         self._temporaries = 0
         self._body: list[str] = []
@@ -87,11 +90,11 @@ class Writer:
     def source(self, passes: Sequence[Pass], chip: str) -> str:
         for planned in passes:
             self._write_pass(planned)
-        job = self._job
+        workload = self._workload
         tensors = zip(
             (*self._input_names, *self._output_names),
-            (*job.inputs, *job.outputs),
-            (*job.graph.inputs, *job.graph.outputs),
+            (*workload.inputs, *workload.outputs),
+            (*workload.graph.inputs, *workload.graph.outputs),
             strict=True,
         )
         parameters, described = [], []
@@ -99,7 +102,7 @@ class Writer:
             if tensor.is_scalar:
                 described.append(f"{name}: no parameter, but fixed at {self._inputs[place].item()}")
                 continue
-            role = "input" if place < len(job.inputs) else "output"
+            role = "input" if place < len(workload.inputs) else "output"
             shape = format_extents(tensor.shape or (1,))
             described.append(f"{name}: {role}, {node.dtype.name}, {shape}")
             parameters.append(f"    {name}: pypto.Tensor([], {_dtype(node.dtype)}),")
@@ -132,23 +135,23 @@ class Writer:
                 return name
 
     def _write_pass(self, planned: Pass) -> None:
-        job, program, view = self._job, planned.program, planned.space.view
+        workload, program, view = self._workload, planned.program, planned.space.view
         self._body.append(f"pypto.set_vec_tile_shapes({', '.join(map(str, planned.grid.tile))})")
         names: dict[Node, str] = {}
 
         def read(place: int) -> str:
-            name, shape = self._input_names[place], job.inputs[place].shape
+            name, shape = self._input_names[place], workload.inputs[place].shape
             expression = _reshaped(name, shape, view(shape))
             return name if expression == name else self._assign(expression)
 
         def write(place: int, value: str) -> None:
-            shape = job.outputs[place].shape
+            shape = workload.outputs[place].shape
             result = _reshaped(value, view(shape), shape)
             self._body.append(f"{self._output_names[place]}[:] = {result}")
 
         for place, source in program.aliases.items():
             write(place, f"pypto.clone({read(source)})")
-        dialect = Dialect(program, program.scalar_values(self._inputs, job.evaluate))
+        dialect = Dialect(program, program.scalar_values(self._inputs, workload.evaluate))
         translated: dict[Node, Node] = {}
         for kind, node, _, output in planned.allocation.instructions:
             if kind == "load":
@@ -181,7 +184,9 @@ class Writer:
         rules = planned.program.rules
         rule = rules.find(node.op, node.dtype)
         if node.op == FILL:
-            shape = str(list(Form(node.dtype.itemsize, node.attribute).shape(planned.grid.shape)))
+            shape = str(
+                list(Footprint(node.dtype.itemsize, node.attribute).shape(planned.grid.shape))
+            )
             if function == "full":
                 operands = [shape, *operands, _dtype(node.dtype)]
             else:

@@ -80,4 +80,4 @@ def _with_varying_float(op: Callable[..., Any], *operands: Any, **options: Any) 
 def _as_eager_stores(op: Any, args: Any, kwargs: Any, results: Any) -> Any:
     if results is NotImplemented or not (rule_name(op) or op in decompositions()):
         return results
-    return rehearse(op, args, kwargs).mended(results, lambda tensor, form: form.empty(tensor))
+    return rehearse(op, args, kwargs).mended(results, lambda tensor, layout: layout.empty(tensor))

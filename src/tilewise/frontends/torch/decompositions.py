@@ -8,7 +8,7 @@ import torch
 
 from tilewise.frontends.torch.lowering import rounded, rule_name
 from tilewise.frontends.torch.program import DTYPES, as_tuple
-from tilewise.frontends.torch.rehearsal import Form, rehearse
+from tilewise.frontends.torch.rehearsal import EagerLayout, rehearse
 from tilewise.frontends.torch.running import why_not_tensor
 from tilewise.interop.torch import compat
 
@@ -122,8 +122,8 @@ def _with_eagers_scalars(name: str, decompose: Callable[..., Any], args: tuple[A
     return narrow if isinstance(results, tuple) else narrow[0]
 
 
-def _stored_as(tensor: Any, form: Form) -> Any:
-    return aten.copy(form.empty(tensor), tensor)
+def _stored_as(tensor: Any, layout: EagerLayout) -> Any:
+    return aten.copy(layout.empty(tensor), tensor)
 
 
 @cache

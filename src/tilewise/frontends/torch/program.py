@@ -41,7 +41,7 @@ class Ref(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
-class Step(NamedTuple):
+class AtenCall(NamedTuple):
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -60,7 +60,7 @@ class _AtenSignature(TracedFunction):
 class Program(NamedTuple):
     """Its arguments are the tensors, then the numbers, then the sizes."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[AtenCall, ...]
     # Of the tensors and the numbers.
     operands: tuple[Operand, ...]
     tensor_count: int
@@ -100,7 +100,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def _lower(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _lower(step: AtenCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if step.site is None:
         return operator.getitem(*args)
     arguments = [it.value for it in compat.arguments_of(step.target, args, kwargs)]
@@ -160,14 +160,16 @@ def program_of(members: Sequence[Any], results: Sequence[Any]) -> tuple[Program,
     steps = []
     for node in members:
         if node.target is operator.getitem:
-            steps.append(Step(node.target, refer(node.args, False), {}, None, ()))
+            steps.append(AtenCall(node.target, refer(node.args, False), {}, None, ()))
             continue
         arguments = compat.arguments_of(node.target, node.args, node.kwargs)
         refs = {it.name: refer(it.value, it.is_size) for it in arguments}
         args = tuple(refs.values())[: len(node.args)]
         dtypes = tuple(DTYPES[it.dtype] for it in as_tuple(value_of(node)))
         site = _site([value_of(it.value) for it in arguments], dtypes[0])
-        steps.append(Step(node.target, args, {it: refs[it] for it in node.kwargs}, site, dtypes))
+        steps.append(
+            AtenCall(node.target, args, {it: refs[it] for it in node.kwargs}, site, dtypes)
+        )
 
     tensors, numbers, sizes = (list(inputs[it]) for it in list(Source)[:3])
     operands = (

@@ -20,7 +20,7 @@ _MOST_SIZE = 2
 _NOT_REHEARSED = ("_unsafe_view", "glu_backward", "select_backward", "slice_backward")
 
 
-class Form(NamedTuple):
+class EagerLayout(NamedTuple):
     """How eager stores a result."""
 
     dtype: Any
@@ -28,7 +28,7 @@ class Form(NamedTuple):
     order: Shape
 
     @classmethod
-    def of(cls, tensor: Any) -> "Form | None":
+    def of(cls, tensor: Any) -> "EagerLayout | None":
         if tensor is None or not tensor.numel():
             return None
         axes, shape, strides = range(tensor.ndim), tensor.shape, tensor.stride()
@@ -49,17 +49,17 @@ class Rehearsal(NamedTuple):
     # Whether eager raises an error, or would for some value of a symbolic number or a 0-d tensor.
     may_raise: bool = False
     # Of each result. None for one that is missing or empty.
-    forms: tuple[Form | None, ...] = ()
+    layouts: tuple[EagerLayout | None, ...] = ()
 
-    def mended(self, results: Any, remake: Callable[[Any, Form], Any]) -> Any:
-        """The results, with `remake(tensor, form)` for each that eager stores otherwise."""
-        if not self.forms:
+    def mended(self, results: Any, remake: Callable[[Any, EagerLayout], Any]) -> Any:
+        """The results, with `remake(tensor, layout)` for each that eager stores otherwise."""
+        if not self.layouts:
             return results
         mended = tuple(
-            remake(tensor, form)
-            if form and tensor is not None and not form.fits(tensor)
+            remake(tensor, layout)
+            if layout and tensor is not None and not layout.fits(tensor)
             else tensor
-            for tensor, form in zip(as_tuple(results), self.forms, strict=True)
+            for tensor, layout in zip(as_tuple(results), self.layouts, strict=True)
         )
         return mended if isinstance(results, tuple | list) else mended[0]
 
@@ -144,4 +144,4 @@ def _run(op: Any, arguments: tuple[tuple[str, Any], ...], types: tuple[Any, ...]
             results = op(**{name: real(value) for name, value in arguments})
         except (RuntimeError, TypeError, ValueError, IndexError):
             return Rehearsal(may_raise=True)
-    return Rehearsal(forms=tuple(map(Form.of, as_tuple(results))))
+    return Rehearsal(layouts=tuple(map(EagerLayout.of, as_tuple(results))))

@@ -11,7 +11,7 @@ from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.report import Cost
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.vendors.compiler import run_vendor
-from tilewise.npu.vendors.jobs import Job, Outcome
+from tilewise.npu.vendors.jobs import Outcome, VendorJob
 
 
 class Vendor:
@@ -29,7 +29,9 @@ class Vendor:
         if waiting:
             job.progress(f"Running {job.deployment.target.toolchain.name}", 0, None)
             models = map(self._simulator.finished, waiting.values())
-            jobs = [Job(it, job.deployment, job.samples, (x for x, _ in cases)) for it in models]
+            jobs = [
+                VendorJob(it, job.deployment, job.samples, (x for x, _ in cases)) for it in models
+            ]
             self._outcomes.update(zip(waiting, run_vendor(job.options.vendor, jobs), strict=True))
         return [self._outcomes[frozenset(edits)] for edits in choices]
 

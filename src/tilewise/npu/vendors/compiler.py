@@ -13,8 +13,8 @@ import psutil
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise._files import AnyPath
 from tilewise.npu.vendors.jobs import (
-    Job,
     Outcome,
+    VendorJob,
     as_sentence,
     read_build,
     read_outcome,
@@ -58,7 +58,7 @@ def check_vendor(python: AnyPath, target: Target) -> None:
         )
 
 
-def run_vendor(python: AnyPath, jobs: Sequence[Job]) -> list[Outcome]:
+def run_vendor(python: AnyPath, jobs: Sequence[VendorJob]) -> list[Outcome]:
     """Build jobs for one compiler, and simulate their inputs. No device is ever opened.
 
     A compiler that is missing, crashes or hangs is an outcome, not an error. Starting one takes

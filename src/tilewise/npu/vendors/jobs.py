@@ -29,7 +29,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
-class Job:
+class VendorJob:
     """A model, float or QDQ, the data to quantize it by, and the inputs to simulate, if any.
 
     An NPU needs fixed shapes, so it takes those of the first calibration sample, and samples of
@@ -91,7 +91,7 @@ class Outcome:
         }
 
 
-def write_job(job: Job, folder: Path) -> None:
+def write_job(job: VendorJob, folder: Path) -> None:
     folder.mkdir()
     model = job.model.clone() if isinstance(job.model, ir.Model) else ir.from_proto(job.model)
     inputs = true_inputs(model)

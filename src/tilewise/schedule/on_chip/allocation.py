@@ -1,6 +1,6 @@
 """Buffer planning by liveness: values that are never live together share a slot.
 
-A slot's size is a `Form`, not a number, so one assignment serves every tile shape.
+A slot's size is a `Footprint`, not a number, so one assignment serves every tile shape.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from typing import Literal
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.node import Node
 from tilewise.schedule.on_chip.ordering import Instruction, instructions_for
-from tilewise.schedule.on_chip.program import Form, TileProgram
+from tilewise.schedule.on_chip.program import Footprint, TileProgram
 from tilewise.targets.tile_rules import Workspace, round_up
 
 MEMORY_LEVELS = (2, 1, 0)
@@ -22,7 +22,7 @@ MEMORY_LEVELS = (2, 1, 0)
 @dataclass(eq=False)
 class Slot:
     pool: Literal["input", "output", "temporary", "shared"]
-    form: Form
+    footprint: Footprint
 
     @property
     def copies(self) -> int:
@@ -43,10 +43,10 @@ class Loan:
     # Whether the op that then writes the output may do so over its own operand.
     ends_in_place: bool = False
 
-    def can_hold(self, form: Form, last_read: int) -> bool:
+    def can_hold(self, footprint: Footprint, last_read: int) -> bool:
         if last_read == self.until and self.lender.pool == "output":
-            return self.ends_in_place and form == self.lender.form
-        return last_read <= self.until and self.lender.form.holds(form)
+            return self.ends_in_place and footprint == self.lender.footprint
+        return last_read <= self.until and self.lender.footprint.holds(footprint)
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,13 @@ class Allocation:
         ]
 
     @cached_property
-    def _copies_by_form(self) -> Counter[Form]:
-        return Counter(slot.form for slot in self.slots for _ in range(slot.copies))
+    def _copies_by_footprint(self) -> Counter[Footprint]:
+        return Counter(slot.footprint for slot in self.slots for _ in range(slot.copies))
 
     @cached_property
-    def _workspaces(self) -> set[tuple[Workspace, Form]]:
-        work, forms = self.program.work, self.program.forms
-        return {(rule.workspace, forms[node]) for node, rule in work.items() if rule.workspace}
+    def _workspaces(self) -> set[tuple[Workspace, Footprint]]:
+        work, footprints = self.program.work, self.program.footprints
+        return {(rule.workspace, footprints[node]) for node, rule in work.items() if rule.workspace}
 
     @cached_property
     def reserved_bytes(self) -> int:
@@ -106,11 +106,17 @@ class Allocation:
 
     def buffer_bytes(self, tile: Shape) -> int:
         alignment = self.program.rules.alignment
-        return sum(form.size(tile, alignment) * n for form, n in self._copies_by_form.items())
+        return sum(
+            footprint.size(tile, alignment) * n
+            for footprint, n in self._copies_by_footprint.items()
+        )
 
     def workspace_bytes(self, tile: Shape) -> int:
         """Ops run one at a time, so they share one workspace."""
-        return max((rule.bytes_for(form.shape(tile)) for rule, form in self._workspaces), default=0)
+        return max(
+            (rule.bytes_for(footprint.shape(tile)) for rule, footprint in self._workspaces),
+            default=0,
+        )
 
     def peak_bytes(self, tile: Shape) -> int:
         workspace = round_up(self.workspace_bytes(tile), self.program.rules.alignment)
@@ -121,7 +127,7 @@ def best_allocation(
     program: TileProgram, orders: Sequence[Sequence[Node]], level: int, typical_tile: Shape
 ) -> Allocation:
     """The plainest is tried first, since it wins a tie."""
-    mixings = (False, True) if len(set(program.forms.values())) > 1 else (False,)
+    mixings = (False, True) if len(set(program.footprints.values())) > 1 else (False,)
     lendings = (False, True) if level == 1 else (False,)
     tries = []
     for order in orders:
@@ -145,30 +151,34 @@ def _allocate(
     for number, (kind, node, reads, _) in enumerate(steps):
         dying = [it for it in reads if last_read[it] == number and it not in kept_apart]
         if kind != "store" and node not in doubled:
-            form, last = program.forms[node], last_read[node]
+            footprint, last = program.footprints[node], last_read[node]
             in_place = [
-                it for it in dying if program.forms[it] == form and _lasts(slot_of[it], form, last)
+                it
+                for it in dying
+                if program.footprints[it] == footprint and _lasts(slot_of[it], footprint, last)
             ]
             if in_place and program.work[node].works_in_place:
                 dying.remove(in_place[0])
                 slot_of[node] = slot_of[in_place[0]]
-            elif taken := free.take(form, last):
+            elif taken := free.take(footprint, last):
                 slot_of[node] = taken
             else:
-                slots.append(Slot("temporary" if level else "shared", form))
+                slots.append(Slot("temporary" if level else "shared", footprint))
                 slot_of[node] = slots[-1]
         for it in dying:
             free.give(slot_of[it])
     return Allocation(program, level, steps, slots, slot_of, last_read)
 
 
-def _lasts(slot: Slot | Loan, form: Form, last_read: int) -> bool:
-    return isinstance(slot, Slot) or slot.can_hold(form, last_read)
+def _lasts(slot: Slot | Loan, footprint: Footprint, last_read: int) -> bool:
+    return isinstance(slot, Slot) or slot.can_hold(footprint, last_read)
 
 
 def _doubled_slots(program: TileProgram) -> dict[Node, Slot]:
-    inputs = {node: Slot("input", program.forms[node]) for node in program.loads}
-    return inputs | {node: Slot("output", program.forms[node]) for node in program.stores.values()}
+    inputs = {node: Slot("input", program.footprints[node]) for node in program.loads}
+    return inputs | {
+        node: Slot("output", program.footprints[node]) for node in program.stores.values()
+    }
 
 
 def _loans(
@@ -188,38 +198,38 @@ class _FreeSlots:
     def __init__(self, mixes: bool, loans: list[Loan]) -> None:
         self._mixes = mixes
         self._loans = loans
-        self._by_form: dict[Form, list[Slot]] = {}
+        self._by_footprint: dict[Footprint, list[Slot]] = {}
 
     def give(self, slot: Slot | Loan) -> None:
         if isinstance(slot, Loan):
             self._loans.append(slot)
         else:
-            self._by_form.setdefault(slot.form, []).append(slot)
+            self._by_footprint.setdefault(slot.footprint, []).append(slot)
 
-    def take(self, form: Form, last_read: int) -> Slot | Loan | None:
-        """The loan that ends soonest, else a slot of this form, else one of another."""
-        usable = [loan for loan in self._loans if loan.can_hold(form, last_read)]
+    def take(self, footprint: Footprint, last_read: int) -> Slot | Loan | None:
+        """The loan that ends soonest, else a slot of this footprint, else one of another."""
+        usable = [loan for loan in self._loans if loan.can_hold(footprint, last_read)]
         if usable:
-            loan = min(usable, key=lambda it: (it.lender.form.itemsize, it.until))
+            loan = min(usable, key=lambda it: (it.lender.footprint.itemsize, it.until))
             self._loans.remove(loan)
             return loan
-        if self._by_form.get(form):
-            return self._by_form[form].pop()
-        return self._of_another_form(form) if self._mixes else None
+        if self._by_footprint.get(footprint):
+            return self._by_footprint[footprint].pop()
+        return self._of_another_footprint(footprint) if self._mixes else None
 
-    def _of_another_form(self, form: Form) -> Slot | None:
+    def _of_another_footprint(self, footprint: Footprint) -> Slot | None:
         """The smallest slot that holds it, else the largest, grown."""
         stocked = sorted(
-            (it for it, slots in self._by_form.items() if slots),
+            (it for it, slots in self._by_footprint.items() if slots),
             key=lambda it: (it.axes.bit_count(), it.itemsize),
         )
         for held in stocked:
-            if held.holds(form):
-                return self._by_form[held].pop()
+            if held.holds(footprint):
+                return self._by_footprint[held].pop()
         for held in reversed(stocked):
             # To grow an input's slot would cost twice.
-            for slot in (slot for slot in self._by_form[held] if slot.copies == 1):
-                self._by_form[held].remove(slot)
-                slot.form = held.joined(form)
+            for slot in (slot for slot in self._by_footprint[held] if slot.copies == 1):
+                self._by_footprint[held].remove(slot)
+                slot.footprint = held.joined(footprint)
                 return slot
         return None

@@ -52,7 +52,9 @@ class CodeArithmetic(Arithmetic):
         every_code = np.arange(self._lowest, highest + 1).astype(codes)
         for node, rule in program.work.items():
             if rule.is_table:
-                operands = [every_code if it in program.forms else known[it] for it in node.args]
+                operands = [
+                    every_code if it in program.footprints else known[it] for it in node.args
+                ]
                 self._tables[node] = super().compute(node, operands, every_code)
 
     def _calibrate(self, known: Mapping[Node, Array]) -> Calibration[Node]:

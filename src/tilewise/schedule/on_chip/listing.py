@@ -9,7 +9,7 @@ from tilewise.ir.shapes import format_extents
 from tilewise.ops.traced import CAST
 from tilewise.schedule.on_chip.ordering import Instruction
 from tilewise.schedule.on_chip.placement import Pass, Region
-from tilewise.schedule.on_chip.planner import Job
+from tilewise.schedule.on_chip.planner import Workload
 
 LEVELS = {
     2: "inputs, outputs and temporaries apart; loads and stores overlap the computing",
@@ -54,8 +54,8 @@ def _columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[s
 
 
 class Listing:
-    def __init__(self, job: Job, planned: Pass, memory_bytes: int) -> None:
-        self._job = job
+    def __init__(self, workload: Workload, planned: Pass, memory_bytes: int) -> None:
+        self._workload = workload
         self.planned = planned
         self.memory_bytes = memory_bytes
         computed = [step.node for step in planned.allocation.instructions if step.kind == "compute"]
@@ -65,7 +65,7 @@ class Listing:
 
     def name(self, node: Node) -> str:
         if node.op == INPUT:
-            return plain(self._job.inputs[node.attribute].name)
+            return plain(self._workload.inputs[node.attribute].name)
         return str(constant_value(node)) if node.op == CONSTANT else self._names[node]
 
     def _call(self, node: Node) -> str:
@@ -80,7 +80,10 @@ class Listing:
             Line("host", self._call(node), node.dtype.name, "", "", "") for node in self._scalars
         ]
         for output, source in self.planned.program.aliases.items():
-            names = plain(self._job.outputs[output].name), plain(self._job.inputs[source].name)
+            names = (
+                plain(self._workload.outputs[output].name),
+                plain(self._workload.inputs[source].name),
+            )
             once.append(Line("alias", "{} = hub({})".format(*names), "", "", "", "no work"))
         return [*once, *map(self._line, self.planned.allocation.instructions)]
 
@@ -89,7 +92,9 @@ class Listing:
         if step.kind == "load":
             text = f"copy in {self.name(node)}"
         elif step.kind == "store":
-            text = f"copy out {self.name(node)} to {plain(self._job.outputs[step.output].name)}"
+            text = (
+                f"copy out {self.name(node)} to {plain(self._workload.outputs[step.output].name)}"
+            )
         else:
             text = self._call(node)
         offsets = "at " + " | ".join(map(str, buffer.offsets))

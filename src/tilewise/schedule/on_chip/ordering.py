@@ -46,7 +46,7 @@ def instructions_for(
 def _frugal_order(program: TileProgram) -> list[Node]:
     """Depth first, the hungriest argument first; but any op that frees memory runs at once."""
     reads = {node: program.tiles_read(node) for node in program.work}
-    readers: dict[Node, dict[Node, None]] = {node: {} for node in program.forms}
+    readers: dict[Node, dict[Node, None]] = {node: {} for node in program.footprints}
     for node, args in reads.items():
         for arg in args:
             readers[arg][node] = None
@@ -55,8 +55,8 @@ def _frugal_order(program: TileProgram) -> list[Node]:
 
     def frees_as_much_as_it_takes(node: Node) -> bool:
         last_reads = (arg for arg in reads[node] if len(readers[arg]) == 1 and arg.op != INPUT)
-        freed = sum(program.forms[arg].itemsize for arg in last_reads)
-        return done.issuperset(reads[node]) and freed >= program.forms[node].itemsize
+        freed = sum(program.footprints[arg].itemsize for arg in last_reads)
+        return done.issuperset(reads[node]) and freed >= program.footprints[node].itemsize
 
     def run(first: Node) -> None:
         waiting = [first]
@@ -89,9 +89,9 @@ def _bytes_needed(program: TileProgram, reads: dict[Node, tuple[Node, ...]]) -> 
     """Sethi and Ullman's number, in bytes an element: the peak if the graph were a tree."""
     needs = dict.fromkeys(program.loads, 0)
     for node, args in reads.items():
-        held, peak = 0, program.forms[node].itemsize
+        held, peak = 0, program.footprints[node].itemsize
         for arg in sorted(args, key=needs.__getitem__, reverse=True):
             peak = max(peak, held + needs[arg])
-            held += program.forms[arg].itemsize
+            held += program.footprints[arg].itemsize
         needs[node] = peak
     return needs

@@ -86,19 +86,19 @@ def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
     buffers: dict[Node, Buffer] = {}
     end = 0
     for slot in sorted(allocation.slots, key=lambda slot: _POOL_ORDER.index(slot.pool)):
-        size = slot.form.size(tile, alignment)
+        size = slot.footprint.size(tile, alignment)
         offsets = tuple(end + copy * size for copy in range(slot.copies))
         end += slot.copies * size
         uses = [f"{slot.pool} {copy}" for copy in "AB"] if slot.copies == 2 else [slot.pool]
         for use, offset in zip(uses, offsets, strict=True):
             regions.append(Region(use, offset, size, tuple(tenants[slot])))
         for node in tenants[slot]:
-            form = program.forms[node]
+            footprint = program.footprints[node]
             buffers[node] = Buffer(
                 buffer_dtype(node.dtype, program.rules),
-                form.shape(tile),
-                form.pitch(tile, alignment),
-                form.size(tile, alignment),
+                footprint.shape(tile),
+                footprint.pitch(tile, alignment),
+                footprint.size(tile, alignment),
                 offsets[::-1] if node in in_spare_copy else offsets,
                 written[node],
                 allocation.last_read[node],

@@ -39,7 +39,7 @@ class Tensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     graph: Graph
     precision: Precision
     inputs: Sequence[Tensor]
@@ -74,11 +74,13 @@ class Chip:
         return cls(target, target.tiles, size)
 
 
-def plan_passes(job: Job, chip: Chip, tile: Any = None, memory_level: Any = None) -> list[Pass]:
+def plan_passes(
+    workload: Workload, chip: Chip, tile: Any = None, memory_level: Any = None
+) -> list[Pass]:
     """One pass for each set of outputs that share an index space, the largest first."""
     levels = _levels(memory_level)
     asked = None if tile is None else _tile_shape(tile)
-    for tensor in (*job.inputs, *job.outputs):
+    for tensor in (*workload.inputs, *workload.outputs):
         if math.prod(tensor.shape) > chip.rules.max_elements:
             raise BadValueError(
                 f"{tensor.name!r} is {format_extents(tensor.shape)}, {math.prod(tensor.shape):,} "
@@ -86,10 +88,10 @@ def plan_passes(job: Job, chip: Chip, tile: Any = None, memory_level: Any = None
                 "tensor. Split it."
             )
     passes: list[Pass] = []
-    for shape, places in _groups([tensor.shape for tensor in job.outputs]).items():
+    for shape, places in _groups([tensor.shape for tensor in workload.outputs]).items():
         # A later pass takes the user's tile only if the rank is right.
         own = asked if not passes or (asked and len(asked) == len(shape)) else None
-        passes.append(_plan_pass(job, chip, shape, places, own, levels))
+        passes.append(_plan_pass(workload, chip, shape, places, own, levels))
     return passes
 
 
@@ -127,26 +129,29 @@ def _groups(shapes: Sequence[Shape]) -> dict[Shape, list[int]]:
 
 
 def _plan_pass(
-    job: Job,
+    workload: Workload,
     chip: Chip,
     shape: Shape,
     places: Sequence[int],
     tile: Shape | None,
     levels: Sequence[int],
 ) -> Pass:
-    graph, needed = job.graph, 0
+    graph, needed = workload.graph, 0
     for position in places:
         needed |= graph.sources[graph.outputs[position]]
-    inputs = {graph.inputs[it]: job.inputs[it] for it in positions(needed)}
-    tensors = [*inputs.values(), *(job.outputs[it] for it in places)]
+    inputs = {graph.inputs[it]: workload.inputs[it] for it in positions(needed)}
+    tensors = [*inputs.values(), *(workload.outputs[it] for it in places)]
     space = _space(shape, [tensor.shape for tensor in tensors], tile, chip.rules.max_rank)
 
     program = lower(
-        {it: Output(graph.outputs[it], space.axes(job.outputs[it].shape)) for it in sorted(places)},
+        {
+            it: Output(graph.outputs[it], space.axes(workload.outputs[it].shape))
+            for it in sorted(places)
+        },
         {node: space.axes(it.shape) for node, it in inputs.items() if not it.is_scalar},
         chip.target,
-        job.precision,
-        job.evaluate,
+        workload.precision,
+        workload.evaluate,
     )
     extents = tuple(max(extent, 1) for extent in space.shape)
     # Axes past the chip's rank that could not be merged are stepped through one by one.
@@ -195,7 +200,7 @@ def _does_not_fit(chip: Chip, rooms: Sequence[Room], tile: Shape, limit: Shape) 
         f"needs {needed:,} bytes, and {chip.target.name} has {chip.memory_bytes:,}."
     ]
     sizes = Counter(
-        (slot.pool, slot.copies, slot.form.size(tile, chip.rules.alignment))
+        (slot.pool, slot.copies, slot.footprint.size(tile, chip.rules.alignment))
         for slot in allocation.slots
     )
     for (pool, copies, size), count in sizes.items():

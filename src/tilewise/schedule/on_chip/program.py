@@ -16,7 +16,7 @@ FILL = "fill"
 Evaluate: TypeAlias = Callable[[Node, Sequence[Array]], Array]
 
 
-class Form(NamedTuple):
+class Footprint(NamedTuple):
     """All that decides the size of a value's buffer, whatever the tile."""
 
     itemsize: int
@@ -38,19 +38,19 @@ class Form(NamedTuple):
                 size *= tile[axis]
         return size
 
-    def holds(self, other: "Form") -> bool:
+    def holds(self, other: "Footprint") -> bool:
         return self.itemsize >= other.itemsize and not other.axes & ~self.axes
 
-    def joined(self, other: "Form") -> "Form":
-        """The smallest form that holds either."""
-        return Form(max(self.itemsize, other.itemsize), self.axes | other.axes)
+    def joined(self, other: "Footprint") -> "Footprint":
+        """The smallest footprint that holds either."""
+        return Footprint(max(self.itemsize, other.itemsize), self.axes | other.axes)
 
 
 @dataclass(frozen=True)
 class TileProgram:
     """Nodes in the chip's own ops. Each has the dtype that it really is computed in.
 
-    A node with no form is a scalar: the host computes it once, and it takes no buffer.
+    A node with no footprint is a scalar: the host computes it once, and it takes no buffer.
     """
 
     rules: TileRules
@@ -61,15 +61,15 @@ class TileProgram:
     stores: Mapping[int, Node]
     # Outputs that are an input, through hub: the position of each, and that input's.
     aliases: Mapping[int, int]
-    forms: Mapping[Node, Form]
+    footprints: Mapping[Node, Footprint]
     warnings: tuple[str, ...]
 
     def tiles_read(self, node: Node) -> tuple[Node, ...]:
         """The distinct arguments that are in buffers."""
-        return tuple(arg for arg in dict.fromkeys(node.args) if arg in self.forms)
+        return tuple(arg for arg in dict.fromkeys(node.args) if arg in self.footprints)
 
     def scalar_nodes(self) -> list[Node]:
-        used = (arg for node in self.work for arg in node.args if arg not in self.forms)
+        used = (arg for node in self.work for arg in node.args if arg not in self.footprints)
         return topological_order(used)
 
     def scalar_values(self, inputs: Sequence[Array], evaluate: Evaluate) -> dict[Node, Array]:

@@ -107,7 +107,8 @@ class _Core:
         """Whether each element of the result replaces just the one that it is computed from."""
         buffers, program = self._pass.buffers, self._pass.program
         return program.work[node].works_in_place and any(
-            (buffers[it].offsets, program.forms[it]) == (buffers[node].offsets, program.forms[node])
+            (buffers[it].offsets, program.footprints[it])
+            == (buffers[node].offsets, program.footprints[node])
             for it in dying
         )
 
@@ -118,7 +119,7 @@ class _Core:
             result[part] = self._arithmetic.decode(node, self._tile(node))
 
     def _part(self, node: Node) -> tuple[slice, ...]:
-        axes = self._pass.program.forms[node].axes
+        axes = self._pass.program.footprints[node].axes
         return tuple(cut if axes >> n & 1 else slice(1) for n, cut in enumerate(self._region))
 
     def _bytes(self, offset: int, size: int) -> Array:
@@ -144,5 +145,5 @@ class _Core:
         strides = [buffer.pitch, buffer.dtype.itemsize]
         for extent in buffer.shape[-2:0:-1]:
             strides.insert(0, strides[0] * extent)
-        shape = self._pass.program.forms[node].shape(self._shape)
+        shape = self._pass.program.footprints[node].shape(self._shape)
         return np.ndarray(shape, buffer.dtype, self._buffer(node), 0, strides[-len(shape) :])

@@ -49,7 +49,9 @@ class Room:
     @cached_property
     def _padding(self) -> int:
         program = self.allocation.program
-        narrowest = min((form.itemsize for form in program.forms.values()), default=1)
+        narrowest = min(
+            (footprint.itemsize for footprint in program.footprints.values()), default=1
+        )
         return _ceil_div(program.rules.alignment, narrowest) if program.rules.pads_tiles else 1
 
     def _padded(self, tile: Shape) -> Shape:
@@ -88,7 +90,7 @@ class Room:
 
     @property
     def _itemsizes(self) -> set[int]:
-        return {slot.form.itemsize for slot in self.allocation.slots} or {1}
+        return {slot.footprint.itemsize for slot in self.allocation.slots} or {1}
 
     @property
     def _row_multiples(self) -> tuple[int, int]:

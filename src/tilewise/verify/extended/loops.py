@@ -157,7 +157,7 @@ def _horner_step(total: _Pair, x: _Pair, coefficient: _Pair) -> _Pair:
     return _carried(head, product[1] + coefficient[1] + error)
 
 
-class _Rows(NamedTuple):
+class _ArrayArgument(NamedTuple):
     """An array argument. A short one, of `LANES` columns, is repeated."""
 
     builder: Any
@@ -200,7 +200,7 @@ def _repeat(
     return state
 
 
-def _horner(column: Any, x: _Rows, coefficients: _Rows) -> _Number:
+def _horner(column: Any, x: _ArrayArgument, coefficients: _ArrayArgument) -> _Number:
     number = x.load(column)
     zero = number.exponent.like(0)
     words = number.over_power(zero)
@@ -212,15 +212,17 @@ def _horner(column: Any, x: _Rows, coefficients: _Rows) -> _Number:
     return _normalized(head, tail, zero)
 
 
-class _Loop:
+class _CompiledLoop:
     """Compiles `result(column, *operands)`, and runs it on arrays."""
 
     def __init__(self, result: Callable[..., _Number], arity: int) -> None:
         module, arrays = ir.Module(), arity + 1
-        traced_function = ir.FunctionType(ir.VoidType(), [_FLOAT.as_pointer(), _INTEGER] * arrays)
-        function = ir.Function(module, traced_function, "loop")
+        signature = ir.FunctionType(ir.VoidType(), [_FLOAT.as_pointer(), _INTEGER] * arrays)
+        function = ir.Function(module, signature, "loop")
         builder = ir.IRBuilder(function.append_basic_block())
-        out, *operands = (_Rows(builder, *function.args[2 * n : 2 * n + 2]) for n in range(arrays))
+        out, *operands = (
+            _ArrayArgument(builder, *function.args[2 * n : 2 * n + 2]) for n in range(arrays)
+        )
 
         def body(column: Any) -> tuple[()]:
             out.store(column, result(column, *operands))
@@ -239,13 +241,15 @@ class _Loop:
 
 
 @cache
-def _elementwise_loop(operation: Callable[..., _Number], arity: int) -> _Loop:
-    return _Loop(lambda column, *arrays: operation(*(it.load(column) for it in arrays)), arity)
+def _elementwise_loop(operation: Callable[..., _Number], arity: int) -> _CompiledLoop:
+    return _CompiledLoop(
+        lambda column, *arrays: operation(*(it.load(column) for it in arrays)), arity
+    )
 
 
 @cache
-def _horner_loop() -> _Loop:
-    return _Loop(_horner, 2)
+def _horner_loop() -> _CompiledLoop:
+    return _CompiledLoop(_horner, 2)
 
 
 def elementwise(operation: Callable[..., _Number], *operands: Array) -> Array:

@@ -12,7 +12,7 @@ from tilewise.npu.check.constants import constant_value
 from tilewise.npu.legalize.building import NodeBuilder
 from tilewise.npu.legalize.compound.composer import Composer, Recipe, Statistics, sizes_of
 from tilewise.npu.legalize.compound.norms import Norm
-from tilewise.npu.legalize.compound.row_scaling import Rows, probe_rows, scale_rows
+from tilewise.npu.legalize.compound.row_scaling import RowStatistics, probe_rows, scale_rows
 from tilewise.npu.legalize.state import Legalization
 from tilewise.ops.definitions import require
 
@@ -66,7 +66,7 @@ class NormRecipes:
 
     def fitted_recipes(self, job: Legalization, statistics: Statistics) -> Iterator[Recipe]:
         shrinking = self.shrinking(job)
-        core = partial(_fitted, Rows.of(statistics(), shrinking))
+        core = partial(_fitted, RowStatistics.of(statistics(), shrinking))
         yield partial(self._write, "written out, with a fitted 1 / sqrt", core, shrinking)
 
     def _write(self, how: str, core: _Core, shrinking: float, write: Composer) -> str:
@@ -136,7 +136,7 @@ def _spelled(write: Composer, norm: Norm, x: ir.Value, *, expands: bool = False)
     return op("Div", d, op("Sqrt", op("Add", mean_square, norm.epsilon)))
 
 
-def _fitted(rows: Rows, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
+def _fitted(rows: RowStatistics, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
     like, axes, sizes = x, norm.axes, sizes_of(x)
     is_flattened = set(axes) >= set(range(1, len(sizes)))
     if is_flattened:

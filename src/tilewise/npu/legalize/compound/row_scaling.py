@@ -39,7 +39,7 @@ _NEGLIGIBLE = 0.002
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowStatistics:
     """What calibration saw: the rows' mean magnitudes and root mean squares, and their largest."""
 
     level: Range
@@ -56,7 +56,7 @@ class Rows:
 
 
 def probe_rows(build: NodeBuilder, d: ir.Value, axes: Sequence[int]) -> list[ir.Value]:
-    """What `Rows.of` needs."""
+    """What `RowStatistics.of` needs."""
     magnitude = build.op("Abs", d)
     level = build.along("ReduceMean", magnitude, axes)
     rms = build.op("Sqrt", build.along("ReduceMean", build.op("Mul", d, d), axes))
@@ -69,7 +69,7 @@ def scale_rows(
     d: ir.Value,
     sizes: Sequence[int | None],
     axes: Sequence[int],
-    rows: Rows,
+    rows: RowStatistics,
     epsilon: float,
 ) -> ir.Value:
     """Some axis other than the first must be left out of `axes`."""

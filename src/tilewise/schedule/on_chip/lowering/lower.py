@@ -14,7 +14,7 @@ from tilewise.ops.registry import OPS, Definition, Precision
 from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 from tilewise.passes.decompose import Expander, graph_of, tile_definitions
 from tilewise.schedule.on_chip.lowering.accuracy import Accuracy
-from tilewise.schedule.on_chip.program import FILL, Evaluate, Form, TileProgram, buffer_dtype
+from tilewise.schedule.on_chip.program import FILL, Evaluate, Footprint, TileProgram, buffer_dtype
 from tilewise.targets.section import did_you_mean
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileOp, TileRules, Workspace
@@ -139,8 +139,8 @@ class _Lowering:
             work={node: self._native[node] for node in tiles if node.op != INPUT},
             stores=stores,
             aliases=aliases,
-            forms={
-                node: Form(buffer_dtype(node.dtype, self._rules).itemsize, self._axes[node])
+            footprints={
+                node: Footprint(buffer_dtype(node.dtype, self._rules).itemsize, self._axes[node])
                 for node in tiles
             },
             warnings=self._accuracy.warnings(),
