@@ -117,7 +117,7 @@ def test_a_deep_chain_does_not_recurse():
 
 
 def test_a_kernel_that_reads_many_dtypes_pickles_for_those_it_has_seen(monkeypatch):
-    monkeypatch.setattr("tilewise.serialize.kernels._MOST_RECORDED_STEPS", 5000)
+    monkeypatch.setattr("tilewise.serialize.writer._MOST_RECORDED_STEPS", 5000)
     kernel = tw.kernel(lambda a, b, c, d, e: sum(tw.cast(a, it.dtype) for it in (a, b, c, d, e)))
     with pytest.raises(tw.UnsupportedError, match="Call it once"):
         pickle.dumps(kernel)

@@ -27,7 +27,8 @@ from tilewise.runtime.cpu.call import prepare_call
 from tilewise.runtime.cpu.shortcuts import HostCall
 from tilewise.runtime.prepared import PreparedCalls
 from tilewise.runtime.specializing import Specializer
-from tilewise.serialize.kernels import restore, save_tracer
+from tilewise.serialize.readers import restore
+from tilewise.serialize.writer import save_tracer
 
 _numbers = itertools.count()
 _by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()

@@ -20,7 +20,7 @@ from tilewise.frontends.python.tracer import Keywords, Options
 from tilewise.frontends.python.wrapper import MISS, Wrapper
 from tilewise.ops.registry import Precision, as_precision
 from tilewise.runtime.graph_kernel import GraphKernel, new_token, restored_kernel, tracer_of
-from tilewise.serialize.kernels import is_method
+from tilewise.serialize.writer import is_method
 
 if TYPE_CHECKING:
     from typing_extensions import ParamSpec, TypeVar

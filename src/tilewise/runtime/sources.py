@@ -23,7 +23,8 @@ from tilewise.runtime.graph_kernel import (
 from tilewise.runtime.recording.caller import Caller, Shared, miss
 from tilewise.runtime.recording.copying import copied
 from tilewise.runtime.recording.libraries import installed
-from tilewise.serialize.kernels import captured_by, save_tracer, saved_field
+from tilewise.serialize.saved_function import captured_by, saved_field
+from tilewise.serialize.writer import save_tracer
 
 if TYPE_CHECKING:
     from tilewise.runtime.plan import Request

@@ -51,18 +51,6 @@ def key_text(keywords: Sequence[str], key: Key) -> str | None:
         return None
 
 
-def without_settings(text: str) -> str:
-    """A key of format 2, which listed the numbers that a function, a class or a module had."""
-
-    def migrated(item: Any) -> Any:
-        match item:
-            case ["'constant'", kind, name, list()]:
-                return ["'constant'", kind, name, []]
-        return list(map(migrated, item)) if isinstance(item, list) else item
-
-    return json.dumps(migrated(json.loads(text)), separators=(",", ":"))
-
-
 def encode_specialization(specialization: Specialization) -> list[Any]:
     parts = list(specialization.parts.items())
     named = [[name, encode_specialization(it)] for name, it in parts if type(name) in (int, str)]

@@ -22,7 +22,7 @@ from tilewise.runtime.graph_kernel import (
     token_of,
     traced_function_at,
 )
-from tilewise.serialize.kernels import save_signature
+from tilewise.serialize.writer import save_traced_function
 
 
 def run_operator(kernel: GraphKernel, arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -73,7 +73,7 @@ def signature_with(
 @constant_when_compiling
 def _describe(token: str, dtypes: tuple[Any, ...], scalars: tuple[int, ...]) -> tuple[str, bool]:
     traced_function = signature_with(kernel_by_token(token), dtypes, scalars)
-    return save_signature(traced_function), traced_function.returns_tuple
+    return save_traced_function(traced_function), traced_function.returns_tuple
 
 
 def _saved_signature(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> TracedFunction:
