@@ -133,12 +133,12 @@ def _rotary(x: Any, cos: Any, sin: Any) -> Any:
     return y
 
 
-def _adam(weights: Any, slope: Any, mean: Any, square: Any, step: Any) -> Any:
+def _adam(weights: Any, gradient: Any, mean: Any, square: Any, step: Any) -> Any:
     single = np.float32
     rate, correction = single(1e-3 / (1 - 0.9**step)), single(1 - 0.999**step)
     for at in range(weights.size):
-        mean[at] = single(0.9) * mean[at] + single(0.1) * slope[at]
-        square[at] = single(0.999) * square[at] + single(0.001) * slope[at] ** 2
+        mean[at] = single(0.9) * mean[at] + single(0.1) * gradient[at]
+        square[at] = single(0.999) * square[at] + single(0.001) * gradient[at] ** 2
         weights[at] -= rate * mean[at] / (np.sqrt(square[at] / correction) + single(1e-8))
     return weights, mean, square
 

@@ -112,11 +112,11 @@ def snake(x: Any, alpha: Any) -> Any:
     return x + np.sin(alpha * x) ** 2 / (alpha + 1e-9)
 
 
-def adam(weights: Any, slope: Any, mean: Any, square: Any, step: Any, rate: Any = 1e-3) -> Any:
+def adam(weights: Any, gradient: Any, mean: Any, square: Any, step: Any, rate: Any = 1e-3) -> Any:
     mean *= 0.9
-    mean += (1 - 0.9) * slope
+    mean += (1 - 0.9) * gradient
     square *= 0.999
-    square += (1 - 0.999) * slope * slope
+    square += (1 - 0.999) * gradient * gradient
     weights -= rate / (1 - 0.9**step) * mean / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
     return weights, mean, square
 

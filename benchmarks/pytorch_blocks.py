@@ -74,11 +74,11 @@ def _ratios(block: Callable[..., Any], arguments: list[Any], rounds: int) -> lis
     torch.compiler.reset()
     wanted = [it for it in arguments if it.requires_grad]
     results = block(*arguments)
-    slopes = list(map(torch.randn_like, results if isinstance(results, tuple) else [results]))
+    gradients = list(map(torch.randn_like, results if isinstance(results, tuple) else [results]))
 
     def step(function: Callable[..., Any]) -> Any:
         found = function(*arguments)
-        return found, torch.autograd.grad(found, wanted, slopes)
+        return found, torch.autograd.grad(found, wanted, gradients)
 
     # A function each, or one back end's guards would be tried on the other's calls.
     steps = {

@@ -98,8 +98,8 @@ def _results(run: Any, calls: Sequence[Any], has_backward: bool, dtype: Any = No
     ends = [it for it in tree_leaves(results) if getattr(it, "requires_grad", False)]
     if ends:
         # Eighths, which every dtype holds.
-        slopes = [(torch.arange(it.numel()) % 7 - 2.5).reshape(it.shape) / 4 for it in ends]
-        torch.autograd.backward(ends, [a.to(b.dtype) for a, b in zip(slopes, ends, strict=True)])
+        upstream = [(torch.arange(it.numel()) % 7 - 2.5).reshape(it.shape) / 4 for it in ends]
+        torch.autograd.backward(ends, [a.to(b.dtype) for a, b in zip(upstream, ends, strict=True)])
     gradients = [
         [
             torch.zeros_like(it) if it.grad is None else it.grad

@@ -37,7 +37,7 @@ EXACT = {
     "remainder": lambda a, b: a - b * mp.floor(a / b),
     "fmod": lambda a, b: a - b * int(a / b),
 }
-# The same function but for a constant or linear term, which would drown a tail's slope.
+# The same function but for a constant or linear term, which would drown a tail's gradient.
 TAILS = {
     "erf": lambda x: -mp.erfc(x) if x > 0 else mp.erfc(-x),
     "erfc": lambda x: mp.erfc(x) if x > 0 else -mp.erfc(-x),
@@ -45,7 +45,7 @@ TAILS = {
 SIZES = [1e-30, 1e-12, 1e-4, 0.3, 0.75, 1 - 2**-20, 1 + 2**-20, 2.5, 5.5, 9.1, 20.5, 40.5, 80.5]
 SIZES += [1e6, 1e12, 1e30]
 WIDER_SIZES = [1e-150, 300.5, 700.5, 1e70, 1e150]
-# Past these, the op's slopes are 0, 1 or infinite, which the test of limits covers.
+# Past these, the op's gradients are 0, 1 or infinite, which the test of limits covers.
 LARGEST = dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh", "tanh", "sigmoid", "silu"], 1e3)
 LARGEST |= {"softplus": 1e3, "erf": 30, "erfc": 30, "gelu": 30, "gelu_tanh": 21}
 LARGEST |= {"ndtr": 38, "log_ndtr": INF}
@@ -90,7 +90,7 @@ def true_derivative(name, point, path):
     function = TAILS.get(name) or EXACT.get(name) or (lambda *it: OPS[name].precise(mp, *it))
     if name in TAILS and abs(point[0]) < 1:
         function = getattr(mp, name)
-    # Enough for any slope that is not zero in float64.
+    # Enough for any gradient that is not zero in float64.
     decay = 1100 * (name in LARGEST and abs(point[0]) > 9)
     spread = max(abs(math.log2(abs(it))) for it in point if it) if any(point) else 0
     with mp.workprec(int(450 + decay + 4 * spread)):
@@ -140,7 +140,7 @@ def allowance(name, point, true, format_):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", NAMES)
-def test_slopes_to_the_third_order_keep_their_digits_in_the_tails(name, dtype):
+def test_gradients_to_the_third_order_keep_their_digits_in_the_tails(name, dtype):
     points, format_ = points_of(name, dtype), np.finfo(dtype)
     checked, wrong = 0, []
     for path, values in derivatives(function_of(name), points, dtype).items():
@@ -155,7 +155,7 @@ def test_slopes_to_the_third_order_keep_their_digits_in_the_tails(name, dtype):
 
 
 FLAT, RISING = [0, 0, 0], [1, 0, 0]
-# The slopes toward -inf and +inf. None: outside the domain, or with no limit.
+# The gradients toward -inf and +inf. None: outside the domain, or with no limit.
 LIMITS = dict.fromkeys(["tanh", "sigmoid", "erf", "erfc", "atan", "asinh", "cbrt"], (FLAT, FLAT))
 LIMITS |= dict.fromkeys(["silu", "softplus", "gelu", "gelu_tanh", "relu"], (FLAT, RISING))
 LIMITS |= dict.fromkeys(["exp", "exp2", "expm1"], (FLAT, None))
@@ -166,12 +166,12 @@ LIMITS |= {"reciprocal": (FLAT, FLAT), "abs": ([-1, 0, 0], RISING)}
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", sorted(LIMITS))
-def test_slopes_reach_their_limits_at_the_largest_floats_and_at_infinity(name, dtype):
+def test_gradients_reach_their_limits_at_the_largest_floats_and_at_infinity(name, dtype):
     largest = float(np.finfo(dtype).max)
     found = derivatives(function_of(name), [-INF, INF, -largest, largest], dtype)
-    for slopes, limits in zip(zip(*found.values(), strict=True), LIMITS[name] * 2, strict=True):
-        # The square root's slope, the slowest to fall, is 3e-20 at the largest float32.
-        assert limits is None or slopes == pytest.approx(limits, abs=1e-19)
+    for gradients, limits in zip(zip(*found.values(), strict=True), LIMITS[name] * 2, strict=True):
+        # The square root's gradient, the slowest to fall, is 3e-20 at the largest float32.
+        assert limits is None or gradients == pytest.approx(limits, abs=1e-19)
 
 
 SMOOTH_AT_ZERO = """sin cos tan asin acos atan sinh cosh tanh asinh atanh exp exp2 expm1 log1p erf
@@ -186,7 +186,7 @@ def test_no_branch_of_a_formula_shows_at_zero(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "point", "slope"),
+    ("name", "point", "gradient"),
     [
         *[(name, 0, INF) for name in ("sqrt", "cbrt", "log", "log2", "log10")],
         *[(name, 1, INF) for name in ("asin", "acosh", "atanh")],
@@ -196,13 +196,13 @@ def test_no_branch_of_a_formula_shows_at_zero(name):
         *[("acos", 1, -INF), ("acos", -1, -INF), ("rsqrt", 0, -INF), ("reciprocal", 0, -INF)],
     ],
 )
-def test_a_vertical_tangent_has_an_infinite_slope(name, point, slope):
-    assert derivatives(function_of(name), [point], "float32", [1]) == {(0,): [slope]}
+def test_a_vertical_tangent_has_an_infinite_gradient(name, point, gradient):
+    assert derivatives(function_of(name), [point], "float32", [1]) == {(0,): [gradient]}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("power", range(4))
-def test_whole_powers_have_a_polynomials_slopes_at_zero(power, dtype):
+def test_whole_powers_have_a_polynomials_gradients_at_zero(power, dtype):
     expected = [[math.factorial(power) * (order == power)] * 2 for order in ORDERS]
     for function in (
         tw.kernel(lambda x: x**power),
@@ -217,7 +217,7 @@ def test_the_zeroth_power_is_flat_everywhere():
     assert list(found.values()) == [[0] * 5] * 3
 
 
-def test_a_power_that_stays_zero_has_no_slope_by_its_exponent():
+def test_a_power_that_stays_zero_has_no_gradient_by_its_exponent():
     found = derivatives(tw.pow, [(0, 4.5), (INF, -2)], "float32")
     assert list(found.values()) == [[0, 0]] * len(found)
 

@@ -30,7 +30,7 @@ def gives_floats(op):
 
 
 @pytest.mark.parametrize("name", [op.name for op in OPS.values() if gives_floats(op)])
-def test_every_record_has_the_slope_of_its_reference(name):
+def test_every_record_has_the_gradient_of_its_reference(name):
     arity = OPS[name].arity
     graph = graph_of(lambda *values: apply(name, *values), *[FLOAT64] * arity)
     arrays = list(np.random.default_rng(0).uniform(*RANGES.get(name, (-3, 3)), (arity, 400)))
@@ -44,7 +44,7 @@ def test_every_record_has_the_slope_of_its_reference(name):
             for it in (STEP, -STEP)
         )
         expected = seed * (above - below) / (2 * STEP)
-        # Next to a pole, a difference says little of the slope.
+        # Next to a pole, a difference says little of the gradient.
         defined = np.abs(expected) < 1e6
         assert defined.sum() > 100
         actual = np.broadcast_to(actual, expected.shape)
@@ -73,14 +73,14 @@ def test_nothing_flows_through_an_integer():
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32])
-def test_the_slope_of_a_square_takes_no_general_power(dtype):
+def test_the_gradient_of_a_square_takes_no_general_power(dtype):
     def size(function):
         return len(expand(gradient(graph_of(function, dtype), [0]), "high").nodes)
 
     assert size(lambda x: x**2) == size(lambda x: tw.pow(x, 2)) < size(lambda x: x**2.25) / 2
 
 
-def test_tanh_gelu_keeps_its_slope_where_its_cubic_overflows():
+def test_tanh_gelu_keeps_its_gradient_where_its_cubic_overflows():
     graph = graph_of(lambda x: tw.gelu(x, approximate="tanh"), FLOAT64)
-    [slope] = evaluate_reference(gradient(graph, [0]), [np.array([-1e200, 1e200]), np.ones(2)])
-    assert slope.tolist() == [0, 1]
+    [found] = evaluate_reference(gradient(graph, [0]), [np.array([-1e200, 1e200]), np.ones(2)])
+    assert found.tolist() == [0, 1]

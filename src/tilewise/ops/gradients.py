@@ -14,7 +14,7 @@ SATURATED = 2000
 
 
 def saturated(x: Traced) -> Traced:
-    """x, kept finite, for a slope that is constant far out."""
+    """x, kept finite, for a gradient that is constant far out."""
     return where(x > SATURATED, SATURATED, where(x < -SATURATED, -SATURATED, x))
 
 

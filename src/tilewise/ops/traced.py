@@ -55,7 +55,7 @@ _NOT_A_NUMBER = (
 
 
 class Recorder(Protocol):
-    """Notes what is done to values that have no dtype yet. See `tracing.untyped`."""
+    """Notes what is done to values that have no dtype yet. See `frontends.python.untyped`."""
 
     def add(self, function: Callable[..., "Traced"], /, *args: Any, **options: Any) -> "Traced": ...
 
@@ -69,7 +69,7 @@ Sharing: TypeAlias = Literal["always", "unless scalar", "perhaps"]
 
 
 class Source(Protocol):
-    """Where a value that shares an array with others has its node. See `tracing.aliases`."""
+    """Holds the node of a value that shares its array. See `frontends.python.aliases`."""
 
     def read(self) -> Node: ...
 
@@ -77,7 +77,7 @@ class Source(Protocol):
 
 
 class Updater(Protocol):
-    """Decides what an update in place does. See `tracing.updates`."""
+    """Decides what an update in place does. See `frontends.python.updates`."""
 
     def note(self, owner: "Traced | None") -> None: ...
 

@@ -44,8 +44,8 @@ def test_tangents_pass_through_a_backward_graph(logs):
     def scenario(run):
         y = run(x := torch.randn(3, requires_grad=True))
         with forward_ad.dual_level():
-            slope = forward_ad.make_dual(torch.randn(3), torch.randn(3))
-            return tuple(forward_ad.unpack_dual(torch.autograd.grad(y, x, slope)[0]))
+            gradient = forward_ad.make_dual(torch.randn(3), torch.randn(3))
+            return tuple(forward_ad.unpack_dual(torch.autograd.grad(y, x, gradient)[0]))
 
     assert_as_eager(scenario, lambda x: x.sin() * x)
     expect_fallbacks(logs, "tangents", 1)

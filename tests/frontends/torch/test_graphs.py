@@ -40,8 +40,8 @@ def assert_as_eager(function, *arguments, run=None, **tolerances):
         results = results if isinstance(results, tuple) else (results,)
         ends = [it for it in results if it.requires_grad]
         wrt = [it for it in arguments if getattr(it, "requires_grad", False)]
-        slopes = [torch.randn_like(it) for it in ends]
-        outcomes.append((results, torch.autograd.grad(ends, wrt, slopes) if ends else ()))
+        gradients = [torch.randn_like(it) for it in ends]
+        outcomes.append((results, torch.autograd.grad(ends, wrt, gradients) if ends else ()))
     torch.testing.assert_close(outcomes[0][0], outcomes[1][0], check_stride=True, **tolerances)
     torch.testing.assert_close(outcomes[0][1], outcomes[1][1], **tolerances)
 

@@ -99,8 +99,8 @@ def test_calls_that_cannot_be_captured_run_between_graphs():
 
 def test_transforms_inside_a_compiled_function_keep_their_gradients():
     def function(x):
-        slope = torch.func.grad(lambda x: tw.sin(x).sum())(x)
-        return slope, torch.func.jvp(tw.sin, (x,), (torch.ones_like(x),))[1]
+        gradient = torch.func.grad(lambda x: tw.sin(x).sum())(x)
+        return gradient, torch.func.jvp(tw.sin, (x,), (torch.ones_like(x),))[1]
 
     x = torch.randn(3)
     torch.testing.assert_close(compiled(function, fullgraph=False)(x), (x.cos(), x.cos()))

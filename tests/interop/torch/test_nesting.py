@@ -51,8 +51,8 @@ def test_dual_tensors_and_backward_in_both_orders():
     forward_ad, x = torch.autograd.forward_ad, torch.tensor(1.0, requires_grad=True)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.ones(()))
-        slope = forward_ad.unpack_dual(tw.sin(dual)).tangent
+        tangent = forward_ad.unpack_dual(tw.sin(dual)).tangent
         [gradient] = torch.autograd.grad(tw.sin(dual), dual)
         over_reverse = forward_ad.unpack_dual(gradient).tangent
-    [over_forward] = torch.autograd.grad(slope, x)
+    [over_forward] = torch.autograd.grad(tangent, x)
     assert over_reverse.item() == over_forward.item() == pytest.approx(-0.8414710)

@@ -52,8 +52,8 @@ def test_second_derivatives(name):
     given = arguments(dtype=torch.float64)
 
     def second(function):
-        [slope, _] = torch.autograd.grad(function(*given).sin().sum(), given, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), given)
+        [gradient, _] = torch.autograd.grad(function(*given).sin().sum(), given, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), given)
 
     assert_close(second(tw.kernel(PAIRS[name][0])), second(PAIRS[name][1]))
 

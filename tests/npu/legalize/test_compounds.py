@@ -89,7 +89,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize(("body", "shape", "opset"), SPELLINGS.values(), ids=SPELLINGS)
-def test_a_norm_in_any_spelling_is_one_piece_on_a_chip_with_no_sqrt(body, shape, opset):
+def test_a_norm_in_any_spelling_is_one_site_on_a_chip_with_no_sqrt(body, shape, opset):
     model = model_of(body, shape, opset)
     report = legalized(model, "rv1106", [{"x": noise(shape) + 0.3}])
     (rewrite,) = report.rewrites
@@ -107,7 +107,7 @@ GUARDED = f"{CENTRE} q = Mul(d, d) v = {MEAN}(q) s = Sqrt(v) e = Add(s, guard) y
 
 
 @pytest.mark.parametrize("body", [SCALED_FIRST, MOMENTS, BY_ABS, GUARDED])
-def test_a_norm_as_people_write_it_by_hand_is_one_piece(body):
+def test_a_norm_as_people_write_it_by_hand_is_one_site(body):
     model, x = model_of(body), noise() + 0.3
     report = legalized(model, "rk3588", [{"x": x}])
     (rewrite,) = report.rewrites

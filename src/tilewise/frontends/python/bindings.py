@@ -1,4 +1,4 @@
-"""From a key of `tracing.constants` and traced values, back to a function's arguments."""
+"""From a key of `frontends.python.constants` and traced values, back to a function's arguments."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ class Binding:
             specialization or Specialization(),
         )
         self.leaves = list(_leaves(range(len(key)), key, self._specialization, ()))
-        # The demand goes on growing, and would then give the same call another key.
+        # The specialization goes on growing, and would then give the same call another key.
         self.first_specialization = self._specialization.copy()
 
     @property

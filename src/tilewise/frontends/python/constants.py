@@ -1,6 +1,6 @@
 """A call's arguments, split into values for the compiled code and constants of the trace.
 
-The constants make a *key*, a tuple with an entry for each argument. `tracing.bindings` turns a key
+The constants make a *key*, a tuple with an entry for each argument. `bindings.py` turns a key
 back into arguments. Tuples, dictionaries and objects are taken apart as far as the function looks
 into them, so that the numbers and arrays in them stay run-time values.
 """
@@ -92,7 +92,7 @@ class TracedSequence(Traced):
 
 
 class Specialization:
-    """What the function has needed so far of one argument, or of a part of one."""
+    """What the traces so far have depended on in one argument, or in a part of one."""
 
     def __init__(self) -> None:
         # A number's value, or a sequence's items.
@@ -199,7 +199,7 @@ def _classify(own: type) -> Kind:
 
 
 class StandIn:
-    """An object as the function sees it: see `tracing.bindings`."""
+    """An object as the function sees it: see `frontends.python.bindings`."""
 
     __slots__ = ()
 

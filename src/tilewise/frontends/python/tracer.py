@@ -1,4 +1,4 @@
-"""A function of traced values, and the signatures that tracing it has given."""
+"""A function of traced values, and the graphs that tracing it has given."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ class Tracer:
     ) -> None:
         self.function, self.options, self.tracing = function, options, tracing
         self.traced_functions: dict[tuple[CallForm, tuple[Operand, ...]], TracedFunction] = {}
-        # What the function needs of its arguments, and whether that is any value or shape.
+        # What the traces depend on in the arguments, and whether that is any value or shape.
         self.specializations: dict[Keywords, Specialization] = {}
         self.is_specialized = False
 

@@ -62,20 +62,20 @@ def _shrink_backward(grad: Any, x: Any, bound: Any) -> Any:
 def _logit_backward(grad: Any, x: Any, eps: float | None = None) -> Any:
     """Eager works out the upper bound in the tensor's dtype, and not in Python's floats."""
     wide = torch.promote_types(x.dtype, torch.float32)
-    slope = (grad.to(wide) / (x.to(wide) * (1 - x.to(wide)))).to(x.dtype)
+    derivative = (grad.to(wide) / (x.to(wide) * (1 - x.to(wide)))).to(x.dtype)
     if eps is None or eps < 0:
-        return torch.where((x < 0) | (x > 1), torch.nan, slope)
+        return torch.where((x < 0) | (x > 1), torch.nan, derivative)
     low = rounded(eps, DTYPES[x.dtype])
-    return torch.where((x < low) | (x > 1 - low), 0, slope)
+    return torch.where((x < low) | (x > 1 - low), 0, derivative)
 
 
 def _smooth_l1_backward(grad: Any, x: Any, target: Any, reduction: int, beta: float) -> Any:
     """PyTorch's decomposition turns a NaN into a gradient of zero."""
     wide = torch.promote_types(grad.dtype, torch.float32)
     gap = x.to(wide) - target.to(wide)
-    slope = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
+    derivative = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
     share = 1 / x.numel() if reduction == _MEAN else 1
-    return (slope * share * grad.to(wide)).to(grad.dtype)
+    return (derivative * share * grad.to(wide)).to(grad.dtype)
 
 
 _OWN: dict[Any, Callable[..., Any]] = {

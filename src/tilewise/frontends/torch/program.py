@@ -51,7 +51,7 @@ class AtenCall(NamedTuple):
     dtypes: tuple[DType, ...]
 
 
-class _AtenSignature(TracedFunction):
+class _AtenTracedFunction(TracedFunction):
     def shaping_inputs(self, output: int) -> tuple[int, ...]:
         """A constant keeps its own shape, where a kernel's takes the arguments'."""
         return positions(self.graph.sources[self.graph.outputs[output]])
@@ -74,7 +74,7 @@ class Program(NamedTuple):
         graph, _ = trace(lambda *values: self._run((*values, *sizes), _lower), self.operands)
         if precision == "exact":
             graph = graph.rewrite(_exact_where_offered)
-        return _AtenSignature(self.operands, graph, True, precision)
+        return _AtenTracedFunction(self.operands, graph, True, precision)
 
     def _run(self, arguments: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
         done: list[Any] = []

@@ -15,7 +15,7 @@ from tilewise.interop.torch.compat import (
     object_when_compiling,
     recompile_unless,
 )
-from tilewise.interop.torch.operators import argument_types, signature_with
+from tilewise.interop.torch.operators import argument_types, traced_function_with
 from tilewise.interop.torch.short_call import is_transformed
 from tilewise.runtime.graph_kernel import GraphKernel, kernel_by_token, token_of, with_keywords
 from tilewise.runtime.kernel import graph_of
@@ -58,7 +58,7 @@ def _as_graph(
     tracing = Tracing(Purpose.CALL, library_of(torch.Tensor))
     try:
         graph = with_keywords(graph_of(kernel, tracing), keywords)
-        traced_function = signature_with(graph, dtypes, scalars)
+        traced_function = traced_function_with(graph, dtypes, scalars)
     except TilewiseError:
         return None
     if traced_function.updates or not (tracing.is_guarded and tracing.guards.is_open):

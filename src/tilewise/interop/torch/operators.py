@@ -61,7 +61,7 @@ def _dtype(value: Any) -> Any:
     return torch.int64 if isinstance(value, int | torch.SymInt) else torch.float64
 
 
-def signature_with(
+def traced_function_with(
     kernel: GraphKernel, dtypes: Sequence[Any], scalars: Sequence[int]
 ) -> TracedFunction:
     operands = (
@@ -72,12 +72,14 @@ def signature_with(
 
 @constant_when_compiling
 def _describe(token: str, dtypes: tuple[Any, ...], scalars: tuple[int, ...]) -> tuple[str, bool]:
-    traced_function = signature_with(kernel_by_token(token), dtypes, scalars)
+    traced_function = traced_function_with(kernel_by_token(token), dtypes, scalars)
     return save_traced_function(traced_function), traced_function.returns_tuple
 
 
-def _saved_signature(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> TracedFunction:
-    return signature_with(restored_kernel(text), [it.dtype for it in tensors], scalars)
+def _saved_traced_function(
+    text: str, tensors: Sequence[Any], scalars: Sequence[int]
+) -> TracedFunction:
+    return traced_function_with(restored_kernel(text), [it.dtype for it in tensors], scalars)
 
 
 def _run_into(
@@ -89,7 +91,7 @@ def _run_into(
 
 def _empty_results(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> list[Any]:
     """The compiler and the real call both allocate here, so they agree on the strides."""
-    traced_function = _saved_signature(text, tensors, scalars)
+    traced_function = _saved_traced_function(text, tensors, scalars)
     device = next((it.device for it in tensors if not it.is_cpu), "cpu")
     results = []
     shapes = [tensor.shape for tensor in tensors]
@@ -117,7 +119,7 @@ def _save_for_backward(ctx: Any, inputs: Any, output: Any) -> None:
 
 def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
     tensors, scalars = ctx.saved_tensors, ctx.scalars
-    traced_function = _saved_signature(ctx.text, tensors, scalars)
+    traced_function = _saved_traced_function(ctx.text, tensors, scalars)
 
     def run(kernel: GraphKernel, arguments: Sequence[Any]) -> Any:
         stand_ins = [tensors[place] for place in scalars]

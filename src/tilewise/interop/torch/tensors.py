@@ -22,7 +22,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def traced_function_for(kernel: GraphKernel, values: Sequence[Any]) -> TracedFunction:
-    """As `signature_of`, which takes several microseconds to read a tensor's dtype."""
+    """As `traced_function_of`, which takes several microseconds to read a tensor's dtype."""
     operands = (
         _OPERANDS[value.dtype] if isinstance(value, torch.Tensor) else operand_of(value)
         for value in values

@@ -1,6 +1,6 @@
 """Choose the cheapest proposals with which the whole model is accurate enough.
 
-The cheapest are tried first. If the model loses too much, all pieces move to more accurate ones
+The cheapest are tried first. If the model loses too much, all sites move to more accurate ones
 until it does not, and then go back, in ever smaller groups, as far as the model allows. Those that
 can't go back were to blame. Where nothing is accurate enough, the same search starts from none.
 """
@@ -13,11 +13,11 @@ from typing import TypeAlias
 
 from tilewise.npu.fitting.approximation import within
 from tilewise.npu.fitting.task import default_tolerance
-from tilewise.npu.legalize.proposals import Edit, Piece, Proposal
+from tilewise.npu.legalize.proposals import Edit, Proposal, RewriteSite
 from tilewise.targets.target import Scheme
 
-# A piece that is not in it stays as it was.
-Choice: TypeAlias = Mapping[Piece, Proposal]
+# A site that is not in it stays as it was.
+Choice: TypeAlias = Mapping[RewriteSite, Proposal]
 # By the name of an output's part, an SNR in dB, or None where it can't be compared.
 Scores: TypeAlias = Mapping[str, float | None]
 
@@ -76,24 +76,24 @@ def error_of(proposal: Proposal) -> float:
 
 
 class Chooser:
-    """`ladders` has each piece's proposals, the cheapest first. `judge` runs the whole model, and
+    """`ladders` has each site's proposals, the cheapest first. `judge` runs the whole model, and
     is called about `trials` times at most.
     """
 
     def __init__(
         self,
-        ladders: Mapping[Piece, Sequence[Proposal]],
+        ladders: Mapping[RewriteSite, Sequence[Proposal]],
         judge: Callable[[Choice], Scores],
         bar: Bar,
         trials: int,
     ) -> None:
-        self._untried = {piece: list(ladder) for piece, ladder in ladders.items()}
+        self._untried = {site: list(ladder) for site, ladder in ladders.items()}
         self._judge, self._bar, self._trials = judge, bar, trials
         self._scores: dict[frozenset[Proposal], Scores] = {frozenset(): bar.original}
-        # For each piece that was withdrawn, the last scores of a model that had it.
-        self.blamed: dict[Piece, Scores] = {}
+        # For each site that was withdrawn, the last scores of a model that had it.
+        self.blamed: dict[RewriteSite, Scores] = {}
         # Those withdrawn as part of a group, since no trial was left to tell them apart.
-        self.suspected: set[Piece] = set()
+        self.suspected: set[RewriteSite] = set()
 
     def scores(self, choice: Choice) -> Scores:
         key = frozenset(choice.values())
@@ -102,8 +102,8 @@ class Chooser:
             self._scores[key] = self._judge(choice)
         return self._scores[key]
 
-    def choose(self, needed: Collection[Piece], start: Choice | None = None) -> Choice:
-        """`needed` are the pieces without which the model can't be built at all."""
+    def choose(self, needed: Collection[RewriteSite], start: Choice | None = None) -> Choice:
+        """`needed` are the sites without which the model can't be built at all."""
         least = self._bar.least()
         tried = [self._cheapest() if start is None else start]
         kept_back = self._trials // 2
@@ -117,51 +117,51 @@ class Chooser:
             choice = self._withdraw(best, needed)
         least = self._floor(choice)
         for cheaper in tried[: tried.index(best)]:
-            choice = self._move(choice, {piece: cheaper[piece] for piece in choice}, least)
+            choice = self._move(choice, {site: cheaper[site] for site in choice}, least)
         return choice
 
-    def drop_if_harmful(self, choice: Choice, pieces: Collection[Piece]) -> Choice:
-        """Without these pieces, if the model is then more accurate by more than chance."""
+    def drop_if_harmful(self, choice: Choice, sites: Collection[RewriteSite]) -> Choice:
+        """Without these sites, if the model is then more accurate by more than chance."""
         now = {name: _number(self.scores(choice)[name]) + _CHANCE_DB for name in self._bar.least()}
         losing = [name for name in now if _number(self._bar.original[name]) > now[name]]
         losing = [name for name in losing if now[name] < self._bar.enough]
-        without = {piece: proposal for piece, proposal in choice.items() if piece not in pieces}
+        without = {site: proposal for site, proposal in choice.items() if site not in sites}
         if not any(_number(self.scores(without)[name]) > now[name] for name in losing):
             return choice
         if self._shortfall(without, self._floor(choice)) > 0:
             return choice
-        self.blamed.update(dict.fromkeys(pieces, self.scores(choice)))
+        self.blamed.update(dict.fromkeys(sites, self.scores(choice)))
         return without
 
     def _cheapest(self) -> Choice:
-        choice: dict[Piece, Proposal] = {}
-        for piece, ladder in self._untried.items():
-            found = next((it for it in ladder if _fits(choice, piece, it)), None)
+        choice: dict[RewriteSite, Proposal] = {}
+        for site, ladder in self._untried.items():
+            found = next((it for it in ladder if _fits(choice, site, it)), None)
             if found is not None:
                 ladder.remove(found)
-                choice[piece] = found
+                choice[site] = found
         return choice
 
     def _finer(self, choice: Choice) -> Choice:
-        """For each piece the cheapest that seems no worse, else a finer fit, else any other."""
+        """For each site the cheapest that seems no worse, else a finer fit, else any other."""
         finer = dict(choice)
-        for piece, now in choice.items():
-            ladder = [it for it in self._untried[piece] if it is not now]
+        for site, now in choice.items():
+            ladder = [it for it in self._untried[site] if it is not now]
             # One that leaves nodes to the CPU is no improvement, but a way to withdraw.
             whole = [it for it in ladder if len(it.refusals) <= len(now.refusals)]
             no_worse = [it for it in whole if error_of(it) <= error_of(now)]
             exact = [it for it in whole if all(edit.rewrite.exact for edit in it.edits)]
-            for source in (no_worse, piece.finer, exact):
-                found = next((it for it in source if _fits(finer, piece, it)), None)
+            for source in (no_worse, site.finer, exact):
+                found = next((it for it in source if _fits(finer, site, it)), None)
                 if found is not None:
-                    finer[piece] = found
+                    finer[site] = found
                     break
-            self._untried[piece] = [it for it in ladder if it is not finer[piece]]
+            self._untried[site] = [it for it in ladder if it is not finer[site]]
         return finer
 
-    def _withdraw(self, choice: Choice, needed: Collection[Piece]) -> Choice:
+    def _withdraw(self, choice: Choice, needed: Collection[RewriteSite]) -> Choice:
         """A model that builds is worth a loss, unless that ruins it."""
-        base = {piece: proposal for piece, proposal in choice.items() if piece in needed}
+        base = {site: proposal for site, proposal in choice.items() if site in needed}
         least = self._bar.least()
         usable = {name: min(snr, RUINED_DB) for name, snr in least.items()}
         if self._shortfall(base, usable) > 0:
@@ -181,18 +181,18 @@ class Chooser:
         }
 
     def _move(self, choice: Choice, wanted: Choice, least: Mapping[str, float]) -> Choice:
-        """Give as many pieces their wanted proposals as the model bears."""
-        pieces = [piece for piece in wanted if choice.get(piece) is not wanted[piece]]
+        """Give as many sites their wanted proposals as the model bears."""
+        sites = [site for site in wanted if choice.get(site) is not wanted[site]]
         # Suspects stand together, so that whole groups of the others pass.
-        groups = deque([sorted(pieces, key=lambda piece: error_of(wanted[piece]))])
+        groups = deque([sorted(sites, key=lambda site: error_of(wanted[site]))])
         while groups:
             group = groups.popleft()
-            trial = {**choice, **{piece: wanted[piece] for piece in group}}
-            new = [piece for piece in group if piece not in choice]
+            trial = {**choice, **{site: wanted[site] for site in group}}
+            new = [site for site in group if site not in choice]
             if self._trials <= 0 and frozenset(trial.values()) not in self._scores:
                 self.suspected.update(new)
                 continue
-            is_possible = all(_fits(trial, piece, trial[piece]) for piece in group)
+            is_possible = all(_fits(trial, site, trial[site]) for site in group)
             if is_possible and self._shortfall(trial, least) == 0:
                 choice = trial
             elif len(group) > 1:
@@ -213,9 +213,11 @@ def _is_coarse(edit: Edit) -> bool:
     return not (edit.rewrite.exact or within(edit.rewrite.error or 0.0, usual))
 
 
-def _fits(choice: Choice, piece: Piece, proposal: Proposal) -> bool:
-    """Whether it takes in no node that another piece's proposal does."""
-    return all(proposal.nodes.isdisjoint(it.nodes) for p, it in choice.items() if p is not piece)
+def _fits(choice: Choice, site: RewriteSite, proposal: Proposal) -> bool:
+    """Whether it takes in no node that another site's proposal does."""
+    return all(
+        proposal.nodes.isdisjoint(it.nodes) for other, it in choice.items() if other is not site
+    )
 
 
 def _number(snr: float | None) -> float:

@@ -15,7 +15,7 @@ from tilewise.npu.datasets.images import Numbers
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource
 from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
 from tilewise.npu.legalize.passes import passes
-from tilewise.npu.legalize.proposing import find_pieces
+from tilewise.npu.legalize.proposing import find_sites
 from tilewise.npu.legalize.report import LegalizeReport
 from tilewise.npu.legalize.running import LoadError, cause_of, loads
 from tilewise.npu.legalize.selection import select
@@ -100,7 +100,7 @@ def legalize_build(
             "take those of --input-shape. Give others, or export the model for these, without "
             "the branches that they never take."
         ) from None
-    return summarize(job, select(job, list(find_pieces(job))), declared)
+    return summarize(job, select(job, list(find_sites(job))), declared)
 
 
 def _check_build(build: Build, options: Options, calibration: SampleSource | None) -> None:

@@ -1,4 +1,4 @@
-"""Rank each piece's proposals by what they would cost in their place in the model."""
+"""Rank each site's proposals by what they would cost in their place in the model."""
 
 from collections.abc import Sequence
 
@@ -6,31 +6,33 @@ import onnx_ir as ir
 
 from tilewise.npu.legalize.chip.cost import estimate_cost
 from tilewise.npu.legalize.chip.shapes import largest_shapes
-from tilewise.npu.legalize.proposals import Piece, Proposal, apply_edits
+from tilewise.npu.legalize.proposals import Proposal, RewriteSite, apply_edits
 from tilewise.npu.legalize.state import Legalization
 
 
-def rank_proposals(job: Legalization, pieces: Sequence[Piece]) -> dict[Piece, list[Proposal]]:
+def rank_proposals(
+    job: Legalization, sites: Sequence[RewriteSite]
+) -> dict[RewriteSite, list[Proposal]]:
     """First those that leave the fewest nodes to the CPU, and of these the cheapest."""
-    waiting = [list(piece.proposals) for piece in pieces if len(piece.proposals) > 1]
+    waiting = [list(site.proposals) for site in sites if len(site.proposals) > 1]
     prices: dict[Proposal, float] = {}
     while batch := _next_batch(waiting):
         job.progress("Pricing rewrites", len(prices), len(prices) + sum(map(len, waiting)))
         prices |= _prices(job, batch)
 
-    def rank(piece: Piece, proposal: Proposal) -> tuple[int, float]:
-        left = sum(node in job.lacking and node not in proposal.nodes for node in piece.nodes)
+    def rank(site: RewriteSite, proposal: Proposal) -> tuple[int, float]:
+        left = sum(node in job.lacking and node not in proposal.nodes for node in site.nodes)
         return left, prices.get(proposal, 0.0)
 
     return {
-        piece: sorted(piece.proposals, key=lambda proposal: rank(piece, proposal))
-        for piece in pieces
-        if piece.proposals
+        site: sorted(site.proposals, key=lambda proposal: rank(site, proposal))
+        for site in sites
+        if site.proposals
     }
 
 
 def _next_batch(waiting: list[list[Proposal]]) -> list[Proposal]:
-    """Takes one of each piece, so that a model of any size is copied only a few times."""
+    """Takes one of each site, so that a model of any size is copied only a few times."""
     batch: list[Proposal] = []
     taken: set[ir.Node] = set()
     for proposals in waiting:

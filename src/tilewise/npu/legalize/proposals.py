@@ -74,7 +74,7 @@ class Edit:
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """One way to treat a piece: edits that share no node, and why any of its nodes stay."""
+    """One way to treat a site: edits that share no node, and why any of its nodes stay."""
 
     edits: Sequence[Edit]
     refusals: Mapping[ir.Node, RefusalError] = field(default_factory=dict)
@@ -85,11 +85,11 @@ class Proposal:
 
 
 @dataclass(eq=False)
-class Piece:
-    """Nodes that the target lacks and that stand or fall together. No two pieces share one.
+class RewriteSite:
+    """Nodes that the target lacks and that stand or fall together. No two sites share one.
 
     `proposals` are all allowed by the options, and the first is the one to prefer at equal cost.
-    `finer` gives ever more accurate ones, and is drawn on only if the piece is to blame for a loss.
+    `finer` gives ever more accurate ones, and is drawn on only if the site is to blame for a loss.
     Proposals may take in neighbours, but two that take in the same node are never both chosen.
     With no proposal, `refusal` says why.
     """

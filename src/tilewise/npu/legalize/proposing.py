@@ -1,4 +1,4 @@
-"""Cut what a target lacks into pieces, and propose rewrites for each."""
+"""Cut what a target lacks into sites, and propose rewrites for each."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,10 +10,10 @@ import onnx_ir as ir
 from tilewise.frontends.onnx.nodes import node_label
 from tilewise.npu.legalize.approximations import approximate_chain
 from tilewise.npu.legalize.chains import Chain, ChainFinder, magnification
-from tilewise.npu.legalize.compound.pieces import compound_pieces
+from tilewise.npu.legalize.compound.sites import compound_sites
 from tilewise.npu.legalize.decompose import decompose
 from tilewise.npu.legalize.decomposition_errors import find_flaw, has_jump, measure_decomposition
-from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
+from tilewise.npu.legalize.proposals import Edit, Proposal, RefusalError, RewriteSite
 from tilewise.npu.legalize.state import Legalization
 
 # A fit takes in the nodes after it if they make its error this many times larger.
@@ -24,19 +24,19 @@ _RUINOUS = 8
 _CHEAP_ENOUGH = 2
 
 
-def find_pieces(job: Legalization) -> Iterator[Piece]:
-    """Every node of `job.lacking` is in one piece."""
+def find_sites(job: Legalization) -> Iterator[RewriteSite]:
+    """Every node of `job.lacking` is in one site."""
     taken = set(job.kept)
-    yield from compound_pieces(job, taken)
-    yield from _ElementwisePieces(job, taken).pieces()
+    yield from compound_sites(job, taken)
+    yield from _ElementwiseSites(job, taken).sites()
 
 
-class _ElementwisePieces:
+class _ElementwiseSites:
     def __init__(self, job: Legalization, taken: set[ir.Node]) -> None:
         self._job, self._taken = job, taken
         self._finder = ChainFinder(job.model)
 
-    def pieces(self) -> Iterator[Piece]:
+    def sites(self) -> Iterator[RewriteSite]:
         """From the end, so that a chain is met whole."""
         job = self._job
         for node in job.track("Rewriting nodes", reversed(job.lacking), len(job.lacking)):
@@ -47,14 +47,14 @@ class _ElementwisePieces:
                 edits = self._rewrites(node, [] if job.options.exact_only else chains)
             except RefusalError as refusal:
                 self._taken.add(node)
-                yield Piece([node], [], refusal=refusal)
+                yield RewriteSite([node], [], refusal=refusal)
             else:
                 first = next(edits)
                 self._taken.update(first.nodes)
                 lacking = [it for it in first.nodes if it in job.lacking]
                 offered = [first, *self._rival_fits(first, chains[-1:])]
                 finer = (Proposal([it]) for it in edits)
-                yield Piece(lacking, [Proposal([it]) for it in offered], finer)
+                yield RewriteSite(lacking, [Proposal([it]) for it in offered], finer)
 
     def _rival_fits(self, edit: Edit, chains: list[Chain]) -> Iterator[Edit]:
         """With no limit on its error, a fit may well be cheaper than an exact rewrite."""

@@ -1,4 +1,4 @@
-"""From pieces to the edits that go into the model, and what those do to its outputs."""
+"""From sites to the edits that go into the model, and what those do to its outputs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from tilewise.npu.check.placement import running_nodes
 from tilewise.npu.legalize.choosing import Bar, Choice, Chooser, Scores, edits_of
 from tilewise.npu.legalize.confirming import Vendor
 from tilewise.npu.legalize.pricing import rank_proposals
-from tilewise.npu.legalize.proposals import Edit, Piece, Proposal, RefusalError
+from tilewise.npu.legalize.proposals import Edit, Proposal, RefusalError, RewriteSite
 from tilewise.npu.legalize.quality import Simulator
 from tilewise.npu.legalize.report import describe_snr
 from tilewise.npu.legalize.state import Legalization
@@ -42,8 +42,8 @@ class Selection:
         return edits_of(self.choice)
 
 
-def select(job: Legalization, pieces: Sequence[Piece]) -> Selection:
-    ladders = rank_proposals(job, pieces)
+def select(job: Legalization, sites: Sequence[RewriteSite]) -> Selection:
+    ladders = rank_proposals(job, sites)
     offered = [edit for ladder in ladders.values() for it in ladder for edit in it.edits]
     validation = prepare_validation(job, offered)
     simulator = Simulator(job, validation)
@@ -52,16 +52,16 @@ def select(job: Legalization, pieces: Sequence[Piece]) -> Selection:
     chooser = Chooser(ladders, lambda choice: simulator.scores(edits_of(choice)), bar, trials)
     stop_the_build = {node for node, verdict in job.lacking.items() if verdict.status != "cpu"}
     needed = {
-        piece
-        for piece, (best, *_) in ladders.items()
-        if not (best.refusals or stop_the_build.isdisjoint(piece.nodes))
+        site
+        for site, (best, *_) in ladders.items()
+        if not (best.refusals or stop_the_build.isdisjoint(site.nodes))
     }
     choice = chooser.choose(needed)
     futile = set(_futile(job, choice)) - needed
     if futile:
         choice = chooser.drop_if_harmful(choice, futile)
 
-    refusals = {node: piece.refusal for piece in pieces for node in piece.nodes}
+    refusals = {node: site.refusal for site in sites for node in site.nodes}
     refusals |= _withdrawals(chooser, bar, "")
     selection = Selection(simulator, choice, bar, chooser.scores(choice), refusals)
     if job.options.vendor is not None:
@@ -78,23 +78,23 @@ def _bar(job: Legalization, original: Scores) -> Bar:
     return Bar.of(original, job.options.max_loss, has_8_bits=any(map(has_8_bits, schemes)))
 
 
-def _futile(job: Legalization, choice: Choice) -> Iterator[Piece]:
+def _futile(job: Legalization, choice: Choice) -> Iterator[RewriteSite]:
     """Those that save no trip to the CPU, since a node right beside them still makes it."""
     gone = {node for proposal in choice.values() for node in proposal.nodes}
     left = {*job.lacking, *job.kept} - gone
-    for piece, proposal in choice.items():
+    for site, proposal in choice.items():
         around = (
             it for node in proposal.nodes for it in (*node.predecessors(), *node.successors())
         )
-        if not left.isdisjoint([*piece.nodes, *around]):
-            yield piece
+        if not left.isdisjoint([*site.nodes, *around]):
+            yield site
 
 
 def _confirm(
     job: Legalization,
     selection: Selection,
-    ladders: dict[Piece, list[Proposal]],
-    needed: set[Piece],
+    ladders: dict[RewriteSite, list[Proposal]],
+    needed: set[RewriteSite],
 ) -> None:
     """The vendor's SNRs replace ours. If they miss the bar, the search goes on by them."""
     vendor, ours = Vendor(job, selection.simulator), selection.scores
@@ -130,7 +130,7 @@ def _confirm(
 
 def _withdrawals(chooser: Chooser, bar: Bar, judge: str) -> dict[ir.Node, RefusalError]:
     refusals: dict[ir.Node, RefusalError] = {}
-    for piece, scores in chooser.blamed.items():
+    for site, scores in chooser.blamed.items():
         name = bar.worst(scores)
         change = f"{name} from {describe_snr(bar.original[name])} to {describe_snr(scores[name])}"
         if not bar.missed(scores):
@@ -138,9 +138,9 @@ def _withdrawals(chooser: Chooser, bar: Bar, judge: str) -> dict[ir.Node, Refusa
             fix = "Run this part on the CPU, or mend the node beside it."
         else:
             subject = "its best rewrite takes"
-            if piece in chooser.suspected:
+            if site in chooser.suspected:
                 subject = "it is one of several whose rewrites together take"
             reason = f"{subject} {change}{judge}, past the {bar.max_loss:g} dB of --max-loss"
             fix = "Raise --max-loss, try more bits with --quantize, or run this on the CPU."
-        refusals |= dict.fromkeys(piece.nodes, RefusalError(reason, fix))
+        refusals |= dict.fromkeys(site.nodes, RefusalError(reason, fix))
     return refusals

@@ -219,7 +219,7 @@ def _bernoulli_series(z: Traced, terms: int, divisor: Callable[[int], int] = lam
 
 
 def _trigamma(x: Traced) -> Traced:
-    """The slope of digamma, in ops that have slopes themselves."""
+    """The derivative of digamma, in ops that have gradients themselves."""
     shift, terms = _TRIGAMMA_SHAPES[x.dtype == FLOAT64]
     is_negative = x < 0
     a = where(is_negative, 1 - x, x)

@@ -107,7 +107,7 @@ def _density(x: Traced) -> Traced:
     return apply("exp", x * x * -0.5) * float(1 / _SQRT_TAU)
 
 
-# Left of minus this, the slope of log_ndtr comes from a continued fraction. Its depths give every
+# Below minus this, the gradient of log_ndtr comes from a continued fraction. Its depths give every
 # digit of float32 and float64 there, in the higher derivatives too.
 _FRACTION_HOLDS = 3
 _DEPTHS = (20, 64)
@@ -128,7 +128,7 @@ def _hazard_excess(a: Traced) -> Traced:
 
 
 def _log_ndtr_gradient(g: Traced, _: Traced, x: Traced) -> Traced:
-    """density / ndtr. Far left both vanish, and the quotient's own slopes cancel."""
+    """density / ndtr. Far left both vanish, and the quotient's own gradients cancel."""
     is_left = x < -_FRACTION_HOLDS
     a, near = where(is_left, -x, _FRACTION_HOLDS), where(is_left, 0, x)
     return g * where(is_left, a + _hazard_excess(a), _density(near) / apply("ndtr", near))

@@ -121,7 +121,7 @@ def _pow_reference(x: Any, y: Any) -> Any:
 
 
 def _pow_gradient_by_base(g: Traced, x: Traced, y: Traced) -> Traced:
-    # A constant exponent must stay one, or the slope of x**2 would take a general power.
+    # A constant exponent must stay one, or the gradient of x**2 would take a general power.
     exponent = y.node.args[0] if y.node.op == PROMOTE else y.node
     if exponent.op == CONSTANT and constant_value(exponent) != 0:
         return g * (y * x ** (float(constant_value(exponent)) - 1))

@@ -44,7 +44,7 @@ def _total(combine: Combine, rows: Rows, x: Traced) -> Traced:
     if x.dtype not in FLOATS:
         return rows.reduce(combine, to(x, _total_dtype(x.dtype)))
     total = rows.reduce(combine, to(x, rows.accumulator(x.dtype)))
-    # A row of one element is not folded, but as in NumPy the sum of -0 is +0.
+    # A row of one element is not reduced, but as in NumPy the sum of -0 is +0.
     return one_nan(total + 0.0 if combine is Combine.ADD else total)
 
 
@@ -81,7 +81,7 @@ def _half_variance_gradient(over: Over, x: Traced, ddof: Traced) -> Traced:
 
 
 def _deviation_gradient(over: Over, g: Traced, y: Traced, x: Traced, ddof: Traced) -> Traced:
-    # As in PyTorch, a constant row has no slope.
+    # As in PyTorch, a constant row has no gradient.
     return _half_variance_gradient(over, x, ddof) * where(y == 0, 0, g / where(y == 0, 1, y))
 
 

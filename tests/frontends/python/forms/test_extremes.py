@@ -208,7 +208,7 @@ JOINS = {
 
 @DTYPES
 @pytest.mark.parametrize("name", JOINS)
-def test_slopes_where_formulas_join(name, dtype):
+def test_gradients_where_formulas_join(name, dtype):
     torch = pytest.importorskip("torch")
     points = np.array(JOINS[name], dtype)
     tensors = [torch.tensor(column, requires_grad=True) for column in points.T]
@@ -386,7 +386,7 @@ def test_interp_finds_its_segment_among_steps_and_infinities():
     assert_as_original("interp", lambda x: np.interp(x, xs, ys), [x], 0)
 
 
-def test_interp_has_slopes_at_its_points_and_beside_a_step():
+def test_interp_has_gradients_at_its_points_and_beside_a_step():
     torch = pytest.importorskip("torch")
     x = torch.tensor([-1, 0, 0.25, 1, 2, 3, 4], dtype=torch.float64, requires_grad=True)
     ys = torch.tensor([0, 2, 3, 9], dtype=torch.float64, requires_grad=True)

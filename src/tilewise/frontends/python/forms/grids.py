@@ -49,7 +49,7 @@ def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     return _spread([_arange(size).astype(dtype) for size in dimensions], sparse)
 
 
-def _joined(name: str, join: Callable[[Any], Any], key: Any) -> Any:
+def _concatenated(name: str, concatenate: Callable[[Any], Any], key: Any) -> Any:
     parts = key if isinstance(key, tuple) else (key,)
     if isinstance(parts[0], str):
         raise UnsupportedError(
@@ -59,7 +59,7 @@ def _joined(name: str, join: Callable[[Any], Any], key: Any) -> Any:
     values = [_line(it) if isinstance(it, slice) else it for it in parts]
     values = [_array(it) if isinstance(it, list | tuple) else as_traced(it) for it in values]
     # Unlike in np.concatenate, a Python number takes the dtype of the arrays beside it.
-    return join([to(it, result_type(*values)) for it in values])
+    return concatenate([to(it, result_type(*values)) for it in values])
 
 
 def _along_first(values: Sequence[Any]) -> Any:
@@ -74,6 +74,6 @@ GRID_STAND_INS: dict[Any, Any] = {
     np.mgrid: _Indexed(partial(_grid, False)),
     np.ogrid: _Indexed(partial(_grid, True)),
     np.indices: _indices,
-    np.r_: _Indexed(partial(_joined, "r_", _along_first)),
-    np.c_: _Indexed(partial(_joined, "c_", _along_last)),
+    np.r_: _Indexed(partial(_concatenated, "r_", _along_first)),
+    np.c_: _Indexed(partial(_concatenated, "c_", _along_last)),
 }

@@ -56,13 +56,13 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> A
             "Inside a kernel, np.gradient takes edge_order=1, and as the spacing one number, or "
             "one for each axis. Write other kinds with slices, or call it outside."
         )
-    x, slopes = _as_real(f), []
+    x, gradients = _as_real(f), []
     for own, step in zip(axes, spacings, strict=True):
         first = (_part(x, own, 1, 2) - _part(x, own, 0, 1)) / step
         inner = (_part(x, own, 2) - _part(x, own, None, -2)) / (2.0 * step)
         last = (_part(x, own, -1) - _part(x, own, -2, -1)) / step
-        slopes.append(np.concatenate([first, inner, last], own).astype(x.dtype))
-    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+        gradients.append(np.concatenate([first, inner, last], own).astype(x.dtype))
+    return gradients[0] if len(gradients) == 1 else tuple(gradients)
 
 
 @form("trapezoid")

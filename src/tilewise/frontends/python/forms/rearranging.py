@@ -1,4 +1,4 @@
-"""NumPy's ways to index, transpose, reshape, split and join arrays."""
+"""NumPy's ways to index, transpose, reshape, split and concatenate arrays."""
 
 import operator
 from collections.abc import Sequence
@@ -191,7 +191,7 @@ SHARING: dict[str, Sharing] = {
 
 
 @composition
-def _joined(name: str, axis: int, *operands: Any) -> Traced:
+def _promoted_concat(name: str, axis: int, *operands: Any) -> Traced:
     dtype = common_dtype([as_traced(it).dtype for it in operands])
     values = (to(it, dtype) for it in operands)
     return along("concatenate", *values, axes=(axis,), how=describe(name)[0])
@@ -204,30 +204,30 @@ def _as_array(value: Any) -> Any:
     return _stack(value) if isinstance(value, list | tuple) and value else value
 
 
-def _join(
+def _concat(
     name: str, arrays: Any, axis: Any, out: Any = None, dtype: Any = None, casting: str = ""
 ) -> Traced:
     if out is not None:
         raise UnsupportedError(f"np.{name} can't take out= inside a kernel. Assign its result.")
     values = [it if dtype is None else astype(it, as_dtype(dtype)) for it in arrays]
-    return _joined(name, operator.index(axis), *values)
+    return _promoted_concat(name, operator.index(axis), *values)
 
 
 @form("concatenate")
 def _concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) -> Traced:
     values = [_as_array(it) if axis is not None else _ravel(_as_array(it)) for it in arrays]
-    return _join("concatenate", values, 0 if axis is None else axis, out, **options)
+    return _concat("concatenate", values, 0 if axis is None else axis, out, **options)
 
 
 @form("stack")
 def _stack(arrays: Any, axis: int = 0, out: Any = None, **options: Any) -> Traced:
-    return _join(
+    return _concat(
         "stack", [_expand_dims(_as_array(it), axis) for it in arrays], axis, out, **options
     )
 
 
 def _stack_along(name: str, rank: int, axis: int, tup: Any, **options: Any) -> Traced:
-    return _join(name, [_at_least(rank, _as_array(it)) for it in tup], axis, **options)
+    return _concat(name, [_at_least(rank, _as_array(it)) for it in tup], axis, **options)
 
 
 NUMPY_FORMS.update(
@@ -243,7 +243,7 @@ def _hstack(tup: Any, **options: Any) -> Traced:
 @form("column_stack")
 def _column_stack(tup: Any) -> Traced:
     columns = [it if rank_of(it) > 1 else _reshape(it, (-1, 1)) for it in map(_as_array, tup)]
-    return _join("column_stack", columns, 1)
+    return _concat("column_stack", columns, 1)
 
 
 @form("append")
@@ -263,7 +263,7 @@ def _roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
         length = size_of(a, own)
         cut = -shifts[place % len(shifts)] % (length + (length == 0))
         halves = (index(a, along_axis(own, it)) for it in (slice(cut, None), slice(cut)))
-        a = _join("roll", halves, own)
+        a = _concat("roll", halves, own)
     return a
 
 
@@ -323,5 +323,5 @@ def _pad(
         margins = [_viewed("pad", array, mode, axis, it, side) for side, it in enumerate(widths)]
         if mode == "constant":
             margins = list(map(_margin_of, values, margins))
-        array = _join("pad", (margins[0], array, margins[1]), axis)
+        array = _concat("pad", (margins[0], array, margins[1]), axis)
     return array

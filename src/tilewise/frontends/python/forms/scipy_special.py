@@ -31,7 +31,7 @@ _HALVING_STEP = [_LN2 / 2 * term for term in (1, -(2 + _LN2) / 4, (6 + 3 * _LN2 
 
 
 def _unsigned_zero(condition: Traced, value: Traced) -> Traced:
-    """Where the condition holds, -0 becomes +0. Unlike a constant, that keeps the slope."""
+    """Where the condition holds, -0 becomes +0. Unlike a constant, that keeps the gradient."""
     return where(condition, value + 0.0, value)
 
 

@@ -58,7 +58,7 @@ def _on_segment(at: Traced, x0: Traced, y0: Traced, x1: Traced, y1: Traced) -> T
     """As in NumPy, a NaN from the left end is tried again from the right, and then as a level."""
     slope = (y1 - y0) / where(x0 == x1, 1, x1 - x0)
     rise = slope * (at - x0)
-    # The first is y0 with the sign of its zero, and has a slope all the same.
+    # The first is y0 with the sign of its zero, and has a gradient all the same.
     result = where(at == x0, y0 - (0.0 - rise), rise + y0)
     from_right = slope * (at - x1) + y1
     is_level = (from_right != from_right) & (y0 == y1)

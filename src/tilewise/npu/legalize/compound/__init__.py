@@ -1,1 +1,1 @@
-"""Functions of several tensors or of whole rows, each rewritten as one piece."""
+"""Functions of several tensors or of whole rows, each rewritten as a whole."""

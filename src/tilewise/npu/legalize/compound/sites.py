@@ -13,7 +13,7 @@ from tilewise.npu.legalize.compound.dense import Dense, find_dense_layers
 from tilewise.npu.legalize.compound.norm_recipes import NormRecipes
 from tilewise.npu.legalize.compound.norms import find_norms
 from tilewise.npu.legalize.compound.softmax import find_softmaxes
-from tilewise.npu.legalize.proposals import Piece, Proposal, RefusalError, all_values
+from tilewise.npu.legalize.proposals import Proposal, RefusalError, RewriteSite, all_values
 from tilewise.npu.legalize.ranges import measure_ranges
 from tilewise.npu.legalize.state import Legalization
 from tilewise.npu.quantize.calibration import Observed
@@ -21,7 +21,7 @@ from tilewise.npu.quantize.calibration import Observed
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-def compound_pieces(job: Legalization, taken: set[ir.Node]) -> Iterator[Piece]:
+def compound_sites(job: Legalization, taken: set[ir.Node]) -> Iterator[RewriteSite]:
     """Adds their nodes to `taken`, even if refused: to rewrite a part of one would only harm."""
     nodes = list(job.model.graph.all_nodes())
     norms = map(NormRecipes, find_norms(nodes, job.calibration))
@@ -36,9 +36,9 @@ def compound_pieces(job: Legalization, taken: set[ir.Node]) -> Iterator[Piece]:
             wanted.append(compound)
     probes = _Probes(job, wanted)
     for compound in job.track("Rewriting norms", wanted, len(wanted)):
-        piece = _piece(compound, job, probes)
-        if piece.nodes or piece.proposals:
-            yield piece
+        site = _site(compound, job, probes)
+        if site.nodes or site.proposals:
+            yield site
 
 
 def _is_wanted(compound: Compound, job: Legalization) -> bool:
@@ -47,7 +47,7 @@ def _is_wanted(compound: Compound, job: Legalization) -> bool:
     return isinstance(compound, NormRecipes) and compound.shrinking(job) != 1
 
 
-def _piece(compound: Compound, job: Legalization, probes: "_Probes") -> Piece:
+def _site(compound: Compound, job: Legalization, probes: "_Probes") -> RewriteSite:
     def proposals(recipes: Iterable[Recipe]) -> Iterator[Proposal]:
         written = set()
         for edit in filter(None, (Composer(compound, job).edit(it) for it in recipes)):
@@ -65,11 +65,11 @@ def _piece(compound: Compound, job: Legalization, probes: "_Probes") -> Piece:
 
     lacking = [node for node in compound.nodes if node in job.lacking]
     if exact := list(proposals(compound.exact_recipes(job))):
-        return Piece(lacking, exact, finer())
+        return RewriteSite(lacking, exact, finer())
     try:
-        return Piece(lacking, list(fitted()))
+        return RewriteSite(lacking, list(fitted()))
     except RefusalError as refusal:
-        return Piece(lacking, [], refusal=refusal)
+        return RewriteSite(lacking, [], refusal=refusal)
 
 
 class _Probes:
