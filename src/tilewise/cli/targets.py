@@ -56,8 +56,8 @@ def _describe(target: Target) -> dict[str, Any]:
         "default_type": target.default_type if vendor else None,
         "quantization": [asdict(scheme) for scheme in target.schemes.values() if vendor],
         "unlisted": target.unlisted if vendor else None,
-        "ops": [_row(it) for _, facts in sorted(target.ops.items()) for it in facts],
-        "patterns": [_row(it) for _, facts in sorted(target.patterns.items()) for it in facts],
+        "ops": [_row(fact) for _, facts in sorted(target.ops.items()) for fact in facts],
+        "patterns": [_row(fact) for _, facts in sorted(target.patterns.items()) for fact in facts],
         "tiles": target.tiles.summary() if target.tiles else {},
         "sources": dict(target.sources),
     }

@@ -71,7 +71,9 @@ def _row(result: "Result") -> tuple[str, ...]:
     every_input = f"all 2^{result.inputs.bit_length() - 1}"
     # Nine digits tell any two float32 values apart.
     digits = "" if result.dtype == "float64" else ".9g"
-    worst = [format(it, digits if isinstance(it, float) else "") for it in result.worst_input]
+    worst = [
+        format(value, digits if isinstance(value, float) else "") for value in result.worst_input
+    ]
     return (
         result.op,
         result.dtype,

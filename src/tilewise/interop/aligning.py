@@ -76,7 +76,10 @@ def call_aligned(kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, 
 
     results: dict[int, Any] = {}
     for places, outputs in groups.items():
-        own, function = [arguments[it] for it in places], partial(plain, places, tuple(outputs))
+        own, function = (
+            [arguments[place] for place in places],
+            partial(plain, places, tuple(outputs)),
+        )
         if any(map(_is_xarray, own)):
             computed = _apply_xarray(function, own, len(outputs))
         else:
@@ -129,23 +132,30 @@ def _apply_xarray(function: _Plain, arguments: Sequence[Any], count: int) -> Seq
 
 def _apply_pandas(function: _Plain, arguments: Sequence[Any]) -> Sequence[Any]:
     pandas = sys.modules["pandas"]
-    labelled = _align({place: it for place, it in enumerate(arguments) if _is_pandas(it)})
+    labelled = _align(
+        {place: argument for place, argument in enumerate(arguments) if _is_pandas(argument)}
+    )
     model = next(iter(labelled.values()))
     values = [labelled.get(place, argument) for place, argument in enumerate(arguments)]
     if model.ndim == 1:
         names = [series.name for series in labelled.values()]
-        name = names[0] if all(it is names[0] or it == names[0] for it in names) else None
-        results = function(*(_spread(it, model.shape) for it in values))
-        return [pandas.Series(_column(it), model.index, name=name, copy=False) for it in results]
+        name = names[0] if all(name is names[0] or name == names[0] for name in names) else None
+        results = function(*(_spread(value, model.shape) for value in values))
+        return [
+            pandas.Series(_column(result), model.index, name=name, copy=False) for result in results
+        ]
 
-    frames = [it for it in labelled.values() if it.ndim == 2]
-    spread = [it if _is_pandas(it) and it.ndim == 2 else _spread(it, model.shape) for it in values]
+    frames = [frame for frame in labelled.values() if frame.ndim == 2]
+    spread = [
+        value if _is_pandas(value) and value.ndim == 2 else _spread(value, model.shape)
+        for value in values
+    ]
     if all(map(has_one_dtype, frames)):
-        results = function(*(it.to_numpy() if _is_pandas(it) else it for it in spread))
+        results = function(*(value.to_numpy() if _is_pandas(value) else value for value in spread))
         if not any(map(np.ma.isMaskedArray, results)):
-            return [pandas.DataFrame(it, *model.axes, copy=False) for it in results]
+            return [pandas.DataFrame(result, *model.axes, copy=False) for result in results]
     columns = [
-        function(*(_take_column(it, number, model.shape) for it in spread))
+        function(*(_take_column(value, number, model.shape) for value in spread))
         for number in range(model.shape[1])
     ]
     return [

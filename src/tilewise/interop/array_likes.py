@@ -51,7 +51,11 @@ def _like_sources(result: Any, sources: Sequence[Any]) -> Any:
         if masked[0].dtype == result.dtype and masked[0] is not np.ma.masked:
             wrapped.fill_value = masked[0].fill_value
         return wrapped
-    subclassed = [it for it in sources if isinstance(it, np.ndarray) and type(it) is not np.ndarray]
+    subclassed = [
+        source
+        for source in sources
+        if isinstance(source, np.ndarray) and type(source) is not np.ndarray
+    ]
     if subclassed:
         leader = max(subclassed, key=lambda array: array.__array_priority__)
         return leader.__array_wrap__(np.asarray(result), None, False)

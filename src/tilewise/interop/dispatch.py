@@ -104,7 +104,7 @@ def _adapter_for(*kinds: Any) -> Adapter:
             from tilewise.interop.torch.calling import call_on_tensors
 
         adapter = call_on_tensors
-    if not any(includes(*it) for it in _LABELLED):
+    if not any(includes(*library) for library in _LABELLED):
         return adapter
 
     def by_position(kernel: GraphKernel, arguments: Sequence[Any], out: Out) -> Any:

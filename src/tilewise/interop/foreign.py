@@ -53,11 +53,13 @@ def _check_items(sequence: list[Any] | tuple[Any, ...]) -> None:
             raise BadTypeError(
                 "A list holds masked arrays, whose masks would be lost. Join them with np.ma.stack."
             )
-        if unusual := {it for it in kinds - {*_PLAIN_ITEMS} if not issubclass(it, np.generic)}:
+        if unusual := {
+            kind for kind in kinds - {*_PLAIN_ITEMS} if not issubclass(kind, np.generic)
+        }:
             others += [item for item in items if type(item) in unusual]
         if any(issubclass(kind, list | tuple) for kind in kinds):
-            inner = {id(it): it for it in items if isinstance(it, list | tuple)}
-            waiting += [it for address, it in inner.items() if address not in seen]
+            inner = {id(item): item for item in items if isinstance(item, list | tuple)}
+            waiting += [sequence for address, sequence in inner.items() if address not in seen]
             seen.update(inner)
     for item in others:
         _check_is_plain(item)
@@ -108,7 +110,7 @@ def check_has_no_unit(value: Any) -> None:
 
 def has_one_dtype(frame: Any) -> bool:
     """Whether a pandas DataFrame is in effect one NumPy array."""
-    return all(isinstance(it, np.dtype) for it in frame.dtypes) and frame.dtypes.nunique() < 2
+    return all(isinstance(dtype, np.dtype) for dtype in frame.dtypes) and frame.dtypes.nunique() < 2
 
 
 def _columns(value: Any) -> list[Any]:

@@ -20,7 +20,7 @@ class Axis(NamedTuple):
 def is_instance(value: Any, module: str, *names: str) -> bool:
     """Whoever holds an object of a library's has imported that library already."""
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, it) for it in names))
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in names))
 
 
 def labelled_axes(value: Any) -> list[Axis]:

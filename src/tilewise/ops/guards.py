@@ -105,11 +105,13 @@ def fail(message: str) -> NoReturn:
 
 def guard_value(node: Node, message: str) -> NoReturn:
     """Python wants a number. `message` is for the case that the node stands for an array."""
-    nodes = topological_order([node], arguments=lambda it: () if it.op in SIZE_OPS else it.args)
-    guards = [(it, GuardKind.VALUE) for it in nodes if it.op == INPUT]
+    nodes = topological_order(
+        [node], arguments=lambda reached: () if reached.op in SIZE_OPS else reached.args
+    )
+    guards = [(reached, GuardKind.VALUE) for reached in nodes if reached.op == INPUT]
     run = current_run.get()
-    if run and any(it.op in SIZE_OPS for it in nodes):
-        guards += [(it, GuardKind.SHAPE) for it in run.places]
+    if run and any(reached.op in SIZE_OPS for reached in nodes):
+        guards += [(source, GuardKind.SHAPE) for source in run.places]
     if run is None or not guards:
         raise SpecializationError(message)
     run.fail(message, guards)
@@ -123,6 +125,6 @@ def input_shapes(exact: bool = False) -> Mapping[Node, KnownShape]:
     if run.shapes is None or (exact and any(None in shape for shape in run.shapes)):
         run.fail(
             _UNKNOWN_SHAPE,
-            [(it, GuardKind.SHAPE if exact else GuardKind.RANK) for it in run.places],
+            [(source, GuardKind.SHAPE if exact else GuardKind.RANK) for source in run.places],
         )
     return dict(zip(run.places, run.shapes, strict=True))

@@ -53,7 +53,9 @@ def key_text(keywords: Sequence[str], key: Key) -> str | None:
 
 def encode_specialization(specialization: Specialization) -> list[Any]:
     parts = list(specialization.parts.items())
-    named = [[name, encode_specialization(it)] for name, it in parts if type(name) in (int, str)]
+    named = [
+        [name, encode_specialization(part)] for name, part in parts if type(name) in (int, str)
+    ]
     return [
         specialization.value,
         specialization.rank,
@@ -68,7 +70,7 @@ def decode_specialization(saved: list[Any]) -> Specialization:
     specialization.value, specialization.rank, specialization.shape, attributes, parts = saved
     specialization.attributes, specialization.parts = (
         tuple(attributes),
-        {name: decode_specialization(it) for name, it in parts},
+        {name: decode_specialization(part) for name, part in parts},
     )
     return specialization
 
@@ -76,9 +78,9 @@ def decode_specialization(saved: list[Any]) -> Specialization:
 def _fingerprint(code: CodeType) -> int:
     """A frozenset's text varies between processes."""
     constants = [
-        _fingerprint(it) if isinstance(it, CodeType) else repr(it)
-        for it in code.co_consts
-        if not isinstance(it, frozenset)
+        _fingerprint(constant) if isinstance(constant, CodeType) else repr(constant)
+        for constant in code.co_consts
+        if not isinstance(constant, frozenset)
     ]
     return zlib.crc32(repr((code.co_code, code.co_names, constants)).encode())
 

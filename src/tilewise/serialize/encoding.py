@@ -57,12 +57,17 @@ def encode_graph(traced_function: TracedFunction, pattern: CallPattern) -> dict[
     for node in graph.nodes:
         if node not in numbers:
             nodes.append(
-                [node.op, node.dtype.name, [numbers[it] for it in node.args], node.attribute]
+                [
+                    node.op,
+                    node.dtype.name,
+                    [numbers[operand] for operand in node.args],
+                    node.attribute,
+                ]
             )
             numbers[node] = len(numbers)
     return {
         **pattern._asdict(),
-        "operands": [[it.dtype.name, it.weak] for it in traced_function.operands],
+        "operands": [[operand.dtype.name, operand.weak] for operand in traced_function.operands],
         "nodes": nodes,
         "results": [numbers[node] for node in graph.outputs],
         "returns_tuple": traced_function.returns_tuple,
@@ -71,11 +76,13 @@ def encode_graph(traced_function: TracedFunction, pattern: CallPattern) -> dict[
 
 
 def decode_graph(saved: dict[str, Any]) -> Graph:
-    inputs = [input_node(place, as_dtype(it[0])) for place, it in enumerate(saved["operands"])]
+    inputs = [
+        input_node(place, as_dtype(operand[0])) for place, operand in enumerate(saved["operands"])
+    ]
     nodes = list(inputs)
     for op, dtype, args, attribute in saved["nodes"]:
         if isinstance(attribute, list):
             axes, *rest = attribute
             attribute = Along(None if axes is None else tuple(axes), *rest)
-        nodes.append(Node(op, as_dtype(dtype), tuple(nodes[it] for it in args), attribute))
+        nodes.append(Node(op, as_dtype(dtype), tuple(nodes[number] for number in args), attribute))
     return Graph(tuple(inputs), tuple(nodes[number] for number in saved["results"]))

@@ -46,7 +46,7 @@ class SavedFunction:
                 results := _run(variant, (), CallPattern(len(values), ()), values)
             ):
                 return results[0]
-        if all(isinstance(it, Traced | int | float | np.number) for it in given):
+        if all(isinstance(argument, Traced | int | float | np.number) for argument in given):
             values = list(map(as_traced, given))
             if results := _run(self.saved, self.saved["parameters"], pattern, values):
                 return results[0]
@@ -58,7 +58,11 @@ class SavedFunction:
             )
         types = [
             *map(_described, positional),
-            *(f"{n}={_described(it)}" for n, it in named.items() if n not in self.captured),
+            *(
+                f"{n}={_described(argument)}"
+                for n, argument in named.items()
+                if n not in self.captured
+            ),
         ]
         raise BadTypeError(
             f"The saved kernel {self.__name__} does not take ({', '.join(types)}). If the original "
@@ -103,7 +107,7 @@ def _run(
     for saved in body["graphs"] if recorder_of(values) is None else ():
         usual, order = usual_pattern(parameters, pattern_of(saved))
         types = [saved["operands"][place] for place in order]
-        if usual == pattern and types == [[it.dtype.name, it.weak] for it in values]:
+        if usual == pattern and types == [[value.dtype.name, value.weak] for value in values]:
             by_place = dict(zip(order, values, strict=True))
             arguments = [by_place[place] for place in range(len(order))]
             results: Sequence[Any] = inline(decode_graph(saved), arguments, None)
@@ -112,7 +116,9 @@ def _run(
             return [tuple(results) if saved["returns_tuple"] else results[0]]
     for saved in body["recordings"]:
         if pattern_of(saved) == pattern:
-            recording = Recording(**{it: saved[it] for it in Recording._fields if it in saved})
+            recording = Recording(
+                **{name: saved[name] for name in Recording._fields if name in saved}
+            )
             if (returned := play(recording, values)) is not None:
                 return [returned]
     return []

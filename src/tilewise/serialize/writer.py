@@ -53,7 +53,9 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
     plain: list[tuple[CallPattern, TracedFunction]] = []
     bound: dict[Binding, list[tuple[CallPattern, TracedFunction]]] = {}
     for (form, operands), traced_function in list(tracer.traced_functions.items()):
-        if isinstance(form, Binding) and any(it not in (None, (SEQUENCE,)) for it in form.key):
+        if isinstance(form, Binding) and any(
+            entry not in (None, (SEQUENCE,)) for entry in form.key
+        ):
             bound.setdefault(form, []).append((CallPattern(len(operands), ()), traced_function))
         else:
             keywords = form.keywords if isinstance(form, Binding) else form
@@ -63,7 +65,9 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
         CallPattern(count, (*keywords, *captured)) for count, keywords in _call_patterns(declared)
     )
     used = itertools.chain((pattern for pattern, _ in plain), patterns)
-    body, failure = _body(tracer, None, plain, (usual_pattern(parameters, it)[0] for it in used))
+    body, failure = _body(
+        tracer, None, plain, (usual_pattern(parameters, pattern)[0] for pattern in used)
+    )
     variants = [
         {
             "key": key,
@@ -93,7 +97,7 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
         "labels": tracer.options.labels,
         "method": is_method(tracer.function),
         "variants": variants,
-        "owns_out": any(it.name == "out" for it in declared) and not is_op,
+        "owns_out": any(parameter.name == "out" for parameter in declared) and not is_op,
         "numpys_method": tracer.tracing and tracer.tracing.numpys_method,
         "captured": list(map(encode_array, tracer.tracing.captured if tracer.tracing else ())),
     }
@@ -103,7 +107,7 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
             "precision": tracer.options.precision,
             "parameters": parameters,
             **body,
-            **{name: it for name, it in (added | {"home": home}).items() if it},
+            **{name: field for name, field in (added | {"home": home}).items() if field},
         }
     )
 
@@ -147,15 +151,16 @@ def _has_recording(body: dict[str, Any], names: Sequence[str | None], binding: B
         names, CallPattern(len(binding.key) - len(binding.keywords), binding.keywords)
     )[0]
     return any(
-        pattern_of(it) == pattern and all(step[0] != "assume_dtype" for step in it["steps"])
-        for it in body["recordings"]
+        pattern_of(recording) == pattern
+        and all(step[0] != "assume_dtype" for step in recording["steps"])
+        for recording in body["recordings"]
     )
 
 
 def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:
     try:
         own = inspect.signature(function, follow_wrapped=False).parameters.values()
-        if any(it.kind is it.VAR_POSITIONAL for it in own):
+        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in own):
             # A decorator that hands everything on takes what the function under it takes.
             return list(inspect.signature(function).parameters.values())
     except ValueError:
@@ -165,21 +170,28 @@ def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:
 
 def _positional_names(declared: Sequence[_Parameter]) -> list[str | None]:
     return [
-        it.name if it.kind is it.POSITIONAL_OR_KEYWORD else None
-        for it in declared
-        if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)
+        parameter.name if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else None
+        for parameter in declared
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
 
 
 def _call_patterns(declared: Sequence[_Parameter]) -> Iterator[CallPattern]:
     """The ways to call a function, the plainest first."""
     positional = len(_positional_names(declared))
-    if any(it.kind is it.VAR_POSITIONAL for it in declared):
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in declared):
         positional += _MOST_STARRED_ARGUMENTS
-    least = sum(it.kind is it.POSITIONAL_ONLY and it.default is it.empty for it in declared)
-    named = [it for it in declared if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
-    required = [it.name for it in named if it.default is it.empty]
-    optional = [it.name for it in named if it.default is not it.empty]
+    least = sum(
+        parameter.kind is parameter.POSITIONAL_ONLY and parameter.default is parameter.empty
+        for parameter in declared
+    )
+    named = [
+        parameter
+        for parameter in declared
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    ]
+    required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+    optional = [parameter.name for parameter in named if parameter.default is not parameter.empty]
     names = _positional_names(declared)
     for size in range(len(optional) + 1):
         for chosen in itertools.combinations(optional, size):
@@ -208,7 +220,11 @@ def _record_patterns(
                 failure = failure or outcome
             else:
                 spent += len(outcome.steps)
-                fields = {name: it for name, it in outcome._asdict().items() if it not in ([], ())}
+                fields = {
+                    name: field
+                    for name, field in outcome._asdict().items()
+                    if field not in ([], ())
+                }
                 found.append({**pattern._asdict(), "steps": [], **fields})
             if spent > _MOST_RECORDED_STEPS:
                 return recordings, UnsupportedError(

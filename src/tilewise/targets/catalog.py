@@ -139,7 +139,9 @@ def _inherit(root: Section, base: Section) -> Section:
 def _with(section: Section, /, **entries: Any) -> Section:
     """None removes a key."""
     merged = {**section.entries, **entries}
-    return replace(section, entries={key: it for key, it in merged.items() if it is not None})
+    return replace(
+        section, entries={key: entry for key, entry in merged.items() if entry is not None}
+    )
 
 
 def _merged(own: Section, base: Section) -> Section:

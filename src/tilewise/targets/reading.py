@@ -67,7 +67,9 @@ def _read_version(section: Section, key: str, text: str) -> Version:
 
 
 def _read_toolchain(section: Section) -> Toolchain:
-    versions = (_read_version(section, "versions", it) for it in section.several("versions", str))
+    versions = (
+        _read_version(section, "versions", version) for version in section.several("versions", str)
+    )
     # A toolchain that is named like a format of configs reads that format.
     named = section.get("name", str, "").lower()
     config = section.choice("config", _CONFIGS, named if named in _CONFIGS else "none")

@@ -60,12 +60,16 @@ class Section:
 
         The keys are `other_keys` and the fields that have a default, unless keyword-only.
         """
-        keys = [it for it in fields(record) if it.default is not MISSING and not it.kw_only]
-        self.allow_only(*other_keys, *(it.name for it in keys))
-        for it in keys:
-            if it.name in self.entries and it.name not in values:
-                kind = _KINDS[str(it.type).removesuffix(" | None")]
-                values[it.name] = self.positive(it.name) if kind is int else self.get(it.name, kind)
+        keys = [
+            field for field in fields(record) if field.default is not MISSING and not field.kw_only
+        ]
+        self.allow_only(*other_keys, *(field.name for field in keys))
+        for field in keys:
+            if field.name in self.entries and field.name not in values:
+                kind = _KINDS[str(field.type).removesuffix(" | None")]
+                values[field.name] = (
+                    self.positive(field.name) if kind is int else self.get(field.name, kind)
+                )
         return replace(record, **values)
 
     def optional(self, key: str, kind: type[T]) -> T | None:

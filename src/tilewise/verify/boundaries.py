@@ -40,7 +40,9 @@ def landmarks(case: Case) -> Array:
     if case.dtype not in FLOATS:
         return np.array([])
     graphs = [case.expansion(precision) for precision in case.precisions]
-    constants = np.unique(np.abs([1.0, *(it for graph in graphs for it in _constants(graph))]))
+    constants = np.unique(
+        np.abs([1.0, *(constant for graph in graphs for constant in _constants(graph))])
+    )
     places = [constants, np.sqrt(constants), 1 / constants, constants / 2, 1 - constants]
     if case.op.arity == 1:
         # Most constants are coefficients, so these few get the same weight as all of those.
@@ -111,7 +113,7 @@ def closest_to_right_angles() -> Array:
         a, b, before, digits = whole, inverse % whole, 0, 1
         while (following := a // b * digits + before) < 2**53:
             a, b, before, digits = b, a % b, digits, following
-        closest += [math.ldexp(it, last_place) for it in (before, digits)]
+        closest += [math.ldexp(significand, last_place) for significand in (before, digits)]
     return np.array(closest)
 
 

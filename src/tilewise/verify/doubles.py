@@ -57,7 +57,9 @@ def true_values(op: Op, inputs: Sequence[Array]) -> TrueValues:
 
 
 def _by_mpmath(op: Op, inputs: Sequence[Array], places: Array) -> Extended:
-    return from_mpmath(precise_value(op, *(it[place] for it in inputs)) for place in places)
+    return from_mpmath(
+        precise_value(op, *(operand[place] for operand in inputs)) for place in places
+    )
 
 
 def _power_of_two(exponent: Array) -> Array:

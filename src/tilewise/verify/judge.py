@@ -26,7 +26,11 @@ class Tally(NamedTuple):
     worst_input: tuple[float, ...] = ()
 
     def plus(self, other: "Tally") -> "Tally":
-        worse = max(self, other, key=lambda it: (it.failures > 0, it.max_ulp, bool(it.worst_input)))
+        worse = max(
+            self,
+            other,
+            key=lambda tally: (tally.failures > 0, tally.max_ulp, bool(tally.worst_input)),
+        )
         return worse._replace(
             inputs=self.inputs + other.inputs, failures=self.failures + other.failures
         )

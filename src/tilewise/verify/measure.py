@@ -96,7 +96,7 @@ def measure(
 
     totals = dict.fromkeys(distinct.precisions, Tally())
     for done, tallies in enumerate((pool.map if pool else map)(do_part, parts), 1):
-        totals = {precision: totals[precision].plus(it) for precision, it in tallies.items()}
+        totals = {precision: totals[precision].plus(tally) for precision, tally in tallies.items()}
         if progress:
             progress(f"{case.name} {case.dtype.name}", done, len(parts))
 
@@ -181,5 +181,5 @@ def _check_random(case: Case, seeds: range, size: int) -> dict[Precision, Tally]
     for seed in seeds:
         inputs = samples.random_inputs(case.dtype, case.op.arity, seed, size, landmarks(case))
         tallies = check_inputs(case, inputs)
-        totals = {precision: totals[precision].plus(it) for precision, it in tallies.items()}
+        totals = {precision: totals[precision].plus(tally) for precision, tally in tallies.items()}
     return totals

@@ -61,12 +61,12 @@ def random_rows(case: Case, seed: int, count: int = ROWS) -> list[Array]:
 
 @np.errstate(all="ignore")
 def check_rows(case: Case, rows: Sequence[Array]) -> dict[Precision, Tally]:
-    probes = [it[:, ROW_PLACES].ravel() for it in rows]
+    probes = [operand[:, ROW_PLACES].ravel() for operand in rows]
     true = true_values(case.op, probes)
     is_doubtful = np.zeros(len(rows[0]), bool)
     outputs, tallies = {}, {}
     for precision in case.precisions:
-        results = case.run(precision, [it.ravel() for it in rows]).reshape(-1, ROW)
+        results = case.run(precision, [operand.ravel() for operand in rows]).reshape(-1, ROW)
         errors = _estimated_errors(results, true, case.floor(precision, probes))
         peaks = errors.max(axis=1)
         is_clear = peaks < case.op.bound(FLOAT64, precision) - _MARGIN
@@ -74,7 +74,7 @@ def check_rows(case: Case, rows: Sequence[Array]) -> dict[Precision, Tally]:
 
         worst_rows = np.argsort(np.where(is_clear, peaks, -1))[-_WORST_ROWS:]
         worst = worst_rows, errors[worst_rows].argmax(axis=1)
-        at_worst = judge(case, precision, [it[worst] for it in rows], results[worst])
+        at_worst = judge(case, precision, [operand[worst] for operand in rows], results[worst])
         at_probes = judge(case, precision, probes, results[:, ROW_PLACES].ravel(), true)
         outputs[precision], tallies[precision] = results, at_probes.plus(at_worst)
 
@@ -84,12 +84,12 @@ def check_rows(case: Case, rows: Sequence[Array]) -> dict[Precision, Tally]:
     doubtful = np.flatnonzero(is_doubtful)
     for first in range(0, len(doubtful), _JUDGED_AT_ONCE):
         chosen = doubtful[first : first + _JUDGED_AT_ONCE]
-        inputs = [it[chosen].ravel() for it in rows]
+        inputs = [operand[chosen].ravel() for operand in rows]
         true = true_values(case.op, inputs)
         for precision, results in outputs.items():
             tally = judge(case, precision, inputs, results[chosen].ravel(), true)
             tallies[precision] = tallies[precision].plus(tally)
-    return {precision: it._replace(inputs=rows[0].size) for precision, it in tallies.items()}
+    return {precision: tally._replace(inputs=rows[0].size) for precision, tally in tallies.items()}
 
 
 def _is_constant(results: Array, among: Array) -> Array:
@@ -105,7 +105,7 @@ def _estimated_errors(results: Array, true: TrueValues, floor: Array) -> Array:
     base = results[:, :1]
     known = gaps(base.repeat(len(ROW_PLACES)), true.numbers, floor)
     known.ulps[true.special_places] = np.nan
-    ulps, exponents = (it.reshape(len(results), -1) for it in known)
+    ulps, exponents = (array.reshape(len(results), -1) for array in known)
     errors, misses = interpolated(ulps)
 
     bits = results.view(INT64)

@@ -88,7 +88,9 @@ def _sweep_approximation(case: Case, starts: Array, suspects: dict[Precision, _S
     x = np.empty(BLOCK, FLOAT32)
     screen = Screen(BLOCK, FLOAT32)
     symmetry = parity(case)
-    outputs = {(it, sign): np.empty_like(x) for it in case.precisions for sign in (0, _SIGN)}
+    outputs = {
+        (precision, sign): np.empty_like(x) for precision in case.precisions for sign in (0, _SIGN)
+    }
     answers = {sign: plain_answers(case, starts | sign, BLOCK) for sign in (0, _SIGN)}
 
     for block, start in enumerate(starts):

@@ -119,7 +119,7 @@ def _from_proto(proto: onnx.ModelProto) -> ir.Model:
                 "The model holds a sparse tensor or a map. Export it with dense tensors only."
             ) from None
         raise _invalid(str(cause)) from None
-    for name, count in Counter(it.name for it in proto.graph.input).most_common(1):
+    for name, count in Counter(value.name for value in proto.graph.input).most_common(1):
         if count > 1:
             raise _invalid(f"it has {count} inputs named '{name}'")
     # Where an input is an output too, onnx-ir has kept what the output declares.

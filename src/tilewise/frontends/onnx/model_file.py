@@ -107,7 +107,9 @@ def _names(model: onnx.ModelProto) -> Iterator[object]:
 
 
 def _location(tensor: onnx.TensorProto) -> str:
-    return os.fsdecode({it.key: it.value for it in tensor.external_data}.get("location", ""))
+    return os.fsdecode(
+        {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+    )
 
 
 def _load_tensor(tensor: onnx.TensorProto, folder: Path | None) -> None:

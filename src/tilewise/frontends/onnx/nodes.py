@@ -14,7 +14,7 @@ SOFTMAX_OPS = ("Softmax", "LogSoftmax")
 NORM_OPS = ("LayerNormalization", "RMSNormalization")
 ARG_OPS = ("ArgMax", "ArgMin")
 _REDUCED = ("Sum", "Prod", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
-OPS_ALONG_AXES = (*SOFTMAX_OPS, *NORM_OPS, *ARG_OPS, *(f"Reduce{it}" for it in _REDUCED))
+OPS_ALONG_AXES = (*SOFTMAX_OPS, *NORM_OPS, *ARG_OPS, *(f"Reduce{name}" for name in _REDUCED))
 
 
 def node_label(node: ir.Node) -> str:

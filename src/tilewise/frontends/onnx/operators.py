@@ -80,7 +80,7 @@ def identities_of(node: ir.Node) -> list[Definition]:
         formula = partial(own.identity or own.meaning, settings)
         found = [identity(own.strategy, formula, integers=own.integers)]
     if first.dtype == ir.DataType.BOOL or (first.dtype.is_integer() and first.dtype.is_signed()):
-        return [it for it in found if it.integers]
+        return [identity for identity in found if identity.integers]
     return found if first.dtype.is_floating_point() else []
 
 

@@ -66,7 +66,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the kernel, which is made again from the steps.
-        return Program, tuple(getattr(self, it.name) for it in fields(self))
+        return Program, tuple(getattr(self, field.name) for field in fields(self))
 
     @lazy
     def arguments(self) -> list[TensorSpec]:
@@ -90,7 +90,9 @@ class Program:
     @property
     def optional_inputs(self) -> list[TensorSpec]:
         other = self.overridable
-        return [] if other is None else [it for it in other.inputs if it.name in other.defaults]
+        return (
+            [] if other is None else [spec for spec in other.inputs if spec.name in other.defaults]
+        )
 
     def taking(self, names: Iterable[str]) -> "Program":
         """The program for a call that gives these inputs."""
@@ -101,7 +103,7 @@ class Program:
         """The program for a call. Where an input holds a node's axes, each value has a kernel."""
         if not self._axes_inputs:
             return self
-        arguments = dict(zip((it.name for it in self.inputs), self.bind(feeds), strict=False))
+        arguments = dict(zip((spec.name for spec in self.inputs), self.bind(feeds), strict=False))
         axes = {name: tuple(_as_list(arguments[name])) for name in self._axes_inputs}
         key = tuple(axes.values())
         if key not in self._by_axes:
@@ -220,7 +222,7 @@ def _plain_layouts(feeds: Any) -> object:
 
 def _as_list(array: Any) -> list[int]:
     """From any kind of array, on any device."""
-    return [int(it) for it in array.reshape(-1)]
+    return [int(size) for size in array.reshape(-1)]
 
 
 def _fit(spec: TensorSpec, given: Any) -> Any:

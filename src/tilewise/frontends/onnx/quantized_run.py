@@ -119,7 +119,11 @@ def _calibrate(program: Program, samples: Iterable[Mapping[str, Array]]) -> Cali
 def _tensors_to_quantize(program: Program) -> list[str]:
     """Every float tensor but scalar constants and exponents, which an NPU builds into its ops."""
     computed: list[TensorSpec] = []
-    scalars = {"", *program.scalars, *(k for k, it in program.defaults.items() if it.size == 1)}
+    scalars = {
+        "",
+        *program.scalars,
+        *(k for k, array in program.defaults.items() if array.size == 1),
+    }
     exponents = set()
     for step in program.steps:
         if step.op in QUANTIZATION_OPS:

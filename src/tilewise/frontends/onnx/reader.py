@@ -72,7 +72,7 @@ def read_program(
 
 def _overridable(model: ir.Model, program: Program) -> Program | None:
     """The program in which an initializer that is listed as an input is only its default."""
-    stored = {str(it.name): it for it in model.graph.inputs if it.is_initializer()}
+    stored = {str(value.name): value for value in model.graph.inputs if value.is_initializer()}
     # Old exporters list every weight, even one that has to be constant, such as Dropout's mode.
     with suppress(TilewiseError):
         if stored:

@@ -78,7 +78,7 @@ def settle(step: Step, data: TensorSpec, opset: int) -> Step:
     if len(step.outputs) > 1:
         stashed = numpy_dtype(step.attributes["stash_type"], step.label)
         dtypes += [require_supported(stashed, step.label)] * 2
-    outputs = map(TensorSpec, [it.name for it in step.outputs], dtypes, shapes)
+    outputs = map(TensorSpec, [spec.name for spec in step.outputs], dtypes, shapes)
     return dataclasses.replace(step, outputs=tuple(outputs))
 
 
@@ -122,4 +122,6 @@ def apply_along_axes(step: Step, operands: Sequence[TensorLike]) -> tuple[Tensor
         if len(step.outputs) > 1:
             spread = tw.sqrt(tw.add(over("var", _wide(x), 0), eps))
             results += [over("mean", _wide(x)), tw.reciprocal(spread)]
-    return tuple(convert(it, spec.dtype) for it, spec in zip(results, step.outputs, strict=False))
+    return tuple(
+        convert(result, spec.dtype) for result, spec in zip(results, step.outputs, strict=False)
+    )

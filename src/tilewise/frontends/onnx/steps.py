@@ -77,7 +77,9 @@ def step_of(node: ir.Node, operands: Sequence[TensorSpec | None]) -> Step:
     types = _bind_types(schema, operands, label)
     shaping = operands[:1] if node.op_type in _SHAPED_BY_FIRST_INPUT else operands
     shape = _broadcast([operand for operand in shaping if operand], label)
-    dtypes = (_output_dtype(node.op_type, it, types, attributes, label) for it in schema.outputs)
+    dtypes = (
+        _output_dtype(node.op_type, formal, types, attributes, label) for formal in schema.outputs
+    )
     outputs = tuple(
         TensorSpec(str(value.name), dtype, shape)
         for value, dtype in zip(node.outputs, dtypes, strict=False)

@@ -49,16 +49,18 @@ class Binding:
     @property
     def has_constants(self) -> bool:
         """If not, the arguments are the run-time values, and their layouts imply the key."""
-        return any(it and it[0] not in (constants.SEQUENCE, constants.SHAPED) for it in self.key)
+        return any(
+            entry and entry[0] not in (constants.SEQUENCE, constants.SHAPED) for entry in self.key
+        )
 
     @property
     def shapes(self) -> list[KnownShape] | None:
-        shapes = [it.shape for it in self.leaves if it.shape is not None]
+        shapes = [leaf.shape for leaf in self.leaves if leaf.shape is not None]
         return shapes if len(shapes) == len(self.leaves) else None
 
     def leaf_names(self, names: Sequence[str]) -> list[str]:
         """Given those of the arguments."""
-        return ["_".join(map(str, (names[it.path[0]], *it.path[1:]))) for it in self.leaves]
+        return ["_".join(map(str, (names[leaf.path[0]], *leaf.path[1:]))) for leaf in self.leaves]
 
     def arguments(
         self, values: Sequence[Traced], run: Run
@@ -89,7 +91,9 @@ class _Builder:
         self._containers: list[tuple[Any, list[Any]]] = []
 
     def parts(self, names: Any, key: Key, whole: Specialization) -> list[Any]:
-        return [self._build(it, whole.part(name)) for name, it in zip(names, key, strict=True)]
+        return [
+            self._build(entry, whole.part(name)) for name, entry in zip(names, key, strict=True)
+        ]
 
     def _build(self, entry: Any, specialization: Specialization) -> Any:
         match entry:
@@ -192,7 +196,7 @@ class _Object(StandIn):
 
 def _special_method(name: str, stand_in: _Object, /, *arguments: Any, **named: Any) -> Any:
     kind = stand_in.__class__
-    method = next((vars(it)[name] for it in kind.__mro__ if name in vars(it)), None)
+    method = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     if method is not None and not isinstance(method, WrapperDescriptorType):
         return getattr(stand_in, name)(*arguments, **named)
     if name == "__bool__":

@@ -107,7 +107,7 @@ class Specialization:
 
     def copy(self) -> "Specialization":
         made = copy.copy(self)
-        made.parts = {name: it.copy() for name, it in list(self.parts.items())}
+        made.parts = {name: part.copy() for name, part in list(self.parts.items())}
         return made
 
 
@@ -146,7 +146,7 @@ def are_arrays(arguments: tuple[Any, ...]) -> bool:
     """Or numbers."""
     if _ARRAY_TYPES.issuperset(map(type, arguments)):
         return True
-    return all(kind_of(it) in (Kind.ARRAY, Kind.NUMBER) for it in arguments)
+    return all(kind_of(argument) in (Kind.ARRAY, Kind.NUMBER) for argument in arguments)
 
 
 def declare_object(instance: object) -> None:

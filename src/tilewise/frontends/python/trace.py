@@ -33,7 +33,9 @@ def trace(function: Callable[..., Any], operands: Sequence[Operand]) -> tuple[Gr
     """The function's graph for these argument types, and whether it returned a tuple."""
     # Each trace has inputs of its own, or a value left from another would pass for one of them.
     inputs = [Node(INPUT, operand.dtype, attribute=object()) for operand in operands]
-    result = function(*(Traced(node, it.weak) for node, it in zip(inputs, operands, strict=True)))
+    result = function(
+        *(Traced(node, operand.weak) for node, operand in zip(inputs, operands, strict=True))
+    )
     results, several = as_results(result)
     outputs = [as_traced(value).node for value in results]
     nodes = topological_order(outputs, known=inputs)

@@ -106,8 +106,8 @@ class Tracer:
     def _run(self, form: CallForm, values: Sequence[Traced], swaps: bool) -> tuple[Any, Writes]:
         typed = [] if recorder_of(values) else values
         binding = form if isinstance(form, Binding) else Binding(form, (None,) * len(values))
-        numbers = [it.node for it in typed if it.weak]
-        run = Run(form, [it.node for it in typed], numbers, binding.shapes)
+        numbers = [value.node for value in typed if value.weak]
+        run = Run(form, [value.node for value in typed], numbers, binding.shapes)
         positional, named, check = binding.arguments(values, run)
         with blaming_the_function(), watching(values) as writes, running(run):
             if self.tracing:
@@ -128,8 +128,11 @@ class GraphFunction:
         self.traced_function = traced_function
 
     def __call__(self, *values: Traced) -> Any:
-        if tuple(Operand(it.dtype, it.weak) for it in values) != self.traced_function.operands:
-            types = ", ".join(it.dtype.name for it in self.traced_function.operands)
+        if (
+            tuple(Operand(value.dtype, value.weak) for value in values)
+            != self.traced_function.operands
+        ):
+            types = ", ".join(operand.dtype.name for operand in self.traced_function.operands)
             raise BadTypeError(f"This kernel was made for ({types}), and takes no other types.")
         results = inline(self.traced_function.graph, values, None)
         return tuple(results) if self.traced_function.returns_tuple else results[0]

@@ -153,7 +153,10 @@ class _Recorder:
         self, function: Callable[..., Any], arguments: Sequence[Any], precision: Precision | None
     ) -> Any:
         """Another kernel's function, called from the one that is being recorded."""
-        values = [it if isinstance(it, Traced) else self.add(fresh, it) for it in arguments]
+        values = [
+            argument if isinstance(argument, Traced) else self.add(fresh, argument)
+            for argument in arguments
+        ]
         start = len(self.steps)
         with at_precision_of(precision):
             try:
@@ -164,7 +167,9 @@ class _Recorder:
                 first = len(self.arguments) + start
                 self._dtypes = {n: dtype for n, dtype in self._dtypes.items() if n < first}
                 results, several = as_results(function(*arguments))
-        results = [it if self._is_strong(it) else self.add(_strong, it) for it in results]
+        results = [
+            result if self._is_strong(result) else self.add(_strong, result) for result in results
+        ]
         return tuple(results) if several else results[0]
 
     def _is_strong(self, value: Any) -> bool:
@@ -191,7 +196,7 @@ def record(function: Callable[..., Any], argument_count: int) -> Iterator[Record
         try:
             results, several = as_results(function(*recorder.arguments))
             outcome: Recording | Exception = Recording(
-                recorder.steps, [_encode(it) for it in results], several
+                recorder.steps, [_encode(result) for result in results], several
             )
         except Exception as error:
             outcome = error

@@ -38,7 +38,9 @@ class Writes:
     view = staticmethod(aliases.view)
 
     def note(self, owner: Traced | None) -> None:
-        self.places += [place for place, it in enumerate(self.arguments) if storage(it) is owner]
+        self.places += [
+            place for place, argument in enumerate(self.arguments) if storage(argument) is owner
+        ]
 
     def operate(self, target: Traced, result: Traced) -> Traced:
         if target.recorder is None:
@@ -114,16 +116,18 @@ def with_written(returned: Any, writes: Writes) -> tuple[list[Any], Updates]:
         values = []
     written = tuple(sorted(set(writes.places)))
     finals = [storage(writes.arguments[place]) for place in written]
-    places = {id(it): place for it, place in zip(finals, written, strict=True)}
+    places = {id(value): place for value, place in zip(finals, written, strict=True)}
     # An earlier name may stand for the scalar that the argument was.
     is_final = [
-        isinstance(it, Traced) and id(storage(it)) in places and it.node is storage(it).node
-        for it in values
+        isinstance(value, Traced)
+        and id(storage(value)) in places
+        and value.node is storage(value).node
+        for value in values
     ]
-    results = [it for it, final in zip(values, is_final, strict=True) if not final]
+    results = [value for value, final in zip(values, is_final, strict=True) if not final]
     returned_places = tuple(
-        places[id(storage(it))] if final else None
-        for it, final in zip(values, is_final, strict=True)
+        places[id(storage(value))] if final else None
+        for value, final in zip(values, is_final, strict=True)
     )
     updates = Updates(written, returned_places, len(writes.places) + len(results) > 1)
     return [*results, *finals], updates
@@ -133,7 +137,7 @@ def applied(updates: Updates, outputs: Sequence[Traced], arguments: Sequence[Tra
     """The reverse of `with_written`, for a graph that is called inside a kernel."""
     for place, value in zip(updates.written, outputs[-len(updates.written) :], strict=True):
         owner = aliases.owner(arguments[place])
-        is_shared = sum(aliases.owner(it) is owner for it in arguments) > 1
+        is_shared = sum(aliases.owner(argument) is owner for argument in arguments) > 1
         if updates.reads_after_writing and is_shared:
             raise BadValueError(
                 "The inner kernel updates an array that it is given twice, or with a view of it, "

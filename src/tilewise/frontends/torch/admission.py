@@ -39,7 +39,9 @@ class Admission:
             return NO_RULE
         if (name := rule_name(node.target)) is None:
             # For such a tensor it has not been decomposed into ops that have rules.
-            tensors = [it for it in map(value_of, node.all_input_nodes) if torch.is_tensor(it)]
+            tensors = [
+                value for value in map(value_of, node.all_input_nodes) if torch.is_tensor(value)
+            ]
             return next(filter(None, map(why_not_tensor, tensors)), NO_RULE)
         results = as_tuple(value_of(node))
         for value in (*map(value_of, node.all_input_nodes), *results):
@@ -56,9 +58,11 @@ class Admission:
             return "PyTorch may raise an error for it"
         program, inputs = program_of([node], [node])
         values = list(map(value_of, inputs))
-        shapes = [hints_of(getattr(it, "shape", ())) for it in values[: len(program.operands)]]
+        shapes = [
+            hints_of(getattr(value, "shape", ())) for value in values[: len(program.operands)]
+        ]
         sizes = hints_of(values[len(program.operands) :])
-        wanted = [hints_of(it.shape) for it in results]
+        wanted = [hints_of(result.shape) for result in results]
         # A model's layers repeat, so most nodes have been tried.
         if (key := repr((program, shapes, sizes, wanted))) not in self._verdicts:
             try:

@@ -26,9 +26,9 @@ def _as_recorded(op: Op, site: Site, *operands: Any) -> Traced:
     if len(operands) != op.arity:
         raise UnsupportedError("it has other arguments than Tilewise's op")
     if op.rule is promotion.logical:
-        return apply(op.name, *(convert(it, BOOL) for it in operands))
+        return apply(op.name, *(convert(operand, BOOL) for operand in operands))
     if op.rule is promotion.comparison:
-        return apply(op.name, *(convert(it, site.common) for it in operands))
+        return apply(op.name, *(convert(operand, site.common) for operand in operands))
     if site.common == BOOL and op.rule in (promotion.arithmetic, promotion.shift):
         raise UnsupportedError("it is on bool")
     return apply(op.name, *_loaded(site, *operands))
@@ -121,7 +121,7 @@ def _sign_bit(site: Site, x: Traced) -> Any:
 
 
 def _ignoring_nan(extreme: str, site: Site, a: Any, b: Any) -> Any:
-    a, b = (convert(it, site.dtype) for it in (a, b))
+    a, b = (convert(operand, site.dtype) for operand in (a, b))
     return where(a != a, b, where(b != b, a, apply(extreme, a, b)))
 
 
@@ -141,7 +141,9 @@ def _masked_fill(site: Site, x: Traced, mask: Traced, value: Any) -> Any:
 
 @rule("clamp")
 def _clamp(site: Site, x: Any, low: Any, high: Any) -> Any:
-    return clip(*(None if it is None else convert(it, site.dtype) for it in (x, low, high)))
+    return clip(
+        *(None if operand is None else convert(operand, site.dtype) for operand in (x, low, high))
+    )
 
 
 rule("clamp_min")(lambda site, x, low: _clamp(site, x, low, None))

@@ -34,7 +34,7 @@ def compile_graph(
             '"precision".'
         )
     inference, forward, backward = (
-        partial(_fuse, it, precision) for it in ("Inference", "Forward", "Backward")
+        partial(_fuse, stage, precision) for stage in ("Inference", "Forward", "Backward")
     )
     backend = compat.aot_backend(inference, forward, backward, decompositions(), partition)
     is_dynamic = any(isinstance(value, torch.SymInt) for value in example_inputs)

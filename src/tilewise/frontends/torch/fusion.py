@@ -38,7 +38,7 @@ def _computes(node: Any) -> bool:
 
 def _is_constant(node: Any) -> bool:
     """Each group that needs it makes its own."""
-    reads = any(isinstance(value_of(it), torch.Tensor) for it in node.all_input_nodes)
+    reads = any(isinstance(value_of(operand), torch.Tensor) for operand in node.all_input_nodes)
     return not reads and node.target is not operator.getitem
 
 
@@ -85,8 +85,8 @@ class Fusion:
         self._seen.add(node)
 
     def _groups(self, nodes: Iterable[Any]) -> list[list[Any]]:
-        groups = (self._open[it] for it in nodes if it in self._open)
-        return list({id(it): it for it in groups}.values())
+        groups = (self._open[node] for node in nodes if node in self._open)
+        return list({id(group): group for group in groups}.values())
 
     def _close_all(self, nodes: Iterable[Any]) -> None:
         for group in self._groups(nodes):
@@ -97,7 +97,7 @@ class Fusion:
         """A group that can't grow would keep its operands alive, and let them leave the cache."""
         for group in self._groups(self._open):
             users = (user for node in group for user in node.users if user not in self._open)
-            if not any(self._reasons[it] is None and not _is_kind(it, VIEWS) for it in users):
+            if not any(self._reasons[user] is None and not _is_kind(user, VIEWS) for user in users):
                 self._close_all(group[:1])
 
     def _join(self, node: Any) -> None:
@@ -110,7 +110,10 @@ class Fusion:
             return
         groups = self._groups(operands)
         group = max(groups, key=len, default=[])
-        for member in (*(it for other in groups if other is not group for it in other), node):
+        for member in (
+            *(member for other in groups if other is not group for member in other),
+            node,
+        ):
             group.append(member)
             self._open[member] = group
 
@@ -135,25 +138,30 @@ class Fusion:
         for node in reversed(members):
             del self._open[node]
             if any(
-                it not in inside or (it in escaping and _is_kind(it, VIEWS)) for it in node.users
+                user not in inside or (user in escaping and _is_kind(user, VIEWS))
+                for user in node.users
             ):
                 escaping.add(node)
-        results = [it for it in members if it in escaping and not _is_kind(it, VIEWS)]
+        results = [
+            member for member in members if member in escaping and not _is_kind(member, VIEWS)
+        ]
         members = self._needed_for(results, inside)
-        if all(_is_kind(it, VIEWS) or _is_kind(it, COPIES) for it in members):
+        if all(_is_kind(member, VIEWS) or _is_kind(member, COPIES) for member in members):
             for node in results:
                 self._need(node)
             return
 
         program, inputs = program_of(members, results)
-        layouts = [it for node in results if (it := Result.of(value_of(node)))]
+        layouts = [layout for node in results if (layout := Result.of(value_of(node)))]
         key = repr((program, layouts, self._precision))
         call = _calls.setdefault(key, FusedCall(program, layouts, self._precision))
         made = self.graph.call_function(call, tuple(map(self._need, inputs)))
         for place, node in enumerate(results):
             self._note(node, self.graph.call_function(operator.getitem, (made, place)))
         self.kernel_count += 1
-        self.fused.update(_name(it) for it in members if it.target is not operator.getitem)
+        self.fused.update(
+            _name(member) for member in members if member.target is not operator.getitem
+        )
 
     def _needed_for(self, results: list[Any], inside: set[Any]) -> list[Any]:
         needed, waiting = set(), list(results)
@@ -161,9 +169,10 @@ class Fusion:
             if (node := waiting.pop()) not in needed:
                 needed.add(node)
                 waiting += [
-                    it
-                    for it in node.all_input_nodes
-                    if it in inside or (self._reasons[it] is None and _is_constant(it))
+                    operand
+                    for operand in node.all_input_nodes
+                    if operand in inside
+                    or (self._reasons[operand] is None and _is_constant(operand))
                 ]
         return sorted(needed, key=self._places.__getitem__)
 

@@ -87,7 +87,7 @@ def rule(*names: str, kind: set[str] | None = None) -> Callable[[Rule], Rule]:
 
 def rule_name(target: Any) -> str | None:
     overload = str(target)
-    return next((it for it in (overload, overload.rpartition(".")[0]) if it in RULES), None)
+    return next((name for name in (overload, overload.rpartition(".")[0]) if name in RULES), None)
 
 
 def constant(value: Any, what: str) -> Any:

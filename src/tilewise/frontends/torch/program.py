@@ -85,15 +85,15 @@ class Program(NamedTuple):
             Source.STEP: done,
         }
 
-        def given(it: Any) -> Any:
-            if isinstance(it, Ref):
-                return values[it.source][it.index]
-            return tuple(map(given, it)) if isinstance(it, tuple) else it
+        def given(template: Any) -> Any:
+            if isinstance(template, Ref):
+                return values[template.source][template.index]
+            return tuple(map(given, template)) if isinstance(template, tuple) else template
 
         for step in self.steps:
-            kwargs = {name: given(it) for name, it in step.kwargs.items()}
+            kwargs = {name: given(template) for name, template in step.kwargs.items()}
             done.append(apply(step, given(step.args), kwargs))
-        return [it for place in self.results for it in as_tuple(done[place])]
+        return [result for place in self.results for result in as_tuple(done[place])]
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -103,7 +103,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 def _lower(step: AtenCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if step.site is None:
         return operator.getitem(*args)
-    arguments = [it.value for it in compat.arguments_of(step.target, args, kwargs)]
+    arguments = [argument.value for argument in compat.arguments_of(step.target, args, kwargs)]
     result = RULES[str(rule_name(step.target))](step.site, *arguments)
     pairs = zip(as_tuple(result), step.dtypes, strict=True)
     stored = tuple(_as_stored(as_traced(value), dtype) for value, dtype in pairs)
@@ -121,14 +121,16 @@ def _as_stored(value: Traced, dtype: DType) -> Traced:
 def _exact_where_offered(node: Node, args: tuple[Node, ...]) -> Node:
     if node.op in AXIS_OPS and hasattr(node.attribute, "precision"):
         return Node(node.op, node.dtype, args, node.attribute._replace(precision="high"))
-    if node.op in OPS and not _offers_exact(node.op, node.dtype, tuple(it.dtype for it in args)):
+    if node.op in OPS and not _offers_exact(
+        node.op, node.dtype, tuple(operand.dtype for operand in args)
+    ):
         return Node(node.op, node.dtype, args, "high")
     return node.with_args(args)
 
 
 @cache
 def _offers_exact(name: str, dtype: DType, operands: tuple[DType, ...]) -> bool:
-    inputs = tuple(input_node(place, it) for place, it in enumerate(operands))
+    inputs = tuple(input_node(place, operand) for place, operand in enumerate(operands))
     try:
         expand(Graph(inputs, (Node(name, dtype, inputs),)), "exact")
     except TilewiseError:
@@ -144,18 +146,18 @@ def value_of(node: Any) -> Any:
 def program_of(members: Sequence[Any], results: Sequence[Any]) -> tuple[Program, list[Any]]:
     """The program of some of a graph's nodes, and the nodes that are its arguments."""
     places = {node: place for place, node in enumerate(members)}
-    inputs: dict[Source, dict[Any, int]] = {it: {} for it in Source}
+    inputs: dict[Source, dict[Any, int]] = {source: {} for source in Source}
 
-    def refer(it: Any, is_size: bool) -> Any:
-        if isinstance(it, tuple | list):
-            return tuple(refer(part, is_size) for part in it)
-        if not isinstance(it, torch.fx.Node):
-            return it
-        if it in places:
-            return Ref(Source.STEP, places[it])
-        is_tensor = isinstance(value_of(it), torch.Tensor)
+    def refer(argument: Any, is_size: bool) -> Any:
+        if isinstance(argument, tuple | list):
+            return tuple(refer(part, is_size) for part in argument)
+        if not isinstance(argument, torch.fx.Node):
+            return argument
+        if argument in places:
+            return Ref(Source.STEP, places[argument])
+        is_tensor = isinstance(value_of(argument), torch.Tensor)
         source = Source.TENSOR if is_tensor else Source.SIZE if is_size else Source.NUMBER
-        return Ref(source, inputs[source].setdefault(it, len(inputs[source])))
+        return Ref(source, inputs[source].setdefault(argument, len(inputs[source])))
 
     steps = []
     for node in members:
@@ -163,20 +165,22 @@ def program_of(members: Sequence[Any], results: Sequence[Any]) -> tuple[Program,
             steps.append(AtenCall(node.target, refer(node.args, False), {}, None, ()))
             continue
         arguments = compat.arguments_of(node.target, node.args, node.kwargs)
-        refs = {it.name: refer(it.value, it.is_size) for it in arguments}
+        refs = {argument.name: refer(argument.value, argument.is_size) for argument in arguments}
         args = tuple(refs.values())[: len(node.args)]
-        dtypes = tuple(DTYPES[it.dtype] for it in as_tuple(value_of(node)))
-        site = _site([value_of(it.value) for it in arguments], dtypes[0])
+        dtypes = tuple(DTYPES[result.dtype] for result in as_tuple(value_of(node)))
+        site = _site([value_of(argument.value) for argument in arguments], dtypes[0])
         steps.append(
-            AtenCall(node.target, args, {it: refs[it] for it in node.kwargs}, site, dtypes)
+            AtenCall(node.target, args, {name: refs[name] for name in node.kwargs}, site, dtypes)
         )
 
-    tensors, numbers, sizes = (list(inputs[it]) for it in list(Source)[:3])
+    tensors, numbers, sizes = (list(inputs[source]) for source in list(Source)[:3])
     operands = (
-        *(Operand(DTYPES[value_of(it).dtype]) for it in tensors),
-        *(scalar_operand(_example(value_of(it))) for it in numbers),
+        *(Operand(DTYPES[value_of(node).dtype]) for node in tensors),
+        *(scalar_operand(_example(value_of(node))) for node in numbers),
     )
-    program = Program(tuple(steps), operands, len(tensors), tuple(places[it] for it in results))
+    program = Program(
+        tuple(steps), operands, len(tensors), tuple(places[result] for result in results)
+    )
     return program, [*tensors, *numbers, *sizes]
 
 
@@ -186,13 +190,15 @@ def _example(value: Any) -> Any:
 
 def _site(values: Sequence[Any], dtype: DType) -> Site:
     shapes = tuple(
-        tuple(size if isinstance(size, int) else None for size in it.shape)
-        if isinstance(it, torch.Tensor)
+        tuple(size if isinstance(size, int) else None for size in value.shape)
+        if isinstance(value, torch.Tensor)
         else None
-        for it in values
+        for value in values
     )
     operands = [
-        _example(it) for it in values if isinstance(it, (torch.Tensor, int, float, *SYMBOLS))
+        _example(value)
+        for value in values
+        if isinstance(value, (torch.Tensor, int, float, *SYMBOLS))
     ]
     if dtype != BOOL or not operands:
         return Site(dtype, dtype, shapes)

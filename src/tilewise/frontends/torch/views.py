@@ -80,7 +80,7 @@ def _equal_pieces(site: Site, x: Any, size: int, dim: int) -> Any:
 
 @rule("cat", kind=COPIES)
 def _concatenate(site: Site, parts: Sequence[Any], dim: int) -> Any:
-    return np.concatenate([convert(it, site.dtype) for it in parts], dim)
+    return np.concatenate([convert(part, site.dtype) for part in parts], dim)
 
 
 @rule("slice_backward", kind=COPIES)

@@ -103,7 +103,7 @@ def _write(kernel: GraphKernel, values: Sequence[Any], out: Sequence[Any]) -> No
         run_operator_into(kernel, values, out)
         return
     targets = _tensors(out)
-    if not torch.is_inference_mode_enabled() and any(it.is_inference() for it in targets):
+    if not torch.is_inference_mode_enabled() and any(target.is_inference() for target in targets):
         raise InPlaceError(
             "out= is an inference tensor, which can't change outside inference mode. Pass a clone."
         )
@@ -173,8 +173,8 @@ class _TransformedCall(_Call):
             )
         with switch(True):
             values = [
-                forward_ad.unpack_dual(it).primal if isinstance(it, torch.Tensor) else it
-                for it in _saved_values(ctx)
+                forward_ad.unpack_dual(value).primal if isinstance(value, torch.Tensor) else value
+                for value in _saved_values(ctx)
             ]
             return tuple(output_tangents(_run, ctx.traced_function, values, results, tangents))
 
@@ -207,18 +207,19 @@ def _run_batch(
 ) -> Any:
     """vmap with ops along axes. A tensor that has no batch axis gets one, with no copy."""
     moved = [
-        it if axis is None else it.movedim(axis, 0) for it, axis in zip(values, axes, strict=True)
+        value if axis is None else value.movedim(axis, 0)
+        for value, axis in zip(values, axes, strict=True)
     ]
-    model = next(it for it, axis in zip(moved, axes, strict=True) if axis is not None)
+    model = next(value for value, axis in zip(moved, axes, strict=True) if axis is not None)
     for place, value in enumerate(values):
         if axes[place] is None and isinstance(value, torch.Tensor):
             near = value if value.ndim else value.to(model.device)
             moved[place] = near.expand(model.shape[0], *value.shape)
-    ranks = tuple(it.ndim - 1 if isinstance(it, torch.Tensor) else None for it in moved)
+    ranks = tuple(value.ndim - 1 if isinstance(value, torch.Tensor) else None for value in moved)
     results = _run(_batch_kernel(traced_function, ranks), moved)
     sources = map(traced_function.shaping_inputs, range(len(results)))
     return tuple(results), tuple(
-        0 if any(ranks[it] is not None for it in own) else None for own in sources
+        0 if any(ranks[place] is not None for place in own) else None for own in sources
     )
 
 

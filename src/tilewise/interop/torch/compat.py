@@ -44,10 +44,10 @@ def transform_test() -> Callable[..., Any]:
     if are_active and hasattr(forward_ad, "_current_level"):
         return lambda _: forward_ad._current_level >= 0 or are_active()
     return lambda values: any(
-        torch.func.debug_unwrap(it, recurse=False) is not it
-        or forward_ad.unpack_dual(it).tangent is not None
-        for it in values
-        if isinstance(it, torch.Tensor)
+        torch.func.debug_unwrap(value, recurse=False) is not value
+        or forward_ad.unpack_dual(value).tangent is not None
+        for value in values
+        if isinstance(value, torch.Tensor)
     )
 
 

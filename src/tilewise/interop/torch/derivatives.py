@@ -37,7 +37,9 @@ def _derived(
     arguments = [Traced(node) for node in traced_function.graph.inputs]
     results = inline(traced_function.graph, arguments, traced_function.precision)
     forward = Graph(traced_function.graph.inputs, tuple(result.node for result in results))
-    graph = derive(forward, [place for place, it in enumerate(traced_function.operands) if it.weak])
+    graph = derive(
+        forward, [place for place, operand in enumerate(traced_function.operands) if operand.weak]
+    )
     added = (Operand(node.dtype) for node in graph.inputs[len(arguments) :])
     return kernel_of(TracedFunction((*traced_function.operands, *added), graph, True, precision))
 
@@ -75,7 +77,7 @@ def _tangent_kernel(
     """From all the arguments, then the tangents of those at `given`, to these outputs' tangents."""
 
     def derive(forward: Graph, scalars: list[int]) -> Graph:
-        chosen = Graph(forward.inputs, tuple(forward.outputs[it] for it in outputs))
+        chosen = Graph(forward.inputs, tuple(forward.outputs[place] for place in outputs))
         return tangent(chosen, given, scalars)
 
     return _derived(traced_function, derive)
@@ -96,7 +98,9 @@ def input_gradients(
         if seed is not None and (sources := differentiable_inputs(traced_function, output, among))
     }
     totals: list[Any] = [None] * len(arguments)
-    for shape, outputs in group_by_shape((it, output_gradients[it].shape) for it in reached):
+    for shape, outputs in group_by_shape(
+        (place, output_gradients[place].shape) for place in reached
+    ):
         wanted = tuple(sorted({place for output in outputs for place in reached[output]}))
         broadcast = tuple(place for place in wanted if arguments[place].shape != shape)
         kernel, inputs = _gradient_kernel(traced_function, outputs, wanted, broadcast)
@@ -117,11 +121,11 @@ def output_tangents(
     input_tangents: Sequence[Any],
 ) -> list[Any]:
     """Forward mode. Element by element a derivative is a mere factor, the same in both modes."""
-    among = [place for place, it in enumerate(input_tangents) if it is not None]
+    among = [place for place, tangent in enumerate(input_tangents) if tangent is not None]
     if traced_function.axis_ops:
         outputs = tuple(n for n, result in enumerate(results) if result.is_floating_point())
         kernel = _tangent_kernel(traced_function, outputs, tuple(among))
-        given = [*arguments, *(input_tangents[it] for it in among)]
+        given = [*arguments, *(input_tangents[place] for place in among)]
         found = dict(zip(outputs, run(kernel, given) if outputs else (), strict=True))
         return [found.get(output) for output in range(len(results))]
     totals: list[Any] = []
@@ -130,7 +134,7 @@ def output_tangents(
         for place in differentiable_inputs(traced_function, output, among):
             kernel, inputs = _gradient_kernel(traced_function, (output,), (place,), wide=True)
             seed = input_tangents[place].to(result.dtype)
-            [share] = run(kernel, [*(arguments[it] for it in inputs), seed])
+            [share] = run(kernel, [*(arguments[place] for place in inputs), seed])
             total = total + share.to(result.dtype)
         totals.append(total)
     return totals

@@ -49,7 +49,9 @@ def _operator_arguments(
 
 def argument_types(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """Each argument's dtype, and the places of the Python scalars."""
-    scalars = [place for place, it in enumerate(arguments) if not isinstance(it, torch.Tensor)]
+    scalars = [
+        place for place, argument in enumerate(arguments) if not isinstance(argument, torch.Tensor)
+    ]
     return tuple(_dtype(argument) for argument in arguments), tuple(scalars)
 
 
@@ -79,20 +81,24 @@ def _describe(token: str, dtypes: tuple[Any, ...], scalars: tuple[int, ...]) -> 
 def _saved_traced_function(
     text: str, tensors: Sequence[Any], scalars: Sequence[int]
 ) -> TracedFunction:
-    return traced_function_with(restored_kernel(text), [it.dtype for it in tensors], scalars)
+    return traced_function_with(
+        restored_kernel(text), [tensor.dtype for tensor in tensors], scalars
+    )
 
 
 def _run_into(
     text: str, tensors: Sequence[Any], scalars: Sequence[int], out: Sequence[Any]
 ) -> None:
-    arguments = [it.item() if place in scalars else it for place, it in enumerate(tensors)]
+    arguments = [
+        tensor.item() if place in scalars else tensor for place, tensor in enumerate(tensors)
+    ]
     compute_into(restored_kernel(text), arguments, out)
 
 
 def _empty_results(text: str, tensors: Sequence[Any], scalars: Sequence[int]) -> list[Any]:
     """The compiler and the real call both allocate here, so they agree on the strides."""
     traced_function = _saved_traced_function(text, tensors, scalars)
-    device = next((it.device for it in tensors if not it.is_cpu), "cpu")
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
     results = []
     shapes = [tensor.shape for tensor in tensors]
     shapes = traced_function.result_shapes(shapes, lambda some: torch.broadcast_shapes(*some))
@@ -123,8 +129,14 @@ def _backward(ctx: Any, output_gradients: Sequence[Any]) -> tuple[Any, ...]:
 
     def run(kernel: GraphKernel, arguments: Sequence[Any]) -> Any:
         stand_ins = [tensors[place] for place in scalars]
-        places = [place for place, it in enumerate(arguments) if any(it is s for s in stand_ins)]
-        text, _ = _describe(token_of(kernel), tuple(it.dtype for it in arguments), tuple(places))
+        places = [
+            place
+            for place, argument in enumerate(arguments)
+            if any(argument is s for s in stand_ins)
+        ]
+        text, _ = _describe(
+            token_of(kernel), tuple(argument.dtype for argument in arguments), tuple(places)
+        )
         return torch.ops.tilewise.run(text, list(arguments), places)
 
     needed = ctx.needs_input_grad[1]

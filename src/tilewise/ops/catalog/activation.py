@@ -56,7 +56,7 @@ def _high_softplus(x: Value) -> Value:
     clamped, bits = logistic.clamp(x), format_of(x).high_bits
     level, excess = exp_of_negative(abs(clamped), headroom(x), bits)
     scale = logistic.zero_if(x < clamped, x.like(2.0 ** -headroom(x)))
-    e, e_tail = (it * scale for it in fma_with_error(level, excess, level))
+    e, e_tail = (word * scale for word in fma_with_error(level, excess, level))
     t = e / fma(e, 0.5, 1)
     residual = fma(t, -0.5 * (e + e_tail), e - t) + e_tail
     # The result's slope in the residual is 1 / (1 + t / 2), which this line is within 2% of.

@@ -73,7 +73,7 @@ def _erf_by_pieces(x: Value) -> Value:
     """a + a * P(a**2) up to 1, and 1 + P(a) from each later whole number on."""
     a = at_most(abs(x), _LAST_PIECE_ENDS)
     index, lead = nearest_integer(a.unary(Primitive.FLOOR)).low_bits, at_most(a, 1)
-    offset = fma(a, lead, pick(index, [-it for it in _CENTRES], a.dtype))
+    offset = fma(a, lead, pick(index, [-centre for centre in _CENTRES], a.dtype))
     return fma(lead, piecewise(offset, index, _PIECES, format_of(x).high_bits), lead)
 
 

@@ -186,7 +186,7 @@ def _digamma_anywhere(given: Value) -> Value:
     a = abs(x)
     f = _from_pole(a)
     direct = _positive_digamma(a, _reflection_log(given))
-    rest, rest_tail = (flip_sign(it, sign_bit(f)) for it in _COTANGENT_REST.at(abs(f)))
+    rest, rest_tail = (flip_sign(word, sign_bit(f)) for word in _COTANGENT_REST.at(abs(f)))
     cotangent = _added(_reciprocal(f), (rest, rest_tail))
     head, tail = _added(_added(direct, _reciprocal(a)), cotangent)
     reflected = select(f == 0, math.nan, head + tail)

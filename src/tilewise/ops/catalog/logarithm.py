@@ -45,7 +45,10 @@ def _fast_log_to(log_of_base: Fraction, x: Value, bits: int) -> Value:
 
 def _screened(log_of_base: Fraction, e: Value, unit: int, f: Value) -> Value:
     s = f / (f + 2)
-    series = [it / log_of_base for it in (Fraction(2), *coefficients("log", SCREENING_BITS))]
+    series = [
+        coefficient / log_of_base
+        for coefficient in (Fraction(2), *coefficients("log", SCREENING_BITS))
+    ]
     return fma(s, horner(s * s, series), e.to(FLOAT64) * (LN2 / log_of_base / unit))
 
 

@@ -120,7 +120,7 @@ def _hazard_excess(a: Traced) -> Traced:
 
     def side(before: list[int], last: list[int]) -> Traced:
         for k in range(2, _DEPTHS[a.dtype == FLOAT64] + 1):
-            shifted = [0, *(k * it for it in before)]
+            shifted = [0, *(k * term for term in before)]
             before, last = last, [p + q for p, q in zip([*last, 0], shifted, strict=False)]
         return polynomial_of(z, last)
 

@@ -80,7 +80,9 @@ def _extreme_identities(*, is_max: bool) -> tuple[Definition, ...]:
         return x + apply("relu", other - x) if is_max else x - apply("relu", x - other)
 
     def data_first(formula: Callable[..., Traced]) -> Callable[..., Traced]:
-        return lambda *pair: formula(*sorted(pair, key=lambda it: it.constant is not None))
+        return lambda *pair: formula(
+            *sorted(pair, key=lambda operand: operand.constant is not None)
+        )
 
     return (
         identity("Clip, against a constant", data_first(by_clip)),

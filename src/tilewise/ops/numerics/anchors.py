@@ -33,7 +33,7 @@ class Anchors(NamedTuple):
 
     def fits(self, *dtypes: str) -> dict[str, Constants]:
         def find(mp: Any, digits: int) -> list[Any]:
-            return [it for at in self.starts for it in _anchor(mp, self.function, at, digits)]
+            return [word for at in self.starts for word in _anchor(mp, self.function, at, digits)]
 
         formats = {"float32": SINGLE, "float64": DOUBLE}
         return {

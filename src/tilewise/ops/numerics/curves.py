@@ -135,7 +135,7 @@ def interpolate(
     value, low = function(mp, centre), mp.mpf(low)
     # A little off, so that no point is the centre itself.
     angles = ((2 * n + mp.mpf(1.001)) / (2 * terms) for n in range(terms))
-    points = [(low + high) / 2 - centre + (high - low) / 2 * mp.cospi(it) for it in angles]
+    points = [(low + high) / 2 - centre + (high - low) / 2 * mp.cospi(angle) for angle in angles]
     differences = [(function(mp, centre + t) - value) / t for t in points]
     for order in range(1, terms):
         for n in reversed(range(order, terms)):

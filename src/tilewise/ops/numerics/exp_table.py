@@ -68,10 +68,10 @@ def _leveled(n: Integer, head: Value, tail: Value | None, offset: int, bits: int
     for _ in range(_INDEX_BITS[dtype]):
         levels = [float(dtype.type(math.sqrt(level))) for level in levels]
     # What the rounding of a level takes from the argument.
-    losses = [(1 - Fraction(it) ** count / 2**step) / count for step, it in enumerate(levels)]
+    losses = [(1 - Fraction(level) ** count / 2**step) / count for step, level in enumerate(levels)]
     # Few of their bits matter, and with AVX2 a double is picked faster if its low half is zero.
     unit = 2 ** (format_of(head).digits + 16)
-    loss = pick(n.low_bits, [Fraction(round(it * unit), unit) for it in losses], dtype)
+    loss = pick(n.low_bits, [Fraction(round(loss * unit), unit) for loss in losses], dtype)
     r = head + fma(n.value, _short_step(head) - _step(dtype), loss if tail is None else loss + tail)
     # Shifted, n adds to the exponent, but its lowest bits land in the fraction.
     starts = [

@@ -42,7 +42,9 @@ def polynomial(x: Value, name: str, bits: int) -> Value:
 def piecewise(x: Value, index: Value, names: Sequence[str], bits: int) -> Value:
     """In each lane, the fit that the index picks. All have one number of terms."""
     rows = (coefficients(f"{name}/{x.dtype.name}", bits) for name in names)
-    highest, *lower = (pick(index, it, x.dtype) for it in reversed([*zip(*rows, strict=True)]))
+    highest, *lower = (
+        pick(index, column, x.dtype) for column in reversed([*zip(*rows, strict=True)])
+    )
     for coefficient in lower:
         highest = fma(highest, x, coefficient)
     return highest

@@ -62,8 +62,8 @@ def long_log(a: Value) -> tuple[Value, Value]:
     # The heads are so short that their sum is exact for any e.
     unit = 2 ** (form.digits - form.vanishing_exponent.bit_length())
     logs = (LN2, *constants(f"pow_centres/{a.dtype.name}"))
-    ln2_head, *heads = (round(it * unit) / unit for it in logs)
-    ln2_tail, *tails = ((it * unit - round(it * unit)) / unit for it in logs)
+    ln2_head, *heads = (round(log * unit) / unit for log in logs)
+    ln2_tail, *tails = ((log * unit - round(log * unit)) / unit for log in logs)
     head, error = ordered_two_sum(fma(e, ln2_head / unit_of_e, pick(cell, heads, a.dtype)), t)
     small = fma(e, ln2_tail / unit_of_e, pick(cell, tails, a.dtype)) + (error + t_tail)
     z = t * t

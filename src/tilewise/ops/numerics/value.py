@@ -159,7 +159,7 @@ def pick_row(index: Value, rows: Sequence[Sequence[Number]], dtype: DType) -> li
     """The same for each column. From memory, that takes half the instructions of single picks."""
     tables = tuple(_padded_bits(column, dtype) for column in zip(*rows, strict=True))
     columns = (Column(tables, place) for place in range(len(tables)))
-    return [primitive_value(Primitive.PICK, dtype, index, attribute=it) for it in columns]
+    return [primitive_value(Primitive.PICK, dtype, index, attribute=column) for column in columns]
 
 
 def _padded_bits(entries: Sequence[Number], dtype: DType) -> tuple[int, ...]:

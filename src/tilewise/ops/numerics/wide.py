@@ -123,7 +123,7 @@ class Wide:
         head = value.select(condition, other.head, self.head)
         if self.tail is None and other.tail is None:
             return self.like(head)
-        tails = [head.like(0) if it.tail is None else it.tail for it in (other, self)]
+        tails = [head.like(0) if addend.tail is None else addend.tail for addend in (other, self)]
         return Wide(head, value.select(condition, *tails), self.bits)
 
     def at_most(self, limit: float) -> "Wide":

@@ -36,7 +36,7 @@ def __getattr__(name: str) -> Any:
         operands = list(map(extended, terms))
         with mpmath.workprec(CONSTANT_BITS):
             return from_mpmath(
-                function(*(it.to_mpmath(place % len(it)) for it in operands))
+                function(*(operand.to_mpmath(place % len(operand)) for operand in operands))
                 for place in range(max(map(len, operands)))
             )
 
@@ -256,7 +256,7 @@ _ERF_OVER_X = _series(
 def _convergent(before: list[int], last: list[int]) -> list[int]:
     """One side of 1 / (1 + z / (1 + 2 z / (1 + 3 z / ...))), as a polynomial in z."""
     for k in range(1, 96):
-        shifted = [0, *(k * it for it in before)]
+        shifted = [0, *(k * term for term in before)]
         before, last = last, [a + b for a, b in zip([*last, 0], shifted, strict=False)]
     return last
 

@@ -46,7 +46,7 @@ class _Vector:
 
     __add__, __sub__ = _operator("fadd", "add"), _operator("fsub", "sub")
     __mul__, __truediv__ = _operator("fmul"), _operator("fdiv")
-    __and__, __lshift__, __rshift__ = (_operator("", it) for it in ("and_", "shl", "lshr"))
+    __and__, __lshift__, __rshift__ = (_operator("", name) for name in ("and_", "shl", "lshr"))
 
     def __neg__(self) -> "_Vector":
         return _Vector(self.builder, self.builder.fneg(self.value))
@@ -187,10 +187,10 @@ def _repeat(
     before, block = builder.block, builder.append_basic_block()
     builder.branch(block)
     builder.position_at_end(block)
-    first = [_INTEGER(0), *(it.value for it in state)]
+    first = [_INTEGER(0), *(word.value for word in state)]
     column, *carried = phis = [builder.phi(value.type) for value in first]
     state = body(column, *(_Vector(builder, phi) for phi in carried))
-    following = [builder.add(column, _INTEGER(LANES)), *(it.value for it in state)]
+    following = [builder.add(column, _INTEGER(LANES)), *(word.value for word in state)]
     for phi, initial, later in zip(phis, first, following, strict=True):
         phi.add_incoming(initial, before)
         phi.add_incoming(later, builder.block)
@@ -236,14 +236,20 @@ class _CompiledLoop:
 
     def __call__(self, columns: int, *operands: Array) -> Array:
         out = np.empty((3, columns))
-        self._call(*(it for rows in (out, *operands) for it in (rows.ctypes.data, rows.shape[1])))
+        self._call(
+            *(
+                argument
+                for rows in (out, *operands)
+                for argument in (rows.ctypes.data, rows.shape[1])
+            )
+        )
         return out
 
 
 @cache
 def _elementwise_loop(operation: Callable[..., _Number], arity: int) -> _CompiledLoop:
     return _CompiledLoop(
-        lambda column, *arrays: operation(*(it.load(column) for it in arrays)), arity
+        lambda column, *arrays: operation(*(array.load(column) for array in arrays)), arity
     )
 
 

@@ -169,7 +169,7 @@ def polynomial(coefficients: Callable[[], Iterable[Any]]) -> Callable[[Extended]
     @lru_cache(maxsize=1)
     def table() -> Array:
         with mpmath.workprec(CONSTANT_BITS):
-            words = [(*_words(mpmath.mpf(it)), 0) for it in coefficients()]
+            words = [(*_words(mpmath.mpf(coefficient)), 0) for coefficient in coefficients()]
         return np.array(words[::-1]).T.repeat(LANES, axis=1).copy()
 
     return lambda x: Extended(loops.polynomial(x.rows, table()))
@@ -187,7 +187,10 @@ def branching(function: Callable[..., Term]) -> Callable[..., Extended]:
             mask = divergence.mask
         result = Extended(np.empty((3, len(mask))))
         for places in (np.flatnonzero(mask), np.flatnonzero(~mask)):
-            group = (it.take(places) if len(it) == len(mask) else it for it in operands)
+            group = (
+                operand.take(places) if len(operand) == len(mask) else operand
+                for operand in operands
+            )
             result.put(places, run(*group))
         return result
 

@@ -122,7 +122,9 @@ NUMPY_FORMS.update(tril=partial(_triangle, True), triu=partial(_triangle, False)
 def is_spelled_out(value: Any) -> bool:
     """Whether it is a list or a tuple of Python's numbers, or of more such."""
     is_list = isinstance(value, list | tuple) and len(value) > 0
-    return is_list and all(type(it) in (bool, int, float) or is_spelled_out(it) for it in value)
+    return is_list and all(
+        type(item) in (bool, int, float) or is_spelled_out(item) for item in value
+    )
 
 
 def _length(value: Any) -> Any:

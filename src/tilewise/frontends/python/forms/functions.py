@@ -55,7 +55,10 @@ def _waits_for(x: Any, low: Any, high: Any) -> bool:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named: Any) -> Traced:
     low, high = named.pop("min", a_min), named.pop("max", a_max)
     if (dtype := named.pop("dtype", None)) is not None:
-        a, low, high = (it if it is None else astype(it, as_dtype(dtype)) for it in (a, low, high))
+        a, low, high = (
+            operand if operand is None else astype(operand, as_dtype(dtype))
+            for operand in (a, low, high)
+        )
     mask, casting = named.pop("where", True), named.pop("casting", None)
     if unknown := named.keys() - {"order", "subok"}:
         raise BadTypeError(f"np.clip has no keyword {min(unknown)}. Its bounds are min and max.")
@@ -177,7 +180,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
             "choice for each condition, and at least one."
         )
     return _first_true(
-        default, *(it for pair in zip(condlist, choicelist, strict=True) for it in pair)
+        default, *(operand for pair in zip(condlist, choicelist, strict=True) for operand in pair)
     )
 
 

@@ -14,7 +14,9 @@ from tilewise.frontends.python.forms.creation import STAND_INS
 from tilewise.frontends.python.forms.registry import result_type, to
 from tilewise.ops.traced import as_traced
 
-_array, _arange, _linspace = (STAND_INS[it] for it in (np.asarray, np.arange, np.linspace))
+_array, _arange, _linspace = (
+    STAND_INS[function] for function in (np.asarray, np.arange, np.linspace)
+)
 
 
 class _Indexed:
@@ -42,7 +44,7 @@ def _grid(sparse: bool, key: Any) -> Any:
     if isinstance(key, slice):
         return _line(key)
     lines = list(map(_line, key))
-    return _spread([to(it, result_type(*lines)) for it in lines], sparse)
+    return _spread([to(line, result_type(*lines)) for line in lines], sparse)
 
 
 def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
@@ -56,18 +58,22 @@ def _concatenated(name: str, concatenate: Callable[[Any], Any], key: Any) -> Any
             f"Inside a kernel, np.{name} takes no directive, such as {parts[0]!r}. "
             "Write np.concatenate or np.stack."
         )
-    values = [_line(it) if isinstance(it, slice) else it for it in parts]
-    values = [_array(it) if isinstance(it, list | tuple) else as_traced(it) for it in values]
+    values = [_line(part) if isinstance(part, slice) else part for part in parts]
+    values = [
+        _array(value) if isinstance(value, list | tuple) else as_traced(value) for value in values
+    ]
     # Unlike in np.concatenate, a Python number takes the dtype of the arrays beside it.
-    return concatenate([to(it, result_type(*values)) for it in values])
+    return concatenate([to(value, result_type(*values)) for value in values])
 
 
 def _along_first(values: Sequence[Any]) -> Any:
-    return np.concatenate([np.atleast_1d(it) for it in values])
+    return np.concatenate([np.atleast_1d(value) for value in values])
 
 
 def _along_last(values: Sequence[Any]) -> Any:
-    return np.concatenate([it if it.ndim > 1 else it.reshape(-1, 1) for it in values], -1)
+    return np.concatenate(
+        [value if value.ndim > 1 else value.reshape(-1, 1) for value in values], -1
+    )
 
 
 GRID_STAND_INS: dict[Any, Any] = {

@@ -68,7 +68,7 @@ def may_be_part(value: Any) -> bool:
     run = current_run.get()
     if not (run and run.has_masked_parts and isinstance(value, Traced)):
         return False
-    return bool(value.recorder) or any(it.op == MASKED for it in _arrays_under(value.node))
+    return bool(value.recorder) or any(node.op == MASKED for node in _arrays_under(value.node))
 
 
 def refuse_parts(value: Any) -> None:
@@ -79,9 +79,9 @@ def refuse_parts(value: Any) -> None:
 def _arrays_under(node: Node) -> set[Node]:
     """What gives a value its shape: arguments, ops along axes and parts under a mask."""
     ends = {INPUT, MASKED, *AXIS_OPS}
-    nodes = topological_order([node], arguments=lambda it: () if it.op in ends else it.args)
+    nodes = topological_order([node], arguments=lambda node: () if node.op in ends else node.args)
     run = current_run.get()
-    return {it for it in nodes if it.op in ends} - (run.numbers if run else set())
+    return {node for node in nodes if node.op in ends} - (run.numbers if run else set())
 
 
 def _axes_after(x: Traced, mask: Traced, start: int | None) -> int:
@@ -124,7 +124,7 @@ def _spread(value: Traced, mask: Traced, after: int) -> Traced:
 
 def unmasked(value: Traced) -> tuple[Traced, Any]:
     """For a reduction of all its elements: a value in the full shape, and where it counts."""
-    part = next((it for it in _arrays_under(value.node) if it.op == MASKED), None)
+    part = next((node for node in _arrays_under(value.node) if node.op == MASKED), None)
     if part is None:
         return value, True
     x, mask = map(Traced, part.args)

@@ -35,7 +35,7 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any =
         return filled(to(_part(a, axis, 0, 1), as_traced(value).dtype), value)
 
     if n and (prepend is not None or append is not None):
-        ends = [[] if it is None else [as_end(it)] for it in (prepend, append)]
+        ends = [[] if end is None else [as_end(end)] for end in (prepend, append)]
         a = np.concatenate([*ends[0], a, *ends[1]], axis)
     for _ in range(n):
         a = _difference(_part(a, axis, 1), _part(a, axis, None, -1))
@@ -89,7 +89,7 @@ def _outer(a: Any, b: Any, out: Any = None) -> Traced:
 def _cross(a: Any, b: Any, *, axis: Any = -1) -> Any:
     if a.shape[axis] != 3 or b.shape[axis] != 3:
         raise BadValueError("Inside a kernel, np.cross takes vectors of 3 elements.")
-    (a0, a1, a2), (b0, b1, b2) = (np.unstack(it, axis=axis) for it in (a, b))
+    (a0, a1, a2), (b0, b1, b2) = (np.unstack(operand, axis=axis) for operand in (a, b))
     return np.stack([a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0], axis)
 
 
@@ -99,6 +99,6 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
         raise BadValueError(f'np.meshgrid takes indexing="xy" or "ij", not {indexing!r}.')
     axes = list(range(len(xi)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
-    shapes = ([-1 if it == own else 1 for it in range(len(xi))] for own in axes)
-    lines = [np.reshape(it, shape).copy() for it, shape in zip(xi, shapes, strict=True)]
+    shapes = ([-1 if dimension == own else 1 for dimension in range(len(xi))] for own in axes)
+    lines = [np.reshape(vector, shape).copy() for vector, shape in zip(xi, shapes, strict=True)]
     return tuple(lines) if sparse else np.broadcast_arrays(*lines)

@@ -63,7 +63,7 @@ def _in_dtype(ufunc: np.ufunc, dtype: DType, operands: tuple[Any, ...]) -> list[
     if dtype == BOOL and (ufunc is np.signbit or (op and op.rule in tests)):
         return list(operands)
     count = 1 if ufunc is np.ldexp else len(operands)
-    return [*(astype(it, dtype) for it in operands[:count]), *operands[count:]]
+    return [*(astype(operand, dtype) for operand in operands[:count]), *operands[count:]]
 
 
 def call_ufunc(_: Traced, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
@@ -115,7 +115,7 @@ def length(x: Traced) -> Any:
 
 
 def iterate(x: Traced) -> Any:
-    return iter(_call("iter", lambda it: list(NUMPY_FORMS["iter"](it)), x))
+    return iter(_call("iter", lambda value: list(NUMPY_FORMS["iter"](value)), x))
 
 
 def copy(x: Traced, *_: object) -> Any:
@@ -135,14 +135,15 @@ def other_operand(value: Any) -> Traced:
 def _is_whole(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return all(
-        it is ... or (type(it) is slice and it.start is it.stop is it.step is None) for it in parts
+        part is ... or (type(part) is slice and part.start is part.stop is part.step is None)
+        for part in parts
     )
 
 
 def _names_all_of(x: Traced, index: Any) -> bool:
     """An index that NumPy would refuse takes the long way, to its error. x[:] needs no rank."""
     parts = index if isinstance(index, tuple) else (index,)
-    ellipses = sum(it is ... for it in parts)
+    ellipses = sum(part is ... for part in parts)
     slices = len(parts) - ellipses
     return _is_whole(parts) and ellipses < 2 and (slices < 2 or slices <= rank_of(x))
 
@@ -156,7 +157,7 @@ def _mask_in(index: Any) -> tuple[Traced, int | None] | None:
                 part.guard_value()  # A tuple of indices.
         elif isinstance(part, Traced):
             before, after = parts[:place], parts[place + 1 :]
-            is_at_end = any(it is ... for it in before)
+            is_at_end = any(part is ... for part in before)
             is_alone = _is_whole(before + after) and not (is_at_end and after)
             if is_alone and (part.recorder or part.dtype == BOOL):
                 return part, None if is_at_end else place

@@ -88,7 +88,7 @@ def _squeeze(a: Traced, axis: Any = None) -> Traced:
 
 
 def _at_least(rank: int, *arrays: Any) -> Any:
-    views = tuple(_viewed(f"atleast_{rank}d", it) for it in arrays)
+    views = tuple(_viewed(f"atleast_{rank}d", array) for array in arrays)
     return views if len(views) != 1 else views[0]
 
 
@@ -97,8 +97,8 @@ def _broadcast_to(array: Any, shape: Any, subok: bool = False) -> Traced:
 
 
 def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Traced, ...]:
-    model: Any = sum(astype(it, BOOL) for it in args)
-    return tuple(broadcast_like(it, model) for it in args)
+    model: Any = sum(astype(array, BOOL) for array in args)
+    return tuple(broadcast_like(array, model) for array in args)
 
 
 def _split(name: str, ary: Traced, indices_or_sections: Any, axis: int = 0) -> list[Traced]:
@@ -192,8 +192,8 @@ SHARING: dict[str, Sharing] = {
 
 @composition
 def _promoted_concat(name: str, axis: int, *operands: Any) -> Traced:
-    dtype = common_dtype([as_traced(it).dtype for it in operands])
-    values = (to(it, dtype) for it in operands)
+    dtype = common_dtype([as_traced(operand).dtype for operand in operands])
+    values = (to(operand, dtype) for operand in operands)
     return along("concatenate", *values, axes=(axis,), how=describe(name)[0])
 
 
@@ -209,25 +209,27 @@ def _concat(
 ) -> Traced:
     if out is not None:
         raise UnsupportedError(f"np.{name} can't take out= inside a kernel. Assign its result.")
-    values = [it if dtype is None else astype(it, as_dtype(dtype)) for it in arrays]
+    values = [array if dtype is None else astype(array, as_dtype(dtype)) for array in arrays]
     return _promoted_concat(name, operator.index(axis), *values)
 
 
 @form("concatenate")
 def _concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, **options: Any) -> Traced:
-    values = [_as_array(it) if axis is not None else _ravel(_as_array(it)) for it in arrays]
+    values = [
+        _as_array(array) if axis is not None else _ravel(_as_array(array)) for array in arrays
+    ]
     return _concat("concatenate", values, 0 if axis is None else axis, out, **options)
 
 
 @form("stack")
 def _stack(arrays: Any, axis: int = 0, out: Any = None, **options: Any) -> Traced:
     return _concat(
-        "stack", [_expand_dims(_as_array(it), axis) for it in arrays], axis, out, **options
+        "stack", [_expand_dims(_as_array(array), axis) for array in arrays], axis, out, **options
     )
 
 
 def _stack_along(name: str, rank: int, axis: int, tup: Any, **options: Any) -> Traced:
-    return _concat(name, [_at_least(rank, _as_array(it)) for it in tup], axis, **options)
+    return _concat(name, [_at_least(rank, _as_array(array)) for array in tup], axis, **options)
 
 
 NUMPY_FORMS.update(
@@ -242,7 +244,9 @@ def _hstack(tup: Any, **options: Any) -> Traced:
 
 @form("column_stack")
 def _column_stack(tup: Any) -> Traced:
-    columns = [it if rank_of(it) > 1 else _reshape(it, (-1, 1)) for it in map(_as_array, tup)]
+    columns = [
+        array if rank_of(array) > 1 else _reshape(array, (-1, 1)) for array in map(_as_array, tup)
+    ]
     return _concat("column_stack", columns, 1)
 
 
@@ -262,7 +266,7 @@ def _roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
         own = axes[place % len(axes)]
         length = size_of(a, own)
         cut = -shifts[place % len(shifts)] % (length + (length == 0))
-        halves = (index(a, along_axis(own, it)) for it in (slice(cut, None), slice(cut)))
+        halves = (index(a, along_axis(own, part)) for part in (slice(cut, None), slice(cut)))
         a = _concat("roll", halves, own)
     return a
 
@@ -282,15 +286,15 @@ def _repeat(a: Traced, repeats: Any, axis: Any = None) -> Traced:
 def _tile(A: Traced, reps: Any) -> Traced:
     counts, shape = _several(reps), tuple(Sizes(A))
     rank = max(len(counts), len(shape))
-    pairs = [*zip(*((1,) * (rank - len(it)) + it for it in (counts, shape)), strict=True)]
-    spaced = _reshape(A, [it for _, size in pairs for it in (1, size)])
-    spread = _broadcast_to(spaced, [it for pair in pairs for it in pair])
+    pairs = [*zip(*((1,) * (rank - len(sizes)) + sizes for sizes in (counts, shape)), strict=True)]
+    spaced = _reshape(A, [length for _, size in pairs for length in (1, size)])
+    spread = _broadcast_to(spaced, [length for pair in pairs for length in pair])
     return _reshape(spread, [count * size for count, size in pairs])
 
 
 def _for_each_end(given: Any, rank: int) -> list[list[Any]]:
     """As np.pad reads its widths and values: a pair for each axis."""
-    pairs = [_several(it) for it in _several(given)]
+    pairs = [_several(pair) for pair in _several(given)]
     if not any(map(_is_several, _several(given))):
         pairs = [_several(given)]
     if len(pairs) not in (1, rank) or any(len(pair) not in (1, 2) for pair in pairs):
@@ -320,7 +324,9 @@ def _pad(
     rank = rank_of(array)
     ends = zip(_for_each_end(pad_width, rank), _for_each_end(constant_values, rank), strict=True)
     for axis, (widths, values) in enumerate(ends):
-        margins = [_viewed("pad", array, mode, axis, it, side) for side, it in enumerate(widths)]
+        margins = [
+            _viewed("pad", array, mode, axis, width, side) for side, width in enumerate(widths)
+        ]
         if mode == "constant":
             margins = list(map(_margin_of, values, margins))
         array = _concat("pad", (margins[0], array, margins[1]), axis)

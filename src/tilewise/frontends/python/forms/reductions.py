@@ -99,7 +99,9 @@ def _reduce(name: str, skips_nan: bool, /, a: Any, *positional: Any, **named: An
     if len(positional) > len(parameters) or named.keys() & parameters[: len(positional)]:
         raise BadTypeError(f"{name} is called as {name}({', '.join(parameters)}) inside a kernel.")
     given = dict(zip(parameters, positional, strict=False)) | named
-    given = {key: it for key, it in given.items() if it is not None and it is not _UNSET}
+    given = {
+        key: option for key, option in given.items() if option is not None and option is not _UNSET
+    }
     axes, dtype = as_axes(name, given.pop("axis", None)), given.pop("dtype", None)
     keepdims, out = bool(given.pop("keepdims", False)), given.pop("out", None)
     settings = [given.pop("correction", given.pop("ddof", 0))] if AXIS_OPS[name].setting else []
@@ -164,8 +166,8 @@ def _average(
     axes = as_axes("average", axis)
     if axes is not None and w.ndim < a.ndim:
         # Its axes are those that are named, in that order.
-        own = [it % a.ndim for it in axes]
-        others = tuple(it for it in range(a.ndim) if it not in own)
+        own = [axis % a.ndim for axis in axes]
+        others = tuple(dimension for dimension in range(a.ndim) if dimension not in own)
         w = np.expand_dims(w.transpose(sorted(range(len(own)), key=own.__getitem__)), others)
     total = np.sum(apply("where", True, w, a), axis, keepdims=keepdims)
     average = np.sum(a * w, axis, keepdims=keepdims) / total

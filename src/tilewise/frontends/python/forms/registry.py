@@ -64,7 +64,7 @@ def sharing(rearranged: Any, base: Any, when: Sharing) -> Any:
         return rearranged
     if isinstance(rearranged, Traced):
         return updater.view(rearranged, base, when)
-    return type(rearranged)(updater.view(it, base, when) for it in rearranged)
+    return type(rearranged)(updater.view(view, base, when) for view in rearranged)
 
 
 def to(value: Any, dtype: DType) -> Traced:
@@ -72,7 +72,7 @@ def to(value: Any, dtype: DType) -> Traced:
 
 
 def result_type(*values: Any) -> DType:
-    return promoted([Operand(it.dtype, it.weak) for it in map(as_traced, values)])
+    return promoted([Operand(value.dtype, value.weak) for value in map(as_traced, values)])
 
 
 def filled(model: Any, value: Any) -> Traced:
@@ -84,11 +84,11 @@ def loop_operands(ufunc: np.ufunc, operands: Sequence[Any]) -> list[Traced]:
     """The operands in the dtypes of the loop that the ufunc would pick."""
     values = list(map(as_traced, operands))
     # bfloat16 promotes as float16 does, but no ufunc of NumPy's own has a loop for it.
-    half = promoted([Operand(it.dtype, it.weak) for it in values])
+    half = promoted([Operand(value.dtype, value.weak) for value in values])
     half = half if is_bfloat16(half) else FLOAT16
     kinds: list[Any] = []
     for value in values:
-        if value.weak and value.dtype != BOOL and not all(it.weak for it in values):
+        if value.weak and value.dtype != BOOL and not all(value.weak for value in values):
             kinds.append(float if value.dtype == FLOAT64 else int)
         elif is_bfloat16(value.dtype):
             kinds.append(FLOAT16 if half == value.dtype else np.dtype(np.float32))
@@ -97,7 +97,7 @@ def loop_operands(ufunc: np.ufunc, operands: Sequence[Any]) -> list[Traced]:
     try:
         dtypes = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))
     except TypeError:
-        given = " and ".join(it.dtype.name for it in values)
+        given = " and ".join(value.dtype.name for value in values)
         raise BadTypeError(
             f"{ufunc.__name__} does not take {given}. Convert with .astype first."
         ) from None

@@ -29,7 +29,7 @@ def rank_of(a: Any) -> int:
 def size_of(a: Traced, axis: int | None = None) -> Any:
     """A traced number, until the function has needed the value of one."""
     number, run = size(a, None if axis is None else operator.index(axis)), current_run.get()
-    if a.recorder or not run or run.shapes is None or any(None in it for it in run.shapes):
+    if a.recorder or not run or run.shapes is None or any(None in shape for shape in run.shapes):
         return number
     shapes = shapes_of(topological_order([number.node]), dict(input_shapes(exact=True)))
     return number_of(number.node, shapes)

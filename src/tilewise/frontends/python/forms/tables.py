@@ -36,8 +36,8 @@ def _entries(name: str, table: Any) -> list[Any]:
 
 def _as_one_array(entries: Sequence[Any]) -> list[Traced]:
     """In the dtype that np.asarray would give them, where Python's numbers have 64 bits."""
-    dtype = common_dtype([as_traced(it).dtype for it in entries] or [FLOAT64])
-    return [to(it, dtype) for it in entries]
+    dtype = common_dtype([as_traced(entry).dtype for entry in entries] or [FLOAT64])
+    return [to(entry, dtype) for entry in entries]
 
 
 @composition
@@ -67,7 +67,7 @@ def _on_segment(at: Traced, x0: Traced, y0: Traced, x1: Traced, y1: Traced) -> T
 
 @composition
 def _interpolated(x: Any, left: Any, right: Any, *points: Any) -> Traced:
-    at, *table = (cast(it, FLOAT64) for it in (x, *points))
+    at, *table = (cast(operand, FLOAT64) for operand in (x, *points))
     xs, ys = table[::2], table[1::2]
     result = ys[0]
     if len(xs) > 1:
@@ -95,7 +95,9 @@ def _interp(
             f"np.interp has {len(xs)} points and {len(ys)} values. Give one value for each point, "
             "and at least one."
         )
-    return _interpolated(x, left, right, *(it for pair in zip(xs, ys, strict=True) for it in pair))
+    return _interpolated(
+        x, left, right, *(point for pair in zip(xs, ys, strict=True) for point in pair)
+    )
 
 
 @composition
@@ -116,7 +118,7 @@ def _bin_number(x: Any, right: bool, *edges: Any) -> Traced:
 @form("digitize")
 def _digitize(x: Any, bins: Any, right: Any = False) -> Traced:
     edges = _entries("digitize", bins)
-    if not any(isinstance(it, Traced) for it in edges):
+    if not any(isinstance(edge, Traced) for edge in edges):
         np.digitize(0, edges)  # Refuses edges that are out of order.
     return _bin_number(x, bool(right), *edges)
 
