@@ -34,7 +34,7 @@ _COSTS = {
 
 
 def print_report(report: LegalizeReport, written: str) -> None:
-    """Warnings stand at the top, and again at the end, where a terminal leaves the reader."""
+    """Print the report, with warnings at the top and again at the end, where they stay in view."""
     say(printable(_verdict(report)), _STYLES[_mood(report)])
     say()
     if report.quality:

@@ -16,7 +16,7 @@ def _lower_case(value: str | None) -> str | None:
 
 
 def output_file(text: str) -> Path:
-    """`Path` would drop the slash that marks a folder."""
+    """The path of an output file. A trailing slash, which `Path` would drop, is refused."""
     if text.endswith(("/", os.sep)):
         raise BadParameter(f"{text} is a folder. Name a file in it.")
     return Path(text)

@@ -81,7 +81,7 @@ def render_report(plan: Plan, model_name: str) -> str:
 
 
 def _lifetimes(listing: Listing) -> Drawing | None:
-    """Steps from left to right, addresses from top to bottom."""
+    """Draw the buffers' lifetimes: steps from left to right, addresses from top to bottom."""
     planned = listing.planned
     steps = planned.allocation.instructions
     if not steps:
@@ -152,7 +152,7 @@ def _shown(count: int) -> list[int | None]:
 
 
 def _grid(listing: Listing) -> Drawing | None:
-    """The last axis runs across, and all the others down."""
+    """Draw the grid of tiles, with the last axis across and all the others down."""
     planned, grid = listing.planned, listing.planned.grid
     if not grid.tile_count:
         return None

@@ -90,7 +90,10 @@ def call_aligned(kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, 
 
 
 def _check_missing_labels(traced_function: TracedFunction, arguments: Sequence[Any]) -> None:
-    """pandas puts NaN in where two operands meet. Put in at the start, it must get that far."""
+    """Refuse missing labels if an op would hide their NaN.
+
+    pandas puts NaN in where two operands meet. We put it in at the start, so it must get that far.
+    """
     hiding = sorted({node.op for node in traced_function.graph.nodes} & _HIDING_NAN)
     given = {place: value for place, value in enumerate(arguments) if _is_pandas(value)}
     aligned = _align(given) if hiding else {}
@@ -167,7 +170,7 @@ def _apply_pandas(function: _Plain, arguments: Sequence[Any]) -> Sequence[Any]:
 
 
 def _align(labelled: dict[int, Any]) -> dict[int, Any]:
-    """Frames come first. As in pandas's arithmetic, a Series lies along a frame's columns."""
+    """Align the values, frames first. As in pandas, a Series lies along a frame's columns."""
     aligned: dict[int, Any] = {}
     for place, new in sorted(labelled.items(), key=lambda pair: -pair[1].ndim):
         pairs = {

@@ -14,7 +14,7 @@ _LARGEST_EXACT_INTEGER = 2**53
 
 
 def as_array(value: Any) -> Array:
-    """It shares the value's memory if it can."""
+    """The value as a NumPy array, which shares its memory if it can."""
     if isinstance(value, list | tuple):
         _check_items(value)
     else:
@@ -43,7 +43,7 @@ def as_array(value: Any) -> Array:
 
 
 def _check_items(sequence: list[Any] | tuple[Any, ...]) -> None:
-    """NumPy would drop the mask, the unit or the labels of an item without a word."""
+    """Refuse items with a mask, a unit or labels, which NumPy would silently drop."""
     waiting, seen = [sequence], {id(sequence)}
     others = []
     while waiting:
@@ -95,7 +95,10 @@ def _check_is_plain(value: Any) -> None:
 
 
 def check_has_no_unit(value: Any) -> None:
-    """An attribute that the class doesn't declare is mere metadata, as in xarray and netCDF."""
+    """Refuse a value that has a unit.
+
+    An attribute that the class doesn't declare is mere metadata, as in xarray and netCDF.
+    """
     for holder in (value, getattr(value, "dtype", None)):
         for attribute in ("units", "unit"):
             is_declared = hasattr(type(holder), attribute) or hasattr(holder, f"_{attribute}")
@@ -114,7 +117,7 @@ def has_one_dtype(frame: Any) -> bool:
 
 
 def _columns(value: Any) -> list[Any]:
-    """Those of a table, which each have a type of their own."""
+    """The columns of a table whose columns each have a type of their own."""
     if is_instance(value, "pandas", "DataFrame"):
         return [] if has_one_dtype(value) else [column for _, column in value.items()]
     if is_instance(value, "polars", "DataFrame"):
@@ -124,7 +127,7 @@ def _columns(value: Any) -> list[Any]:
 
 
 def _has_nulls(value: Any) -> bool:
-    """NaN in an array of floats is a number like any other, and no null."""
+    """Whether the value holds nulls. NaN in an array of floats is a number, and no null."""
     if hasattr(type(value), "null_count"):  # Arrow and Polars.
         return bool(value.null_count() if callable(value.null_count) else value.null_count)
     dtype = getattr(value, "dtype", None)

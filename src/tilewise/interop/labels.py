@@ -18,7 +18,7 @@ class Axis(NamedTuple):
 
 
 def is_instance(value: Any, module: str, *names: str) -> bool:
-    """Whoever holds an object of a library's has imported that library already."""
+    """`isinstance` for a library's classes, without importing the library."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in names))
 

@@ -92,7 +92,7 @@ class _OnHost(Library):
 
 class _Masked(_OnHost):
     def accepts_math(self, function: Any, operands: Any, result: Typed) -> bool:
-        """Outside its domain, a function masks its result."""
+        """Whether the function has no domain, outside which it would mask its result."""
         domains = np.ma.core.ufunc_domain  # type: ignore[attr-defined]
         return type(function) is np.ufunc and domains.get(function) is None and function.nout == 1
 
@@ -115,7 +115,10 @@ class _Labelled(_OnHost):
         return super().typed(example_of(array))
 
     def accepts(self, function: Any, operands: Any, result: Typed) -> bool:
-        """pandas takes NumPy's scalars for Python's, and has its own rules for bool."""
+        """Whether pandas computes this as NumPy does.
+
+        pandas takes NumPy's scalars for Python's, and has its own rules for bool.
+        """
         if str(getattr(function, "__module__", "")) == "tilewise":
             return True
         own = [typed.dtype for library, typed in operands if library]
@@ -137,7 +140,7 @@ class _Labelled(_OnHost):
         return is_real and super().accepts_math(function, operands, result)
 
     def check(self, kernel: GraphKernel, inputs: Sequence[Any]) -> None:
-        """The library aligns op by op, which is the same only while the labels agree."""
+        """Refuse labels that differ. The library aligns op by op, and a fused call can't."""
         labelled = list(filter(is_labelled, inputs))
         first, axes = labelled[0], labelled_axes(labelled[0])
         for array in labelled:
@@ -172,7 +175,7 @@ def _has_one_dtype(array: Any) -> bool:
 
 @cache
 def _shared(make: Callable[..., Library], *arguments: Any) -> Library:
-    """Arrays of one library must have one object."""
+    """The one `Library` object for these arguments, which all of that library's arrays share."""
     return make(*arguments)
 
 

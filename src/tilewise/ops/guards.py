@@ -97,14 +97,14 @@ def running(run: Run) -> Iterator[None]:
 
 
 def fail(message: str) -> NoReturn:
-    """For what a recording can't know. The function may catch the error, but the run has failed."""
+    """Fail the run, for what a recording can't know, even if the function catches the error."""
     if run := current_run.get():
         run.fail(message, [])
     raise SpecializationError(message)
 
 
 def guard_value(node: Node, message: str) -> NoReturn:
-    """Python wants a number. `message` is for the case that the node stands for an array."""
+    """Ask for a trace in which the node is a number. `message` is the error if it is an array."""
     nodes = topological_order(
         [node], arguments=lambda reached: () if reached.op in SIZE_OPS else reached.args
     )
@@ -118,7 +118,7 @@ def guard_value(node: Node, message: str) -> NoReturn:
 
 
 def input_shapes(exact: bool = False) -> Mapping[Node, KnownShape]:
-    """Asking makes the trace depend on the arguments' ranks, or if `exact` on all their sizes."""
+    """The arguments' shapes. The trace then depends on the ranks, or if `exact` on the sizes."""
     run = current_run.get()
     if run is None or not run.places:
         fail(_UNKNOWN_SHAPE)

@@ -73,7 +73,10 @@ class Specializer(Generic[_Variant]):
         return binding, self._make(binding)
 
     def _probe(self, binding: Binding, values: Sequence[Any]) -> SpecializationError | None:
-        """A sequence that makes no array, such as (weight, bias), may be there to be unpacked."""
+        """Trace with each sequence as an array, to see whether the function takes one apart.
+
+        A sequence that makes no array, such as (weight, bias), may be there to be unpacked.
+        """
         if any(leaf.is_sequence for leaf in binding.leaves):
             with suppress(TilewiseError):
                 operands = tuple(

@@ -44,7 +44,7 @@ def _described(item: Any) -> Any:
 
 
 def key_text(keywords: Sequence[str], key: Key) -> str | None:
-    """None if a constant has no name."""
+    """The key as text, or None if one of its constants has no name."""
     try:
         return json.dumps(_described((tuple(keywords), key)), separators=(",", ":"))
     except _UnnamedError:
@@ -76,7 +76,7 @@ def decode_specialization(saved: list[Any]) -> Specialization:
 
 
 def _fingerprint(code: CodeType) -> int:
-    """A frozenset's text varies between processes."""
+    """A hash of the code, without its frozensets, whose text varies between processes."""
     constants = [
         _fingerprint(constant) if isinstance(constant, CodeType) else repr(constant)
         for constant in code.co_consts
@@ -95,7 +95,7 @@ def home_of(function: Callable[..., Any]) -> list[Any] | None:
 
 
 def function_at(home: Sequence[Any]) -> Callable[..., Any] | None:
-    """Only if its code is still the same."""
+    """The function that `home_of` described, if it is imported and its code is still the same."""
     module, name, fingerprint = home
     found: Any = sys.modules.get(module)
     for part in name.split("."):

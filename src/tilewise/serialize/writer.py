@@ -139,14 +139,14 @@ def _body(
     traced: Sequence[tuple[CallPattern, TracedFunction]],
     patterns: Iterator[CallPattern],
 ) -> tuple[dict[str, Any], Exception | None]:
-    """Of the function itself, or of one variant. Also the first failure to record it."""
+    """The graphs and recordings of the function or of one variant, and the first failure."""
     graphs = [encode_graph(traced_function, pattern) for pattern, traced_function in traced]
     recordings, failure = _record_patterns(tracer, binding, patterns)
     return {"graphs": graphs, "recordings": recordings}, failure
 
 
 def _has_recording(body: dict[str, Any], names: Sequence[str | None], binding: Binding) -> bool:
-    """One for every dtype."""
+    """Whether the body has a recording of this call that serves every dtype."""
     pattern = usual_pattern(
         names, CallPattern(len(binding.key) - len(binding.keywords), binding.keywords)
     )[0]

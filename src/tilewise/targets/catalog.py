@@ -137,7 +137,7 @@ def _inherit(root: Section, base: Section) -> Section:
 
 
 def _with(section: Section, /, **entries: Any) -> Section:
-    """None removes a key."""
+    """The section with these entries set, where None removes a key."""
     merged = {**section.entries, **entries}
     return replace(
         section, entries={key: entry for key, entry in merged.items() if entry is not None}
@@ -158,7 +158,7 @@ def _merged(own: Section, base: Section) -> Section:
 
 
 def _without(section: Section, paths: Container[str], prefix: str = "") -> tuple[Section, set[str]]:
-    """Less the keys and ops at these dotted paths in lower case; and every path that is left."""
+    """The section less the keys and ops at these lower-case dotted paths, and every path left."""
     entries, held = {}, set[str]()
     for key, value in section.entries.items():
         if (path := prefix + key.lower()) in paths:

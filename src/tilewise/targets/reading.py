@@ -88,7 +88,7 @@ def _read_toolchain(section: Section) -> Toolchain:
 
 
 def _read_scheme(shared: Section, dtype: str, types: tuple[str, ...]) -> Scheme:
-    """A type's own table overrides the shared keys."""
+    """The scheme of one type, whose own table overrides the shared keys."""
     weights = shared.choice("weights", QUANTIZED_TYPES, "int8")
     own = shared.section(dtype)
     weights = own.choice("weights", QUANTIZED_TYPES, dtype if dtype == "float16" else weights)

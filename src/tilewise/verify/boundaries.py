@@ -86,7 +86,7 @@ def _changes_of_kind(case: Case) -> Array:
 
 
 def _changes(kinds: Callable[[Array], Array], grid: Array) -> Array:
-    """By bisection between neighbours of a grid whose bit patterns rise."""
+    """Where the kind changes, by bisection between neighbours of a grid whose bit patterns rise."""
     bits = grid.view(unsigned_like(grid.dtype))
     kind = kinds(grid)
     places = np.flatnonzero(kind[1:] != kind[:-1])

@@ -37,7 +37,7 @@ def _run_on_gpu(kernel: GraphKernel, inputs: Sequence[Array], out: Array) -> Non
     [out[...]] = run_on_gpu(kernel, inputs)
 
 
-# By the kind of target.
+# What runs a case on each kind of target.
 RUNNERS: dict[str, Runner] = {"cpu": _run_on_cpu, "gpu": _run_on_gpu}
 
 

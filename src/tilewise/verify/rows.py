@@ -34,7 +34,7 @@ _JUDGED_AT_ONCE = 2**14 // ROW
 
 @np.errstate(all="ignore")
 def random_rows(case: Case, seed: int, count: int = ROWS) -> list[Array]:
-    """For each operand. Strides are odd, so that every bit of the operand changes along a row."""
+    """Rows of inputs for each operand. Strides are odd, so that every bit changes along a row."""
     starts = random_inputs(FLOAT64, case.op.arity, seed, count, landmarks(case))
     bits = np.array(starts).view(INT64)
     strides = np.random.default_rng([seed, 1]).integers(

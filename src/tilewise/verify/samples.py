@@ -69,7 +69,7 @@ class _Draw:
         self._unsigned = unsigned_like(dtype)
         self._random = np.random.default_rng(seed)
         self.format: Any = format_of(dtype) if dtype in FLOATS else None
-        # Those of the type that the op computes in.
+        # The digits of the type that the op computes in.
         self.digits = 53 if dtype == FLOAT64 else 24
 
     def uniform(self, low: float, high: float) -> Array:
@@ -83,13 +83,13 @@ class _Draw:
         return self._random.integers(count, size=self._size, dtype=self._unsigned).view(self._dtype)
 
     def integers(self) -> Array:
-        """Of every length in bits."""
+        """Integers of every length in bits."""
         shifts = self._random.integers(8 * self._dtype.itemsize, size=self._size)
         values: Array = self.any_bits() >> shifts.astype(self._dtype)
         return values
 
     def sized(self, low: float, high: float) -> Array:
-        """Of either sign, with exponents spread evenly over a range."""
+        """Floats of either sign, with exponents spread evenly over a range."""
         values: Array = np.exp2(self.uniform(low, high)) * self.signs()
         return values
 
@@ -103,12 +103,12 @@ class _Draw:
         return self._random.choice(values, self._size)
 
     def near(self, values: Array) -> Array:
-        """At every relative distance, down to none."""
+        """The values, moved by every relative distance down to none."""
         moved: Array = values * (1 + self.sized(-self.digits - 1, -1))
         return moved
 
     def nudged(self, values: Array) -> Array:
-        """A few floats away."""
+        """The values, each moved by a few floats."""
         steps = self._random.integers(-8, 9, self._size).astype(self._unsigned)
         bits: Array = values.astype(self._dtype).view(self._unsigned) + steps
         return bits.view(self._dtype)

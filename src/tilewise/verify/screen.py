@@ -153,7 +153,7 @@ class Screen:
         return self._same_bits(results, self._expected)
 
     def _same_bits(self, results: Array, expected: Array) -> bool:
-        """Any NaN is as good as another."""
+        """Whether the results have the expected bits. Any NaN is as good as another."""
         bits = unsigned_like(results.dtype)
         if np.equal(results.view(bits), expected.view(bits), out=self._flags).all():
             return True

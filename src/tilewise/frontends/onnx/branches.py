@@ -22,7 +22,10 @@ _LONGEST_SETTING = 64
 
 
 def fold_branches(model: ir.Model, evaluate: Evaluate) -> None:
-    """Change the model, whose nodes must be sorted. What only dead branches read goes too."""
+    """Replace each If that is decided by its live branch, in place.
+
+    The model's nodes must be sorted. What only dead branches read goes too.
+    """
     nodes = list(model.graph.all_nodes())
     if not any(map(_is_if, nodes)):
         return
@@ -89,7 +92,7 @@ class _Propagation:
         return self._evaluate(value) if is_small else None
 
     def _infer(self, node: ir.Node) -> None:
-        """What follows from the inputs wins over what the model declares, which may be stale."""
+        """Infer a node's output types. What the model declares may be stale, and gives way."""
         operands = list(filter(None, node.inputs))
         settings = {value: self._setting(value) for value in operands}
         known = {value: array for value, array in settings.items() if array is not None}

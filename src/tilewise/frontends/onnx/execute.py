@@ -28,7 +28,7 @@ def _request(program: Program, arguments: Sequence[Array], target: Target) -> Re
 def plan_program(
     program: Program, target: Target, arguments: Sequence[Array] | None = None, **options: Any
 ) -> Plan:
-    """For these arguments, or else for the model's declared shapes."""
+    """A tile plan for these arguments, or else for the model's declared shapes."""
     arguments = program.placeholders() if arguments is None else arguments
     return make_plan(_request(program, arguments, target), **options)
 
@@ -68,7 +68,7 @@ def _execute(program: Program, arguments: list[Array], target: Target) -> Sequen
 
 
 def export_program(program: Program, target: Target, directory: AnyPath, name: str) -> Exported:
-    """An object holds the constants, and takes the inputs as parameters."""
+    """Export the program. An object holds the constants, and takes the inputs as parameters."""
     is_object = target.kind == "cpu"
     needs_sizes = not _has_one_shape(program) if is_object else target.tiles is not None
     arguments = program.placeholders() if needs_sizes else _arguments_of_any_size(program)

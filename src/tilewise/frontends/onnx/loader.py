@@ -105,7 +105,7 @@ def _invalid(cause: str) -> BadValueError:
 
 
 def _first_cause(error: BaseException) -> BaseException:
-    """onnx-ir wraps an error again at each level that it passes."""
+    """The innermost cause of an error, which onnx-ir wraps again at each level that it passes."""
     return error if error.__cause__ is None else _first_cause(error.__cause__)
 
 
@@ -213,7 +213,10 @@ def _inlined_size(model: ir.Model) -> int:
 
 
 def _needed_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Level by level from the inputs. Exported kernels take their constants in this order."""
+    """The nodes that the outputs need, level by level from the inputs.
+
+    Exported kernels take their constants in this order.
+    """
     sources: dict[ir.Node, list[ir.Node]] = {}
     pending = _producers(graph.outputs)
     while pending:
@@ -232,7 +235,7 @@ def _producers(values: Iterable[ir.Value | None]) -> list[ir.Node]:
 
 
 def _inline(model: ir.Model) -> None:
-    """A function's node is then named after the call in the graph and itself: block1/Sin."""
+    """Inline the local functions, and name each of their nodes after its call: block1/Sin."""
     _name_nodes(model.graph)
     for node in model.graph.all_nodes():
         if node.op_identifier() in model.functions:
@@ -291,7 +294,10 @@ def _require_defined(values: Iterable[ir.Value | None], reader: str) -> None:
 
 
 def _require_well_formed(node: ir.Node) -> None:
-    """Less strict than ONNX's checker, which refuses models that the vendors take."""
+    """Refuse a node that its schema rules out.
+
+    This is less strict than ONNX's checker, which refuses models that the vendors take.
+    """
     if (schema := schema_of(node)) is None or schema.domain:
         return
     if not schema.min_input <= len(node.inputs) <= schema.max_input:

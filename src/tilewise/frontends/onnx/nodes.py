@@ -29,7 +29,10 @@ def opset_of(node: ir.Node) -> int:
 
 
 def is_microsoft_quantization(node: ir.Node) -> bool:
-    """onnxruntime's quantizer puts its 16-bit nodes in its own domain, with the same meaning."""
+    """Whether the node is a quantization op in onnxruntime's own domain.
+
+    Its quantizer puts 16-bit nodes there, with the same meaning as ONNX's.
+    """
     return node.domain == "com.microsoft" and node.op_type in QUANTIZATION_OPS
 
 

@@ -63,7 +63,7 @@ def apply_step(step: Step, operands: Sequence[TensorLike]) -> tuple[TensorLike, 
 
 
 def identities_of(node: ir.Node) -> list[Definition]:
-    """Those that hold for the node's type, as formulas of its inputs."""
+    """The identities that hold for the node's op and dtype, as formulas of its inputs."""
     # In the newest opset, Clip has no bounds by default. Other defaults have not changed.
     newest = ir.node(node.op_type, [], node.attributes)
     schema, first = schema_of(newest), next(iter(node.inputs), None)
@@ -96,7 +96,7 @@ def _compute(op: str, node: _Node, *operands: TensorLike) -> TensorLike:
 
 
 def _chosen(op: Op, node: _Node) -> Op:
-    """An option has the name of its attribute."""
+    """The record that the node picks for an op with an option, by the attribute of that name."""
     if op.option is None:
         return op
     return OPS[op.option.ops[_choice(node, op.option.keyword, *op.option.ops)]]
@@ -118,7 +118,7 @@ def _choice(node: _Node, attribute: str, *allowed: str) -> str:
 def _dropout(
     node: _Node, x: TensorLike, ratio: TensorLike = None, training: TensorLike = None
 ) -> TensorLike:
-    """For inference only, where the mask is all true."""
+    """Dropout at inference, where the mask is all true."""
     if len(node.result_dtypes) == 1:
         return x
     mask = tw.logical_or(tw.isnan(x), tw.equal(x, x))
@@ -137,7 +137,7 @@ def _reinterpretation(dtype: np.dtype[Any]) -> GraphKernel:
 def _quantize(
     node: _Node, x: TensorLike, scale: TensorLike, zero_point: TensorLike = None
 ) -> TensorLike:
-    """The division is rounded to the type `precision`, which by default is the scale's."""
+    """QuantizeLinear, whose division is rounded to `precision`, by default the scale's type."""
     zero_point = 0 if zero_point is None else zero_point
     named = node.attributes.get("precision")
     dtype = (
@@ -171,7 +171,7 @@ def _mod(node: _Node, a: TensorLike, b: TensorLike) -> TensorLike:
 
 
 def _pow(node: _Node, base: TensorLike, exponent: TensorLike) -> TensorLike:
-    """The result has the base's type, whatever the exponent's."""
+    """Pow, whose result has the base's type, whatever the exponent's."""
     if base.dtype == exponent.dtype or not (is_float(base.dtype) or is_float(exponent.dtype)):
         return tw.pow(base, convert(exponent, base.dtype))
     fits_float32 = all(is_float(x.dtype) and x.dtype.itemsize <= 4 for x in (base, exponent))
@@ -186,7 +186,7 @@ def _sum(node: _Node, *terms: TensorLike) -> TensorLike:
 def _clip(
     node: _Node, x: TensorLike, low: TensorLike = None, high: TensorLike = None
 ) -> TensorLike:
-    """Before opset 11 the bounds are attributes. Where they cross, the upper one wins."""
+    """Clip, whose bounds are attributes before opset 11. Where they cross, the upper one wins."""
     low = node.attributes.get("min", low)
     high = node.attributes.get("max", high)
     x = x if low is None else tw.maximum(x, low)

@@ -79,7 +79,7 @@ class Program:
 
     @lazy
     def kernel(self) -> GraphKernel:
-        """It always returns a tuple."""
+        """The whole model as one kernel, which always returns a tuple."""
 
         def model(*arguments: TensorLike) -> tuple[TensorLike, ...]:
             scalars = {name: as_traced(value) for name, value in self.scalars.items()}
@@ -141,7 +141,7 @@ class Program:
 
     @lazy
     def _ready(self) -> dict[object, list[str]]:
-        """Output names, for the feeds that passed through as they were. Checks cost much."""
+        """The output names, by the layouts of feeds that need no conversion, and no new check."""
         return {}
 
     def bind(self, feeds: Mapping[str, Any]) -> list[Any]:
@@ -221,7 +221,7 @@ def _plain_layouts(feeds: Any) -> object:
 
 
 def _as_list(array: Any) -> list[int]:
-    """From any kind of array, on any device."""
+    """The integers in any kind of array, on any device."""
     return [int(size) for size in array.reshape(-1)]
 
 

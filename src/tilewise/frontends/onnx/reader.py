@@ -197,7 +197,10 @@ class _ProgramParts:
             )
 
     def _retype_exponent(self, step: Step) -> Step:
-        """Exporters write x ** 2 with an int64 2, which would make the power a float64 one."""
+        """Give a constant exponent the power's dtype, if that is exact.
+
+        Exporters write x ** 2 with an int64 2, which would make the power a float64 one.
+        """
         base, name = step.inputs
         exponent = self._constants[name]
         with np.errstate(all="ignore"):

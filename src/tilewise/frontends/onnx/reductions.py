@@ -16,7 +16,7 @@ from tilewise.runtime import functions as tw
 from tilewise.runtime import reductions
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
-# Of a NumPy array.
+# The most axes that a NumPy array can have.
 _MOST_AXES = 64
 
 # (an op of ours, an operand) to that op along the node's axes.
@@ -24,7 +24,7 @@ _Over = Callable[[str, TensorLike], TensorLike]
 
 
 def _wide(x: TensorLike) -> TensorLike:
-    """A square of a narrower float can't overflow."""
+    """A float as a float64, in which the square of a narrower one can't overflow."""
     return convert(x, FLOAT64) if is_float(x.dtype) else x
 
 

@@ -131,7 +131,10 @@ def _bind_types(
 
 
 def _is_allowed(dtype: np.dtype[Any], formal: onnx.defs.OpSchema.FormalParameter) -> bool:
-    """Any width of an allowed kind will do: ONNX added widths opset by opset."""
+    """Whether a schema's parameter takes this kind of dtype.
+
+    Any width of an allowed kind will do: ONNX added widths opset by opset.
+    """
     kind = "float" if is_float(dtype) else "bool" if dtype.kind == "b" else "int"
     return any(kind in name for name in formal.types)
 

@@ -28,7 +28,7 @@ def _with_source(value: Traced, source: Source) -> Traced:
 
 
 def write(target: Traced, node: Node) -> Traced | None:
-    """Gives the value that owns the array, unless the target turns out to be a copy."""
+    """Write to the target, and return the value that owns its array, or None for a copy."""
     if target.source:
         return target.source.write(node)
     target.node = node
@@ -56,7 +56,10 @@ class _Name:
 
 
 def _is_array(node: Node, first: Node | None) -> bool:
-    """NumPy's functions return scalars, so only an argument can be an array of no rank."""
+    """Whether a value is an array, and not one of NumPy's scalars.
+
+    NumPy's functions return scalars, so only an argument can be an array of no rank.
+    """
     run = current_run.get()
     return Traced(node).ndim > 0 or bool(run and first in run.places and first not in run.scalars)
 
@@ -69,12 +72,12 @@ def is_array(value: Traced) -> bool:
 
 
 def storage(value: Traced) -> Traced:
-    """The same for all the names of one array."""
+    """The value that holds an array's contents, which is the same for all its names."""
     return value.source.cell if isinstance(value.source, _Name) else value
 
 
 def is_same_array(old: object, new: object) -> bool:
-    """As after `holder.name += 1`, which assigns what it has updated."""
+    """Whether both name one array, as after `holder.name += 1`, which assigns what it updated."""
     if old is new or not (isinstance(old, Traced) and isinstance(new, Traced)):
         return old is new
     return storage(old) is storage(new) and (old.recorder is not None or is_array(old))
@@ -127,7 +130,7 @@ class _View:
         return self.node
 
     def _steps(self) -> list[Node] | None:
-        """From the view down to the base."""
+        """The view nodes from this view down to its base, or None if another op lies between."""
         steps, node = [], self.node
         while node is not self.seen:
             if node.op != "view":

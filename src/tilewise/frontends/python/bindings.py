@@ -48,7 +48,7 @@ class Binding:
 
     @property
     def has_constants(self) -> bool:
-        """If not, the arguments are the run-time values, and their layouts imply the key."""
+        """Whether the call has constants. If not, the arguments' layouts imply the key."""
         return any(
             entry and entry[0] not in (constants.SEQUENCE, constants.SHAPED) for entry in self.key
         )
@@ -59,13 +59,13 @@ class Binding:
         return shapes if len(shapes) == len(self.leaves) else None
 
     def leaf_names(self, names: Sequence[str]) -> list[str]:
-        """Given those of the arguments."""
+        """A name for each run-time value, given the names of the arguments."""
         return ["_".join(map(str, (names[leaf.path[0]], *leaf.path[1:]))) for leaf in self.leaves]
 
     def arguments(
         self, values: Sequence[Traced], run: Run
     ) -> tuple[list[Any], dict[str, Any], Callable[[], None]]:
-        """By position and by name. Then a check for changes to them that would be lost."""
+        """The positional arguments, the named ones, and a check for changes that would be lost."""
         builder, count = _Builder(values, run), len(self.key) - len(self.keywords)
         built = builder.parts(range(len(self.key)), self.key, self._specialization)
         return built[:count], dict(zip(self.keywords, built[count:], strict=True)), builder.check
@@ -161,7 +161,10 @@ def _contents(container: Any) -> list[Any]:
 
 
 class _Object(StandIn):
-    """It has the attributes that the function is known to read, and asks for any other."""
+    """An object's stand-in, with the attributes that the function is known to read.
+
+    Reading any other asks for a new trace.
+    """
 
     __slots__ = ("state",)
 

@@ -39,7 +39,7 @@ def _place(frame: FrameType, instruction: int, number: int) -> str:
 
 
 def current_frame(scope_type: type) -> FrameType | None:
-    """That of the innermost function whose globals have this type."""
+    """The frame of the innermost function whose globals have this type."""
     frame = inspect.currentframe()
     while frame and type(frame.f_globals) is not scope_type:
         frame = frame.f_back
@@ -60,7 +60,7 @@ def stack_level(level: int = 1) -> int:
 
 
 def warn_user(message: str) -> None:
-    """At the line that called Tilewise."""
+    """Issue a warning at the line that called Tilewise."""
     warnings.warn(message, stacklevel=stack_level())
 
 

@@ -143,14 +143,17 @@ def kind_of(value: Any) -> Kind:
 
 
 def are_arrays(arguments: tuple[Any, ...]) -> bool:
-    """Or numbers."""
+    """Whether every argument is an array or a number."""
     if _ARRAY_TYPES.issuperset(map(type, arguments)):
         return True
     return all(kind_of(argument) in (Kind.ARRAY, Kind.NUMBER) for argument in arguments)
 
 
 def declare_object(instance: object) -> None:
-    """What has a kernel as a method is an object, though it has no state yet or can be indexed."""
+    """Treat the instance's class as an object's, since it has a kernel as a method.
+
+    That holds even if the instance has no state yet, or can be indexed.
+    """
     own = type(instance)
     if own not in _WITH_KERNELS and _is_plain(own):
         _WITH_KERNELS.add(own)
@@ -170,7 +173,7 @@ def _is_plain(own: type) -> bool:
 
 
 def _look_like_arrays(names: Set[str]) -> bool:
-    """A shape and a dtype are enough for a plan."""
+    """Whether these attributes are an array's. A shape and a dtype are enough for a plan."""
     return not names.isdisjoint(_ARRAY_PROTOCOLS) or ("shape" in names and "dtype" in names)
 
 
@@ -262,7 +265,10 @@ def _is_taken_apart(sequence: Any, specialization: Specialization) -> bool:
 
 
 def _split_parts(named: Iterable[tuple[Any, Any]], whole: Specialization, values: list[Any]) -> Key:
-    """A flag in there is a constant from the start, since no stand-in can see `flag is True`."""
+    """As `split`, for the parts of a container or an object.
+
+    A flag among them is a constant from the start, since no stand-in can see `flag is True`.
+    """
     pairs = list(named)
     for name, part in pairs:
         if type(part) is bool:
@@ -281,7 +287,7 @@ def _constant(value: Any) -> Any:
 
 
 def _check_is_fixed(value: Any) -> None:
-    """Python's rule is that what hashes by its value does not change."""
+    """Refuse a constant that may change. By Python's rule, what hashes by its value does not."""
     own: Any = type(value)
     is_stateless = callable(value) or isinstance(value, (*_PLAIN_CONSTANTS, ModuleType))
     # PyTorch's dtypes hash by identity.

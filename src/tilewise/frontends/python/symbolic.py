@@ -221,7 +221,7 @@ class _Symbolic(Membrane):
         return super()._enter(function, arguments, named)
 
     def _guarded(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-        """A `try` in the function must not take one of our errors for its own."""
+        """Call `function`, so that a `try` in the user's code can't take our errors for its own."""
         try:
             return function(*arguments, **named)
         except TilewiseError as error:
@@ -261,7 +261,7 @@ class _Symbolic(Membrane):
         self.abandon("it has captured an array")
 
     def _apply(self, function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        """On traced values, which refuse what they can't do."""
+        """Apply a function to traced values, which refuse what they can't do."""
         self._steps += 1
         if self._steps > trace.MAX_NODES:
             self._refuse(trace.too_many_nodes())

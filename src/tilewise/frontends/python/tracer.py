@@ -34,7 +34,7 @@ class Options(NamedTuple):
 
 
 class Tracer:
-    """A user's function comes with a `tracing`, and then runs behind a membrane."""
+    """Traces a function. A user's comes with a `tracing`, and then runs behind a membrane."""
 
     def __init__(
         self, function: Callable[..., Any], options: Options, tracing: "Tracing | None" = None
@@ -63,7 +63,7 @@ class Tracer:
         return self._run(form, values, False)[0]
 
     def argument_names(self, count: int) -> list[str]:
-        """The function's own, where it has them."""
+        """Names for the arguments: the function's own, where it has them."""
         function = self.function
         spelled = inspect.getfullargspec(function).args if inspect.isfunction(function) else []
         return [*spelled, *(f"input {place}" for place in range(len(spelled), count))][:count]

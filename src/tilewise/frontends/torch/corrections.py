@@ -45,18 +45,18 @@ def as_in_eager(is_dynamic: bool) -> Iterator[None]:
 
 @cache
 def _resizing_ops() -> list[Any]:
-    """Tracing would turn `interpolate` into dozens of gathers, far slower than its own kernel."""
+    """The ops behind `interpolate`, which tracing would turn into dozens of far slower gathers."""
     packets = [getattr(aten, name) for name in dir(aten) if "upsample" in name]
     return [getattr(packet, name) for packet in packets for name in packet.overloads()]
 
 
 def _dropout(x: Any, p: float, train: bool) -> Any:
-    """One that is off returns its operand, so that an update of either shows in both."""
+    """Dropout. One that is off returns its operand, so that an update of either shows in both."""
     return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
 
 
 def _masked_fill_in_place(x: Any, mask: Any, value: Any) -> Any:
-    """It would take on the strides of `masked_fill`, whose result is always contiguous."""
+    """`masked_fill_` that keeps x's strides, and does not take on those of a contiguous result."""
     if why_not_tensor(x) or x.is_contiguous():
         return NotImplemented
     return x.copy_(x.masked_fill(mask, value))

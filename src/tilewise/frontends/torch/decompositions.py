@@ -60,7 +60,7 @@ def _shrink_backward(grad: Any, x: Any, bound: Any) -> Any:
 
 
 def _logit_backward(grad: Any, x: Any, eps: float | None = None) -> Any:
-    """Eager works out the upper bound in the tensor's dtype, and not in Python's floats."""
+    """The gradient of logit, with the upper bound worked out in the tensor's dtype, as in eager."""
     wide = torch.promote_types(x.dtype, torch.float32)
     derivative = (grad.to(wide) / (x.to(wide) * (1 - x.to(wide)))).to(x.dtype)
     if eps is None or eps < 0:
@@ -70,7 +70,7 @@ def _logit_backward(grad: Any, x: Any, eps: float | None = None) -> Any:
 
 
 def _smooth_l1_backward(grad: Any, x: Any, target: Any, reduction: int, beta: float) -> Any:
-    """PyTorch's decomposition turns a NaN into a gradient of zero."""
+    """The gradient of smooth L1 loss. PyTorch's own decomposition turns a NaN into zero."""
     wide = torch.promote_types(grad.dtype, torch.float32)
     gap = x.to(wide) - target.to(wide)
     derivative = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
@@ -87,7 +87,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
 
 
 def _where_it_fuses(op: Any, decompose: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """In PyTorch, the pieces would be slower than the whole."""
+    """Decompose an op only where its parts fuse. In PyTorch they would be slower than the whole."""
     values = [*args, *kwargs.values()]
     values += [part for value in values if isinstance(value, list | tuple) for part in value]
     tensors = list(filter(torch.is_tensor, values))

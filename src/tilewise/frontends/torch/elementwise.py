@@ -111,7 +111,7 @@ def _power(site: Site, base: Any, exponent: Any) -> Any:
 
 @rule("sign", "sgn")
 def _sign(site: Site, x: Traced) -> Any:
-    """Of NaN, it is zero."""
+    """PyTorch's `sign`, which is zero for NaN."""
     return x if x.dtype == BOOL else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 
@@ -175,7 +175,7 @@ def _logit(site: Site, x: Any, eps: float | None) -> Any:
 
 @rule("digamma")
 def _digamma(site: Site, x: Any) -> Any:
-    """PyTorch gives NaN at the negative poles, and an infinity only at zero."""
+    """PyTorch's `digamma`, which is NaN at the negative poles, and infinite only at zero."""
     x = site.load(x)
     return where((x < 0) & (x == apply("floor", x)), math.nan, apply("digamma", x))
 

@@ -25,7 +25,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`mode` tunes Inductor, and means nothing here."""
+    """The back end's entry point. `mode` tunes Inductor, and means nothing here."""
     settings = dict(options or {})
     precision = as_precision(settings.pop("precision", DEFAULT_PRECISION))
     if settings:

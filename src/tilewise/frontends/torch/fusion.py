@@ -37,7 +37,7 @@ def _computes(node: Any) -> bool:
 
 
 def _is_constant(node: Any) -> bool:
-    """Each group that needs it makes its own."""
+    """Whether the node reads no tensor, so that each group that needs it makes its own."""
     reads = any(isinstance(value_of(operand), torch.Tensor) for operand in node.all_input_nodes)
     return not reads and node.target is not operator.getitem
 
@@ -69,7 +69,10 @@ class Fusion:
                 self._take(node)
 
     def _take(self, node: Any) -> None:
-        """It counts as seen only afterwards, or a group that it closes would take in its users."""
+        """Fuse or copy one node.
+
+        It counts as seen only afterwards, or a group that it closes would take in its users.
+        """
         if self._reasons[node] is None:
             self._join(node)
         elif node.target is torch.ops.aten.sym_size.int and str(value_of(node)) in self._sizes:
@@ -94,7 +97,10 @@ class Fusion:
                 self._close(self._open[group[0]])
 
     def _close_finished(self) -> None:
-        """A group that can't grow would keep its operands alive, and let them leave the cache."""
+        """Close the groups that can't grow.
+
+        Left open, one would keep its operands alive, and let them leave the cache.
+        """
         for group in self._groups(self._open):
             users = (user for node in group for user in node.users if user not in self._open)
             if not any(self._reasons[user] is None and not _is_kind(user, VIEWS) for user in users):

@@ -72,7 +72,7 @@ def _is_strided(value: Any) -> bool:
 
 
 def _extent(tensor: Any) -> int:
-    """In bytes, from its first element to the end of its last."""
+    """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return int(tensor.nbytes)
     axes = zip(tensor.shape, tensor.stride(), strict=True)

@@ -30,11 +30,11 @@ COPIES: set[str] = set()
 class Site(NamedTuple):
     """One use of an op, as the graph types it."""
 
-    # Of its first result.
+    # The dtype of the op's first result.
     dtype: DType
     # What PyTorch converts the operands to.
     common: DType
-    # Of each argument that is a tensor.
+    # The shape of each argument that is a tensor.
     shapes: tuple[Sizes | None, ...]
 
     def rank(self, place: int = 0) -> int:
@@ -59,7 +59,7 @@ def rounded(number: float, dtype: DType) -> float:
 
 
 def convert(x: Any, dtype: DType) -> Traced:
-    """As `Tensor.to`."""
+    """Convert to a dtype, as `Tensor.to` does."""
     value = as_traced(x)
     if value.dtype in FLOATS and dtype in INTEGERS:
         raise UnsupportedError("out of range, PyTorch's result depends on the processor")

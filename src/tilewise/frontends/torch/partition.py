@@ -91,7 +91,7 @@ def _copy_what_may_change(forward: Any, result_count: int, safe: set[str]) -> No
 
 
 def _copy_of(graph: Any, node: Any) -> Any:
-    """The backward graph's views rely on the strides, so a tensor with gaps keeps them."""
+    """A node that copies a tensor with its strides, on which the backward graph's views rely."""
     tensor = value_of(node)
     with tensor.fake_mode:
         is_dense = tensor.layout != torch.strided or _same_strides(tensor.clone(), tensor)

@@ -47,21 +47,21 @@ class AtenCall(NamedTuple):
     kwargs: dict[str, Any]
     # None for `getitem`.
     site: Site | None
-    # Of its results.
+    # The dtypes of the call's results.
     dtypes: tuple[DType, ...]
 
 
 class _AtenTracedFunction(TracedFunction):
     def shaping_inputs(self, output: int) -> tuple[int, ...]:
-        """A constant keeps its own shape, where a kernel's takes the arguments'."""
+        """The inputs that shape an output. Unlike in a kernel, a constant keeps its own shape."""
         return positions(self.graph.sources[self.graph.outputs[output]])
 
 
 class Program(NamedTuple):
-    """Its arguments are the tensors, then the numbers, then the sizes."""
+    """A fused group of ATen ops. Its arguments are the tensors, the numbers, then the sizes."""
 
     steps: tuple[AtenCall, ...]
-    # Of the tensors and the numbers.
+    # The types of the tensors and the numbers.
     operands: tuple[Operand, ...]
     tensor_count: int
     # The steps whose results it returns.
@@ -111,7 +111,7 @@ def _lower(step: AtenCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def _as_stored(value: Traced, dtype: DType) -> Traced:
-    """Eager PyTorch stores every result, so a 16-bit one is rounded here too."""
+    """The value as eager PyTorch would store it, so that a 16-bit one is rounded here too."""
     is_rounded = value.node.op in (CAST, INPUT) and value.dtype == dtype
     if is_rounded or (value.dtype == dtype and dtype not in HALVES):
         return Traced(value.node)

@@ -15,7 +15,7 @@ Dims = Sequence[int] | int | None
 
 
 def _axes(dims: Dims) -> tuple[int, ...] | None:
-    """To most of PyTorch's ops, no dimensions mean all."""
+    """The axes that `dims` names. To most of PyTorch's ops, no dimensions mean all: None."""
     return (dims,) if isinstance(dims, int) else tuple(dims) if dims else None
 
 

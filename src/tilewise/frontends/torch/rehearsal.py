@@ -70,7 +70,10 @@ class _Miniature(NamedTuple):
     strides: Shape
 
     def filled(self) -> Any:
-        """Some ops read a 0-d tensor as a scalar, so it holds what is likeliest to overflow."""
+        """A real tensor of this layout.
+
+        Some ops read a 0-d tensor as a scalar, so it holds what is likeliest to overflow.
+        """
         value = 1
         if not self.shape and self.dtype != torch.bool:
             value = (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype).max
@@ -117,7 +120,7 @@ def _shrunk(value: Any, is_size: bool) -> Any:
 
 
 def _miniature_of(tensor: Any) -> _Miniature:
-    """It keeps the order of the strides, and which of them are zero, tied or leave a gap."""
+    """A tiny tensor's description, with the order of the strides and their zeros, ties and gaps."""
     shape, strides = hints_of(tensor.shape), hints_of(tensor.stride())
     sizes = tuple(min(size, _MOST_SIZE) for size in shape)
     small, extent, small_extent = {0: 0}, 1, 1
@@ -132,7 +135,10 @@ def _miniature_of(tensor: Any) -> _Miniature:
 
 @lru_cache(4096)
 def _run(op: Any, arguments: tuple[tuple[str, Any], ...], types: tuple[Any, ...]) -> Rehearsal:
-    """`types` is for the cache, to which 1, 1.0 and True are otherwise one key."""
+    """Run the op in eager on miniatures.
+
+    `types` is for the cache, to which 1, 1.0 and True are otherwise one key.
+    """
 
     def real(value: Any) -> Any:
         if isinstance(value, _Miniature):

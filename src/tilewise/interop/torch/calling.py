@@ -180,7 +180,7 @@ class _TransformedCall(_Call):
 
     @staticmethod
     def vmap(_: Any, in_dims: Sequence[int | None], kernel: GraphKernel, *values: Any) -> Any:
-        """Each batch axis goes in front of all the others."""
+        """The rule for `torch.vmap`. Each batch axis goes in front of all the others."""
         axes, traced_function = in_dims[1:], traced_function_for(kernel, values)
         if traced_function.axis_ops:
             return _run_batch(traced_function, values, axes)

@@ -119,7 +119,7 @@ def constant_when_compiling(function: _Function) -> _Function:
 
 
 def object_when_compiling(function: _Function) -> _Function:
-    """The same for a function that returns any object. Ordinary calls pay nothing for it."""
+    """As `constant_when_compiling`, for any result. Ordinary calls pay nothing for it."""
 
     @constant_when_compiling
     def store(*arguments: Any, **options: Any) -> str:
@@ -165,7 +165,7 @@ def mutates(op: Any) -> bool:
 
 
 def hint_of(symbol: Any) -> Any:
-    """Unlike `int`, this does not tie the graph to the value."""
+    """The symbol's present value. Unlike `int`, this does not tie the graph to it."""
     return symbol.node.hint
 
 
@@ -176,7 +176,7 @@ def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
 def aot_backend(
     inference: Any, forward: Any, backward: Any, decompositions: Any, partition: Any
 ) -> Any:
-    """From compilers of graphs of ATen ops, which are free of mutation, to a back end."""
+    """A back end made of compilers for graphs of ATen ops, which are free of mutation."""
     return import_module("torch._dynamo.backends.common").aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
@@ -275,7 +275,7 @@ def outside_tracing() -> Iterator[None]:
 
 
 def which_are_updated() -> list[bool]:
-    """Of the arguments of the graph that was compiled last. Those that overlap may count as one."""
+    """Which arguments the last compiled graph updates. Those that overlap may count as one."""
     traced = _find("_guards.TracingContext").get().fw_metadata
     return [info.mutates_data for info in traced.input_info]
 
@@ -303,7 +303,7 @@ def is_checkpointed(node: Any) -> bool:
 
 
 def checkpoint(node: Any) -> None:
-    """The backward pass computes it again, and a random op from the generator's saved state."""
+    """Have the backward pass recompute the node, a random op from its generator's saved state."""
     node.meta["recompute"] = _find("utils.checkpoint.CheckpointPolicy").PREFER_RECOMPUTE
 
 
@@ -313,7 +313,7 @@ def min_cut(joint: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def as_compiled(module: Any) -> Any:
-    """It takes its arguments as a list, and frees each after its last use."""
+    """The module as a function of a list of arguments, which frees each after its last use."""
     module.graph.set_codegen(_find("fx.graph._BoxedCodeGen")())
     module.recompile()
     run = partial(module.forward)
@@ -322,7 +322,7 @@ def as_compiled(module: Any) -> Any:
 
 
 def cpu_library() -> ctypes.CDLL | None:
-    """It has the C functions of PyTorch's stable ABI. conda-forge keeps it elsewhere on Windows."""
+    """The library with PyTorch's stable C ABI, or None, as for conda-forge's build on Windows."""
     names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
     path = Path(sys.modules["torch"].__path__[0], "lib", names.get(sys.platform, "libtorch_cpu.so"))
     return ctypes.CDLL(str(path)) if path.exists() else None

@@ -51,7 +51,7 @@ def _owns_out(token: str) -> bool:
 def _as_graph(
     token: str, keywords: tuple[str, ...], dtypes: tuple[Any, ...], scalars: tuple[int, ...]
 ) -> GraphKernel | None:
-    """None unless a graph gives all that the call does, for as long as some guards hold."""
+    """The call as a graph kernel, if that does all that the call does while some guards hold."""
     kernel = kernel_by_token(token)
     if isinstance(kernel, GraphKernel):
         return with_keywords(kernel, keywords)

@@ -22,7 +22,7 @@ Run: TypeAlias = Callable[[GraphKernel, Sequence[Any]], Sequence[Any]]
 def differentiable_inputs(
     traced_function: TracedFunction, output: int, among: Collection[int]
 ) -> list[int]:
-    """Those of some inputs that an output's gradient can flow back to."""
+    """The inputs in `among` that an output's gradient can flow back to."""
     node = traced_function.graph.outputs[output]
     sources = positions(traced_function.graph.sources[node]) if node.dtype in FLOATS else ()
     return [place for place in sources if place in among]
@@ -74,7 +74,7 @@ def _gradient_kernel(
 def _tangent_kernel(
     traced_function: TracedFunction, outputs: tuple[int, ...], given: tuple[int, ...]
 ) -> GraphKernel:
-    """From all the arguments, then the tangents of those at `given`, to these outputs' tangents."""
+    """A kernel from the arguments, then the tangents at `given`, to these outputs' tangents."""
 
     def derive(forward: Graph, scalars: list[int]) -> Graph:
         chosen = Graph(forward.inputs, tuple(forward.outputs[place] for place in outputs))

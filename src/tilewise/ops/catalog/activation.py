@@ -87,7 +87,7 @@ def _composed_sigmoid(x: Traced) -> Traced:
 
 
 def gated(x: Traced, gate: Traced) -> Traced:
-    """Far left the gate is zero in float32. Clamping keeps -inf * 0 out."""
+    """x * gate. Far left the gate is zero in float32, and clamping x keeps -inf * 0 out."""
     return apply("maximum", x, -float(SATURATED_EXPONENT)) * gate
 
 

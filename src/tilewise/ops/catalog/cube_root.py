@@ -37,7 +37,7 @@ def _rough_inverse_root(a: Value) -> Value:
 
 
 def _cbrt(x: Value, bits: int, newton_steps: int) -> Value:
-    """For every input, in float32 or float64."""
+    """The cube root of any float32 or float64."""
     digits = fraction_bits(x.dtype) + 1
     # From here up, the residual of a cube is normal.
     is_tiny = abs(x) < 2.0 ** (np.finfo(x.dtype).minexp + 2 * digits)

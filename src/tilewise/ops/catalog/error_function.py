@@ -90,7 +90,10 @@ def _erf_in_double_words(x: Value) -> Value:
 
 
 def _high_erf(x: Value) -> Value:
-    """Picking a double from a table costs more than the terms that pieces would save."""
+    """erf at `high`, by pieces in float32 only.
+
+    Picking a double from a table costs more than the terms that pieces would save.
+    """
     return with_sign_of(_erf_by_pieces(x) if x.dtype == FLOAT32 else _erf_in_double_words(x), x)
 
 

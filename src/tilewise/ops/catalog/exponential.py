@@ -68,7 +68,7 @@ def _clamp_for_expm1(x: Value) -> Value:
 
 
 def _keep_sign(y: Value, x: Value) -> Value:
-    """For a y that has x's sign already, but at -0."""
+    """y with x's sign bit, which it has already unless x is -0."""
     return (y.bits | sign_bit(x)).view(y.dtype)
 
 

@@ -98,7 +98,7 @@ def _choose(condition: Value, chosen: _Sum, otherwise: _Sum) -> _Sum:
 
 
 def _from_table(curve: Curve, x: Value) -> _Sum:
-    """At x, or at x + 1 if x is small."""
+    """The curve's value at x, or at x + 1 if x is small."""
     return curve.at(*ordered_two_sum(select(x < _SMALL, 1, x.like(0)), x))
 
 

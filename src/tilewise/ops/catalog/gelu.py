@@ -149,7 +149,7 @@ def _composed_tanh_gelu(x: Traced) -> Traced:
 
 
 def _gelu_by_erf(x: Traced) -> Traced:
-    """In the very order that toolchains fuse."""
+    """GELU by erf, with its ops in the very order that toolchains fuse."""
     step = apply("erf", x / math.sqrt(2))
     return x * (step + 1) * 0.5
 

@@ -148,7 +148,10 @@ def _tanh_in_double_words(a: Value) -> Value:
 
 
 def _high_tanh(x: Value) -> Value:
-    """A table that is small enough for registers saves too few terms in float64."""
+    """tanh at `high`, from a table in float32 only.
+
+    A table that is small enough for registers saves too few terms in float64.
+    """
     a = at_most(abs(x), _TANH_IS_ONE[x.dtype])
     return with_sign_of(_tanh_from_anchor(a) if x.dtype == FLOAT32 else _tanh_in_double_words(a), x)
 

@@ -61,7 +61,7 @@ def _xlogy_anywhere(x: Value, y: Value) -> Value:
 
 
 def _xlogy(x: Value, y: Value) -> Value:
-    """A zero x is common, often beside a zero y, so it stays on the common path."""
+    """x * log(y). A zero x is common, often beside a zero y, so it stays on the common path."""
     form = format_of(x)
     head, tail = log.log_as_sum(y)
     is_zero = (x == 0) & (y == y)

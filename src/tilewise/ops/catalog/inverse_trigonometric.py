@@ -170,7 +170,7 @@ def _fast_atan2(y: Value, x: Value, bits: int) -> Value:
 
 
 def _moderate_legs(height: Value, width: Value) -> tuple[Value, Value]:
-    """The shorter and the longer, scaled so that no quotient or residual leaves the range."""
+    """The shorter and the longer leg, scaled so that no quotient or residual leaves the range."""
     form = format_of(height)
     shorter, longer = at_most(height, width), at_least(width, height)
     # Lifted by this, the smallest subnormal has room for a residual below it.

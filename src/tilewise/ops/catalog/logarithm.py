@@ -71,7 +71,7 @@ def _to_base(log_of_base: Fraction) -> Tiers:
 
 
 def _log1p(x: Value, bits: int = HIGH_BITS) -> Value:
-    """Each step keeps the sign of -0."""
+    """log(1 + x), in steps that each keep the sign of -0."""
     start = 1 / SQRT2 if x.dtype == FLOAT64 else _EXACT_START
     (minus_e, unit, scaled), inverse = log.split_one_plus(x, start)
     f = scaled - (1 - inverse)
@@ -124,7 +124,7 @@ def _larger_and_exact_gap(a: Value, b: Value) -> tuple[Value, Value, Value]:
 
 
 def _float64_logaddexp(a: Value, b: Value) -> tuple[Value, Value]:
-    """The result, and its second term."""
+    """log(exp(a) + exp(b)), and the term that this adds to the larger operand."""
     larger, gap, gap_tail = _larger_and_exact_gap(a, b)
     exponential = exp.exponential(gap, gap_tail)
     head, tail = exponential.significand()
@@ -141,7 +141,10 @@ def _cancelling_logaddexp(a: Value, b: Value) -> Value:
 
 
 def _high_logaddexp_float64(a: Value, b: Value) -> Value:
-    """The term is good to 57 bits, so the result may be 4 times smaller, and no more."""
+    """logaddexp, with a rare path for a sum that cancels.
+
+    The added term is good to 57 bits, so the result may be 4 times smaller, and no more.
+    """
     result, term = _float64_logaddexp(a, b)
     cancels = term * 0.25 > at_least(abs(result), _FLOORS["high"])
     return rare(~cancels, result, _cancelling_logaddexp, a, b)

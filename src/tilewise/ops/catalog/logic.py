@@ -40,7 +40,7 @@ def _or_by_and(a: Traced, b: Traced) -> Traced:
 
 
 def _distance(distance: Value) -> tuple[Value, Value]:
-    """Whether a shift distance is below the width, and one that is."""
+    """Whether a shift distance is below the width, and the distance held below the width."""
     width = 8 * distance.dtype.itemsize
     in_range = distance.view(unsigned_like(distance.dtype)) < width
     return in_range, select(in_range, distance, width - 1)

@@ -76,7 +76,7 @@ def _minus_half_square(a: Value, head: Value, tail: Value) -> Value:
 
 
 def _far_log_ndtr(x: Value) -> Value:
-    """The logarithm is a hundredth of the result here, so one word will do for it."""
+    """log_ndtr far left, where the logarithm is a hundredth of the result and one word will do."""
     a = -x
     series = horner(1 / (a * a), _FAR_TAIL)
     # A large a only has to stay finite, since its square drowns the rest.

@@ -77,7 +77,10 @@ def _far_out(q: Value, side: Value, factor: Fraction) -> Value:
 
 
 def _erfinv(x: Value) -> Value:
-    """The rounding of q, for a small x, moves the result by a sixth of an ULP at most."""
+    """The inverse of erf, from q = (1 - abs(x)) / 2.
+
+    The rounding of q, for a small x, moves the result by a sixth of an ULP at most.
+    """
     q = fma(abs(x), -0.5, 0.5)
     head, tail = _ERFINV.at(q)
     # Scaled up, or a tiny x would lose bits in its product with the tail.
@@ -112,7 +115,7 @@ def _tile_coefficients(mp: Any) -> Iterator[Any]:
 
 
 def _composed_inverse(erf: Traced, erfc: Traced) -> Traced:
-    """`erf` has a sign. `erfc` is that of the result's magnitude."""
+    """The y with this `erf`, which has a sign, and whose magnitude has this `erfc`."""
     root = apply("sqrt", 1 - apply("log", erfc * (2 - erfc)))
     factor: Traced | float = math.inf
     for number, (low, high) in reversed([*enumerate(_TILE_PIECES)]):

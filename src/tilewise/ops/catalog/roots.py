@@ -39,7 +39,10 @@ def _wide_hypot(x: Wide, y: Wide) -> Wide:
 
 
 def _hypot(x: Value, y: Value, bits: int | None = None) -> Value:
-    """Scaled to near 1, where the squares are safe. With no bits given, it is mended to `high`."""
+    """sqrt(x**2 + y**2), scaled to near 1, where the squares are safe.
+
+    With no bits given, the result is corrected to `high`.
+    """
     form, is_longer = format_of(x), abs(x) > abs(y)
     longer, shorter = select(is_longer, x, y), select(is_longer, y, x)
     binade = (longer.bits & x.like(math.inf).bits).view(x.dtype)

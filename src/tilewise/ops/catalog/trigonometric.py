@@ -123,7 +123,7 @@ def _tiers(
     *,
     is_odd: bool,
 ) -> Tiers:
-    """All but the general algorithm are given |x|."""
+    """A trigonometric op's tiers. All but the general algorithm are given the magnitude of x."""
 
     def signed(y: Value, x: Value) -> Value:
         return with_sign_of(y, x) if is_odd else y

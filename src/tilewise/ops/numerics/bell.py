@@ -111,7 +111,7 @@ class BellTail(NamedTuple):
         return {f"{self.name}/{dtype}": fit(dtype) for dtype in terms}
 
     def size(self, x: Value) -> Value:
-        """The a for an x."""
+        """The a of the formula: the magnitude of x, clamped just past the limit."""
         return at_most(abs(x), self.limits[x.dtype.name] + _PAST_THE_LIMIT)
 
     def _parts(self, a: Value, bits: int) -> tuple[Leveled, Value]:

@@ -35,7 +35,7 @@ class Pieces(NamedTuple):
     bits: int = 3
 
     def number(self, x: float) -> int:
-        """Of the piece that holds x. That of 1 is 0."""
+        """The number of the piece that holds x. The piece that holds 1 has the number 0."""
         fraction, exponent = math.frexp(x)
         return ((exponent - 2) << self.bits) + math.floor(math.ldexp(fraction, self.bits + 1) + 0.5)
 
@@ -60,7 +60,7 @@ class Curve:
 
     @property
     def fits(self) -> dict[str, Constants]:
-        """For the op's record."""
+        """The tables of coefficients, for the `fits` of the op's record."""
         return {
             f"{self.name}/{dtype}": Constants(
                 partial(self._entries, dtype), words=1, columns=pieces.terms + 2 + self.is_fine

@@ -48,7 +48,7 @@ def wide_expm1(x: Wide) -> Wide:
 
 
 def reduce(x: Value, offset: int = 0) -> tuple[Value, Value]:
-    """2**(n + offset), and r."""
+    """2**(n + offset) and r, where x = n ln 2 + r."""
     n, scale = nearest_power(x, 1 / LN2, offset)
     return scale, subtract_multiple(x, n, LN2, parts=2)
 

@@ -61,7 +61,7 @@ def _short_step(x: Value) -> Fraction:
 
 
 def _leveled(n: Integer, head: Value, tail: Value | None, offset: int, bits: int) -> Leveled:
-    """`head` is the argument less n short steps."""
+    """The exponential of n short steps plus head + tail, scaled by 2**offset."""
     dtype, count = head.dtype, 1 << _INDEX_BITS[head.dtype]
     places = format_of(head).fraction_bits - _INDEX_BITS[dtype]
     levels = [2.0**step for step in range(count)]

@@ -58,7 +58,7 @@ def constants(name: str) -> tuple[Fraction, ...]:
 
 @cache
 def table(name: str) -> tuple[tuple[float, ...], ...]:
-    """The same, by rows, for numbers of one word."""
+    """As `constants`, but by rows, for numbers of one word."""
     return tuple(tuple(map(float.fromhex, row.split(","))) for row in _DATA["lists"][name])
 
 

@@ -18,7 +18,7 @@ class Format(NamedTuple):
 
     @property
     def min_exponent(self) -> int:
-        """Of the smallest normal float."""
+        """The exponent of the smallest normal float."""
         return 1 - self.max_exponent
 
     @property
@@ -51,7 +51,7 @@ class Format(NamedTuple):
 
     @property
     def high_bits(self) -> int:
-        """... and this, by up to a quarter."""
+        """A polynomial this accurate is off by up to a quarter of an ULP."""
         return self.digits + 2
 
     @property

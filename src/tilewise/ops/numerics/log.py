@@ -197,13 +197,13 @@ def log_as_sum(u: Value) -> tuple[Value, Value]:
 
 
 def positive_log_as_sum(u: Value) -> tuple[Value, Value]:
-    """The same for a u that may be subnormal."""
+    """As `log_as_sum`, for a u that may be subnormal."""
     e, unit, m = split(u)
     return sum_of_parts(e if unit == 1 else e * (1 / unit), m - 1, None)
 
 
 def log1p_as_sum(t: Value, t_tail: Value) -> tuple[Value, Value]:
-    """The same for log(1 + t + t_tail), however small t is. Gives +0 at -0."""
+    """As `log_as_sum`, for log(1 + t + t_tail), however small t is. Gives +0 at -0."""
     u, error = two_sum(t, t.like(1))
     e = exponent(u)
     f, f_tail = ordered_two_sum(e.remove_from(u) - 1, error * e.inverse_power)

@@ -19,22 +19,28 @@ def saturation(x: Value) -> Fraction:
 
 
 def clamp(x: Value, *, times_x: bool = False) -> Value:
-    """Outside this range, the result is 0 or the numerator."""
+    """x, held to the range outside which the result is 0 or the numerator."""
     return at_least(at_most(x, saturation(x)), -vanishing_point(format_of(x), times_x=times_x))
 
 
 def zero_if(vanished: Value, scale: Value) -> Value:
-    """Zen 5 is slow over any product that underflows, but not over one with zero."""
+    """The scale, or zero where the result has vanished.
+
+    Zen 5 is slow over any product that underflows, but not over one with zero.
+    """
     return select(vanished, 0, scale)
 
 
 def exp_bits(x: Value, bits: int) -> int:
-    """At `fast`, the roundings that follow leave no room for the error of a fast exp."""
+    """The bits that exp needs. At `fast`, the later roundings leave no room for a fast exp."""
     return bits if bits == HALF_BITS else format_of(x).high_bits
 
 
 def high(numerator: Value | None, decay: Leveled, vanished: Value) -> Value:
-    """`decay` is exp(-u), scaled down by the headroom. No numerator means 1."""
+    """numerator / (1 + exp(-u)), at `high`.
+
+    `decay` is exp(-u), scaled down by the headroom. No numerator means 1.
+    """
     level, excess = decay
     one = level.like(2.0 ** -headroom(level))
     total = level + one

@@ -15,7 +15,7 @@ _FEWEST_TERMS = 9
 
 
 def long_polynomial(x: Value, name: str, bits: int) -> Value:
-    """As `fits.polynomial`."""
+    """As `fits.polynomial`, but with the terms in pairs, which shortens the chain."""
     return _in_pairs(x, coefficients(f"{name}/{x.dtype.name}", bits))
 
 

@@ -72,7 +72,10 @@ def long_log(a: Value) -> tuple[Value, Value]:
 
 
 def exp_of_sum(p: Value, p_tail: Value) -> Value:
-    """For a clamped p, and a tail of a few of its ULP. It leaves room for the error of the sum."""
+    """exp(p + p_tail), for a clamped p and a tail of a few of its ULP.
+
+    It leaves room for the error of the sum.
+    """
     power = PowerOfTwo.nearest(p, 1 / LN2)
     ln2_head, ln2_tail = split_constant(LN2, p.dtype, 2)
     r_head, r_tail = fma(power.n.value, -ln2_head, p), fma(power.n.value, -ln2_tail, p_tail)

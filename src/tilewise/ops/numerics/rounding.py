@@ -129,7 +129,7 @@ def _whole(x: Value, rounding: str) -> Value:
 
 
 def _float_to_integer(x: Value, dtype: DType, rounding: str) -> Value:
-    """Saturates, and NaN gives 0."""
+    """A float as an integer type. It saturates, and NaN gives 0."""
     limits = np.iinfo(dtype)
     whole = x if rounding == "trunc" else _whole(x, rounding)
     whole = at_least(select(is_nan(x), 0, whole), limits.min)

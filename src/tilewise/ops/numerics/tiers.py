@@ -128,7 +128,7 @@ def _screen(y: Value) -> tuple[Value, Value]:
 
 
 def _screen_by_bits(y: Screened) -> tuple[Value, Value]:
-    """The same, from how near the bits that rounding drops are to a half.
+    """As `_screen`, but from how near the bits that rounding drops are to a half.
 
     A subnormal float32 drops more bits, so there only the sweep shows that the result is right.
     """

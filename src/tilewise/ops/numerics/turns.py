@@ -55,7 +55,7 @@ def is_moderate(a: Value) -> Value:
 
 
 def quarter_turns(a: Value) -> Reduced:
-    """For a moderate angle."""
+    """A moderate angle, reduced by multiples of pi / 2."""
     n = nearest_integer(a, 2 / PI)
     first, second, third = split_constant(PI / 2, a.dtype, 3)
     exact = fma(n.value, -first, a)
@@ -84,7 +84,10 @@ def _less_whole_turns(quarters: Value) -> Value:
 
 
 def quarter_turns_of_huge(a: Value) -> Reduced:
-    """For a finite float64 past the limit. It is a whole number, under 2**68, of its row's unit."""
+    """As `quarter_turns`, for a finite float64 past the limit.
+
+    Such an angle is a whole number, under 2**68, of its row's unit.
+    """
     places = DOUBLE.fraction_bits + _ROW_SHIFT
     row = a.view(UINT64) >> places
     whole = ((a.bits & (2**places - 1)) + a.like(2**DOUBLE.fraction_bits).bits).view(FLOAT64)
@@ -125,7 +128,10 @@ def half_turns_of_any(a: Value, lead: float) -> Wide:
 
 
 def half_turns(a: Value, lead: float) -> Value:
-    """The same in one float64. The angle may still be in float32, where its test costs less."""
+    """As `half_turns_of_any`, in one float64.
+
+    The angle may still be in float32, where its test costs less.
+    """
     wide = a.to(FLOAT64)
     head, tail = split_constant(1 / PI, FLOAT64, 2)
     n = nearest_integer(fma(wide, head, lead)) if lead else nearest_integer(wide, head)

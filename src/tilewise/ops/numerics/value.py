@@ -156,7 +156,7 @@ def pick(index: Value, entries: Sequence[Number], dtype: DType) -> Value:
 
 
 def pick_row(index: Value, rows: Sequence[Sequence[Number]], dtype: DType) -> list[Value]:
-    """The same for each column. From memory, that takes half the instructions of single picks."""
+    """As `pick`, for each column. From memory, that takes half the instructions of single picks."""
     tables = tuple(_padded_bits(column, dtype) for column in zip(*rows, strict=True))
     columns = (Column(tables, place) for place in range(len(tables)))
     return [primitive_value(Primitive.PICK, dtype, index, attribute=column) for column in columns]

@@ -127,7 +127,7 @@ class Wide:
         return Wide(head, value.select(condition, *tails), self.bits)
 
     def at_most(self, limit: float) -> "Wide":
-        """A NaN passes."""
+        """The smaller of this and the limit. A NaN passes."""
         return self.where(self.head > limit, limit)
 
     def at_least(self, limit: float) -> "Wide":

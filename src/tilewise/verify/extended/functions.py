@@ -305,7 +305,7 @@ _DIGAMMA_NEAR_ZERO = _series(lambda k: mpmath.psi(k, _DIGAMMA_ZERO) / mpmath.fac
 
 @branching
 def loggamma(x: Extended) -> Extended:
-    """For positive x."""
+    """log(gamma(x)), for positive x."""
     if not x < _STIRLING_HOLDS:
         return (x - 0.5) * log(x) - x + log(2 * pi) / 2 + _LOG_GAMMA_REST(1 / (x * x)) / x
     if abs(abs(x - 1.5) - 0.5) < 0.125:
@@ -317,7 +317,7 @@ def loggamma(x: Extended) -> Extended:
 
 @branching
 def digamma(x: Extended) -> Extended:
-    """For positive x."""
+    """The derivative of log(gamma(x)), for positive x."""
     if not x < _STIRLING_HOLDS:
         z = 1 / (x * x)
         return log(x) - 0.5 / x - z * _DIGAMMA_REST(z)

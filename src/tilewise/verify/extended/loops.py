@@ -114,7 +114,7 @@ def _product(a: _Pair, b: _Pair) -> _Pair:
 
 
 def _normalized(head: _Vector, tail: _Vector, exponent: _Vector) -> _Number:
-    """An infinite head becomes NaN."""
+    """The number with its head's exponent moved out. An infinite head becomes NaN."""
     head, tail = _carried(head, tail)
     biased = _biased_exponent(head)
     scale = _power_of_two(biased.like(_BIAS) - biased)

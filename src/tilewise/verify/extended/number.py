@@ -87,7 +87,7 @@ class Extended:
         return self if count == 1 else self * self ** (count - 1)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        """In float64."""
+        """The values, rounded to float64."""
         return np.asarray(np.ldexp(self.head, self.short_exponent))
 
     @property

@@ -15,7 +15,10 @@ from tilewise.ops.traced import NUMPY_ATTRIBUTES, NUMPY_FORMS, Traced, apply, as
 
 @composition
 def astype(x: Any, dtype: DType) -> Traced:
-    """C leaves a float past an integer type's range undefined. On x86, NumPy wraps it around."""
+    """NumPy's `astype`.
+
+    C leaves a float past an integer type's range undefined. On x86, NumPy wraps it around.
+    """
     value = as_traced(x)
     if value.dtype in FLOATS and dtype == UINT64:
         return where(value < 0, cast(cast(value, INT64), dtype), cast(value, dtype))
@@ -89,7 +92,7 @@ def _constant_like(value: int, a: Any, *options: Any, **named: Any) -> Traced:
 
 
 def _as_example(value: Any) -> Any:
-    """What has the same say in NumPy's promotion."""
+    """A number or a dtype that NumPy promotes as it would the value."""
     if not isinstance(value, Traced):
         return value
     return value.dtype.type(0).item() if value.weak else value.dtype

@@ -68,7 +68,10 @@ def _array(given: Any, dtype: Any = None, *, copy: Any = True, order: Any = None
 
 
 def _contiguous(a: Any, dtype: Any = None) -> Any:
-    """Whether that is a copy depends on the order in memory, which a trace does not have."""
+    """np.ascontiguousarray, whose result may or may not be a copy.
+
+    That depends on the order in memory, which a trace does not have.
+    """
     result = _array(a, dtype, copy=None)
     if isinstance(result, Traced) and not rank_of(result):
         result = np.atleast_1d(result)

@@ -36,7 +36,7 @@ def _where(condition: Any, *choices: Any) -> Traced:
 
 
 def _never_reached(x: Any, bound: Any, end: str) -> bool:
-    """NumPy drops a Python integer that lies past that end of an integer array's range."""
+    """Whether the bound is a Python integer past that end of x's dtype, which NumPy then drops."""
     if type(bound) is not int or not isinstance(x, Traced) or x.recorder or x.weak:
         return False
     if x.dtype not in INTEGERS:
@@ -186,7 +186,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
 
 @form("piecewise")
 def _piecewise(x: Any, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Any:
-    """In NumPy's own words, so that it runs on any stand-in, as the user's functions in it must."""
+    """np.piecewise in NumPy's own calls, so that it runs on any stand-in, as its functions must."""
     given = condlist if type(condlist) in (list, tuple) else [condlist]
     masks = [np.not_equal(condition, 0) for condition in given]
     if len(funclist) == len(masks) + 1:

@@ -28,7 +28,10 @@ class _Indexed:
 
 
 def _line(part: slice) -> Any:
-    """An imaginary step is a count, and the stop is then included."""
+    """The values that a slice stands for in a grid.
+
+    An imaginary step is a count, and the stop is then included.
+    """
     start = 0 if part.start is None else part.start
     if isinstance(part.step, complex):
         return _linspace(start, part.stop, int(abs(part.step)))

@@ -97,7 +97,7 @@ def _axes_after(x: Traced, mask: Traced, start: int | None) -> int:
 
 
 def _padded(x: Traced, count: int) -> Traced:
-    """Broadcasting would put a mask along the last axes."""
+    """x with `count` more axes at its end, or broadcasting would put a mask along the last ones."""
     return along("expand_dims", x, axes=tuple(range(-count, 0))) if count else x
 
 
@@ -145,7 +145,7 @@ def assign_masked(target: Traced, mask: Traced, start: int | None, value: Any) -
 
 @form("putmask")
 def _putmask(a: Traced, mask: Any, values: Any) -> None:
-    """The values repeat in turn along the flattened array, and do not broadcast."""
+    """np.putmask, whose values repeat along the flattened array, and do not broadcast."""
     if np.ndim(values) and np.shape(values) != np.shape(a):
         count = operator.index(np.size(a))
         repeats = -(-count // max(operator.index(np.size(values)), 1))

@@ -141,7 +141,10 @@ def _is_whole(index: Any) -> bool:
 
 
 def _names_all_of(x: Traced, index: Any) -> bool:
-    """An index that NumPy would refuse takes the long way, to its error. x[:] needs no rank."""
+    """Whether the index names the whole of x.
+
+    An index that NumPy would refuse takes the long way, to its error. x[:] needs no rank.
+    """
     parts = index if isinstance(index, tuple) else (index,)
     ellipses = sum(part is ... for part in parts)
     slices = len(parts) - ellipses

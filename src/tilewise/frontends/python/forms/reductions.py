@@ -63,7 +63,7 @@ def _moment(name: str, x: Traced, mask: Any, axes: _Axes, keepdims: bool, ddof: 
 def _reduce_where(
     name: str, a: Any, mask: Any, initial: Any, axes: _Axes, keepdims: bool, ddof: Any
 ) -> Traced:
-    """Of the elements under a mask, or if that is "numbers", of those that are not NaN."""
+    """Reduce the elements under a mask, or if the mask is "numbers", those that are not NaN."""
     x, part = unmasked(as_traced(a))
     over = partial(along, axes=axes, keepdims=keepdims)
     if part is not True and (axes is not None or keepdims or name.startswith("arg")):

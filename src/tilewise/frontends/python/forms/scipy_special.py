@@ -62,7 +62,10 @@ def _exprel(x: Traced) -> Traced:
 
 
 def _erfcinv(y: Traced) -> Traced:
-    """Half of a subnormal y is rounded, so float32 takes all of it, and then steps on."""
+    """The inverse of erfc, by ndtri(y / 2).
+
+    Half of a subnormal y is rounded, so float32 takes ndtri(y) there, and corrects the result.
+    """
     is_whole = y <= (0 if y.dtype == FLOAT64 else 2 * float(np.finfo(y.dtype).smallest_normal))
     x = apply("ndtri", where(is_whole, y, 0.5 * y)) * -math.sqrt(0.5)
     if y.dtype == FLOAT64:
@@ -77,7 +80,7 @@ def _huber(delta: Traced, r: Traced) -> Traced:
 
 
 def _times_power(power: Traced, value: Traced) -> Traced:
-    """A power of 0 makes 0 of an infinite value too."""
+    """power * value, where a power of 0 makes 0 of an infinite value too."""
     return power * where((power == 0) & apply("isinf", value), 0, value)
 
 
@@ -156,7 +159,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 
 
 def _ufunc_named(name: str) -> Any:
-    """Under SCIPY_ARRAY_API, it lies inside a function of the same name."""
+    """SciPy's ufunc, which under SCIPY_ARRAY_API lies inside a function of the same name."""
     found = getattr(imported("scipy.special"), name, None)
     return getattr(found, "__wrapped__", found)
 
@@ -170,7 +173,7 @@ def _scipy_special(name: str, *operands: Any) -> Any:
 
 
 def is_scipys(ufunc: np.ufunc) -> bool:
-    """Whoever holds one has imported SciPy already."""
+    """Whether the ufunc is one of scipy.special's, which must then be imported already."""
     return "scipy.special" in sys.modules and _ufunc_named(ufunc.__name__) is ufunc
 
 

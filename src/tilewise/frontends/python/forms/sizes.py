@@ -16,7 +16,7 @@ from tilewise.ops.traced import NUMPY_ATTRIBUTES, Traced
 
 @form("ndim")
 def rank_of(a: Any) -> int:
-    """The trace then depends on the arguments' ranks."""
+    """A value's number of axes. Asking makes the trace depend on the arguments' ranks."""
     if not isinstance(a, Traced):
         return np.ndim(a)
     if a.weak:
@@ -27,7 +27,7 @@ def rank_of(a: Any) -> int:
 
 @form("size")
 def size_of(a: Traced, axis: int | None = None) -> Any:
-    """A traced number, until the function has needed the value of one."""
+    """A value's size. It is a traced number until the function has needed the value of a size."""
     number, run = size(a, None if axis is None else operator.index(axis)), current_run.get()
     if a.recorder or not run or run.shapes is None or any(None in shape for shape in run.shapes):
         return number

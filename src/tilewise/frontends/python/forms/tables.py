@@ -22,7 +22,7 @@ MOST_ENTRIES = 128
 
 
 def _entries(name: str, table: Any) -> list[Any]:
-    """Of a list, a constant array or an argument."""
+    """The entries of a table that is a list, a constant array or an argument."""
     if isinstance(table, np.poly1d):
         table = table.coeffs
     count = len(table)
@@ -55,7 +55,10 @@ def _polyval(p: Any, x: Any) -> Traced:
 
 
 def _on_segment(at: Traced, x0: Traced, y0: Traced, x1: Traced, y1: Traced) -> Traced:
-    """As in NumPy, a NaN from the left end is tried again from the right, and then as a level."""
+    """Interpolate between two points.
+
+    As in NumPy, a NaN from the left end is tried again from the right, and then as a level.
+    """
     slope = (y1 - y0) / where(x0 == x1, 1, x1 - x0)
     rise = slope * (at - x0)
     # The first is y0 with the sign of its zero, and has a gradient all the same.
@@ -102,7 +105,7 @@ def _interp(
 
 @composition
 def _bin_number(x: Any, right: bool, *edges: Any) -> Traced:
-    """NaN sorts last, as a value and as an edge."""
+    """The number of x's bin among the edges. NaN sorts last, as a value and as an edge."""
     value, bins = Traced(as_traced(x).node), _as_one_array(edges)
     count, count_of_nan = full_like(value, 0, INT64), to(0, INT64)
     if not bins:

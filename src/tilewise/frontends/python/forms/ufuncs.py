@@ -190,7 +190,7 @@ def _call(name: str, *operands: Any) -> Any:
 
 
 def _rint(x: Traced) -> Traced:
-    """Unlike our `round`, it makes floats of integers. So does copysign."""
+    """np.rint, which unlike our `round` makes floats of integers. So does copysign."""
     return apply("round", apply("copysign", x, x) if x.recorder or x.dtype not in FLOATS else x)
 
 
