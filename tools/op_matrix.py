@@ -17,7 +17,7 @@ from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, PRECISIONS
 from tilewise.ops.traced import Traced, apply
 from tilewise.passes.expand import expand
-from tilewise.runtime.kernel import Kernel
+from tilewise.runtime.kernel import Kernel, graph_of
 from tilewise.verify.samples import PAIR_FAMILIES, random_inputs, special_values
 
 EVERY_DTYPE = (*FLOATS, *INTEGERS, BOOL)
@@ -117,8 +117,10 @@ def differences(expected: Array, actual: Array) -> Array:
 
 def mismatches(batch: Batch, inputs: Sequence[Array], results: Sequence[Array]) -> list[str]:
     """A line for each result that differs from this machine's CPU's."""
+    # Always compiled. The kernel itself would leave a mere copy to NumPy, which runs no entry.
+    on_cpu = graph_of(batch.kernel)(*inputs)
     lines = []
-    for label, expected, actual in zip(batch.labels, batch.kernel(*inputs), results, strict=True):
+    for label, expected, actual in zip(batch.labels, on_cpu, results, strict=True):
         if len(wrong := differences(expected, actual)):
             at = wrong[0]
             lines.append(
