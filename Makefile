@@ -74,9 +74,10 @@ bench: $(VENV)/.with-bench
 	$(PYTHON) -m benchmarks.speed
 
 # It runs from a bare checkout, in a Python that has PyTorch for CUDA already.
+# PARTS="bits reductions arrays speed", or some of those, chooses what runs.
 GPU_PYTHON ?= python3
 gpu:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m tools.gpu
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m tools.gpu $(PARTS)
 
 windows: $(VENV)/.installed
 	PYTHON=$(PYTHON) tools/windows.sh

@@ -1,15 +1,19 @@
 """`make gpu`: on a GPU, check that every op gives the CPU's bits, and then measure speed.
 
+Arguments name the parts to run, of bits, reductions, arrays and speed. The default is all.
+
 It installs nothing. The Python that runs it needs NumPy, ml_dtypes, llvmlite, SciPy, cuda-bindings
-and a CUDA build of PyTorch. The exit status is 1 if a check failed, and 2 if there is no GPU.
+and a CUDA build of PyTorch. The exit status is 1 if a check failed, and 2 if none could run.
 """
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,6 +40,9 @@ _MOST_WORKERS = 12
 _INPUTS_PER_FAMILY = 2**14
 # Far more than one kernel takes, or one torch.compile.
 _MOST_SECONDS = 180
+
+# A label, a function that returns a line for each failure, and its arguments.
+Job: TypeAlias = tuple[str, Callable[..., Any], tuple[Any, ...]]
 
 
 @cache
@@ -69,64 +76,96 @@ def attempt(worker: Worker, label: str, function: Callable[..., Any], *arguments
         return [f"{label}: FAILED. {error}"]
 
 
-def _compare_all(jobs: Sequence[tuple[int, int]]) -> int:
-    """How many passed."""
-    passed = 0
-    with Worker(_MOST_SECONDS) as worker:
-        for job in jobs:
-            [label] = _kernels(EVERY_DTYPE[job[0]])[job[1]].labels
-            passed += _show(attempt(worker, label, compare, job))
-    return passed
-
-
 def _show(failures: Sequence[str]) -> bool:
     for line in failures:
         print(line)
     return not failures
 
 
-def _check_bits() -> bool:
-    jobs = [(n, k) for n, dtype in enumerate(EVERY_DTYPE) for k in range(len(_kernels(dtype)))]
-    workers = min(tw.get_num_threads(), _MOST_WORKERS)
+def count_passes(jobs: Sequence[Job], most_workers: int) -> int:
+    """Each worker takes the next job once it is free. With one worker, they run in order."""
+    waiting = deque(jobs)
+
+    def work(_: int) -> int:
+        passed = 0
+        with Worker(_MOST_SECONDS) as worker, suppress(IndexError):
+            while True:
+                label, function, arguments = waiting.popleft()
+                passed += _show(attempt(worker, label, function, *arguments))
+        return passed
+
+    workers = min(most_workers, tw.get_num_threads())
     with ThreadPoolExecutor(workers) as pool:
-        passed = sum(pool.map(_compare_all, (jobs[first::workers] for first in range(workers))))
-    print(f"{passed} of {len(jobs)} kernels give the CPU's bits.")
-    with Worker(_MOST_SECONDS) as worker:
-        folded = sum(_show(attempt(worker, it, compare_reductions, it)) for it in CASES)
-    print(f"{folded} of {len(CASES)} kernels with reductions do.")
-    return passed == len(jobs) and folded == len(CASES)
+        return sum(pool.map(work, range(workers)))
+
+
+def _bits_jobs() -> list[Job]:
+    return [
+        (batch.labels[0], compare, ((number, place),))
+        for number, dtype in enumerate(EVERY_DTYPE)
+        for place, batch in enumerate(_kernels(dtype))
+    ]
+
+
+def _reductions_jobs() -> list[Job]:
+    return [(name, compare_reductions, (name,)) for name in CASES]
 
 
 def _run_check(check: Callable[[], bool]) -> list[str]:
-    label = check.__name__.replace("_", " ")
-    if not check():
-        return [f"{label}: FAILED"]
-    print(f"{label}: ok")
-    return []
+    return [] if check() else [f"{check.__name__}: FAILED"]
 
 
-def _check_arrays_and_time() -> bool:
+def _arrays_jobs() -> list[Job]:
     # Imported late, so that the workers for the bits don't each load PyTorch.
-    from benchmarks import gpu as benchmark
     from tools.gpu_array_checks import CHECKS
 
-    with Worker(_MOST_SECONDS) as worker:
-        passed = [_show(attempt(worker, it.__name__, _run_check, it)) for it in CHECKS]
-        for label, function, arguments in benchmark.steps():
-            passed.append(_show(attempt(worker, label, function, *arguments)))
-    return all(passed)
+    return [(check.__name__, _run_check, (check,)) for check in CHECKS]
 
 
-def main() -> int:
+def _speed_jobs() -> list[Job]:
+    from benchmarks.gpu import steps
+
+    return list(steps())
+
+
+class Part(NamedTuple):
+    jobs: Callable[[], list[Job]]
+    most_workers: int
+    summary: str
+
+
+_CHECKS = {
+    "bits": Part(_bits_jobs, _MOST_WORKERS, "kernels give the CPU's bits"),
+    "reductions": Part(_reductions_jobs, 4, "kernels with reductions give the CPU's bits"),
+    "arrays": Part(_arrays_jobs, 2, "checks on PyTorch's and CuPy's arrays hold"),
+}
+_PARTS = {**_CHECKS, "speed": Part(_speed_jobs, 1, "steps of the benchmark ran")}
+
+
+def _run_part(name: str) -> bool:
+    started, part = time.monotonic(), _PARTS[name]
+    jobs = part.jobs()
+    passed = count_passes(jobs, part.most_workers)
+    print(f"{name}: {passed} of {len(jobs)} {part.summary}, in {time.monotonic() - started:.0f} s.")
+    return passed == len(jobs)
+
+
+def main(names: Sequence[str] = ()) -> int:
     started = time.monotonic()
+    if unknown := [name for name in names if name not in _PARTS]:
+        print(f"There is no part {unknown[0]!r}. Use any of: {' '.join(_PARTS)}.", file=sys.stderr)
+        return 2
     try:
         open_device(0)
     except tw.TilewiseError as error:
         print(error, file=sys.stderr)
         return 2
-    passed = _check_bits()
-    print(f"{time.monotonic() - started:.0f} s so far.")
-    passed &= _check_arrays_and_time()
+    chosen = names or list(_PARTS)
+    with ThreadPoolExecutor(len(_CHECKS)) as pool:
+        passed = all(list(pool.map(_run_part, [name for name in _CHECKS if name in chosen])))
+    # Only now, so that it has the GPU and the processors to itself.
+    if "speed" in chosen:
+        passed &= _run_part("speed")
     print(
         f"\nChecks {'passed' if passed else 'FAILED'}. It took {time.monotonic() - started:.0f} s."
     )
@@ -134,4 +173,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
