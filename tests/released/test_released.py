@@ -1,5 +1,6 @@
 """What releases have offered and stored. Never write the files beside this one anew."""
 
+import importlib
 import inspect
 import json
 import pickle
@@ -13,6 +14,10 @@ import tilewise as tw
 import tilewise.onnx
 from tests.helpers import make_model, node
 from tilewise.cli.app import app
+from tilewise.frontends.python.forms.registry import _COMPOSITIONS
+from tilewise.frontends.python.untyped import _STEPS
+from tilewise.ops.along.registry import AXIS_OPS
+from tilewise.ops.registry import OPS
 
 HERE = Path(__file__).parent
 X = np.linspace(-4, 4, 24, dtype=np.float32).reshape(2, 3, 4)
@@ -85,3 +90,10 @@ def test_every_released_function_parameter_and_flag_is_still_there():
     for line in (HERE / "interface_1.jsonl").read_text().splitlines():
         name, released = json.loads(line)
         assert [it for it in current[name] if it in released] == released, name
+
+
+def test_every_name_that_a_pickle_may_hold_still_means_something():
+    importlib.import_module("tilewise.frontends.python.forms.protocols")
+    known = {"composition": _COMPOSITIONS, "step": _STEPS, "op": OPS, "axis-op": AXIS_OPS}
+    stored = [line.split() for line in (HERE / "stored_names.txt").read_text().splitlines()]
+    assert [name for kind, name in stored if name not in known[kind]] == []

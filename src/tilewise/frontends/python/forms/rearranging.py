@@ -191,7 +191,7 @@ SHARING: dict[str, Sharing] = {
 
 
 @composition
-def _promoted_concat(name: str, axis: int, *operands: Any) -> Traced:
+def _joined(name: str, axis: int, *operands: Any) -> Traced:
     dtype = common_dtype([as_traced(operand).dtype for operand in operands])
     values = (to(operand, dtype) for operand in operands)
     return along("concatenate", *values, axes=(axis,), how=describe(name)[0])
@@ -210,7 +210,7 @@ def _concat(
     if out is not None:
         raise UnsupportedError(f"np.{name} can't take out= inside a kernel. Assign its result.")
     values = [array if dtype is None else astype(array, as_dtype(dtype)) for array in arrays]
-    return _promoted_concat(name, operator.index(axis), *values)
+    return _joined(name, operator.index(axis), *values)
 
 
 @form("concatenate")

@@ -42,7 +42,8 @@ def form(*names: str) -> Callable[[_Function], _Function]:
 def composition(function: Callable[..., Traced]) -> Callable[..., Traced]:
     """A function that reads dtypes. A recording has one step for it, which serves every dtype.
 
-    Its arguments are positional: traced values, scalars, dtypes, strings and None.
+    Pickles hold its name. Its arguments are positional: traced values, scalars, dtypes, strings
+    and None.
     """
     name = function.__name__.strip("_")
     assert name not in _COMPOSITIONS, name
