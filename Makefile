@@ -9,7 +9,7 @@ SIN_FOR_NPU := --target ax620e --toolchain 3.3
 NEWEST_PYTHON := 3.14
 # What leans on the inner workings of Python and NumPy, and a use of each other dependency.
 QUICK_TESTS := tests/frontends/python tests/released tests/runtime/test_kernel.py tests/runtime/recording \
-	tests/runtime/test_pickling.py tests/runtime/cpu/test_shortcuts.py tests/runtime/cuda \
+	tests/runtime/test_pickling.py tests/runtime/cpu/test_native_entry.py tests/runtime/cuda \
 	tests/npu/datasets tests/npu/test_pulsar2.py \
 	tests/cli/test_app.py tests/cli/test_check.py tests/cli/test_legalize.py
 

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tests.gpu_emulation import EmulatedKernel
 from tilewise.codegen.cuda import ptx
-from tilewise.interop.cuda import call
+from tilewise.runtime import graph_kernel
 from tilewise.runtime.cuda import driver
 
 Status = enum.IntEnum(
@@ -215,7 +215,11 @@ _CUPY = SimpleNamespace(
 
 def _forget_devices():
     driver.open_device.cache_clear()
-    call._prepared.clear()
+    for kernel in list(graph_kernel._by_token.values()):
+        if isinstance(kernel, graph_kernel.GraphKernel):
+            entries = graph_kernel.call_cache(kernel)._entries
+            for key in [key for key in entries if key[0] == "cuda"]:
+                del entries[key]
 
 
 @pytest.fixture

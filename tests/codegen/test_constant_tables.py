@@ -1,14 +1,12 @@
 """A constant table gives the entry that the index names, in registers or in memory."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
-from tilewise.codegen.cpu.loop import LOOP_NAME, Width, loop_module
-from tilewise.codegen.llvm.codegen import NativeFunction, assembly
+from tests.loop_code import loop_text, run_loop
+from tilewise.codegen.cpu.width import Width
+from tilewise.codegen.llvm.codegen import assembly
 from tilewise.codegen.llvm.machine import Machine, host
-from tilewise.codegen.llvm.modes import Mode
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, signed_like
 from tilewise.ops.numerics.value import pick, pick_row, subroutine
 
@@ -25,15 +23,12 @@ def module_text(entries, dtype, machine, lanes):
         return sum(it * 16**n for n, it in enumerate(pick_row(index, entries.tolist(), dtype)))
 
     graph = subroutine(read, signed_like(dtype))
-    return loop_module(graph, [Mode.STREAM], machine, Width(lanes, 1)).text()
+    return loop_text(graph, machine, Width(lanes, 1))
 
 
 def picked(entries, index, dtype, lanes):
     out = np.empty(len(index), dtype)
-    code = NativeFunction(module_text(entries, dtype, host(), lanes), LOOP_NAME)
-    operands = np.array([index.ctypes.data, out.ctypes.data], np.uintp)
-    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
-    loop(operands.ctypes.data, len(out))
+    run_loop(module_text(entries, dtype, host(), lanes), host(), (index, out))
     return out
 
 

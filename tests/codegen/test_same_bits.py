@@ -1,15 +1,13 @@
 """Results are the same bits at every vector width, and on a baseline x86-64 as on the host."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
+from tests.loop_code import loop_text, run_loop
 from tests.numbers import assert_same_bits, quick_inputs
-from tilewise.codegen.cpu.loop import LOOP_NAME, Width, loop_module
-from tilewise.codegen.llvm.codegen import NativeFunction, assembly
+from tilewise.codegen.cpu.width import Width
+from tilewise.codegen.llvm.codegen import assembly
 from tilewise.codegen.llvm.machine import Machine, host
-from tilewise.codegen.llvm.modes import Mode
 from tilewise.ir.dtypes import FLOAT32
 from tilewise.ops.registry import OPS
 from tilewise.verify.cases import Case, select_cases
@@ -20,17 +18,13 @@ on_x86 = pytest.mark.skipif(not host().is_x86, reason="The host can't run x86-64
 
 
 def module_text(case, precision, machine, width):
-    modes = [Mode.STREAM] * case.op.arity
-    return loop_module(case.expansion(precision), modes, machine, width).text()
+    return loop_text(case.expansion(precision), machine, width)
 
 
 def assert_same_as_host(case, precision, machine, width):
     inputs = quick_inputs(case, batch=256)
     out = np.empty(len(inputs[0]), case.result_dtype)
-    code = NativeFunction(module_text(case, precision, machine, width), LOOP_NAME, machine)
-    operands = np.array([array.ctypes.data for array in (*inputs, out)], np.uintp)
-    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
-    loop(operands.ctypes.data, len(out))
+    run_loop(module_text(case, precision, machine, width), machine, (*inputs, out))
     assert_same_bits(out, case.run(precision, inputs), inputs)
 
 

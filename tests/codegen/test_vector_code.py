@@ -23,9 +23,7 @@ def target(request, tmp_path):
 
 def hot_loop(kernel, target, *arguments):
     text = kernel.source(*arguments, target=target)
-    loops = re.findall(
-        r"^tilewise\d+\.(?:vectors|steps):.*?^\.Lfunc_end", text, re.DOTALL | re.MULTILINE
-    )
+    loops = re.findall(r"^tilewise_\d+_loop:.*?^\.Lfunc_end", text, re.DOTALL | re.MULTILINE)
     return loops[-1]
 
 
@@ -54,7 +52,7 @@ def test_a_chain_on_bytes_is_shuffles_and_no_arithmetic(target, shuffle):
     kernel = tw.kernel(
         lambda q, scale: tw.quantize(tw.sin(tw.dequantize(q, scale, 3)), 0.01, 128, "uint8")
     )
-    code = hot_loop(kernel, target, np.zeros(100, np.uint8), 0.1)
+    code = hot_loop(kernel, target, np.zeros(1000, np.uint8), 0.1)
     assert shuffle in code
     assert not re.search("fmadd|fmla|div", code)
 

@@ -102,7 +102,7 @@ def test_work_on_broadcast_inputs_is_hoisted_onto_the_stack(toolchain, tmp_path,
 
     example = normal(1, channels, 5, 7), normal(channels, 1, 1), normal(5, 1)
     path, _ = scaled.export(*example, target=toolchain.target, directory=tmp_path)
-    assert path.read_bytes().count(b".loop\0") == loops
+    assert path.read_bytes().count(b"_loop\0") == loops
     batch = [normal(3, channels, 5, 7), *example[1:]]
     [[result]] = run_calls(toolchain, tmp_path, [Call("scaled", batch, [scaled(*batch)])])
     assert_same_bits(result, scaled(*batch))

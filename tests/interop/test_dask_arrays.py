@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
+from tilewise.runtime.cpu import threads
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -120,13 +121,10 @@ def test_two_worker_processes_compute_it_and_start_no_threads(tmp_path):
 
 
 def test_a_block_takes_one_thread_whatever_is_set(monkeypatch):
-    counts = []
-    monkeypatch.setattr("tilewise.runtime.cpu.threads._chosen_count", 4)
-    monkeypatch.setattr(
-        "tilewise.runtime.cpu.threads.run_pieces",
-        lambda _, __, count: counts.append(count),
-    )
+    counts, team = [], threads._team
+    monkeypatch.setattr(threads, "_chosen_count", 4)
+    monkeypatch.setattr(threads, "_team", lambda n, *more: counts.append(n) or team(n, *more))
     snake(da.ones(2**23, chunks=2**22), 2).compute(scheduler="threads")
-    assert set(counts) <= {1} and tw.get_num_threads() == 4
+    assert set(counts) == {1} and tw.get_num_threads() == 4
     snake(np.ones(2**22), 2)
     assert counts[-1] == 4

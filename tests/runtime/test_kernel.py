@@ -158,7 +158,7 @@ def test_an_overlap_is_not_scheduled_anew_at_each_call(monkeypatch):
     kernel, ours, theirs = tw.kernel(smooth, inplace=True), X**2, X**2
     for call in range(4):
         if call == 2:
-            monkeypatch.delattr("tilewise.runtime.cpu.call.Schedule")
+            monkeypatch.delattr("tilewise.runtime.cpu.call.schedule")
         kernel(ours)
         tw.add(ours[1:], 1, out=ours[:-1])
         smooth(theirs)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.frontends.python.traced_function import TracedFunction, group_by_shape, restrict
-from tilewise.interop.dask_folds import fold_lazily
+from tilewise.interop.dask_reductions import reduce_lazily
 from tilewise.runtime.arguments import as_host_argument, is_python_scalar
 from tilewise.runtime.cpu.threads import one_thread
 from tilewise.runtime.graph_kernel import GraphKernel, kernel_of, traced_function_of
@@ -33,7 +33,7 @@ def call_on_dask_arrays(
     if traced_function.axis_ops:
         if any(np.ma.isMaskedArray(getattr(value, "_meta", None)) for value in values):
             traced_function.require_elementwise("a call on masked arrays", "Pass them filled.")
-        folded = fold_lazily(traced_function, values, _map_blocks)
+        folded = reduce_lazily(traced_function, values, _map_blocks)
         return tuple(folded) if traced_function.returns_tuple else folded[0]
     results: dict[int, Any] = {}
     for _, outputs in group_by_shape(enumerate(_output_shapes(traced_function, values))):

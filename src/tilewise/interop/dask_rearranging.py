@@ -1,4 +1,4 @@
-"""Views, reshapes and joins on Dask arrays, by Dask's own."""
+"""Views, reshapes and concats on Dask arrays, by Dask's own."""
 
 import math
 from collections.abc import Callable
@@ -9,15 +9,15 @@ import numpy as np
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import Shape
-from tilewise.ir.index_map import IndexMap, ascending, broadcast, indexing_axes, whole
+from tilewise.ir.index_map import IndexMap, Span, broadcast, indexing_axes, whole
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.ops.along.rows import Rows
 from tilewise.ops.movement.views import view_of
 
 
-def _slice(indices: range) -> slice:
-    stop = indices[-1] + (1 if indices.step > 0 else -1)
-    return slice(indices.start, stop if stop >= 0 else None, indices.step)
+def _slice(span: Span) -> slice:
+    stop = span.last + (1 if span.step > 0 else -1)
+    return slice(span.start, stop if stop >= 0 else None, span.step)
 
 
 def placed(array: Any, axes: IndexMap, shape: Shape) -> Any:
@@ -26,7 +26,7 @@ def placed(array: Any, axes: IndexMap, shape: Shape) -> Any:
     own = np.shape(array)
     if broadcasts_to(own, shape) and axes == broadcast(whole(shape), own):
         return array
-    array = array[tuple(_slice(it.indices(shape)) if it.steps else it.start for it in axes)]
+    array = array[tuple(_slice(it.span(shape)) if it.steps else it.start for it in axes)]
     array = array.transpose([walked.index(axis) for axis in sorted(walked)])
     return array[tuple(slice(None) if axis in walked else None for axis in range(len(shape)))]
 
@@ -48,11 +48,11 @@ def _assignment(rows: Rows, shape: Shape, base: Any, value: Any) -> Any:
     own, axes = view_of(rows)
     if not math.prod(own):
         return base
-    ranges, walked = [affine.indices(own) for affine in axes], indexing_axes(axes)
+    ranges, walked = [affine.span(own) for affine in axes], indexing_axes(axes)
     value = value.transpose([*walked, *(axis for axis in range(len(own)) if axis not in walked)])
-    value = value.reshape(tuple(map(len, ranges)))
+    value = value.reshape(tuple(span.length for span in ranges))
     result = base.copy()
-    result[tuple(_slice(ascending(it)) for it in ranges)] = value[
+    result[tuple(_slice(it.ascending()) for it in ranges)] = value[
         tuple(slice(None, None, 1 if it.step > 0 else -1) for it in ranges)
     ]
     return result

@@ -15,11 +15,10 @@ from tilewise.interop.cuda.kinds import KINDS
 from tilewise.interop.foreign import as_array, has_one_dtype
 from tilewise.interop.labels import check_labels, is_instance, labelled_axes
 from tilewise.ir.dtypes import as_dtype
-from tilewise.ir.layout import dense_layout
+from tilewise.ir.layout import dense_layout, ghost
 from tilewise.runtime.graph_kernel import GraphKernel
 from tilewise.runtime.recording.libraries import Library
 from tilewise.runtime.recording.operations import Typed
-from tilewise.schedule.overlap import ghost
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.abs)
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)

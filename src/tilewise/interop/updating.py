@@ -9,8 +9,8 @@ import numpy as np
 from tilewise._errors import BadTypeError, BadValueError, TilewiseError
 from tilewise.frontends.python.traced_function import TracedFunction, restrict
 from tilewise.interop.cuda.kinds import KINDS
+from tilewise.ir.layout import ghost
 from tilewise.runtime.graph_kernel import kernel_of
-from tilewise.schedule.overlap import ghost
 
 
 def call_updating(

@@ -2,9 +2,9 @@
 
 A traced graph has ops along axes, whose attribute is an `Along`, and which know no shape. Once the
 shapes are known, each becomes element-wise ops and the kinds of node here. `ir/index_map.py` has
-the attributes of views and joins. A fold's axis is negative: counted from the right.
+the attributes of views and concats. A reduction's axis is negative: counted from the right.
 
-The order of a fold is part of its meaning, so that every device gives the same bits:
+The order of a reduction is part of its meaning, so that every device gives the same bits:
 
 1. The axis is cut into blocks of BLOCK elements.
 2. Element j of a block goes to lane j mod LANES. Each lane starts at the identity, and takes its
@@ -12,7 +12,7 @@ The order of a fold is part of its meaning, so that every device gives the same 
 3. The lanes are halved until one is left: lane i takes lane i + 8, then i + 4, i + 2 and i + 1.
 4. Neighbouring blocks are paired, then those pairs, and so on. One with no partner moves up.
 
-So any aligned run of 2**k blocks can be folded apart, by another thread or on a GPU.
+So any aligned run of 2**k blocks can be reduced apart, by another thread or on a GPU.
 """
 
 from enum import StrEnum

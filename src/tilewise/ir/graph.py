@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import attrgetter, or_
+from typing import TypeVar
 
 from tilewise.ir.lazy import lazy
 from tilewise.ir.node import INPUT, Node, input_node
+
+_Vertex = TypeVar("_Vertex")
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,12 @@ class Graph:
 
 
 def topological_order(
-    roots: Iterable[Node],
-    known: Iterable[Node] = (),
-    arguments: Callable[[Node], Sequence[Node]] = attrgetter("args"),
-) -> list[Node]:
+    roots: Iterable[_Vertex],
+    known: Iterable[_Vertex] = (),
+    arguments: Callable[[_Vertex], Sequence[_Vertex]] = attrgetter("args"),
+) -> list[_Vertex]:
     """The nodes under `roots`, arguments first, stopping at and leaving out `known` ones."""
-    order: list[Node] = []
+    order: list[_Vertex] = []
     seen = set(known)
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:

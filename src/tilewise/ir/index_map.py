@@ -1,10 +1,28 @@
-"""Where elements lie: a value's indices as functions of a loop's, and the nodes that move them."""
+"""Index maps: a value's indices as functions of a loop's, and the nodes that move elements."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from tilewise.ir.dtypes import Shape
+
+
+class Span(NamedTuple):
+    """Like `range`, but its start and length may be symbols."""
+
+    length: int
+    start: int = 0
+    step: int = 1
+
+    @property
+    def last(self) -> int:
+        return self.start + (self.length - 1) * self.step
+
+    def ascending(self) -> "Span":
+        return self if self.step > 0 else Span(self.length, self.last, -self.step)
+
+
+_EMPTY = Span(0)
 
 
 class Affine(NamedTuple):
@@ -14,39 +32,40 @@ class Affine(NamedTuple):
     # (the loop's axis, the step), in order. An axis of size 1 has none.
     steps: tuple[tuple[int, int], ...] = ()
 
-    def indices(self, shape: Shape) -> range:
+    def span(self, shape: Shape) -> Span:
         """All that it reaches in a loop of this shape. With several steps, some more."""
         if len(self.steps) == 1:
             [(axis, step)] = self.steps
-            return range(self.start, self.start + step * shape[axis], step)
+            return Span(shape[axis], self.start, step)
         reaches = [step * (shape[axis] - 1) for axis, step in self.steps]
-        low, high = (self.start + sum(pick(it, 0) for it in reaches) for pick in (min, max))
-        return range(low, high + 1)
+        low, high = (sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
+        return Span(high - low + 1, self.start + low)
 
 
-# A walk for each axis of a value.
+# An index for each axis of a value.
 IndexMap: TypeAlias = tuple[Affine, ...]
 # Some of a loop's indices, for each of its axes.
-Box: TypeAlias = tuple[range, ...]
+Box: TypeAlias = tuple[Span, ...]
 
 
 def box_shape(box: Box) -> Shape:
-    return tuple(map(len, box))
+    return tuple(span.length for span in box)
 
 
 def box_map(box: Box) -> IndexMap:
     """For a loop over the box alone."""
     return tuple(
-        Affine(it.start, ((axis, it.step),) if len(it) > 1 else ()) for axis, it in enumerate(box)
+        Affine(start, ((axis, step),) if length > 1 else ())
+        for axis, (length, start, step) in enumerate(box)
     )
 
 
 def whole(shape: Shape) -> IndexMap:
-    return box_map(tuple(map(range, shape)))
+    return box_map(tuple(map(Span, shape)))
 
 
 def composed(inner: IndexMap, outer: IndexMap) -> IndexMap:
-    """`inner` is in terms of some axes, which a loop walks by `outer`."""
+    """`inner` is in terms of some axes, which a loop indexes by `outer`."""
     affines = []
     for start, steps in inner:
         total: dict[int, int] = {}
@@ -59,7 +78,7 @@ def composed(inner: IndexMap, outer: IndexMap) -> IndexMap:
 
 
 def broadcast(index_map: IndexMap, shape: Shape) -> IndexMap:
-    """For a value of this shape, which is broadcast to the one that is placed."""
+    """For a value of this shape, which is broadcast to the one that is indexed."""
     return tuple(
         index_map[n] if size != 1 else Affine() for n, size in enumerate(shape, -len(shape))
     )
@@ -108,20 +127,20 @@ class Part(NamedTuple):
 
     def seen_by(self, index_map: IndexMap, shape: Shape) -> Box | None:
         """Which of a loop's indices read a box. None: those are no box themselves."""
-        box, is_box = list(map(range, shape)), True
+        box, is_box = list(map(Span, shape)), True
         for affine, own in zip(index_map, self.target, strict=True):
-            held, read = own.indices(self.shape), affine.indices(shape)
+            held, read = own.span(self.shape), affine.span(shape)
+            if not (both := _common(read, held)).length:
+                return (_EMPTY,)
             if len(affine.steps) == 1:
                 [(axis, _)] = affine.steps
-                box[axis] = _common(box[axis], _places(read, _common(read, held)))
-            elif not (both := _common(read, held)):
-                return (range(0),)
+                box[axis] = _common(box[axis], _places(read, both))
             else:
-                is_box &= len(both) == len(read)
-        return tuple(box) if is_box or not all(box) else None
+                is_box &= both.length == read.length
+        return tuple(box) if is_box or 0 in box_shape(tuple(box)) else None
 
     def source_for(self, index_map: IndexMap) -> IndexMap:
-        """The operand's placement, in a loop that reads within a box."""
+        """The operand's index map, in a loop that reads within a box."""
         own = [Affine()] * len(self.shape)
         for affine, (start, steps) in zip(index_map, self.target, strict=True):
             for axis, step in steps:
@@ -143,7 +162,7 @@ class Concat(NamedTuple):
             box = part.seen_by(index_map, shape) if part.is_box else None
             if box is None:
                 return None
-            if all(box):
+            if 0 not in box_shape(box):
                 found.append((box, part))
         return found
 
@@ -151,39 +170,37 @@ class Concat(NamedTuple):
 def outside(box: Box, shape: Shape) -> Iterator[tuple[Shape, IndexMap]]:
     """Loops over all the elements of an array that are not in a box, whose steps are positive."""
     for axis, own in enumerate(box):
-        before, after = box[:axis], tuple(map(range, shape[axis + 1 :]))
-        for slab in (range(own.start), range(own[-1] + 1, shape[axis])):
-            if slab:
+        before, after = box[:axis], tuple(map(Span, shape[axis + 1 :]))
+        for slab in (Span(own.start), Span(shape[axis] - own.last - 1, own.last + 1)):
+            if slab.length > 0:
                 yield box_shape((*before, slab, *after)), box_map((*before, slab, *after))
-        if len(own) > 1 and own.step > 1:
+        if own.length > 1 and own.step > 1:
             # One more axis runs along each gap.
-            firsts = (*before, range(own.start + 1, own[-1], own.step), *after)
+            firsts = (*before, Span(own.length - 1, own.start + 1, own.step), *after)
             affines = list(box_map(firsts))
             if own.step > 2:
                 affines[axis] = Affine(own.start + 1, (*affines[axis].steps, (len(shape), 1)))
             yield box_shape(firsts) + (own.step - 1,) * (own.step > 2), tuple(affines)
 
 
-def ascending(indices: range) -> range:
-    return indices if indices.step > 0 else indices[::-1]
-
-
-def _common(first: range, second: range) -> range:
+def _common(first: Span, second: Span) -> Span:
     """The numbers in both, ascending."""
-    a, b = ascending(first), ascending(second)
-    divisor = math.gcd(a.step, b.step)
-    if not a or not b or (b.start - a.start) % divisor:
-        return range(0)
-    period = b.step // divisor
-    shared = a.start + a.step * (
-        (b.start - a.start) // divisor * pow(a.step // divisor, -1, period)
-    )
-    low, step = max(a.start, b.start), a.step * period
-    return range(low + (shared - low) % step, min(a[-1], b[-1]) + 1, step)
+    a, b = first.ascending(), second.ascending()
+    if a.length <= 0 or b.length <= 0 or a.last < b.start or b.last < a.start:
+        return _EMPTY
+    a_step, b_step = int(a.step), int(b.step)
+    divisor = math.gcd(a_step, b_step)
+    if (b.start - a.start) % divisor:
+        return _EMPTY
+    period = b_step // divisor
+    inverse = pow(a_step // divisor, -1, period)
+    shared = a.start + a_step * ((b.start - a.start) // divisor * inverse)
+    low, high, step = max(a.start, b.start), min(a.last, b.last), a_step * period
+    start = low + (shared - low) % step
+    return Span((high - start) // step + 1, start, step) if start <= high else _EMPTY
 
 
-def _places(indices: range, some: range) -> range:
-    if not some:
-        return some
-    ends = sorted(map(indices.index, (some[0], some[-1])))
-    return range(ends[0], ends[1] + 1, some.step // abs(indices.step))
+def _places(span: Span, some: Span) -> Span:
+    """Where in a span some of its numbers are."""
+    first = ((some.start if span.step > 0 else some.last) - span.start) // span.step
+    return Span(some.length, first, some.step // abs(span.step))

@@ -1,11 +1,12 @@
-"""Where an array's elements lie, and the simplest index space that covers several arrays."""
+"""Where an array's elements lie in memory."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.dtypes import Array, DType, Shape
 
 
 class Layout(NamedTuple):
@@ -47,22 +48,15 @@ def dense_layout(dtype: DType, shape: Shape, order: Sequence[int] | None = None)
     return Layout(dtype, shape, tuple(strides))
 
 
-def collapse(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
-    """Drop axes of size 1, and merge neighbours that every operand steps through as one."""
-    axes: list[tuple[int, Shape]] = []
-    for extent, steps in zip(shape, zip(*strides, strict=True), strict=True):
-        if extent == 1:
-            continue
-        if axes and axes[-1][1] == tuple(step * extent for step in steps):
-            extent *= axes.pop()[0]
-        axes.append((extent, steps))
-    extents, by_axis = zip(*(axes or [(1, (0,) * len(strides))]), strict=True)
-    return extents, list(zip(*by_axis, strict=True))
-
-
-def row_offsets(shape: Shape, strides: Shape) -> "np.ndarray[tuple[int], np.dtype[np.int64]]":
-    """The byte offset of every index, in row-major order."""
-    offsets = np.zeros(1, np.int64)
-    for extent, step in zip(shape, strides, strict=True):
-        offsets = np.add.outer(offsets, np.arange(extent) * step).ravel()
-    return offsets
+def ghost(layout: Layout, address: int) -> Array:
+    """A view for NumPy's exact overlap test. It must never be read: it may be on a GPU."""
+    item = f"|V{layout.dtype.itemsize}"
+    interface = {
+        "version": 3,
+        "typestr": item,
+        "descr": [("", item)],  # NumPy 2.1.0 crashes without it.
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "data": (address, True),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

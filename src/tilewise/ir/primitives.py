@@ -7,9 +7,6 @@ the same bits.
 from enum import StrEnum
 from typing import NamedTuple
 
-import numpy as np
-
-from tilewise.ir.dtypes import UINT8, Array
 from tilewise.ir.graph import Graph
 
 
@@ -77,6 +74,9 @@ class Column(NamedTuple):
     place: int
 
 
+TABLE_LENGTH = 256
+
+
 class Table(NamedTuple):
     """What LOOKUP reads: `function(codes, *scalars)`, so new scalars need no new code."""
 
@@ -84,10 +84,6 @@ class Table(NamedTuple):
     scalar_inputs: tuple[int, ...]
 
     @property
-    def codes(self) -> Array:
-        return np.arange(256, dtype=UINT8).view(self.function.inputs[0].dtype)
-
-    @property
     def size(self) -> int:
         """In bytes."""
-        return 256 * self.function.outputs[0].dtype.itemsize
+        return TABLE_LENGTH * self.function.outputs[0].dtype.itemsize

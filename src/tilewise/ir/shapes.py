@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Shape
+from tilewise.ir.symbols import Size
 
 UNKNOWN_SIZE = "?"
 
@@ -14,15 +15,14 @@ def broadcast_shape(shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
     """NumPy's rule. A name gives way to a number above 1, and two names to `UNKNOWN_SIZE`."""
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        stretched = set(sizes) - {1}
-        numbers = {size for size in stretched if isinstance(size, int)}
-        if len(numbers) > 1:
+        numbers = [size for size in sizes if isinstance(size, int | Size) and size != 1]
+        if any(size != numbers[0] for size in numbers):
             raise BadValueError(
                 f"Shapes {', '.join(str(tuple(it)) for it in shapes)} don't broadcast together. "
                 "Counted from the right, sizes must be equal or 1: reshape an argument."
             )
-        choices = numbers or stretched or {1}
-        result.append(choices.pop() if len(choices) == 1 else UNKNOWN_SIZE)
+        choices = numbers[:1] or [*{size for size in sizes if size != 1}] or [1]
+        result.append(choices[0] if len(choices) == 1 else UNKNOWN_SIZE)
     return tuple(reversed(result))
 
 

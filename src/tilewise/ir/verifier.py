@@ -1,9 +1,13 @@
-"""Checks that a graph of primitives is well formed. The tests put every stage through it."""
+"""Checks that graphs and programs are well formed. The tests put every program through it."""
+
+from collections.abc import Iterator, Sequence
 
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INTEGERS, UINT8, DType
 from tilewise.ir.graph import Graph
+from tilewise.ir.loops import Access, Compute, For, Leaf, Program, Space, Statement, accesses
 from tilewise.ir.node import CONSTANT, INPUT, Node
 from tilewise.ir.primitives import Primitive as P
+from tilewise.ir.symbols import hint, substituted
 
 _REAL = (FLOAT32, FLOAT64)
 _NUMBERS = (*_REAL, *INTEGERS)
@@ -64,3 +68,72 @@ def _is_sound(node: Node, graph: Graph) -> bool:
 
 def _fits(callee: Graph, arguments: list[DType], result: DType) -> bool:
     return [node.dtype for node in (*callee.inputs, *callee.outputs)] == [*arguments, result]
+
+
+def program_faults(program: Program) -> list[str]:
+    """What is wrong with its loops at the sizes at hand, each in its first and last turn."""
+    written: set[int] = set()
+    found: list[str] = []
+    for leaf, around in _nested(program.body, ()):
+        if isinstance(leaf, Compute):
+            found += _compute_faults(program, leaf)
+        for access in accesses(leaf):
+            found += _access_faults(program, leaf, access, around)
+        for load in leaf.loads:
+            is_temporary = program.buffers[load.buffer].space in (Space.HEAP, Space.TILE)
+            if is_temporary and load.buffer not in written:
+                found.append(f"buffer {load.buffer} is loaded before it is stored")
+        for sink in leaf.sinks:
+            if program.buffers[sink.buffer].space in (Space.ARGUMENT, Space.IOTA):
+                found.append(f"buffer {sink.buffer} may not be stored to")
+            written.add(sink.buffer)
+        if any(loop.is_parallel for loop in around[1:]):
+            found.append("a parallel loop is inside another loop")
+    return found
+
+
+def _nested(
+    statements: Sequence[Statement], around: tuple[For, ...]
+) -> Iterator[tuple[Leaf, tuple[For, ...]]]:
+    for statement in statements:
+        if isinstance(statement, For):
+            yield from _nested(statement.body, (*around, statement))
+        else:
+            yield statement, around
+
+
+def _compute_faults(program: Program, loop: Compute) -> Iterator[str]:
+    graph = loop.graph
+    nodes = (*graph.inputs[: len(graph.inputs) - len(loop.tables)], *graph.outputs)
+    names = [program.buffers[access.buffer].dtype.name for access in accesses(loop)]
+    if [node.dtype.name for node in nodes] != names or len(graph.outputs) != len(loop.sinks):
+        yield f"a graph of {nodes} has buffers of {names}"
+    if (loop.reduced_axis is None) == any(sink.combine for sink in loop.sinks):
+        yield "a loop has a reduced axis or a sink that reduces, but not both"
+
+
+def _access_faults(
+    program: Program, leaf: Leaf, access: Access, around: Sequence[For]
+) -> Iterator[str]:
+    buffer = program.buffers[access.buffer]
+    if len(access.index) != len(buffer.shape):
+        yield f"buffer {access.buffer} has {len(buffer.shape)} axes, not {len(access.index)}"
+        return
+    if buffer.strides is None or buffer.space is Space.IOTA:
+        return
+    strides = [*map(hint, program.strides_of(access, len(leaf.extents)))]
+    low, high = _reach([*map(hint, buffer.shape)], [*map(hint, buffer.strides)])
+    for is_last in (False, True):
+        numbers = [program.offset_of(access), *leaf.extents]
+        for loop in reversed(around):
+            turn = loop.extent - 1 if is_last else 0
+            numbers = [substituted(number, loop.variable, turn) for number in numbers]
+        offset, *extents = map(hint, numbers)
+        first, last = _reach(extents, strides)
+        if min(extents, default=1) < 1 or offset + first < low or offset + last > high:
+            yield f"a loop over {extents} leaves buffer {access.buffer}"
+
+
+def _reach(extents: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    reaches = [(extent - 1) * stride for extent, stride in zip(extents, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)

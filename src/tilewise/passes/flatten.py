@@ -1,10 +1,10 @@
 """Cutting an element-wise graph out of a bound one. Views move down to what it reads.
 
-A join has one body for each part, so a loop that reads across parts is cut into regions.
+A concat has one body for each part, so a loop that reads across parts is cut into regions.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.ir.axes import CONCAT, IOTA, REDUCE, VIEW
@@ -41,29 +41,30 @@ class Region(NamedTuple):
 
 
 class StraddleError(Exception):
-    """A loop reads several parts of a join: one in each of `boxes`, if there are such."""
+    """A loop reads several parts of a concat: one in each of `boxes`, if there are such."""
 
-    def __init__(self, join: Node, boxes: Sequence[Box]) -> None:
-        self.join, self.boxes = join, boxes
+    def __init__(self, concat: Node, boxes: Sequence[Box]) -> None:
+        self.concat, self.boxes = concat, boxes
 
 
 def flatten(
-    roots: Sequence[Read], shape: Shape, shapes: Mapping[Node, Shape], stored: Container[Node] = ()
+    roots: Sequence[Read],
+    shape: Shape,
+    shapes: Mapping[Node, Shape],
+    is_stored: Callable[[Node], bool] = lambda _: False,
 ) -> tuple[Graph, list[Read]]:
     """The body of a loop, and what each of its inputs stands for.
 
-    It reads inputs, indexes, the results of folds, and the nodes that are `stored`.
+    It reads inputs, iotas, the results of reductions, and the nodes that are stored.
     """
-
-    def is_leaf(node: Node) -> bool:
-        return node.op in (INPUT, IOTA, REDUCE) or node in stored
+    operands: dict[Read, list[Read] | None] = {}
 
     def placed(node: Node, axes: IndexMap) -> Read:
         return Read(node, broadcast(axes, shapes[node]))
 
-    def operands(node: Node, axes: IndexMap) -> list[Read]:
-        if is_leaf(node):
-            return []
+    def operands_of(node: Node, axes: IndexMap) -> list[Read] | None:
+        if node.op in (INPUT, IOTA, REDUCE) or is_stored(node):
+            return None
         if node.op == CONCAT:
             pieces = node.attribute.pieces(axes, shape) or []
             if len(pieces) != 1:
@@ -76,42 +77,33 @@ def flatten(
 
     outputs = [placed(*root) for root in roots]
     order = topological_order(
-        (node for node, _ in outputs), arguments=lambda it: () if is_leaf(it) else it.args
+        outputs, arguments=lambda read: operands.setdefault(read, operands_of(*read)) or ()
     )
-    uses: dict[Node, dict[IndexMap, list[Read]]] = defaultdict(dict)
-    for root, axes in outputs:
-        uses[root][axes] = []
-    for node in reversed(order):
-        for axes in uses[node]:
-            uses[node][axes] = operands(node, axes)
-            for arg, its_axes in uses[node][axes]:
-                uses[arg][its_axes] = []
-
     new: dict[Read, Node] = {}
     reads: list[Read] = []
-    for node in order:
-        for axes, needed in uses[node].items():
-            read, args = Read(node, axes), tuple(new[it] for it in needed)
-            if is_leaf(node):
-                new[read] = input_node(len(reads), node.dtype)
-                reads.append(read)
-            else:
-                new[read] = args[0] if node.op in (VIEW, CONCAT) else node.with_args(args)
-    return Graph(tuple(new[it] for it in reads), tuple(new[it] for it in outputs)), reads
+    for read in order:
+        node, needed = read.node, operands[read]
+        if needed is None:
+            new[read] = input_node(len(reads), node.dtype)
+            reads.append(read)
+        else:
+            args = tuple(new[operand] for operand in needed)
+            new[read] = args[0] if node.op in (VIEW, CONCAT) else node.with_args(args)
+    return Graph(tuple(new[read] for read in reads), tuple(new[read] for read in outputs)), reads
 
 
 def flatten_regions(
     roots: Sequence[Read],
     shape: Shape,
     shapes: Mapping[Node, Shape],
-    stored: Container[Node],
-    folded: int | None,
+    is_stored: Callable[[Node], bool],
+    reduced: int | None,
 ) -> list[Region]:
-    """A fold's axis is never cut. `StraddleError` names a join that must be stored instead."""
+    """A reduced axis is never cut. `StraddleError` names a concat that must be stored instead."""
 
     def region(own: Shape, places: list[IndexMap]) -> Region:
         within = [Read(node, composed(axes, place)) for place in places for node, axes in roots]
-        return Region(own, places, *flatten(within, own, shapes, stored))
+        return Region(own, places, *flatten(within, own, shapes, is_stored))
 
     regions: list[Region] = []
     waiting, outermost = [(shape, whole(shape))], None
@@ -121,13 +113,13 @@ def flatten_regions(
             regions.append(region(own, [axes]))
         except StraddleError as error:
             outermost, boxes = outermost or error, error.boxes
-            cuts_fold = folded is not None and any(len(it[folded]) < shape[folded] for it in boxes)
-            if not boxes or cuts_fold:
+            lengths = [box[reduced].length for box in boxes if reduced is not None]
+            if not boxes or any(length != shape[reduced or 0] for length in lengths):
                 raise
             if len(regions) + len(waiting) + len(boxes) > _MOST_REGIONS:
                 raise outermost from None
             waiting += [(box_shape(it), composed(axes, box_map(it))) for it in boxes[::-1]]
-    if folded is not None or len(regions) == 1:
+    if reduced is not None or len(regions) == 1:
         return regions
     alike: dict[Shape, list[IndexMap]] = defaultdict(list)
     for it in regions:

@@ -25,6 +25,10 @@ def cost(node: Node) -> int:
     return _COSTS.get(node.op, 1) if node.args else 0
 
 
+def graph_cost(graph: Graph) -> int:
+    return sum(map(cost, graph.nodes))
+
+
 def worthwhile_frontier(graph: Graph, is_early: Callable[[Node], bool]) -> list[Node]:
     """The early nodes that later work reads, where reading one beats computing it again."""
     work: dict[Node, int] = {}

@@ -15,8 +15,8 @@ class Placed(NamedTuple):
     """An argument as a GPU would get it."""
 
     layout: Layout
-    # Its address modulo the size of a vector. None: a scalar, which is passed by value.
-    misalignment: int | None = 0
+    # None: a scalar, which is passed by value.
+    address: int | None = 0
 
 
 class _Frameworks:

@@ -13,12 +13,13 @@ import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise._files import AnyPath, guarding_inputs, protect, reserve_outputs, write_files
-from tilewise.codegen.c.function import c_module
+from tilewise.codegen.c.function import c_module_text
 from tilewise.codegen.c.header import c_header, declaration
 from tilewise.codegen.c.interface import c_interface
 from tilewise.codegen.c.names import function_name
-from tilewise.codegen.cpu.folding import add_row_loop
-from tilewise.codegen.cpu.loop import add_loop
+from tilewise.codegen.cpu.driver import Driver
+from tilewise.codegen.cpu.routines import add_routines
+from tilewise.codegen.cuda.launches import plan_launches
 from tilewise.codegen.cuda.ptx import ptx_source
 from tilewise.codegen.llvm.builder import Module
 from tilewise.codegen.llvm.codegen import assembly, object_code
@@ -26,14 +27,10 @@ from tilewise.codegen.llvm.machine import export_machine, source_machine
 from tilewise.codegen.pypto.source import pypto_source
 from tilewise.codegen.pypto.writer import FIRST_WORDS
 from tilewise.ir.dtypes import Array
+from tilewise.ir.loops import Space
 from tilewise.runtime.arguments import frameworks
-from tilewise.runtime.cpu.call import CPU_BUDGET
-from tilewise.runtime.cpu.nests import arrange
-from tilewise.runtime.cpu.traversal import Traversal
-from tilewise.runtime.cuda.grid import GPU_BUDGET
-from tilewise.runtime.cuda.nests import plan_grids
 from tilewise.runtime.plan import Request
-from tilewise.schedule.stages import Schedule, filling_stage
+from tilewise.schedule.pipeline import CPU, GPU, Operands, schedule
 
 
 class Exported(NamedTuple):
@@ -54,19 +51,18 @@ def source_text(request: Request, stem: str) -> str:
         return source
 
     placed = list(map(frameworks.place, request.arguments))
-    budget = GPU_BUDGET if target.kind == "gpu" else CPU_BUDGET
-    schedule = Schedule(request.traced_function, [it.layout for it in placed], None, budget)
+    operands = Operands([one.layout for one in placed], [one.address for one in placed])
+    program = schedule(request.traced_function, operands, GPU if target.kind == "gpu" else CPU)
     if target.kind == "gpu":
-        misalignments = [it.misalignment for it in placed]
-        return ptx_source([grid.variant for grid in plan_grids(schedule, misalignments)])
+        return ptx_source([launch.variant for launch in plan_launches(program, operands.by_value)])
 
     module = Module(source_machine(target))
-    for stage in schedule.stages:
-        for loop in (*(filling_stage(stage, table) for table in stage.tables), stage):
-            add_loop(module, loop.graph, Traversal(loop).modes)
-    for nest in schedule.nests:
-        for _, code, _ in arrange(nest):
-            add_row_loop(module, f"tilewise_rows{len(module.functions)}", code)
+    new = [
+        [result.address]
+        for result in program.buffers[len(placed) :]
+        if result.space is Space.RESULT
+    ]
+    add_routines(module, (call.code for call in Driver(program, [*program.parameters, *new]).calls))
     return assembly(module.text(), module.machine)
 
 
@@ -88,9 +84,9 @@ def export_files(
         shapes = [tuple(np.shape(argument)) for argument in request.arguments]
         names = request.input_names, request.output_names
         interface = c_interface(traced_function, shapes, *names, constants or {})
-        module = c_module(name, interface.function, machine)
+        text = c_module_text(name, interface.function, machine)
         contents = {
-            folder / f"{name}.o": object_code(module.text(), machine),
+            folder / f"{name}.o": object_code(text, machine),
             folder / f"{name}.h": c_header(name, interface, machine, traced_function.precision),
         }
         exported = Exported(tuple(contents), declaration(name, interface))

@@ -1,4 +1,4 @@
-"""A function of traced values alone, traced once per signature and run as one fused pass.
+"""A function of traced values alone, traced once for each set of dtypes and run as one fused pass.
 
 Ops, ONNX models, saved kernels and the segments of a recorded call are all such kernels. The
 functions after the class are the only way in for the rest of Tilewise.
@@ -23,13 +23,13 @@ from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import as_precision
 from tilewise.ops.traced import Traced, as_traced, fresh, inline, recorder_of, scalar_operand
 from tilewise.runtime.arguments import frameworks, operand_of
-from tilewise.runtime.cpu.call import prepare_call
-from tilewise.runtime.cpu.shortcuts import HostCall
-from tilewise.runtime.prepared import PreparedCalls
+from tilewise.runtime.cache import CallCache
+from tilewise.runtime.cpu.call import Entry, host_entry
 from tilewise.runtime.specializing import Specializer
 from tilewise.serialize.readers import restore
 from tilewise.serialize.writer import save_tracer
 
+_PYTHON_SCALARS = (float, int, bool)
 _numbers = itertools.count()
 _by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
@@ -55,7 +55,7 @@ class GraphKernel:
         self._specializer: Specializer[GraphKernel] | None = None
         # Ops and variants take run-time values only.
         self._takes_constants = not _is_ours(function.function)
-        self._calls = PreparedCalls()
+        self._calls = CallCache()
         self._by_keywords: dict[Keywords, GraphKernel] = {}
         self._token = new_token(self)
 
@@ -68,13 +68,13 @@ class GraphKernel:
         # As `run`, spelled out, since small calls feel it.
         calls = self._calls
         attempt = calls.attempt
-        results = attempt(calls.shortcuts, arguments, out)
+        results = attempt(calls.recent, arguments, out)
         return self._dispatch(arguments, out) if results is None else results
 
     def run(self, arguments: tuple[Any, ...], out: Any) -> Any:
         calls = self._calls
         attempt = calls.attempt
-        results = attempt(calls.shortcuts, arguments, out)
+        results = attempt(calls.recent, arguments, out)
         return self._dispatch(arguments, out) if results is None else results
 
     def _dispatch(self, arguments: tuple[Any, ...], out: Any) -> Any:
@@ -90,36 +90,33 @@ class GraphKernel:
 
     def _call(self, arguments: tuple[Any, ...], out: Any) -> Any:
         outs = None if out is None else tuple(out) if isinstance(out, tuple) else (out,)
-        key: list[object] = []
-        for argument in arguments:
-            kind = type(argument)
+        key: list[object] = [len(arguments), outs is None]
+        values = arguments
+        for place, value in enumerate((*arguments, *(outs or ()))):
+            kind = type(value)
             if kind is np.ndarray:
-                key.append((argument.dtype, argument.shape, argument.strides))
-            elif kind is float or kind is bool or kind in NUMPY_SCALARS:
-                key.append(kind)
-            elif kind is int:
-                key.append(kind if -(2**63) <= argument < 2**63 else scalar_operand(argument))
-            else:
+                key.append((value.dtype, value.ndim, value.dtype.char))
+            elif place >= len(arguments) or not (kind in _PYTHON_SCALARS or kind in NUMPY_SCALARS):
                 return self._adapt(self, arguments, outs)
-        if outs is not None:
-            key.append(None)
-            for array in outs:
-                if type(array) is not np.ndarray:
-                    return self._adapt(self, arguments, outs)
-                key.append((array.dtype, array.shape, array.strides))
-
-        calls = self._calls
-        prepared = calls.get(tuple(key))
-        if prepared is None:
+            elif kind is int and not -(2**63) <= value < 2**63:
+                # Native code takes it as the NumPy scalar of its dtype.
+                key.append(operand := scalar_operand(value))
+                values = (*values[:place], operand.dtype.type(value), *values[place + 1 :])
+            else:
+                key.append(kind)
+        is_plain = values is arguments
+        if not (is_plain and self._calls.entries(tuple(key))):
             traced_function = traced_function_of(self, arguments)
             if traced_function.updates:
                 return self._adapt(self, arguments, outs)
-            prepared = calls.remember(
-                tuple(key), HostCall(prepare_call(traced_function, arguments, outs))
-            )
-        elif shortcut := prepared.shortcut(arguments, out):
-            calls.promote(shortcut)
-        return prepared.run(arguments, outs)
+            traced_function.check_scalars(arguments)
+
+        def prepare() -> Entry:
+            return host_entry(traced_function_of(self, arguments), values, outs, is_plain)
+
+        results = self._calls.call(tuple(key), values, outs, prepare, promotes=is_plain)
+        assert results is not None
+        return results
 
     # Dask's tasks hold such kernels.
     def __reduce__(self) -> tuple[Any, ...]:
@@ -144,8 +141,9 @@ def _variant(kernel: GraphKernel, form: CallForm) -> GraphKernel:
     variant._form = form
     if isinstance(form, Binding):
         variant._takes_constants = False
-        if not form.has_constants:
-            variant._calls = kernel._calls  # So a small call finds its shortcut at once.
+        sizes = (size for shape in form.shapes or () for size in shape)
+        if not form.has_constants and all(size is None for size in sizes):
+            variant._calls = kernel._calls  # So a small call finds its entry at once.
     return variant
 
 
@@ -207,7 +205,7 @@ def kernel_by_token(token: str) -> Any:
     return _by_token[token]
 
 
-def prepared_calls(kernel: GraphKernel) -> PreparedCalls:
+def call_cache(kernel: GraphKernel) -> CallCache:
     return kernel._calls
 
 

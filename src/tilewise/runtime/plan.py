@@ -10,7 +10,6 @@ from tilewise._errors import BadTypeError, BadValueError
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.dtypes import UINT8, Array, DType, Shape
 from tilewise.ir.graph import Graph
-from tilewise.ir.layout import Layout
 from tilewise.ir.node import Node, input_node
 from tilewise.ir.shapes import format_extents
 from tilewise.ops.promotion import Operand
@@ -18,11 +17,10 @@ from tilewise.ops.registry import DEFAULT_PRECISION
 from tilewise.runtime.arguments import (
     as_host_argument,
     frameworks,
-    host_layout,
     is_python_scalar,
     operand_of,
 )
-from tilewise.runtime.cpu.call import CpuCall
+from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
 from tilewise.schedule.on_chip.listing import Listing, plain
 from tilewise.schedule.on_chip.placement import Pass
 from tilewise.schedule.on_chip.planner import Chip, Tensor, Workload, plan_passes
@@ -73,17 +71,19 @@ def _evaluate(node: Node, operands: Sequence[Array]) -> Array:
     # Flat and contiguous, so that each op is compiled once, whatever the tiles' shapes.
     arrays = np.broadcast_arrays(*operands)
     flat = [np.ascontiguousarray(array).reshape(-1) for array in arrays]
-    call = _node_call(node.op, node.dtype, node.attribute, tuple(map(host_layout, flat)))
-    result: Array = call(flat, None)
+    kernel = _node_kernel(node.op, node.dtype, node.attribute, tuple(one.dtype for one in flat))
+    result: Array = kernel(*flat)
     return result.reshape(arrays[0].shape)
 
 
 @lru_cache(maxsize=1024)
-def _node_call(op: str, dtype: DType, attribute: Hashable, layouts: tuple[Layout, ...]) -> CpuCall:
-    inputs = tuple(input_node(place, layout.dtype) for place, layout in enumerate(layouts))
+def _node_kernel(
+    op: str, dtype: DType, attribute: Hashable, dtypes: tuple[DType, ...]
+) -> GraphKernel:
+    inputs = tuple(input_node(place, own) for place, own in enumerate(dtypes))
     graph = Graph(inputs, (Node(op, dtype, inputs, attribute),))
     operands = tuple(Operand(node.dtype) for node in inputs)
-    return CpuCall(TracedFunction(operands, graph, False, DEFAULT_PRECISION), layouts, (), None)
+    return kernel_of(TracedFunction(operands, graph, False, DEFAULT_PRECISION))
 
 
 def make_plan(

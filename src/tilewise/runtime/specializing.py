@@ -1,6 +1,6 @@
 """Calls with constants. Each set of them has a *variant*: a kernel of the run-time values alone.
 
-Adapters, prepared calls and shortcuts only ever see variants, so none of them can mistake one
+Adapters and the call cache only ever see variants, so none of them can mistake one
 value of a flag for another.
 """
 

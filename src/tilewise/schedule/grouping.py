@@ -1,23 +1,26 @@
-"""Which loops run together, and on what tile."""
+"""Which loops run together, tile by tile, so that what one leaves for the next stays in cache."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewise.ir.axes import BLOCK
-from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, IndexMap, indexing_axes
-from tilewise.schedule.loops import Loop, Use, Write
+from tilewise.ir.loops import Access, Compute, Program, Space, accesses
+from tilewise.schedule.memory import aligned
 
-_CACHE_LINE = 64
-# In elements, for each fold: 8 MB.
+# In elements, for each reduction: 8 MB.
 _MOST_PARTIAL_RESULTS = 2**20
+# Each loop that joins is compared with those before it.
+_MOST_MEMBERS = 64
 
 
 class Tiling(NamedTuple):
     """What suits a device. Tiles and runs count elements."""
 
-    # The tile to aim for, where loops hand values on, and where a loop runs alone.
+    # The tile to aim for, where loops hand values on, and where a reduction runs alone.
     shared_tile: int
     lone_tile: int
     # Loops whose smallest tile would be larger run apart.
@@ -25,135 +28,155 @@ class Tiling(NamedTuple):
     # The shortest piece of the axis that is innermost in memory.
     least_run: int
     most_scratch_bytes: int
+    # Whether a loop that is alone, and reduces nothing, is cut into tiles too.
+    cuts_plain_loops: bool
 
 
-# In float32: a tile fits a first-level cache, the largest rows a second-level
-# one, and a run is a page, within which a processor fetches ahead.
-CACHE_TILING = Tiling(
-    shared_tile=2**13, lone_tile=2**15, largest_tile=2**18, least_run=1024, most_scratch_bytes=2**22
-)
+# A length for each axis of a group that is cut.
+Tile = Mapping[int, int]
 
 
 class Member(NamedTuple):
-    loop: Loop
-    # Its axes, outermost in memory first.
-    order: Sequence[int]
+    loop: Compute
     # Its own axis for each of the group's.
     axes: Mapping[int, int]
 
-    def lengths_in(self, tile: Mapping[int, int]) -> dict[int, int]:
+    def lengths_in(self, tile: Tile) -> dict[int, int]:
         return {self.axes[axis]: length for axis, length in tile.items()}
 
-    def shape_in(self, tile: Mapping[int, int]) -> Shape:
+    def shape_in(self, tile: Tile) -> Shape:
         lengths = self.lengths_in(tile)
-        return tuple(lengths.get(axis, size) for axis, size in enumerate(self.loop.shape))
+        return tuple(lengths.get(axis, size) for axis, size in enumerate(self.loop.extents))
+
+
+def buffer_shape_in(shape: Shape, sink: Access, lengths: Mapping[int, int]) -> Shape:
+    """Within a tile that has these lengths along some axes of the sink's loop."""
+    return tuple(
+        lengths.get(steps[0][0], size) if len(steps) == 1 else size
+        for (_, steps), size in zip(sink.index, shape, strict=True)
+    )
 
 
 class Group:
     """Its axes are those of its first loop."""
 
-    def __init__(self, loop: Loop, order: Sequence[int]) -> None:
-        self.extents = loop.shape
+    def __init__(self, program: Program, loop: Compute, tiling: Tiling) -> None:
+        self._program, self._tiling = program, tiling
+        self.extents = loop.extents
         # The axes that it may be cut along, outermost first.
-        self.cuts = [axis for axis in order if loop.shape[axis] > 1]
-        self._innermost = self.cuts[-1:]
+        self.cuts = list(range(len(loop.extents)))
         self.members: list[Member] = []
-        self.writers: dict[int, list[tuple[Member, Write]]] = {}
-        self._append(Member(loop, order, {axis: axis for axis in self.cuts}))
+        self.stores: dict[int, list[tuple[Member, Access]]] = defaultdict(list)
+        self.loads: dict[int, list[tuple[Member, Access]]] = defaultdict(list)
+        self._append(Member(loop, {axis: axis for axis in self.cuts}))
 
     def _append(self, member: Member) -> None:
         self.members.append(member)
-        for write in member.loop.writes:
-            self.writers.setdefault(write.source, []).append((member, write))
+        for found, own in ((self.loads, member.loop.loads), (self.stores, member.loop.sinks)):
+            for access in own:
+                found[access.buffer].append((member, access))
         self.cuts = [axis for axis in self.cuts if axis in member.axes]
 
-    def join(self, loop: Loop, order: Sequence[int], tiling: Tiling) -> bool:
-        """Take in a loop that reads the group's results, or writes more of them, if a tile fits."""
+    def join(self, loop: Compute) -> bool:
+        """Take in a loop that shares buffers with the group, if a tile fits."""
+        tiling = self._tiling
+        if len(self.members) >= _MOST_MEMBERS:
+            return False
         found = {axis: self._counterpart(axis, loop) for axis in self.cuts}
         taken = list(found.values())
-        axes = {axis: it for axis, it in found.items() if it is not None and taken.count(it) == 1}
-        members = [*self.members, Member(loop, order, axes)]
+        axes = {
+            axis: own for axis, own in found.items() if own is not None and taken.count(own) == 1
+        }
+        members = [*self.members, Member(loop, axes)]
         # A small group's results are in cache anyway, and its axes would only bind the large loop.
-        is_dwarfed = _size(self.members, {}) <= tiling.largest_tile < math.prod(loop.shape)
-        least = self._least_tile(members, list(axes), tiling)
+        size, own_size = size_in(self.members, {}), math.prod(loop.extents)
+        if size < own_size and size <= tiling.largest_tile < own_size:
+            return False
+        least = self.least_tile(members, list(axes))
         # Parts of one array only share their cache lines, which is not worth a large tile.
-        reads = any(use.source in self.writers for use in loop.reads)
-        is_large = _size(members, least) > (tiling.largest_tile if reads else tiling.lone_tile)
-        if is_dwarfed or is_large or _scratch_bytes(members, least) > tiling.most_scratch_bytes:
+        reads = any(load.buffer in self.stores for load in loop.loads)
+        if size_in(members, least) > (tiling.largest_tile if reads else tiling.lone_tile):
+            return False
+        if self.scratch_bytes(members, least) > tiling.most_scratch_bytes:
             return False
         self._append(members[-1])
         return True
 
-    def _counterpart(self, axis: int, loop: Loop) -> int | None:
-        """The loop's axis along which it needs only what the same tile has written."""
-        found: set[int | None] = set()
-        for source, axes in (*loop.reads, *(Use(it.source, it.axes) for it in loop.writes)):
-            for writer, write in self.writers.get(source, ()) if isinstance(source, int) else ():
-                found.add(_in_step(writer.axes[axis], write.axes, axes))
-        own = found.pop() if len(found) == 1 else None
-        return own if own is not None and loop.shape[own] == self.extents[axis] else None
+    def _dependences(self, loop: Compute) -> Iterator[tuple[Member, Access, Access]]:
+        """Each access of a member and each of the loop to one buffer, unless both are loads."""
+        for found, own in ((self.stores, accesses(loop)), (self.loads, loop.sinks)):
+            for ours in own:
+                yield from ((member, theirs, ours) for member, theirs in found.get(ours.buffer, ()))
 
-    def _least_tile(
-        self, members: Sequence[Member], cuts: Sequence[int], tiling: Tiling
-    ) -> dict[int, int]:
-        tile = {axis: tiling.least_run if axis in self._innermost else 1 for axis in cuts}
-        for loop, _, own in members:
+    def _counterpart(self, axis: int, loop: Compute) -> int | None:
+        """The loop's axis along which it only meets what the same tile has touched."""
+        found = {
+            _in_step(member.axes[axis], theirs.index, ours.index)
+            for member, theirs, ours in self._dependences(loop)
+        }
+        own = found.pop() if len(found) == 1 else None
+        return own if own is not None and loop.extents[own] == self.extents[axis] else None
+
+    def least_tile(self, members: Sequence[Member], cuts: Sequence[int]) -> dict[int, int]:
+        innermost = len(self.extents) - 1
+        tile = {axis: self._tiling.least_run if axis == innermost else 1 for axis in cuts}
+        for loop, own in members:
             for axis in cuts:
-                if own[axis] == loop.axis:
-                    run = max(BLOCK, math.prod(loop.shape) // _MOST_PARTIAL_RESULTS)
-                    tile[axis] = max(tile[axis], 1 << (run - 1).bit_length())
+                if own[axis] == loop.reduced_axis:
+                    run = BLOCK
+                    if (size := math.prod(loop.extents)) > BLOCK * _MOST_PARTIAL_RESULTS:
+                        run = 1 << (size // _MOST_PARTIAL_RESULTS - 1).bit_length()
+                    tile[axis] = max(tile[axis], run)
         return {axis: min(length, self.extents[axis]) for axis, length in tile.items()}
 
-    def choose_tile(self, tiling: Tiling) -> dict[int, int]:
-        """A length is a power of two or the whole axis, so a fold is cut between whole runs."""
-        tile = self._least_tile(self.members, self.cuts, tiling)
-        aim = tiling.shared_tile if len(self.members) > 1 else tiling.lone_tile
-        for axis in reversed(self.cuts):
-            room = tiling.most_scratch_bytes // max(1, _scratch_bytes(self.members, tile))
-            length = tile[axis] * max(1, min(room, aim // _size(self.members, tile)))
-            whole = self.extents[axis]
-            tile[axis] = whole if length >= whole else 1 << length.bit_length() - 1
-        return tile
+    def scratch_bytes(self, members: Sequence[Member], tile: Tile) -> int:
+        """For all that the loops hand on within a tile."""
+        read = {load.buffer for member in members for load in member.loop.loads}
+        sizes = {}
+        for member in members:
+            for sink in member.loop.sinks:
+                buffer = self._program.buffers[sink.buffer]
+                if sink.buffer in read and buffer.space is Space.HEAP:
+                    shape = buffer_shape_in(buffer.shape, sink, member.lengths_in(tile))
+                    sizes[sink.buffer] = aligned(buffer._replace(shape=shape).byte_count)
+        return sum(sizes.values())
 
 
-def _in_step(axis: int, written: IndexMap, used: IndexMap) -> int | None:
-    """The axis of one loop that walks an array just as this axis of the writer does."""
-    for theirs, ours in zip(written, used, strict=True):
-        if theirs.steps == ((axis, 1),) and ours.steps:
-            own = ours.steps[0][0]
-            is_alike = ours == Affine(theirs.start, ((own, 1),))
-            return own if is_alike and indexing_axes(used).count(own) == 1 else None
+def _in_step(axis: int, theirs: IndexMap, ours: IndexMap) -> int | None:
+    """The axis of our loop that steps through a buffer just as this axis of theirs does."""
+    for their_index, our_index in zip(theirs, ours, strict=True):
+        if their_index.steps == ((axis, 1),) and our_index.steps:
+            own = our_index.steps[0][0]
+            is_alike = our_index == Affine(their_index.start, ((own, 1),))
+            is_once = indexing_axes(ours).count(own) == 1 == indexing_axes(theirs).count(axis)
+            return own if is_alike and is_once else None
     return None
 
 
-def _size(members: Sequence[Member], tile: Mapping[int, int]) -> int:
+def size_in(members: Sequence[Member], tile: Tile) -> int:
     """The elements of the largest loop within a tile."""
     return max(math.prod(member.shape_in(tile)) for member in members)
 
 
-def _scratch_bytes(members: Sequence[Member], tile: Mapping[int, int]) -> int:
-    """For all that the loops hand on within a tile."""
-    read = {use.source for member in members for use in member.loop.reads}
-    sizes = {
-        write.source: scratch_size(write.dtype, write.shape_in(member.lengths_in(tile)))
-        for member in members
-        for write in member.loop.writes
-        if write.source in read
-    }
-    return sum(sizes.values())
-
-
-def scratch_size(dtype: DType, shape: Shape) -> int:
-    size = math.prod(shape) * dtype.itemsize
-    return size + -size % _CACHE_LINE
-
-
-def group_loops(loops: Sequence[tuple[Loop, Sequence[int]]], tiling: Tiling) -> list[Group]:
-    """A loop joins the last group that writes any of its arrays, or else starts one."""
+def group_loops(program: Program, tiling: Tiling) -> list[Group]:
+    """A loop joins the last group that it depends on, or else starts one."""
     groups: list[Group] = []
-    for loop, order in loops:
-        sources = {use.source for use in loop.reads} | {it.source for it in loop.writes}
-        last = next((it for it in reversed(groups) if sources & it.writers.keys()), None)
-        if not (last and last.join(loop, order, tiling)):
-            groups.append(Group(loop, order))
+    last_store: dict[int, int] = {}
+    last_load: dict[int, int] = {}
+    for loop in program.body:
+        assert isinstance(loop, Compute)
+        stored = [sink.buffer for sink in loop.sinks]
+        number = max(
+            *(last_store.get(access.buffer, -1) for access in accesses(loop)),
+            *(last_load.get(buffer, -1) for buffer in stored),
+        )
+        # No tile keeps in step with another buffer over the same memory.
+        others = (other for buffer in stored for other in program.buffers[buffer].overlaps)
+        barrier = max((last_load.get(other, -1) for other in others), default=-1)
+        if number <= barrier or not groups[number].join(loop):
+            number = len(groups)
+            groups.append(Group(program, loop, tiling))
+        last_store.update(dict.fromkeys(stored, number))
+        for load in loop.loads:
+            last_load[load.buffer] = max(number, last_load.get(load.buffer, -1))
     return groups

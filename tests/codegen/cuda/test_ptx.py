@@ -11,13 +11,13 @@ import pytest
 
 import tilewise as tw
 from tests.op_selection import chosen_entries
+from tilewise.codegen.cuda.launches import plan_launches
 from tilewise.codegen.cuda.ptx import ptx_source
 from tilewise.ir.dtypes import BFLOAT16, FLOAT32
 from tilewise.runtime.arguments import host_layout
-from tilewise.runtime.cuda.grid import GPU_BUDGET, plan_grid
 from tilewise.runtime.graph_kernel import traced_function_of
 from tilewise.runtime.kernel import graph_of
-from tilewise.schedule.stages import Schedule
+from tilewise.schedule.pipeline import GPU, Operands, schedule
 from tools.op_matrix import EVERY_DTYPE, batches
 
 _FROM_PIP = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
@@ -50,17 +50,16 @@ def assert_assembles_without_spills(ptx, folder):
         assert set(sizes) == {"0"}, done.stderr
 
 
-def stages_of(kernel, *arrays):
-    layouts = list(map(host_layout, arrays))
-    return Schedule(traced_function_of(graph_of(kernel), arrays), layouts, None, GPU_BUDGET).stages
+def launches_of(kernel, *arrays):
+    operands = Operands(list(map(host_layout, arrays)), [0] * len(arrays))
+    return plan_launches(schedule(traced_function_of(graph_of(kernel), arrays), operands, GPU), ())
 
 
 @pytest.mark.parametrize("dtype", EVERY_DTYPE, ids=str)
 def test_ops_use_only_ieee_instructions_and_assemble_without_spills(dtype, tmp_path):
     x = np.zeros(4096, dtype)
     kernels = [batch.kernel for batch in batches(dtype, chosen_entries(dtype, FLOAT32), size=1)]
-    stages = [it for kernel in kernels for it in stages_of(kernel, x, x, x)]
-    ptx = ptx_source([plan_grid(stage, ()).variant for stage in stages])
+    ptx = ptx_source([one.variant for kernel in kernels for one in launches_of(kernel, x, x, x)])
     assert_is_ieee(ptx)
     if not PTXAS:
         pytest.skip("needs ptxas: pip install nvidia-cuda-nvcc")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import tilewise as tw
 from tests.fake_gpu import CuPyArray, to_gpu
 from tests.op_selection import chosen_entries
+from tilewise.codegen.cuda import launches
 from tilewise.ir.dtypes import BFLOAT16, FLOAT32
-from tilewise.runtime.cuda import grid
 from tilewise.runtime.cuda.transfer import run_on_gpu
 from tilewise.runtime.kernel import graph_of
 from tools.op_matrix import EVERY_DTYPE, batches, differences, mismatches, operands
@@ -40,7 +40,7 @@ def test_the_sign_of_a_float16_nan_reaches_copysign():
 @pytest.mark.parametrize("dtype", ["float64", "float32", BFLOAT16, "uint8"], ids=str)
 @pytest.mark.parametrize("most_blocks", [2, 2**31 - 1])
 def test_every_element_is_written_once_and_nothing_else(dtype, most_blocks, monkeypatch):
-    monkeypatch.setattr(grid, "MOST_BLOCKS", most_blocks)
+    monkeypatch.setattr(launches, "_MOST_BLOCKS", most_blocks)
     for count in (0, 1, 255, 256, 257, 1023, 1024, 2047, 2048, 2049, 4095, 4096, 5 * 4096 + 3071):
         memory = to_gpu(RANDOM.integers(0, 100, count + 64).astype(dtype))
         expected = memory.host.copy()

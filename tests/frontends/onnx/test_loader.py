@@ -5,7 +5,8 @@ import pytest
 from tests.frontends.onnx.graphs import function, parse
 from tests.helpers import make_model, node, save_model, unary_model
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
-from tilewise.onnx import check, legalize, load, loader
+from tilewise.frontends.onnx import loader
+from tilewise.onnx import check, legalize, load
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 X = np.float32([[1, 2, 3]])

@@ -1,8 +1,8 @@
 """Whole functions under torch.compile(backend="tilewise"), against eager PyTorch."""
 
+import ctypes
 import subprocess
 import sys
-import threading
 from collections import Counter
 from pathlib import Path
 
@@ -16,6 +16,9 @@ from tilewise._errors import UnsupportedError  # noqa: E402
 from tilewise.codegen.llvm import codegen  # noqa: E402
 from tilewise.frontends.torch import running  # noqa: E402
 from tilewise.frontends.torch.entry import compile_graph  # noqa: E402
+from tilewise.interop.torch import compat  # noqa: E402
+from tilewise.runtime.cpu.pool import pool  # noqa: E402
+from tilewise.runtime.cpu.threads import OWN_THREADS, borrowed_threads  # noqa: E402
 from tools.opinfo import fallbacks  # noqa: E402
 
 
@@ -223,7 +226,7 @@ def test_a_kernel_that_fails_is_left_to_pytorch_and_says_so_at_each_call(logs, m
     run = compiled(lambda x: x.sin() * 3)
     assert_as_eager(lambda x: x.sin() * 3, torch.randn(5, 2, 7), run=run)
     assert not fallbacks(logs)
-    monkeypatch.setattr(running, "CpuCall", fail)
+    monkeypatch.setattr(running, "link", fail)
     for _ in range(2):
         assert_as_eager(lambda x: x.sin() * 3, torch.randn(11, 13), run=run)
     assert ["It has failed." in message for message in fallbacks(logs)] == [True, True]
@@ -269,11 +272,19 @@ def test_a_long_chain_is_cut_into_kernels(logs):
 
 
 def test_it_runs_on_pytorchs_threads_with_the_same_bits(monkeypatch):
-    team, counts, results = running.PYTORCH_TEAM, [], []
-    spy = team._replace(run=lambda count, *rest: (counts.append(count), team.run(count, *rest)))
-    monkeypatch.setattr(running, "PYTORCH_TEAM", spy)
+    parallel_for, counts, results = compat.cpu_library().torch_parallel_for, [], []
+    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
+
+    @prototype
+    def spy(first, count, *rest):
+        counts.append(count)
+        ctypes.cast(parallel_for, prototype)(first, count, *rest)
+
+    assert running.PYTORCH_THREADS is not OWN_THREADS
+    threads = borrowed_threads(torch.get_num_threads, ctypes.cast(spy, ctypes.c_void_p).value)
+    monkeypatch.setattr(running, "PYTORCH_THREADS", threads)
     run, x = compiled(lambda x: (x.sin(), x.t().cos().sum(0))), torch.randn(700, 900)
-    before, started = torch.get_num_threads(), threading.active_count()
+    before, started = torch.get_num_threads(), pool().size
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
@@ -281,11 +292,11 @@ def test_it_runs_on_pytorchs_threads_with_the_same_bits(monkeypatch):
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert counts == [3, 3] and threading.active_count() <= started + 1
+    assert counts == [3, 3] and pool().size == started
 
 
 _WITHOUT_LIBRARY = """
-import sys, threading, torch, tilewise as tw
+import sys, torch, tilewise as tw
 
 torch.__path__.insert(0, sys.argv[1])
 from tools.opinfo import fallbacks, graph_logs
@@ -295,7 +306,8 @@ x = torch.randn(2**21)
 with graph_logs() as logs:
     torch.testing.assert_close(torch.compile(torch.sin, backend=compile_graph)(x), x.sin())
 assert logs[0].fused and not fallbacks(logs)
-assert "tilewise" in [thread.name for thread in threading.enumerate()]
+from tilewise.runtime.cpu.pool import pool
+assert pool().size == 1
 """
 
 

@@ -22,7 +22,7 @@ for it in hidden:
     delattr(*it)
 import tilewise.interop.torch.calling
 from tilewise.interop.torch.compat import allocator
-assert allocator((2, 3), (1, 2), torch.int8)().stride() == (1, 2)
+assert allocator()((2, 3), (1, 2), torch.int8).stride() == (1, 2)
 for it, value in zip(hidden, saved):
     setattr(*it, value)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tests.folding import sum_in_order
+from tests.reduction_order import sum_in_order
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

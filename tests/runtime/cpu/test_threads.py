@@ -13,7 +13,14 @@ only_posix = pytest.mark.skipif(os.name != "posix", reason="Needs fork and signa
 
 
 def output_of(program):
-    preamble = "import os, signal, threading, time\nimport numpy as np\nimport tilewise as tw\n"
+    preamble = """
+import os, signal, threading, time
+import numpy as np, psutil
+import tilewise as tw
+
+def threads():
+    return {one.id: one.user_time + one.system_time for one in psutil.Process().threads()}
+"""
     command = [sys.executable, "-c", preamble + textwrap.dedent(program)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
     assert done.returncode == 0, done.stderr
@@ -62,10 +69,11 @@ def test_only_large_calls_start_threads_and_no_framework_is_imported():
     assert output_of("""
         import sys
         tw.set_num_threads(3)
+        before = len(threads()) - 1
         tw.sin([0.0] * 4096)
-        print(threading.active_count())
+        print(len(threads()) - before)
         tw.sin(np.ones(2**22, np.float32))
-        print(threading.active_count(), *{"dask", "torch", "onnx"} & set(sys.modules))
+        print(len(threads()) - before, *{"dask", "torch", "onnx"} & set(sys.modules))
     """) == ["1", "3"]
 
 
@@ -90,7 +98,7 @@ def test_a_child_forked_in_the_midst_of_work_compiles_and_uses_threads():
             if (child := os.fork()) == 0:
                 signal.alarm(100)
                 right = (tw.kernel(lambda x: np.sqrt(x) / 2 - n)(x) == 0.5 - n).all()
-                os._exit(0 if right and threading.active_count() == 2 else 1)
+                os._exit(0 if right and len(threads()) == 2 else 1)
             print(os.waitpid(child, 0)[1], flush=True)
         busy = False
     """)
@@ -165,16 +173,16 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
 @only_posix
 def test_a_child_forked_while_another_thread_expands_a_kernel_can_compile():
     assert output_of("""
-        from tilewise.frontends.python import traced_function as signature
+        from tilewise.frontends.python import traced_function
 
-        expand, begun = signature.expand, threading.Event()
+        expand, begun = traced_function.expand, threading.Event()
 
         def stall(*_):
-            signature.expand = expand
+            traced_function.expand = expand
             begun.set()
             time.sleep(100)
 
-        signature.expand = stall
+        traced_function.expand = stall
         threading.Thread(target=tw.abs, args=[1.0], daemon=True).start()
         begun.wait()
         if (child := os.fork()) == 0:
@@ -184,33 +192,59 @@ def test_a_child_forked_while_another_thread_expands_a_kernel_can_compile():
     """) == ["0"]
 
 
-def test_the_caller_does_all_the_work_if_no_thread_can_start(monkeypatch):
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
+def test_the_caller_does_all_the_work_if_no_thread_can_start():
+    assert output_of("""
+        from tilewise.runtime.cpu import pool
+        pool.start_thread = lambda *_: -1
+        tw.set_num_threads(64)
+        before = len(threads())
+        print((tw.sqrt(np.full(2**23, 4, np.float32)) == 2).all(), len(threads()) - before)
+    """) == ["True", "0"]
 
-    monkeypatch.setattr("threading.Thread.start", refuse)
-    tw.set_num_threads(64)
-    assert (tw.sqrt(np.full(2**23, 4, np.float32)) == 2).all()
 
-
-@pytest.mark.parametrize("error", ["MemoryError", "IndexError", "SystemExit"])
-def test_an_error_in_a_pool_thread_is_raised_in_the_caller(error):
+@pytest.mark.parametrize("call", ["tw.sin(x)", "tw.softmax(x)", "tw.sum(x, 0)"])
+def test_a_worker_takes_part_and_then_sleeps(call):
     assert output_of(f"""
         tw.set_num_threads(2)
-        x, empty, failed = np.ones((4096, 4096), np.float32), np.empty, threading.Event()
-        tw.softmax(x)
+        x, before = np.ones((2048, 2048), np.float32), threads()
+        {call}
+        [worker] = threads().keys() - before.keys()
+        deadline = time.monotonic() + 100
+        while threads()[worker] < 0.1 and time.monotonic() < deadline:
+            {call}
+        time.sleep(0.2)
+        busy = threads()[worker]
+        time.sleep(0.5)
+        print(busy >= 0.1, threads()[worker] == busy)
+    """) == ["True", "True"]
 
-        def failing(*arguments):
-            if threading.current_thread() is threading.main_thread():
-                failed.wait(20)
-                return empty(*arguments)
-            failed.set()
-            raise {error}
 
-        np.empty = failing
-        try:
-            tw.softmax(x)
-        except {error}:
-            np.empty = empty
-            print(tw.softmax(x).sum())
-    """) == ["4096.0"]
+def test_other_python_threads_run_during_a_call():
+    assert output_of("""
+        import sys
+        sys.setswitchinterval(1000)
+        tw.set_num_threads(1)
+        x, out, seen = np.ones(2**24), np.zeros(2**24), []
+        tw.sin(x)
+
+        def watch():
+            while not out[-1] and not seen:
+                time.sleep(0.0001)
+                seen.extend([True] * bool(out[0] and not out[-1]))
+
+        thread = threading.Thread(target=watch)
+        thread.start()
+        tw.sin(x, out=out)
+        thread.join()
+        print(*seen)
+    """) == ["True"]
+
+
+def test_too_little_memory_for_a_result_or_the_arena_is_an_error():
+    row = np.broadcast_to(np.float64(1), (2**28,))
+    with pytest.raises(MemoryError):
+        tw.add(row[:, None], row)
+    huge = np.broadcast_to(np.float64(1), (2, 2**28, 2**28))
+    with pytest.raises(MemoryError):
+        tw.kernel(lambda x: (x.sum(0) * x.sum(0).T).sum())(huge)
+    assert tw.add(row[:3, None], row[:5]).sum() == 30

@@ -1,4 +1,4 @@
-"""From a signature and example shapes to the parameters of a C function."""
+"""From a traced function and example shapes to the parameters of a C function."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,14 @@ from tilewise.codegen.c.function import CFunction
 from tilewise.codegen.c.names import parameter_names
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.dtypes import Array, DType, Shape
+from tilewise.ir.graph import positions
 from tilewise.ir.layout import dense_layout
-from tilewise.schedule.stages import Budget, Schedule
+from tilewise.ir.loops import Buffer, Program, Space
+from tilewise.ir.symbols import Symbols
+from tilewise.schedule.pipeline import EXPORTED_C, Operands, lower_for
 
-# Tables and hoisted work are on the stack, and a thread on a small board may have little.
-_BUDGET = Budget(least_size_to_hoist=0, most_hoisted_bytes=16384, most_table_bytes=16384)
+# Loops that are not tiled are right at any size, so this only says what they are to be quick at.
+_USUAL_BATCH = 2**20
 
 
 class Parameter(NamedTuple):
@@ -49,23 +52,37 @@ def c_interface(
         for place, (name, own) in enumerate(zip(input_names, shapes, strict=True))
         if math.prod(own) == math.prod(shape) and (own or not shape) and name not in constants
     }
-    # An input of no rank may have `count` elements too, and must then not pass for a scalar.
+    used = positions(traced_function.graph.needs(range(len(traced_function.graph.outputs))))
+    has_sizes = any(math.prod(shapes[place]) > 1 for place in used if place not in counted)
+    one = shape if has_sizes else ()
+    symbols = Symbols()
+    batch = symbols.symbol("batch", _USUAL_BATCH)
     layouts = [
-        dense_layout(dtype, own or ((1,) if place in counted else ()))
+        dense_layout(
+            dtype, (batch, *one) if place in counted else own if has_sizes and place in used else ()
+        )
         for place, (dtype, own) in enumerate(zip(dtypes, shapes, strict=True))
     ]
-    out = [dense_layout(node.dtype, shape or (1,)) for node in traced_function.graph.outputs]
-    schedule = Schedule(traced_function, layouts, out, _BUDGET)
+    out = [dense_layout(node.dtype, (batch, *one)) for node in traced_function.graph.outputs]
+    buffers = [
+        Buffer(
+            Space.ARGUMENT if n < len(layouts) else Space.RESULT,
+            *layout,
+            symbols.symbol(f"address{n}"),
+        )
+        for n, layout in enumerate((*layouts, *out))
+    ]
+    operands = Operands([*layouts, *out], [None] * len(buffers))
+    program = lower_for(traced_function, Program(symbols, (), buffers), operands, EXPORTED_C)
 
     inputs = list(dict.fromkeys(name for name in input_names if name not in constants))
     position = {name: place for place, name in enumerate(inputs)}
-    homes: list[int | bytes] = [
+    sources: list[int | bytes] = [
         position[name] if name in position else np.asarray(constants[name], dtype).tobytes()
         for name, dtype in zip(input_names, dtypes, strict=True)
     ]
-    homes += range(len(inputs), len(inputs) + len(out))
+    sources += range(len(inputs), len(inputs) + len(out))
 
-    used = [place for place in schedule.stages[-1].reads if place < len(shapes)]
     read_as = {input_names[place]: None if place in counted else shapes[place] for place in used}
     declared = dict(zip(input_names, dtypes, strict=True))
     names = parameter_names([*inputs, *output_names])
@@ -75,8 +92,7 @@ def c_interface(
     ]
     results = zip(names[len(inputs) :], out, strict=True)
     parameters += [Parameter(identifier, layout.dtype, True) for identifier, layout in results]
-    has_sizes = any(math.prod(shapes[place]) > 1 for place in used if place not in counted)
-    function = CFunction(schedule, homes, {*counted, *schedule.results}, len(parameters))
+    function = CFunction(program, batch, math.prod(one), sources, len(parameters))
     return CInterface(parameters, function, shape if has_sizes else None)
 
 

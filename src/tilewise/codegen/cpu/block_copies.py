@@ -1,14 +1,14 @@
-"""Staging several evenly spaced rows at once, by shuffles, where a row at a time is slow.
+"""Copying several evenly spaced rows at once, by shuffles, where a row at a time is slow.
 
-Each function copies the leading rows from `%array` to `%buffer`, and returns how many it did.
+Each function copies the leading rows, and returns how many it did.
 """
 
 from collections.abc import Sequence
 
 from tilewise.codegen.llvm.builder import Function
+from tilewise.schedule.memory import CACHE_LINE
 
 _VECTOR_BYTES = 32
-CACHE_LINE = 64
 
 
 def _shuffle(function: Function, type_: str, a: str, b: str, picks: Sequence[int]) -> str:
@@ -21,16 +21,22 @@ def _whole_blocks(function: Function, rows: str, block: int) -> str:
 
 
 def copy_close_rows(
-    function: Function, itemsize: int, rows: str, length: int, row_step: int, step: int
+    function: Function,
+    itemsize: int,
+    array: str,
+    buffer: str,
+    rows: str,
+    length: int,
+    steps: tuple[int, int],
 ) -> str:
     """Short rows that lie close together. Both steps count elements."""
-    item, lanes = f"i{8 * itemsize}", _VECTOR_BYTES // itemsize
+    item, lanes, (row_step, step) = f"i{8 * itemsize}", _VECTOR_BYTES // itemsize, steps
     offsets = [row * row_step + n * step for row in range(lanes + 1) for n in range(length)]
     # The last row is never in a block, so a load may reach into the row after its block.
     done = _whole_blocks(function, function.value(f"sub i64 {rows}, 1"), lanes)
     with function.loop(0, done, lanes) as row:
-        source = function.element(item, "%array", function.value(f"mul i64 {row}, {row_step}"))
-        target = function.element(item, "%buffer", function.value(f"mul i64 {row}, {length}"))
+        source = function.element(item, array, function.value(f"mul i64 {row}, {row_step}"))
+        target = function.element(item, buffer, function.value(f"mul i64 {row}, {length}"))
         for vector in range(length):
             wanted = offsets[vector * lanes : (vector + 1) * lanes]
             span = max(wanted) - min(wanted) + 1
@@ -46,18 +52,27 @@ def transposed_block(itemsize: int) -> int:
     return min(8, _VECTOR_BYTES // itemsize)
 
 
-def copy_transposed(function: Function, itemsize: int, rows: str, length: str, stride: str) -> str:
-    """Rows that start side by side, and are at least a block long. The stride counts bytes."""
-    value, size = function.value, transposed_block(itemsize)
+def copy_transposed(
+    function: Function,
+    itemsize: int,
+    array: str,
+    buffer: str,
+    rows: str,
+    length: str,
+    strides: tuple[str, str],
+) -> str:
+    """Rows that start side by side. The strides are along the array's rows, and the buffer's."""
+    value, size, (stride, pitch) = function.value, transposed_block(itemsize), strides
     item = f"i{8 * itemsize}"
     vector = f"<{size} x {item}>"
     done, last = _whole_blocks(function, rows, size), value(f"sub i64 {length}, {size}")
+    done = value(f"select i1 {value(f'icmp slt i64 {last}, 0')}, i64 0, i64 {done}")
     with function.loop(0, length, size) as nominal, function.loop(0, done, size) as row:
         # The last block overlaps the one before, so that none is cut short.
         column = function.call_external("i64", "llvm.umin.i64", [("i64", nominal), ("i64", last)])
-        source = function.element("i8", "%array", value(f"mul i64 {column}, {stride}"))
+        source = function.element("i8", array, value(f"mul i64 {column}, {stride}"))
         source = function.element(item, source, row)
-        target = function.element(item, "%buffer", value(f"mul i64 {row}, {length}"))
+        target = function.element("i8", buffer, value(f"mul i64 {row}, {pitch}"))
         target = function.element(item, target, column)
         lines = []
         for _ in range(size):
@@ -66,7 +81,7 @@ def copy_transposed(function: Function, itemsize: int, rows: str, length: str, s
             source = function.element("i8", source, stride)
         for line in _transpose(function, vector, lines):
             function.store(vector, line, target)
-            target = function.element(item, target, length)
+            target = function.element("i8", target, pitch)
     return done
 
 

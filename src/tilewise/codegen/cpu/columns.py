@@ -1,20 +1,27 @@
 """A graph run over the columns of one row: whole steps on the common paths, the rest by vectors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tilewise.codegen.cpu.ports import Row, Step
+from tilewise.codegen.cpu.rows import Row
 from tilewise.codegen.cpu.step import emit_step
 from tilewise.codegen.cpu.width import Width
 from tilewise.codegen.llvm.builder import Function
 from tilewise.codegen.llvm.emitter import Emitter
-from tilewise.codegen.llvm.joins import Join, fork, go
+from tilewise.codegen.llvm.phis import Block, fork, go
+from tilewise.codegen.llvm.sizes import smaller
+from tilewise.codegen.operands import Pattern
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import INPUT, Node
 
+# Aligning the stores costs up to two vectors done alone, which fewer than these don't win back.
+_LEAST_VECTORS_TO_ALIGN = 64
+# A shorter body would feel the tests for the end of the row that each lone vector makes.
+_LEAST_NODES_WITHOUT_STEPS = 100
+
 
 class Sink(Protocol):
-    """Takes the outputs that are folded. It may carry a state from column to column."""
+    """Takes the outputs that are reduced. It may carry a state from column to column."""
 
     types: Sequence[str]
 
@@ -32,36 +39,41 @@ class Columns:
         graph: Graph,
         width: Width,
         rows: Sequence[Row | None],
-        invariants: Mapping[Node, str],
+        invariants: Emitter,
         sink: Sink | None = None,
     ) -> None:
         self._function, self._graph, self._width = function, graph, width
         self._invariants, self._sink = invariants, sink
         pairs = zip(graph.inputs, rows, strict=False)
-        self._loads = {node: row for node, row in pairs if row and node not in invariants}
+        self._loads = {node: row for node, row in pairs if row and not invariants.knows(node)}
         outputs = list(zip(graph.outputs, rows[len(graph.inputs) :], strict=False))
         self._ahead = [row for row in rows[len(graph.inputs) + len(outputs) :] if row]
         self._stores = [(node, row) for node, row in outputs if row]
-        self._folded = [node for node, row in outputs if row is None]
+        self._reduced = [node for node, row in outputs if row is None]
 
     def run(self, start: str, stop: str, state: Sequence[str] = ()) -> list[str]:
         """Over one column or more. Returns the sink's last state."""
         function, value = self._function, self._function.value
         types = self._sink.types if self._sink else ()
-        lanes, copies = self._width
-        again, steps, after_steps = (Join(function, ["i64", *types]) for _ in range(3))
-        vectors, done = Join(function, ["i64", "i64", *types]), Join(function, types)
-        if copies == 1:
+        lanes, unroll = self._width
+        again, steps, after_steps = (Block(function, ["i64", *types]) for _ in range(3))
+        vectors, done = Block(function, ["i64", "i64", *types]), Block(function, types)
+        has_steps = unroll > 1 or len(self._graph.nodes) < _LEAST_NODES_WITHOUT_STEPS
+        if not has_steps:
             go(function, vectors, [start, stop, *state])
         else:
-            last_step = value(f"sub i64 {stop}, {lanes * copies}")
-            go(function, again, [start, *state])
+            last_step = value(f"sub i64 {stop}, {lanes * unroll}")
+            if head := self._head(start, stop):
+                has_head = value(f"icmp ne i64 {head}, {start}")
+                fork(function, has_head, (vectors, [start, head, *state]), (again, [start, *state]))
+            else:
+                go(function, again, [start, *state])
             column, *state = again.enter()
             fits = value(f"icmp sle i64 {column}, {last_step}")
             fork(function, fits, (steps, [column, *state]), (after_steps, [column, *state]))
 
             column, *state = steps.enter()
-            following = value(f"add nsw i64 {column}, {lanes * copies}")
+            following = value(f"add nsw i64 {column}, {lanes * unroll}")
             state = self._step(column, state, (vectors, [column, following, *state]))
             fits = value(f"icmp sle i64 {following}, {last_step}")
             fork(function, fits, (steps, [following, *state]), (after_steps, [following, *state]))
@@ -72,34 +84,47 @@ class Columns:
             fork(function, is_left, (vectors, [column, stop, *state]), (done, state))
 
         column, limit, *state = vectors.enter()
-        state = self._vector(column, stop, state)
-        following = value(f"add nsw i64 {column}, {lanes}")
+        state = self._vector(column, limit, state)
+        following = smaller(function, value(f"add nsw i64 {column}, {lanes}"), limit)
         more = value(f"icmp slt i64 {following}, {limit}")
-        leave = (done, state) if copies == 1 else (again, [following, *state])
+        leave = (again, [following, *state]) if has_steps else (done, state)
         fork(function, more, (vectors, [following, limit, *state]), leave)
         vectors.close()
-        if copies > 1:
+        if has_steps:
             again.close()
         return done.finish()
 
-    def _emitter(self, copies: int) -> Emitter:
-        emitter = Emitter(self._function, self._width.lanes, copies)
-        emitter.values.update({node: [it] * copies for node, it in self._invariants.items()})
-        return emitter
+    def _head(self, start: str, stop: str) -> str | None:
+        """The column from which the first result's vectors are aligned.
 
-    def _step(self, first: str, state: list[str], redo: tuple[Join, list[str]]) -> list[str]:
-        """A step with a rare lane is dropped before it stores or folds anything."""
-        function, (lanes, copies) = self._function, self._width
-        emitter = self._emitter(copies)
-        columns = [function.value(f"add nsw i64 {first}, {n * lanes}") for n in range(copies)]
+        A store that spans two cache lines costs two. Large arrays mostly share one misalignment,
+        so this aligns the loads too. A reduction's lanes are fixed, so it can't have a head.
+        """
+        if self._sink or self._stores[0][1].operand.pattern is not Pattern.DENSE_ROWS:
+            return None
+        value, lanes, first = self._function.value, self._width.lanes, self._stores[0][1]
+        behind = value(f"sub i64 0, {value(f'ptrtoint ptr {first.address} to i64')}")
+        head = value(
+            f"urem i64 {value(f'udiv i64 {behind}, {first.operand.dtype.itemsize}')}, {lanes}"
+        )
+        is_long = value(f"icmp sge i64 {stop}, {_LEAST_VECTORS_TO_ALIGN * lanes}")
+        return value(f"select i1 {is_long}, i64 {head}, i64 {start}")
+
+    def _step(self, first: str, state: list[str], redo: tuple[Block, list[str]]) -> list[str]:
+        """A step with a rare lane is dropped before it stores or reduces anything."""
+        function, (lanes, unroll) = self._function, self._width
+        emitter = self._invariants.fork(unroll)
+        columns = [function.value(f"add nsw i64 {first}, {n * lanes}") for n in range(unroll)]
         for row in self._ahead:
-            row.prefetch(first, lanes * copies)
+            row.prefetch(first, lanes * unroll)
 
         def load(node: Node, copy: int) -> str:
             return emitter.from_memory(node.dtype, self._loads[node].load(columns[copy]))
 
-        for is_rare in emit_step(emitter, self._graph, self._loads, load):
-            common = Join(function, ())
+        if conditions := emit_step(emitter, self._graph, self._loads, load):
+            is_rare, common = conditions[0], Block(function, ())
+            for condition in conditions[1:]:
+                is_rare = function.value(f"or i1 {is_rare}, {condition}")
             fork(function, is_rare, redo, (common, ()), rarely=True)
             common.finish()
 
@@ -107,20 +132,20 @@ class Columns:
             for node, row in self._stores:
                 row.store(emitter.to_memory(node.dtype, emitter.values[node][copy]), column)
             if self._sink:
-                folded = [emitter.values[node][copy] for node in self._folded]
-                state = self._sink.take(state, folded, column, None)
+                reduced = [emitter.values[node][copy] for node in self._reduced]
+                state = self._sink.take(state, reduced, column, None)
         return state
 
     def _vector(self, column: str, stop: str, state: list[str]) -> list[str]:
         """One vector, which the row's end may cut short."""
-        function, value, emitter = self._function, self._function.value, self._emitter(1)
+        function, value, emitter = self._function, self._function.value, self._invariants.fork(1)
         last = value(f"sub i64 {value(f'sub i64 {stop}, {column}')}, 1")
         is_whole = value(f"icmp sge i64 {last}, {self._width.lanes - 1}")
 
         def either_way(
             types: Sequence[str], access: Callable[[str | None], list[str]]
         ) -> list[str]:
-            whole, cut, after = Join(function, ()), Join(function, ()), Join(function, types)
+            whole, cut, after = Block(function, ()), Block(function, ()), Block(function, types)
             fork(function, is_whole, (whole, ()), (cut, ()))
             for way, end in ((whole, None), (cut, last)):
                 way.finish()
@@ -142,20 +167,20 @@ class Columns:
         either_way((), store)
         if self._sink is None:
             return state
-        return self._sink.take(state, [emitter.values[it][0] for it in self._folded], column, last)
+        return self._sink.take(state, [emitter.values[it][0] for it in self._reduced], column, last)
 
 
 def invariants_of(
-    graph: Graph, rows: Sequence[Row], steps: Sequence[Step], known: Mapping[Node, str]
-) -> dict[Node, str]:
-    """Emit all that depends only on the inputs that step in one of these ways."""
-    emitter = Emitter(rows[0].function, rows[0].lanes)
-    emitter.values.update({node: [it] for node, it in known.items()})
-    varying = sum(1 << place for place, row in enumerate(rows) if row.port.step not in steps)
+    graph: Graph, rows: Sequence[Row], patterns: Sequence[Pattern], known: Emitter
+) -> Emitter:
+    """Emit all that depends only on the inputs that have one of these patterns."""
+    emitter = known.fork(1)
+    varying = sum(1 << n for n, row in enumerate(rows) if row.operand.pattern not in patterns)
     for node in graph.nodes:
-        if node not in known and not graph.sources[node] & varying:
-            if node.op == INPUT:
-                spread = rows[node.attribute].spread()
-                emitter.values[node] = [emitter.from_memory(node.dtype, spread)]
+        if not emitter.knows(node) and not graph.sources[node] & varying:
+            if node.op == INPUT and (row := rows[node.attribute]).operand.pattern is Pattern.TABLE:
+                emitter.bind_table(node, row.address)
+            elif node.op == INPUT:
+                emitter.values[node] = [emitter.from_memory(node.dtype, row.spread())]
             emitter.emit([node])
-    return {node: only for node, [only] in emitter.values.items()}
+    return emitter

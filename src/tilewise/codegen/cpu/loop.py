@@ -1,192 +1,180 @@
-"""The vector loop: `void tilewise_loop(void **operands, int64_t count)` on contiguous elements.
+"""The code of a loop over rows and columns, which may reduce along either.
 
-The operands are the graph's inputs, then its outputs. An output may be the very array of an input.
+Its arguments are the columns, the rows, a reduction's block and its memory to work in, and then for
+each operand its address and its strides from column to column and from row to row. Vectors run
+along the columns.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
-from tilewise.codegen.cpu.part_vector import PartVector
-from tilewise.codegen.cpu.step import emit_step
+import numpy as np
+
+from tilewise.codegen.cpu.accumulators import WIDEST_STATE, WIDEST_VECTOR, InMemory, InRegisters
+from tilewise.codegen.cpu.columns import Columns, Sink, invariants_of
+from tilewise.codegen.cpu.routines import Routine
+from tilewise.codegen.cpu.rows import Row
 from tilewise.codegen.cpu.width import Width, choose_width
-from tilewise.codegen.llvm.builder import Function, Module, memory_type
-from tilewise.codegen.llvm.codegen import NativeFunction
+from tilewise.codegen.llvm.builder import Module, scalar_type
+from tilewise.codegen.llvm.combining import Combiner, paired_blocks
 from tilewise.codegen.llvm.emitter import Emitter
-from tilewise.codegen.llvm.machine import Machine
-from tilewise.codegen.llvm.modes import Mode, emit_invariants
+from tilewise.codegen.llvm.sizes import smaller
+from tilewise.codegen.operands import Operand, Pattern
+from tilewise.ir.axes import LANES, Combine
 from tilewise.ir.graph import Graph
-from tilewise.ir.node import Node
+from tilewise.ir.node import input_node
+from tilewise.ir.symbols import ceiling, minimum
 
-# Every symbol that a loop's own module defines starts like this.
-_OWN_PREFIX = "@tilewise_"
-LOOP_NAME = "tilewise_loop"
-_STEPS = "tilewise_steps"
-_VECTORS = "tilewise_vectors"
-_ONE_VECTOR = "tilewise_one_vector"
-_PART = "tilewise_part"
-
-# LLVM takes quadratic time to lift constants out of a loop, so a larger body is called from it.
-_MOST_NODES_IN_A_LOOP = 2000
-# Aligning the stores costs up to two vectors done alone, which fewer than these don't win back.
-_LEAST_VECTORS_TO_ALIGN = 64
+# A body this short is mostly one chain, whose latency only more unrolling hides.
+_MOST_NODES_IN_ONE_CHAIN = 70
+# LLVM takes quadratic time to lift constants out of a loop.
+_MOST_NODES_TO_LIFT_FROM = 2000
+# One for each bit of a count of blocks.
+_STACK_DEPTH = 64
 
 
-@lru_cache(maxsize=1024)
-def compiled_loop(graph: Graph, modes: tuple[Mode, ...], machine: Machine) -> NativeFunction:
-    return NativeFunction(loop_module(graph, modes, machine).text(), LOOP_NAME, machine)
+class LoopCode(NamedTuple):
+    """All that the code depends on."""
+
+    graph: Graph
+    # The graph's inputs, then its outputs.
+    operands: tuple[Operand, ...]
+    combines: tuple[Combine | None, ...]
+    has_rows: bool
+    reduces_rows: bool
+    # The item sizes of further operands, which are only fetched into the cache.
+    prefetches: tuple[int, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return "loop"
+
+    def work_bytes(self, columns: int, rows: int) -> int:
+        if not self.reduces_rows:
+            return 0
+        slots = minimum(rows, LANES) + rows.bit_length()
+        count = sum(combine is not None for combine in self.combines)
+        return slots * ceiling(columns, WIDEST_VECTOR) * (count * WIDEST_VECTOR * WIDEST_STATE)
+
+    def add_to(self, module: Module, name: str, linkage: str = "") -> None:
+        module.lifts_invariants &= len(self.graph.nodes) <= _MOST_NODES_TO_LIFT_FROM
+        writer = _Writer(Routine(module, name, linkage), self)
+        if self.reduces_rows:
+            writer.reduce_rows()
+        elif writer.combiners:
+            writer.reduce_columns()
+        else:
+            writer.store(self.has_rows)
+        writer.function.do("ret void")
 
 
-def loop_module(
-    graph: Graph,
-    modes: Sequence[Mode],
-    machine: Machine,
-    width: Width | None = None,
-    linkage: str = "",
-) -> Module:
-    width = width or choose_width(graph, machine)
-    module = Module(machine)
-    _vectors(module, graph, modes, width.lanes)
-    if width.copies > 1:
-        _steps(module, graph, modes, width)
-    _part(module, graph, modes, width.lanes)
-    _any_count(module, graph, width, linkage)
-    return module
+class _Writer:
+    def __init__(self, routine: Routine, loop: LoopCode) -> None:
+        function = self.function = routine.function
+        self._graph = loop.graph
+        lanes, unroll = choose_width(loop.graph, function.module.machine)
+        outputs = list(enumerate(zip(loop.graph.outputs, loop.combines, strict=True)))
+        self.combiners = [Combiner(function, how, node.dtype) for _, (node, how) in outputs if how]
+        self._reduced = [len(loop.graph.inputs) + place for place, (_, how) in outputs if how]
+        self._is_ordered = any(combiner.rounds for combiner in self.combiners)
+        if loop.has_rows:
+            if len(loop.graph.nodes) <= _MOST_NODES_IN_ONE_CHAIN:
+                unroll = max(unroll, function.module.machine.tuning.max_copies)
+            # A power of two, so that rows of the usual lengths have no tail.
+            unroll = 1 << unroll.bit_length() - 1
+        self._width = Width(min(lanes, LANES) if self._is_ordered else lanes, unroll)
 
+        self._columns, self._rows, self._block = (routine.next_argument() for _ in range(3))
+        self._work = routine.next_argument("ptr")
+        ahead = [Operand(Pattern.DENSE_ROWS, np.dtype(f"u{size}")) for size in loop.prefetches]
+        self._first_row: list[Row] = []
+        self._row_strides: list[str] = []
+        for operand in (*loop.operands, *ahead):
+            address, stride = routine.next_argument("ptr"), routine.next_argument()
+            self._first_row.append(Row(function, operand, address, stride, self._width.lanes))
+            self._row_strides.append(routine.next_argument())
+        patterns, nothing = [Pattern.UNIFORM, Pattern.TABLE], Emitter(function, self._width.lanes)
+        self._fixed = invariants_of(loop.graph, self._first_row, patterns, nothing)
 
-def add_loop(module: Module, graph: Graph, modes: Sequence[Mode], linkage: str = "") -> str:
-    """Add one of several loops, under names that no C identifier can equal. Returns its symbol."""
-    own = loop_module(graph, modes, module.machine, linkage=linkage)
-    prefix = f"@tilewise{len(module.preamble)}."
-    for text in (*own.preamble, *(function.text() for function in own.functions)):
-        module.preamble[text.replace(_OWN_PREFIX, prefix)] = None
-    return f"@{LOOP_NAME}".replace(_OWN_PREFIX, prefix)
+    def store(self, has_rows: bool) -> None:
+        with self.function.loop(0, self._rows) if has_rows else nullcontext("0") as row:
+            self.columns(row, None).run("0", self._columns)
 
+    def _row(self, place: int, row: str) -> Row:
+        first = self._first_row[place]
+        offset = self.function.value(f"mul i64 {row}, {self._row_strides[place]}")
+        return first._replace(address=self.function.element("i8", first.address, offset))
 
-def _range_header(name: str) -> str:
-    return f"internal void @{name}(ptr %operands, i64 %start, i64 %stop) noinline nounwind"
-
-
-class _Range:
-    """A function that runs the graph on the elements from `start` to `stop`."""
-
-    def __init__(
-        self, module: Module, name: str, graph: Graph, modes: Sequence[Mode], width: Width
-    ) -> None:
-        self.function = Function(module, _range_header(name))
-        self.emitter = Emitter(self.function, *width)
-        self._graph, self._modes, self._width = graph, modes, width
-        self.streams = {it for it in graph.inputs if modes[it.attribute] is Mode.STREAM}
-        self._operands = (*graph.inputs, *graph.outputs)
-        self._bases = [
-            self.function.load("ptr", "%operands", n) for n in range(len(self._operands))
-        ]
-        emit_invariants(self.emitter, graph, modes, self._bases)
-
-    def _addresses(self, place: int, index: str) -> list[str]:
-        type_, (lanes, copies) = memory_type(self._operands[place].dtype), self._width
-        first = self.function.element(type_, self._bases[place], index)
-        return [self.function.element(type_, first, copy * lanes) for copy in range(copies)]
-
-    def load(self, index: str, node: Node, copy: int) -> str:
-        return self.emitter.load(node.dtype, self._addresses(node.attribute, index)[copy])
-
-    def store_outputs(self, index: str) -> None:
-        for place, node in enumerate(self._graph.outputs, len(self._modes)):
-            pairs = zip(self.emitter.values[node], self._addresses(place, index), strict=True)
-            for value, address in pairs:
-                self.emitter.store(node.dtype, value, address)
-
-
-def _run(
-    function: Function, name: str, start: str | int, stop: str | int, operands: str = "%operands"
-) -> None:
-    function.do(f"call void @{name}(ptr {operands}, i64 {start}, i64 {stop})")
-
-
-def _vectors(module: Module, graph: Graph, modes: Sequence[Mode], lanes: int) -> None:
-    """One vector at a time, taking rare paths as they come."""
-    is_huge = len(graph.nodes) > _MOST_NODES_IN_A_LOOP
-    body = _Range(module, _ONE_VECTOR if is_huge else _VECTORS, graph, modes, Width(lanes, 1))
-    looping = Function(module, _range_header(_VECTORS)) if is_huge else body.function
-    with looping.loop("%start", "%stop", lanes) as index:
-        if is_huge:
-            _run(looping, _ONE_VECTOR, index, "%stop")
-            index = "%start"
-        for node in graph.nodes:
-            if node in body.streams:
-                body.emitter.values[node] = [body.load(index, node, 0)]
-            body.emitter.emit([node])
-        body.store_outputs(index)
-    for function in {looping, body.function}:
-        function.do("ret void")
-
-
-def _steps(module: Module, graph: Graph, modes: Sequence[Mode], width: Width) -> None:
-    """Several vectors at a time, on the common paths alone.
-
-    A step with a rare lane is dropped before it stores anything, and done again by vectors. So the
-    hot loop has one branch, and keeps nothing in registers for the rare paths' sake.
-    """
-    body = _Range(module, _STEPS, graph, modes, width)
-    function, step = body.function, width.lanes * width.copies
-    with function.loop("%start", "%stop", step) as index:
-        redo = "false"
-        for is_rare in emit_step(body.emitter, graph, body.streams, partial(body.load, index)):
-            redo = function.value(f"or i1 {redo}, {is_rare}")
-        function.branch(
-            redo,
-            rarely=lambda: _run(
-                function, _VECTORS, index, function.value(f"add i64 {index}, {step}")
-            ),
-            usually=lambda: body.store_outputs(index),
+    def columns(self, row: str, sink: Sink | None) -> Columns:
+        rows = [self._row(place, row) for place in range(len(self._first_row))]
+        invariants = invariants_of(
+            self._graph, rows, [Pattern.UNIFORM, Pattern.PER_ROW], self._fixed
         )
-    function.do("ret void")
+        stored = [None if place in self._reduced else it for place, it in enumerate(rows)]
+        return Columns(self.function, self._graph, self._width, stored, invariants, sink)
 
+    def _blocks(
+        self, count: str, merge: Callable[[str, str], None]
+    ) -> AbstractContextManager[tuple[str, str, str]]:
+        if self._is_ordered:
+            return paired_blocks(self.function, count, self._block, merge)
+        return nullcontext(("0", count, "0"))
 
-def _part(module: Module, graph: Graph, modes: Sequence[Mode], lanes: int) -> None:
-    """Less than one vector, by way of buffers, so that the body is not compiled once more."""
-    function = Function(module, _range_header(_PART))
-    operands = (*graph.inputs, *graph.outputs)
-    count = function.value("sub i64 %stop, %start")
-    padded = function.reserve(f"[{len(operands)} x ptr]")
-    results = []
-    for place, node in enumerate(operands):
-        address, type_ = function.load("ptr", "%operands", place), memory_type(node.dtype)
-        if place >= len(modes) or modes[place] is Mode.STREAM:
-            part = PartVector(function, node.dtype, lanes, count)
-            start = function.element(type_, address, "%start")
-            if place < len(modes):
-                part.read(start)
-            else:
-                results.append((part, start))
-            address = part.buffer
-        function.store("ptr", address, padded, place)
-    _run(function, _VECTORS, 0, lanes, padded)
-    for part, start in results:
-        part.write(start)
-    function.do("ret void")
+    def reduce_columns(self) -> None:
+        function, lanes = self.function, self._width.lanes
+        sink = InRegisters(
+            function,
+            self.combiners,
+            lanes,
+            LANES // lanes if self._is_ordered else self._width.unroll,
+        )
+        stacks = [
+            (it, function.reserve(f"{scalar_type(it.dtype)}, i64 {_STACK_DEPTH}"))
+            for it in self.combiners
+        ]
 
+        def merge(lower: str, upper: str) -> None:
+            for combine, stack in stacks:
+                pair = (function.load(combine.vector(), stack, slot) for slot in (lower, upper))
+                function.store(combine.vector(), combine(next(pair), next(pair)), stack, lower)
 
-def _any_count(module: Module, graph: Graph, width: Width, linkage: str) -> None:
-    """A head that aligns the first result, whole steps, whole vectors, and the tail."""
-    function = Function(module, f"{linkage} void @{LOOP_NAME}(ptr %operands, i64 %count) nounwind")
-    value, lanes, size = function.value, width.lanes, graph.outputs[0].dtype.itemsize
+        with function.loop(0, self._rows) as row:
+            columns = self.columns(row, sink)
+            with self._blocks(self._columns, merge) as (start, stop, slot):
+                totals = sink.totals(columns.run(start, stop, sink.first_state()))
+                for (combine, stack), total in zip(stacks, totals, strict=True):
+                    function.store(combine.vector(), total, stack, slot)
+            for (combine, stack), place in zip(stacks, self._reduced, strict=True):
+                total = function.load(combine.vector(), stack)
+                function.store(combine.vector(), total, self._row(place, row).address)
 
-    def run(name: str, start: str, stop: str) -> None:
-        with function.when(value(f"icmp ne i64 {start}, {stop}")):
-            _run(function, name, start, stop)
+    def reduce_rows(self) -> None:
+        """Each lane of the order is a row of states in `work`, and is finished before the next."""
+        function, value = self.function, self.function.value
+        work = InMemory(function, self.combiners, self._width.lanes, self._columns, self._work)
+        lanes = LANES if self._is_ordered else 1
+        with self._blocks(self._rows, work.merge) as (start, stop, slot):
+            used = smaller(function, value(f"sub i64 {stop}, {start}"), lanes)
+            with function.loop(0, used) as lane:
+                work.start(value(f"add i64 {slot}, {lane}"))
+                with function.loop(value(f"add i64 {start}, {lane}"), stop, lanes) as row:
+                    self.columns(row, work).run("0", self._columns)
+            with function.loop(1, lanes.bit_length()) as level:
+                half = value(f"lshr i64 {lanes}, {level}")
+                with function.loop(
+                    0, smaller(function, value(f"sub i64 {used}, {half}"), half)
+                ) as lane:
+                    lower = value(f"add i64 {slot}, {lane}")
+                    work.merge(lower, value(f"add i64 {lower}, {half}"))
 
-    # A store that spans two cache lines costs two. Large arrays mostly share one misalignment, so
-    # this aligns the loads too.
-    behind = value(f"sub i64 0, {function.load('i64', '%operands', len(graph.inputs))}")
-    head = value(f"urem i64 {value(f'udiv i64 {behind}, {size}')}, {lanes}")
-    is_long = value(f"icmp uge i64 %count, {_LEAST_VECTORS_TO_ALIGN * lanes}")
-    done = value(f"select i1 {is_long}, i64 {head}, i64 0")
-    run(_PART, "0", done)
-    for name, step in [(_STEPS, lanes * width.copies)] * (width.copies > 1) + [(_VECTORS, lanes)]:
-        rest = value(f"urem i64 {value(f'sub i64 %count, {done}')}, {step}")
-        stop = value(f"sub i64 %count, {rest}")
-        run(name, done, stop)
-        done = stop
-    run(_PART, done, "%count")
-    function.do("ret void")
+        inputs = tuple(input_node(place, it.dtype) for place, it in enumerate(self.combiners))
+        rows = [*work.rows("0"), *(self._first_row[place] for place in self._reduced)]
+        copy = Columns(
+            function,
+            Graph(inputs, inputs),
+            Width(self._width.lanes, 1),
+            rows,
+            Emitter(function, self._width.lanes),
+        )
+        copy.run("0", self._columns)

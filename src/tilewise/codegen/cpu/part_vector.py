@@ -50,28 +50,20 @@ class MaskedAccess:
         return f"<{lanes} x i1>", function.value(is_real)
 
 
-class PartVector:
-    """A `buffer` of one vector, whose first `count` lanes stand for elements of an array."""
+class PartVector(MaskedAccess):
+    """The same for a processor that has no masks, by way of a buffer."""
 
-    def __init__(self, function: Function, dtype: DType, lanes: int, count: str) -> None:
-        self._function, self._dtype = function, dtype
-        self._access = MaskedAccess(function, f"i{8 * dtype.itemsize}", lanes, count)
-        self.buffer = function.reserve(f"{self._access.vector}, align 16")
+    def load(self, start: str) -> str:
+        function, buffer = self.function, self.function.reserve(f"{self.vector}, align 16")
+        function.store(self.vector, self.filler(start), buffer)
+        function.copy_bytes(buffer, start, self._byte_count())
+        return function.load(self.vector, buffer)
 
-    def read(self, start: str) -> None:
-        function, access = self._function, self._access
-        if has_masks(function, self._dtype):
-            function.store(access.vector, access.load(start), self.buffer)
-        else:
-            function.store(access.vector, access.filler(start), self.buffer)
-            function.copy_bytes(self.buffer, start, self._bytes())
+    def store(self, vector: str, start: str) -> None:
+        function, buffer = self.function, self.function.reserve(f"{self.vector}, align 16")
+        function.store(self.vector, vector, buffer)
+        function.copy_bytes(start, buffer, self._byte_count())
 
-    def write(self, start: str) -> None:
-        function, access = self._function, self._access
-        if has_masks(function, self._dtype):
-            access.store(function.load(access.vector, self.buffer), start)
-        else:
-            function.copy_bytes(start, self.buffer, self._bytes())
-
-    def _bytes(self) -> str:
-        return self._function.value(f"mul i64 {self._access.count}, {self._dtype.itemsize}")
+    def _byte_count(self) -> str:
+        end = self.function.element(self.item, "null", self.count)
+        return self.function.value(f"ptrtoint ptr {end} to i64")

@@ -21,9 +21,9 @@ def emit_step(
 
     Returns conditions. If any holds, some lane is rare, and the step must be dropped.
     """
-    order = [node for node in loop_order(graph) if node not in emitter.values]
+    order = [node for node in loop_order(graph) if not emitter.knows(node)]
     conditions = {node.args[0] for node in order if node.op == Primitive.RARE}
-    copies = [emitter.one_copy() for _ in range(emitter.copies)]
+    copies = [emitter.fork(1) for _ in range(emitter.unroll)]
     ordinary: dict[int, str] = {}
 
     def check(condition: Node, values: Sequence[str]) -> None:

@@ -15,10 +15,10 @@ _REGISTERS_OF_A_WIDENED_COPY = 5
 
 
 class Width(NamedTuple):
-    """`copies` independent vectors, which hide each other's latency."""
+    """`unroll` independent vectors, which hide each other's latency."""
 
     lanes: int
-    copies: int
+    unroll: int
 
 
 def choose_width(graph: Graph, machine: Machine) -> Width:
@@ -43,11 +43,11 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
     most = tuning.max_copies
     if widest > lane_bytes:
         most = min(most, tuning.vector_registers // _REGISTERS_OF_A_WIDENED_COPY)
-    copies = min(max(least, fitting), max(most, tuning.min_copies))
+    unroll = min(max(least, fitting), max(most, tuning.min_copies))
     if any(isinstance(node.attribute, Column) for node in graph.nodes):
         # Each lane's place in the table takes an integer register, and those run out first.
-        copies = min(copies, max(12 // lanes, tuning.min_copies))
-    return Width(lanes, copies)
+        unroll = min(unroll, max(12 // lanes, tuning.min_copies))
+    return Width(lanes, unroll)
 
 
 def loop_order(graph: Graph) -> list[Node]:

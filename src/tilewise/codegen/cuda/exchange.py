@@ -1,4 +1,4 @@
-"""How the threads of a block fold their values together, in the order of `ir/axes.py`."""
+"""How the threads of a block reduce their values, in the order of `ir/axes.py`."""
 
 from tilewise.codegen.cuda.simt import THREADS, barrier, shared_memory
 from tilewise.codegen.llvm.builder import Function
@@ -29,13 +29,13 @@ class Exchange:
         barrier(function)
         return got
 
-    def fold_lanes(self, combine: Combiner, own: str, lanes: str) -> str:
+    def reduce_lanes(self, combine: Combiner, own: str, lanes: str) -> str:
         """Halving, among each `lanes` neighbours."""
         for level in reversed(range(LANES.bit_length() - 1)):
             own = self._pair(combine, own, 1 << level, lanes)
         return own
 
-    def fold_parts(self, combine: Combiner, own: str, parts: str) -> str:
+    def reduce_parts(self, combine: Combiner, own: str, parts: str) -> str:
         """Neighbours in pairs, among each `parts` of them."""
         for level in range(WARP.bit_length() - 1):
             own = self._pair(combine, own, 1 << level, parts)

@@ -6,9 +6,9 @@ value), then the words of `index_words`. So new sizes and strides need no new co
 
 import math
 from collections.abc import Sequence
-from enum import Enum
 
 from tilewise.codegen.llvm.builder import Function
+from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.dtypes import Shape
 
 VECTOR_BYTES = 16
@@ -16,59 +16,46 @@ WORD_BYTES = 8
 MOST_PARAMETER_BYTES = 4096
 
 
-class Access(Enum):
-    """Where an operand keeps one vector: neighbouring elements of the index space."""
-
-    VALUE = "one value, in the parameter block"
-    UNIFORM = "one value, in device memory"
-    DENSE = "aligned, and side by side through the whole index space"
-    ROW = "aligned, and side by side within each row"
-    REPEATED = "one value for each row"
-    SCATTERED = "anywhere: each element has its own address"
-
-    @property
-    def is_scalar(self) -> bool:
-        return self in (Access.VALUE, Access.UNIFORM)
-
-    @property
-    def has_strides(self) -> bool:
-        return self in (Access.ROW, Access.REPEATED, Access.SCATTERED)
+SCALARS = (Pattern.VALUE, Pattern.UNIFORM)
+_WITH_STRIDES = (Pattern.DENSE_ROWS, Pattern.PER_ROW, Pattern.STRIDED)
 
 
 def reciprocal(extent: int) -> tuple[int, int]:
     """(m, s) such that n // extent == (n * m) >> (64 + s), for n < 2**63 and extent >= 2."""
     bits = (extent - 1).bit_length()
-    return -(-(1 << (63 + bits)) // extent), bits - 1
+    return ((1 << (63 + bits)) - 1) // extent + 1, bits - 1
 
 
-def index_words(extents: Shape, strides: Sequence[Shape], accesses: Sequence[Access]) -> list[int]:
+def index_words(extents: Shape, strides: Sequence[Shape], operands: Sequence[Operand]) -> list[int]:
     """The element count, each inner axis's extent and its reciprocal, then the strides in bytes."""
     words = [math.prod(extents)]
     for extent in extents[1:]:
-        words += [extent, *reciprocal(extent)]
-    for steps, access in zip(strides, accesses, strict=True):
-        if access.has_strides:
+        multiplier, shift = reciprocal(extent)
+        # Words are signed, and the multiplier's top bit is set.
+        words += [extent, multiplier - 2**64, shift]
+    for steps, operand in zip(strides, operands, strict=True):
+        if operand.pattern in _WITH_STRIDES:
             words += steps
-    return [word % 2**64 for word in words]
+    return words
 
 
-def word_count(rank: int, accesses: Sequence[Access]) -> int:
+def word_count(rank: int, operands: Sequence[Operand]) -> int:
     """The length of the whole parameter block."""
-    strided = sum(access.has_strides for access in accesses)
-    return len(accesses) + 1 + 3 * (rank - 1) + rank * strided
+    strided = sum(operand.pattern in _WITH_STRIDES for operand in operands)
+    return len(operands) + 1 + 3 * (rank - 1) + rank * strided
 
 
 class Indexer:
     """Reads the parameter block on entry, and then emits addresses."""
 
     def __init__(
-        self, function: Function, block: str, rank: int, accesses: Sequence[Access]
+        self, function: Function, block: str, rank: int, operands: Sequence[Operand]
     ) -> None:
         self._function = function
-        self._accesses = accesses
+        self._operands = operands
         self._positions: dict[str, list[str]] = {}
         words = (
-            function.element("i64", block, place) for place in range(word_count(rank, accesses))
+            function.element("i64", block, place) for place in range(word_count(rank, operands))
         )
 
         def read(type_: str = "i64") -> str:
@@ -80,10 +67,20 @@ class Indexer:
             )
 
         # The address of each operand's first element.
-        self.bases = [next(words) if it is Access.VALUE else read_address() for it in accesses]
+        self.bases = [
+            next(words)
+            if one.pattern is Pattern.VALUE
+            else read("ptr")
+            if one.is_iota
+            else read_address()
+            for one in operands
+        ]
         self.count = read()
         self._inner_axes = [(read(), read(), read()) for _ in range(rank - 1)]
-        self._strides = [[read() for _ in range(rank)] if it.has_strides else [] for it in accesses]
+        self._strides = [
+            [read() for _ in range(rank)] if one.pattern in _WITH_STRIDES else []
+            for one in operands
+        ]
 
     def address(self, place: int, type_: str, index: str) -> str:
         """Where an operand keeps the element with this row-major index."""
@@ -93,7 +90,9 @@ class Indexer:
         if index not in self._positions:
             self._positions[index] = self._position(index)
         axes = list(zip(self._positions[index], self._strides[place], strict=True))
-        for along, stride in axes[:-1] if self._accesses[place] is Access.REPEATED else axes:
+        for along, stride in (
+            axes[:-1] if self._operands[place].pattern is Pattern.PER_ROW else axes
+        ):
             address = function.element("i8", address, function.value(f"mul i64 {along}, {stride}"))
         return address
 

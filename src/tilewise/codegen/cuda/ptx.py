@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tilewise.codegen.cuda.nest_kernel import add_nest_kernel
-from tilewise.codegen.cuda.nest_variant import NestVariant
 from tilewise.codegen.cuda.simt import Variant, add_kernel
+from tilewise.codegen.cuda.tile_kernel import add_tile_kernel
+from tilewise.codegen.cuda.tile_variant import TileVariant
 from tilewise.codegen.llvm.builder import Module
 from tilewise.codegen.llvm.codegen import assembly
 from tilewise.codegen.llvm.machine import Machine
@@ -17,12 +17,12 @@ def entry_name(number: int) -> str:
     return f"tilewise_kernel{number}"
 
 
-def ptx_source(variants: Sequence[Variant | NestVariant]) -> str:
+def ptx_source(variants: Sequence[Variant | TileVariant]) -> str:
     """One PTX module, with a kernel for each variant."""
     module = Module(_MACHINE)
     for number, variant in enumerate(variants):
-        if isinstance(variant, NestVariant):
-            add_nest_kernel(module, entry_name(number), variant)
+        if isinstance(variant, TileVariant):
+            add_tile_kernel(module, entry_name(number), variant)
         else:
             add_kernel(module, entry_name(number), variant)
     return assembly(module.text(), _MACHINE)

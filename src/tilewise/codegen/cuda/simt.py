@@ -7,16 +7,16 @@ subroutines scalar, and so the kernel's register count low.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewise.codegen.cuda.indexing import WORD_BYTES, Access, Indexer, word_count
+from tilewise.codegen.cuda.indexing import SCALARS, WORD_BYTES, Indexer, word_count
 from tilewise.codegen.llvm.builder import Function, Module, memory_type
 from tilewise.codegen.llvm.emitter import Emitter
+from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node
 from tilewise.ir.primitives import Table
 
 # One thread for each entry of a table.
 THREADS = 256
-SHARED_MEMORY_BYTES = 48 * 1024
 
 
 class Variant(NamedTuple):
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     # The graph's last inputs.
     tables: tuple[Table, ...]
     # For its other inputs, then its outputs.
-    accesses: tuple[Access, ...]
+    operands: tuple[Operand, ...]
     rank: int
     # In one step, a thread takes this many vectors of this many elements.
     vectors: int
@@ -68,8 +68,8 @@ class _KernelWriter:
     def __init__(self, module: Module, name: str, variant: Variant) -> None:
         self.name = name
         self.variant = variant
-        self.function = kernel_function(module, name, word_count(variant.rank, variant.accesses))
-        self.indexer = Indexer(self.function, "%parameters", variant.rank, variant.accesses)
+        self.function = kernel_function(module, name, word_count(variant.rank, variant.operands))
+        self.indexer = Indexer(self.function, "%parameters", variant.rank, variant.operands)
         self.graph, self.tables = variant.graph, variant.tables
         self.inputs = self.graph.inputs[: len(self.graph.inputs) - len(self.tables)]
         self.operands = (*self.inputs, *self.graph.outputs)
@@ -106,7 +106,7 @@ class _KernelWriter:
         emitter = Emitter(self.function, 1)
         varying = -1
         for place, node in enumerate(self.inputs):
-            if self.variant.accesses[place].is_scalar:
+            if self.variant.operands[place].pattern in SCALARS:
                 varying &= ~(1 << place)
                 address = self.indexer.bases[place]
                 emitter.values[node] = [emitter.load(node.dtype, address, node.dtype.itemsize)]
@@ -134,7 +134,7 @@ class _KernelWriter:
         value = self.function.value
         vectors = [[value(f"add i64 {it}, {lane}") for lane in range(lanes)] for it in starts]
         emitter = Emitter(self.function, 1, len(starts) * lanes)
-        emitter.values = {node: [it] * emitter.copies for node, it in self.invariants.items()}
+        emitter.values = {node: [it] * emitter.unroll for node, it in self.invariants.items()}
         for node, address in self.table_addresses.items():
             emitter.bind_table(node, address)
 
@@ -156,11 +156,14 @@ class _KernelWriter:
         return f"<{lanes} x {memory_type(dtype)}>", f"ptr {address}, align {lanes * dtype.itemsize}"
 
     def _load(self, place: int, indices: Sequence[str]) -> list[str]:
-        value, access = self.function.value, self.variant.accesses[place]
-        if len(indices) > 1 and access is Access.REPEATED:
+        value, (pattern, _, is_iota) = self.function.value, self.variant.operands[place]
+        if len(indices) > 1 and pattern is Pattern.PER_ROW:
             return self._load(place, indices[:1]) * len(indices)
-        if len(indices) > 1 and access is Access.SCATTERED:
-            return [it for index in indices for it in self._load(place, [index])]
+        if len(indices) > 1 and pattern is Pattern.STRIDED:
+            return [one for index in indices for one in self._load(place, [index])]
+        if is_iota:
+            address = self.indexer.address(place, "i8", indices[0])
+            return [self.function.splat("i64", value(f"ptrtoint ptr {address} to i64"), 1)]
         type_, memory = self._memory(place, indices[0], len(indices))
         vector = value(f"load {type_}, {memory}")
         return [
@@ -169,7 +172,7 @@ class _KernelWriter:
         ]
 
     def _store(self, place: int, indices: Sequence[str], elements: Sequence[str]) -> None:
-        if len(indices) > 1 and self.variant.accesses[place] is Access.SCATTERED:
+        if len(indices) > 1 and self.variant.operands[place].pattern is Pattern.STRIDED:
             for index, element in zip(indices, elements, strict=True):
                 self._store(place, [index], [element])
             return

@@ -7,6 +7,7 @@ from tilewise.codegen.llvm.machine import Machine
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 10000}'
+NO_LIFTING = "; Leave invariants in their loops."
 _NAMED_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}
 
 
@@ -27,9 +28,14 @@ class Module:
         self.functions: list[Function] = []
         self.subroutines: dict[Hashable, str] = {}
         self.tables: dict[Hashable, str] = {}
+        # Whether LLVM is to lift constants out of loops.
+        self.lifts_invariants = True
 
     def text(self) -> str:
-        return "\n".join([*self.preamble, *(function.text() for function in self.functions)])
+        notes = [] if self.lifts_invariants else [NO_LIFTING]
+        return "\n".join(
+            [*notes, *self.preamble, *(function.text() for function in self.functions)]
+        )
 
 
 class Function:

@@ -1,4 +1,4 @@
-"""The steps of a fold, and the pairing of its blocks, for every back end."""
+"""The steps of a reduction, and the pairing of its blocks, for every back end."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from functools import cache
 
 from tilewise.codegen.llvm.builder import Function
 from tilewise.codegen.llvm.emitter import Emitter
+from tilewise.codegen.llvm.sizes import smaller
 from tilewise.ir.axes import Combine
 from tilewise.ir.dtypes import DType
 from tilewise.ir.graph import Graph
@@ -23,7 +24,7 @@ def _step(combine: Combine, dtype: DType) -> Graph:
 
 
 class Combiner:
-    """Emits one fold's steps, on vectors of any length."""
+    """Emits one reduction's steps, on vectors of any length."""
 
     def __init__(self, function: Function, combine: Combine, dtype: DType) -> None:
         self._function, self._combine, self.dtype = function, combine, dtype
@@ -38,10 +39,6 @@ class Combiner:
 
     def vector(self, lanes: int = 1) -> str:
         return Emitter(self._function, lanes).vector(self.dtype)
-
-
-def smaller(function: Function, a: str, b: str | int) -> str:
-    return function.call_external("i64", "llvm.smin.i64", [("i64", a), ("i64", str(b))])
 
 
 @contextmanager

@@ -44,22 +44,25 @@ _INTRINSICS: dict[str, str] = {
 
 
 class Emitter:
-    """Emits each node as `copies` independent vectors of `lanes` elements, interleaved."""
+    """Emits each node as `unroll` independent vectors of `lanes` elements, interleaved."""
 
-    def __init__(self, function: Function, lanes: int, copies: int = 1) -> None:
+    def __init__(self, function: Function, lanes: int, unroll: int = 1) -> None:
         self.function = function
         self.lanes = lanes
-        self.copies = copies
+        self.unroll = unroll
         self.values: dict[Node, list[str]] = {}
         self._tables: dict[Node, Lookup] = {}
         self._rows: dict[tuple[object, str], Callable[[int], str]] = {}
 
-    def one_copy(self) -> "Emitter":
-        """An emitter of one vector, which knows the tables and the uniform values so far."""
-        single = Emitter(self.function, self.lanes)
-        single.values = {node: copies[:1] for node, copies in self.values.items()}
-        single._tables = self._tables
-        return single
+    def fork(self, unroll: int) -> "Emitter":
+        """An emitter that knows the tables and the uniform values so far."""
+        other = Emitter(self.function, self.lanes, unroll)
+        other.values = {node: values[:1] * unroll for node, values in self.values.items()}
+        other._tables = dict(self._tables)
+        return other
+
+    def knows(self, node: Node) -> bool:
+        return node in self.values or node in self._tables
 
     def vector(self, dtype: DType) -> str:
         return f"<{self.lanes} x {scalar_type(dtype)}>"
@@ -84,12 +87,6 @@ class Emitter:
             return value
         return self.function.value(f"zext {self.vector(BOOL)} {value} to <{self.lanes} x i8>")
 
-    def bind_uniform(self, node: Node, address: str) -> None:
-        """Let an input be the one value at this address, in every lane."""
-        type_ = memory_type(node.dtype)
-        spread = self.function.splat(type_, self.function.load(type_, address), self.lanes)
-        self.values[node] = [self.from_memory(node.dtype, spread)] * self.copies
-
     def bind_table(self, node: Node, address: str) -> None:
         """Let an input be the table at this address. Call it outside the loop."""
         self._tables[node] = prepare_lookup(self.function, node.dtype, address, self.lanes)
@@ -97,7 +94,7 @@ class Emitter:
     def emit(self, nodes: Iterable[Node]) -> None:
         """Emit those of the nodes, given arguments first, that have no value yet."""
         for node in nodes:
-            if node not in self.values and node not in self._tables:
+            if not self.knows(node):
                 self.values[node] = self._emit_node(node)
 
     def result(self, graph: Graph, operands: Sequence[str]) -> str:
@@ -108,7 +105,7 @@ class Emitter:
 
     def _emit_node(self, node: Node) -> list[str]:
         if node.op == CONSTANT:
-            return [f"splat ({scalar_type(node.dtype)} {_literal(node)})"] * self.copies
+            return [f"splat ({scalar_type(node.dtype)} {_literal(node)})"] * self.unroll
         if node.op == Primitive.LOOKUP:
             table, index = node.args
             entries = map(self._tables[table], self.values[index])
@@ -118,7 +115,7 @@ class Emitter:
             return self._rare(node, operands)
         # Copies whose operands are the same, as uniform ones are, share one instruction.
         results = {each: self._instruction(node, each) for each in dict.fromkeys(operands or [()])}
-        return [results[each] for each in operands or [()] * self.copies]
+        return [results[each] for each in operands or [()] * self.unroll]
 
     def _instruction(self, node: Node, operands: Sequence[str]) -> str:
         value = self.function.value

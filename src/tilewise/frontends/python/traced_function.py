@@ -113,7 +113,7 @@ def group_by_shape(shapes: Iterable[tuple[int, Any]]) -> list[tuple[Any, tuple[i
 def restrict(
     traced_function: TracedFunction, outputs: tuple[int, ...]
 ) -> tuple[TracedFunction, list[int]]:
-    """A signature that returns a tuple of these outputs, and the arguments that it takes."""
+    """A traced function that returns a tuple of these outputs, and the arguments that it takes."""
     inputs = sorted(
         {place for output in outputs for place in traced_function.shaping_inputs(output)}
     )

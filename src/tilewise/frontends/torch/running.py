@@ -1,8 +1,7 @@
 """A program's call: tensors' memory in, one kernel, and results with the graph's own strides."""
 
-import ctypes
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -10,20 +9,24 @@ import numpy as np
 import torch
 
 from tilewise._errors import TilewiseError
+from tilewise.codegen.cpu.objects import dlpack_viewer
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.frontends.torch.program import DTYPES, SYMBOLS, Program
-from tilewise.frontends.torch.team import PYTORCH_TEAM
+from tilewise.frontends.torch.team import PYTORCH_THREADS
 from tilewise.interop.torch import compat
+from tilewise.interop.torch.entries import new_tensor, sample_of, schedule_on_tensors, sizes_of
 from tilewise.interop.torch.tensors import PLAIN_TYPES, TORCH_DTYPES
-from tilewise.ir.dtypes import Array, DType, Shape
-from tilewise.ir.layout import Layout, dense_layout
+from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.layout import dense_layout
+from tilewise.ir.loops import Space
 from tilewise.ops.registry import Precision
-from tilewise.runtime.cpu.call import CpuCall
-from tilewise.runtime.cpu.threads import borrowed_team
-from tilewise.runtime.prepared import PreparedCalls
+from tilewise.ops.traced import scalar_operand
+from tilewise.runtime.cache import CallCache
+from tilewise.runtime.cpu.call import Call, Entry, link
 
 log = logging.getLogger("tilewise")
 
-_MOST_TRACED_FUNCTIONS = 64
+_MOST_VARIANTS = 64
 
 _is_transformed = compat.transform_test()
 
@@ -68,57 +71,12 @@ class Result(NamedTuple):
         is_static = all(isinstance(it, int) for it in (*tensor.shape, *tensor.stride()))
         return cls(DTYPES[tensor.dtype], order, strides if is_static else None)
 
-    def layout(self, shape: Shape) -> Layout:
-        if self.strides is None:
-            return dense_layout(self.dtype, shape, self.order)
-        return Layout(self.dtype, shape, tuple(it * self.dtype.itemsize for it in self.strides))
 
+class _Variant(NamedTuple):
+    """For one set of the sizes that shape views."""
 
-def _layout_of(tensor: Any) -> Layout:
-    dtype = DTYPES[tensor.dtype]
-    return Layout(dtype, tuple(tensor.shape), tuple(it * dtype.itemsize for it in tensor.stride()))
-
-
-def _viewer(layout: Layout) -> Callable[[Any], Array]:
-    """`Tensor.numpy` is slower, lacks bfloat16, and leaves a storage that can't be resized."""
-    dtype, shape, strides = layout
-    size = dtype.itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    memory, new = _bytes_type(size.bit_length()).from_address, np.ndarray
-    return lambda tensor: new(shape, dtype, memory(tensor.data_ptr()), 0, strides)
-
-
-@lru_cache
-def _bytes_type(bits: int) -> Any:
-    """Only NumPy's own check reads the length, and each length is a class."""
-    return ctypes.c_char * 2**bits
-
-
-class _Prepared:
-    def __init__(self, call: CpuCall, given: Sequence[Layout], results: Sequence[Layout]) -> None:
-        self._call = call
-        self._given, self._results = list(map(_viewer, given)), list(map(_viewer, results))
-        self._makers = [
-            compat.allocator(
-                shape, tuple(it // dtype.itemsize for it in strides), TORCH_DTYPES[dtype]
-            )
-            for dtype, shape, strides in results
-        ]
-
-    def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        traced_function, count = self._call.traced_function, len(self._given)
-        arrays = [view(it) for view, it in zip(self._given, arguments, strict=False)]
-        if len(traced_function.operands) > count:
-            traced_function.check_scalars(arguments)
-            numbers = zip(arguments[count:], traced_function.operands[count:], strict=False)
-            arrays += [np.array(number, it.dtype) for number, it in numbers]
-        results = [make() for make in self._makers]
-        arrays += [view(it) for view, it in zip(self._results, results, strict=True)]
-        token = borrowed_team.set(PYTORCH_TEAM)
-        try:
-            self._call.fill(arrays)
-        finally:
-            borrowed_team.reset(token)
-        return results
+    traced_function: TracedFunction
+    calls: CallCache
 
 
 class FusedCall:
@@ -127,48 +85,67 @@ class FusedCall:
     def __init__(self, program: Program, results: Sequence[Result], precision: Precision) -> None:
         self.__name__ = "tilewise_kernel"
         self._program, self._results = program, results
-        self._traced_function = lru_cache(_MOST_TRACED_FUNCTIONS)(
-            lambda it: program.traced_function(it, precision)
+        self._variant = lru_cache(_MOST_VARIANTS)(
+            lambda *sizes: _Variant(program.traced_function(sizes, precision), CallCache())
         )
-        self._calls = PreparedCalls()
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        program = self._program
-        tensors = arguments[: program.tensor_count]
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        count = len(self._program.operands)
+        operands = arguments[:count]
         # The backward pass gets here, with tangents on its gradients, past the graph's own guard.
-        if _is_transformed(tensors):
+        if _is_transformed(operands):
             return self._fall_back("it may have to carry forward-mode tangents", arguments)
-        key = [arguments[len(program.operands) :]]
+        try:
+            traced_function, calls = self._variant(*arguments[count:])
+            results = calls.attempt(calls.recent, operands, None)
+            if results is None and (key := self._key(operands)):
+                prepare = partial(self._prepare, traced_function, operands)
+                results = calls.call(key, operands, None, prepare)
+        except TilewiseError as error:
+            shapes = [tuple(tensor.shape) for tensor in operands[: self._program.tensor_count]]
+            return self._fall_back(f"{error} The shapes are {shapes}.", arguments)
+        return results or self._fall_back("an operand is not a plain dense tensor", arguments)
+
+    def _key(self, operands: Sequence[Any]) -> tuple[Any, ...] | None:
+        tensors = operands[: self._program.tensor_count]
         for tensor in tensors:
             # Autograd has zero tensors that own no memory, and modes have their own kinds.
             if type(tensor) not in PLAIN_TYPES or not tensor.data_ptr() or tensor.is_neg():
-                return self._fall_back("an operand is not a plain dense tensor", arguments)
-            key.append((tensor.dtype, tensor.shape, tensor.stride()))
-        try:
-            call = self._calls.get(tuple(key))
-            call = call or self._calls.remember(tuple(key), self._prepare(arguments))
-            results: list[Any] = call(arguments)
-        except TilewiseError as error:
-            return self._fall_back(error, arguments)
-        return results
+                return None
+        return None, *map(type, operands), *((tensor.dtype, tensor.ndim) for tensor in tensors)
 
     def _fall_back(self, reason: object, arguments: Sequence[Any]) -> list[Any]:
         left_to_pytorch("a kernel", reason)
         return self._program.run_in_pytorch(arguments)
 
-    def _prepare(self, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
-        program = self._program
-        count, operands = program.tensor_count, program.operands
-        tensors = list(map(_layout_of, arguments[:count]))
-        layouts = [*tensors, *(Layout(it.dtype, (), ()) for it in operands[count:])]
-        shapes = [layout.shape for layout in layouts]
-        try:
-            traced_function = self._traced_function(tuple(arguments[len(operands) :]))
-            if any(a.dtype != b.dtype for a, b in zip(tensors, operands, strict=False)):
-                raise TilewiseError("A tensor has another dtype than the graph says.")
-            pairs = zip(self._results, traced_function.result_shapes(shapes), strict=True)
-            results = [result.layout(shape) for result, shape in pairs]
-            call = CpuCall(traced_function, layouts, range(count, len(operands)), results)
-        except TilewiseError as error:
-            return partial(self._fall_back, f"{error} The shapes are {shapes}.")
-        return _Prepared(call, tensors, results)
+    def _prepare(self, traced_function: TracedFunction, operands: Sequence[Any]) -> Entry:
+        count = self._program.tensor_count
+        pairs = zip(operands[:count], self._program.operands, strict=False)
+        if any(DTYPES.get(tensor.dtype) != operand.dtype for tensor, operand in pairs):
+            raise TilewiseError("A tensor has another dtype than the graph says.")
+        if not dlpack_viewer(torch.Tensor):
+            raise TilewiseError("This PyTorch has no DLPack functions that Tilewise knows.")
+        # A number takes the dtype that the graph has for it, whatever Python type it has now.
+        numbers = zip(operands[count:], self._program.operands[count:], strict=True)
+        if any(scalar_operand(number).dtype != operand.dtype for number, operand in numbers):
+            raise TilewiseError("A number has another type than the graph says.")
+        orders = [result.order for result in self._results]
+        program = schedule_on_tensors(traced_function, operands, orders)
+        new = program.buffers_in(Space.RESULT)
+        shapes: list[Shape] = []
+        for result, buffer in zip(self._results, new, strict=True):
+            shape, strides = sizes_of(buffer)
+            shapes += shape, result.strides or strides
+        makers = [(2 * place, TORCH_DTYPES[buffer.dtype]) for place, buffer in enumerate(new)]
+        is_narrowed = bool(traced_function.narrowed)
+
+        def begin(values: tuple[Any, ...], _: None, shapes: tuple[Shape, ...]) -> Any:
+            if is_narrowed:
+                traced_function.check_scalars(values)
+            for tensor in values[:count]:
+                if tensor.is_neg():
+                    return None
+            return tuple([new_tensor(shapes[n], shapes[n + 1], dtype) for n, dtype in makers])
+
+        call = Call(operands, None, True, list(map(sample_of, new)))
+        return link(program, call, shapes, begin, PYTORCH_THREADS)

@@ -5,19 +5,15 @@ import ctypes
 import torch
 
 from tilewise.interop.torch import compat
-from tilewise.runtime.cpu.threads import Team
+from tilewise.runtime.cpu.threads import OWN_THREADS, Threads, borrowed_threads
 
 
-def _pytorch_team() -> Team | None:
-    """None where PyTorch's library is not in its package. Kernels then run on our own threads."""
+def _pytorch_threads() -> Threads:
+    """Our own where PyTorch's library is not in its package."""
     if (library := compat.cpu_library()) is None:
-        return None
-    parallel_for = library.torch_parallel_for
-    parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-    return Team(
-        torch.get_num_threads,
-        lambda count, function, context: parallel_for(0, count, 1, function, context),
-    )
+        return OWN_THREADS
+    parallel_for = ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
+    return borrowed_threads(torch.get_num_threads, parallel_for or 0)
 
 
-PYTORCH_TEAM = _pytorch_team()
+PYTORCH_THREADS = _pytorch_threads()

@@ -1,28 +1,24 @@
-"""A kernel's call on CUDA arrays, prepared once per set of layouts."""
+"""A kernel's call on CUDA arrays, prepared once for each class of layouts."""
 
+import struct
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.codegen.cuda.indexing import VECTOR_BYTES
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.interop.cuda.kinds import HOST, KINDS, ArrayKind, is_cuda_array, place
-from tilewise.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, as_dtype
+from tilewise.ir.dtypes import FLOAT64, as_dtype
 from tilewise.ops.traced import scalar_operand
-from tilewise.runtime.arguments import is_python_scalar, operand_of
+from tilewise.runtime.arguments import is_python_scalar
 from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import open_device
-from tilewise.runtime.cuda.grid import GPU_BUDGET
-from tilewise.runtime.graph_kernel import GraphKernel, traced_function_of
-from tilewise.schedule.overlap import Overlaps
-from tilewise.schedule.stages import Schedule
+from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_function_of
+from tilewise.schedule.pipeline import GPU, Operands, schedule
 
-_MOST_PREPARED_CALLS = 4096
-_PYTHON_SCALAR_FORMATS = {FLOAT64: "d", INT64: "q", UINT64: "Q", BOOL: "?7x"}
-
-_prepared: dict[Hashable, "_DeviceCall"] = {}
+_float_bytes, _word_of = struct.Struct("<d").pack, struct.Struct("<q").unpack
 
 
 def call_on_device(
@@ -30,35 +26,35 @@ def call_on_device(
 ) -> Any:
     """Queue the kernel on the current stream of its arrays' device. It never waits for the GPU."""
     values = arguments if out is None else (*arguments, *out)
-    # Every call pays for this loop. A word is what the parameter block holds for an operand.
-    key: list[Hashable] = [kernel, len(arguments)]
-    words: list[Any] = []
+    # Every call pays for this loop. A scalar's bits stand in for its address.
+    key: list[Hashable] = ["cuda", len(arguments)]
+    numbers: list[int] = []
     for value in values:
         kind = KINDS[type(value)]
         if kind is not None:
-            device, address, layout = kind.locate(value)
+            device, address, dtype, shape, strides = kind.locate(value)
             if device != HOST:
-                key.append((kind, device, layout, address % VECTOR_BYTES))
-                words.append(address)
+                key.append((kind, device, dtype, len(shape)))
+                numbers += address, *shape, *strides
                 continue
         if is_python_scalar(value):
-            key.append(scalar_operand(value))
-            words.append(value)
+            key.append(operand := scalar_operand(value))
+            is_float = operand.dtype is FLOAT64
+            numbers += (
+                _word_of(_float_bytes(value)) if is_float else (value - (value >> 63 > 0) * 2**64,)
+            )
         else:
             scalar = _as_host_scalar(value)
             key.append(scalar.dtype.name)
-            words.append(scalar.tobytes())
+            numbers += _word_of(scalar.tobytes().ljust(8, b"\0"))
 
-    call = _prepared.get(tuple(key))
-    if call is None:
-        call = _DeviceCall(traced_function_of(kernel, arguments), values, len(arguments))
-        if len(_prepared) >= _MOST_PREPARED_CALLS:
-            _prepared.clear()
-        _prepared[tuple(key)] = call
-    if out is not None and (endangered := call.overlaps.endangered_inputs(words)):
-        copies = [call.kind.copy(it) if n in endangered else it for n, it in enumerate(arguments)]
-        return call_on_device(kernel, copies, out)
-    return call.run(values, words)
+    calls = call_cache(kernel)
+    for call in calls.entries(tuple(key)):
+        if (results := call.run(values, numbers)) is not None:
+            return results
+    call = _DeviceCall(traced_function_of(kernel, arguments), values, len(arguments))
+    calls.add(tuple(key), call)
+    return call.run(values, numbers)
 
 
 def _as_host_scalar(value: Any) -> np.ndarray[Any, Any]:
@@ -89,43 +85,33 @@ def _common_home(arrays: Sequence[Any]) -> tuple[ArrayKind, int]:
     return homes[0]
 
 
-def _value_format(scalar: Any) -> str:
-    return _PYTHON_SCALAR_FORMATS[operand_of(scalar).dtype] if is_python_scalar(scalar) else "8s"
-
-
 class _DeviceCall:
     """`values` are the arguments, and then the arrays of `out` if it was given."""
 
     def __init__(
         self, traced_function: TracedFunction, values: Sequence[Any], argument_count: int
     ) -> None:
-        self._traced_function = traced_function
+        self._traced_function, self._argument_count = traced_function, argument_count
         on_device = [number for number, value in enumerate(values) if is_cuda_array(value)]
         self._model = on_device[0]
-        self.kind, self._ordinal = _common_home([values[number] for number in on_device])
-
-        formats = {n: _value_format(it) for n, it in enumerate(values) if n not in on_device}
-        if any(number >= argument_count for number in formats):
+        self._kind, self._ordinal = _common_home([values[number] for number in on_device])
+        if any(number not in on_device for number in range(argument_count, len(values))):
             raise BadValueError("out= is on the host. Pass an array on the arguments' GPU.")
         placed = list(map(place, values))
-        layouts = [it.layout for it in placed]
-        arguments, out = layouts[:argument_count], layouts[argument_count:]
-        schedule = Schedule(traced_function, arguments, out or None, GPU_BUDGET)
-        self.overlaps = Overlaps(schedule, list(formats), out)
-        misalignments = [None if n in formats else it.misalignment for n, it in enumerate(placed)]
-        self._call = GpuCall(schedule, open_device(self._ordinal), misalignments, formats)
-        self._allocators = list(map(self.kind.allocator, schedule.to_allocate))
-        self._results = slice(schedule.results.start, schedule.results.stop)
+        addresses = [one.address if n in on_device else None for n, one in enumerate(placed)]
+        operands = Operands([one.layout for one in placed], addresses)
+        units = [self._kind.stride_unit(layout.dtype) for layout in operands.layouts]
+        program = schedule(traced_function, operands, GPU)
+        self._call = GpuCall(program, open_device(self._ordinal), operands.by_value, units)
 
-    def run(self, values: Sequence[Any], words: list[Any]) -> Any:
-        if self._traced_function.narrowed:
-            self._traced_function.check_scalars(values)
-        # A temporary array may go while its work is queued: both libraries reuse memory by stream.
-        arrays = list(values)
-        for allocate in self._allocators:
-            array, address = allocate(values[self._model])
-            arrays.append(array)
-            words.append(address)
-        self._call.queue(words, self.kind.stream(self._ordinal))
-        results = arrays[self._results]
-        return tuple(results) if self._traced_function.returns_tuple else results[0]
+    def run(self, values: Sequence[Any], numbers: Sequence[int]) -> Any:
+        """None for a call of another class."""
+        traced_function, kind = self._traced_function, self._kind
+        if traced_function.narrowed:
+            traced_function.check_scalars(values)
+        allocate = partial(kind.allocate, values[self._model])
+        results = self._call.queue(numbers, allocate, kind.stream(self._ordinal))
+        if results is None:
+            return None
+        results = results or tuple(values[self._argument_count :])
+        return results if traced_function.returns_tuple else results[0]

@@ -5,17 +5,14 @@ A library is looked up only once one of its arrays is seen, and so is never impo
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from functools import cache
+from typing import Any
 
-from tilewise.codegen.cuda.indexing import VECTOR_BYTES
 from tilewise.interop.torch.compat import current_stream
-from tilewise.ir.dtypes import as_dtype
+from tilewise.ir.dtypes import DType, Shape, as_dtype
 from tilewise.ir.layout import Layout
 from tilewise.runtime.arguments import Placed, as_host_argument, host_layout, is_python_scalar
-
-# From an array of the wanted kind and device, to a new array and its address.
-Allocator: TypeAlias = Callable[[Any], tuple[Any, int]]
 
 HOST = -1
 
@@ -24,8 +21,8 @@ class ArrayKind(ABC):
     name: str
 
     @abstractmethod
-    def locate(self, array: Any) -> tuple[int, int, Hashable]:
-        """The device (or HOST), the address, and a key for the layout that is quick to make."""
+    def locate(self, array: Any) -> tuple[int, int, Hashable, Shape, Shape]:
+        """The device (or HOST), the address, and the library's own dtype, shape and strides."""
 
     @abstractmethod
     def layout(self, array: Any) -> Layout: ...
@@ -35,21 +32,23 @@ class ArrayKind(ABC):
         """The handle of the caller's current stream."""
 
     @abstractmethod
-    def allocator(self, layout: Layout) -> Allocator: ...
+    def stride_unit(self, dtype: DType) -> int:
+        """The bytes that the library's strides count."""
 
     @abstractmethod
-    def copy(self, array: Any) -> Any: ...
+    def allocate(self, like: Any, dtype: DType, shape: Shape, strides: Shape) -> tuple[Any, int]:
+        """A dense array on the device of `like`, and its address. Strides count elements."""
 
 
 class _Torch(ArrayKind):
     name = "PyTorch"
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self._dtype = cache(lambda dtype: getattr(torch, dtype.name))
 
-    def locate(self, array: Any) -> tuple[int, int, Hashable]:
+    def locate(self, array: Any) -> tuple[int, int, Hashable, Shape, Shape]:
         device = array.get_device() if array.is_cuda else HOST
-        return device, array.data_ptr(), (array.dtype, array.shape, array.stride())
+        return device, array.data_ptr(), array.dtype, array.shape, array.stride()
 
     def layout(self, array: Any) -> Layout:
         dtype = as_dtype(array.dtype)
@@ -59,18 +58,12 @@ class _Torch(ArrayKind):
     def stream(self, device: int) -> int:
         return current_stream(device)
 
-    def allocator(self, layout: Layout) -> Allocator:
-        shape, dtype = layout.shape, getattr(self._torch, layout.dtype.name)
-        strides = tuple(step // layout.dtype.itemsize for step in layout.strides)
+    def stride_unit(self, dtype: DType) -> int:
+        return dtype.itemsize
 
-        def allocate(like: Any) -> tuple[Any, int]:
-            tensor = like.new_empty_strided(shape, strides, dtype=dtype)
-            return tensor, tensor.data_ptr()
-
-        return allocate
-
-    def copy(self, array: Any) -> Any:
-        return array.detach().clone()
+    def allocate(self, like: Any, dtype: DType, shape: Shape, strides: Shape) -> tuple[Any, int]:
+        tensor = like.new_empty_strided(shape, strides, dtype=self._dtype(dtype))
+        return tensor, tensor.data_ptr()
 
 
 class _CuPy(ArrayKind):
@@ -79,9 +72,9 @@ class _CuPy(ArrayKind):
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
 
-    def locate(self, array: Any) -> tuple[int, int, Hashable]:
+    def locate(self, array: Any) -> tuple[int, int, Hashable, Shape, Shape]:
         memory = array.data
-        return memory.device_id, memory.ptr, (array.dtype, array.shape, array.strides)
+        return memory.device_id, memory.ptr, array.dtype, array.shape, array.strides
 
     def layout(self, array: Any) -> Layout:
         return Layout(array.dtype, array.shape, array.strides)
@@ -90,23 +83,17 @@ class _CuPy(ArrayKind):
         handle: int = self._cupy.cuda.get_current_stream(device).ptr
         return handle
 
-    def allocator(self, layout: Layout) -> Allocator:
-        axes = range(len(layout.shape))
-        outermost_first = sorted(axes, key=lambda axis: -layout.strides[axis])
-        stored_shape = tuple(layout.shape[axis] for axis in outermost_first)
-        back = tuple(map(outermost_first.index, axes))
-        is_row_major = back == tuple(axes)
+    def stride_unit(self, dtype: DType) -> int:
+        return 1
 
-        def allocate(like: Any) -> tuple[Any, int]:
-            with like.device:
-                array = self._cupy.empty(stored_shape, layout.dtype)
-            return array if is_row_major else array.transpose(back), array.data.ptr
-
-        return allocate
-
-    def copy(self, array: Any) -> Any:
-        with array.device:
-            return array.copy()
+    def allocate(self, like: Any, dtype: DType, shape: Shape, strides: Shape) -> tuple[Any, int]:
+        axes = list(range(len(shape)))
+        outermost_first = sorted(axes, key=lambda axis: -strides[axis])
+        with like.device:
+            array = self._cupy.empty(tuple(shape[axis] for axis in outermost_first), dtype)
+        if outermost_first != axes:
+            array = array.transpose(tuple(map(outermost_first.index, axes)))
+        return array, array.data.ptr
 
 
 class _KindsByType(dict[type, ArrayKind | None]):
@@ -140,5 +127,5 @@ def place(value: Any) -> Placed:
     kind = KINDS[type(value)]
     if kind is None:
         return Placed(host_layout(as_host_argument(value)), None if is_python_scalar(value) else 0)
-    device, address, _ = kind.locate(value)
-    return Placed(kind.layout(value), 0 if device == HOST else address % VECTOR_BYTES)
+    device, address, *_ = kind.locate(value)
+    return Placed(kind.layout(value), 0 if device == HOST else address)

@@ -51,11 +51,12 @@ def transform_test() -> Callable[..., Any]:
     )
 
 
-def allocator(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
-    """What makes such a tensor on the CPU. torch.compile's own way takes half the time."""
-    if quick := _find("_C._dynamo.guards._empty_strided_cpu"):
-        return partial(quick, shape, strides, dtype)
-    return partial(_find("empty_strided"), shape, strides, dtype=dtype, device="cpu")
+def allocator() -> Callable[[tuple[int, ...], tuple[int, ...], Any], Any]:
+    """What makes a tensor on the CPU. torch.compile's own way takes half the time."""
+    public = _find("empty_strided")
+    return _find("_C._dynamo.guards._empty_strided_cpu") or (
+        lambda shape, strides, dtype: public(shape, strides, dtype=dtype, device="cpu")
+    )
 
 
 def is_old_batch(tensor: Any) -> bool:

@@ -1,18 +1,19 @@
 """The short way for the commonest call: plain tensors that need no gradient, and Python scalars.
 
-On few elements, making NumPy views of tensors takes longer than PyTorch's whole call. So such a
-call gets a shortcut, whose machine code reads the tensors through DLPack.
+On few elements, making NumPy views of tensors takes longer than PyTorch's whole call. So the native
+entry reads the tensors themselves.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from tilewise.interop.cuda import kinds as cuda_kinds
+from tilewise.codegen.cpu.objects import dlpack_viewer
 from tilewise.interop.cuda.call import call_on_device
 from tilewise.interop.torch import compat
+from tilewise.interop.torch.entries import maker_of, sample_of, schedule_on_tensors, sizes_of
 from tilewise.interop.torch.tensors import (
     PLAIN_TYPES,
     TORCH_DTYPES,
@@ -20,13 +21,10 @@ from tilewise.interop.torch.tensors import (
     has_memory,
     reach,
 )
-from tilewise.ir.layout import Layout
-from tilewise.runtime.cpu.call import CpuCall
-from tilewise.runtime.cpu.shortcuts import Begin, Shortcut, make_shortcut
-from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls, traced_function_of
-
-# Larger results come from NumPy's allocator, which asks the system for huge pages.
-_MOST_ELEMENTS = 2**16
+from tilewise.ir.dtypes import Shape
+from tilewise.ir.loops import Buffer, Space
+from tilewise.runtime.cpu.call import Call, Entry, link
+from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_function_of
 
 is_tracing, has_modes = compat.watchers()
 is_transformed = compat.transform_test()
@@ -41,15 +39,15 @@ def call_if_ordinary(
         return None
     key: list[Any] = [out is None, len(arguments)]
     for place, value in enumerate(values):
-        kind = type(value)
+        kind: Any = type(value)
         if kind in PLAIN_TYPES:
             if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
                 return None
             if not value.is_cpu:
                 return None if out is not None else _call_if_on_device(kernel, arguments)
             try:
-                key.append((kind, value.dtype, value.shape, value.stride()))
-                if not value.data_ptr():
+                key.append((kind, value.dtype, len(value.stride())))
+                if not (value.data_ptr() and dlpack_viewer(kind)):
                     return None
             except RuntimeError:
                 return None  # Sparse, nested or the like.
@@ -57,15 +55,8 @@ def call_if_ordinary(
             key.append(kind)
         else:
             return None
-    calls, arguments = prepared_calls(kernel), tuple(arguments)
-    found = calls.get(tuple(key))
-    if found is None:
-        found = calls.remember(tuple(key), _prepare(kernel, arguments, out))
-    shortcut, returns_tuple = found
-    if shortcut is None:
-        return None
-    calls.promote(shortcut)
-    return calls.attempt((shortcut,), arguments, out if returns_tuple or out is None else out[0])
+    prepare = partial(_prepare, kernel, arguments, out)
+    return call_cache(kernel).call(tuple(key), tuple(arguments), out, prepare)
 
 
 def _call_if_on_device(kernel: GraphKernel, arguments: Sequence[Any]) -> Any:
@@ -81,48 +72,28 @@ def _call_if_on_device(kernel: GraphKernel, arguments: Sequence[Any]) -> Any:
     return call_on_device(kernel, arguments, None)
 
 
-def _prepare(
-    kernel: GraphKernel, arguments: tuple[Any, ...], out: tuple[Any, ...] | None
-) -> tuple[Shortcut | None, bool]:
-    """The shortcut, if there can be one, and whether the kernel returns a tuple."""
+def _prepare(kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None) -> Entry:
     values = (*arguments, *(out or ()))
     tensors = [place for place, value in enumerate(values) if type(value) in PLAIN_TYPES]
     for place in tensors:
         check_tensor(values[place])
     traced_function = traced_function_of(kernel, arguments)
     traced_function.check_scalars(arguments)
-    layouts = [cuda_kinds.place(value).layout for value in values]
-    if any(math.prod(it.shape) > _MOST_ELEMENTS for it in layouts):
-        return None, traced_function.returns_tuple
-    count = len(arguments)
-    scalars = [place for place in range(count) if place not in tensors]
-    call = CpuCall(
-        traced_function, layouts[:count], scalars, None if out is None else layouts[count:]
-    )
-    makers = list(map(_maker, call.to_allocate))
-    reaches = [(place, reach(values[place])) for place in tensors]
-    begin = _begin(reaches, makers, traced_function.returns_tuple)
-    given = out if traced_function.returns_tuple or out is None else out[0]
-    return make_shortcut(call, arguments, given, begin), traced_function.returns_tuple
+    program = schedule_on_tensors(traced_function, values)
+    results = program.buffers_in(Space.RESULT) if out is None else []
+    makers = [(maker_of(new), 2 * n, TORCH_DTYPES[new.dtype]) for n, new in enumerate(results)]
+    returns_tuple, is_narrowed = traced_function.returns_tuple, bool(traced_function.narrowed)
 
-
-def _maker(result: Layout) -> Callable[[], Any]:
-    strides = tuple(step // result.dtype.itemsize for step in result.strides)
-    return compat.allocator(result.shape, strides, TORCH_DTYPES[result.dtype])
-
-
-def _begin(
-    reaches: Sequence[tuple[int, int]], makers: Sequence[Callable[[], Any]], returns_tuple: bool
-) -> Begin:
-    """It tests all that a tensor's layout doesn't tell."""
-
-    def begin(values: tuple[Any, ...], out: Any) -> Any:
+    def begin(values: tuple[Any, ...], out: Any, shapes: tuple[Shape, ...]) -> Any:
+        """It tests all that a tensor's layout doesn't tell."""
+        if is_narrowed:
+            traced_function.check_scalars(values)
         if out is not None:
             targets = out if returns_tuple else (out,)
             values += targets
         if is_tracing() or has_modes() or is_transformed(values):
             return None
-        for place, elements in reaches:
+        for place, elements in zip(tensors, shapes[-1]):  # noqa: B905
             tensor = values[place]
             if tensor.requires_grad and torch.is_grad_enabled():
                 return None
@@ -134,6 +105,17 @@ def _begin(
                     return None
             torch.autograd.graph.increment_version(targets)
             return out
-        return tuple([make() for make in makers]) if returns_tuple else makers[0]()
+        if returns_tuple:
+            return tuple([make(shapes[n], shapes[n + 1], dtype) for make, n, dtype in makers])
+        [(make, _, dtype)] = makers
+        return make(shapes[0], shapes[1], dtype)
 
-    return begin
+    reaches = tuple(_reach(program.buffers[place]) for place in tensors)
+    shapes = [*(sizes for result in results for sizes in sizes_of(result)), reaches]
+    call = Call(arguments, out, returns_tuple, list(map(sample_of, results)))
+    return link(program, call, shapes, begin)
+
+
+def _reach(buffer: Buffer) -> int:
+    axes = zip(*sizes_of(buffer), strict=True)
+    return 0 if 0 in buffer.shape else 1 + sum((size - 1) * step for size, step in axes)

@@ -99,7 +99,10 @@ class Rows(NamedTuple):
         shape, node = self.shape, x.node
         if any(shape[axis] == 0 for axis in self.axes):
             return Traced(combine.identity(x.dtype))
-        for axis in sorted(self.axes, key=lambda it: (min(shape[it], BLOCK), it), reverse=True):
+        axes = list(self.axes)
+        if len(axes) > 1:
+            axes.sort(key=lambda axis: (min(shape[axis], BLOCK), axis), reverse=True)
+        for axis in axes:
             if shape[axis] > 1:
                 node = Node(REDUCE, x.dtype, (node,), Reduce(combine, shape, axis))
                 shape = kept_shape(shape, [axis])

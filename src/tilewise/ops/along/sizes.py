@@ -4,6 +4,7 @@ A size is a node, so one graph serves every shape. Slices and new shapes take si
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from tilewise.ir.dtypes import INT64, Shape
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
 from tilewise.ir.shapes import broadcast_shape
+from tilewise.ir.symbols import Size
 from tilewise.ops.along.registry import AXIS_OPS, AxisOp, Form, along, arguments_of, register
 from tilewise.ops.along.rows import BadAxisError, Rows, kept_shape
 from tilewise.ops.guards import SIZE_OPS
@@ -21,6 +23,17 @@ from tilewise.ops.registry import DEFAULT_PRECISION, OPS
 from tilewise.ops.traced import Traced
 
 SIZE = "shape"
+
+_ON_SYMBOLS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "floor_divide": lambda a, b: a // b if b else 0,
+    "remainder": lambda a, b: a % b if b else 0,
+    "minimum": min,
+    "maximum": max,
+}
 
 
 def size(x: Traced, axis: int | None = None) -> Traced:
@@ -62,14 +75,31 @@ def number_of(root: Node, shapes: Mapping[Node, Shape]) -> int:
     """The value of a node that is computed from sizes and constants."""
     values: dict[Node, Any] = {}
     for node in down_to_sizes(root):
-        if node.op in (SIZE, CONSTANT):
-            value = int(_count(rows_of(node, shapes))) if node.args else constant_value(node)
+        if node.op == SIZE:
+            count = _count(rows_of(node, shapes))
+            values[node] = count if isinstance(count, Size) else np.asarray(int(count))
+        elif node.op == CONSTANT:
+            values[node] = np.asarray(constant_value(node))
         else:
-            convert = OPS[node.op].reference if node.op in OPS else np.asarray
-            with np.errstate(all="ignore"):
-                value = convert(*(values[arg] for arg in node.args))
-        values[node] = np.asarray(value).astype(node.dtype)
-    return int(values[root])
+            values[node] = _computed(node, [values[arg] for arg in node.args])
+    number: int = _unwrapped(values[root])
+    return number
+
+
+def _unwrapped(value: Any) -> Any:
+    return value if isinstance(value, Size) else int(value)
+
+
+def _computed(node: Node, operands: Sequence[Any]) -> Any:
+    """Symbols stay symbols through integer arithmetic. Anything else needs their values."""
+    is_integer = all(own.dtype == INT64 for own in (node, *node.args))
+    if is_integer and node.op in _ON_SYMBOLS and any(isinstance(one, Size) for one in operands):
+        value = _ON_SYMBOLS[node.op](*map(_unwrapped, operands))
+        return value if isinstance(value, Size) else np.asarray(value)
+    convert: Any = OPS[node.op].reference if node.op in OPS else np.asarray
+    with np.errstate(all="ignore"):
+        value = convert(*(np.int64(int(one)) if isinstance(one, Size) else one for one in operands))
+    return np.asarray(value).astype(node.dtype)
 
 
 def node_shapes(

@@ -7,7 +7,7 @@ from typing import Any
 from tilewise._errors import BadValueError
 from tilewise.ir.axes import CONCAT, VIEW
 from tilewise.ir.dtypes import Shape
-from tilewise.ir.index_map import Affine, Concat, IndexMap, Part, View, box_map, whole
+from tilewise.ir.index_map import Affine, Concat, IndexMap, Part, Span, View, box_map, whole
 from tilewise.ir.node import Node
 from tilewise.ops.along.registry import Form, Over, Rearranging, along, describe, register
 from tilewise.ops.along.rows import Rows, nothing
@@ -44,7 +44,7 @@ def _row_major(shape: Shape, axes: list[int]) -> Affine:
 
 
 def _reshape(x: Traced, old: Shape, new: Shape) -> Traced:
-    """Axes are merged, which is a join, and then split, which is a view."""
+    """Axes are merged, which is a concat, and then split, which is a view."""
     if 0 in old:
         return nothing(x)
     runs, node = list(_runs(old, new)), x.node
@@ -83,11 +83,11 @@ def _joined_shape(rows: Rows) -> Shape:
 
 def _concatenate(rows: Rows, *operands: Traced) -> Traced:
     shape, [axis] = _joined_shape(rows), rows.axes
-    box, start = list(map(range, shape)), 0
+    box, start = list(map(Span, shape)), 0
     nodes: list[Node] = []
     parts = []
     for operand, own in zip(operands, rows.shapes, strict=True):
-        box[axis], start = range(start, start + own[axis]), start + own[axis]
+        box[axis], start = Span(own[axis], start), start + own[axis]
         if 0 not in own:
             parts.append(Part(len(nodes), own, whole(own), box_map(tuple(box))))
             nodes.append(operand.node)

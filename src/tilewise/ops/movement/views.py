@@ -1,7 +1,7 @@
 """Views: indexing, transposes and their kin, and writing through them.
 
-NumPy itself says where a view's elements lie, and what is wrong with a bad one: its function is
-applied to arrays that have strides and no memory.
+NumPy itself says what is wrong with a bad view, and where a transpose puts each axis: its function
+is applied to arrays that have strides and no memory.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,9 @@ from tilewise.ir.dtypes import UINT8, Array, Shape
 from tilewise.ir.index_map import (
     Affine,
     Concat,
+    IndexMap,
     Part,
     View,
-    ascending,
     box_map,
     box_shape,
     broadcast,
@@ -29,6 +29,7 @@ from tilewise.ir.index_map import (
 )
 from tilewise.ir.node import Node
 from tilewise.ir.shapes import broadcasts_to
+from tilewise.ir.symbols import Size, hint
 from tilewise.ops.along.registry import (
     AXIS_OPS,
     AxisOp,
@@ -40,8 +41,12 @@ from tilewise.ops.along.registry import (
     register,
 )
 from tilewise.ops.along.rows import BadAxisError, Rows, nothing, to
+from tilewise.ops.movement import index_maps
 from tilewise.ops.movement.broadcasting import broadcast_like
 from tilewise.ops.traced import Traced
+
+# Beyond this, an update refers to the one before, or a loop of them would take quadratic time.
+_MOST_PARTS_TAKEN_OVER = 8
 
 
 class BadIndexError(TilewiseError, IndexError):
@@ -54,6 +59,8 @@ class Viewer(NamedTuple):
     # (the array's rank, *arguments) to the view's. Sizes among the arguments are not known.
     rank: Callable[..., int] = lambda rank, *_: rank
     is_writable: bool = True
+    # (the array's shape, *arguments) to the view. None: it only reorders or reverses whole axes.
+    index_map: Callable[..., View] | None = None
 
 
 def _index(a: Array, *parts: Any) -> Array:
@@ -94,7 +101,7 @@ def _margin(a: Array, mode: str, axis: int, width: int, side: int) -> Array:
 
 # Pickles hold these names, and call the functions with the arguments that they take today.
 VIEWERS = {
-    "indexing": Viewer(_index, _indexed_rank),
+    "indexing": Viewer(_index, _indexed_rank, True, index_maps.indexing),
     **{
         name: Viewer(getattr(np, name))
         for name in ("transpose", "swapaxes", "moveaxis", "flip", "fliplr", "flipud", "rot90")
@@ -105,14 +112,24 @@ VIEWERS = {
     "atleast_1d": Viewer(np.atleast_1d, lambda rank: max(rank, 1)),
     "atleast_2d": Viewer(np.atleast_2d, lambda rank: max(rank, 2)),
     "atleast_3d": Viewer(np.atleast_3d, lambda rank: max(rank, 3)),
-    "split": Viewer(_section("split")),
-    "array_split": Viewer(_section("array_split")),
-    "broadcast_to": Viewer(np.broadcast_to, lambda rank, shape: len(shape), False),
-    "diagonal": Viewer(np.diagonal, lambda rank, *_: rank - 1, False),
-    "sliding_window_view": Viewer(
-        sliding_window_view, lambda rank, window, _: rank + len(window), False
+    "split": Viewer(_section("split"), index_map=index_maps.split),
+    "array_split": Viewer(_section("array_split"), index_map=index_maps.array_split),
+    "broadcast_to": Viewer(
+        np.broadcast_to, lambda rank, shape: len(shape), False, index_maps.broadcast_to
     ),
-    "pad": Viewer(_margin, is_writable=False),
+    "diagonal": Viewer(
+        np.diagonal,
+        lambda rank, *_: rank - 1,
+        False,
+        lambda shape, *arguments: _probed("diagonal", arguments, shape),
+    ),
+    "sliding_window_view": Viewer(
+        sliding_window_view,
+        lambda rank, window, _: rank + len(window),
+        False,
+        index_maps.sliding_window_view,
+    ),
+    "pad": Viewer(_margin, is_writable=False, index_map=index_maps.margin),
 }
 
 _ERRORS = {IndexError: BadIndexError, ValueError: BadValueError, TypeError: BadTypeError}
@@ -131,18 +148,49 @@ def _probe(name: str, arguments: tuple[Any, ...], shape: Shape, axis: int) -> tu
     return view, view.ctypes.data - ghost.ctypes.data
 
 
-def view_of(rows: Rows, operand: int = 0) -> View:
-    """Under vmap, `rows.axes` are the batch's. They stay in front, as they are."""
-    (name, *arguments), count = rows.arguments, len(rows.axes)
-    shape = tuple(map(int, rows.shapes[operand]))
-    affines = list(whole(shape[:count]))
-    for axis in range(max(1, len(shape) - count)):
-        view, start = _probe(name, tuple(arguments), shape[count:], axis)
-        axes = enumerate(zip(view.shape, view.strides, strict=True), count)
-        affines.append(
+def _plain(item: Any, convert: Callable[[Any], int]) -> Any:
+    """With a number for each symbol."""
+    if isinstance(item, slice):
+        return slice(*_plain((item.start, item.stop, item.step), convert))
+    if isinstance(item, tuple):
+        return tuple(_plain(part, convert) for part in item)
+    return convert(item) if isinstance(item, Size) else item
+
+
+def _probed(name: str, arguments: tuple[Any, ...], shape: Shape) -> View:
+    """For these very sizes."""
+    arguments, shape, source = _plain(arguments, int), _plain(shape, int), []
+    for axis in range(max(1, len(shape))):
+        view, start = _probe(name, arguments, shape, axis)
+        axes = enumerate(zip(view.shape, view.strides, strict=True))
+        source.append(
             Affine(start, tuple((n, step) for n, (size, step) in axes if step and size > 1))
         )
-    return View((*shape[:count], *view.shape), tuple(affines[: len(shape)]))
+    return View(view.shape, tuple(source[: len(shape)]))
+
+
+def _reordered(name: str, arguments: tuple[Any, ...], shape: Shape) -> View:
+    if 0 in shape:
+        return _probed(name, arguments, shape)
+    small = _probed(name, arguments, tuple(min(size, 2) for size in shape))
+    pairs = list(zip(shape, small.source, strict=True))
+    lengths = {axis: size for size, index in pairs for axis, _ in index.steps}
+    source = tuple(index._replace(start=index.start * (size - 1)) for size, index in pairs)
+    return View(tuple(lengths.get(axis, 1) for axis in range(len(small.shape))), source)
+
+
+def view_of(rows: Rows, operand: int = 0) -> View:
+    """Under vmap, `rows.axes` are the batch's. They stay in front, as they are."""
+    name, arguments, count = rows.arguments[0], rows.arguments[1:], len(rows.axes)
+    sizes = tuple(size if isinstance(size, Size) else int(size) for size in rows.shapes[operand])
+    batch, shape = sizes[:count], sizes[count:]
+    _probe(name, _plain(arguments, hint), _plain(shape, hint), 0)
+    rule = VIEWERS[name].index_map
+    view = rule(shape, *arguments) if rule else _reordered(name, arguments, shape)
+    if not count:
+        return view
+    after_batch = tuple(Affine(0, ((count + axis, 1),)) for axis in range(len(view.shape)))
+    return View((*batch, *view.shape), (*whole(batch), *composed(view.source, after_batch)))
 
 
 def _view_rank(ranks: list[int], count: int, name: str, *arguments: Any) -> int:
@@ -150,33 +198,48 @@ def _view_rank(ranks: list[int], count: int, name: str, *arguments: Any) -> int:
 
 
 def _view(rows: Rows, x: Traced) -> Traced:
-    view = view_of(rows)
-    return nothing(x) if 0 in view.shape else Traced(Node(VIEW, x.dtype, (x.node,), view))
+    """A view within one part of a concat is a view of that part's operand."""
+    (shape, source), node = view_of(rows), x.node
+    if 0 in shape:
+        return nothing(x)
+    while node.op == CONCAT:
+        within = broadcast(source, node.attribute.shape)
+        pieces = node.attribute.pieces(within, shape) or []
+        if len(pieces) != 1:
+            break
+        [(_, part)] = pieces
+        node, source = node.args[part.operand], part.source_for(within)
+    if (
+        node is not x.node
+        and source == whole(shape)
+        and part.shape == shape
+        and part.source == source
+    ):
+        return Traced(node)
+    return Traced(Node(VIEW, x.dtype, (node,), View(shape, source)))
 
 
 def _replaced(base: Traced, shape: Shape, view: View, value: Traced) -> Traced:
-    """A base that is joined already gives up its parts, so that many writes make one join."""
+    """A base that is a concat already gives up its parts, so that several writes make one."""
     if 0 in view.shape:
         return base
-    box = tuple(ascending(affine.indices(view.shape)) for affine in view.source)
+    box = tuple(index.span(view.shape).ascending() for index in view.source)
     operands, parts = [value.node], [Part(0, view.shape, whole(view.shape), view.source)]
 
-    def add(node: Node, part: Part) -> None:
+    def add(node: Node, own: Shape, source: IndexMap, target: IndexMap) -> None:
         if node not in operands:
             operands.append(node)
-        parts.append(part._replace(operand=operands.index(node)))
+        parts.append(Part(operands.index(node), own, source, target))
 
     inner = base.node.attribute if base.node.op == CONCAT else None
     for rest, target in outside(box, shape):
         pieces = inner.pieces(target, rest) if inner and inner.shape == shape else None
-        if pieces is None:
-            add(base.node, Part(0, rest, target, target))
-        for own, part in pieces or ():
+        if pieces is None or len(pieces) > _MOST_PARTS_TAKEN_OVER:
+            add(base.node, rest, target, target)
+            continue
+        for own, part in pieces:
             within = composed(target, box_map(own))
-            add(
-                base.node.args[part.operand],
-                Part(0, box_shape(own), part.source_for(within), within),
-            )
+            add(base.node.args[part.operand], box_shape(own), part.source_for(within), within)
     return Traced(Node(CONCAT, base.dtype, tuple(operands), Concat(shape, tuple(parts))))
 
 

@@ -1,145 +1,180 @@
-"""A kernel's call on NumPy arrays and Python scalars, prepared once per set of layouts."""
+"""An entry: a program, linked into the tables that the native entry reads."""
 
-import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewise._errors import BadValueError
-from tilewise.codegen.cpu.walker import ARRAY_DATA
+from tilewise.codegen.cpu import objects
+from tilewise.codegen.cpu.driver import Driver, Instruction, Opcode
+from tilewise.codegen.cpu.entry import Header, Kind, Parameter
+from tilewise.codegen.cpu.routines import compiled_routine
+from tilewise.codegen.llvm.machine import host
 from tilewise.frontends.python.traced_function import TracedFunction
-from tilewise.ir.dtypes import Array
-from tilewise.ir.layout import Layout
-from tilewise.ir.primitives import Table
+from tilewise.ir.dtypes import Array, Shape
+from tilewise.ir.loops import Program, Space
 from tilewise.runtime.arguments import host_layout
-from tilewise.runtime.cpu.nests import NestLaunch
-from tilewise.runtime.cpu.traversal import Traversal
-from tilewise.schedule.overlap import Overlaps
-from tilewise.schedule.stages import Budget, Schedule, Stage, filling_stage
+from tilewise.runtime.cpu.threads import OWN_THREADS, Threads
+from tilewise.schedule.pipeline import CPU, Operands, schedule
 
-# One more loop and its array cost a few microseconds of Python.
-CPU_BUDGET = Budget(least_size_to_hoist=2**14)
-
-_word_at = ctypes.c_size_t.from_address
+# (the arguments, `out`, the shapes that were asked for) to the results, or None to decline.
+Begin: TypeAlias = Callable[[tuple[Any, ...], Any, tuple[Shape, ...]], Any]
 
 
-def prepare_call(
-    traced_function: TracedFunction, arguments: Sequence[Any], out: Sequence[Array] | None
-) -> "CpuCall":
-    traced_function.check_scalars(arguments)
-    targets = None if out is None else list(map(host_layout, out))
-    scalars = [place for place, it in enumerate(arguments) if not isinstance(it, np.ndarray)]
-    return CpuCall(traced_function, list(map(host_layout, arguments)), scalars, targets)
+class Entry(NamedTuple):
+    """`codegen/cpu/entry.py` reads the first three."""
 
+    table: Array
+    begin: Begin | None
+    team: Callable[[int], Array]
+    returns_tuple: bool
+    # For each argument, the first register of its layout. Then the register that holds 0.
+    registers: Sequence[int]
+    # The table holds bare addresses, so what they point to is kept here.
+    kept: list[object]
 
-class CpuCall:
-    """`scalars` are the places of the arguments that are Python or NumPy scalars."""
+    @property
+    def header(self) -> Header:
+        return Header(*self.table.tolist())
 
-    def __init__(
-        self,
-        traced_function: TracedFunction,
-        arguments: Sequence[Layout],
-        scalars: Sequence[int],
-        out: Sequence[Layout] | None,
-    ) -> None:
-        schedule = Schedule(traced_function, arguments, out, CPU_BUDGET)
-        self.traced_function = traced_function
-        self._scalars = [(place, arguments[place].dtype) for place in scalars]
-        self._gives_scalars = len(scalars) == len(arguments) and out is None
-        self._results = slice(schedule.results.start, schedule.results.stop)
-        self.overlaps = Overlaps(schedule, scalars, out or ())
-        self.launches = [_Launch(stage) for stage in schedule.stages if 0 not in stage.shape]
-        self._nests = [NestLaunch(nest, len(schedule.layouts)) for nest in schedule.nests]
-        self._unwraps = self._gives_scalars or (bool(traced_function.axis_ops) and out is None)
-        self.to_allocate = schedule.to_allocate
-        self._on_copies: dict[frozenset[int], CpuCall] = {}
-        # Whether the whole call is one loop on the caller's thread.
-        self.is_small = (
-            len(self.launches) == len(schedule.stages) == 1
-            and self.launches[0].has_fixed_tables
-            and not self._gives_scalars
-            and self.launches[0].traversal.is_for_one_thread
+    def changed(self, kept: object, **fields: int) -> "Entry":
+        table = np.array(self.header._replace(**fields), np.int64)
+        return self._replace(table=table, kept=[self, kept])
+
+    def pinned(self, layouts: Sequence[tuple[Shape, Shape]]) -> "Entry":
+        """For arguments of these very shapes and strides alone."""
+        *firsts, zero = self.registers
+        pins = [
+            Instruction(Opcode.WITHIN, number, first + 1 + place, zero, number)
+            for first, (shape, strides) in zip(firsts, layouts, strict=True)
+            for place, number in enumerate((*shape, *strides))
+            if place < len(shape) or shape[place - len(shape)] > 1
+        ]
+        header, width = self.header, len(Instruction._fields)
+        old = objects.words(header.measure, header.measure_count * width)
+        measure = np.array([*(word for pin in pins for word in pin), *old], np.int64)
+        return self.changed(
+            measure, measure=measure.ctypes.data, measure_count=len(measure) // width
         )
 
-    def __call__(self, arguments: Sequence[Any], out: Sequence[Array] | None) -> Any:
-        arrays = list(arguments)
-        if self._scalars:
-            self.traced_function.check_scalars(arguments)
-            for place, dtype in self._scalars:
-                arrays[place] = np.array(arguments[place], dtype)
-        if out is not None:
-            if not all(target.flags.writeable for target in out):
-                raise BadValueError("out= is read-only. Pass a writable array.")
-            arrays += out
-            # Several times as quick as any way that NumPy has to tell an address.
-            addresses = [_word_at(id(array) + ARRAY_DATA).value for array in arrays]
-            if endangered := self.overlaps.endangered_inputs(addresses):
-                return self._call_on_copies(arguments, out, frozenset(endangered))
 
-        self.fill(arrays)
-        results = arrays[self._results]
-        if self._unwraps:
-            results = [result if result.ndim else result[()] for result in results]
-        return tuple(results) if self.traced_function.returns_tuple else results[0]
+class Call(NamedTuple):
+    """One call's values, of the types that an entry is to take."""
 
-    def _call_on_copies(
-        self, arguments: Sequence[Any], out: Sequence[Array], copied: frozenset[int]
-    ) -> Any:
-        safe = [value.copy("K") if n in copied else value for n, value in enumerate(arguments)]
-        if copied not in self._on_copies:
-            # A copy may lie differently from its original, but alike at every call.
-            self._on_copies[copied] = prepare_call(self.traced_function, safe, out)
-        return self._on_copies[copied](safe, out)
-
-    def fill(self, arrays: list[Array]) -> None:
-        """With no checks. The list has the arguments and `out`, and gains what is allocated."""
-        for dtype, shape, strides in self.to_allocate:
-            arrays.append(np.ndarray(shape, dtype, None, 0, strides))
-        for launch in self.launches:
-            launch(arrays)
-        for nest in self._nests:
-            nest(arrays)
+    arguments: Sequence[Any]
+    out: Sequence[Any] | None
+    returns_tuple: bool
+    # One like each result that `begin` makes. With neither these nor `out`, NumPy's are made.
+    samples: Sequence[Any] = ()
+    gives_scalars: bool = False
 
 
-class _Launch:
-    """Runs one stage on a call's arrays."""
+def host_entry(
+    traced_function: TracedFunction,
+    arguments: Sequence[Any],
+    out: Sequence[Array] | None,
+    checks_scalars: bool,
+) -> Entry:
+    """For NumPy's arrays, and scalars."""
+    if out is not None and not all(target.flags.writeable for target in out):
+        raise BadValueError("out= is read-only. Pass a writable array.")
+    values = (*arguments, *(out or ()))
+    addresses = [objects.address_of(one) if type(one) is np.ndarray else None for one in values]
+    program = schedule(traced_function, Operands(list(map(host_layout, values)), addresses), CPU)
+    gives_scalars = bool(traced_function.axis_ops) or all(one is None for one in addresses)
 
-    def __init__(self, stage: Stage) -> None:
-        self._reads, self._writes = stage.reads, stage.writes
-        self._tables = [_FilledTable(stage, table) for table in stage.tables]
-        self.traversal = Traversal(stage).compile()
-        self.has_fixed_tables = all(table.is_fixed for table in self._tables)
+    def begin(arguments: tuple[Any, ...], *_: Any) -> bool:
+        traced_function.check_scalars(arguments)
+        return True
 
-    def fixed_operands(self) -> list[int | Array]:
-        """Each operand's number among the call's arrays, or for a fixed table the table."""
-        return [*self._reads, *(table.entries(()) for table in self._tables), *self._writes]
-
-    def __call__(self, arrays: Sequence[Array]) -> None:
-        operands = [arrays[number] for number in self._reads]
-        for table in self._tables:
-            operands.append(table.entries(arrays))
-        for number in self._writes:
-            operands.append(arrays[number])
-        self.traversal.run(tuple(operands))
+    call = Call(arguments, out, traced_function.returns_tuple, gives_scalars=gives_scalars)
+    results = [] if out is not None else program.buffers_in(Space.RESULT)
+    shapes = [sizes for result in results for sizes in result.layout[1:]]
+    return link(
+        program, call, shapes, begin if checks_scalars and traced_function.narrowed else None
+    )
 
 
-class _FilledTable:
-    """Fills a table, and keeps it for as long as its scalars stay the same."""
+def link(
+    program: Program,
+    call: Call,
+    shapes: Sequence[Shape],
+    begin: Begin | None,
+    threads: Threads = OWN_THREADS,
+) -> Entry:
+    """For new arrays of NumPy's, `shapes` has each one's shape and strides."""
+    kept: list[object] = []
 
-    def __init__(self, stage: Stage, table: Table) -> None:
-        self._codes = table.codes
-        self._stage = filling_stage(stage, table)
-        self._traversal = Traversal(self._stage).compile()
-        self.is_fixed = not self._stage.reads
-        self._latest: tuple[list[bytes] | None, Array] = None, self._codes
+    def keep(numbers: Sequence[Any]) -> int:
+        kept.append(array := np.array(numbers, np.int64))
+        return objects.address_of(array)
 
-    def entries(self, arrays: Sequence[Array]) -> Array:
-        scalars = [arrays[number].tobytes() for number in self._stage.reads]
-        filled_for, entries = self._latest
-        if filled_for != scalars:
-            entries = np.empty(self._stage.shape, self._stage.layouts[-1].dtype)
-            taken = (arrays[number] for number in self._stage.reads)
-            self._traversal.run((self._codes, *taken, entries))
-            self._latest = scalars, entries
-        return entries
+    new = program.buffers_in(Space.RESULT) if call.out is None else []
+    given: list[Sequence[Any]] = [(*symbols, 0) for symbols in program.parameters]
+    given += [(result.address, *[0] * 2 * len(result.shape)) for result in new]
+    driver = Driver(program, given)
+    lists = [(keep(list(map(driver.register, shape))), len(shape)) for shape in shapes]
+    registers = [*driver.given[: len(call.arguments)], driver.register(0)]
+    driver.add_guards()
+
+    values = [*call.arguments, *(call.out or call.samples)]
+    parameters = [
+        _parameter(value, register, place >= len(call.arguments), place >= len(program.parameters))
+        for place, (value, register) in enumerate(zip(values, driver.given, strict=False))
+    ]
+    for result, register in zip(
+        () if call.samples else new, driver.given[len(values) :], strict=False
+    ):
+        parameters.append(
+            Parameter(Kind.ARRAY, 0, register, len(result.shape), 0, id(result.dtype))
+        )
+    kept += [*map(type, values), *(result.dtype for result in new)]
+
+    def linked(instruction: Instruction) -> Instruction:
+        if instruction.opcode != Opcode.CALL:
+            return instruction
+        code, arguments = driver.calls[instruction.target]
+        kept.append(routine := compiled_routine(code, host()))
+        return instruction._replace(target=routine.address, extra=keep(arguments))
+
+    image = driver.registers + [0] * (-len(driver.registers) % 8)
+    header = Header(
+        takes_out=call.out is not None,
+        returns_tuple=call.returns_tuple,
+        allocates=call.out is None and not call.samples,
+        gives_scalars=call.gives_scalars,
+        argument_count=len(call.arguments),
+        parameters=keep(parameters),
+        parameter_count=len(parameters),
+        shapes=keep(lists),
+        shape_count=len(lists),
+        registers=keep(image),
+        register_bytes=8 * len(image),
+        measure=keep(driver.measure),
+        measure_count=len(driver.measure),
+        run=keep(list(map(linked, driver.run))),
+        run_count=len(driver.run),
+        heap=driver.heap,
+        heap_bytes=driver.heap_bytes,
+        scratch=driver.scratch,
+        scratch_bytes=driver.scratch_bytes,
+        work=driver.work,
+        least_shared_work=2 * threads.work_per_thread,
+    )
+    return Entry(
+        np.array(header, np.int64), begin, threads.team, call.returns_tuple, registers, kept
+    )
+
+
+def _parameter(value: Any, register: int, is_result: bool, is_new: bool) -> Parameter:
+    kind: Any = type(value)
+    if kind is np.ndarray:
+        code = objects.dtype_code(value.dtype)
+        return Parameter(Kind.ARRAY, id(kind), register, value.ndim, code, is_result)
+    if kind is float or issubclass(kind, np.generic):
+        return Parameter(Kind.NUMBER, id(kind), register)
+    if kind is int or kind is bool:
+        return Parameter(Kind.INTEGER if kind is int else Kind.BOOL, id(kind), register)
+    described = value.ndim, objects.dlpack_code(value), objects.dlpack_viewer(kind) or 0
+    return Parameter(Kind.DLPACK, id(kind), register, *described, 0 if is_new else value.itemsize)

@@ -1,40 +1,29 @@
-"""The thread pool."""
+"""How many threads a call gets, and whose."""
 
-import math
 import os
 import sys
 import threading
-from array import array
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from numbers import Integral
-from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.codegen.cpu.walker import Walk, compiled_shares
-from tilewise.schedule.grid import deal
+from tilewise.codegen.cpu.entry import Team
+from tilewise.codegen.cpu.interpreter import WORK_BETWEEN_POLLS
+from tilewise.ir.dtypes import Array
+from tilewise.runtime.cpu.pool import MOST_THREADS, pool
 
-# Work is counted in primitives times elements; a million take some 15 microseconds.
-_WORK_PER_THREAD = 6_000_000
-_WORK_PER_PIECE = 200_000_000
-LEAST_SHARED_WORK = 2 * _WORK_PER_THREAD
+# Work is counted in primitives times elements. A million take 5 to 15 microseconds.
+_WORK_PER_THREAD = 1_000_000
 _WORK_PER_BORROWED_THREAD = 500_000
-
-
-class Team(NamedTuple):
-    """Another library's threads. They are awake already, and so worth smaller jobs than ours."""
-
-    size: Callable[[], int]
-    # (count, a C function, its context): calls function(first, stop, context) on parts of a range.
-    run: Callable[[int, int, int], object]
-
-
-# While it is set, calls use these threads and none of ours.
-borrowed_team: ContextVar[Team | None] = ContextVar("borrowed_team", default=None)
+# Asking the system takes as long as a second thread saves a small call.
+_SECONDS_BETWEEN_QUESTIONS = 0.01
 
 _VARIABLE = "TILEWISE_NUM_THREADS"
 _chosen_count: int | None = None
@@ -56,17 +45,35 @@ def get_num_threads() -> int:
 
     With neither set, it is 1 in a worker of Dask or of PyTorch's DataLoader.
     """
+    return _count(_ask_system)
+
+
+def _count(system: Callable[[], tuple[int, bool]]) -> int:
     if _is_confined.get():
         return 1
     if _chosen_count is not None:
         return _chosen_count
+    count, is_set = system()
+    return count if is_set or not _is_in_worker() else 1
+
+
+def _ask_system() -> tuple[int, bool]:
+    """The count, and whether the variable has set it."""
     if setting := os.environ.get(_VARIABLE, "").strip():
         if not setting.isdecimal() or int(setting) < 1:
             raise BadValueError(f"{_VARIABLE} is {setting!r}. Set it to a whole number from 1 up.")
-        return int(setting)
-    if _is_in_worker():
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return int(setting), True
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cpus or 1, False
+
+
+@lru_cache(maxsize=1)
+def _answer_in(period: float) -> tuple[int, bool]:
+    return _ask_system()
+
+
+def _recent_answer() -> tuple[int, bool]:
+    return _answer_in(time.monotonic() // _SECONDS_BETWEEN_QUESTIONS)
 
 
 @contextmanager
@@ -89,92 +96,40 @@ def _is_in_worker() -> bool:
     return False
 
 
-class _Pool:
-    """Daemon threads. Unlike ThreadPoolExecutor's, they still serve once the main thread ends."""
+class Threads(NamedTuple):
+    """Whose threads an entry runs on."""
 
-    def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Future[None], Callable[[], None]]] = SimpleQueue()
-        self._size = 0
-
-    def submit(self, job: Callable[[], None], copies: int) -> list[Future[None]]:
-        # At the system's limit, or during shutdown, no thread starts. Fewer then do the work.
-        with suppress(RuntimeError):
-            while self._size < copies:
-                threading.Thread(target=self._serve, name="tilewise", daemon=True).start()
-                self._size += 1
-        futures: list[Future[None]] = [Future() for _ in range(min(copies, self._size))]
-        for future in futures:
-            self._jobs.put((future, job))
-        return futures
-
-    def _serve(self) -> None:
-        while True:
-            future, job = self._jobs.get()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except BaseException as error:
-                    future.set_exception(error)
+    work_per_thread: int
+    # From a call's work to its `Team`, as an array.
+    team: Callable[[int], Array]
 
 
-_pool = _Pool()
+def _own_team(work: int) -> Array:
+    count = min(_count(_recent_answer), max(2, work // (3 * _WORK_PER_THREAD)), MOST_THREADS)
+    # Only the main thread handles signals.
+    polls = work > WORK_BETWEEN_POLLS and threading.current_thread() is threading.main_thread()
+    return _team(count, _WORK_PER_THREAD, None, polls)
 
 
-def _forget_threads() -> None:
-    global _pool
-    _pool = _Pool()
+@lru_cache(maxsize=256)
+def _team(count: int, work_per_thread: int, parallel_for: int | None, polls: bool) -> Array:
+    if count == 1:
+        return np.array(Team(1, work_per_thread, 0, 0, polls), np.int64)
+    own = pool()
+    if parallel_for is None:
+        own.grow(count - 1)
+    team = Team(count, work_per_thread, parallel_for or own.parallel_for, own.run_team, polls)
+    return np.array(team, np.int64)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    # The child has no workers, and starts them with its first team.
+    os.register_at_fork(after_in_child=_team.cache_clear)
+
+OWN_THREADS = Threads(_WORK_PER_THREAD, _own_team)
 
 
-def run_tiles(
-    walk: Walk, table: int, operands: Callable[[], tuple[Any, ...]], tile_count: int, work: int
-) -> None:
-    """Deal the tiles to as many threads as the work is worth. Each asks for its own operands."""
-
-    def run(tiles: range) -> None:
-        arrays = operands()
-        walk.run(table, id(arrays), tiles.start, tiles.stop)
-
-    if team := borrowed_team.get():
-        shares = deal(tile_count, max(1, min(team.size(), work // _WORK_PER_BORROWED_THREAD)))
-        if len(shares) > 1:
-            job, kept = array("q", (walk.address, table)), [operands() for _ in shares]
-            for arrays, tiles in zip(kept, shares, strict=True):
-                job.extend((id(arrays), tiles.start, tiles.stop))
-            team.run(len(shares), compiled_shares().address, job.buffer_info()[0])
-            return
-    if team or work < LEAST_SHARED_WORK:
-        run(range(tile_count))
-        return
-    threads = min(get_num_threads(), work // _WORK_PER_THREAD)
-    rounds = math.ceil(work / (_WORK_PER_PIECE * threads))
-    run_pieces(run, deal(tile_count, rounds * threads), threads)
-
-
-def run_pieces(work: Callable[[range], None], pieces: Sequence[range], threads: int) -> None:
-    """Do every piece once. The caller works too, and sees Ctrl-C between its pieces."""
-    waiting = deque((work, piece) for piece in pieces)
-
-    def drain() -> None:
-        try:
-            while True:
-                try:
-                    do, piece = waiting.popleft()
-                except IndexError:
-                    return
-                do(piece)
-        finally:
-            waiting.clear()  # After an error, the other threads stop too.
-
-    helpers = _pool.submit(drain, min(threads, len(pieces)) - 1)
-    try:
-        drain()
-    finally:
-        # No thread may still be writing when the call ends, even with an error.
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+def borrowed_threads(count: Callable[[], int], parallel_for: int) -> Threads:
+    """Another library's. They are awake already, and so worth smaller jobs than ours."""
+    work = _WORK_PER_BORROWED_THREAD
+    return Threads(work, lambda _: _team(count(), work, parallel_for, False))

@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import Any
 
 from tilewise._errors import TilewiseError, UnsupportedError
-from tilewise.codegen.cuda.nest_variant import NestVariant
 from tilewise.codegen.cuda.ptx import entry_name, ptx_source
 from tilewise.codegen.cuda.simt import THREADS, Variant
+from tilewise.codegen.cuda.tile_variant import TileVariant
 
 # PyTorch and CuPy call this stream 0, which an environment variable of cuda-bindings can redefine.
 LEGACY_STREAM = 1
@@ -61,7 +61,7 @@ class Device:
         self._context = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", ordinal))
         self._context_address = int(self._context)
         # Modules stay loaded: a queued launch or a captured CUDA graph may still need one.
-        self._functions: dict[Variant | NestVariant, Any] = {}
+        self._functions: dict[Variant | TileVariant, Any] = {}
 
     def call(self, name: str, *arguments: Any) -> Any:
         """A driver function's result, if it has one."""
@@ -79,7 +79,7 @@ class Device:
         finally:
             self.call("cuCtxPopCurrent")
 
-    def function(self, variant: Variant | NestVariant) -> Any:
+    def function(self, variant: Variant | TileVariant) -> Any:
         if variant not in self._functions:
             with self.current():
                 module = self._load(ptx_source([variant]))

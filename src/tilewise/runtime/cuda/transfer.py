@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.ir.dtypes import Array, as_dtype
+from tilewise.ir.dtypes import Array, DType, Shape, as_dtype
 from tilewise.runtime.arguments import host_layout
 from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import LEGACY_STREAM, open_device
-from tilewise.runtime.cuda.grid import GPU_BUDGET
 from tilewise.runtime.graph_kernel import GraphKernel, traced_function_of
-from tilewise.schedule.stages import Schedule
+from tilewise.schedule.pipeline import GPU, Operands, schedule
 
 
 def run_on_gpu(kernel: GraphKernel, arguments: Sequence[Array]) -> tuple[Array, ...]:
@@ -20,22 +19,28 @@ def run_on_gpu(kernel: GraphKernel, arguments: Sequence[Array]) -> tuple[Array, 
     device = open_device(0)
     arrays = [np.asarray(array, as_dtype(array.dtype), order="C") for array in arguments]
     layouts = list(map(host_layout, arrays))
-    schedule = Schedule(traced_function_of(kernel, arrays), layouts, None, GPU_BUDGET)
-    arrays += [np.ndarray(it.shape, it.dtype, None, 0, it.strides) for it in schedule.to_allocate]
-
     with device.current(), ExitStack() as cleanup:
 
-        def allocate(array: Array) -> Any:
+        def reserve(array: Array) -> int:
             memory = device.call("cuMemAlloc", max(array.nbytes, 1))
             cleanup.callback(device.call, "cuMemFree", memory)
-            return memory
+            return int(memory)
 
-        memories = list(map(allocate, arrays))
-        for array, memory in zip(arrays[: len(arguments)], memories, strict=False):
-            device.call("cuMemcpyHtoD", memory, array.ctypes.data, array.nbytes)
-        GpuCall(schedule, device, (), {}).queue(list(map(int, memories)), LEGACY_STREAM)
+        def allocate(dtype: DType, shape: Shape, strides: Shape) -> tuple[Any, int]:
+            array = np.ndarray(shape, dtype, None, 0, [step * dtype.itemsize for step in strides])
+            address = reserve(array)
+            return (array, address), address
+
+        addresses, numbers = list(map(reserve, arrays)), list[int]()
+        for array, address in zip(arrays, addresses, strict=True):
+            device.call("cuMemcpyHtoD", address, array.ctypes.data, array.nbytes)
+            numbers += address, *array.shape, *array.strides
+        program = schedule(traced_function_of(kernel, arrays), Operands(layouts, addresses), GPU)
+        results = GpuCall(program, device, (), [1] * len(arrays)).queue(
+            numbers, allocate, LEGACY_STREAM
+        )
+        assert results is not None
         # A copy from the device waits for the kernels, and reports their errors.
-        for number in schedule.results:
-            array = arrays[number]
-            device.call("cuMemcpyDtoH", array.ctypes.data, memories[number], array.nbytes)
-    return tuple(arrays[number] for number in schedule.results)
+        for array, address in results:
+            device.call("cuMemcpyDtoH", array.ctypes.data, address, array.nbytes)
+    return tuple(array for array, _ in results)

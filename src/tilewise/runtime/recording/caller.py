@@ -17,8 +17,8 @@ from tilewise.frontends.python.tracer import Keywords, Options
 from tilewise.frontends.python.wrapper import MISS, Inlined
 from tilewise.ops.registry import DEFAULT_PRECISION
 from tilewise.runtime.arguments import frameworks
-from tilewise.runtime.cpu.shortcuts import Shortcut
-from tilewise.runtime.prepared import PreparedCalls
+from tilewise.runtime.cache import CallCache
+from tilewise.runtime.cpu.call import Entry
 from tilewise.runtime.recording.copying import copied, without_data
 from tilewise.runtime.recording.float_errors import (
     SETTINGS_GUARD,
@@ -103,8 +103,8 @@ class Caller:
         self._shared, self._keywords, self._symbolic = shared, keywords, symbolic
         self._ways: dict[Hashable, _Ways] = {}
         # These are tried before anything else, in this order.
-        self._guarded = PreparedCalls()
-        self.shortcuts, self.attempt = self._guarded.shortcuts, self._guarded.attempt
+        self._guarded = CallCache()
+        self.shortcuts, self.attempt = self._guarded.recent, self._guarded.attempt
         self.latest: Replay = miss
         self._for_any_size: list[Replay] = []
         self._churn = Churn()
@@ -202,10 +202,10 @@ class Caller:
     ) -> None:
         script, shared = run.recorder.script, self._shared
 
-        def adopt(replay: Replay | Shortcut) -> None:
-            if isinstance(replay, Shortcut):
+        def adopt(replay: Replay | Entry) -> None:
+            if isinstance(replay, Entry):
                 self._guarded.promote(replay)
-                self.attempt, self.shortcuts = self._guarded.attempt, self._guarded.shortcuts
+                self.attempt, self.shortcuts = self._guarded.attempt, self._guarded.recent
             else:
                 ways.replays, self.latest = [replay, *ways.replays], replay
 

@@ -12,7 +12,8 @@ import numpy as np
 from tilewise.frontends.python.membrane import script
 from tilewise.frontends.python.membrane.crossing import IMMUTABLE, is_individual
 from tilewise.frontends.python.membrane.script import ARGUMENTS, OUT, Line, Name, compiled
-from tilewise.runtime.cpu.shortcuts import Guards, Shortcut
+from tilewise.runtime.cpu.call import Entry
+from tilewise.runtime.cpu.variables import Guards
 from tilewise.runtime.recording.float_errors import SETTINGS, SETTINGS_GUARD
 from tilewise.runtime.recording.operands import GREATEST_INTEGER, LEAST_INTEGER, RANGE_GUARD
 from tilewise.runtime.recording.values import is_sure_arithmetic
@@ -70,8 +71,8 @@ def _add_guard(guards: Guards, template: str, operands: Sequence[Any]) -> bool:
 
 
 def guarded_shortcut(
-    early: Sequence[Line], late: Sequence[Line], returned: Line, shortcut: Shortcut
-) -> Shortcut | None:
+    early: Sequence[Line], late: Sequence[Line], returned: Line, shortcut: Entry
+) -> Entry | None:
     call, *rest = late
     unpacking = next((line for line in early if line.operands[0] is ARGUMENTS), None)
     arguments = unpacking.results if unpacking else ()

@@ -15,9 +15,11 @@ from tilewise.frontends.python.membrane.script import (
     blanks,
     compiled,
 )
+from tilewise.ir.dtypes import Shape
 from tilewise.ir.layout import dense_layout
-from tilewise.runtime.cpu.shortcuts import Shortcut
-from tilewise.runtime.graph_kernel import GraphKernel, prepared_calls
+from tilewise.runtime.arguments import frameworks
+from tilewise.runtime.cpu.call import Entry
+from tilewise.runtime.graph_kernel import GraphKernel, call_cache
 from tilewise.runtime.recording.float_errors import SETTINGS_GUARD
 from tilewise.runtime.recording.native_guards import guarded_shortcut
 
@@ -55,7 +57,7 @@ def _is_one_kernel(script: Script) -> bool:
     return is_kernel and all(line.work is Work.ARRANGES for line in script.late[1:])
 
 
-def whole_replay(script: Script, result: Any, adopt: Callable[[Replay | Shortcut], None]) -> Replay:
+def whole_replay(script: Script, result: Any, adopt: Callable[[Replay | Entry], None]) -> Replay:
     """`adopt` is given something quicker, if later calls show that there can be such a thing."""
     late, returned = list(script.late), Line("{0}", (result,))
     if _is_one_kernel(script):
@@ -89,19 +91,19 @@ def _is_alike(array: Any, kind: Any, dtype: Any, sizes: list[int]) -> bool:
 
 
 def _watching_for_shortcut(
-    early: list[Line], late: list[Line], returned: Line, adopt: Callable[[Replay | Shortcut], None]
+    early: list[Line], late: list[Line], returned: Line, adopt: Callable[[Replay | Entry], None]
 ) -> Replay:
     """Runs the one kernel of a script, until one of that kernel's shortcuts proves to fit."""
     run = late[0].operands[0]
-    calls = prepared_calls(run.__self__)
+    calls = call_cache(run.__self__)
     is_found = False
 
     def run_and_watch(inputs: tuple[Any, ...], out: Any) -> Any:
         nonlocal is_found
-        for shortcut in () if is_found else calls.shortcuts:
+        for shortcut in () if is_found else calls.recent:
             results = calls.attempt((shortcut,), inputs, out)
             if results is not None:
-                is_found = True
+                is_found, shortcut = True, shortcut.pinned(list(map(_sizes, inputs)))
                 adopt(_with_shortcut(early, late, returned, calls.attempt, shortcut))
                 if guarded := guarded_shortcut(early, late, returned, shortcut):
                     adopt(guarded)
@@ -111,8 +113,13 @@ def _watching_for_shortcut(
     return run_and_watch
 
 
+def _sizes(value: Any) -> tuple[Shape, Shape]:
+    """The shape and strides of an array, a tensor or a scalar."""
+    return frameworks.place(value).layout[1:]
+
+
 def _with_shortcut(
-    early: list[Line], late: list[Line], returned: Line, attempt: Any, shortcut: Shortcut
+    early: list[Line], late: list[Line], returned: Line, attempt: Any, shortcut: Entry
 ) -> Replay:
     """A shortcut tests its inputs' layouts in machine code, so the script need not."""
     call, *rest = late

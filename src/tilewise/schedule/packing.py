@@ -1,0 +1,157 @@
+"""Packing, for a CPU: an operand that vectors can't read in place goes through a dense buffer.
+
+That serves strided, transposed and byte-swapped operands. It also lets rows that are too short for
+vectors run as one.
+"""
+
+from collections.abc import Iterator
+
+from tilewise.ir.dtypes import Shape
+from tilewise.ir.index_map import whole
+from tilewise.ir.layout import dense_layout
+from tilewise.ir.loops import Access, Compute, Copy, For, Program, Space, Statement, accesses
+from tilewise.ir.symbols import GIVEN, level_of
+from tilewise.passes.split import graph_cost
+from tilewise.schedule.memory import CACHE_LINE
+
+# In elements. A shorter row costs more in its tail than packing does. A dear body has dear tails.
+_SHORT_ROW, _SHORT_DEAR_ROW, _DEAR = 24, 192, 30
+# A row that every tile repeats is packed only once, so that pays up to this length.
+_SHORT_REPEATED_ROW = 512
+_DIRECT_TILE, _PACKED_TILE, _LEAST_TILE = 2**14, 2**12, 2**10
+# In primitives times elements: small enough that two threads end together.
+_WORK_IN_A_TILE = 2**20
+_PACKED_BYTES = 2**17
+# Up to this many elements apart, a load is shuffled out of whole vectors.
+LONGEST_CLOSE_STEP = 4
+
+
+def _strides(program: Program, loop: Compute) -> Iterator[tuple[Access, int, Shape]]:
+    """Each access to memory, with its item size and its strides."""
+    for access in accesses(loop):
+        buffer = program.buffers[access.buffer]
+        if buffer.space is not Space.IOTA:
+            yield access, buffer.dtype.itemsize, program.strides_of(access, len(loop.extents))
+
+
+def _is_strided(program: Program, access: Access, strides: Shape) -> bool:
+    dtype = program.buffers[access.buffer].dtype
+    return bool(strides[-1]) and (strides[-1] != dtype.itemsize or not dtype.isnative)
+
+
+def runs_as_one_row(program: Program, loop: Compute, extents: Shape) -> bool:
+    """Whether its rows are short, and nothing keeps its operands from being packed."""
+    if loop.reduced_axis is not None or len(extents) < 2:
+        return False
+    for access in accesses(loop):
+        space = program.buffers[access.buffer].space
+        if space in (Space.TILE, Space.IOTA) and any(program.strides_of(access, len(extents))):
+            return False
+    if len(extents) == 2 and all(
+        strides in ((0, 0), (0, itemsize), (itemsize * extents[1], itemsize))
+        for _, itemsize, strides in _strides(program, loop)
+    ):
+        return extents[-1] < _SHORT_REPEATED_ROW
+    return extents[-1] < (_SHORT_DEAR_ROW if graph_cost(loop.graph) >= _DEAR else _SHORT_ROW)
+
+
+def crossing(program: Program, loop: Compute) -> tuple[int, int] | None:
+    """The axis along which a transposed load is dense, and the elements in a cache line of it."""
+    for access, itemsize, strides in _strides(program, loop) if len(loop.extents) > 1 else ():
+        if not access.combine and abs(strides[-1]) >= CACHE_LINE:
+            for axis, stride in enumerate(strides[:-1]):
+                if stride == itemsize:
+                    return axis, CACHE_LINE // itemsize
+    return None
+
+
+def plain_tile(program: Program, loop: Compute) -> int:
+    """The elements to aim for in a tile of a loop that is alone, and reduces nothing."""
+    most = max(_LEAST_TILE, min(_DIRECT_TILE, _WORK_IN_A_TILE // max(1, graph_cost(loop.graph))))
+    if loop.extents:
+        operands = list(_strides(program, loop))
+        is_strided = any(_is_strided(program, access, strides) for access, _, strides in operands)
+        if is_strided or runs_as_one_row(program, loop, loop.extents):
+            return min(
+                most, _PACKED_TILE, _PACKED_BYTES // sum(size for _, size, _ in operands) or 1
+            )
+    return most
+
+
+def pack(program: Program) -> Program:
+    body: list[Statement] = []
+    for statement in program.body:
+        if isinstance(statement, For):
+            inner: list[Statement] = []
+            for loop in statement.body:
+                assert isinstance(loop, Compute)
+                inner += _packed(program, loop, statement, body)
+            statement = statement._replace(body=tuple(inner))
+        body.append(statement)
+    return program._replace(body=tuple(body))
+
+
+def _packed(program: Program, loop: Compute, tiles: For, ahead: list[Statement]) -> list[Statement]:
+    """`ahead` gets the copies that would be the same for every tile."""
+    if not loop.extents:
+        return [loop]
+    largest = tiles.at_first(loop.extents)
+    as_one_row = runs_as_one_row(program, loop, largest)
+    chosen = {
+        id(access)
+        for access, itemsize, strides in _strides(program, loop)
+        if (
+            any(strides) and _differs_from_dense(program, access, strides, largest)
+            if as_one_row
+            else _is_worth_packing(program, loop, access, itemsize, strides)
+        )
+    }
+    if not chosen:
+        return [loop]
+    before: list[Statement] = []
+    after: list[Statement] = []
+
+    def through_buffer(access: Access, is_load: bool) -> Access:
+        if id(access) not in chosen:
+            return access
+        buffer = program.buffers[access.buffer]
+        dtype = buffer.dtype if buffer.dtype.isnative else buffer.dtype.newbyteorder("=")
+        is_fixed = level_of(program.offset_of(access)) == GIVEN and tiles.extent != 1
+        if is_load and is_fixed and buffer.space is not Space.TILE:
+            packed = program.add_dense(Space.HEAP, dtype, largest)
+            ahead.append(Copy(largest, (access,), (packed,)))
+            return packed
+        packed = program.add_dense(Space.TILE, dtype, largest)
+        if is_load:
+            before.append(Copy(loop.extents, (access,), (packed,)))
+        else:
+            after.append(Copy(loop.extents, (packed,), (access,)))
+        return packed._replace(index=whole(largest))
+
+    loads = tuple(through_buffer(load, True) for load in loop.loads)
+    sinks = tuple(through_buffer(sink, False) for sink in loop.sinks)
+    return [*before, loop._replace(loads=loads, sinks=sinks), *after]
+
+
+def _differs_from_dense(program: Program, access: Access, strides: Shape, extents: Shape) -> bool:
+    dtype = program.buffers[access.buffer].dtype
+    return not dtype.isnative or strides != dense_layout(dtype, extents).strides
+
+
+def _is_worth_packing(
+    program: Program, loop: Compute, access: Access, itemsize: int, strides: Shape
+) -> bool:
+    """A loop can take any operand lane by lane, which is as quick as a copy with no shuffles."""
+    if access.combine or not _is_strided(program, access, strides):
+        return False
+    if program.buffers[access.buffer].space is Space.TILE:
+        return False
+    if loop.reduced_axis is None and all(
+        program.buffers[other.buffer].space is not Space.TILE for other in accesses(loop)
+    ):
+        return True
+    if not any(access is load for load in loop.loads):
+        return False
+    if len(strides) == 1:
+        return abs(strides[-1]) <= LONGEST_CLOSE_STEP * itemsize
+    return strides[-2] == itemsize and abs(strides[-1]) >= CACHE_LINE
