@@ -94,7 +94,7 @@ def test_any_count_and_broadcasting_in_one_program(toolchain, tmp_path):
 
 
 @on_both
-@pytest.mark.parametrize(("channels", "loops"), [(6, 2), (5000, 1)], ids=["small", "too large"])
+@pytest.mark.parametrize(("channels", "loops"), [(6, 3), (5000, 1)], ids=["small", "too large"])
 def test_work_on_broadcast_inputs_is_hoisted_onto_the_stack(toolchain, tmp_path, channels, loops):
     @tw.kernel
     def scaled(x, alpha, beta):
