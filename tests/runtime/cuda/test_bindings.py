@@ -32,8 +32,8 @@ assert np.array_equal(y, -x)
 _ONE_FAILING_KERNEL = """
 from tools import gpu
 
-labels = [it.labels[0].split()[0] for it in gpu._kernels(gpu.EVERY_DTYPE[2])]
-gpu._compare_all([(2, labels.index("sqrt")), (2, labels.index("negative"))])
+jobs = {tuple(job[0].split()[:2]): job for job in gpu._bits_jobs()}
+gpu.count_passes([jobs["sqrt", "float32"], jobs["negative", "float32"]], 1)
 """
 
 
