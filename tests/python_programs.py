@@ -83,6 +83,29 @@ np.stack([row + 1 for row in A]); (lambda v: v + B)(A); Pair(A, B + 1).second; A
 {"a": A, "b": B}.get(mode, B); np.add(A, B, dtype=np.float64); A ** 2 % 7; A + A[0, 1]; box["x"]
 box["y"] + 1; A * (1 - dt / 2); A + np.allclose(A, B); A + sum(v is A for v in box.values())
 """
+# These read sizes. Some fail, or take another path, at some sizes.
+_SIZED_VALUES = """
+np.concatenate([A[..., A.shape[-1] // 2:] * 2, -B[..., :A.shape[-1] // 2]], -1)
+np.stack([A[:, ::2] + 1, B[:, 1::2]], -1).reshape(A.shape); A + LONG[:len(A), :B.shape[1]]
+A * LONG[n:n + len(A), :1]; (A + 1).reshape(len(A), 2, -1)[:, ::-1].reshape(A.shape)
+A - A.sum(-1, keepdims=True) // A.shape[-1]; A + np.arange(len(A))[:, None]; A + A[len(A) // 2]
+np.roll(A * 2, len(B) // 3, 0); A + A[n, -n]; (A * 2)[::-1][:len(B)]; A + np.eye(*A.shape)
+A if len(A) > 6 else -A; A + np.tile(B[:1], (len(A), 1)); np.pad(A[n:], ((0, n), (0, 0)))
+np.diff(A, axis=0, prepend=B[:1]); A + (B * 2)[:3].sum(0); A + (B + 1)[4:]
+np.hstack(np.split(A + 1, 2, 1)[::-1]); np.vstack(np.array_split(A * 2, 3)[::-1]); A + A.size % 4
+(A * 2).T.reshape(A.shape); A.ravel()[::-1].reshape(A.shape); A + B.T; np.full(A.shape, N)
+A + np.repeat(B[:, ::2], 2, 1)[:, :A.shape[1]]; A + np.sort(B, 0)[:, :1] @ A[:1]; np.tril(A)
+sum(A[i] for i in range(len(A))) + B; A + np.zeros((len(A) - 4, 1)).sum(); (A + 1)[-len(A):]
+A + (B - 1)[:, 5:7].max()
+A[:, :-n].reshape(-1)[:1] + B; A + np.linspace(0, len(A) - 1, len(A))[:, None].round()
+"""
+_SIZED_STATEMENTS = """
+A[:, ::2] = B[:, 1::2]; A[:len(A) // 2] += B[-(len(A) // 2):]; A[:3] = A[-3:] + 1; A[n:] *= -1
+A[:4] += 1; A[-4:] -= B[:4]; A[len(A) - 1] = N; A[:, A.shape[1] // 2] = A[:, 0] * 2; A[5:] + B[:3]
+A[4:] += B[:1]; A[:1] += B[4:]; A[:, :4].reshape(-1)[1] = 3; A[6]; extra.append((A + 1)[:, n:])
+extra.append((A * 2)[:, :5].reshape(-1)); extra.append(np.ascontiguousarray(A[:, :5]))
+extra.append(A[3:].T + B[3:].T); extra.append(np.size(A[1::2], 0)); extra.append(A[:5] @ B[:5].T)
+"""
 _NUMBERS = """
 1; 2; -1; 3.0; n; n + 1; dt; dt * 2; cfg.rate; model.doubled; table["k"]; tick(); calls; len(log)
 len(A); A.shape[1] % 3; float(A[0, 0]); int(A.max()); math.floor(dt); rng.integers(3); A.min()
@@ -122,11 +145,13 @@ def _options(text):
 
 
 class _Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, reads_sizes):
         self.rng, self.arrays = random.Random(seed), ["x", "y"]
+        self.values = _VALUES + _SIZED_VALUES.lstrip() * 3 * reads_sizes
+        self.statements = _STATEMENTS + _SIZED_STATEMENTS.lstrip() * 3 * reads_sizes
         # Half of the programs are pure, so that replays are tested as much as recordings.
         banned = "log tick rng calls total keep outside print dispatched rate table arrays dt box W"
-        self.banned = banned.split() if seed % 2 else []
+        self.banned = banned.split() if seed % 2 or reads_sizes else []
 
     def pick(self, text, writes=False):
         pure = self.banned if writes else self.banned[:8]
@@ -144,13 +169,13 @@ class _Writer:
     def statement(self, depth=0):
         choice = self.rng.random()
         if choice < 0.45 and not depth:
-            line = f"v{len(self.arrays)} = {self.pick(_VALUES)}"
+            line = f"v{len(self.arrays)} = {self.pick(self.values)}"
             self.arrays.append(f"v{len(self.arrays)}")
             return line
         if choice < 0.55:
-            return f"{self.rng.choice(self.arrays)} = {self.pick(_VALUES)}"
+            return f"{self.rng.choice(self.arrays)} = {self.pick(self.values)}"
         if choice < 0.85 or depth:
-            return self.pick(_STATEMENTS, writes=True)
+            return self.pick(self.statements, writes=True)
         body = textwrap.indent("\n".join(self.statement(1) for _ in range(2)), "    ")
         head = self.rng.choice(
             [
@@ -181,7 +206,7 @@ class _Writer:
 
 class _World:
     def __init__(self, source, seed, shape):
-        self.rng, self.shape = np.random.default_rng(seed), shape
+        self.rng, self.seed, self.shape = np.random.default_rng(seed), seed, shape
         self.space = {"np": np, "__name__": "program", "sink": io.StringIO()}
         exec(_PRELUDE + source, self.space)
         self.space.update(
@@ -189,15 +214,32 @@ class _World:
             cfg=SimpleNamespace(rate=2), table={"k": 3, "array": self.array()},
             arrays=[self.array(), self.array()], rng=np.random.default_rng(seed),
             model=self.space["Model"](self.array()),
+            LONG=np.arange(108.0).reshape(12, 9) % 5,
         )  # fmt: skip
+        self.varying = [(True, False), (False, True), (True, True)][seed % 3]
+        self.has_gaps = seed % 5 == 0
 
     def array(self, dtype="f8"):
         return self.rng.integers(-3, 4, self.shape).astype(dtype)
 
-    def arguments(self):
+    def resize(self):
+        """One size or both change, and so do the captured arrays. Tiny sizes are rare."""
+        rng, space = self.rng, self.space
+        drawn = [int(rng.integers(3, 11) if rng.integers(12) else rng.integers(3)) for _ in "ab"]
+        self.shape = tuple(np.where(self.varying, drawn, self.shape).tolist())
+        space["W"], space["table"]["array"] = self.array(), self.array()
+        space["arrays"], space["model"].weights = [self.array(), self.array()], self.array()
+
+    def arguments(self, resizes):
         """Mostly alike from call to call, so that what is replayed meets changed values."""
         rng, space = self.rng, self.space
+        if resizes:
+            self.resize()
+            if rng.integers(8):  # Or few calls would differ in their sizes alone.
+                rng = np.random.default_rng(self.seed)
         x = self.array(rng.choice(["f8"] * 8 + ["f4", "i8"]))
+        if resizes and self.has_gaps:
+            x = np.pad(x, [(0, 0), (0, max(0, 9 - x.shape[1]))])[:, : x.shape[1]]
         y = [x, x[::-1], space["W"], np.asfortranarray(self.array()), *[self.array()] * 10][
             rng.integers(14)
         ]
@@ -215,8 +257,8 @@ class _World:
         box["y"] = [box["x"], x, *[self.array()] * 6][rng.integers(8)]
         return (x, y, int(rng.choice([2, 2, 2, 1, 3, 0])), box), named
 
-    def after(self, function):
-        arguments, named = self.arguments()
+    def after(self, function, resizes):
+        arguments, named = self.arguments(resizes)
         try:
             result = function(*arguments, **named)
         except Exception as error:
@@ -255,14 +297,18 @@ def _described(value, arrays, depth=0):
     return kind.__name__, repr(value + 0 if issubclass(kind, float | np.floating) else value)
 
 
-def differences(seed, shape=(4, 5), calls=7, **options):
-    """None, or the source of a program whose kernel differs from it, and the first difference."""
-    source = _Writer(seed).source()
+def differences(seed, shape=(4, 5), calls=7, resizes=False, **options):
+    """None, or the source of a program whose kernel differs from it, and the first difference.
+
+    If it `resizes`, the program is pure and reads sizes, and each call has sizes of its own.
+    """
+    source = _Writer(seed, resizes).source()
     plain, fused = _World(source, seed, shape), _World(source, seed, shape)
     kernel = tw.kernel(fused.space["program"], **options)
     for call in range(calls):
         with warnings.catch_warnings(action="ignore"):
-            wanted, found = plain.after(plain.space["program"]), fused.after(kernel)
+            wanted = plain.after(plain.space["program"], resizes)
+            found = fused.after(kernel, resizes)
         if wanted != found:
             return f"{source}\ncall {call}: {_first_difference(wanted, found)}"
     return None

@@ -14,11 +14,11 @@ from tilewise.interop.aligning import call_aligned, example_of, is_labelled
 from tilewise.interop.cuda.kinds import KINDS
 from tilewise.interop.foreign import as_array, has_one_dtype
 from tilewise.interop.labels import check_labels, is_instance, labelled_axes
-from tilewise.ir.dtypes import as_dtype
+from tilewise.ir.dtypes import Shape, as_dtype
 from tilewise.ir.layout import dense_layout, ghost
 from tilewise.runtime.graph_kernel import GraphKernel
 from tilewise.runtime.recording.libraries import Library
-from tilewise.runtime.recording.operations import Typed
+from tilewise.runtime.recording.typed import Typed
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.abs)
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
@@ -50,8 +50,8 @@ class _CuPy(Library):
         one, other = (ghost(kind.layout(array), kind.locate(array)[1]) for array in (first, second))
         return bool(np.may_share_memory(one, other))
 
-    def strided(self, array: Any, view: Typed, offset: int) -> Any:
-        return self.result_class(view.shape, view.dtype, array.data + offset, view.strides)
+    def strided(self, array: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        return self.result_class(shape, array.dtype, array.data + offset, strides)
 
     def can_write(self, *arrays: Any) -> bool:
         return True
@@ -71,7 +71,7 @@ class _OnHost(Library):
     def key(self, array: Any) -> object:
         return type(array)
 
-    def guard(self, script: Any, name: Any, array: Any) -> None:
+    def check_class(self, script: Any, array: Any) -> None:
         script.close(f"it is given a {type(array).__name__}")
 
     def typed(self, array: Any) -> Typed:

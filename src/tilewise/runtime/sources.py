@@ -119,7 +119,7 @@ class _Function(Source):
             tracing = Tracing(Purpose.PICKLE, captured=list(arrays))
             graph, named = self.graph(tracing), tracing.keywords
             failure: TilewiseError | None = None
-            for keywords, arguments in list(self._shared.examples.values()):
+            for keywords, arguments in self._shared.calls():
                 try:
                     kernel = with_keywords(graph, (*keywords, *named))
                     specialized(kernel, (*arguments, *arrays), _trace)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
+from tilewise.runtime.recording.caller import Caller
 
 
 def _assert_same(found, wanted):
@@ -41,3 +42,16 @@ def _assert_as_function(function, *arguments, options=None, **named):
 @pytest.fixture
 def assert_as_function():
     return _assert_as_function
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """The run of each call that has been recorded."""
+    runs, run = [], Caller.run
+
+    def noted(*arguments):
+        runs.append(run(*arguments))
+        return runs[-1]
+
+    monkeypatch.setattr(Caller, "run", noted)
+    return runs

@@ -11,9 +11,9 @@ from tilewise.frontends.python.tensor_methods import tensor_method
 from tilewise.interop.torch import calling
 from tilewise.interop.torch.short_call import has_modes, is_tracing, is_transformed
 from tilewise.interop.torch.tensors import PLAIN_TYPES, TORCH_DTYPES, check_tensor
-from tilewise.ir.dtypes import DType
+from tilewise.ir.dtypes import DType, Shape
 from tilewise.runtime.recording.libraries import Library
-from tilewise.runtime.recording.operations import Typed
+from tilewise.runtime.recording.typed import Typed
 
 assert calling  # Importing it keeps torch.compile out of Tilewise's own frames.
 
@@ -23,6 +23,7 @@ _GUARD = LAYOUT_GUARD + " and {0}.stride() == {4}"
 
 class Tensors(Library):
     priority, result_class = 2, torch.Tensor
+    strides_template = "{0}.stride()"
 
     def typed(self, array: Any) -> Typed:
         if array.dtype not in _DTYPES or array.layout is not torch.strided or array.is_nested:
@@ -38,10 +39,15 @@ class Tensors(Library):
             return type(array), array.dtype, array.shape
         return super().key(array)
 
-    def guard(self, script: Script, name: Name | None, array: Any) -> None:
+    def check_class(self, script: Script, array: Any) -> None:
         if type(array) not in PLAIN_TYPES:  # Its sizes may be symbols at the next call.
             script.close(f"it is given a {type(array).__name__}")
+
+    def guard(self, script: Script, name: Name | None, array: Any) -> None:
         script.require(_GUARD, name or array, type(array), array.dtype, array.shape, array.stride())
+
+    def ruler(self, model: Any, length: int) -> Any:
+        return torch.empty_strided((length,), (0,), dtype=torch.bool, device=model.device)
 
     def dtype(self, dtype: DType) -> Any:
         return TORCH_DTYPES[dtype]
@@ -64,12 +70,12 @@ class Tensors(Library):
         is_watched = is_tracing() or has_modes() or is_transformed(tensors)
         return not is_watched and all(type(tensor) in PLAIN_TYPES for tensor in tensors)
 
-    def strided(self, array: Any, view: Typed, offset: int) -> Any:
-        if is_transformed([array]) or min(view.strides, default=0) < 0:
+    def strided(self, array: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        if is_transformed([array]) or min(strides, default=0) < 0:
             return None
-        size = view.dtype.itemsize
+        size = array.element_size()
         start = array.storage_offset() + offset // size
-        return array.as_strided(view.shape, [step // size for step in view.strides], start)
+        return array.as_strided(shape, [step // size for step in strides], start)
 
     def can_write(self, *arrays: Any) -> bool:
         tensors = [array for array in arrays if isinstance(array, torch.Tensor)]

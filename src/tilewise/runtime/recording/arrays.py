@@ -11,16 +11,17 @@ import numpy as np
 from tilewise.frontends.python.membrane.proxies import Proxy, proxy_of
 from tilewise.frontends.python.membrane.script import Work, blanks
 from tilewise.runtime.recording.inference import Weight
-from tilewise.runtime.recording.operations import Operation, decoded
+from tilewise.runtime.recording.operations import Operation
+from tilewise.runtime.recording.real_views import real_view
 from tilewise.runtime.recording.running import run_segment
 from tilewise.runtime.recording.segments import Segments, bytes_of
+from tilewise.runtime.recording.typed import typed_of
 from tilewise.runtime.recording.values import (
     FRESH,
     UNKNOWN_SIZE,
     ArrayHandle,
     Value,
     pending,
-    typed_of,
 )
 
 if TYPE_CHECKING:
@@ -46,6 +47,19 @@ def _steps_to(outputs: Iterable[Value], only_parts: bool = False) -> list[Value]
     return sorted(found, key=_order)
 
 
+def _are_related(first: Value, second: Value) -> bool:
+    """Whether they are different parts of one array, which may meet at other sizes."""
+    wholes = [
+        leaf.array if leaf.array.base is None else leaf.array.base for leaf in (first, second)
+    ]
+    is_part = first.root or second.root
+    return (
+        first is not second
+        and bool(is_part)
+        and (wholes[0] is wholes[1] or first.root is not FRESH)
+    )
+
+
 def _copy_masked(target: Any, new: Any, mask: Any, axes_after: int) -> None:
     np.copyto(target, new, where=mask.reshape(mask.shape + (1,) * axes_after))
 
@@ -61,7 +75,7 @@ class Arrays:
         self.written: list[Value] = []
         # For those of them that are written under a mask: that, and how many axes follow its own.
         self.masks: dict[Value, tuple[Value, int]] = {}
-        self._views: dict[tuple[Value, Operation], Value] = {}
+        self._views: dict[tuple[Value, Operation, tuple[Value, ...]], Value] = {}
         # Since everything was last settled.
         self.deferred = self.made_outside = 0
 
@@ -107,8 +121,8 @@ class Arrays:
         if handle.owner is None:
             return handle.node.update or handle.node
         value = self.current(handle.owner._tw)
-        for operation, typed, _ in handle.views:
-            value = pending(operation, (value,), typed, VIEW)
+        for operation, sizes, typed, _ in handle.views:
+            value = pending(operation, (value, *sizes), typed, VIEW)
         return value
 
     def rebase_numpy(self, handle: ArrayHandle) -> None:
@@ -126,42 +140,22 @@ class Arrays:
     def rebase(self, handle: ArrayHandle) -> None:
         """Once its owner is a leaf, a view becomes a real one."""
         leaf: Value | None = handle.owner._tw.node  # type: ignore[union-attr]
-        for operation, _, _ in handle.views:
+        for operation, sizes, _, _ in handle.views:
             if leaf is None or leaf.array is None:
                 return
-            leaf = self.view(leaf, operation)
+            leaf = self.view(leaf, operation, sizes)
         if leaf is not None and leaf.array is not None:
             handle.node, handle.owner, handle.views = leaf, None, ()
 
-    def view(self, leaf: Value, operation: Operation) -> Value | None:
+    def view(self, leaf: Value, operation: Operation, sizes: tuple[Value, ...]) -> Value | None:
         """Equal views are one value, so that each sees the other's update."""
-        value = self._views.get((leaf, operation))
-        if value is None:
-            library, script, own = leaf.library, self._script, leaf.operand
-            if library:
-                array = library.view(leaf.array, operation)
-                if array is None:
-                    return None
-                name = script.step("{0}({1}, {2})", library.view, own, operation)
-                script.guard("{0} is not None", name)
-            elif operation.function is operator.getitem:
-                index = decoded(operation.template[1], iter(()))  # type: ignore[index]
-                array, name = (
-                    leaf.array[index],
-                    script.step("{0}[{1}]", own, index, work=Work.ARRANGES),
-                )
-            else:
-                take = operation.bound()
-                array, name = (
-                    take(leaf.array),
-                    script.step("{0}({1})", take, own, work=Work.ARRANGES),
-                )
-            if array is leaf.array:
-                return leaf
-            typed = library.typed(array) if library else typed_of(array)
-            value = self._views[leaf, operation] = Value(typed, array, name, library, leaf.is_data)
-            value.root = leaf.root or leaf
-        return value
+        key = leaf, operation, sizes
+        if key not in self._views:
+            value = real_view(self._recorder, leaf, operation, sizes)
+            if value is None or value is leaf:
+                return value
+            value.root, self._views[key] = leaf.root or leaf, value
+        return self._views[key]
 
     def overlap(self, first: Value, second: Value) -> bool:
         """Whether two leaves may share memory. A replay must find the same."""
@@ -177,7 +171,12 @@ class Arrays:
                 "{0}({1}, {2}) is {3}", test, *(root.operand for root in roots), does
             )
             return does
-        return bool(test(first.array, second.array))
+        does = bool(test(first.array, second.array))
+        if self._recorder.sizes.are_general and not first.library and _are_related(first, second):
+            self._recorder.sizes.hold(
+                "{0}({1}, {2}) is {3}", test, first.operand, second.operand, does
+            )
+        return does
 
     # Settling.
 

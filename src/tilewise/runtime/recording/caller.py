@@ -1,7 +1,7 @@
 """The way that each call takes: a replay, a recording, or the plain function."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -27,16 +27,17 @@ from tilewise.runtime.recording.float_errors import (
 )
 from tilewise.runtime.recording.ledger import Ledger
 from tilewise.runtime.recording.libraries import installed
+from tilewise.runtime.recording.new_sizes import GeneralReplays
 from tilewise.runtime.recording.recorder import Recorder
 from tilewise.runtime.recording.replays import (
     Replay,
     count_tests,
     plain_replay,
-    replay_for_any_size,
     whole_replay,
 )
 from tilewise.runtime.recording.results import fill, finish
 from tilewise.runtime.recording.segments import Segments, keep
+from tilewise.runtime.recording.sizes import SizeHistory
 from tilewise.runtime.recording.ways import Churn, Run, choose_way, explanation
 
 _logger = logging.getLogger("tilewise")
@@ -44,7 +45,7 @@ _logger = logging.getLogger("tilewise")
 _MOST_KEYS, _MOST_EXAMPLES = 256, 128
 # For one key. A script that tests data does work before it misses, so there are fewer of those.
 _MOST_SCRIPTS, _MOST_TESTING_SCRIPTS, _MOST_TESTS_TO_RETRY = 32, 2, 2
-_MOST_FOR_ANY_SIZE, _CALLS_WITHOUT_SCRIPT = 8, 2
+_CALLS_WITHOUT_SCRIPT = 2
 # The plain calls between two records that are likely to be no use.
 _PATIENCE = 64
 _CONSTANTS = (str, bool, type(None))
@@ -58,7 +59,13 @@ class Shared:
         self.segments = Segments(options.precision or DEFAULT_PRECISION)
         # A call of each kind, with no data. A pickle is made for those.
         self.examples: dict[int, tuple[Keywords, tuple[Any, ...]]] = {}
+        self.general: dict[Keywords, GeneralReplays] = {}
         self.needs_warning = True
+
+    def calls(self) -> Iterator[tuple[Keywords, tuple[Any, ...]]]:
+        yield from list(self.examples.values())
+        for keywords, replays in list(self.general.items()):
+            yield from ((keywords, arguments) for arguments in replays.examples())
 
 
 class _Ways:
@@ -81,12 +88,12 @@ def _encloses_array(argument: Any) -> bool:
     return any(isinstance(contents(cell), np.ndarray) for cell in cells)
 
 
-def key_of(arguments: Sequence[Any], out: Any) -> Hashable:
+def key_of(arguments: Sequence[Any], out: Any) -> tuple[Any, ...]:
     key: list[Any] = [out is None]
     for argument in arguments:
         kind = type(argument)
         if kind is np.ndarray:
-            key.append((argument.dtype, argument.shape, argument.strides))
+            key.append((argument.dtype, argument.strides, argument.shape))
         elif kind in _CONSTANTS:
             key.append(argument)
         elif kind is not float and kind is not int and (library := installed.library_of(kind)):
@@ -106,7 +113,7 @@ class Caller:
         self._guarded = CallCache()
         self.shortcuts, self.attempt = self._guarded.recent, self._guarded.attempt
         self.latest: Replay = miss
-        self._for_any_size: list[Replay] = []
+        self._general = shared.general.setdefault(keywords, GeneralReplays())
         self._churn = Churn()
 
     def call(self, arguments: tuple[Any, ...], out: Any) -> Any:
@@ -117,26 +124,28 @@ class Caller:
             tried = tried if arguments is given else miss
         key = key_of(arguments, out)
         ways = self._ways.get(key)
+        if ways is not None:
+            for replay in ways.replays:
+                if replay is not tried and (results := replay(arguments, out)) is not MISS:
+                    self.latest = replay
+                    return results
+        elif None in key and self._is_symbolic(arguments):
+            return self._symbolic(arguments, out)
+        results, is_frequent = self._general.call(key, arguments, out)
+        if results is not MISS:
+            return results
         if ways is None:
-            if None in key[1:] and self._is_symbolic(arguments):  # type: ignore[index]
-                return self._symbolic(arguments, out)
             keep(self._ways, key, ways := _Ways(), _MOST_KEYS)
-        for replay in ways.replays:
-            if replay is not tried and (results := replay(arguments, out)) is not MISS:
-                self.latest = replay
-                return results
-        # A size that does not come again is not worth a script of its own.
+        if is_frequent:
+            return self._record(ways, arguments, out, None)
         ways.calls += 1
-        for replay in self._for_any_size if ways.calls <= _CALLS_WITHOUT_SCRIPT else ():
-            if (results := replay(arguments, out)) is not MISS:
-                return results
         waited = ways.calls - ways.last_recorded
         is_rare = waited <= _CALLS_WITHOUT_SCRIPT + _PATIENCE * ways.scripts
         is_resting = ways.plain_scripts > 1 or (ways.rests and waited <= _PATIENCE)
         if is_resting or (is_rare and self._churn.is_high(arguments)):
             return self.call_plainly(arguments, out)
         ways.last_recorded = ways.calls
-        return self._record(ways, arguments, out)
+        return self._record(ways, arguments, out, self._general.history)
 
     @staticmethod
     def _is_symbolic(arguments: Sequence[Any]) -> bool:
@@ -161,18 +170,20 @@ class Caller:
         if self._is_symbolic(arguments):
             self._symbolic(arguments, None)
             return f"{self._shared.title} is all fused, and traced at each call: a size is unknown."
-        run = self.run(arguments, None, True, Ledger(True, True))
+        run = self.run(arguments, None, True, Ledger(True, True), None)
         if error := run.raised:
             if arrays := _as_arrays(arguments):
                 return self.explain(arrays)
             raise error
         return explanation(self._shared.title, run, *choose_way(run))
 
-    def _record(self, ways: _Ways, arguments: tuple[Any, ...], out: Any) -> Any:
+    def _record(
+        self, ways: _Ways, arguments: tuple[Any, ...], out: Any, history: SizeHistory | None
+    ) -> Any:
         shared = self._shared
         is_new = ways.scripts < _MOST_SCRIPTS and ways.testing_scripts < _MOST_TESTING_SCRIPTS
         is_logged = is_new and _logger.isEnabledFor(logging.INFO)
-        run = self.run(arguments, out, is_new, Ledger(shared.needs_warning, is_logged))
+        run = self.run(arguments, out, is_new, Ledger(shared.needs_warning, is_logged), history)
         recorder = run.recorder
         if error := run.raised:
             return self._after_error(run, error, arguments, out)
@@ -190,6 +201,7 @@ class Caller:
             ways.plain_scripts += 1
         elif ways.testing_scripts >= _MOST_TESTING_SCRIPTS:
             ways.replays = []  # Each does work before it misses.
+            self._general.drop_testing()
         # Later calls will have NumPy's bits, so this one gets them too if it still can.
         is_final = run.abandoned or ledger.is_exact or recorder.has_effects
         if way == "plain" and not is_final:
@@ -209,12 +221,14 @@ class Caller:
             else:
                 ways.replays, self.latest = [replay, *ways.replays], replay
 
+        sizes, example = run.recorder.sizes, without_data(arguments)
         if way == "replay":
-            adopt(whole_replay(script, run.name, adopt))
-            is_known = ways.calls > _CALLS_WITHOUT_SCRIPT or run.recorder.ledger.has_seen_sizes
-            if not is_known and (general := replay_for_any_size(script, run.name)):
-                self._for_any_size = [general, *self._for_any_size[: _MOST_FOR_ANY_SIZE - 1]]
             tests = count_tests(script)
+            replay = whole_replay(script, run.name, None if sizes.are_general else adopt)
+            if sizes.are_general and tests <= _MOST_TESTS_TO_RETRY:
+                self._general.add(replay, tests > 0, example)
+            else:
+                adopt(replay)
             # A script keeps the functions that it was given alive.
             ways.scripts += _MOST_SCRIPTS // 2 if any(map(_encloses_array, arguments)) else 1
             ways.testing_scripts += (tests > 0) + (tests > _MOST_TESTS_TO_RETRY)
@@ -222,12 +236,12 @@ class Caller:
             call = Line("{0}({1}, {2})", (self.call_plainly, ARGUMENTS, OUT))
             if shared.options.inplace and not (self._keywords or has_out):
                 call = Line("{0}(*{1})", (shared.function, ARGUMENTS))
-            adopt(plain_replay(script, call, run.argument_lines))
+            adopt(plain_replay(script, sizes, call, run.argument_lines))
             ways.plain_scripts += 1
         elif not run.recorder.libraries or run.recorder.has_effects:
             ways.scripts += _MOST_SCRIPTS // 2
-        example = self._keywords, without_data(arguments)
-        keep(shared.examples, id(example), example, _MOST_EXAMPLES)
+        entry = self._keywords, example
+        keep(shared.examples, id(entry), entry, _MOST_EXAMPLES)
 
     def _tell(self, run: Run, way: str, reason: str | None) -> None:
         shared, ledger = self._shared, run.recorder.ledger
@@ -262,9 +276,16 @@ class Caller:
                 pass
             raise
 
-    def run(self, arguments: tuple[Any, ...], out: Any, writes_script: bool, ledger: Ledger) -> Run:
+    def run(
+        self,
+        arguments: tuple[Any, ...],
+        out: Any,
+        writes_script: bool,
+        ledger: Ledger,
+        history: SizeHistory | None,
+    ) -> Run:
         shared = self._shared
-        recorder = Recorder(shared.options, shared.segments, Script(writes_script), ledger)
+        recorder = Recorder(shared.options, shared.segments, Script(writes_script), ledger, history)
         run = Run(recorder, 0)
         try:
             try:

@@ -1,5 +1,6 @@
 """Each use of an array's proxy, sent to what can record it. What nothing can, NumPy does."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,9 +21,9 @@ from tilewise.frontends.python.membrane.vocabulary import (
 from tilewise.runtime.recording import fusing, subscripts, views
 from tilewise.runtime.recording.encoding import Lifting
 from tilewise.runtime.recording.float_errors import raises_float_errors
-from tilewise.runtime.recording.inference import ghost
 from tilewise.runtime.recording.operands import NotFusedError, arrays_in, is_array, number_in
 from tilewise.runtime.recording.operations import attribute, method
+from tilewise.runtime.recording.typed import Typed, ghost, hinted, size_of
 from tilewise.runtime.recording.uses import PRECONDITIONS, Use, rewritten, use_of_method
 from tilewise.runtime.recording.values import ArrayHandle, Value
 
@@ -30,7 +31,13 @@ if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
 
 _NOT_FUSED: Any = object()
-_FACTS = ("shape", "ndim", "size", "itemsize", "nbytes")
+_FACTS: dict[str, Callable[[Typed], Any]] = {
+    "shape": lambda typed: typed.shape,
+    "ndim": lambda typed: len(typed.shape),
+    "size": size_of,
+    "itemsize": lambda typed: typed.dtype.itemsize,
+    "nbytes": lambda typed: size_of(typed) * typed.dtype.itemsize,
+}
 _FROM_LISTS = (np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
 _SYMBOLS = {operator.getitem: "indexing", operator.setitem: "an assignment", operator.matmul: "@"}
 
@@ -213,7 +220,7 @@ def _update_where(
     target: Proxy,
 ) -> Any:
     """Only the elements under the mask may be written, and only they may raise an error."""
-    if len(named) > 2 or raises_float_errors():
+    if len(named) > 2 or raises_float_errors() or not target._tw.node.array.flags.writeable:
         return _NOT_FUSED
     result = _elementwise(recorder, ufunc, operands, {})
     if result is _NOT_FUSED:
@@ -224,14 +231,19 @@ def _update_where(
     return target
 
 
-def example(recorder: "Recorder", inner: Any) -> Any:
+def known_type(recorder: "Recorder", proxy: Proxy) -> Typed:
+    """With all of its sizes."""
+    recorder.check_use(proxy._tw)
+    if proxy._tw.node.mask:
+        recorder.gather([proxy._tw])
+    return proxy._tw.node.typed  # type: ignore[no-any-return]
+
+
+def _example(recorder: "Recorder", inner: Any) -> Any:
     """Something of the same type, whose elements nobody may read."""
     if not is_array(inner):
         return recorder.real(inner)
-    recorder.check_use(inner._tw)
-    if inner._tw.node.mask:
-        recorder.gather([inner._tw])
-    typed = inner._tw.node.typed
+    typed = hinted(known_type(recorder, inner))
     return ghost(typed) if typed.kind is np.ndarray else np.zeros((), typed.dtype)[()]
 
 
@@ -247,10 +259,16 @@ def _fact(recorder: "Recorder", function: Callable[..., Any], arguments: Sequenc
         if not is_known:
             return _NOT_FUSED
     try:
-        fact = function(*(example(recorder, inner) for inner in arguments))
+        fact = function(*(_example(recorder, inner) for inner in arguments))
     except Exception:
         return _NOT_FUSED
-    return recorder.sizes(fact) if function in (np.shape, np.size) else recorder.wrap(fact, None)
+    if function not in (np.shape, np.size):
+        return recorder.wrap(fact, None)
+    if is_array(arguments[0]):
+        shape = known_type(recorder, arguments[0]).shape
+        axis = _example(recorder, arguments[1]) if arguments[1:] else None
+        fact = shape if function is np.shape else math.prod(shape) if axis is None else shape[axis]
+    return recorder.size_proxy(fact)
 
 
 def read_attribute(recorder: "Recorder", proxy: Proxy, name: str) -> Any:
@@ -263,8 +281,8 @@ def read_attribute(recorder: "Recorder", proxy: Proxy, name: str) -> Any:
             dtype = node.typed.dtype
             return recorder.wrap(node.library.dtype(dtype) if node.library else dtype, None)
         if name in _FACTS:
-            fact = getattr(example(recorder, proxy), name)
-            return fact if name in ("ndim", "itemsize") else recorder.sizes(fact)
+            fact = _FACTS[name](known_type(recorder, proxy))
+            return fact if name in ("ndim", "itemsize") else recorder.size_proxy(fact)
         if name in ("T", "mT", "real", "imag"):
             use = Use.VIEW if name.endswith("T") else Use.OTHER
             result = _attempt_call(recorder, attribute(name), use, (proxy,), {})

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise.frontends.python.membrane.crossing import IMMUTABLE, MOST_ITEMS
-from tilewise.frontends.python.membrane.proxies import Proxy
+from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
+from tilewise.ir.symbols import Size
+from tilewise.runtime.recording.libraries import LONGEST_RULER
 from tilewise.runtime.recording.operands import NotFusedError, is_array, is_operand, number_in
-from tilewise.runtime.recording.operations import OPERAND, Operation, constant
+from tilewise.runtime.recording.operations import NEGATED_SIZE, OPERAND, SIZE, Operation, constant
+from tilewise.runtime.recording.uses import size_arguments
 from tilewise.runtime.recording.values import ArrayHandle
 
 if TYPE_CHECKING:
@@ -27,15 +30,43 @@ class Lifting(Enum):
 
 
 class Encoder:
-    def __init__(self, recorder: "Recorder", lifting: Lifting) -> None:
-        self._recorder, self._lifting = recorder, lifting
+    def __init__(self, recorder: "Recorder", lifting: Lifting, lifts_sizes: bool = True) -> None:
+        self._recorder, self._lifting, self._lifts_sizes = recorder, lifting, lifts_sizes
         self.operands: list[Any] = []
+        # How many of those are indices or lengths that vary.
+        self.size_count = 0
 
     def operation(
         self, function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any]
     ) -> Operation:
-        template = tuple([self.part(inner) for inner in (*arguments, *named.values())])
+        template = self.template(function, arguments, named)
         return Operation(function, template, tuple(named), self._recorder.precision)
+
+    def template(
+        self, function: Any, arguments: Sequence[Any], named: Mapping[str, Any], first: int = 0
+    ) -> tuple[Any, ...]:
+        sizes = size_arguments(function) if self._lifts_sizes else ()
+        given: list[tuple[Any, Any]] = [*enumerate(arguments), *named.items()][first:]
+        return tuple([(self.sizes if place in sizes else self.part)(one) for place, one in given])
+
+    def sizes(self, inner: Any, is_item: bool = False) -> Any:
+        """As `part`, for an argument whose integers are all indices or lengths."""
+        kind = type(inner)
+        if kind is slice:
+            bounds = [self.sizes(self._index(bound), True) for bound in (inner.start, inner.stop)]
+            return slice, *bounds, self.part(self._integer(inner.step), True)
+        if kind in (tuple, list) and len(inner) <= MOST_ITEMS:
+            return kind, *[self.sizes(item, True) for item in inner]
+        if kind is Proxy and type(value := number_in(inner)) is int and abs(value) < LONGEST_RULER:
+            size = self._recorder.sizes.of_index(value, inner._tw.name)
+            if isinstance(size, Size) and -LONGEST_RULER < size < LONGEST_RULER:
+                node = self._recorder.sizes.value(abs(size))
+                handle = Handle(self._recorder, node.array, node.name)
+                handle.node = node
+                self.operands.append(proxy_of(handle))
+                self.size_count += 1
+                return NEGATED_SIZE if size < 0 else SIZE
+        return self.part(inner, is_item)
 
     def part(self, inner: Any, is_item: bool = False) -> Any:
         kind = type(inner)
@@ -73,13 +104,16 @@ class Encoder:
             return self._lifting is Lifting.ALL and is_operand(number)
         return type(number) is float and self._lifting is not Lifting.NONE
 
-    def _integer(self, inner: Any) -> Any:
+    @staticmethod
+    def _index(inner: Any) -> Any:
         """One of NumPy's integers, where an index or a count is wanted."""
-        if is_array(inner) and issubclass(inner._tw.node.typed.kind, np.integer):
-            return operator.index(inner)
+        is_integer = is_array(inner) and issubclass(inner._tw.node.typed.kind, np.integer)
+        return operator.index(inner) if is_integer else inner
+
+    def _integer(self, inner: Any) -> Any:
         if type(inner) is Proxy and type(number_in(inner)) is int:
             return self._recorder.reveal(inner._tw.value, inner._tw.name)
-        return inner
+        return self._index(inner)
 
     def _operand(self, inner: Any) -> Any:
         self.operands.append(inner)

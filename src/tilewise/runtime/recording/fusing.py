@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise.frontends.python.membrane.proxies import Proxy
+from tilewise.ir.symbols import Size
 from tilewise.runtime.recording import masks, updates
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.float_errors import raises_float_errors
@@ -20,9 +21,10 @@ from tilewise.runtime.recording.operands import (
     numbers_fit,
     values_of,
 )
-from tilewise.runtime.recording.operations import Operation, Typed
+from tilewise.runtime.recording.operations import Operation
 from tilewise.runtime.recording.segments import keep
-from tilewise.runtime.recording.values import NUMBER_TYPES, Value, number_value, pending
+from tilewise.runtime.recording.typed import NUMBER_TYPES, Typed, fixed
+from tilewise.runtime.recording.values import Value, number_value, pending
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
@@ -86,11 +88,11 @@ def apply(
 ) -> Any:
     """A function that makes new arrays, or updates one."""
     cause = None
-    for attempt in (lifting,) if lifting is Lifting.NONE else (lifting, Lifting.NONE):
+    for attempt, lifts_sizes in ((lifting, True), (Lifting.NONE, False)):
         if attempt is Lifting.ALL and not named and all(map(is_operand, arguments)):
             operation, operands = Operation(function, None, (), recorder.precision), arguments
         else:
-            encoder = Encoder(recorder, attempt)
+            encoder = Encoder(recorder, attempt, lifts_sizes)
             operation, operands = encoder.operation(function, arguments, named), encoder.operands
         values = values_of(recorder, operands)
         outcome = outcome_of(operation, tuple([value.typed for value in values]))
@@ -116,7 +118,8 @@ def _record(
     outcome: Outcome,
 ) -> Any:
     function, weight = operation.function, outcome.weight
-    recorder.ledger.has_seen_sizes |= outcome.depends_on_sizes
+    if function is np.arange:
+        _check_range(values, outcome.results[0])
     if outcome.role is Role.SAME:
         if any(value.library and value.library.is_on_host for value in values):
             raise NotFusedError
@@ -164,6 +167,15 @@ def _check_libraries(function: Any, values: Sequence[Value], outcome: Outcome) -
         operands = [(value.library, value.typed) for value in values]
         if not library.accepts(function, operands, outcome.results[0]):
             raise NotFusedError
+
+
+def _check_range(values: Sequence[Value], result: Typed) -> None:
+    """Whether a range of narrow integers is an error depends on its very ends."""
+    for value in values:
+        if value.typed.kind is Size and result.dtype.kind != "f":
+            is_wide = result.dtype.kind == "i" and result.dtype.itemsize >= 4
+            if not (is_wide and value.typed.shape[0] < 2**30):
+                fixed(value.typed)
 
 
 def _check_power(recorder: "Recorder", exponent: Any, value: Value, outcome: Outcome) -> Weight:

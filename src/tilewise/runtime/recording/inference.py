@@ -1,33 +1,33 @@
 """What an operation gives for operands of known types, and whether it can be fused.
 
-NumPy itself is asked, on miniature arrays or on ones with no memory. An operation is fused only
-if its trace agrees with that. Anything else runs in NumPy, which has the right error too.
+NumPy itself is asked, on miniature arrays. An operation is fused only if its
+trace agrees with that. Anything else runs in NumPy, which has the right error too.
 """
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewise._errors import TilewiseError, UnsupportedError
 from tilewise.frontends.python.membrane.vocabulary import makes_from_sizes
-from tilewise.ir.dtypes import FLOATS, HALVES, Array, DType, Shape, is_bfloat16, is_int4
+from tilewise.ir.dtypes import FLOATS, HALVES, DType, Shape, is_bfloat16, is_int4
 from tilewise.ir.graph import Graph
-from tilewise.ir.layout import dense_layout, memory_order
+from tilewise.ir.layout import dense_layout
+from tilewise.ir.symbols import Size
 from tilewise.ops.along.registry import AXIS_OPS, Form
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.ops.registry import OPS
-from tilewise.runtime.recording.operations import Operation, Typed, constant, decoded, is_our_op
+from tilewise.runtime.recording.operations import Operation, is_our_op
 from tilewise.runtime.recording.tapes import detached, single, traced
+from tilewise.runtime.recording.typed import SMALLEST_SYMBOL, Typed, fixed, has_symbols, hinted
 
 # Sizes are cut to the first, or if a table in the call must match them, to the second.
-_MINIATURE_SIZES = (3, 129)
-RESHAPES = ("reshape", ".reshape", "ravel", ".ravel")
+_MINIATURE_SIZES = (SMALLEST_SYMBOL, 129)
 
 
 class Role(Enum):
@@ -60,8 +60,6 @@ class Outcome(NamedTuple):
     gives_none: bool = False
     # Whether NumPy hands the result over as a Python number.
     gives_number: bool = False
-    # Whether it may be another graph for other sizes.
-    depends_on_sizes: bool = False
     # Of each view: where it starts, in bytes. And whether one can be written through.
     offsets: tuple[int, ...] = ()
     is_writable: bool = True
@@ -85,6 +83,8 @@ class _Miniature(NamedTuple):
     has_gaps: bool
 
     def made(self) -> Any:
+        if self.kind is Size:
+            return self.shape[0]
         if self.kind is not np.ndarray:
             return self.kind(1)
         block = np.ones((*(self.shape[axis] for axis in self.order), 1 + self.has_gaps), self.dtype)
@@ -99,16 +99,8 @@ def _miniature(typed: Typed, most: int) -> _Miniature:
     step, has_gaps = dtype.itemsize, False
     for axis in reversed(order):
         has_gaps, step = has_gaps or strides[axis] != step, step * shape[axis]
-    return _Miniature(kind, dtype, tuple(min(size, most) for size in shape), order, has_gaps)
-
-
-def lies_as(typed: Typed, strides: Shape) -> bool:
-    axes = zip(typed.shape, typed.strides, strides, strict=True)
-    return 0 in typed.shape or all(size == 1 or own == step for size, own, step in axes)
-
-
-def is_contiguous(typed: Typed) -> bool:
-    return lies_as(typed, dense_layout(typed.dtype, typed.shape).strides)
+    cut = tuple(most if size >= most else operator.index(size) for size in shape)
+    return _Miniature(kind, dtype, cut, order, has_gaps)
 
 
 @lru_cache(maxsize=1024)
@@ -165,15 +157,26 @@ def _weight(graph: Graph) -> Weight:
 @lru_cache(maxsize=4096)
 def outcome_of(operation: Operation, operands: tuple[Typed, ...]) -> Outcome | TilewiseError:
     """Or why it can't be fused."""
-    return _attempt(_outcome, operation, operands)
+    return attempt(_outcome, operation, operands)
 
 
-@lru_cache(maxsize=4096)
-def view_outcome(operation: Operation, operand: Typed) -> Outcome | TilewiseError:
-    return _attempt(_view_outcome, operation, operand)
+_Inference: TypeAlias = Callable[[Operation, tuple[Typed, ...]], Outcome]
 
 
-def _attempt(infer: Callable[..., Outcome], *arguments: Any) -> Outcome | TilewiseError:
+def attempt(
+    infer: _Inference, operation: Operation, operands: tuple[Typed, ...]
+) -> Outcome | TilewiseError:
+    """What can't be inferred in symbols is inferred for the sizes at hand, which are then fixed."""
+    outcome = _caught(infer, operation, operands)
+    if isinstance(outcome, TilewiseError) and any(map(has_symbols, operands)):
+        outcome = _caught(infer, operation, tuple(map(hinted, operands)))
+        if isinstance(outcome, Outcome):
+            for typed in operands:
+                fixed(typed)
+    return outcome
+
+
+def _caught(infer: _Inference, *arguments: Any) -> Outcome | TilewiseError:
     try:
         return infer(*arguments)
     except TilewiseError as error:
@@ -194,8 +197,8 @@ def _outcome(operation: Operation, operands: tuple[Typed, ...]) -> Outcome:
     gives_number = False
     if is_ours or makes_from_sizes(operation.function):
         kinds = [np.ndarray if shape or not is_ours else dtype.type for dtype, shape in own]
-        model = next((typed for typed in operands if typed.shape == own[0][1]), None)
-        order = _miniature(model, 3).order if model and is_ours else ()
+        model = next((typed for typed in operands if is_ours and typed.shape == own[0][1]), None)
+        order = _miniature(model, SMALLEST_SYMBOL).order if model else ()
         answers = [
             (kind, dtype, order if len(order) == len(shape) else tuple(range(len(shape))))
             for kind, (dtype, shape) in zip(kinds, own, strict=True)
@@ -217,12 +220,7 @@ def _outcome(operation: Operation, operands: tuple[Typed, ...]) -> Outcome:
     weight = _weight(graph)
     if operation.function.__name__.endswith(("_like", "copy")):
         weight = weight._replace(passes=0)
-    depends_on_sizes = traces.has_exact_shapes or any(
-        AXIS_OPS[node.op].form is Form.OWN for node in graph.nodes if node.op in AXIS_OPS
-    )
-    return Outcome(
-        Role.NEW, tuple(results), traces.container, weight, 0, False, gives_number, depends_on_sizes
-    )
+    return Outcome(Role.NEW, tuple(results), traces.container, weight, 0, False, gives_number)
 
 
 def _update_outcome(
@@ -242,66 +240,3 @@ def _update_outcome(
 
 class _ShapeError(TilewiseError, ValueError):
     pass
-
-
-def dense_like(typed: Typed) -> Typed:
-    """The same, with no gaps and no repeated elements."""
-    order = memory_order(typed.shape, [typed.strides])
-    # Shortcuts tell dtypes by their identity, and this method makes a new one.
-    dtype = typed.dtype if typed.dtype.isnative else typed.dtype.newbyteorder("=")
-    return Typed(typed.kind, *dense_layout(dtype, typed.shape, order))
-
-
-def ghost(typed: Typed) -> Array:
-    """An array with no memory behind it. To read one of its elements would crash."""
-    return as_strided(np.empty(1, typed.dtype), typed.shape, typed.strides)
-
-
-def _view_outcome(operation: Operation, operand: Typed) -> Outcome:
-    traces = traced(single(operation, 1), [operand])
-    known = node_shapes(traces.graph, [operand.shape])
-    own = [(node.dtype, tuple(known[node])) for node in traces.graph.outputs]
-    base, name = ghost(operand), operation.function.__name__
-    weight = Weight(has_axes=True)
-    if name in RESHAPES:
-        [(dtype, shape)] = own
-        if constant("F") in (operation.template or ()) or "copy" in operation.keywords:
-            raise UnsupportedError(f"{name} is fused only in row-major order, with no copy=.")
-        try:
-            is_view = is_contiguous(operand) or name.endswith("reshape")
-            returned = np.reshape(base, shape, copy=False) if is_view else None
-        except ValueError:
-            returned = None
-        if returned is None:
-            return Outcome(
-                Role.NEW, (Typed(np.ndarray, *dense_layout(dtype, shape)),), None, weight
-            )
-    elif operation.function is operator.getitem and not own[0][1]:
-        index = decoded(operation.template[1], iter(()))  # type: ignore[index]
-        if ... not in index:  # NumPy gives a single element as a scalar, which is a copy.
-            [(dtype, _)] = own
-            return Outcome(Role.NEW, (Typed(dtype.type, dtype, (), ()),), None, weight)
-        returned = base[index]
-    elif not operand.shape and (name == "flip" or not (operand.kind is np.ndarray or own[0][1])):
-        raise UnsupportedError(f"{name} gives a scalar here.")
-    else:
-        returned = operation.call(operation.function, [base])
-    if returned is base and operand.kind is np.ndarray:
-        return Outcome(Role.SAME, ())
-    container = type(returned) if type(returned) in (tuple, list) else None
-    views = returned if container else [returned]
-    if [(view.dtype, view.shape) for view in views] != own:
-        raise UnsupportedError(f"NumPy's {name} gives another shape here.")
-    return Outcome(
-        Role.VIEW if operand.kind is np.ndarray else Role.NEW,
-        tuple(Typed(np.ndarray, view.dtype, view.shape, view.strides) for view in views),
-        container,
-        weight,
-        offsets=tuple(view.ctypes.data - base.ctypes.data for view in views),
-        is_writable=all(view.flags.writeable for view in views)
-        and name not in (*RESHAPES, ".view"),
-    )
-
-
-def size_of(typed: Typed) -> int:
-    return math.prod(typed.shape)

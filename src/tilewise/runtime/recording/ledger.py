@@ -26,8 +26,6 @@ class Ledger:
         self.deferred = self.largest = 0
         self.gain = 0.0
         self.has_math = self.has_varying_sizes = self.has_used_numpy = self.has_returned = False
-        # Whether the path or the graph may be another for other sizes.
-        self.has_seen_sizes = False
         # Whether NumPy would have given the bits that the kernels gave.
         self.is_exact = True
         # The first thing that could not be fused.
@@ -58,7 +56,7 @@ class Ledger:
             return segment.gain > segment.new_size_cost
         if not can_replay:
             return segment.gain > _RECORDING + _SEGMENT + _USE * len(segment.tape.steps)
-        return segment.gain > 0 or (self.has_returned and not self.has_used_numpy)
+        return (self.has_returned and not self.has_used_numpy) or segment.saving > 0
 
     def note_fused(self, segment: Segment) -> None:
         self.gain += segment.gain - _SEGMENT
@@ -91,6 +89,11 @@ class Ledger:
     @property
     def is_large(self) -> bool:
         return self.largest >= _LARGE_BYTES
+
+
+def is_short(uses: int) -> bool:
+    """Whether a run may make that many uses of proxies, however small its arrays."""
+    return uses <= _FREE_USES
 
 
 def _listed(segment: Segment) -> str:

@@ -5,13 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tilewise.ir.dtypes import DType
+import numpy as np
+
+from tilewise.ir.dtypes import DType, Shape
 from tilewise.runtime.graph_kernel import GraphKernel
-from tilewise.runtime.recording.inference import Outcome, Role, view_outcome
+from tilewise.runtime.recording.typed import Typed, lies_as
 
 if TYPE_CHECKING:
     from tilewise.frontends.python.membrane.script import Name, Script
-    from tilewise.runtime.recording.operations import Operation, Typed
+
+LONGEST_RULER = 2**48
+_RULER = np.broadcast_to(False, LONGEST_RULER)
+
+
+def ruler(length: int) -> Any:
+    """An array that takes no memory. A kernel gets an index that varies as the length of one."""
+    return _RULER[:length]
 
 
 class Library:
@@ -23,6 +32,8 @@ class Library:
     is_on_host = False
     # Whether `+=` changes the array, and does not just make a new one.
     updates_in_place = True
+    # How a script reads an array's strides, in elements. None: its sizes can't be symbols.
+    strides_template: str | None = None
 
     # Of what a kernel gives.
     result_class: type
@@ -35,8 +46,15 @@ class Library:
         shape = tuple(array.shape)
         return (type(array), array.dtype, shape) if all(type(n) is int for n in shape) else None
 
+    def check_class(self, script: Script, array: Any) -> None:
+        """Close the script if no call on such an array can be replayed."""
+
     def guard(self, script: Script, name: Name | None, array: Any) -> None:
         script.guard_layout(name or array, type(array), array.dtype, array.shape)
+
+    def ruler(self, model: Any, length: int) -> Any:
+        """For a kernel that is also given the model."""
+        raise NotImplementedError
 
     def dtype(self, dtype: DType) -> Any:
         """As an array of the library's has it."""
@@ -61,20 +79,13 @@ class Library:
     def overlaps(self, first: Any, second: Any) -> bool:
         return first is second
 
-    def view(self, array: Any, operation: Operation) -> Any:
-        """A real view, or None if the library has none like it."""
-        typed, pick = self.typed(array), operation.pick or 0
-        outcome = view_outcome(operation._replace(pick=None), typed)
-        if not isinstance(outcome, Outcome):
-            return None
-        if outcome.role is Role.SAME:
-            return array
-        if not outcome.offsets or outcome.results[pick].dtype != typed.dtype:
-            return None
-        return self.strided(array, outcome.results[pick], outcome.offsets[pick])
+    def view(self, array: Any, own: Shape, shape: Shape, strides: Shape, offset: int) -> Any:
+        """A real view of an array whose strides are `own`, else None. All of these count bytes."""
+        is_as_expected = lies_as(self.typed(array), own)
+        return self.strided(array, shape, strides, offset) if is_as_expected else None
 
-    def strided(self, array: Any, view: Typed, offset: int) -> Any:
-        """As `view`, from a layout and an offset in bytes."""
+    def strided(self, array: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        """None if the library has no such view."""
         return None
 
     def can_write(self, *arrays: Any) -> bool:

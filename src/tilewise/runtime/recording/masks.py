@@ -13,7 +13,7 @@ from tilewise.ir.dtypes import BOOL, Shape
 from tilewise.ir.layout import dense_layout
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.runtime.recording import updates
-from tilewise.runtime.recording.inference import Outcome, Role, Weight, dense_like, outcome_of
+from tilewise.runtime.recording.inference import Outcome, Role, Weight, outcome_of
 from tilewise.runtime.recording.operands import (
     NotFusedError,
     checked,
@@ -26,11 +26,11 @@ from tilewise.runtime.recording.operations import (
     OPERAND,
     WHOLE,
     Operation,
-    Typed,
     constant,
     indexing,
 )
-from tilewise.runtime.recording.values import NUMBER_TYPES, UNKNOWN_SIZE, Value, pending
+from tilewise.runtime.recording.typed import NUMBER_TYPES, Typed, dense_like
+from tilewise.runtime.recording.values import UNKNOWN_SIZE, Value, pending
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
@@ -113,7 +113,7 @@ def read(recorder: "Recorder", base: Proxy, parts: Sequence[Any], arrays: Sequen
     shape = _shape_of_part(whole, parts, arrays)
     checked(outcome_of(Operation(np.copy), (whole,)))  # Refuses a dtype that kernels lack.
     values = values_of(recorder, [base, *arrays])
-    recorder.has_parts = recorder.ledger.has_seen_sizes = True
+    recorder.has_parts = True
     typed = Typed(np.ndarray, *dense_layout(whole.dtype, shape))
     return recorder.defer(pending(indexing(parts), values, typed, _ONE_PASS), values[1])
 

@@ -8,7 +8,8 @@ import numpy as np
 from tilewise._errors import TilewiseError
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.runtime.recording.inference import Outcome
-from tilewise.runtime.recording.values import NUMBER_TYPES, ArrayHandle, Value, number_value
+from tilewise.runtime.recording.typed import NUMBER_TYPES
+from tilewise.runtime.recording.values import ArrayHandle, Value, number_value
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder

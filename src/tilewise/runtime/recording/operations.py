@@ -4,27 +4,21 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewise.frontends.python.membrane.vocabulary import package_of, traceable
-from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.dtypes import DType
+from tilewise.ir.symbols import Size
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, at_precision_of, fresh
 
 # In a template, where the next operand goes. Any other part is a tuple that starts with its type.
 OPERAND = None
-
-
-class Typed(NamedTuple):
-    """What is known of a value before it is computed. Its strides are those NumPy would give."""
-
-    # np.ndarray for any library's array, else the type of a NumPy scalar or of a Python number.
-    kind: type
-    dtype: DType
-    shape: Shape
-    strides: Shape
+# Where the next operand goes if it is an index or a length that varies. That is never negative.
+SIZE, NEGATED_SIZE = (Size, 1), (Size, -1)
 
 
 def constant(value: Any) -> tuple[Any, ...]:
@@ -34,6 +28,7 @@ def constant(value: Any) -> tuple[Any, ...]:
     return object, type(value), value
 
 
+_DISPLAYS: dict[type, str] = {tuple: "({})", list: "[{}]", slice: "slice({})"}
 ELLIPSIS, WHOLE = constant(...), (slice, *[constant(None)] * 3)
 
 
@@ -41,6 +36,8 @@ def decoded(part: Any, operands: Iterator[Any]) -> Any:
     if part is OPERAND:
         return next(operands)
     kind = part[0]
+    if kind is Size:
+        return next(operands) if part == SIZE else -next(operands)
     if kind is object or kind is float:
         return part[2] if kind is object else part[1](float.fromhex(part[2]))
     items = [decoded(item, operands) for item in part[1:]]
@@ -61,6 +58,11 @@ class Operation(NamedTuple):
     @property
     def has_text(self) -> bool:
         return any(part and part[:2] == (object, str) for part in self.template or ())
+
+    @property
+    def operand_count(self) -> int:
+        """Of an operation that has a template."""
+        return sum(map(_count_operands, self.template or ()))
 
     def call(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         if self.template is None:
@@ -87,7 +89,7 @@ class Operation(NamedTuple):
         if template is None or (not self.keywords and all(part is OPERAND for part in template)):
             return function
         count = len(template) - len(self.keywords)
-        if not count or template[0] is not OPERAND or any(map(_has_operand, template[1:])):
+        if not count or template[0] is not OPERAND or self.operand_count > 1:
             return lambda *operands: self.run(operands)
         rest = [decoded(part, iter(())) for part in template[1:]]
         arguments, named = (
@@ -95,6 +97,31 @@ class Operation(NamedTuple):
             dict(zip(self.keywords, rest[count - 1 :], strict=True)),
         )
         return lambda operand: function(operand, *arguments, **named)
+
+    def line(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """As `run`, for a script: a template and its operands. It must write to none of them."""
+        rest, given = iter(operands), list[Any]()
+
+        def blank(operand: Any) -> str:
+            given.append(operand)
+            return f"{{{len(given) - 1}}}"
+
+        def text(part: Any) -> str:
+            if not _count_operands(part):
+                return blank(decoded(part, rest))
+            if part is OPERAND or part[0] is Size:
+                return ("-" if part == NEGATED_SIZE else "") + blank(next(rest))
+            items = "".join(f"{text(item)}, " for item in part[1:])
+            return _DISPLAYS[part[0]].format(items)
+
+        texts = list(map(text, self.template or [OPERAND] * len(operands)))
+        if self.function is operator.getitem:
+            return "{}[{}]".format(*texts), *given
+        count = len(texts) - len(self.keywords)
+        named = zip(self.keywords, texts[count:], strict=True)
+        texts[count:] = [f"**{{{{{blank(keyword)}: {value}}}}}" for keyword, value in named]
+        call = f"{blank(self.function)}({', '.join(texts)})"
+        return call if self.pick is None else f"{call}[{self.pick}]", *given
 
     def trace(self, operands: Sequence[Traced]) -> Any:
         with at_precision_of(self.precision):
@@ -106,8 +133,10 @@ class Operation(NamedTuple):
             return result if isinstance(result, Traced) else copy
 
 
-def _has_operand(part: Any) -> bool:
-    return part is OPERAND or (part[0] not in (object, float) and any(map(_has_operand, part[1:])))
+def _count_operands(part: Any) -> int:
+    if part is OPERAND or part[0] is Size:
+        return 1
+    return 0 if part[0] in (object, float) else sum(map(_count_operands, part[1:]))
 
 
 def is_our_op(function: Any) -> bool:
@@ -138,13 +167,15 @@ def attribute(name: str) -> Callable[[Any], Any]:
 
 @dataclass(frozen=True)
 class Assignment:
-    """(an array, a value): writes the value to what these views of the array show."""
+    """(an array, a value, the views' sizes): writes the value to what these views show."""
 
     views: tuple[Operation, ...]
 
-    def __call__(self, array: Any, value: Any) -> None:
+    def __call__(self, array: Any, value: Any, *sizes: Any) -> None:
+        rest = iter(sizes)
         for view in self.views:
-            array = view.trace([array]) if isinstance(array, Traced) else view.run([array])
+            operands = [array, *islice(rest, view.operand_count - 1)]
+            array = view.trace(operands) if isinstance(array, Traced) else view.run(operands)
         array[...] = value
 
 

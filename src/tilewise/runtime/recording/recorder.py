@@ -17,6 +17,7 @@ from tilewise.frontends.python.membrane.script import ARGUMENTS, ARRAY_GUARD, Na
 from tilewise.frontends.python.membrane.vocabulary import NUMBERS, Effect, is_followed, spelling_of
 from tilewise.frontends.python.tracer import Options
 from tilewise.frontends.python.wrapper import Inlined
+from tilewise.ir.symbols import Size, hint
 from tilewise.ops.registry import DEFAULT_PRECISION, OPS
 from tilewise.runtime.recording import dispatching
 from tilewise.runtime.recording.arrays import Arrays
@@ -29,6 +30,8 @@ from tilewise.runtime.recording.masks import gather_error
 from tilewise.runtime.recording.operands import arrays_in, is_array, number_in
 from tilewise.runtime.recording.operations import method
 from tilewise.runtime.recording.segments import Segments, bytes_of
+from tilewise.runtime.recording.sizes import SizeHistory, Sizes
+from tilewise.runtime.recording.typed import has_symbols, size_of, typed_of
 from tilewise.runtime.recording.uses import (
     Use,
     has_varying_size,
@@ -43,7 +46,6 @@ from tilewise.runtime.recording.values import (
     Value,
     note_arithmetic,
     number_value,
-    typed_of,
 )
 
 # Pending values keep their operands alive, and a kernel with many inputs is slow.
@@ -68,12 +70,17 @@ _ANYWHERE, _CAPTURED, _ARGUMENT = _Origin(), _Origin(False), _Origin(is_argument
 
 class Recorder(Membrane):
     def __init__(
-        self, options: Options, segments: Segments, script: Script, ledger: Ledger
+        self,
+        options: Options,
+        segments: Segments,
+        script: Script,
+        ledger: Ledger,
+        history: SizeHistory | None,
     ) -> None:
         super().__init__(script, options.precision)
         self.is_strict = options.strict
         self.must_fuse = options.strict or options.precision is not None
-        self.ledger = ledger
+        self.ledger, self.sizes = ledger, Sizes(script, history)
         self.libraries: set[Library] = set()
         self.has_parts = False
         self.arrays = Arrays(self, segments)
@@ -118,15 +125,19 @@ class Recorder(Membrane):
     def wrap_result(self, value: Any, name: Name | None) -> Any:
         if type(value) in NUMBERS:
             return super().wrap_result(value, name) if self._can_wait or self.must_fuse else value
-        self.arrays.made_outside += type(value) is np.ndarray and value.size > MOST_ITEMS
-        return self._wrap_from(self._origin_of_result, value, name)
+        inner = self._wrap_from(self._origin_of_result, value, name)
+        if type(value) is np.ndarray and is_array(inner):
+            self.arrays.made_outside += size_of(inner._tw.node.typed) > MOST_ITEMS
+        return inner
 
     def wrap_object(self, value: Any, name: Name | None) -> Any:
         kind, origin = type(value), self._origin
         if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
-            layout = value.dtype, value.shape, value.strides
-            self.script.require(ARRAY_GUARD, name or value, kind, *layout)
+            typed = self.sizes.of_array(value, typed_of(value), name, "{0}.strides")
+            if not has_symbols(typed):
+                self.script.require(ARRAY_GUARD, name or value, kind, *typed[1:])
         elif issubclass(kind, np.generic) and not issubclass(kind, np.flexible):
+            typed = typed_of(value)
             self.script.guard("type({0}) is {1}", name, kind)
             if kind is np.datetime64 or kind is np.timedelta64:
                 self.script.guard("{0}.dtype == {1}", name, value.dtype)
@@ -139,7 +150,6 @@ class Recorder(Membrane):
             return self.remember(value, self.arrays.proxy(self._leaf(value, name, library)), name)
         if not (self._can_wait or self.must_fuse or self.tests_identity):
             return value
-        typed = typed_of(value)
         leaf = Value(typed, value, name, None, origin.is_data and typed.kind is np.ndarray)
         if origin.is_fresh and typed.kind is np.ndarray and value.base is None:
             leaf.root = FRESH
@@ -151,7 +161,11 @@ class Recorder(Membrane):
         except TilewiseError as error:
             self.stop(str(error), error, library)
         self.libraries.add(library)
-        library.guard(self.script, name, array)
+        library.check_class(self.script, array)
+        if template := library.strides_template:
+            typed = self.sizes.of_array(array, typed, name, template, typed.dtype.itemsize)
+        if self.script.is_open and not has_symbols(typed):
+            library.guard(self.script, name, array)
         return Value(typed, array, name, library, True)
 
     def copied(self, inner: Any) -> Any:
@@ -182,13 +196,14 @@ class Recorder(Membrane):
             return type(node.array)
         return node.library.result_class if node.library else node.typed.kind
 
-    def sizes(self, fact: Any) -> Any:
+    def size_proxy(self, fact: Any) -> Any:
         """A size is a proxy, so that it does not get compiled in as a written number would."""
-        self.ledger.has_seen_sizes = True
         if type(fact) is tuple:
-            return tuple(map(self.sizes, fact))
+            return tuple(map(self.size_proxy, fact))
         if not self._can_wait:
-            return fact
+            return hint(fact)
+        if type(fact) is Size:
+            return proxy_of(Handle(self, fact.hint, self.sizes.name(fact)))
         return proxy_of(Handle(self, fact, self.script.step("{0}", fact, ARGUMENTS)))
 
     # What stops the recording.
@@ -254,7 +269,7 @@ class Recorder(Membrane):
     def count_step(self, value: Value) -> None:
         arrays, ledger = self.arrays, self.ledger
         arrays.deferred += 1
-        ledger.note_step(bytes_of(value), value.weight.passes > 0)
+        ledger.note_step(hint(bytes_of(value)), value.weight.passes > 0)
         if ledger.deferred > trace.MAX_NODES and (self.must_fuse or self.libraries):
             self.refuse(trace.too_many_nodes())
         is_long = arrays.deferred > _MOST_DEFERRED and not self.must_fuse
@@ -304,7 +319,6 @@ class Recorder(Membrane):
             arrays.commit()
         if handles:
             arrays.settle(handles)
-            self.ledger.has_seen_sizes = True
         is_data = any(handle.node.is_data for handle in handles) or (is_deep and is_pure)
         is_fresh = is_pure and spelled not in (None, ".base")
         is_fresh = is_fresh and not any(map(self._holds_items, operands))
@@ -312,7 +326,8 @@ class Recorder(Membrane):
         if not (is_deep or any(handle.node.typed.kind is np.ndarray for handle in handles)):
             return Work.NONE
         can_fail = raises_float_errors() or any(map(self.is_object, operands))
-        return Work.COMPUTES if spelled and is_sure(spelled) and not can_fail else Work.READS
+        is_certain = bool(spelled and is_sure(spelled) and not can_fail)
+        return self.sizes.work_on([handle.node.typed for handle in handles], is_certain)
 
     def _note_in_numpy(
         self,
@@ -338,7 +353,9 @@ class Recorder(Membrane):
         if current_settings() is not self._float_settings:
             self.script.close("it sets how NumPy handles errors")
         if is_data:
-            self.ledger.note_in_numpy(spelled, max(bytes_of(handle.node) for handle in handles))
+            self.ledger.note_in_numpy(
+                spelled, max(hint(bytes_of(handle.node)) for handle in handles)
+            )
 
     def perform(
         self,
@@ -482,8 +499,7 @@ class Recorder(Membrane):
             return super().convert(function, operands)
         handle = operands[0]._tw
         if function is len and handle.node.typed.shape and not dispatching.is_labelled(handle):
-            self.ledger.has_seen_sizes = True
-            return len(dispatching.example(self, operands[0]))
+            return operator.index(dispatching.known_type(self, operands[0]).shape[0])
         self.uses += 1
         if function in (str, repr, format):  # To print an array computes nothing.
             return self.real(self.perform(function, None, operands, {}, Effect.HARMLESS))
@@ -492,7 +508,12 @@ class Recorder(Membrane):
         return self.reveal(*self.step(function, None, operands, {}, function.__name__))
 
     def length(self, value: Any) -> Any:
-        return self.sizes(len(value)) if is_array(value) else len(value)
+        if not is_array(value):
+            return len(value)
+        has_rows = self.is_active and value._tw.node.typed.shape
+        if has_rows and not dispatching.is_labelled(value._tw):
+            return self.size_proxy(dispatching.known_type(self, value).shape[0])
+        return self.size_proxy(len(value))
 
     def iterate(self, proxy: Proxy, backward: bool = False) -> Iterator[Any]:
         if not self.is_active or not is_array(proxy):

@@ -1,9 +1,7 @@
 """Scripts as functions of (arguments, out), in the quickest form that each allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from tilewise.frontends.python.membrane.script import (
     ABSENT_GUARD,
@@ -16,27 +14,28 @@ from tilewise.frontends.python.membrane.script import (
     compiled,
 )
 from tilewise.ir.dtypes import Shape
-from tilewise.ir.layout import dense_layout
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.call import Entry
 from tilewise.runtime.graph_kernel import GraphKernel, call_cache
 from tilewise.runtime.recording.float_errors import SETTINGS_GUARD
 from tilewise.runtime.recording.native_guards import guarded_shortcut
+from tilewise.runtime.recording.sizes import Sizes
 
 Replay: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
 
 # The guards of a plain call only keep it from serving calls that could be fused.
 _MOST_PLAIN_GUARDS = 48
-# NumPy has been asked about arrays whose sizes were cut to this.
-_LARGEST_TOLD_SIZE = 3
 
 
 def count_tests(script: Script) -> int:
     """How many of its guards depend on the elements of arrays."""
-    return sum(not line.results and not line.template.startswith("type(") for line in script.late)
+    return sum(
+        not (line.results or line.work is Work.MEASURES or line.template.startswith("type("))
+        for line in script.late
+    )
 
 
-def plain_replay(script: Script, call: Line, argument_lines: int) -> Replay:
+def plain_replay(script: Script, sizes: Sizes, call: Line, argument_lines: int) -> Replay:
     """It tests the arguments, and those values on which the run's path has depended."""
     lines, needed = [], set[int]()
     for place, line in reversed([*enumerate(script.early[: argument_lines + _MOST_PLAIN_GUARDS])]):
@@ -47,7 +46,8 @@ def plain_replay(script: Script, call: Line, argument_lines: int) -> Replay:
         if is_wanted and line.template not in (SETTINGS_GUARD, ABSENT_GUARD):
             lines.append(line)
             needed.update(map(id, line.operands))
-    return compiled(reversed(lines), (), call)
+    names = (name for line in lines for name in line.results)
+    return compiled([*reversed(lines), *sizes.as_they_are(names)], (), call)
 
 
 def _is_one_kernel(script: Script) -> bool:
@@ -57,37 +57,15 @@ def _is_one_kernel(script: Script) -> bool:
     return is_kernel and all(line.work is Work.ARRANGES for line in script.late[1:])
 
 
-def whole_replay(script: Script, result: Any, adopt: Callable[[Replay | Entry], None]) -> Replay:
+def whole_replay(
+    script: Script, result: Any, adopt: Callable[[Replay | Entry], None] | None
+) -> Replay:
     """`adopt` is given something quicker, if later calls show that there can be such a thing."""
     late, returned = list(script.late), Line("{0}", (result,))
-    if _is_one_kernel(script):
+    if adopt and _is_one_kernel(script):
         run = _watching_for_shortcut(script.early, script.late, returned, adopt)
         late[0] = late[0]._replace(operands=(run, *late[0].operands[1:]))
     return compiled([*script.early, *late[: script.doubtful]], late[script.doubtful :], returned)
-
-
-def replay_for_any_size(script: Script, result: Any) -> Replay | None:
-    """For a run that looked at no size. Sizes that don't broadcast make the kernel miss."""
-    if not _is_one_kernel(script) or script.late[0].work is not Work.COMPUTES:
-        return None
-    lines = []
-    for line in script.early:
-        if line.template.startswith(LAYOUT_GUARD):
-            name, kind, dtype, shape, *strides = line.operands
-            if kind is np.ndarray and [dense_layout(dtype, shape).strides] != strides:
-                return None
-            line = Line("{0}({1}, {2}, {3}, {4})", (_is_alike, name, kind, dtype, _told(shape)))
-        lines.append(line)
-    return compiled([*lines, script.late[0]], script.late[1:], Line("{0}", (result,)))
-
-
-def _told(shape: Sequence[int]) -> list[int]:
-    return [min(size, _LARGEST_TOLD_SIZE) for size in shape]
-
-
-def _is_alike(array: Any, kind: Any, dtype: Any, sizes: list[int]) -> bool:
-    is_same = type(array) is kind and array.dtype == dtype and _told(array.shape) == sizes
-    return is_same and (kind is not np.ndarray or array.flags.c_contiguous)
 
 
 def _watching_for_shortcut(

@@ -7,9 +7,10 @@ from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.frontends.python.constants import Kind, kind_of
 from tilewise.frontends.python.membrane.script import OUT, Work
 from tilewise.runtime.graph_kernel import GraphKernel
-from tilewise.runtime.recording.inference import size_of
+from tilewise.runtime.recording.ledger import is_short
 from tilewise.runtime.recording.operands import arrays_in, is_array
 from tilewise.runtime.recording.recorder import Recorder
+from tilewise.runtime.recording.typed import size_of
 
 
 @lru_cache(maxsize=64)
@@ -67,4 +68,8 @@ def finish(recorder: Recorder, result: Any, out: Any) -> dict[str, Any]:
             script.step("{0}({1}, {2})", fill, name, OUT, work=Work.WRITES),
         )
     recorder.has_effects |= out is not None
+    # Whether a long run is recorded at all depends on how much work its steps do.
+    if not (recorder.must_fuse or recorder.libraries or is_short(recorder.uses)):
+        recorder.sizes.fix()
+    recorder.sizes.write_guards()
     return {"result": result, "name": name}

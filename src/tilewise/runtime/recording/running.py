@@ -9,9 +9,10 @@ import numpy as np
 from tilewise._errors import TilewiseError
 from tilewise.frontends.python.membrane.script import OUT, Name, Work, blanks
 from tilewise.frontends.python.membrane.vocabulary import makes_from_sizes
-from tilewise.runtime.recording.inference import lies_as
-from tilewise.runtime.recording.operations import Typed
+from tilewise.ir.symbols import Size
+from tilewise.runtime.recording.libraries import ruler
 from tilewise.runtime.recording.segments import Segment
+from tilewise.runtime.recording.typed import Typed, hinted, lies_as
 from tilewise.runtime.recording.values import Value
 
 if TYPE_CHECKING:
@@ -31,9 +32,8 @@ def run_segment(
     library, script = outputs[0].library, recorder.script
     is_whole = recorder.ledger.has_returned and script.is_open and not (script.late or library)
     arithmetic = _arithmetic_for(steps) if is_whole else []
-    segment, leaves = recorder.arrays.segments.of(steps, outputs, arithmetic)
-    # A step whose result is not used may still have an error at other sizes.
-    recorder.ledger.has_seen_sizes |= len(steps) < recorder.ledger.deferred
+    takes_sizes = all(own.strides_template for own in recorder.libraries)
+    segment, leaves = recorder.arrays.segments.of(steps, outputs, arithmetic, takes_sizes)
     for step in steps:
         step.was_computed = True
     if library or _should_fuse(recorder, segment, steps):
@@ -79,8 +79,29 @@ def _should_fuse(recorder: "Recorder", segment: Segment, steps: Sequence[Value])
     return recorder.ledger.is_worth_fusing(segment, recorder.script.obstacle is None)
 
 
-def _allocate(typed: Typed) -> Any:
-    return np.ndarray(typed.shape, typed.dtype, None, 0, typed.strides)
+def _allocated(recorder: "Recorder", typed: Typed) -> tuple[Any, Name]:
+    _, dtype, shape, strides = hinted(typed)
+    given = map(recorder.sizes.operand, (typed.shape, typed.strides))
+    template = "{0}({2}, {1}, None, 0, {3})"
+    name = recorder.script.step(template, np.ndarray, dtype, *given, work=Work.COMPUTES)
+    return np.ndarray(shape, dtype, None, 0, strides), name
+
+
+def _inputs(recorder: "Recorder", leaves: Sequence[Value]) -> tuple[tuple[Any, ...], list[Any]]:
+    """What a kernel is given for these leaves, and the same in the script."""
+    model = next((leaf for leaf in leaves if leaf.library), None)
+    arrays, names = [leaf.array for leaf in leaves], [leaf.operand for leaf in leaves]
+    for place, leaf in enumerate(leaves):
+        if leaf.typed.kind is not Size:
+            continue
+        line: tuple[Any, ...] = ("{0}({1})", ruler, leaf.name)
+        if model and model.library:
+            line = "{0}({1}, {2})", model.library.ruler, model.operand, leaf.name
+            arrays[place] = model.library.ruler(model.array, leaf.array)
+        else:
+            arrays[place] = ruler(leaf.array)
+        names[place] = recorder.script.step(*line, work=Work.COMPUTES)
+    return tuple(arrays) or (0.0,), names or [0.0]
 
 
 def _safe_targets(
@@ -115,8 +136,7 @@ def _fuse(
     out: Any,
 ) -> None:
     script, kernel, library = recorder.script, segment.kernel, outputs[0].library
-    inputs = [leaves[number] for number in segment.inputs]
-    arrays = tuple([leaf.array for leaf in inputs]) or (0.0,)
+    arrays, names = _inputs(recorder, [leaves[number] for number in segment.inputs])
     run = kernel.run if library is None else library.runner(kernel)
     if library and not (recorder.must_fuse or segment.has_our_ops):
         library.check(kernel, arrays)
@@ -127,7 +147,9 @@ def _fuse(
         results = run(arrays, None)
         made = zip(segment.results, results if len(outputs) > 1 else [results], strict=True)
         # From then on, the results are given the order in memory that NumPy's would have.
-        segment.allocates = not (library or all(lies_as(typed, new.strides) for typed, new in made))
+        segment.allocates = not (
+            library or all(lies_as(hinted(typed), new.strides) for typed, new in made)
+        )
     if out is None and (safe or segment.allocates):
         out, place = _places(recorder, segment, outputs, safe)
     if out is not None:
@@ -136,7 +158,6 @@ def _fuse(
     if script.is_open:
         for number, value in segment.fixed.items():
             recorder.reveal(value, leaves[number].name)
-        names = [leaf.operand for leaf in inputs] or [0.0]
         line = f"{{0}}(({blanks(len(names), 2)}), {{1}})", run, place, *names
     _finish(recorder, outputs, results, line, work, place is OUT)
 
@@ -147,12 +168,10 @@ def _places(
     """The kernel's `out`, and the same in the script."""
     script, arrays, names = recorder.script, [], []
     for value, typed in zip(outputs, segment.results, strict=True):
-        if target := targets.get(value):
-            arrays.append(target.array)
-            names.append(target.operand)
-        else:
-            arrays.append(_allocate(typed))
-            names.append(script.step("{0}({1})", _allocate, typed, work=Work.COMPUTES))
+        target = targets.get(value)
+        array, name = (target.array, target.operand) if target else _allocated(recorder, typed)
+        arrays.append(array)
+        names.append(name)
     if len(outputs) == 1:
         return arrays[0], names[0]
     return tuple(arrays), script.step(f"({blanks(len(names))})", *names, work=Work.ARRANGES)

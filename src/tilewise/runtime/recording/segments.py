@@ -10,12 +10,13 @@ from typing import Any
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.graph import Graph
 from tilewise.ir.lazy import lazy
+from tilewise.ir.symbols import Size, hint
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import Precision
 from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
-from tilewise.runtime.recording.inference import dense_like
-from tilewise.runtime.recording.operations import Typed, constant, is_our_op
+from tilewise.runtime.recording.operations import constant, is_our_op
 from tilewise.runtime.recording.tapes import Tape, traced
+from tilewise.runtime.recording.typed import Typed, dense_like
 from tilewise.runtime.recording.values import Value
 
 _MOST_SEGMENTS, _MOST_VARIANTS = 256, 32
@@ -24,20 +25,16 @@ _NUMPY_CALL, _NUMPY_REDUCTION = 400, 1000
 _FUSED_CALL, _FUSED_CALL_WITH_AXES = 700, 7000
 # To schedule for a size not seen before.
 _NEW_SIZE, _NEW_SIZE_WITH_AXES = 200_000, 2_000_000
-# For each byte: one pass of NumPy's, a transcendental function there and here, and memory traffic.
-_NUMPY_PASS, _NUMPY_FUNCTION, _FUSED_PASS, _FUSED_FUNCTION, _TRAFFIC = (
-    0.025,
-    0.12,
-    0.004,
-    0.06,
-    0.0125,
-)
+# In picoseconds for each byte: one pass, and a transcendental function, there and here.
+_NUMPY_PASS, _NUMPY_FUNCTION, _FUSED_PASS, _FUSED_FUNCTION = 25, 120, 4, 60
+_TRAFFIC = 12
 
 
 def bytes_of(value: Value) -> int:
     if value.mask is not None:
         return bytes_of(value.mask) * value.typed.dtype.itemsize
-    return math.prod(value.typed.shape) * value.typed.dtype.itemsize
+    kind, dtype, shape, _ = value.typed
+    return 0 if kind is Size else math.prod(shape) * dtype.itemsize
 
 
 class Segment:
@@ -67,19 +64,19 @@ class Segment:
         # Whether much the same has been met so often that this one may never come again.
         self.is_fleeting = False
 
-        self.in_numpy = 0.0
-        fused = _FUSED_CALL_WITH_AXES if self.has_axes else _FUSED_CALL
-        fused += _TRAFFIC * sum(map(bytes_of, (*leaves, *outputs)))  # type: ignore[assignment]
+        calls = -(_FUSED_CALL_WITH_AXES if self.has_axes else _FUSED_CALL)
+        work = -_TRAFFIC * sum(map(bytes_of, (*leaves, *outputs)))
         for step in steps:
             passes, costly, has_axes, _ = step.weight
-            size = max(map(bytes_of, (step, *step.operands)))
-            self.in_numpy += _NUMPY_CALL * max(passes, 1) + _NUMPY_REDUCTION * (
-                has_axes and passes > 0
+            calls += _NUMPY_CALL * max(passes, 1) + _NUMPY_REDUCTION * (has_axes and passes > 0)
+            saved = passes * (_NUMPY_PASS - _FUSED_PASS) + costly * (
+                _NUMPY_FUNCTION - _FUSED_FUNCTION
             )
-            self.in_numpy += size * (_NUMPY_PASS * passes + _NUMPY_FUNCTION * costly)
-            fused += size * (_FUSED_PASS * passes + _FUSED_FUNCTION * costly)  # type: ignore[assignment]
-        # What fusing saves.
-        self.gain = self.in_numpy - fused
+            work += saved * max(map(bytes_of, (step, *step.operands)), key=hint)
+        # What fusing saves, in picoseconds. It may be a symbol, so that a choice by it is guarded.
+        self.saving = 1000 * calls + work
+        # The same in nanoseconds, for the sizes at hand.
+        self.gain = hint(self.saving) / 1000
 
     @property
     def new_size_cost(self) -> int:
@@ -117,9 +114,16 @@ class Segments:
         self._fixed: dict[Tape, dict[int, Any]] = {}
 
     def of(
-        self, steps: Sequence[Value], outputs: Sequence[Value], arithmetic: Sequence[Value]
+        self,
+        steps: Sequence[Value],
+        outputs: Sequence[Value],
+        arithmetic: Sequence[Value],
+        takes_sizes: bool,
     ) -> tuple[Segment, list[Value]]:
-        """The segment, and its leaves. It computes the numbers of `arithmetic` again."""
+        """The segment, and its leaves. It computes the numbers of `arithmetic` again.
+
+        Unless it `takes_sizes`, the indices that vary are compiled in.
+        """
         taken = (*arithmetic, *steps)
         found = {leaf for step in taken for leaf in step.operands if leaf.array is not None}
         leaves = sorted(found.difference(arithmetic), key=attrgetter("order"))
@@ -128,14 +132,16 @@ class Segments:
             tuple([(step.operation, *map(number_of, step.operands)) for step in taken]),
             tuple(map(number_of, outputs)),
         )
-        key = tape, *[leaf.typed for leaf in leaves]
+        key = tape, takes_sizes, *[leaf.typed for leaf in leaves]
         segment = self._segments.get(key)
         if segment is None or not _still_hold(segment.fixed, leaves):
             fixed = self._fixed.get(tape)
             if fixed is None:
                 fixed = {number: leaf.array for number, leaf in enumerate(leaves) if leaf.is_fixed}
             fixed = {n: value for n, value in fixed.items() if _still_hold({n: value}, leaves)}
-            segment = Segment(tape, leaves, steps, outputs, fixed, self._precision)
+            sizes = {n: leaf.array for n, leaf in enumerate(leaves) if leaf.typed.kind is Size}
+            given = dict(sorted((fixed if takes_sizes else fixed | sizes).items()))
+            segment = Segment(tape, leaves, steps, outputs, given, self._precision)
             functions = tuple(step[0].function for step in tape.steps)
             count = self._variants.get(functions, 0) + (tape not in self._fixed)
             segment.is_fleeting = count > _MOST_VARIANTS and tape not in self._fixed

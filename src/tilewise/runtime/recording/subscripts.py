@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.frontends.python.membrane.script import Work
+from tilewise.ir.symbols import Size
 from tilewise.runtime.recording import fusing, masks, updates
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.operands import NotFusedError, is_array, number_in
@@ -15,11 +16,13 @@ from tilewise.runtime.recording.operations import (
     ELLIPSIS,
     OPERAND,
     WHOLE,
-    Typed,
+    Operation,
     constant,
+    decoded,
     indexing,
 )
-from tilewise.runtime.recording.values import ArrayHandle, Value, typed_of
+from tilewise.runtime.recording.typed import Typed, typed_of
+from tilewise.runtime.recording.values import ArrayHandle, Value, number_value
 from tilewise.runtime.recording.views import viewed
 
 if TYPE_CHECKING:
@@ -28,22 +31,25 @@ if TYPE_CHECKING:
 _BASIC = (int, type(None), type(...))
 
 
-def _encoded(recorder: "Recorder", index: Any) -> tuple[list[Any], list[Proxy]]:
-    """The template of each part of an index, and the arrays in it."""
+def _encoded(recorder: "Recorder", index: Any) -> tuple[list[Any], list[Proxy], list[Proxy]]:
+    """The template of each part of an index, the arrays in it, and the sizes."""
     encoder = Encoder(recorder, Lifting.NONE)
-    parts = [encoder.part(part) for part in (index if type(index) is tuple else (index,))]
+    parts = [encoder.sizes(part) for part in (index if type(index) is tuple else (index,))]
     for part in parts:
-        if not (part is OPERAND or part[0] is slice or (part[0] is object and part[1] in _BASIC)):
+        is_basic = part is OPERAND or part[0] in (slice, Size)
+        if not (is_basic or (part[0] is object and part[1] in _BASIC)):
             raise NotFusedError(masks.gather_error())
-    return parts, encoder.operands
+    arrays = list(filter(is_array, encoder.operands))
+    return parts, arrays, [] if arrays else encoder.operands
 
 
 def _picks_element(parts: Sequence[Any], typed: Typed) -> bool:
-    return len(parts) == len(typed.shape) and all(part[1] is int for part in parts)
+    are_integers = all(part[0] is Size or part[1] is int for part in parts)
+    return are_integers and len(parts) == len(typed.shape)
 
 
 def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
-    parts, arrays = _encoded(recorder, index)
+    parts, arrays, sizes = _encoded(recorder, index)
     if arrays:
         return masks.read(recorder, base, parts, arrays)
     recorder.arrays.rebase_numpy(base._tw)
@@ -52,25 +58,27 @@ def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
         if node.library:  # Only NumPy has scalars.
             parts.append(ELLIPSIS)
         elif node.array is not None:
-            return _element(recorder, base._tw, tuple(part[2] for part in parts))
-    return viewed(recorder, base, indexing(parts))
+            return _element(recorder, base._tw, indexing(parts), sizes)
+    return viewed(recorder, base, indexing(parts), sizes)
 
 
-def _element(recorder: "Recorder", handle: ArrayHandle, index: tuple[int, ...]) -> Proxy:
-    leaf = recorder.arrays.settled(handle)
-    recorder.ledger.has_seen_sizes = True
-    try:
-        scalar = leaf.array[index]
-    except IndexError:
-        raise NotFusedError from None
+def _element(
+    recorder: "Recorder", handle: ArrayHandle, operation: Operation, operands: Sequence[Proxy]
+) -> Proxy:
+    leaf, sizes = recorder.arrays.settled(handle), list(map(number_value, operands))
+    index = decoded(operation.template[1], (size.typed.shape[0] for size in sizes))  # type: ignore[index]
+    if not all(-size <= place < size for place, size in zip(index, leaf.typed.shape, strict=True)):
+        raise NotFusedError
+    scalar = operation.run([value.array for value in (leaf, *sizes)])
     if not isinstance(scalar, np.generic) or isinstance(scalar, np.flexible):
         raise NotFusedError
-    name = recorder.script.step("{0}[{1}]", leaf.name or leaf.array, index, work=Work.COMPUTES)
+    line = operation.line([value.operand for value in (leaf, *sizes)])
+    name = recorder.script.step(*line, work=Work.COMPUTES)
     return recorder.arrays.proxy(Value(typed_of(scalar), scalar, name, None, leaf.is_data))
 
 
 def write(recorder: "Recorder", base: Proxy, index: Any, value: Any) -> None:
-    parts, arrays = _encoded(recorder, index)
+    parts, arrays, sizes = _encoded(recorder, index)
     if base._tw.node.typed.kind is not np.ndarray:
         raise NotFusedError
     if base._tw.node.mask:
@@ -86,16 +94,16 @@ def write(recorder: "Recorder", base: Proxy, index: Any, value: Any) -> None:
         parts.append(ELLIPSIS)
     wholes, ellipses = parts.count(WHOLE), parts.count(ELLIPSIS)
     if wholes + ellipses < len(parts) or ellipses > 1 or wholes > len(typed.shape):
-        target = viewed(recorder, base, indexing(parts), is_target=True)
+        target = viewed(recorder, base, indexing(parts), sizes, is_target=True)
     if given is not None:
         if _is_same_array(recorder, target._tw, value._tw):  # As at the end of `x[1:] += y`.
             handle = target._tw
-            is_writable = all(view[2] for view in handle.views)
+            is_writable = all(view.is_writable for view in handle.views)
             if not (is_writable and (handle.node.array is None or handle.node.library)):
                 updates.make_writable(recorder, handle)  # For its error, if it is read-only.
             return
         extra = len(given) - len(target._tw.node.typed.shape)
-        if extra > 0 and set(given[:extra]) == {1}:
+        if extra > 0 and all(size == 1 for size in given[:extra]):
             value = viewed(recorder, value, indexing([*[constant(0)] * extra, ELLIPSIS]))
     fusing.apply(recorder, operator.setitem, (target, ..., value), {}, Lifting.ALL)
 

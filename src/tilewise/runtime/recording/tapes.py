@@ -1,5 +1,6 @@
 """A tape: operations in order, each on earlier values. Traced, it gives a kernel's graph."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,13 +12,15 @@ from tilewise.frontends.python.membrane.script import ARGUMENTS, Line, Name, bla
 from tilewise.frontends.python.membrane.vocabulary import package_of
 from tilewise.frontends.python.trace import trace
 from tilewise.frontends.python.updates import watching
-from tilewise.ir.dtypes import FLOAT64, Shape, as_dtype
+from tilewise.ir.dtypes import FLOAT64, as_dtype
 from tilewise.ir.graph import Graph
+from tilewise.ir.symbols import Size
 from tilewise.ops.guards import KnownShape, Run, SpecializationError, running
 from tilewise.ops.promotion import Operand
 from tilewise.ops.traced import Traced, as_traced, at_precision_of
 from tilewise.runtime.recording.float_errors import ignoring_float_errors
-from tilewise.runtime.recording.operations import Operation, Typed, decoded
+from tilewise.runtime.recording.operations import Operation, decoded
+from tilewise.runtime.recording.typed import Typed
 
 PYTHON_NUMBERS = (bool, int, float)
 
@@ -48,7 +51,6 @@ class Traces(NamedTuple):
     # For a single step: the leaves that it writes to, and the type that holds several results.
     written: tuple[int, ...]
     container: type | None
-    has_exact_shapes: bool = False
 
 
 def traced(tape: Tape, leaves: Sequence[Typed], fixed: tuple[tuple[int, Any], ...] = ()) -> Traces:
@@ -60,14 +62,15 @@ def traced(tape: Tape, leaves: Sequence[Typed], fixed: tuple[tuple[int, Any], ..
     inputs = [typed for number, typed in enumerate(leaves) if number not in constants]
     kinds = tuple((typed.kind, typed.dtype) for typed in inputs)
     ranks = tuple((None,) * len(typed.shape) for typed in inputs)
-    exact: tuple[Shape, ...] = tuple(typed.shape for typed in inputs)
-    for shapes in (None, ranks, exact):
-        outcome = _traced(tape, kinds, fixed, shapes)
-        if not isinstance(outcome, SpecializationError):
+    for shapes in (None, ranks):
+        if not isinstance(outcome := _traced(tape, kinds, fixed, shapes), SpecializationError):
             break
+    else:
+        exact = tuple(tuple(map(operator.index, typed.shape)) for typed in inputs)
+        outcome = _traced(tape, kinds, fixed, exact)
     if isinstance(outcome, Exception):
         raise type(outcome)(*outcome.args)
-    return outcome._replace(has_exact_shapes=shapes is exact)
+    return outcome
 
 
 @lru_cache(maxsize=1024)
@@ -86,12 +89,16 @@ def _traced(
         known = shapes if kinds or shapes is None else [()]
         run = Run(None, nodes, [value.node for value in inputs if value.weak], known)
         run.scalars = {
-            n for n, (kind, _) in zip(nodes, kinds, strict=False) if kind is not np.ndarray
+            n for n, (kind, _) in zip(nodes, kinds, strict=False) if kind not in (np.ndarray, Size)
         }
-        values: list[Any] = list(inputs[: len(kinds)])
-        for number, part in fixed:
-            values.insert(number, as_traced(decoded(part, iter(()))))
         with watching(inputs) as writes, running(run), at_precision_of(None, inherits=False):
+            # A graph takes no index but those that follow from shapes: see `ruler`.
+            values: list[Any] = [
+                value.shape[0] if kind is Size else value
+                for value, (kind, _) in zip(inputs, kinds, strict=False)
+            ]
+            for number, part in fixed:
+                values.insert(number, as_traced(decoded(part, iter(()))))
             for operation, *numbers in tape.steps:
                 result = operation.trace([values[number] for number in numbers])
                 # Each step is a function of values, so that no later one may see an alias.

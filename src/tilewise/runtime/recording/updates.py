@@ -30,17 +30,21 @@ PLAIN_STORES = ("setitem", ".fill", "copyto", "putmask")
 _ASSIGNING = Weight(passes=1, has_axes=True)
 
 
+def _is_dear(owner: ArrayHandle, view: ArrayHandle) -> bool:
+    """Whether a write through the view had better go to real memory."""
+    if owner.partial_writes >= _MOST_PARTIAL_WRITES:
+        return True
+    whole = bytes_of(owner.node)
+    return bytes_of(view.node) * _LEAST_SHARE < whole and whole > _SMALL_BYTES
+
+
 def make_writable(recorder: "Recorder", handle: ArrayHandle) -> bool:
     """Returns whether anything has been settled for that."""
     arrays, has_changed = recorder.arrays, False
-    recorder.ledger.has_seen_sizes = True
     if handle.owner is not None:
         owner = handle.owner._tw
-        can_trace = all(is_writable for _, _, is_writable in handle.views)
-        whole, part = bytes_of(owner.node), bytes_of(handle.node)
-        is_tiny = whole > _SMALL_BYTES and part * _LEAST_SHARE < whole
-        is_dear = is_tiny or owner.partial_writes >= _MOST_PARTIAL_WRITES
-        if not can_trace or (is_dear and not owner.node.library):
+        can_trace = all(view.is_writable for view in handle.views)
+        if not can_trace or (not owner.node.library and _is_dear(owner, handle)):
             arrays.settle([owner])
         arrays.rebase(handle)
         has_changed = handle.owner is None
@@ -96,11 +100,12 @@ def replace(recorder: "Recorder", handle: ArrayHandle, new: Value) -> None:
     """From now on, the array holds this."""
     arrays = recorder.arrays
     if handle.owner is not None:
-        assignment = Operation(Assignment(tuple(view[0] for view in handle.views)), target=0)
+        assignment = Operation(Assignment(tuple(view.operation for view in handle.views)), target=0)
+        sizes = [size for view in handle.views for size in view.sizes]
         handle = handle.owner._tw
         handle.partial_writes += 1
         old = arrays.current(handle)
-        new = pending(assignment, (old, new), old.typed, _ASSIGNING)
+        new = pending(assignment, (old, new, *sizes), old.typed, _ASSIGNING)
     leaf = handle.node
     if leaf.array is None:
         handle.node = new

@@ -1,7 +1,7 @@
 """Which of NumPy's functions and methods may be recorded, and in what way."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -39,6 +39,16 @@ _DRAWS = words("""
     beta binomial exponential gamma gauss integers laplace lognormal normal poisson rand randint
     randn random random_sample standard_exponential standard_normal uniform
     """)
+_FIRST, _SECOND, _EACH = (0, "shape"), (1, "shape"), range(64)
+# The places and the keywords of the arguments whose integers are all indices or lengths.
+_SIZE_ARGUMENTS: dict[str, Container[int | str]] = {
+    **dict.fromkeys(("zeros", "ones", "empty", "full"), _FIRST),
+    **dict.fromkeys(("reshape", "broadcast_to", "split", "array_split", "roll", "pad"), _SECOND),
+    **dict.fromkeys(("tile", "repeat", ".repeat"), (1,)),
+    **dict.fromkeys(("arange", "eye"), (0, 1)),
+    "linspace": (2, "num"),
+    ".reshape": _EACH,
+}
 _FACTS = (
     *(np.shape, np.ndim, np.size, np.isscalar, np.iterable),
     *(np.iscomplexobj, np.isrealobj, np.result_type, np.can_cast),
@@ -87,6 +97,10 @@ def _use_by_name(name: str) -> Use | None:
     if name in _forms().SHARING:
         return Use.VIEW
     return Use.ELEMENTWISE if name.lstrip(".") in _ELEMENTWISE else Use.OTHER
+
+
+def size_arguments(function: Any) -> Container[int | str]:
+    return _SIZE_ARGUMENTS.get(function.__name__, ())
 
 
 def has_varying_size(spelled: str) -> bool:

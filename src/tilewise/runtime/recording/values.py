@@ -3,18 +3,18 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.frontends.python.membrane.script import Name
-from tilewise.ir.dtypes import BOOL, FLOAT64, INT64
+from tilewise.ir.symbols import Size
 from tilewise.runtime.recording.inference import Weight
 from tilewise.runtime.recording.libraries import Library
-from tilewise.runtime.recording.operations import Operation, Typed
+from tilewise.runtime.recording.operations import Operation
+from tilewise.runtime.recording.typed import NUMBER_TYPES, Typed, fitted, typed_of
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
@@ -22,10 +22,6 @@ if TYPE_CHECKING:
 # Stands for the length of `x[mask]`. It is a prime, and too large to be met by chance.
 UNKNOWN_SIZE = 2**31 - 1
 
-NUMBER_TYPES = {
-    kind: Typed(kind, dtype, (), ())
-    for kind, dtype in ((bool, BOOL), (int, INT64), (float, FLOAT64))
-}
 _count = itertools.count()
 _NO_WEIGHT = Weight()
 
@@ -49,7 +45,7 @@ class Value:
         self.typed, self.array, self.name, self.library = typed, array, name, library
         # Whether it comes from the arrays that the kernel is there to work on.
         self.is_data = is_data
-        self.has_leaves = typed.kind not in NUMBER_TYPES
+        self.has_leaves = typed.kind not in NUMBER_TYPES and typed.kind is not Size
         # Whether a number is to be compiled in, until it is seen to change.
         self.is_fixed = False
         self.operation: Operation | None = None
@@ -73,7 +69,7 @@ class Value:
     def become_leaf(self, array: Any, name: Name | None) -> None:
         self.array, self.name, self.root, self.has_leaves = array, name, FRESH, True
         self.operation, self.operands, self.mask = None, (), None
-        self.typed = self.library.typed(array) if self.library else typed_of(array)
+        self.typed = fitted(self.typed, (self.library.typed if self.library else typed_of)(array))
 
 
 # The root of arrays that this run has made, and that nothing else can have seen.
@@ -127,16 +123,13 @@ def note_arithmetic(result: Any, function: Any, operands: Sequence[Any]) -> None
         value.operation, value.operands = Operation(function), tuple(map(number_value, operands))
 
 
-def typed_of(array: Any) -> Typed:
-    if isinstance(array, np.ndarray):
-        return _typed(np.ndarray, array.dtype, array.shape, array.strides)
-    if type(array) in NUMBER_TYPES:  # As `np.count_nonzero` may give.
-        return NUMBER_TYPES[type(array)]
-    return _typed(type(array), array.dtype, (), ())
-
-
-# Equal tuples that are one object compare at once.
-_typed: Callable[..., Typed] = lru_cache(maxsize=1024)(Typed)
+class ViewStep(NamedTuple):
+    operation: Operation
+    # The operands after the array.
+    sizes: tuple[Value, ...]
+    typed: Typed
+    # Whether a trace can write through it.
+    is_writable: bool
 
 
 class ArrayHandle:
@@ -151,8 +144,7 @@ class ArrayHandle:
     def __init__(self, membrane: "Recorder", node: Value) -> None:
         self.membrane, self.node = membrane, node
         self.owner: Proxy | None = None
-        # Each an operation, its result, and whether a trace can write through it.
-        self.views: tuple[tuple[Operation, Typed, bool], ...] = ()
+        self.views: tuple[ViewStep, ...] = ()
         self.partial_writes = 0
         # Why it may be used in arithmetic only.
         self.refusal: str | None = None

@@ -7,10 +7,12 @@ import numpy as np
 
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.runtime.recording.encoding import Encoder, Lifting
-from tilewise.runtime.recording.inference import RESHAPES, Role, Weight, is_contiguous, view_outcome
+from tilewise.runtime.recording.inference import Role, Weight
 from tilewise.runtime.recording.operands import NotFusedError, checked, is_array, values_of
-from tilewise.runtime.recording.operations import OPERAND, Operation, Typed
-from tilewise.runtime.recording.values import Value, pending
+from tilewise.runtime.recording.operations import OPERAND, Operation
+from tilewise.runtime.recording.typed import Typed, is_contiguous
+from tilewise.runtime.recording.values import Value, ViewStep, number_value, pending
+from tilewise.runtime.recording.view_inference import RESHAPES, view_outcome
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
@@ -27,11 +29,15 @@ def view(
     named: Mapping[str, Any],
 ) -> Any:
     """A function that gives views of its first argument, or where it can't, a copy."""
-    encoder = Encoder(recorder, Lifting.NONE)
-    rest = [encoder.part(inner) for inner in (*arguments[1:], *named.values())]
-    if encoder.operands or not arguments or not is_array(arguments[0]):
+    if not arguments or not is_array(arguments[0]):
         raise NotFusedError
-    return viewed(recorder, arguments[0], Operation(function, (OPERAND, *rest), tuple(named)))
+    encoder = Encoder(recorder, Lifting.NONE)
+    operation = Operation(
+        function, (OPERAND, *encoder.template(function, arguments, named, 1)), tuple(named)
+    )
+    if len(encoder.operands) > encoder.size_count:
+        raise NotFusedError
+    return viewed(recorder, arguments[0], operation, encoder.operands)
 
 
 def _is_surely_one_view(operation: Operation, typed: Typed) -> bool:
@@ -41,9 +47,16 @@ def _is_surely_one_view(operation: Operation, typed: Typed) -> bool:
     return is_contiguous(typed) and not (operation.keywords or operation.has_text)
 
 
-def viewed(recorder: "Recorder", base: Proxy, operation: Operation, is_target: bool = False) -> Any:
+def viewed(
+    recorder: "Recorder",
+    base: Proxy,
+    operation: Operation,
+    operands: Sequence[Proxy] = (),
+    is_target: bool = False,
+) -> Any:
+    """`operands` are the sizes that the operation takes."""
     handle, arrays = base._tw, recorder.arrays
-    recorder.ledger.has_seen_sizes = True
+    sizes = tuple(map(number_value, operands))
     if handle.node.mask:
         recorder.gather([handle])
     if len(handle.views) >= _MOST_VIEWS:
@@ -52,8 +65,8 @@ def viewed(recorder: "Recorder", base: Proxy, operation: Operation, is_target: b
     node = handle.node
     is_leaf = node.array is not None and not node.library and node.typed.kind is np.ndarray
     if is_leaf and _is_surely_one_view(operation, node.typed):
-        return _real_view(recorder, base, operation)
-    outcome = checked(view_outcome(operation, node.typed))
+        return _real_view(recorder, base, operation, sizes)
+    outcome = checked(view_outcome(operation, tuple([value.typed for value in (node, *sizes)])))
     if outcome.role is Role.SAME:
         return base
     # A slice of a Dask array is an array of its own.
@@ -62,20 +75,25 @@ def viewed(recorder: "Recorder", base: Proxy, operation: Operation, is_target: b
     for place, typed in enumerate(outcome.results):
         own = operation._replace(pick=place) if outcome.container else operation
         if outcome.role is Role.NEW or is_apart:
-            values = values_of(recorder, [base])
+            values = values_of(recorder, [base, *operands])
             results.append(recorder.defer(pending(own, values, typed, _COPYING)))
         elif is_leaf:
-            results.append(_real_view(recorder, base, own))
+            results.append(_real_view(recorder, base, own, sizes))
         else:
             described = Value(typed, None, None, node.library, node.is_data)
             results.append(arrays.proxy(described, base if handle.owner is None else handle.owner))
-            results[-1]._tw.views = (*handle.views, (own, typed, outcome.is_writable))
+            results[-1]._tw.views = (
+                *handle.views,
+                ViewStep(own, sizes, typed, outcome.is_writable),
+            )
     return outcome.container(results) if outcome.container else results[0]
 
 
-def _real_view(recorder: "Recorder", base: Proxy, operation: Operation) -> Proxy:
+def _real_view(
+    recorder: "Recorder", base: Proxy, operation: Operation, sizes: tuple[Value, ...]
+) -> Proxy:
     try:
-        value = recorder.arrays.view(base._tw.node, operation)
+        value = recorder.arrays.view(base._tw.node, operation, sizes)
     except Exception:
         raise NotFusedError from None
     assert value

@@ -10,7 +10,7 @@ import numpy as np
 from tilewise._errors import UnsupportedError
 from tilewise.frontends.python.forms.conversions import assignable, astype
 from tilewise.frontends.python.forms.registry import filled, result_type, sharing, to
-from tilewise.frontends.python.forms.sizes import rank_of, size_of
+from tilewise.frontends.python.forms.sizes import at_least, rank_of, size_of
 from tilewise.frontends.python.forms.tables import MOST_ENTRIES
 from tilewise.ir.dtypes import FLOAT64, FLOATS, DType, as_dtype
 from tilewise.ops.along.registry import along
@@ -84,8 +84,7 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
     if own in FLOATS:
         count = max(0, math.ceil((stop - start) / step))
     else:
-        count = -((start - stop) // step)
-        count *= count > 0
+        count = at_least(-((start - stop) // step), 0)
     own = own if dtype is None else as_dtype(dtype)
     # NumPy steps by the difference of its first two elements, in their own dtype.
     first, second = astype(start, own), astype(start + step, own)

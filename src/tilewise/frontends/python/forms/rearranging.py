@@ -11,7 +11,7 @@ from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.frontends.python.forms.conversions import astype
 from tilewise.frontends.python.forms.refusals import GATHER
 from tilewise.frontends.python.forms.registry import composition, form, to
-from tilewise.frontends.python.forms.sizes import Sizes, rank_of, size_of
+from tilewise.frontends.python.forms.sizes import Sizes, at_least, rank_of, size_of
 from tilewise.ir.dtypes import BOOL, INTEGERS, as_dtype, common_dtype
 from tilewise.ir.node import INPUT
 from tilewise.ops.along.registry import along, describe, name_of
@@ -265,7 +265,7 @@ def _roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
     for place in range(max(len(shifts), len(axes))):
         own = axes[place % len(axes)]
         length = size_of(a, own)
-        cut = -shifts[place % len(shifts)] % (length + (length == 0))
+        cut = -shifts[place % len(shifts)] % at_least(length, 1)
         halves = (index(a, along_axis(own, part)) for part in (slice(cut, None), slice(cut)))
         a = _concat("roll", halves, own)
     return a

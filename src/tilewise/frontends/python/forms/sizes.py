@@ -11,7 +11,7 @@ from tilewise.frontends.python.forms.registry import form
 from tilewise.ir.graph import topological_order
 from tilewise.ops.along.sizes import number_of, ranks_of, shapes_of, size
 from tilewise.ops.guards import current_run, input_shapes
-from tilewise.ops.traced import NUMPY_ATTRIBUTES, Traced
+from tilewise.ops.traced import NUMPY_ATTRIBUTES, Traced, apply
 
 
 @form("ndim")
@@ -33,6 +33,11 @@ def size_of(a: Traced, axis: int | None = None) -> Any:
         return number
     shapes = shapes_of(topological_order([number.node]), dict(input_shapes(exact=True)))
     return number_of(number.node, shapes)
+
+
+def at_least(number: Any, least: int) -> Any:
+    """Unlike a comparison, a maximum of sizes is known without their values."""
+    return apply("maximum", number, least) if isinstance(number, Traced) else max(number, least)
 
 
 class Sizes(Sequence[Any]):

@@ -19,7 +19,8 @@ _MOST_LINES = 5000
 # The lines that the quicker forms of a replay know again.
 ITEM, CELL, ABSENT_GUARD = "{0}[{1}]", "{0}.cell_contents", "{0} not in {1}"
 CODE_GUARD, DEFAULTS_GUARD = "{0}.__code__ is {1}", "{0}.__defaults__ is {1}"
-LAYOUT_GUARD = "type({0}) is {1} and {0}.dtype == {2} and {0}.shape == {3}"
+DTYPE_GUARD = "type({0}) is {1} and {0}.dtype == {2}"
+LAYOUT_GUARD = DTYPE_GUARD + " and {0}.shape == {3}"
 ARRAY_GUARD = LAYOUT_GUARD + " and {0}.strides == {4}"
 
 
@@ -44,6 +45,8 @@ class Work(IntEnum):
     """What a step does with the elements of arrays."""
 
     NONE = auto()
+    # Nothing: it tests where they lie.
+    MEASURES = auto()
     # Nothing, but its result is a new object that may be changed.
     MAKES = auto()
     # Nothing, and it can't fail: it makes a view, or puts its operands in a container.
@@ -80,7 +83,7 @@ class Script:
         self.late: list[Line] = []
         # How many of the late lines may end in a miss. None of those follows a write.
         self.doubtful = 0
-        self._has_written = False
+        self.has_written = False
         # Why the function must run at each call.
         self.obstacle: str | None = None
         self._known: dict[Hashable, tuple[Name, ...]] = {}
@@ -106,6 +109,11 @@ class Script:
         if self.is_open:
             self._add(template, operands, 0, Work.NONE)
 
+    def guard_placement(self, template: str, *operands: Any) -> None:
+        """A guard on where arrays lie, which is no test of their elements."""
+        if self.is_open:
+            self._add(template, operands, 0, Work.MEASURES)
+
     def guard_layout(self, array: Any, kind: type, dtype: Any, shape: Any) -> None:
         self.require(LAYOUT_GUARD, array, kind, dtype, shape)
 
@@ -124,11 +132,11 @@ class Script:
         self._known[key] = results
         if is_late and work not in (Work.COMPUTES, Work.WRITES, Work.ARRANGES):
             self.doubtful = len(self.late) + 1
-            if self._has_written:
+            if self.has_written:
                 self.close(
                     "it goes on in NumPy, or tests a value, after an update or a random draw"
                 )
-        self._has_written |= work >= Work.WRITES
+        self.has_written |= work >= Work.WRITES
         (self.late if is_late else self.early).append(Line(template, operands, results, work))
         if len(self.early) + len(self.late) > _MOST_LINES:
             self.close(f"it takes more than {_MOST_LINES:,} steps")
