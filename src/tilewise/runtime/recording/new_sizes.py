@@ -1,6 +1,6 @@
 """The replays that serve many sizes, and the calls that they have served."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
