@@ -38,16 +38,13 @@ from tilewise.runtime.recording.replays import (
 from tilewise.runtime.recording.results import fill, finish
 from tilewise.runtime.recording.segments import Segments, keep
 from tilewise.runtime.recording.sizes import SizeHistory
-from tilewise.runtime.recording.ways import Churn, Run, choose_way, explanation
+from tilewise.runtime.recording.ways import Backoff, Run, choose_way, explanation, is_needless
 
 _logger = logging.getLogger("tilewise")
 
 _MOST_KEYS, _MOST_EXAMPLES = 256, 128
 # For one key. A script that tests data does work before it misses, so there are fewer of those.
 _MOST_SCRIPTS, _MOST_TESTING_SCRIPTS, _MOST_TESTS_TO_RETRY = 32, 2, 2
-_CALLS_WITHOUT_SCRIPT = 2
-# The plain calls between two records that are likely to be no use.
-_PATIENCE = 64
 _CONSTANTS = (str, bool, type(None))
 
 
@@ -73,10 +70,7 @@ class _Ways:
 
     def __init__(self) -> None:
         self.replays: list[Replay] = []
-        self.calls = self.last_recorded = 0
-        self.scripts = self.testing_scripts = self.plain_scripts = 0
-        # Whether the latest record was no use, though a later one may be.
-        self.rests = False
+        self.scripts = self.testing_scripts = 0
 
 
 def miss(arguments: tuple[Any, ...], out: Any) -> Any:
@@ -114,7 +108,7 @@ class Caller:
         self.shortcuts, self.attempt = self._guarded.recent, self._guarded.attempt
         self.latest: Replay = miss
         self._general = shared.general.setdefault(keywords, GeneralReplays())
-        self._churn = Churn()
+        self._backoff = Backoff()
 
     def call(self, arguments: tuple[Any, ...], out: Any) -> Any:
         """Once `latest` has missed."""
@@ -134,18 +128,11 @@ class Caller:
         results, is_frequent = self._general.call(key, arguments, out)
         if results is not MISS:
             return results
+        if not is_frequent and self._backoff.rests(arguments):
+            return self.call_plainly(arguments, out)
         if ways is None:
             keep(self._ways, key, ways := _Ways(), _MOST_KEYS)
-        if is_frequent:
-            return self._record(ways, arguments, out, None)
-        ways.calls += 1
-        waited = ways.calls - ways.last_recorded
-        is_rare = waited <= _CALLS_WITHOUT_SCRIPT + _PATIENCE * ways.scripts
-        is_resting = ways.plain_scripts > 1 or (ways.rests and waited <= _PATIENCE)
-        if is_resting or (is_rare and self._churn.is_high(arguments)):
-            return self.call_plainly(arguments, out)
-        ways.last_recorded = ways.calls
-        return self._record(ways, arguments, out, self._general.history)
+        return self._record(ways, arguments, out, None if is_frequent else self._general.history)
 
     @staticmethod
     def _is_symbolic(arguments: Sequence[Any]) -> bool:
@@ -190,20 +177,15 @@ class Caller:
         way, reason = choose_way(run)
         # An error says nothing about later calls, so it comes before the way is chosen for them.
         results = self.call_plainly(arguments, out) if run.abandoned else run.result
-        self._churn.note(arguments, run, way)
-        ledger = recorder.ledger
-        is_unpaid = not ledger.pays_to_record(recorder.uses) and ledger.is_large
-        is_free = not (is_new or recorder.must_fuse or recorder.libraries)
-        ways.rests = bool(recorder.libraries) if way == "plain" else is_free and is_unpaid
+        left_script = is_new and not (way == "plain" and recorder.libraries)
+        self._backoff.note(arguments, is_needless(run, way, is_new), left_script)
         if is_new:
             self._adopt(ways, run, way, arguments, out is not None)
-        elif way == "plain" and not recorder.libraries:
-            ways.plain_scripts += 1
         elif ways.testing_scripts >= _MOST_TESTING_SCRIPTS:
             ways.replays = []  # Each does work before it misses.
             self._general.drop_testing()
         # Later calls will have NumPy's bits, so this one gets them too if it still can.
-        is_final = run.abandoned or ledger.is_exact or recorder.has_effects
+        is_final = run.abandoned or recorder.ledger.is_exact or recorder.has_effects
         if way == "plain" and not is_final:
             results = self.call_plainly(arguments, out)
         self._tell(run, way, reason)
@@ -237,7 +219,7 @@ class Caller:
             if shared.options.inplace and not (self._keywords or has_out):
                 call = Line("{0}(*{1})", (shared.function, ARGUMENTS))
             adopt(plain_replay(script, sizes, call, run.argument_lines))
-            ways.plain_scripts += 1
+            ways.scripts += _MOST_SCRIPTS // 2
         elif not run.recorder.libraries or run.recorder.has_effects:
             ways.scripts += _MOST_SCRIPTS // 2
         entry = self._keywords, example

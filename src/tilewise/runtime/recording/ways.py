@@ -9,7 +9,7 @@ from tilewise.frontends.python.membrane.crossing import Abandoned
 from tilewise.runtime.recording.recorder import Recorder
 from tilewise.runtime.recording.segments import keep
 
-_MOST_FAMILIES, _MOST_NEEDLESS = 64, 8
+_MOST_FAMILIES, _MOST_NEEDLESS_SCRIPTS, _REST = 64, 8, 64
 
 
 class Run(NamedTuple):
@@ -44,25 +44,42 @@ def choose_way(run: Run) -> tuple[str, str | None]:
     return "record", script.obstacle
 
 
-class Churn:
-    """Notices calls that are each new in a size, a label or a count, and gain nothing by a record.
+def is_needless(run: Run, way: str, wrote_script: bool) -> bool:
+    """Whether the plain function would have done as well as this recording."""
+    recorder, ledger = run.recorder, run.recorder.ledger
+    if way == "plain":
+        return True
+    if recorder.must_fuse or recorder.libraries or not ledger.is_large:
+        return False
+    if wrote_script:
+        return way == "replay" and ledger.is_exact and not ledger.pays_for_a_script()
+    return not ledger.pays_to_record(recorder.uses)
 
-    Only calls whose bits the plain function would match count for that.
+
+class Backoff:
+    """After a needless recording, the next calls of its family go to the plain function.
+
+    A script spares the calls that repeat, so those that leave one count only if several follow
+    each other. The calls are then each new in something, such as a label or a count.
     """
 
     def __init__(self) -> None:
-        self._needless: dict[Hashable, int] = {}
+        # The needless recordings in a row, and the calls that are left of the rest.
+        self._families: dict[Hashable, list[int]] = {}
 
-    def note(self, arguments: Sequence[Any], run: Run, way: str) -> None:
-        recorder, ledger, family = run.recorder, run.recorder.ledger, _family(arguments)
-        is_slight = ledger.is_exact and ledger.is_large and not ledger.pays_for_a_script()
-        is_needless = way == "plain" or (way == "replay" and is_slight)
-        is_free = not (recorder.must_fuse or recorder.libraries)
-        count = self._needless.get(family, 0) + 1 if is_needless and is_free else 0
-        keep(self._needless, family, count, _MOST_FAMILIES)
+    def note(self, arguments: Sequence[Any], was_needless: bool, left_script: bool) -> None:
+        family = _family(arguments)
+        count = self._families.get(family, [0])[0] + 1 if was_needless else 0
+        rest = _REST * (count >= (_MOST_NEEDLESS_SCRIPTS if left_script else 1))
+        keep(self._families, family, [count, rest], _MOST_FAMILIES)
 
-    def is_high(self, arguments: Sequence[Any]) -> bool:
-        return self._needless.get(_family(arguments), 0) >= _MOST_NEEDLESS
+    def rests(self, arguments: Sequence[Any]) -> bool:
+        """For a call that no replay has served. It counts towards the rest."""
+        state = self._families.get(_family(arguments))
+        if state is None or state[1] <= 0:
+            return False
+        state[1] -= 1
+        return True
 
 
 def _family(arguments: Sequence[Any]) -> tuple[Any, ...]:
