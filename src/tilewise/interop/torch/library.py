@@ -18,6 +18,7 @@ from tilewise.runtime.recording.typed import Typed
 assert calling  # Importing it keeps torch.compile out of Tilewise's own frames.
 
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_PLAIN = frozenset(PLAIN_TYPES)
 _GUARD = LAYOUT_GUARD + " and {0}.stride() == {4}"
 
 
@@ -61,14 +62,14 @@ class Tensors(Library):
         if first is second or not self._are_plain((first, second)):
             bases = [tensor if tensor._base is None else tensor._base for tensor in (first, second)]
             return bases[0] is bases[1]
-        storages = [tensor.untyped_storage() for tensor in (first, second)]
-        (start, size), (other, other_size) = ((one.data_ptr(), one.nbytes()) for one in storages)
-        return bool(start < other + other_size and other < start + size)
+        one, other = first.untyped_storage(), second.untyped_storage()
+        distance = other.data_ptr() - one.data_ptr()
+        return bool(-other.nbytes() < distance < one.nbytes())
 
     @staticmethod
     def _are_plain(tensors: Sequence[Any]) -> bool:
         is_watched = is_tracing() or has_modes() or is_transformed(tensors)
-        return not is_watched and all(type(tensor) in PLAIN_TYPES for tensor in tensors)
+        return not is_watched and _PLAIN.issuperset(map(type, tensors))
 
     def strided(self, array: Any, shape: Shape, strides: Shape, offset: int) -> Any:
         if is_transformed([array]) or min(strides, default=0) < 0:

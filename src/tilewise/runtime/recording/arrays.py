@@ -236,10 +236,11 @@ class Arrays:
         for update, leaf in targets.items():
             if leaf in self.masks:
                 mask, axes_after = self.masks.pop(leaf)
-                self.store(leaf, partial(_copy_masked, axes_after=axes_after), leaf, update, mask)
+                copy = Operation(partial(_copy_masked, axes_after=axes_after))
+                self.store(leaf, copy, leaf, update, mask)
             elif update.array is not leaf.array:
                 store = leaf.library.store if leaf.library else np.copyto
-                self.store(leaf, store, leaf, update)
+                self.store(leaf, Operation(store), leaf, update)
             leaf.update = None
         self.written = []
 
@@ -275,12 +276,12 @@ class Arrays:
             for leaf, array, old_name in kept:
                 leaf.array, leaf.name = array, old_name
 
-    def store(self, target: Value, function: Any, *operands: Value) -> None:
+    def store(self, target: Value, operation: Operation, *operands: Value) -> None:
         """A write that involves no arithmetic."""
         work = self.note_writes([target])
-        function(*(operand.array for operand in operands))
-        names = (value.operand for value in operands)
-        self._script.step(f"{{0}}({blanks(len(operands), 1)})", function, *names, work=work)
+        operation.run([operand.array for operand in operands])
+        if self._script.is_open:
+            self._script.step(*operation.line([value.operand for value in operands]), work=work)
 
     def note_writes(self, targets: Iterable[Value]) -> Work:
         if all(target.root is FRESH for target in targets):

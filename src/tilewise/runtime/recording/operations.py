@@ -99,7 +99,7 @@ class Operation(NamedTuple):
         return lambda operand: function(operand, *arguments, **named)
 
     def line(self, operands: Sequence[Any]) -> tuple[Any, ...]:
-        """As `run`, for a script: a template and its operands. It must write to none of them."""
+        """As `run`, for a script: a template and its operands. It has no `target`."""
         rest, given = iter(operands), list[Any]()
 
         def blank(operand: Any) -> str:
@@ -117,6 +117,8 @@ class Operation(NamedTuple):
         texts = list(map(text, self.template or [OPERAND] * len(operands)))
         if self.function is operator.getitem:
             return "{}[{}]".format(*texts), *given
+        if self.function is operator.setitem:
+            return "{}[{}] = {}".format(*texts), *given
         count = len(texts) - len(self.keywords)
         named = zip(self.keywords, texts[count:], strict=True)
         texts[count:] = [f"**{{{{{blank(keyword)}: {value}}}}}" for keyword, value in named]

@@ -36,7 +36,9 @@ def real_view(
     line = (
         operation.line([value.operand for value in operands]) if recorder.script.is_open else [""]
     )
-    return Value(typed, array, recorder.script.step(*line, work=Work.ARRANGES), None, leaf.is_data)
+    view = Value(typed, array, recorder.script.step(*line, work=Work.ARRANGES), None, leaf.is_data)
+    view.source = operation, operands
+    return view
 
 
 def _outcome(operation: Operation, operands: tuple[Value, ...]) -> Outcome | None:

@@ -1,7 +1,7 @@
 """Updates in place. A pending array gets a new value, and a leaf a write that waits."""
 
+import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from tilewise.ir.layout import Layout
 from tilewise.runtime.recording.inference import Outcome, Weight
 from tilewise.runtime.recording.operands import NotFusedError, values_of
 from tilewise.runtime.recording.operations import (
+    ELLIPSIS,
     OPERAND,
     Assignment,
     Operation,
@@ -57,8 +58,10 @@ def make_writable(recorder: "Recorder", handle: ArrayHandle) -> bool:
         raise NotFusedError
     if Layout(*node.typed[1:]).repeats_elements:
         raise NotFusedError
-    if not (node.name and node.name.is_late):
-        recorder.script.require("{0}.flags.writeable", node.name or node.array)
+    # A view that was writable in this run is so whenever its base is.
+    base = node.root if type(node.root) is Value else node
+    if not (base.name and base.name.is_late):
+        recorder.script.require("{0}.flags.writeable", base.operand)
     if node in arrays.masks:
         arrays.commit()
         return True
@@ -127,8 +130,10 @@ def store(
     """At once, and by NumPy."""
     recorder.arrays.settle_all()
     values = values_of(recorder, operands)
-    recorder.arrays.store(target.node, partial(_call, operation), *values)
-
-
-def _call(operation: Operation, *operands: Any) -> None:
-    operation.call(operation.function, operands)
+    taking, taken_from = target.node.source or (None, ())
+    is_whole = operation.function is operator.setitem and operation.template[1] == ELLIPSIS  # type: ignore[index]
+    if is_whole and taking and taking.function is operator.getitem:
+        # A replay then need not make the view.
+        operation = operation._replace(template=(*taking.template, operation.template[2]))  # type: ignore[index, misc]
+        values = (*taken_from, *values[1:])
+    recorder.arrays.store(target.node, operation, *values)

@@ -31,7 +31,7 @@ class Value:
 
     __slots__ = (
         *("array", "has_leaves", "is_data", "is_fixed", "library", "mask", "name", "operands"),
-        *("operation", "order", "root", "typed", "update", "was_computed", "weight"),
+        *("operation", "order", "root", "source", "typed", "update", "was_computed", "weight"),
     )
 
     def __init__(
@@ -56,6 +56,8 @@ class Value:
         self.mask: Value | None = None
         # The leaf that this one is a view of, if any, or FRESH.
         self.root: Any = None
+        # For a real view: the operation that took it, and that one's operands.
+        self.source: tuple[Operation, tuple[Value, ...]] | None = None
         # What a leaf is to hold, once it has been written to.
         self.update: Value | None = None
         # Whether it has been a step of a kernel that did not store it.

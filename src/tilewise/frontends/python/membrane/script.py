@@ -143,13 +143,25 @@ class Script:
         return results
 
 
+def _without_unused(lines: Sequence[Line], needed: set[int]) -> list[Line]:
+    """`needed` has the identities of the names that later lines use, and gets those of these."""
+    kept = []
+    for line in reversed(lines):
+        if line.work is not Work.ARRANGES or not needed.isdisjoint(map(id, line.results)):
+            kept.append(line)
+            needed.update(map(id, line.operands))
+    return kept[::-1]
+
+
 def compiled(
     guarded: Iterable[Line], certain: Iterable[Line], result: Line
 ) -> Callable[[tuple[Any, ...], Any], Any]:
     """A function of (arguments, out). An error in the guarded lines is a miss."""
     namespace: dict[str, Any] = {"MISS": MISS}
     texts = {id(ARGUMENTS): "arguments", id(OUT): "out"}
-    guarded, certain = list(guarded), list(certain)
+    needed = set(map(id, result.operands))
+    certain = _without_unused(list(certain), needed)
+    guarded = _without_unused(list(guarded), needed)
     lines = [*guarded, *certain, result]
     last_use = {id(op): place for place, line in enumerate(lines) for op in line.operands}
 
@@ -161,10 +173,12 @@ def compiled(
         return texts[id(operand)]
 
     def statements(place: int, indent: str) -> Iterable[str]:
-        template, operands, results, _ = lines[place]
+        template, operands, results, work = lines[place]
         expression = template.removeprefix("*").format(*map(text, operands))
         if not results:
             yield f"{indent}if not ({expression}): return MISS"
+        elif work >= Work.COMPUTES and not any(id(name) in last_use for name in results):
+            yield indent + expression
         else:
             names = ", ".join(map(text, results)) + ("," if template.startswith("*") else "")
             yield f"{indent}{names} = {expression}"
