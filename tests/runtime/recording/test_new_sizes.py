@@ -158,6 +158,26 @@ def test_an_index_that_is_an_argument_may_vary(recordings):
     assert (ours == theirs).all() and len(recordings) <= 3
 
 
+@pytest.mark.parametrize(
+    ("draw", "most"),
+    [
+        (lambda rng, x: rng.random(x.shape), 3),
+        (lambda rng, x: rng.normal(0, 2, size=len(x)), 3),
+        (lambda rng, x: rng.integers(len(x)), 20),
+        (lambda rng, x: rng.integers(0, len(x), len(x)), 20),
+    ],
+)
+def test_random_numbers_are_drawn_at_each_size(draw, most, recordings):
+    def noisy(x, rng):
+        return x * 2 + draw(rng, x)
+
+    kernel, ours, theirs = tw.kernel(noisy), np.random.default_rng(0), np.random.default_rng(0)
+    for size in range(10, 30):
+        x = DATA[0, :size]
+        np.testing.assert_array_equal(kernel(x, ours), noisy(x, theirs), strict=True)
+    assert len(recordings) <= most
+
+
 def branching(x):
     return x * 2 + 1 if len(x) > 10 else x * 3 - 1
 

@@ -14,7 +14,7 @@ from tilewise.frontends.python.membrane.crossing import MOST_ITEMS, is_individua
 from tilewise.frontends.python.membrane.membrane import Membrane, why_not_entered
 from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
 from tilewise.frontends.python.membrane.script import ARGUMENTS, ARRAY_GUARD, Name, Script, Work
-from tilewise.frontends.python.membrane.vocabulary import NUMBERS, Effect, is_followed, spelling_of
+from tilewise.frontends.python.membrane.vocabulary import NUMBERS, Effect, is_followed
 from tilewise.frontends.python.tracer import Options
 from tilewise.frontends.python.wrapper import Inlined
 from tilewise.ir.symbols import Size, hint
@@ -22,12 +22,13 @@ from tilewise.ops.registry import DEFAULT_PRECISION, OPS
 from tilewise.runtime.recording import dispatching
 from tilewise.runtime.recording.arrays import Arrays
 from tilewise.runtime.recording.copying import copied
+from tilewise.runtime.recording.draws import draw
 from tilewise.runtime.recording.float_errors import current_settings, raises_float_errors
 from tilewise.runtime.recording.fusing import apply_again
 from tilewise.runtime.recording.ledger import Ledger
 from tilewise.runtime.recording.libraries import Library, installed
 from tilewise.runtime.recording.masks import gather_error
-from tilewise.runtime.recording.operands import arrays_in, is_array, number_in
+from tilewise.runtime.recording.operands import arrays_in, is_array
 from tilewise.runtime.recording.operations import method
 from tilewise.runtime.recording.segments import Segments, bytes_of
 from tilewise.runtime.recording.sizes import SizeHistory, Sizes
@@ -129,6 +130,10 @@ class Recorder(Membrane):
         if type(value) is np.ndarray and is_array(inner):
             self.arrays.made_outside += size_of(inner._tw.node.typed) > MOST_ITEMS
         return inner
+
+    def wrap_drawn(self, value: Any, name: Name) -> Any:
+        self._origin_of_result = _Origin(is_data=False, is_fresh=True)
+        return self.wrap_result(value, name)
 
     def wrap_object(self, value: Any, name: Name | None) -> Any:
         kind, origin = type(value), self._origin
@@ -381,21 +386,6 @@ class Recorder(Membrane):
             self.refuse(self._refusal)
         return outcome
 
-    def _draw(self, function: Any, name: Name | None, arguments: Any, named: Any) -> Any:
-        """Random numbers change nothing that the function reads, so a replay can draw them too."""
-        given = (*arguments, *named.values())
-        for inner in (item for one in given for item in (one if type(one) is tuple else [one])):
-            if type(inner) is Proxy and type(number_in(inner)) is int:  # It may be a size.
-                self.reveal(inner._tw.value, inner._tw.name)
-        is_constant = all(type(one) is not Proxy or type(number_in(one)) is int for one in given)
-        spelled = spelling_of(function)
-        self.ledger.note_drawn(spelled)
-        work = Work.WRITES if is_constant else Work.WRITES_OR_FAILS
-        self.before_change("it draws random numbers")
-        result, step = self.step(function, name, arguments, named, "", work)
-        self._origin_of_result = _Origin(False, True)
-        return self.wrap_result(result, step)
-
     # Uses of proxies.
 
     def operate(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
@@ -436,7 +426,7 @@ class Recorder(Membrane):
             return dispatching.call(self, function, use, arguments, named)
         given = (*arguments, *named.values())
         if is_draw(function) and not arrays_in(given) and all(map(self._is_plain_data, given)):
-            return self._draw(function, name, arguments, named)
+            return draw(self, function, name, arguments, named)
         if self.precision and type(function) is FunctionType and is_followed(function):
             ops = [one for one in function.__code__.co_names if one in OPS and OPS[one].precise]
             if ops and arrays_in(given):
