@@ -235,6 +235,13 @@ def test_what_a_size_decides_is_decided_at_each_size(function, first):
         assert (ours == theirs).all()
 
 
+def test_an_empty_part_leaves_the_order_in_memory_alone():
+    def function(x):
+        return np.vstack(np.array_split(x * 2, 3)[::-1])
+
+    assert tw.kernel(function)(DATA[:2]).strides == function(DATA[:2]).strides
+
+
 def test_a_frequent_size_gets_a_script_of_its_own(recordings):
     kernel = tw.kernel(stencil)
     for size in (10, 11, *[12] * 3 * CALLS_FOR_OWN_SCRIPT):

@@ -78,7 +78,7 @@ class _Miniature(NamedTuple):
     kind: type
     dtype: DType
     shape: Shape
-    # The axes that take memory, from the outermost.
+    # The axes that have strides, from the outermost. NumPy heeds those of empty axes too.
     order: tuple[int, ...]
     has_gaps: bool
 
@@ -87,14 +87,15 @@ class _Miniature(NamedTuple):
             return self.shape[0]
         if self.kind is not np.ndarray:
             return self.kind(1)
-        block = np.ones((*(self.shape[axis] for axis in self.order), 1 + self.has_gaps), self.dtype)
+        sizes = (max(self.shape[axis], 1) for axis in self.order)
+        block = np.ones((*sizes, 1 + self.has_gaps), self.dtype)
         strides = dict(zip(self.order, block.strides, strict=False))
         return as_strided(block, self.shape, [strides.get(n, 0) for n in range(len(self.shape))])
 
 
 def _miniature(typed: Typed, most: int) -> _Miniature:
     kind, dtype, shape, strides = typed
-    axes = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    axes = [axis for axis, size in enumerate(shape) if size != 1 and strides[axis]]
     order = tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
     step, has_gaps = dtype.itemsize, False
     for axis in reversed(order):
