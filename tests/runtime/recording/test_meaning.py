@@ -244,3 +244,14 @@ def test_scipys_ufuncs_fuse_under_its_array_api_setting():
     subprocess.run(
         [sys.executable, "-c", code], env=os.environ | {"SCIPY_ARRAY_API": "1"}, check=True
     )
+
+
+def test_the_largest_of_some_integers_at_a_named_precision(assert_as_function):
+    assert_as_function(lambda x: x[x > 3].max() * 2, np.arange(9), options={"precision": "high"})
+
+
+def test_a_masked_out_that_is_read_only_gets_numpys_error(assert_as_function):
+    def function(x):
+        np.negative(x, out=np.broadcast_to(x[0], x.shape), where=x > 1)
+
+    assert_as_function(function, np.ones((2, 3)))

@@ -235,11 +235,15 @@ def test_what_a_size_decides_is_decided_at_each_size(function, first):
         assert (ours == theirs).all()
 
 
-def test_an_empty_part_leaves_the_order_in_memory_alone():
+@pytest.mark.parametrize("order", "CF")
+def test_an_empty_part_has_a_say_in_the_order_in_memory(order):
     def function(x):
         return np.vstack(np.array_split(x * 2, 3)[::-1])
 
-    assert tw.kernel(function)(DATA[:2]).strides == function(DATA[:2]).strides
+    kernel = tw.kernel(function)
+    for width in (5, 6, 7):
+        x = np.ones((2, width), order=order)
+        assert kernel(x).strides == function(x).strides
 
 
 def test_a_frequent_size_gets_a_script_of_its_own(recordings):

@@ -87,7 +87,7 @@ class _Miniature(NamedTuple):
             return self.shape[0]
         if self.kind is not np.ndarray:
             return self.kind(1)
-        sizes = (max(self.shape[axis], 1) for axis in self.order)
+        sizes = (self.shape[axis] or 2 for axis in self.order)
         block = np.ones((*sizes, 1 + self.has_gaps), self.dtype)
         strides = dict(zip(self.order, block.strides, strict=False))
         return as_strided(block, self.shape, [strides.get(n, 0) for n in range(len(self.shape))])

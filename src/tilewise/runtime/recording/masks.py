@@ -85,7 +85,8 @@ def takes_parts(
     if name.lstrip(".") not in _REDUCTIONS or operation.template not in (None, (OPERAND,)):
         return False
     if name.endswith(("max", "min")) and not values[0].library:  # Of nothing, NumPy has none.
-        return recorder.test(recorder.arrays.proxy(_snapshot(mask)).any)
+        is_integer = values[0].typed.dtype.kind in "iu"  # A kernel then has no value to start from.
+        return not is_integer and recorder.test(recorder.arrays.proxy(_snapshot(mask)).any)
     return True
 
 

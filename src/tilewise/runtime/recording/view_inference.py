@@ -52,11 +52,10 @@ def _view_outcome(operation: Operation, operands: tuple[Typed, ...]) -> Outcome:
         strides, offset = (None, 0) if is_copy else _placed(node, shapes, base.strides)
         if outcome.role is Role.NEW and (strides is None or not own.shape):
             strides = dense_layout(own.dtype, shapes[node]).strides
-        elif strides is None or (
-            0 not in own.shape and (hint(offset),) != outcome.offsets[place:][:1]
-        ):
+        elif strides is None or (hint(offset),) != outcome.offsets[place : place + 1]:
             raise UnsupportedError("NumPy's view starts elsewhere.")
-        if not lies_as(own, tuple(map(hint, strides))):
+        # An empty view has strides too, which no index map tells.
+        if 0 in own.shape or not lies_as(own, tuple(map(hint, strides))):
             raise UnsupportedError("NumPy's view has other strides.")
         results.append(own._replace(shape=tuple(shapes[node]), strides=strides))
         offsets.append(offset)
