@@ -59,12 +59,16 @@ class Tensors(Library):
         return tensor_method(name, arguments, named)
 
     def overlaps(self, first: Any, second: Any) -> bool:
-        if first is second or not self._are_plain((first, second)):
-            bases = [tensor if tensor._base is None else tensor._base for tensor in (first, second)]
-            return bases[0] is bases[1]
-        one, other = first.untyped_storage(), second.untyped_storage()
-        distance = other.data_ptr() - one.data_ptr()
-        return bool(-other.nbytes() < distance < one.nbytes())
+        if type(first) in PLAIN_TYPES and type(second) in PLAIN_TYPES and first is not second:
+            try:
+                one, other = first.untyped_storage(), second.untyped_storage()
+                start, other_start = one.data_ptr(), other.data_ptr()
+            except RuntimeError:  # Under torch.func, a tensor has no memory of its own.
+                start = other_start = 0
+            if start and other_start:
+                return bool(-other.nbytes() < other_start - start < one.nbytes())
+        bases = [tensor if tensor._base is None else tensor._base for tensor in (first, second)]
+        return bases[0] is bases[1]
 
     @staticmethod
     def _are_plain(tensors: Sequence[Any]) -> bool:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 VIEW = Weight(has_axes=True)
 # A longer trace is cut. It has many divisors, so that the stretches of a loop tend to be equal.
 _STEPS_IN_A_KERNEL = 480
-# Scheduling grows faster with these.
+# Each of these is a loop of its own, and takes that much longer to compile.
 _STEPS_FOR_AXES = 12
 _NO_TARGETS: Mapping[Value, Value] = {}
 _order = operator.attrgetter("order")
@@ -292,7 +292,7 @@ class Arrays:
     def evaluate(
         self, wanted: Sequence[Value], targets: Mapping[Value, Value] = _NO_TARGETS, out: Any = None
     ) -> bool:
-        """Make leaves of these. Where it is safe, an update goes straight to its target.
+        """Make leaves of these. If a kernel computes an update, that goes straight to its target.
 
         Returns whether `out`, which has an array for each, has got the results.
         """

@@ -12,6 +12,8 @@ from tilewise.runtime.recording.segments import Segment
 # In nanoseconds, as the costs of segments: of recording a call at all, and of each use of a proxy.
 _RECORDING, _USE, _SEGMENT = 55_000, 4_000, 25_000
 _SCRIPT = 1_000_000
+# To record a step on sizes that have not been seen.
+_NEW_SIZE_STEP = 30_000
 # The uses that any call may make, and the bytes of work that pay for one more.
 _FREE_USES, _BYTES_FOR_A_USE = 3000, 4096
 # From here on, speed comes before having the bits of the first call.
@@ -52,8 +54,10 @@ class Ledger:
 
     def is_worth_fusing(self, segment: Segment, can_replay: bool) -> bool:
         """A function that is one graph is always fused, so that its bounds hold at any size."""
-        if segment.is_fleeting or self.has_varying_sizes:
-            return segment.gain > segment.new_size_cost
+        if segment.is_fleeting:
+            return segment.gain > segment.first_call_cost
+        if self.has_varying_sizes:
+            return segment.gain > _NEW_SIZE_STEP * len(segment.tape.steps) + _RECORDING + _SEGMENT
         if not can_replay:
             return segment.gain > _RECORDING + _SEGMENT + _USE * len(segment.tape.steps)
         return (self.has_returned and not self.has_used_numpy) or segment.saving > 0

@@ -102,15 +102,18 @@ def _with_shortcut(
     """A shortcut tests its inputs' layouts in machine code, so the script need not."""
     call, *rest = late
     _, out, *inputs = call.operands
-    others = [
-        line for line in (*early, *rest, returned) if not line.template.startswith(LAYOUT_GUARD)
-    ]
-    tested = set(map(id, inputs)) - {id(operand) for line in others for operand in line.operands}
-    lines = [
-        line
-        for line in early
-        if not (line.template.startswith(LAYOUT_GUARD) and id(line.operands[0]) in tested)
-    ]
+    used = {
+        id(operand)
+        for line in (*early, *rest, returned)
+        if not line.template.startswith(LAYOUT_GUARD)
+        for operand in line.operands
+    }
+    tested, lines = set(map(id, inputs)), []
+    for line in early:
+        if not (line.template.startswith(LAYOUT_GUARD) and id(line.operands[0]) in tested):
+            lines.append(line)
+        elif id(line.operands[0]) in used:  # On an array of any layout, early lines do no harm.
+            lines.append(Line("type({0}) is {1}", line.operands[:2]))
     results, template = Name(), f"{{0}}({{1}}, ({blanks(len(inputs), 3)}), {{2}})"
     lines += [
         Line(template, (attempt, (shortcut,), out, *inputs), (results,)),

@@ -104,27 +104,12 @@ def _inputs(recorder: "Recorder", leaves: Sequence[Value]) -> tuple[tuple[Any, .
     return tuple(arrays) or (0.0,), names or [0.0]
 
 
-def _safe_targets(
-    recorder: "Recorder",
-    segment: Segment,
-    leaves: Sequence[Value],
-    outputs: Sequence[Value],
-    targets: Mapping[Value, Value],
-) -> dict[Value, Value]:
-    """Those whose elements are each read for the last time before the kernel writes them."""
-    is_at_once = not segment.has_axes and len({typed.shape for typed in segment.results}) == 1
-
-    def is_safe(target: Value) -> bool:
-        others = (leaf for leaf in leaves if leaf is not target)
-        is_endangered = any(recorder.arrays.overlap(leaf, target) for leaf in others)
-        return not is_endangered and (is_at_once or target not in leaves)
-
-    safe = {
-        value: targets[value] for value in outputs if value in targets and is_safe(targets[value])
-    }
+def _own_targets(outputs: Sequence[Value], targets: Mapping[Value, Value]) -> dict[Value, Value]:
+    """Those that the kernel writes by itself. It copies whatever input they endanger."""
+    own = {value: targets[value] for value in outputs if value in targets}
     # Only NumPy's arrays can be allocated here, for the other results.
-    is_whole = len(safe) == len(outputs) and all(leaf.library for leaf in safe.values())
-    return safe if is_whole or not outputs[0].library else {}
+    is_whole = len(own) == len(outputs) and all(leaf.library for leaf in own.values())
+    return own if is_whole or not outputs[0].library else {}
 
 
 def _fuse(
@@ -140,18 +125,18 @@ def _fuse(
     run = kernel.run if library is None else library.runner(kernel)
     if library and not (recorder.must_fuse or segment.has_our_ops):
         library.check(kernel, arrays)
-    safe = _safe_targets(recorder, segment, leaves, outputs, targets) if targets else {}
+    own = _own_targets(outputs, targets)
     place: Any = None if out is None else OUT
-    work = recorder.arrays.note_writes(safe.values()) if out is None else Work.WRITES
-    if out is None and not (safe or segment.allocates):
+    work = recorder.arrays.note_writes(own.values()) if out is None else Work.WRITES
+    if out is None and not (own or segment.allocates):
         results = run(arrays, None)
         made = zip(segment.results, results if len(outputs) > 1 else [results], strict=True)
         # From then on, the results are given the order in memory that NumPy's would have.
         segment.allocates = not (
             library or all(lies_as(hinted(typed), new.strides) for typed, new in made)
         )
-    if out is None and (safe or segment.allocates):
-        out, place = _places(recorder, segment, outputs, safe)
+    if out is None and (own or segment.allocates):
+        out, place = _places(recorder, segment, outputs, own)
     if out is not None:
         results = run(arrays, out)
     line: tuple[Any, ...] = ("",)

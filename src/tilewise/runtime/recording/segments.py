@@ -22,9 +22,9 @@ from tilewise.runtime.recording.values import Value
 _MOST_SEGMENTS, _MOST_VARIANTS = 256, 32
 # In nanoseconds, on the low side for NumPy. They only rank ways, and no clock is ever read.
 _NUMPY_CALL, _NUMPY_REDUCTION = 400, 1000
-_FUSED_CALL, _FUSED_CALL_WITH_AXES = 700, 7000
-# To schedule for a size not seen before.
-_NEW_SIZE, _NEW_SIZE_WITH_AXES = 200_000, 2_000_000
+_FUSED_CALL = 450
+# To trace and schedule a segment that may never come again.
+_NEW_SEGMENT, _NEW_SEGMENT_WITH_AXES = 200_000, 2_000_000
 # In picoseconds for each byte: one pass, and a transcendental function, there and here.
 _NUMPY_PASS, _NUMPY_FUNCTION, _FUSED_PASS, _FUSED_FUNCTION = 25, 120, 4, 60
 _TRAFFIC = 12
@@ -64,7 +64,7 @@ class Segment:
         # Whether much the same has been met so often that this one may never come again.
         self.is_fleeting = False
 
-        calls = -(_FUSED_CALL_WITH_AXES if self.has_axes else _FUSED_CALL)
+        calls = -_FUSED_CALL
         work = -_TRAFFIC * sum(map(bytes_of, (*leaves, *outputs)))
         for step in steps:
             passes, costly, has_axes, _ = step.weight
@@ -79,8 +79,8 @@ class Segment:
         self.gain = hint(self.saving) / 1000
 
     @property
-    def new_size_cost(self) -> int:
-        return _NEW_SIZE_WITH_AXES if self.has_axes else _NEW_SIZE
+    def first_call_cost(self) -> int:
+        return _NEW_SEGMENT_WITH_AXES if self.has_axes else _NEW_SEGMENT
 
     @lazy
     def run_in_numpy(self) -> Callable[[tuple[Any, ...], Any], Any]:
