@@ -87,7 +87,9 @@ def _view(rng, memory, rows, columns):
     return view[first[0] :, first[1] :][:rows, :columns]
 
 
-def differences_in_place(seed, size, calls, run=lambda kernel, memory, views: kernel(*views[:2], out=views[2])):
+def differences_in_place(
+    seed, size, calls, run=lambda kernel, memory, views: kernel(*views[:2], out=views[2])
+):
     """Arguments and `out` are views of one array, which must end as if they had been copies."""
     rng = np.random.default_rng(seed)
     name = list(_IN_PLACE)[seed % len(_IN_PLACE)]

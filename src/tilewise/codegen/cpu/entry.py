@@ -26,7 +26,7 @@ from tilewise.codegen.cpu.interpreter import (
     add_interpreter,
 )
 from tilewise.codegen.cpu.native import Record, Writer, pointer
-from tilewise.codegen.llvm.builder import Module
+from tilewise.codegen.llvm.builder import COMPILE_QUICKLY, Module
 from tilewise.codegen.llvm.codegen import NativeFunction
 from tilewise.codegen.llvm.machine import host
 
@@ -129,7 +129,8 @@ class NativeEntry(NamedTuple):
 @cache
 def compiled_entry() -> NativeEntry:
     objects.check_layouts()
-    module = Module(host())
+    # Every program's first call waits for this, and a call runs through most of it only once.
+    module = Module(host(), COMPILE_QUICKLY)
     add_interpreter(module)
     _Reader(module)
     _add_room(module)

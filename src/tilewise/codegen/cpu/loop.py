@@ -16,7 +16,7 @@ from tilewise.codegen.cpu.columns import Columns, Sink, invariants_of
 from tilewise.codegen.cpu.routines import Routine
 from tilewise.codegen.cpu.rows import Row
 from tilewise.codegen.cpu.width import Width, choose_width
-from tilewise.codegen.llvm.builder import Module, scalar_type
+from tilewise.codegen.llvm.builder import NO_LIFTING, Module, scalar_type
 from tilewise.codegen.llvm.combining import Combiner, paired_blocks
 from tilewise.codegen.llvm.emitter import Emitter
 from tilewise.codegen.llvm.sizes import smaller
@@ -58,7 +58,8 @@ class LoopCode(NamedTuple):
         return slots * ceiling(columns, WIDEST_VECTOR) * (count * WIDEST_VECTOR * WIDEST_STATE)
 
     def add_to(self, module: Module, name: str, linkage: str = "") -> None:
-        module.lifts_invariants &= len(self.graph.nodes) <= _MOST_NODES_TO_LIFT_FROM
+        if len(self.graph.nodes) > _MOST_NODES_TO_LIFT_FROM:
+            module.note = NO_LIFTING
         writer = _Writer(Routine(module, name, linkage), self)
         if self.reduces_rows:
             writer.reduce_rows()

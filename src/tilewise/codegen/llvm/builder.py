@@ -7,6 +7,8 @@ from tilewise.codegen.llvm.machine import Machine
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 10000}'
+# A module's first line may be one of these.
+COMPILE_QUICKLY = "; Its code may be slow."
 NO_LIFTING = "; Leave invariants in their loops."
 _NAMED_TYPES = {FLOAT32: "float", FLOAT64: "double", BOOL: "i1"}
 
@@ -21,20 +23,18 @@ def memory_type(dtype: DType) -> str:
 
 
 class Module:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, note: str = "") -> None:
         self.machine = machine
         # Declarations and global data, each once.
         self.preamble: dict[str, None] = {}
         self.functions: list[Function] = []
         self.subroutines: dict[Hashable, str] = {}
         self.tables: dict[Hashable, str] = {}
-        # Whether LLVM is to lift constants out of loops.
-        self.lifts_invariants = True
+        self.note = note
 
     def text(self) -> str:
-        notes = [] if self.lifts_invariants else [NO_LIFTING]
         return "\n".join(
-            [*notes, *self.preamble, *(function.text() for function in self.functions)]
+            [self.note, *self.preamble, *(function.text() for function in self.functions)]
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewise._forking import llvm_in_use
-from tilewise.codegen.llvm.builder import NO_LIFTING
+from tilewise.codegen.llvm.builder import COMPILE_QUICKLY, NO_LIFTING
 from tilewise.codegen.llvm.machine import Machine, host
 
 _library_numbers = itertools.count()
@@ -33,7 +33,11 @@ def _parsed(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
         _initialize()
         # The emitter writes the code that it wants, so no IR optimization pass runs.
         target = llvm.Target.from_triple(machine.triple).create_target_machine(
-            cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
+            cpu=machine.cpu,
+            features=machine.features,
+            opt=0 if text.startswith(COMPILE_QUICKLY) else 2,
+            reloc="pic",
+            codemodel="small",
         )
         module = llvm.parse_assembly(text, context)
         module.triple = machine.triple

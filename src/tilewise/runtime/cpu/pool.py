@@ -9,7 +9,7 @@ from tilewise._forking import llvm_in_use
 from tilewise.codegen.cpu.entry import compiled_entry
 from tilewise.codegen.cpu.interpreter import add_team
 from tilewise.codegen.cpu.pool import POOL, WORKER, add_pool
-from tilewise.codegen.llvm.builder import Module
+from tilewise.codegen.llvm.builder import COMPILE_QUICKLY, Module
 from tilewise.codegen.llvm.codegen import NativeFunction
 from tilewise.codegen.llvm.machine import host
 
@@ -38,7 +38,7 @@ class Pool:
         # Workers outlive Python's own end, so neither this memory nor the code is ever freed.
         memory = _allocate(MOST_THREADS + 1, _RECORD_BYTES)
         self._address = memory + -memory % _RECORD_BYTES
-        module = Module(host())
+        module = Module(host(), COMPILE_QUICKLY)
         add_team(module, compiled_entry().tile_address)
         add_pool(module, self._address)
         self._code = NativeFunction(module.text(), "serve", others=["run_team", "parallel_for"])
