@@ -33,65 +33,68 @@ def format_graph(graph: Graph) -> str:
 
 
 def format_program(program: Program) -> str:
-    """Its buffers, and then its loops. The axes of a loop are a, b, c and so on."""
+    """Its buffers, its loops, and the numbers k0, k1... that those use. Axes are a, b, c..."""
+    printer = _Printer(program)
     used = {access.buffer for leaf in leaves(program.body) for access in accesses(leaf)}
-    lines = []
-    for number in sorted(used):
-        _, dtype, shape, strides, *_ = program.buffers[number]
-        laid_out = "" if strides is None else f" strides {_listed(strides)}"
-        lines.append(f"{_name(program, number)}: {dtype.name}{_listed(shape)}{laid_out}")
-    return "\n".join([*lines, *_lines(program, program.body, "")])
-
-
-def _listed(sizes: Sequence[int]) -> str:
-    return f"[{', '.join(map(spelled, sizes))}]"
-
-
-def _name(program: Program, number: int) -> str:
-    return f"{program.buffers[number].space}{number}"
+    lines = [*map(printer.buffer, sorted(used)), *printer.lines(program.body, "")]
+    return "\n".join([*lines, *(f"where {text}" for text in printer.names.values())])
 
 
 def _axis(number: int) -> str:
     return chr(ord("a") + number) if number < 26 else f"axis{number}"
 
 
-def _index(index: Affine) -> str:
-    terms = [
-        _axis(axis) if spelled(step) == "1" else f"{_grouped(step)}*{_axis(axis)}"
-        for axis, step in index.steps
-    ]
-    start = spelled(index.start)
-    return " + ".join([*terms, start] if start != "0" or not terms else terms).replace("+ -", "- ")
+class _Printer:
+    def __init__(self, program: Program) -> None:
+        self._buffers = program.buffers
+        self.names: dict[int, str] = {}
 
+    def _size(self, size: int) -> str:
+        return spelled(size, self.names)
 
-def _grouped(size: int) -> str:
-    return f"({spelled(size)})" if " " in spelled(size) else spelled(size)
+    def _name(self, number: int) -> str:
+        return f"{self._buffers[number].space}{number}"
 
-
-def _access(program: Program, access: Access) -> str:
-    element = f"{_name(program, access.buffer)}[{', '.join(map(_index, access.index))}]"
-    return f"{access.combine} into {element}" if access.combine else element
-
-
-def _lines(program: Program, statements: Sequence[Statement], indent: str) -> Iterator[str]:
-    for statement in statements:
-        if isinstance(statement, For):
-            kind = "parallel for" if statement.is_parallel else "for"
-            yield f"{indent}{kind} {spelled(statement.variable)} < {spelled(statement.extent)}:"
-            yield from _lines(program, statement.body, f"{indent}  ")
-            continue
-        axes = ", ".join(
-            f"{_axis(n)} < {spelled(size)}" for n, size in enumerate(statement.extents)
+    def buffer(self, number: int) -> str:
+        _, dtype, shape, strides, *_ = self._buffers[number]
+        text = f"{self._name(number)}: {dtype.name}[{', '.join(map(self._size, shape))}]"
+        return (
+            text if strides is None else f"{text} strides [{', '.join(map(self._size, strides))}]"
         )
-        loads, sinks = (
-            ", ".join(_access(program, access) for access in some)
-            for some in (statement.loads, statement.sinks)
+
+    def _index(self, index: Affine) -> str:
+        terms = []
+        for axis, step in index.steps:
+            factor = f"({self._size(step)})" if " " in self._size(step) else self._size(step)
+            terms.append(_axis(axis) if factor == "1" else f"{factor}*{_axis(axis)}")
+        start = self._size(index.start)
+        return " + ".join([*terms, start] if start != "0" or not terms else terms).replace(
+            "+ -", "- "
         )
-        if isinstance(statement, Compute):
-            count = sum(bool(node.args) for node in statement.graph.nodes)
-            tables = f" with {len(statement.tables)} tables" if statement.tables else ""
-            yield f"{indent}compute {axes or 'once'}:"
-            yield f"{indent}  {sinks} <- {count} primitives{tables} of {loads or 'nothing'}"
-        else:
-            yield f"{indent}copy {axes or 'once'}:"
-            yield f"{indent}  {sinks} <- {loads}"
+
+    def _access(self, access: Access) -> str:
+        element = f"{self._name(access.buffer)}[{', '.join(map(self._index, access.index))}]"
+        return f"{access.combine} into {element}" if access.combine else element
+
+    def lines(self, statements: Sequence[Statement], indent: str) -> Iterator[str]:
+        for statement in statements:
+            if isinstance(statement, For):
+                kind = "parallel for" if statement.is_parallel else "for"
+                variable, extent = self._size(statement.variable), self._size(statement.extent)
+                yield f"{indent}{kind} {variable} < {extent}:"
+                yield from self.lines(statement.body, f"{indent}  ")
+                continue
+            axes = ", ".join(
+                f"{_axis(n)} < {self._size(end)}" for n, end in enumerate(statement.extents)
+            )
+            sinks, loads = (
+                ", ".join(map(self._access, some)) for some in (statement.sinks, statement.loads)
+            )
+            if isinstance(statement, Compute):
+                count = sum(bool(node.args) for node in statement.graph.nodes)
+                tables = f" with {len(statement.tables)} tables" if statement.tables else ""
+                yield f"{indent}compute {axes or 'once'}:"
+                yield f"{indent}  {sinks} <- graph of {count}{tables} ({loads})"
+            else:
+                yield f"{indent}copy {axes or 'once'}:"
+                yield f"{indent}  {sinks} <- {loads}"

@@ -10,12 +10,14 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 # The numbers of the atoms that are multiplied, in order.
 _Monomial: TypeAlias = tuple[int, ...]
 _Terms: TypeAlias = tuple[tuple[_Monomial, int], ...]
 _Interval: TypeAlias = tuple[Any, Any]
+
+_Answer = TypeVar("_Answer")
 
 _ANY: _Interval = (-math.inf, math.inf)
 
@@ -74,14 +76,28 @@ class _Atom:
         self.source, self.hint, self.level, self.interval = source, hint, level, interval
 
 
+def _remembered(method: Callable[["Size", Any], _Answer]) -> Callable[["Size", Any], _Answer]:
+    """The passes ask the same few questions for each loop of a long program."""
+
+    def answer(size: "Size", other: Any) -> _Answer:
+        key = (method, other.terms) if type(other) is Size else (method, other)
+        found: _Answer | None = size._answers.get(key)
+        if found is None:
+            found = size._answers[key] = method(size, other)
+        return found
+
+    return answer
+
+
 class Size:
     """Equal polynomials are one object, and a constant one is a plain `int`."""
 
-    __slots__ = ("_core", "hint", "level", "symbols", "terms")
+    __slots__ = ("_answers", "_core", "hint", "level", "symbols", "terms")
     __array_ufunc__ = None
 
     def __init__(self, symbols: "Symbols", terms: _Terms) -> None:
         self.symbols, self.terms = symbols, terms
+        self._answers: dict[object, Any] = {}
         self._core: tuple[Size, int, int] | None = None
         atoms, total, level = symbols.atoms, 0, GIVEN
         for monomial, factor in terms:
@@ -91,12 +107,15 @@ class Size:
             total += factor
         self.hint, self.level = total, level
 
+    @_remembered
     def __add__(self, other: Any) -> Any:
         return self._plus(other, 1)
 
+    @_remembered
     def __sub__(self, other: Any) -> Any:
         return self._plus(other, -1)
 
+    @_remembered
     def __rsub__(self, other: Any) -> Any:
         return -self + other
 
@@ -114,6 +133,7 @@ class Size:
             total[monomial] = total.get(monomial, 0) + sign * factor
         return self.symbols.polynomial(total)
 
+    @_remembered
     def __mul__(self, other: Any) -> Any:
         if type(other) is int and other in (0, 1):
             return self if other else 0
@@ -126,6 +146,7 @@ class Size:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    @_remembered
     def __floordiv__(self, other: Any) -> Any:
         return self.symbols.quotient(self, other)
 
@@ -144,9 +165,11 @@ class Size:
     def bit_length(self) -> Any:
         return _operate(Operator.BIT_LENGTH, self, 0)
 
+    @_remembered
     def __lt__(self, other: Any) -> bool:
         return self.symbols.is_negative(self - other)
 
+    @_remembered
     def __gt__(self, other: Any) -> bool:
         return self.symbols.is_negative(other - self)
 
@@ -160,10 +183,14 @@ class Size:
         if other is self:
             return True
         is_comparable = other.symbols is self.symbols if type(other) is Size else type(other) is int
-        return is_comparable and self.symbols.is_zero(self - other)
+        return is_comparable and self._equals(other)
+
+    @_remembered
+    def _equals(self, other: Any) -> bool:
+        return self.symbols.is_zero(self - other)
 
     def __bool__(self) -> bool:
-        return not self.symbols.is_zero(self)
+        return not self._equals(0)
 
     def __hash__(self) -> int:
         # Never an `int`'s hash, so that no node with symbols is interned as one without.
@@ -429,7 +456,7 @@ def steps_to(root: Any, is_known: Callable[[Size], bool]) -> Iterator[tuple[Any,
             waiting.pop()
             continue
         operation = size.operation()
-        assert operation, f"{spelled(size)} has no value here"
+        assert operation, f"{spelled(size, {})} has no value here"
         unknown = [part for part in operation[1:] if type(part) is Size and not is_known(part)]
         if unknown:
             waiting += unknown
@@ -437,7 +464,8 @@ def steps_to(root: Any, is_known: Callable[[Size], bool]) -> Iterator[tuple[Any,
             yield waiting.pop(), operation
 
 
-def spelled(number: Any) -> str:
+def spelled(number: Any, names: dict[int, str]) -> str:
+    """`names` gets a definition for each operation, which the text then names."""
     if type(number) is not Size:
         return str(number)
 
@@ -445,9 +473,13 @@ def spelled(number: Any) -> str:
         source = number.symbols.atoms[place].source
         if isinstance(source, str):
             return source
-        kind, first, second = source
-        operands = [first] if kind >= Operator.BIT_LENGTH else [first, second]
-        return f"{_NAMES[kind]}({', '.join(map(spelled, operands))})"
+        if place in names:
+            return names[place].partition(" ")[0]
+        kind, *operands = source
+        given = (spelled(one, names) for one in operands[: 1 if kind >= Operator.BIT_LENGTH else 2])
+        text = f"{_NAMES[kind]}({', '.join(given)})"
+        names[place] = f"k{len(names)} = {text}"
+        return atom(place)
 
     text = ""
     for monomial, factor in sorted(number.terms, key=lambda term: (term[1] < 0, not term[0])):

@@ -14,7 +14,7 @@ from tilewise.schedule.memory import aligned
 # In elements, for each reduction: 8 MB.
 _MOST_PARTIAL_RESULTS = 2**20
 # Each loop that joins is compared with those before it.
-_MOST_MEMBERS = 64
+_MOST_MEMBERS = 32
 
 
 class Tiling(NamedTuple):
@@ -132,13 +132,13 @@ class Group:
     def scratch_bytes(self, members: Sequence[Member], tile: Tile) -> int:
         """For all that the loops hand on within a tile."""
         read = {load.buffer for member in members for load in member.loop.loads}
-        sizes = {}
+        sizes: dict[int, int] = {}
         for member in members:
             for sink in member.loop.sinks:
                 buffer = self._program.buffers[sink.buffer]
                 if sink.buffer in read and buffer.space is Space.HEAP:
                     shape = buffer_shape_in(buffer.shape, sink, member.lengths_in(tile))
-                    sizes[sink.buffer] = aligned(buffer._replace(shape=shape).byte_count)
+                    sizes[sink.buffer] = aligned(math.prod(shape) * buffer.dtype.itemsize)
         return sum(sizes.values())
 
 

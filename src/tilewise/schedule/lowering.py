@@ -56,7 +56,6 @@ class _Lowering:
         self, program: Program, graph: Graph, shapes: Mapping[Node, Shape], stores: Stores
     ) -> None:
         self._program, self._shapes, self._stores = program, shapes, stores
-        self._largest = max(math.prod(map(hint, buffer.shape)) for buffer in program.buffers)
         self.planned = {node: self._new_buffer(node) for node in stores.phases}
         self._values = {buffer: node for node, buffer in self.planned.items()}
         self._ready: dict[Node, int] = {}
@@ -187,7 +186,7 @@ class _Lowering:
         if times < _MOST_COMPUTATIONS:
             return False
         size = math.prod(self._shapes[node])
-        return times >= _MOST_IF_HUGE or size <= _HUGE or hint(size) <= self._largest
+        return times >= _MOST_IF_HUGE or size <= _HUGE or hint(size) <= self._stores.largest
 
     def _buffer_of(self, node: Node) -> int:
         if node.op == IOTA and node not in self._ready:

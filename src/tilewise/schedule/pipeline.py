@@ -171,11 +171,12 @@ def _primitives(traced_function: TracedFunction, arguments: Sequence[Layout]) ->
 
 
 def _worth_their_memory(optional: Mapping[Node, Buffer], stores: Stores) -> set[Node]:
-    """What several loops share is of no use unless it stays in cache."""
+    """What a few loops share is of no use unless it stays in cache."""
     return {
         node
         for node, buffer in optional.items()
         if buffer.space is Space.TILE
+        or node in stores.popular
         or (node in stores.hoisted and math.prod(buffer.shape) <= _MOST_OPTIONAL)
     }
 

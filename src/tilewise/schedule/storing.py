@@ -6,7 +6,8 @@ hoisting, those that several loops need, and those that are read through many vi
 """
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence, Set
+from operator import attrgetter
 from typing import NamedTuple
 
 from tilewise.ir.axes import CONCAT, REDUCE, VIEW
@@ -19,6 +20,9 @@ from tilewise.schedule.routes import worth_one_copy
 
 # Hoisted work is a loop and a buffer of its own, so it must be a small part of the job.
 _LEAST_REPEATS = 3
+# What more phases need is worth memory as large as an argument.
+_MOST_USERS = 2
+_rank = attrgetter("rank")
 
 
 class Hoisting(NamedTuple):
@@ -70,6 +74,10 @@ class Stores:
         # What each value takes to compute from stored ones, up to WORTH_STORING.
         self.work: dict[Node, int] = {}
         self.hoisted: set[Node] = set()
+        self.popular: set[Node] = set()
+        given = (*(shapes[node] for node in graph.inputs), *result_shapes)
+        # The elements of the largest argument or result, at the sizes at hand.
+        self.largest = max(math.prod(map(hint, shape)) for shape in given)
         self._hoist(slow_inputs)
         self.phases = self._phases()
 
@@ -112,31 +120,38 @@ class Stores:
             self.hoisted.add(node)
         return 0
 
-    def _is_worth_sharing(self, node: Node, first: Phase) -> bool:
-        is_dear = self.work[node] >= WORTH_STORING and self._may_store(node)
-        return is_dear and first.shape == self._shapes[node] and math.prod(first.shape) > 1
+    def _is_worth_sharing(self, node: Node, users: Set[Phase], first: Phase) -> bool:
+        if self.work[node] < WORTH_STORING or first.shape != self._shapes[node]:
+            return False
+        size = math.prod(first.shape)
+        if len(users) > _MOST_USERS and hint(size) <= self.largest:
+            self.popular.add(node)
+        return size > 1 and (node in self.popular or self._may_store(node))
 
     def _phases(self) -> dict[Node, Phase]:
         """Each value that is stored, and the phase that computes it."""
         phases: dict[Node, Phase] = {}
-        # The first phase that needs each value, and whether any other does.
-        users: dict[Node, tuple[Phase, bool]] = {}
+        # The first few phases that need each value.
+        users: dict[Node, Set[Phase]] = {}
 
-        def use(node: Node, phase: Phase, is_shared: bool) -> None:
-            first, was_shared = users.setdefault(node, (phase, is_shared))
-            if first is not phase and first != phase:
-                first, is_shared = min(first, phase, key=lambda one: one.rank), True
-            users[node] = first, is_shared or was_shared
+        def use(node: Node, more: Set[Phase]) -> None:
+            known = users.setdefault(node, more)
+            if known is not more:
+                users[node] = set(sorted(known | more, key=_rank)[: _MOST_USERS + 1])
 
         for node, phase in zip(self._graph.outputs, self.results, strict=True):
-            use(node, phase, False)
+            use(node, {phase})
         for node in reversed(self._graph.nodes):
-            first, is_shared = users[node]
+            own = users.pop(node)
             if node in self.required or node in self.hoisted:
                 depth = self._depths[node] - (node in self.required)
                 phases[node] = Phase(depth, self._space(node))
-            elif is_shared and self._is_worth_sharing(node, first):
+            elif len(own) > 1 and self._is_worth_sharing(node, own, first := min(own, key=_rank)):
                 phases[node] = first
+            own = {phases[node]} if node in phases else own
             for arg in node.args:
-                use(arg, *((phases[node], False) if node in phases else (first, is_shared)))
+                if arg.args:
+                    use(arg, own)
+                else:
+                    users[arg] = set()
         return dict(reversed(phases.items()))

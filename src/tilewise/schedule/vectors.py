@@ -24,8 +24,8 @@ MEMORY_COST = 4
 _STRIDED_COST = 24
 _ROW_COST = 40
 _USUAL_LANES = 8
-# Lengths count as one of these, so that few guards come of them. None fills its last vector.
-_TYPICAL_LENGTHS = {16: 10, 48: 28}
+# Lengths count as one of these, so that few guards come of them.
+_TYPICAL_LENGTHS = {16: 10, 48: 32}
 _LONG = 256
 # A copy's code takes planes of rows.
 COPY_RANK, COMPUTE_RANK = 3, 2
