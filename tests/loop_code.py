@@ -15,7 +15,7 @@ from tilewise.codegen.operands import Operand, Pattern
 def loop_text(graph, machine, width=None):
     nodes, module = (*graph.inputs, *graph.outputs), Module(machine)
     operands = tuple(Operand(Pattern.DENSE_ROWS, node.dtype) for node in nodes)
-    code = loop.LoopCode(graph, operands, (None,) * len(graph.outputs), False, False)
+    code = loop.LoopCode(graph, operands, (None,) * len(graph.outputs), False, False, False)
     with mock.patch.object(loop, "choose_width", lambda *given: width or choose_width(*given)):
         code.add_to(module, "loop")
     return module.text()

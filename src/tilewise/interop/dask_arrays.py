@@ -33,8 +33,8 @@ def call_on_dask_arrays(
     if traced_function.axis_ops:
         if any(np.ma.isMaskedArray(getattr(value, "_meta", None)) for value in values):
             traced_function.require_elementwise("a call on masked arrays", "Pass them filled.")
-        folded = reduce_lazily(traced_function, values, _map_blocks)
-        return tuple(folded) if traced_function.returns_tuple else folded[0]
+        reduced = reduce_lazily(traced_function, values, _map_blocks)
+        return tuple(reduced) if traced_function.returns_tuple else reduced[0]
     results: dict[int, Any] = {}
     for _, outputs in group_by_shape(enumerate(_output_shapes(traced_function, values))):
         restricted, inputs = restrict(traced_function, outputs)
@@ -65,7 +65,9 @@ def _output_shapes(traced_function: TracedFunction, values: Sequence[Any]) -> li
         ) from None
 
 
-def _map_blocks(kernel: GraphKernel, values: Sequence[Any], folded: int | None = None) -> list[Any]:
+def _map_blocks(
+    kernel: GraphKernel, values: Sequence[Any], reduced: int | None = None
+) -> list[Any]:
     """The kernel may leave one axis, counted from the right, with size 1 in each block."""
     arrays = [value for value in values if isinstance(value, da.Array)]
     # Empty arrays tell each result's kind and dtype, and bring out errors before any task runs.
@@ -87,7 +89,7 @@ def _map_blocks(kernel: GraphKernel, values: Sequence[Any], folded: int | None =
         *indexed,
         meta=metas[0],
         token="tilewise",
-        adjust_chunks=None if folded is None else {-1 - folded: 1},
+        adjust_chunks=None if reduced is None else {-1 - reduced: 1},
     )
     if len(metas) == 1:
         return [blocks]

@@ -1,4 +1,4 @@
-"""Binding: given the shapes, ops along axes become element-wise ops, folds, views and joins."""
+"""Binding: given the shapes, ops along axes become reductions, views, concats and other ops."""
 
 from collections.abc import Sequence
 

@@ -186,7 +186,7 @@ class _Lowering:
         if times < _MOST_COMPUTATIONS:
             return False
         size = math.prod(self._shapes[node])
-        return times >= _MOST_IF_HUGE or size <= _HUGE or hint(size) <= self._stores.largest
+        return times >= _MOST_IF_HUGE or size <= _HUGE or hint(size) <= self._stores.spare_elements
 
     def _buffer_of(self, node: Node) -> int:
         if node.op == IOTA and node not in self._ready:

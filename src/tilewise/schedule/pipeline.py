@@ -11,7 +11,7 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.layout import Layout, dense_layout
 from tilewise.ir.loops import Buffer, Program, Space
 from tilewise.ir.node import Node
-from tilewise.ir.symbols import ALLOCATED
+from tilewise.ir.symbols import ALLOCATED, hint
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.passes.bind import bind
 from tilewise.passes.expand import expand
@@ -141,9 +141,10 @@ def passes_in_turn(
     slow = (
         {graph.inputs[place] for place in _crossed(arguments)} if traced_function.axis_ops else ()
     )
+    largest = max(math.prod(map(hint, buffer.shape)) for buffer in declared.buffers)
     tiling, allowed = device.tiling, None
     for _ in range(_MOST_TRIES):
-        stores = Stores(graph, shapes, results, device.hoisting, allowed, slow)
+        stores = Stores(graph, shapes, results, device.hoisting, allowed, largest, slow)
         program, stored = lower(
             declared._replace(buffers=[*declared.buffers]), graph, shapes, stores
         )

@@ -20,7 +20,7 @@ from tilewise.schedule.routes import worth_one_copy
 
 # Hoisted work is a loop and a buffer of its own, so it must be a small part of the job.
 _LEAST_REPEATS = 3
-# What more phases need is worth memory as large as an argument.
+# What more phases need is worth its memory, even outside the cache.
 _MOST_USERS = 2
 _rank = attrgetter("rank")
 
@@ -48,7 +48,10 @@ class Phase(NamedTuple):
 
 
 class Stores:
-    """Of the values that need not be stored, only the `allowed` ones are. None allows all."""
+    """Of the values that need not be stored, only the `allowed` ones are. None allows all.
+
+    A value that many phases need is stored too, if it has at most `spare_elements`.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,8 @@ class Stores:
         result_shapes: Sequence[Shape],
         hoisting: Hoisting,
         allowed: Container[Node] | None,
-        slow_inputs: Container[Node],
+        spare_elements: int,
+        slow_inputs: Container[Node] = (),
     ) -> None:
         self._graph, self._shapes, self._allowed = graph, shapes, allowed
         self._hoisting = hoisting
@@ -75,9 +79,7 @@ class Stores:
         self.work: dict[Node, int] = {}
         self.hoisted: set[Node] = set()
         self.popular: set[Node] = set()
-        given = (*(shapes[node] for node in graph.inputs), *result_shapes)
-        # The elements of the largest argument or result, at the sizes at hand.
-        self.largest = max(math.prod(map(hint, shape)) for shape in given)
+        self.spare_elements = spare_elements
         self._hoist(slow_inputs)
         self.phases = self._phases()
 
@@ -124,7 +126,7 @@ class Stores:
         if self.work[node] < WORTH_STORING or first.shape != self._shapes[node]:
             return False
         size = math.prod(first.shape)
-        if len(users) > _MOST_USERS and hint(size) <= self.largest:
+        if len(users) > _MOST_USERS and hint(size) <= self.spare_elements:
             self.popular.add(node)
         return size > 1 and (node in self.popular or self._may_store(node))
 

@@ -16,6 +16,7 @@ from tilewise.passes.split import graph_cost
 _PREFETCH_BYTES = 2048
 # Each takes a register, of which a loop with more arrays has none to spare.
 _MOST_PREFETCHES = 4
+_LONG_ROW = 1024
 
 
 class Stream(NamedTuple):
@@ -59,11 +60,13 @@ def choose_loop(
         else:
             pattern = Pattern.STRIDED
         operands.append(Operand(pattern, buffer.dtype, is_iota))
+    reduces = loop.reduced_axis is not None
     code = LoopCode(
         graph,
         tuple(operands),
         tuple(sink.combine for sink in loop.sinks),
-        has_rows=rank > 1 or loop.reduced_axis is not None,
+        has_rows=rank > 1 or reduces,
+        has_short_rows=reduces or (rank > 1 and hint(loop.extents[-1]) < _LONG_ROW),
         reduces_rows=loop.reduced_axis == rank - 2,
         prefetches=tuple(prefetch.itemsize for prefetch in prefetches),
     )

@@ -42,6 +42,8 @@ class LoopCode(NamedTuple):
     operands: tuple[Operand, ...]
     combines: tuple[Combine | None, ...]
     has_rows: bool
+    # Whether the end of a row is a good part of its time.
+    has_short_rows: bool
     reduces_rows: bool
     # The item sizes of further operands, which are only fetched into the cache.
     prefetches: tuple[int, ...] = ()
@@ -79,7 +81,7 @@ class _Writer:
         self.combiners = [Combiner(function, how, node.dtype) for _, (node, how) in outputs if how]
         self._reduced = [len(loop.graph.inputs) + place for place, (_, how) in outputs if how]
         self._is_ordered = any(combiner.rounds for combiner in self.combiners)
-        if loop.has_rows:
+        if loop.has_short_rows:
             if len(loop.graph.nodes) <= _MOST_NODES_IN_ONE_CHAIN:
                 unroll = max(unroll, function.module.machine.tuning.max_copies)
             # A power of two, so that rows of the usual lengths have no tail.

@@ -34,7 +34,7 @@ class Form(Enum):
 class AxisOp:
     # Pickles hold it. After a colon, what sets it apart from the public op.
     name: str
-    # (rows, *operands) to the result, in element-wise ops and folds. A reduction keeps its axes.
+    # (rows, *operands) to the result, in element-wise ops and reductions. Reduced axes stay.
     compose: Callable[..., Traced]
     _: KW_ONLY
     form: Form = Form.REDUCED

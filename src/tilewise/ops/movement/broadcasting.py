@@ -61,9 +61,10 @@ register(
 )
 
 
-def _fold(combine: Combine, rows: Rows, x: Traced) -> Traced:
+def _reduce(combine: Combine, rows: Rows, x: Traced) -> Traced:
     return rows.reduce(combine, x)
 
 
+# Pickles hold these names.
 for _combine in Combine:
-    register(AxisOp(f"fold_{_combine}", partial(_fold, _combine), approximates=False))
+    register(AxisOp(f"fold_{_combine}", partial(_reduce, _combine), approximates=False))
