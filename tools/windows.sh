@@ -41,6 +41,6 @@ windows_python() {
 if [ $# = 0 ]; then
   "${PYTHON:-python3}" -m tools.bits write "$home/linux.npz"
   windows_python -m tools.bits compare "Z:$home/linux.npz"
-  set -- tests/{backends/test_same_bits.py,cli,released,runtime,schedule,tracing}
+  set -- tests/{codegen/test_same_bits.py,cli,released,runtime,schedule,frontends/python}
 fi
 windows_python -m pytest --quiet -p no:cacheprovider "$@"
