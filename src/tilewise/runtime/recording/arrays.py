@@ -32,6 +32,7 @@ VIEW = Weight(has_axes=True)
 _STEPS_IN_A_KERNEL = 480
 # Each of these is a loop of its own, and takes that much longer to compile.
 _STEPS_FOR_AXES = 12
+_MOST_IN_GRAPHS = 32
 _NO_TARGETS: Mapping[Value, Value] = {}
 _order = operator.attrgetter("order")
 
@@ -110,7 +111,7 @@ class Arrays:
             handle = inner._tw if type(inner) is Proxy else inner
             if type(handle) is not ArrayHandle:
                 continue
-            self.rebase_numpy(handle)
+            self.rebase_if_cheaper(handle)
             if self.written:
                 leaf = (handle if handle.owner is None else handle.owner._tw).node
                 is_stale = leaf.array is not None and leaf.update is None
@@ -125,9 +126,13 @@ class Arrays:
             value = pending(operation, (value, *sizes), typed, VIEW)
         return value
 
-    def rebase_numpy(self, handle: ArrayHandle) -> None:
-        """Other libraries' views stay in the graph, where their gradients are fused too."""
-        if handle.owner is not None and handle.node.library is None:
+    def rebase_if_cheaper(self, handle: ArrayHandle) -> None:
+        """Other libraries' views stay in the graph, where their gradients are fused too.
+
+        Those of a loop over an array's rows do not, since each would make a graph of its own.
+        """
+        owner = None if handle.owner is None else handle.owner._tw
+        if owner and (handle.node.library is None or len(owner.viewed_by) > _MOST_IN_GRAPHS):
             self.rebase(handle)
 
     def rebase_all(self) -> None:
@@ -135,7 +140,7 @@ class Arrays:
         derived, self._derived = self._derived, []
         for reference in derived:
             if (proxy := reference()) is not None:
-                self.rebase_numpy(proxy._tw)
+                self.rebase_if_cheaper(proxy._tw)
 
     def rebase(self, handle: ArrayHandle) -> None:
         """Once its owner is a leaf, a view becomes a real one."""

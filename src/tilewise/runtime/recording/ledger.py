@@ -8,6 +8,7 @@ from tilewise.frontends.python.membrane.scopes import Globals
 from tilewise.frontends.python.membrane.vocabulary import spelling_of
 from tilewise.runtime.recording.operations import Assignment, converted
 from tilewise.runtime.recording.segments import Segment
+from tilewise.runtime.recording.tapes import Tape
 
 # In nanoseconds, as the costs of segments: of recording a call at all, and of each use of a proxy.
 _RECORDING, _USE, _SEGMENT = 55_000, 4_000, 25_000
@@ -16,6 +17,8 @@ _SCRIPT = 1_000_000
 _NEW_SIZE_STEP = 30_000
 # The uses that any call may make, and the bytes of work that pay for one more.
 _FREE_USES, _BYTES_FOR_A_USE = 3000, 4096
+# The steps that one run may compile in segments that differ only in their numbers.
+_MOST_UNROLLED = 160
 # From here on, speed comes before having the bits of the first call.
 _LARGE_BYTES = 2**14 * 4
 
@@ -27,6 +30,7 @@ class Ledger:
         self.allowance = _FREE_USES
         self.deferred = self.largest = 0
         self.gain = 0.0
+        self._variants: dict[tuple[object, ...], set[Tape]] = {}
         self.has_math = self.has_varying_sizes = self.has_used_numpy = self.has_returned = False
         # Whether NumPy would have given the bits that the kernels gave.
         self.is_exact = True
@@ -54,8 +58,12 @@ class Ledger:
 
     def is_worth_fusing(self, segment: Segment, can_replay: bool) -> bool:
         """A function that is one graph is always fused, so that its bounds hold at any size."""
-        if segment.is_fleeting:
-            return segment.gain > segment.first_call_cost
+        variants = self._variants.setdefault(segment.functions, set())
+        variants.add(segment.tape)
+        # As in a loop that shifts by its counter, where no stretch is like another.
+        is_unrolled = len(variants) > 1 and len(variants) * len(segment.functions) > _MOST_UNROLLED
+        if segment.is_fleeting or is_unrolled:
+            return segment.saving > 1000 * segment.first_call_cost
         if self.has_varying_sizes:
             return segment.gain > _NEW_SIZE_STEP * len(segment.tape.steps) + _RECORDING + _SEGMENT
         if not can_replay:

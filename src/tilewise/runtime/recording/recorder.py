@@ -278,6 +278,8 @@ class Recorder(Membrane):
         if ledger.deferred > trace.MAX_NODES and (self.must_fuse or self.libraries):
             self.refuse(trace.too_many_nodes())
         is_long = arrays.deferred > _MOST_DEFERRED and not self.must_fuse
+        if is_long and self.libraries:  # Only NumPy can gather a part that is still in use.
+            is_long = not any(live.mask for live in arrays.live())
         if is_long or arrays.made_outside > _MOST_MADE_OUTSIDE or not self._can_wait:
             arrays.settle_all()
 

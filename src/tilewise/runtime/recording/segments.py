@@ -23,8 +23,8 @@ _MOST_SEGMENTS, _MOST_VARIANTS = 256, 32
 # In nanoseconds, on the low side for NumPy. They only rank ways, and no clock is ever read.
 _NUMPY_CALL, _NUMPY_REDUCTION = 400, 1000
 _FUSED_CALL = 450
-# To trace and schedule a segment that may never come again.
-_NEW_SEGMENT, _NEW_SEGMENT_WITH_AXES = 200_000, 2_000_000
+# To trace and schedule a segment that may never come again, and more for each step along axes.
+_NEW_SEGMENT, _NEW_STEP_WITH_AXES = 200_000, 2_000_000
 # In picoseconds for each byte: one pass, and a transcendental function, there and here.
 _NUMPY_PASS, _NUMPY_FUNCTION, _FUSED_PASS, _FUSED_FUNCTION = 25, 120, 4, 60
 _TRAFFIC = 12
@@ -53,10 +53,14 @@ class Segment:
         self._leaves = [leaf.typed for leaf in leaves]
         self.inputs = [number for number in range(len(leaves)) if number not in fixed]
         self.results: list[Typed] = [dense_like(output.typed) for output in outputs]
-        self.has_axes = any(step.weight.has_axes for step in steps)
+        along_axes = sum(step.weight.has_axes for step in steps)
+        self.has_axes = along_axes > 0
+        self.first_call_cost = _NEW_SEGMENT + _NEW_STEP_WITH_AXES * along_axes
         self.has_math = any(step.weight.passes for step in steps)
         self.is_exact = all(step.weight.is_exact for step in steps)
         operations = [step[0] for step in tape.steps]
+        # Segments with the same differ only in shifts, counts and the like.
+        self.functions = tuple(operation.function for operation in operations)
         self.names_precision = any(operation.precision for operation in operations)
         self.has_our_ops = any(is_our_op(operation.function) for operation in operations)
         # Whether the kernel would lay its results out otherwise than NumPy does.
@@ -77,10 +81,6 @@ class Segment:
         self.saving = 1000 * calls + work
         # The same in nanoseconds, for the sizes at hand.
         self.gain = hint(self.saving) / 1000
-
-    @property
-    def first_call_cost(self) -> int:
-        return _NEW_SEGMENT_WITH_AXES if self.has_axes else _NEW_SEGMENT
 
     @lazy
     def run_in_numpy(self) -> Callable[[tuple[Any, ...], Any], Any]:
@@ -142,7 +142,7 @@ class Segments:
             sizes = {n: leaf.array for n, leaf in enumerate(leaves) if leaf.typed.kind is Size}
             given = dict(sorted((fixed if takes_sizes else fixed | sizes).items()))
             segment = Segment(tape, leaves, steps, outputs, given, self._precision)
-            functions = tuple(step[0].function for step in tape.steps)
+            functions = segment.functions
             count = self._variants.get(functions, 0) + (tape not in self._fixed)
             segment.is_fleeting = count > _MOST_VARIANTS and tape not in self._fixed
             keep(self._variants, functions, count, _MOST_SEGMENTS)

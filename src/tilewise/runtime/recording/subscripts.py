@@ -52,7 +52,7 @@ def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
     parts, arrays, sizes = _encoded(recorder, index)
     if arrays:
         return masks.read(recorder, base, parts, arrays)
-    recorder.arrays.rebase_numpy(base._tw)
+    recorder.arrays.rebase_if_cheaper(base._tw)
     node = base._tw.node
     if _picks_element(parts, node.typed):
         if node.library:  # Only NumPy has scalars.

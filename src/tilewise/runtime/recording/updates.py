@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # Past these, real memory is cheaper than a graph.
 _MOST_PARTIAL_WRITES, _MOST_WRITTEN, _LEAST_SHARE, _SMALL_BYTES = 8, 16, 32, 2**14
+# Autograd gains by a graph for longer.
+_MOST_LIBRARY_WRITES = 32
 # They only move values, so NumPy does them as well as a kernel would.
 PLAIN_STORES = ("setitem", ".fill", "copyto", "putmask")
 _ASSIGNING = Weight(passes=1, has_axes=True)
@@ -33,6 +35,8 @@ _ASSIGNING = Weight(passes=1, has_axes=True)
 
 def _is_dear(owner: ArrayHandle, view: ArrayHandle) -> bool:
     """Whether a write through the view had better go to real memory."""
+    if library := owner.node.library:
+        return library.updates_in_place and owner.partial_writes >= _MOST_LIBRARY_WRITES
     if owner.partial_writes >= _MOST_PARTIAL_WRITES:
         return True
     whole = bytes_of(owner.node)
@@ -45,7 +49,7 @@ def make_writable(recorder: "Recorder", handle: ArrayHandle) -> bool:
     if handle.owner is not None:
         owner = handle.owner._tw
         can_trace = all(view.is_writable for view in handle.views)
-        if not can_trace or (not owner.node.library and _is_dear(owner, handle)):
+        if not can_trace or _is_dear(owner, handle):
             arrays.settle([owner])
         arrays.rebase(handle)
         has_changed = handle.owner is None

@@ -140,7 +140,16 @@ class ArrayHandle:
     Its `node` then only tells its type.
     """
 
-    __slots__ = ("membrane", "node", "owner", "partial_writes", "proxy", "refusal", "views")
+    __slots__ = (
+        "membrane",
+        "node",
+        "owner",
+        "partial_writes",
+        "proxy",
+        "refusal",
+        "viewed_by",
+        "views",
+    )
     proxy: "weakref.ref[Proxy]"
 
     def __init__(self, membrane: "Recorder", node: Value) -> None:
@@ -148,6 +157,8 @@ class ArrayHandle:
         self.owner: Proxy | None = None
         self.views: tuple[ViewStep, ...] = ()
         self.partial_writes = 0
+        # Of an owner: the operations by which its views were taken.
+        self.viewed_by: set[Operation] = set()
         # Why it may be used in arithmetic only.
         self.refusal: str | None = None
 

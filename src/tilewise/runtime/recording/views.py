@@ -61,7 +61,7 @@ def viewed(
         recorder.gather([handle])
     if len(handle.views) >= _MOST_VIEWS:
         arrays.settle([handle])
-    arrays.rebase_numpy(handle)
+    arrays.rebase_if_cheaper(handle)
     node = handle.node
     is_leaf = node.array is not None and not node.library and node.typed.kind is np.ndarray
     if is_leaf and _is_surely_one_view(operation, node.typed):
@@ -81,7 +81,9 @@ def viewed(
             results.append(_real_view(recorder, base, own, sizes))
         else:
             described = Value(typed, None, None, node.library, node.is_data)
-            results.append(arrays.proxy(described, base if handle.owner is None else handle.owner))
+            owner = base if handle.owner is None else handle.owner
+            owner._tw.viewed_by.add(own)
+            results.append(arrays.proxy(described, owner))
             results[-1]._tw.views = (
                 *handle.views,
                 ViewStep(own, sizes, typed, outcome.is_writable),
