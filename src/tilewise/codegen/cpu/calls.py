@@ -61,12 +61,14 @@ def choose_loop(
             pattern = Pattern.STRIDED
         operands.append(Operand(pattern, buffer.dtype, is_iota))
     reduces = loop.reduced_axis is not None
+    # The loops of a norm keep one code for rows of any length.
+    follows = any(program.buffers[load.buffer].space is Space.TILE for load in loop.loads)
     code = LoopCode(
         graph,
         tuple(operands),
         tuple(sink.combine for sink in loop.sinks),
         has_rows=rank > 1 or reduces,
-        has_short_rows=reduces or (rank > 1 and hint(loop.extents[-1]) < _LONG_ROW),
+        has_short_rows=reduces or (rank > 1 and (follows or hint(loop.extents[-1]) < _LONG_ROW)),
         reduces_rows=loop.reduced_axis == rank - 2,
         prefetches=tuple(prefetch.itemsize for prefetch in prefetches),
     )
