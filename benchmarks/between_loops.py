@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -223,7 +224,8 @@ def first_call(name: str, steps: int, is_strict: bool) -> tuple[float, int]:
     x = _random(*LOOPS[function]) + 1
     tw.kernel(lambda x: x / x.sum(0) + 1)(x)  # The compiler's own start does not count.
     kernel, start = tw.kernel(function, strict=is_strict), time.perf_counter()
-    kernel(x, steps)
+    with warnings.catch_warnings(action="ignore"):  # It may be left to NumPy, and say so.
+        kernel(x, steps)
     return time.perf_counter() - start, peak_memory()
 
 

@@ -13,7 +13,7 @@ from tilewise.frontends.python.forms.refusals import refusal_of
 from tilewise.frontends.python.membrane.crossing import MOST_ITEMS, is_individual
 from tilewise.frontends.python.membrane.membrane import Membrane, why_not_entered
 from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
-from tilewise.frontends.python.membrane.script import ARGUMENTS, ARRAY_GUARD, Name, Script, Work
+from tilewise.frontends.python.membrane.script import ARGUMENTS, Name, Script, Work
 from tilewise.frontends.python.membrane.vocabulary import NUMBERS, Effect, is_followed
 from tilewise.frontends.python.tracer import Options
 from tilewise.frontends.python.wrapper import Inlined
@@ -25,6 +25,7 @@ from tilewise.runtime.recording.copying import copied
 from tilewise.runtime.recording.draws import draw
 from tilewise.runtime.recording.float_errors import current_settings, raises_float_errors
 from tilewise.runtime.recording.fusing import apply_again
+from tilewise.runtime.recording.layouts import guarded_array, guarded_foreign, guarded_scalar
 from tilewise.runtime.recording.ledger import Ledger
 from tilewise.runtime.recording.libraries import Library, installed
 from tilewise.runtime.recording.masks import gather_error
@@ -32,7 +33,7 @@ from tilewise.runtime.recording.operands import arrays_in, is_array
 from tilewise.runtime.recording.operations import method
 from tilewise.runtime.recording.segments import Segments, bytes_of
 from tilewise.runtime.recording.sizes import SizeHistory, Sizes
-from tilewise.runtime.recording.typed import has_symbols, size_of, typed_of
+from tilewise.runtime.recording.typed import size_of, typed_of
 from tilewise.runtime.recording.uses import (
     Use,
     has_varying_size,
@@ -138,40 +139,24 @@ class Recorder(Membrane):
     def wrap_object(self, value: Any, name: Name | None) -> Any:
         kind, origin = type(value), self._origin
         if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
-            typed = self.sizes.of_array(value, typed_of(value), name, "{0}.strides")
-            if not has_symbols(typed):
-                self.script.require(ARRAY_GUARD, name or value, kind, *typed[1:])
+            typed = guarded_array(self, value, name)
         elif issubclass(kind, np.generic) and not issubclass(kind, np.flexible):
-            typed = typed_of(value)
-            self.script.guard("type({0}) is {1}", name, kind)
-            if kind is np.datetime64 or kind is np.timedelta64:
-                self.script.guard("{0}.dtype == {1}", name, value.dtype)
-            elif kind is np.bool_ and origin is _CAPTURED and self.tests_identity:
+            typed = guarded_scalar(self, value, name)
+            if kind is np.bool_ and origin is _CAPTURED and self.tests_identity:
                 self.give_up("it may test for np.True_ or np.False_ with `is`")
         else:
             library = installed.library_of(kind)
             if library is None or (library.is_on_host and not origin.is_argument):
                 return super().wrap_object(value, name)
-            return self.remember(value, self.arrays.proxy(self._leaf(value, name, library)), name)
+            leaf = Value(guarded_foreign(self, value, name, library), value, name, library, True)
+            self.libraries.add(library)
+            return self.remember(value, self.arrays.proxy(leaf), name)
         if not (self._can_wait or self.must_fuse or self.tests_identity):
             return value
         leaf = Value(typed, value, name, None, origin.is_data and typed.kind is np.ndarray)
         if origin.is_fresh and typed.kind is np.ndarray and value.base is None:
             leaf.root = FRESH
         return self.remember(value, self.arrays.proxy(leaf), name)
-
-    def _leaf(self, array: Any, name: Name | None, library: Library) -> Value:
-        try:
-            typed = library.typed(array)
-        except TilewiseError as error:
-            self.stop(str(error), error, library)
-        self.libraries.add(library)
-        library.check_class(self.script, array)
-        if template := library.strides_template:
-            typed = self.sizes.of_array(array, typed, name, template, typed.dtype.itemsize)
-        if self.script.is_open and not has_symbols(typed):
-            library.guard(self.script, name, array)
-        return Value(typed, array, name, library, True)
 
     def copied(self, inner: Any) -> Any:
         kind = self.class_of(inner) if type(inner) is Proxy else type(inner)
