@@ -25,9 +25,11 @@ if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
 
 # Past these, real memory is cheaper than a graph.
-_MOST_PARTIAL_WRITES, _MOST_WRITTEN, _LEAST_SHARE, _SMALL_BYTES = 8, 16, 32, 2**14
+_MOST_PARTIAL_WRITES, _LEAST_SHARE, _SMALL_BYTES = 8, 32, 2**14
 # Autograd gains by a graph for longer.
 _MOST_LIBRARY_WRITES = 32
+# A call tests each array that it writes against all its others for overlap.
+_MOST_WRITTEN = 8
 # They only move values, so NumPy does them as well as a kernel would.
 PLAIN_STORES = ("setitem", ".fill", "copyto", "putmask")
 _ASSIGNING = Weight(passes=1, has_axes=True)
