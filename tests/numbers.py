@@ -10,7 +10,7 @@ SPECIAL_FUNCTIONS = ("lgamma", "digamma", "erfinv", "ndtr", "log_ndtr", "ndtri",
 
 def offers_exact(name):
     """Whether an op that approximates has "exact" in float32 and narrower."""
-    return OPS[name].arity == 1 and name not in SPECIAL_FUNCTIONS
+    return OPS[name].arity == 1 and name not in (*SPECIAL_FUNCTIONS, "gamma")
 
 
 def quick_inputs(case, batch=1024):

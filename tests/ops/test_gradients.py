@@ -7,6 +7,7 @@ from functools import cache
 import mpmath as mp
 import numpy as np
 import pytest
+import scipy.special
 
 import tilewise as tw
 from tilewise.ops.registry import OPS
@@ -48,7 +49,7 @@ WIDER_SIZES = [1e-150, 300.5, 700.5, 1e70, 1e150]
 # Past these, the op's gradients are 0, 1 or infinite, which the test of limits covers.
 LARGEST = dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh", "tanh", "sigmoid", "silu"], 1e3)
 LARGEST |= {"softplus": 1e3, "erf": 30, "erfc": 30, "gelu": 30, "gelu_tanh": 21}
-LARGEST |= {"ndtr": 38, "log_ndtr": INF}
+LARGEST |= {"gamma": 30, "ndtr": 38, "log_ndtr": INF}
 FAR_APART = [(0.7, 1.9), (-3.5, 1e-6), (1e-9, 2e-9), (3e9, -1e9), (1e-4, -3e5), (2e30, 3e30)]
 POINTS = {
     "pow": [(1.5, 2.5), (1e-8, 3), (1e8, -1), (2, 0), (1e-9, 1), (1.0001, 1e5), (1.001, -2e4)],
@@ -64,6 +65,8 @@ NAMES = sorted({*EXACT, *(name for name, op in OPS.items() if op.precise and op.
 def function_of(name):
     if name == "gelu_tanh":
         return lambda x: tw.gelu(x, approximate="tanh")
+    if name == "gamma":
+        return tw.kernel(lambda x: scipy.special.gamma(x))
     return getattr(tw, name)
 
 

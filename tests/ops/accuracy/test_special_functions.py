@@ -1,5 +1,7 @@
 """The special functions at their poles, beside their zeros, and where their tables join."""
 
+import math
+
 import mpmath
 import numpy as np
 import pytest
@@ -40,6 +42,16 @@ def test_scipys_ufunc_works_inside_a_kernel(name):
     found = tw.kernel(lambda *values: of_scipy(name)(*values))(*operands)
     assert_same_bits(found, getattr(tw, name)(*operands))
     np.testing.assert_allclose(found, of_scipy(name)(*operands), rtol=1e-14)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 14), (np.float64, 23)])
+def test_gamma_is_exact_where_a_factorial_is_a_float(dtype, count):
+    gamma = tw.kernel(lambda x: scipy.special.gamma(x), strict=True)
+    assert gamma(np.arange(1, count + 1, dtype=dtype)).tolist() == list(
+        map(math.factorial, range(count))
+    )
+    x = np.linspace(-30.3, 30.3, 200, dtype=dtype)
+    np.testing.assert_allclose(gamma(x), scipy.special.gamma(x), rtol=20 * np.finfo(dtype).eps)
 
 
 def test_integers_give_floats():

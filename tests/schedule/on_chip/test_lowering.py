@@ -76,7 +76,7 @@ def test_compositions_are_close_and_keep_special_values(name):
     special = ~np.isfinite(expected) | (expected == 0)
     assert_same_bits(actual[special], expected[special], [it[special] for it in arguments])
     # The first ones magnify the rounding of an exponent. The last ones cancel near their zeros.
-    magnifying = dict.fromkeys(["pow", "gelu", "gelu_tanh", "ndtr", "log_ndtr"], 1.5e-5)
+    magnifying = dict.fromkeys(["pow", "gamma", "gelu", "gelu_tanh", "ndtr", "log_ndtr"], 1.5e-5)
     relative = (magnifying | {"erfinv": 8e-7, "ndtri": 8e-7}).get(name, 4e-7)
     absolute = {"logaddexp": 1e-7, "lgamma": 1e-6, "digamma": 1e-6}.get(name, 1e-44)
     np.testing.assert_allclose(actual[~special], expected[~special], relative, absolute)

@@ -1,7 +1,8 @@
-"""lgamma and digamma.
+"""gamma, lgamma and digamma.
 
 A table serves from 9/16 to 8, Stirling's series above, and one step of the recurrence below.
-Negative x is reflected, on the rare path, and in float64 since the terms cancel there.
+Negative x is reflected, on the rare path, and in float64 since the terms cancel there. gamma is
+the exponential of lgamma in two words.
 """
 
 import math
@@ -14,7 +15,7 @@ import numpy as np
 from tilewise.ir.dtypes import FLOAT64
 from tilewise.ir.primitives import Primitive
 from tilewise.ops.definitions import polynomial_of, where
-from tilewise.ops.numerics import log
+from tilewise.ops.numerics import exp, log
 from tilewise.ops.numerics.bell import special_function
 from tilewise.ops.numerics.curves import Curve, Pieces
 from tilewise.ops.numerics.fits import (
@@ -27,6 +28,7 @@ from tilewise.ops.numerics.fits import (
     polynomial,
 )
 from tilewise.ops.numerics.floats import (
+    at_most,
     flip_sign,
     fma_with_error,
     horner,
@@ -54,6 +56,8 @@ _TINY = 2.0**-64
 # The two terms of a reflection cancel beside each pole, so for negative x the bound is absolute
 # where the result is smaller than this.
 _FLOORS = {"fast": 0.5, "high": 0.5}
+# Past this magnitude, gamma is infinite or zero in float64, even beside a pole.
+_SATURATED = 256
 
 _LGAMMA = Curve(
     "lgamma",
@@ -194,6 +198,33 @@ def _digamma_anywhere(given: Value) -> Value:
     return select(a < _TINY, -1 / x, result).to(given.dtype)
 
 
+def _exp_of(logarithm: _Sum) -> Value:
+    head, tail = two_sum(*logarithm)
+    clamped = exp.clamp(head)
+    parts = exp.exponential(clamped, select(clamped == head, tail, 0))
+    return parts.power.times(parts.significand()[0])
+
+
+def _gamma_anywhere(given: Value) -> Value:
+    """gamma(-a) = -pi / (a sin(pi a) gamma(a)), which is negative where floor(-a) is odd."""
+    x = given.to(FLOAT64)
+    a, f = at_most(abs(x), _SATURATED), abs(_from_pole(x))
+    direct = _positive_lgamma(a, long_log)
+    product, error = _times(a, _times(f, _sinc(f)))
+    head, tail = _added(direct, long_log(product))
+    size = _exp_of(_choose(x < 0, (-head, -(tail + error / product)), direct))
+    half = x.unary(Primitive.FLOOR) * 0.5
+    signed = select(half == half.unary(Primitive.FLOOR), size, -size)
+    result = select(x > 0, size, select(f > 0, signed, math.nan))
+    return select(a < _TINY, 1 / x, result).to(given.dtype)
+
+
+def _gamma(x: Value) -> Value:
+    """exp magnifies the error of the logarithm, so that is the long one."""
+    common = _exp_of(_positive_lgamma(x, long_log))
+    return rare(is_within(x, _TINY, _SATURATED), common, _gamma_anywhere, x)
+
+
 def _expansion(
     positive: Callable[[Value, _Logarithm], _Sum], anywhere: Callable[[Value], Value]
 ) -> Native:
@@ -258,6 +289,12 @@ def _composed_lgamma(x: Traced) -> Traced:
     return where((x == 1) | (x == 2), 0, where(a == math.inf, a, result))
 
 
+def _composed_gamma(x: Traced) -> Traced:
+    size, whole = apply("exp", _composed_lgamma(x)), apply("floor", x)
+    signed = where(apply("floor", whole * 0.5) * 2 == whole, size, -size)
+    return where(x > 0, size, where(x == 0, 1 / x, where(x == whole, math.nan, signed)))
+
+
 def _composed_digamma(x: Traced) -> Traced:
     a = where(x < 0, 1 - x, x)
     inverse = 1 / (a + _TILE_SHIFT)
@@ -278,6 +315,18 @@ def _lgamma_reference(x: Any) -> Any:
     near = np.abs(np.abs(x - 1.5) - 0.5) < 0.1
     result[near] = special_function("loggamma")(x[near] + 0j).real + 0.0
     return result
+
+
+def _gamma_reference(x: Any) -> Any:
+    """SciPy's, whose values at the poles depend on its version."""
+    result = np.where(np.abs(x) < _TINY, 1 / x, special_function("gamma")(x))
+    return np.where((x < 0) & (x == np.floor(x)), math.nan, result)
+
+
+def _precise_gamma(mp: Any, x: Any) -> Any:
+    if x > 0:
+        return mp.exp(mp.loggamma(x))
+    return -mp.pi / (x * mp.sinpi(x) * mp.exp(mp.loggamma(-x)))
 
 
 def _precise_lgamma(mp: Any, x: Any) -> Any:
@@ -337,4 +386,15 @@ register(
     definitions=(composition(_composed_digamma),),
     ulp_floors=_FLOORS,
     floors_where=lambda x: x < 0,
+)
+register(
+    "gamma",
+    "The gamma function of x.",
+    expand=Native(_gamma),
+    reference=_gamma_reference,
+    precise=_precise_gamma,
+    derivative=lambda g, y, x: g * (y * apply("digamma", x)),
+    ufunc="gamma",
+    definitions=(composition(_composed_gamma),),
+    public=False,
 )

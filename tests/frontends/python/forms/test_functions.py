@@ -16,8 +16,9 @@ UFUNCS = sorted(
     {it.__name__ for it in vars(np).values() if isinstance(it, np.ufunc)} - NOT_ELEMENTWISE
 )
 SPECIAL = """
-    erf erfc erfinv erfcinv expit logit log_expit gammaln digamma ndtr log_ndtr ndtri xlogy xlog1py
-    cbrt expm1 log1p exp2 exp10 exprel cosm1 entr rel_entr kl_div huber pseudo_huber boxcox boxcox1p
+    erf erfc erfinv erfcinv expit logit log_expit gamma gammaln digamma ndtr log_ndtr ndtri xlogy
+    xlog1py cbrt expm1 log1p exp2 exp10 exprel cosm1 entr rel_entr kl_div huber pseudo_huber
+    boxcox boxcox1p
 """
 X = np.linspace(-4, 4, 24).reshape(4, 6)
 
