@@ -27,6 +27,7 @@ class Primitive(StrEnum):
     LESS = "LESS"
     LESS_EQUAL = "LESS_EQUAL"
     EQUAL = "EQUAL"
+    # With the attribute MASK, a back end may skip the work on a side that no lane takes.
     SELECT = "SELECT"
 
     AND = "AND"
@@ -64,6 +65,8 @@ class Primitive(StrEnum):
     HUB = "HUB"
 
 
+# The selections inside an op's expansion lack it: their lanes mostly go both ways.
+MASK = "mask"
 SHORTHANDS = (Primitive.SCALE, Primitive.EXPONENT, Primitive.MANTISSA, Primitive.LOG_EDGES)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tilewise.codegen.cpu.rows import Row
-from tilewise.codegen.cpu.step import emit_step
+from tilewise.codegen.cpu.step import emit_step, emit_vector
 from tilewise.codegen.cpu.width import Width
 from tilewise.codegen.llvm.builder import Function
 from tilewise.codegen.llvm.emitter import Emitter
@@ -163,7 +163,7 @@ class Columns:
         )
         for node, vector in zip(self._loads, loaded, strict=True):
             emitter.values[node] = [emitter.from_memory(node.dtype, vector)]
-        emitter.emit(self._graph.nodes)
+        emit_vector(emitter, self._graph)
         either_way((), store)
         if self._sink is None:
             return state

@@ -9,9 +9,13 @@ from tilewise.ir.dtypes import BOOL
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, Node
 from tilewise.ir.primitives import SHORTHANDS, Column, Primitive
+from tilewise.passes.masking import masked_body
 
 # Where each value takes two, as when float32 is computed in float64.
 _REGISTERS_OF_A_WIDENED_COPY = 5
+_IDLE_COPIES = 4
+# As a share of the body.
+_MOST_UNMASKED = 1 / 8
 
 
 class Width(NamedTuple):
@@ -35,7 +39,7 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
         # The shuffles of one look-up are independent of each other already.
         return Width(shuffle_lanes(machine) or lanes, 1)
     if len(graph.nodes) > tuning.max_copied_nodes:
-        return Width(lanes, 1)
+        return Width(lanes, _IDLE_COPIES if steps_only_idle(graph, machine) else 1)
     peak = _peak_registers(graph, lane_bytes, machine)
     fitting = int(tuning.register_pressure * tuning.vector_registers / peak)
     # Half as many lanes need twice the copies to fill a step.
@@ -48,6 +52,18 @@ def choose_width(graph: Graph, machine: Machine) -> Width:
         # Each lane's place in the table takes an integer register, and those run out first.
         unroll = min(unroll, max(12 // lanes, tuning.min_copies))
     return Width(lanes, unroll)
+
+
+def steps_only_idle(graph: Graph, machine: Machine) -> bool:
+    """Whether steps serve only where no lane needs masked work, which is too long to copy.
+
+    Single vectors do the rest, and a step that is dropped has cost little beside them.
+    """
+    if len(graph.nodes) <= machine.tuning.max_copied_nodes:
+        return False
+    order = [node for node in graph.nodes if node.op != CONSTANT]
+    unmasked = sum(isinstance(item, Node) for item in masked_body(graph, order))
+    return unmasked <= min(_MOST_UNMASKED * len(order), machine.tuning.max_copied_nodes)
 
 
 def loop_order(graph: Graph) -> list[Node]:

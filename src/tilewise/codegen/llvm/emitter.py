@@ -61,6 +61,10 @@ class Emitter:
         other._tables = dict(self._tables)
         return other
 
+    def forget_rows(self) -> None:
+        """Call it where a branch starts or ends: the columns of a table share their reads."""
+        self._rows.clear()
+
     def knows(self, node: Node) -> bool:
         return node in self.values or node in self._tables
 
@@ -126,7 +130,7 @@ class Emitter:
         if node.op in _INSTRUCTIONS:
             kind = 0 if source in FLOATS else 1 if source.kind == "i" else 2
             for condition in operands if source == BOOL else ():
-                self._keep_apart(type_, condition)
+                self.keep_apart(type_, condition)
             return value(f"{_INSTRUCTIONS[node.op][kind]} {type_} {', '.join(operands)}")
         if node.op in _INTRINSICS:
             name = f"llvm.{_INTRINSICS[node.op]}.v{self.lanes}f{8 * source.itemsize}"
@@ -136,7 +140,7 @@ class Emitter:
         match node.op:
             case Primitive.SELECT:
                 for condition in operands if node.dtype == BOOL else ():
-                    self._keep_apart(type_, condition)
+                    self.keep_apart(type_, condition)
                 return value(f"select {self._typed(node.args, operands)}")
             case Primitive.BITCAST:
                 return value(f"bitcast {type_} {operands[0]} to {self.vector(node.dtype)}")
@@ -149,7 +153,7 @@ class Emitter:
                 return operands[0]
         raise AssertionError(f"{node} is not a primitive, or is an input with no value")
 
-    def _keep_apart(self, type_: str, condition: str) -> None:
+    def keep_apart(self, type_: str, condition: str) -> None:
         """On Arm, LLVM turns `a < c or b < c` into `fminnm(a, b) < c`, which a signalling NaN
         makes false. It leaves alone a comparison that has another use."""
         if self.function.module.machine.is_arm:
@@ -223,7 +227,7 @@ class Emitter:
         type_ = f"<{self.lanes} x i{bits}>"
         for condition in conditions:
             wide = self.function.value(f"sext {self.vector(BOOL)} {condition} to {type_}")
-            self._keep_apart(type_, wide)
+            self.keep_apart(type_, wide)
             mask = wide if mask is None else self.function.value(f"and {type_} {mask}, {wide}")
         assert mask is not None
         return mask

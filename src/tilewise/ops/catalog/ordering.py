@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.ir.dtypes import INT64, UINT64
+from tilewise.ir.primitives import MASK
 from tilewise.ops import promotion
 from tilewise.ops.definitions import Tensor, clip_node
 from tilewise.ops.numerics.floats import at_least, at_most
@@ -140,7 +141,7 @@ register(
     "x2 where x1 is true, else x3.",
     arity=3,
     rule=promotion.selection,
-    expand=lambda _, condition, a, b: select(condition, a, b),
+    expand=lambda _, condition, a, b: select(condition, a, b, attribute=MASK),
     reference=np.where,
     derivative=lambda g, y, c, a, b: (None, apply("where", c, g, 0), apply("where", c, 0, g)),
     onnx="Where",

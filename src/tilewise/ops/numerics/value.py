@@ -126,13 +126,15 @@ def primitive_value(
     return Value(Node(primitive, dtype, args, attribute))
 
 
-def select(condition: Value, chosen: Term, otherwise: Term) -> Value:
+def select(condition: Value, chosen: Term, otherwise: Term, *, attribute: str | None = None) -> Value:
     model = chosen if isinstance(chosen, Value) else otherwise
     assert isinstance(model, Value)
     chosen, otherwise = model.like(chosen), model.like(otherwise)
     if condition.node.op == CONSTANT:
         return chosen if condition.node.attribute else otherwise
-    return primitive_value(Primitive.SELECT, model.dtype, condition, chosen, otherwise)
+    return primitive_value(
+        Primitive.SELECT, model.dtype, condition, chosen, otherwise, attribute=attribute
+    )
 
 
 def fma(a: Value, b: Term, c: Term) -> Value:

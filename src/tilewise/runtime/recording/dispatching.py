@@ -227,7 +227,11 @@ def _update_where(
         return _NOT_FUSED
     if not np.can_cast(result._tw.node.typed.dtype, target._tw.node.typed.dtype, "same_kind"):
         return _NOT_FUSED
-    call(recorder, np.copyto, Use.ELEMENTWISE, (target, result), {"where": named["where"]})
+    mask = named["where"]
+    if result._tw.node.weight.costly and is_array(mask):  # The loop then skips idle vectors.
+        masked = _elementwise(recorder, np.where, (mask, result, 0), {})
+        result = result if masked is _NOT_FUSED else masked
+    call(recorder, np.copyto, Use.ELEMENTWISE, (target, result), {"where": mask})
     return target
 
 
