@@ -126,7 +126,9 @@ def primitive_value(
     return Value(Node(primitive, dtype, args, attribute))
 
 
-def select(condition: Value, chosen: Term, otherwise: Term, *, attribute: str | None = None) -> Value:
+def select(
+    condition: Value, chosen: Term, otherwise: Term, *, attribute: str | None = None
+) -> Value:
     model = chosen if isinstance(chosen, Value) else otherwise
     assert isinstance(model, Value)
     chosen, otherwise = model.like(chosen), model.like(otherwise)
