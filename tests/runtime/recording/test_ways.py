@@ -48,7 +48,8 @@ def test_a_test_of_data_and_a_product_are_replayed(monkeypatch):
 
 def test_explain_says_what_is_fused_what_is_not_and_why_the_function_runs():
     text = tw.kernel(checked_product).explain(LARGE)
-    assert "is replayed" in text and "Fused into one loop over (262144,): np.sin, mul, add" in text
+    assert "is replayed" in text and "for (262144,) and (): lt, np.any, np.sin, mul, add" in text
+    assert "Tested along with the next loops: bool, in `if np.any(x < 0):`" in text
     assert "In NumPy: @, in `y @ y` (test_ways.py, line" in text
     assert "Drawn anew at each call" in tw.kernel(noisy).explain(LARGE)
     text = tw.kernel(timed).explain(LARGE)
@@ -66,7 +67,8 @@ def test_code_for_the_array_api_is_replayed_past_its_memoized_tests_of_types():
 @pytest.mark.parametrize("function", [np.allclose, lambda x, _: np.count_nonzero(x)])
 def test_a_python_number_from_numpy_does_not_stop_the_fusing(function, x):
     kernel = tw.kernel(lambda x, y: np.sin(y) * 2 if function(x, 1.0) else np.cos(y) * 2)
-    assert "Fused into one loop" in kernel.explain(x, LARGE)
+    fused = [line for line in kernel.explain(x, LARGE).splitlines() if "Fused into" in line]
+    assert fused[-1].endswith(("np.sin, mul", "np.cos, mul"))
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1"])

@@ -17,12 +17,14 @@ from tilewise._forking import imported
 from tilewise.frontends.python import aliases, trace
 from tilewise.frontends.python.constants import StandIn
 from tilewise.frontends.python.membrane.crossing import Abandoned
-from tilewise.frontends.python.membrane.membrane import Membrane, can_enter
+from tilewise.frontends.python.membrane.instances import is_inside
+from tilewise.frontends.python.membrane.membrane import Membrane
 from tilewise.frontends.python.membrane.proxies import IN_PLACE, Proxy
 from tilewise.frontends.python.membrane.script import Name, Script, Work
 from tilewise.frontends.python.membrane.vocabulary import (
     NUMBERS,
     Effect,
+    can_enter,
     facts_of,
     is_known_ufunc,
     makes_from_sizes,
@@ -189,10 +191,12 @@ class _Symbolic(Membrane):
         return super().wrap_object(value, name)
 
     def is_array(self, proxy: Proxy) -> bool:
-        value = proxy._tw.value
+        value = None if is_inside(proxy) else proxy._tw.value
         return _is_traced(value) or type(value) is np.ndarray or issubclass(type(value), np.generic)
 
     def class_of(self, proxy: Proxy) -> type:
+        if is_inside(proxy):
+            return super().class_of(proxy)
         value = proxy._tw.value
         if not issubclass(type(value), Traced):
             return tuple if _is_traced(value) else value.__class__
@@ -344,6 +348,10 @@ class _Symbolic(Membrane):
             return self.wrap(found, None)
         if _is_traced(value):
             self._check_use(proxy)
+            if name == "__array_namespace__":
+                return partial(self.namespace_of, proxy)
+            if name == "device" and not library:
+                return "cpu"
             found = self._guarded(getattr, value, name)
             if callable(found):
                 return partial(self._call_method, proxy, name)

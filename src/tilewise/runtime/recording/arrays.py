@@ -10,12 +10,14 @@ import numpy as np
 
 from tilewise.frontends.python.membrane.proxies import Proxy, proxy_of
 from tilewise.frontends.python.membrane.script import Work, blanks
+from tilewise.ir.symbols import hint
+from tilewise.runtime.recording.assumptions import Assumptions
 from tilewise.runtime.recording.inference import Weight
 from tilewise.runtime.recording.operations import Operation
 from tilewise.runtime.recording.real_views import real_view
 from tilewise.runtime.recording.running import run_segment
 from tilewise.runtime.recording.segments import Segments, bytes_of
-from tilewise.runtime.recording.typed import typed_of
+from tilewise.runtime.recording.typed import size_of, typed_of
 from tilewise.runtime.recording.values import (
     FRESH,
     UNKNOWN_SIZE,
@@ -33,6 +35,8 @@ _STEPS_IN_A_KERNEL = 480
 # Each of these is a loop of its own, and takes that much longer to compile.
 _STEPS_FOR_AXES = 12
 _MOST_IN_GRAPHS = 32
+# What is this many times smaller than its source is stored, and what takes so few steps is not.
+_LEAST_REDUCTION, _MOST_CHEAP_STEPS = 8, 8
 _NO_TARGETS: Mapping[Value, Value] = {}
 _order = operator.attrgetter("order")
 
@@ -46,6 +50,18 @@ def _steps_to(outputs: Iterable[Value], only_parts: bool = False) -> list[Value]
                 found.add(operand)
                 waiting.append(operand)
     return sorted(found, key=_order)
+
+
+def _is_reduced(value: Value, widest: int) -> bool:
+    """Whether to store it costs next to nothing, beside a pass over that many bytes."""
+    return value.is_data and hint(bytes_of(value)) * _LEAST_REDUCTION <= widest
+
+
+def _is_dear(value: Value, wanted: int) -> bool:
+    """Whether it is larger than what is wanted now, and slower to compute again than to store."""
+    steps = _steps_to([value])
+    is_long = len(steps) > _MOST_CHEAP_STEPS or any(step.weight.costly for step in steps)
+    return is_long and bytes_of(value) > wanted
 
 
 def _are_related(first: Value, second: Value) -> bool:
@@ -79,6 +95,7 @@ class Arrays:
         self._views: dict[tuple[Value, Operation, tuple[Value, ...]], Value] = {}
         # Since everything was last settled.
         self.deferred = self.made_outside = 0
+        self._assumptions = Assumptions(recorder)
 
     def proxy(self, value: Value, owner: Proxy | None = None) -> Proxy:
         handle = ArrayHandle(self._recorder, value)
@@ -185,7 +202,22 @@ class Arrays:
 
     # Settling.
 
+    def assume(self, handle: ArrayHandle) -> bool | None:
+        """The truth of a pending array, if a replay can put that test off."""
+        node = handle.node
+        if node.array is not None or node.mask or not node.is_data or size_of(node.typed) != 1:
+            return None
+        self.before_reading([handle])
+        condition = self.current(handle)
+        return self._assumptions.answer(_steps_to([condition])) if condition.array is None else None
+
+    def verify(self) -> None:
+        """The script tests what it has assumed."""
+        if waiting := self._assumptions.waiting:
+            self.evaluate(waiting)
+
     def settled(self, handle: ArrayHandle) -> Value:
+        self._recorder.books.release(handle.node)
         if handle.owner is not None or handle.node.array is None or self.written:
             self.settle([handle])
         node, proxy = handle.node, handle.proxy()
@@ -204,10 +236,16 @@ class Arrays:
             # What a reduction has passed over is likely to be used again.
             is_repeated = any(step.was_computed for step in steps)
             among = set(steps)
+            widest = max(hint(bytes_of(one)) for step in steps for one in (step, *step.operands))
+            tested = set(_steps_to(self._assumptions.waiting)) if steps[-1].is_data else set()
             kept = [
                 value
                 for value in self.live()
-                if value in among and not value.mask and (is_repeated or bytes_of(value) > largest)
+                if not value.mask
+                and (
+                    (value in among and (is_repeated or _is_dear(value, largest)))
+                    or ((value in among or value in tested) and _is_reduced(value, widest))
+                )
             ]
             self.evaluate([*wanted, *kept])
         for handle in handles:
@@ -223,11 +261,13 @@ class Arrays:
             self.commit()
         elif self._owners:
             self.evaluate([*first, *self.live()])
+        self.verify()
         self.deferred = self.made_outside = 0
         self._views.clear()
 
     def commit(self) -> None:
         """Make the waiting writes. Whatever has read the old contents is computed first."""
+        self.verify()
         targets = {leaf.update: leaf for leaf in self.written if leaf.update}
         live, library = self.live(), self.written[0].library
         if any(leaf.library is not library for leaf in self.written):
@@ -301,6 +341,15 @@ class Arrays:
 
         Returns whether `out`, which has an array for each, has got the results.
         """
+        if targets or out is not None:
+            self.verify()
+        elif any(value.is_data for value in wanted) and (answers := self._assumptions.take()):
+            self._evaluate([*wanted, *answers], targets, None)
+            self._assumptions.guard(answers)
+            return False
+        return self._evaluate(wanted, targets, out)
+
+    def _evaluate(self, wanted: Sequence[Value], targets: Mapping[Value, Value], out: Any) -> bool:
         if any(value.mask for value in wanted):
             # Parts may have steps in common, so none can stay behind.
             for value in (*wanted, *self.live()):

@@ -177,11 +177,14 @@ class Caller:
         way, reason = choose_way(run)
         # An error says nothing about later calls, so it comes before the way is chosen for them.
         results = self.call_plainly(arguments, out) if run.abandoned else run.result
-        left_script = is_new and not (way == "plain" and recorder.libraries)
+        # Odd data, such as a NaN, must not cost the usual data its replay.
+        has_usual_way = ways.testing_scripts > 0 or self._general.test_data
+        is_odd = way != "replay" and recorder.ledger.has_tests and has_usual_way
+        left_script = is_new and not (is_odd or (way == "plain" and recorder.libraries))
         self._backoff.note(arguments, is_needless(run, way, is_new), left_script)
-        if is_new:
+        if is_new and not is_odd:
             self._adopt(ways, run, way, arguments, out is not None)
-        elif ways.testing_scripts >= _MOST_TESTING_SCRIPTS:
+        elif ways.testing_scripts >= _MOST_TESTING_SCRIPTS and not is_odd:
             ways.replays = []  # Each does work before it misses.
             self._general.drop_testing()
         # Later calls will have NumPy's bits, so this one gets them too if it still can.

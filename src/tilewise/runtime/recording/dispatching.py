@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from tilewise.frontends.python.membrane.vocabulary import (
 )
 from tilewise.runtime.recording import fusing, subscripts, views
 from tilewise.runtime.recording.encoding import Lifting
+from tilewise.runtime.recording.flags import flags_of
 from tilewise.runtime.recording.float_errors import raises_float_errors
 from tilewise.runtime.recording.operands import NotFusedError, arrays_in, is_array, number_in
 from tilewise.runtime.recording.operations import attribute, method
@@ -83,6 +85,10 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
     if function in IN_PLACE and _is_replaced(first):
         function = IN_PLACE[function]
     result = _NOT_FUSED
+    can_write = function is operator.setitem and first._tw.node.typed.kind is np.ndarray
+    if (can_write or function is operator.getitem) and _is_flag(first, operands[1]):
+        rows = first[None][: int(bool(operands[1]))]
+        return np.copy(rows) if function is operator.getitem else function(rows, ..., operands[2])
     if function is operator.getitem or function is operator.setitem:
         recorder.check_use(first._tw)
         way = subscripts.read if function is operator.getitem else subscripts.write
@@ -103,6 +109,13 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
     effect = Effect.UNKNOWN if writes else _effect(recorder, Effect.PURE, operands)
     spelled = _SYMBOLS.get(function) or function.__name__.strip("_")
     return recorder.perform(function, None, operands, {}, effect, spelled)
+
+
+def _is_flag(array: Proxy, index: Any) -> bool:
+    """Whether an index is a mask with no axes. That adds an axis, of one element or of none."""
+    if not is_array(index) or array._tw.node.library or index._tw.node.library:
+        return False
+    return bool(index._tw.node.typed[1:3] == (np.dtype(bool), ()))
 
 
 def _repeats_outer(recorder: "Recorder", operands: Sequence[Any]) -> bool:
@@ -168,8 +181,10 @@ def _attempt_call(
         return _NOT_FUSED
     if other:
         arrays = arguments[: 1 if function is np.piecewise else None]
-        has_axes = arrays and all(is_array(one) and one._tw.node.typed.shape for one in arrays)
-        if has_axes:
+        has_axes = all(is_array(one) and one._tw.node.typed.shape for one in arrays)
+        if arrays and (
+            has_axes or (function is np.broadcast_arrays and all(map(is_array, arrays)))
+        ):
             return other(*arguments, **named)
     if use is Use.FACT:
         return _NOT_FUSED if named else _fact(recorder, function, arguments)
@@ -243,11 +258,11 @@ def known_type(recorder: "Recorder", proxy: Proxy) -> Typed:
     return proxy._tw.node.typed  # type: ignore[no-any-return]
 
 
-def _example(recorder: "Recorder", inner: Any) -> Any:
+def _example(recorder: "Recorder", inner: Any, needs_sizes: bool = True) -> Any:
     """Something of the same type, whose elements nobody may read."""
     if not is_array(inner):
         return recorder.real(inner)
-    typed = hinted(known_type(recorder, inner))
+    typed = hinted(known_type(recorder, inner) if needs_sizes else inner._tw.node.typed)
     return ghost(typed) if typed.kind is np.ndarray else np.zeros((), typed.dtype)[()]
 
 
@@ -255,7 +270,8 @@ def _fact(recorder: "Recorder", function: Callable[..., Any], arguments: Sequenc
     """Of a number, only the type counts, which is guarded already."""
     for place, inner in enumerate(arguments):
         if type(inner) is not Proxy:
-            is_known = type(inner) in (type, str, *NUMBERS)
+            items = inner if type(inner) is tuple and function is np.isdtype else (inner,)
+            is_known = all(type(one) in (type, str, bool, NoneType, *NUMBERS) for one in items)
         elif is_array(inner) or inner._tw.name is None:
             is_known = True
         else:
@@ -263,7 +279,8 @@ def _fact(recorder: "Recorder", function: Callable[..., Any], arguments: Sequenc
         if not is_known:
             return _NOT_FUSED
     try:
-        fact = function(*(_example(recorder, inner) for inner in arguments))
+        needs_sizes = function in (np.shape, np.size)
+        fact = function(*(_example(recorder, inner, needs_sizes) for inner in arguments))
     except Exception:
         return _NOT_FUSED
     if function not in (np.shape, np.size):
@@ -287,7 +304,14 @@ def read_attribute(recorder: "Recorder", proxy: Proxy, name: str) -> Any:
         if name in _FACTS:
             fact = _FACTS[name](known_type(recorder, proxy))
             return fact if name in ("ndim", "itemsize") else recorder.size_proxy(fact)
+        if name == "device" and not node.library and hasattr(kind, name):
+            return "cpu"
+        if name == "__array_namespace__" and (node.library or hasattr(kind, name)):
+            return partial(recorder.namespace_of, proxy)
+        if name == "flags" and (flags := flags_of(recorder, proxy)) is not None:
+            return flags
         if name in ("T", "mT", "real", "imag"):
+            recorder.books.release(node)
             use = Use.VIEW if name.endswith("T") else Use.OTHER
             result = _attempt_call(recorder, attribute(name), use, (proxy,), {})
             if result is not _NOT_FUSED:

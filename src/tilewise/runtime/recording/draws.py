@@ -31,6 +31,7 @@ def draw(
     lengths, others = _shape_and_others(function, arguments, named)
     shape = tuple(_length(recorder, inner) for inner in lengths)
     _reveal(recorder, others)
+    recorder.arrays.verify()
     recorder.before_change("it draws random numbers")
     result, step = recorder.step(function, name, arguments, named, "", work)
     inner = recorder.wrap_drawn(result, step)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewise.frontends.python.membrane.crossing import IMMUTABLE, MOST_ITEMS
 from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
+from tilewise.frontends.python.membrane.script import Name
 from tilewise.ir.symbols import Size
 from tilewise.runtime.recording.libraries import LONGEST_RULER
 from tilewise.runtime.recording.operands import NotFusedError, is_array, is_operand, number_in
@@ -35,6 +36,13 @@ class Encoder:
         self.operands: list[Any] = []
         # How many of those are indices or lengths that vary.
         self.size_count = 0
+        # The numbers that have become part of the operation, each with its name.
+        self._constants: list[tuple[Any, Name | None]] = []
+
+    def guard_constants(self) -> None:
+        """Once the operation is sure to be used. A step in NumPy takes any value of them."""
+        for value, name in self._constants:
+            self._recorder.reveal(value, name)
 
     def operation(
         self, function: Callable[..., Any], arguments: Sequence[Any], named: Mapping[str, Any]
@@ -51,6 +59,7 @@ class Encoder:
 
     def sizes(self, inner: Any, is_item: bool = False) -> Any:
         """As `part`, for an argument whose integers are all indices or lengths."""
+        inner = self._recorder.books.as_integer(inner)
         kind = type(inner)
         if kind is slice:
             bounds = [self.sizes(self._index(bound), True) for bound in (inner.start, inner.stop)]
@@ -84,7 +93,7 @@ class Encoder:
         raise NotFusedError
 
     def _proxy(self, inner: Proxy, is_item: bool) -> Any:
-        handle, recorder = inner._tw, self._recorder
+        handle = inner._tw
         if type(handle) is ArrayHandle:
             integer = self._integer(inner) if self._lifting is Lifting.NONE else inner
             return self._operand(inner) if integer is inner else constant(integer)
@@ -92,10 +101,16 @@ class Encoder:
         if kind in (int, float, complex):
             if self._lifts(value) and not (is_item and kind is int):
                 return self._operand(inner)
-            return constant(recorder.reveal(value, handle.name))
+            self._constants.append((value, handle.name))
+            return constant(value)
         if kind is list and len(value) <= MOST_ITEMS:
             return self.part(list(inner), is_item)
-        if kind is type or issubclass(kind, np.dtype) or value is np._NoValue:
+        if (
+            kind is type
+            or issubclass(kind, np.dtype)
+            or value is np._NoValue
+            or kind is np._CopyMode
+        ):
             return constant(value)
         raise NotFusedError
 

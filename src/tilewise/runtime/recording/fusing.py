@@ -89,16 +89,17 @@ def apply(
     """A function that makes new arrays, or updates one."""
     cause = None
     for attempt, lifts_sizes in ((lifting, True), (Lifting.NONE, False)):
+        encoder = Encoder(recorder, attempt, lifts_sizes)
         if attempt is Lifting.ALL and not named and all(map(is_operand, arguments)):
             operation, operands = Operation(function, None, (), recorder.precision), arguments
         else:
-            encoder = Encoder(recorder, attempt, lifts_sizes)
             operation, operands = encoder.operation(function, arguments, named), encoder.operands
         values = values_of(recorder, operands)
         outcome = outcome_of(operation, tuple([value.typed for value in values]))
         if not isinstance(outcome, Outcome):
             cause = outcome
         elif numbers_fit(recorder, values, outcome):
+            encoder.guard_constants()
             return _record(recorder, operation, operands, values, outcome)
     raise NotFusedError(cause)
 

@@ -22,12 +22,17 @@ from tilewise.ir.symbols import Size
 from tilewise.ops.along.registry import AXIS_OPS, Form
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.ops.registry import OPS
-from tilewise.runtime.recording.operations import Operation, is_our_op
+from tilewise.runtime.recording.operations import OPERAND, Operation, constant, is_our_op
 from tilewise.runtime.recording.tapes import detached, single, traced
 from tilewise.runtime.recording.typed import SMALLEST_SYMBOL, Typed, fixed, has_symbols, hinted
 
 # Sizes are cut to the first, or if a table in the call must match them, to the second.
 _MINIATURE_SIZES = (SMALLEST_SYMBOL, 129)
+# The miniature of an operand is 1.
+_SMALL_DDOF = [
+    OPERAND,
+    *(constant(kind(n)) for kind in (int, float) for n in range(SMALLEST_SYMBOL)),
+]
 
 
 class Role(Enum):
@@ -134,7 +139,8 @@ def _asked(operation: Operation, miniatures: tuple[_Miniature, ...]) -> _Answer 
 
 def ask_numpy(operation: Operation, operands: Sequence[Typed]) -> _Answer:
     # A few elements may be fewer than `ddof`, and NumPy would warn of that.
-    has_ddof = not {"ddof", "correction"}.isdisjoint(operation.keywords)
+    parts = zip(reversed(operation.keywords), reversed(operation.template or ()), strict=False)
+    has_ddof = any(key in ("ddof", "correction") and part not in _SMALL_DDOF for key, part in parts)
     for most in _MINIATURE_SIZES[has_ddof:]:
         answer = _asked(operation, tuple(_miniature(typed, most) for typed in operands))
         if not isinstance(answer, str):

@@ -1,5 +1,6 @@
 """What one recorded run did and gained: for choosing the next call's way, and for explaining it."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 
@@ -32,10 +33,18 @@ class Ledger:
         self.gain = 0.0
         self._variants: dict[tuple[object, ...], set[Tape]] = {}
         self.has_math = self.has_varying_sizes = self.has_used_numpy = self.has_returned = False
+        # Whether its path has depended on the elements of an array.
+        self.has_tests = False
         # Whether NumPy would have given the bits that the kernels gave.
         self.is_exact = True
         # The first thing that could not be fused.
         self.obstacle: str | None = None
+
+    def scratch(self) -> "Ledger":
+        """One that makes the same choices, for work that no later call repeats."""
+        scratch = copy.copy(self)
+        scratch.notes = None
+        return scratch
 
     def at_line(self, words: str) -> str:
         place = self._finds_lines and current_place(Globals)
@@ -52,6 +61,10 @@ class Ledger:
         self.allowance += size // _BYTES_FOR_A_USE
         self.obstacle = self.obstacle or self.at_line(f"{spelled} runs in NumPy")
         self._note(lambda: self.at_line(f"In NumPy: {spelled}"))
+
+    def note_assumed(self) -> None:
+        self.has_used_numpy = True
+        self._note(lambda: self.at_line("Tested along with the next loops: bool"))
 
     def note_drawn(self, spelled: str) -> None:
         self._note(lambda: self.at_line(f"Drawn anew at each call: {spelled}"))

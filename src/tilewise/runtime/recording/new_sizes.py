@@ -30,6 +30,10 @@ class GeneralReplays:
         kept = [entry for entry in replays if not any(entry is other for other in surplus)]
         self._replays = kept[:_MOST_REPLAYS]
 
+    @property
+    def test_data(self) -> bool:
+        return any(entry[1] for entry in self._replays)
+
     def drop_testing(self) -> None:
         self._replays = [entry for entry in self._replays if not entry[1]]
 

@@ -9,21 +9,29 @@ import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
 from tilewise.frontends.python import trace
+from tilewise.frontends.python.blame import current_frame
 from tilewise.frontends.python.forms.refusals import refusal_of
 from tilewise.frontends.python.membrane.crossing import MOST_ITEMS, is_individual
 from tilewise.frontends.python.membrane.membrane import Membrane, why_not_entered
 from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
+from tilewise.frontends.python.membrane.scopes import Globals
 from tilewise.frontends.python.membrane.script import ARGUMENTS, Name, Script, Work
-from tilewise.frontends.python.membrane.vocabulary import NUMBERS, Effect, is_followed
+from tilewise.frontends.python.membrane.vocabulary import (
+    NUMBERS,
+    Effect,
+    is_followed,
+    only_compares_hashes,
+)
 from tilewise.frontends.python.tracer import Options
 from tilewise.frontends.python.wrapper import Inlined
 from tilewise.ir.symbols import Size, hint
 from tilewise.ops.registry import DEFAULT_PRECISION, OPS
 from tilewise.runtime.recording import dispatching
 from tilewise.runtime.recording.arrays import Arrays
+from tilewise.runtime.recording.bookkeeping import NOT_KEPT, Bookkeeping
 from tilewise.runtime.recording.copying import copied
 from tilewise.runtime.recording.draws import draw
-from tilewise.runtime.recording.float_errors import current_settings, raises_float_errors
+from tilewise.runtime.recording.float_errors import raises_float_errors
 from tilewise.runtime.recording.fusing import apply_again
 from tilewise.runtime.recording.layouts import guarded_array, guarded_foreign, guarded_scalar
 from tilewise.runtime.recording.ledger import Ledger
@@ -85,7 +93,7 @@ class Recorder(Membrane):
         self.ledger, self.sizes = ledger, Sizes(script, history)
         self.libraries: set[Library] = set()
         self.has_parts = False
-        self.arrays = Arrays(self, segments)
+        self.arrays, self.books = Arrays(self, segments), Bookkeeping(self)
         # Why the step at hand is not fused.
         self.cause: TilewiseError | None = None
         # The error that a strict kernel has for that step, if NumPy has none.
@@ -94,13 +102,16 @@ class Recorder(Membrane):
         self._can_wait = True
         self._origin = self._origin_of_result = _ANYWHERE
         self._is_testing = self._is_converting = False
-        self._float_settings = current_settings()
 
     @property
     def is_intricate(self) -> bool:
         """Whether even a simple step needs a closer look."""
         is_over = self.uses > self.ledger.allowance and not self.must_fuse
         return is_over or self.has_parts or bool(self.libraries) or not self._can_wait
+
+    @property
+    def can_keep_books(self) -> bool:
+        return self._can_wait and not self.libraries and self.uses <= self.ledger.allowance
 
     @property
     def has_foreign_arrays(self) -> bool:
@@ -180,7 +191,7 @@ class Recorder(Membrane):
 
     def class_of(self, proxy: Proxy) -> type:
         if type(proxy._tw) is not ArrayHandle:
-            return type(proxy._tw.value)
+            return super().class_of(proxy)
         node: Value = proxy._tw.node
         if node.array is not None:
             return type(node.array)
@@ -194,7 +205,9 @@ class Recorder(Membrane):
             return hint(fact)
         if type(fact) is Size:
             return proxy_of(Handle(self, fact.hint, self.sizes.name(fact)))
-        return proxy_of(Handle(self, fact, self.script.step("{0}", fact, ARGUMENTS)))
+        name = self.script.step("{0}", fact, ARGUMENTS)
+        name.is_constant = self.script.is_open
+        return proxy_of(Handle(self, fact, name))
 
     # What stops the recording.
 
@@ -311,6 +324,8 @@ class Recorder(Membrane):
             arrays.commit()
         if handles:
             arrays.settle(handles)
+        if is_deep or any(handle.node.is_data or handle.node.typed.shape for handle in handles):
+            arrays.verify()
         is_data = any(handle.node.is_data for handle in handles) or (is_deep and is_pure)
         is_fresh = is_pure and spelled not in (None, ".base")
         is_fresh = is_fresh and not any(map(self._holds_items, operands))
@@ -342,8 +357,6 @@ class Recorder(Membrane):
             self._refusal = error
         if has_varying_size(spelled):
             self.note_varying_size()
-        if current_settings() is not self._float_settings:
-            self.script.close("it sets how NumPy handles errors")
         if is_data:
             self.ledger.note_in_numpy(
                 spelled, max(hint(bytes_of(handle.node)) for handle in handles)
@@ -378,6 +391,12 @@ class Recorder(Membrane):
     def operate(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         if not self.is_active:
             return super().operate(function, operands)
+        if (
+            self.books.kept
+            and (result := self.books.attempt(function, operands, {})) is not NOT_KEPT
+        ):
+            self.uses += 1
+            return result
         if (result := apply_again(self, function, operands)) is not None:
             self.uses += 1
             return result
@@ -402,6 +421,7 @@ class Recorder(Membrane):
         if type(function) is int and self.has_foreign_arrays:
             self.refuse(UnsupportedError("In a kernel, .size is a number. Write x.shape[axis]."))
         is_ufunc = type(function) is np.ufunc and self.is_active and not named
+        is_ufunc = is_ufunc and not self.books.has_any(arguments)
         if is_ufunc and (result := apply_again(self, function, arguments)) is not None:
             return result
         return self.call_function(function, proxy._tw.name, arguments, named)
@@ -409,7 +429,13 @@ class Recorder(Membrane):
     def call_outside(
         self, function: Any, name: Name | None, arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> Any:
-        if use := use_of(function):
+        use = use_of(function)
+        if (
+            use is not Use.FACT
+            and (result := self.books.attempt(function, arguments, named)) is not NOT_KEPT
+        ):
+            return result
+        if use:
             return dispatching.call(self, function, use, arguments, named)
         given = (*arguments, *named.values())
         if is_draw(function) and not arrays_in(given) and all(map(self._is_plain_data, given)):
@@ -467,25 +493,42 @@ class Recorder(Membrane):
     def call_method(self, proxy: Proxy, name: str, /, *arguments: Any, **named: Any) -> Any:
         if not self.is_active:
             return self.forward(method(name), (proxy, *arguments), named)
+        if (result := self.books.attempt_method(name, (proxy, *arguments), named)) is not NOT_KEPT:
+            return result
         return dispatching.call_method(
             self, proxy, name, *self.with_numpys_dtypes(arguments, named)
         )
 
     def convert(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        is_size = function is hash and self.class_of(operands[0]) is int
+        if is_size and only_compares_hashes(current_frame(Globals)):
+            return 0  # The set then compares the sizes, which leaves them symbols.
         if not self.is_active or not is_array(operands[0]):
             return super().convert(function, operands)
         handle = operands[0]._tw
         if function is len and handle.node.typed.shape and not dispatching.is_labelled(handle):
             return operator.index(dispatching.known_type(self, operands[0]).shape[0])
         self.uses += 1
+        if (result := self.books.attempt(function, operands, {})) is not NOT_KEPT:
+            return result
+        self.ledger.has_tests |= function is bool and handle.node.is_data
+        if function is bool and (truth := self.arrays.assume(handle)) is not None:
+            self.ledger.note_assumed()
+            return truth
         if function in (str, repr, format):  # To print an array computes nothing.
             return self.real(self.perform(function, None, operands, {}, Effect.HARMLESS))
         if not all(map(self.is_data, operands)):
             return self.real(self.perform(function, None, operands, {}, Effect.UNKNOWN))
         return self.reveal(*self.step(function, None, operands, {}, function.__name__))
 
+    def to_integer(self, /, *arguments: Any, **named: Any) -> Any:
+        is_simple = len(arguments) == 1 and not named and self.is_active and self.can_keep_books
+        if is_simple and (integer := self.books.as_integer(arguments[0])) is not arguments[0]:
+            return integer
+        return int(*arguments, **named)
+
     def length(self, value: Any) -> Any:
-        if not is_array(value):
+        if not is_array(value) or self.books.holds(value):
             return len(value)
         has_rows = self.is_active and value._tw.node.typed.shape
         if has_rows and not dispatching.is_labelled(value._tw):

@@ -100,6 +100,11 @@ class Sizes:
             return self._by_name[name]  # type: ignore[return-value]
         return self._symbol(name, value) if varies else value
 
+    def note_derived(self, value: int, name: Name) -> None:
+        """An integer that follows from sizes that vary needs no history of its own."""
+        if self._history and self._given and name not in self._by_name and self._script.is_open:
+            self._symbol(name, value)
+
     def of_array(
         self, array: Any, typed: Typed, name: Name | None, strides: str, unit: int = 1
     ) -> Typed:
@@ -167,6 +172,9 @@ class Sizes:
         if not any(size is None for size in shape):
             order = memory_order(typed.shape, [typed.strides])
             general = Typed(typed.kind, *dense_layout(typed.dtype, shape, order))
+            # An axis that `None` has added has no stride.
+            pairs = zip(general.strides, typed.strides, strict=True)
+            general = general._replace(strides=tuple(new if old else 0 for new, old in pairs))
             if hinted(general) == typed and any(is_symbol):
                 steps = self.operand(tuple(step // unit for step in general.strides))
                 template = f"{LAYOUT_GUARD} and {strides} == {{4}}"

@@ -39,6 +39,7 @@ def _encoded(recorder: "Recorder", index: Any) -> tuple[list[Any], list[Proxy], 
         is_basic = part is OPERAND or part[0] in (slice, Size)
         if not (is_basic or (part[0] is object and part[1] in _BASIC)):
             raise NotFusedError(masks.gather_error())
+    encoder.guard_constants()
     arrays = list(filter(is_array, encoder.operands))
     return parts, arrays, [] if arrays else encoder.operands
 

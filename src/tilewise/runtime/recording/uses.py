@@ -52,6 +52,7 @@ _SIZE_ARGUMENTS: dict[str, Container[int | str]] = {
 _FACTS = (
     *(np.shape, np.ndim, np.size, np.isscalar, np.iterable),
     *(np.iscomplexobj, np.isrealobj, np.result_type, np.can_cast),
+    *(np.isdtype, np.issubdtype, np.promote_types, np.finfo, np.iinfo),
 )
 
 
@@ -127,8 +128,12 @@ def _unstack(x: Any, /, *, axis: Any = 0) -> tuple[Any, ...]:
 
 
 def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
-    shapes = [tuple(map(operator.index, array.shape)) for array in arrays]
-    whole = np.broadcast_shapes(*shapes)
+    arrays = tuple(array if array.ndim else array[...] for array in arrays)
+    shapes = [array.shape for array in arrays]
+    whole = max(shapes, key=len)
+    # To compare sizes leaves them symbols, where NumPy would need their values.
+    if any(shape != whole[len(whole) - len(shape) :] for shape in shapes):
+        whole = np.broadcast_shapes(*(tuple(map(operator.index, shape)) for shape in shapes))
     pairs = zip(arrays, shapes, strict=True)
     return tuple(
         array if shape == whole else np.broadcast_to(array, whole) for array, shape in pairs

@@ -37,6 +37,7 @@ def view(
     )
     if len(encoder.operands) > encoder.size_count:
         raise NotFusedError
+    encoder.guard_constants()
     return viewed(recorder, arguments[0], operation, encoder.operands)
 
 

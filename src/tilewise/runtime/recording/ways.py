@@ -52,7 +52,8 @@ def is_needless(run: Run, way: str, wrote_script: bool) -> bool:
     if recorder.must_fuse or recorder.libraries or not ledger.is_large:
         return False
     if wrote_script:
-        return way == "replay" and ledger.is_exact and not ledger.pays_for_a_script()
+        is_cheap = ledger.is_exact and not ledger.pays_for_a_script()
+        return way == "replay" and (is_cheap or not ledger.pays_to_record(recorder.uses))
     return not ledger.pays_to_record(recorder.uses)
 
 

@@ -19,7 +19,9 @@ from tilewise.ops.guards import current_run
 from tilewise.ops.traced import NUMPY_FORMS, Traced, apply, as_traced, fresh
 
 
-def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+def _full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
+) -> Any:
     value = _array(fill_value) if isinstance(fill_value, list | tuple) else as_traced(fill_value)
     value = assignable(value, value.dtype if dtype is None else as_dtype(dtype))
     run = current_run.get()
@@ -29,7 +31,9 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> A
     return NUMPY_FORMS["broadcast_to"](value, shape).copy()
 
 
-def _uniform(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Any:
+def _uniform(
+    value: int, shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None
+) -> Any:
     return _full(shape, value, FLOAT64 if dtype is None else dtype)
 
 
@@ -54,7 +58,16 @@ def literal(array: Any) -> Any:
     return result
 
 
-def _array(given: Any, dtype: Any = None, *, copy: Any = True, order: Any = None) -> Any:
+def _array(
+    given: Any,
+    dtype: Any = None,
+    *,
+    copy: Any = True,
+    order: Any = None,
+    subok: bool = False,
+    device: Any = None,
+) -> Any:
+    copy = copy is np._CopyMode.ALWAYS if isinstance(copy, np._CopyMode) else copy
     if isinstance(given, Traced):
         is_same = dtype is None or as_dtype(dtype) == given.dtype
         if is_same and not copy and not given.weak:
@@ -78,7 +91,9 @@ def _contiguous(a: Any, dtype: Any = None) -> Any:
     return sharing(fresh(result), a, "perhaps") if result is a else result
 
 
-def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+def _arange(
+    start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None
+) -> Any:
     start, stop = (0, start) if stop is None else (start, stop)
     own = result_type(np.int64(0), start, stop, step)
     if own in FLOATS:
@@ -92,7 +107,13 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
 
 
 def _linspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    device: Any = None,
 ) -> Any:
     own, place, steps = result_type(start, stop, 1.0), _positions(num), num - bool(endpoint)
     first, last = to(start, own), to(stop, own)
@@ -109,7 +130,7 @@ def _linspace(
     return astype(line if as_dtype(dtype) in FLOATS else apply("floor", line), as_dtype(dtype))
 
 
-def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+def _eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, *, device: Any = None) -> Any:
     return astype(_positions((N, 1)) + k == _positions(N if M is None else M), as_dtype(dtype))
 
 

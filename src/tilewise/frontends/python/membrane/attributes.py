@@ -1,6 +1,7 @@
 """How Python would find an attribute, told without running any of its class's code."""
 
 from enum import Enum
+from inspect import Parameter, Signature
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -26,7 +27,9 @@ def class_attribute(kind: type, name: str) -> Any:
 def is_plain_attribute(value: Any, name: str, found: Any) -> bool:
     """Whether reading it runs no code that could have an effect. `found` is the class's own."""
     kind = type(value)
-    if kind is ModuleType or kind.__module__.startswith("numpy") or issubclass(kind, Enum):
+    if kind in (ModuleType, Signature, Parameter):
+        return True
+    if kind.__module__.startswith("numpy") or issubclass(kind, Enum):
         return not issubclass(kind, np.ndarray | np.flatiter)
     if type(class_attribute(kind, "__getattribute__")) is FunctionType:
         return False

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilewise.frontends.python.membrane.attributes import ABSENT, class_attribute
+from tilewise.frontends.python.membrane.instances import PLAIN_METACLASSES, is_inside
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.frontends.python.membrane.vocabulary import NUMBERS, Effect
 
@@ -19,13 +20,22 @@ def _classes(membrane: "Membrane", inner: Any) -> Any:
     return membrane.real(inner)
 
 
+def _are_plain(classes: Any) -> bool:
+    """Whether an instance's class alone decides if it is one of them."""
+    if type(classes) is tuple:
+        return all(map(_are_plain, classes))
+    return type(classes) in PLAIN_METACLASSES
+
+
 def _isinstance(membrane: "Membrane", value: Any = None, classes: Any = ABSENT) -> Any:
     if classes is ABSENT:
         return ABSENT
     if type(value) is not Proxy:
         return isinstance(value, _classes(membrane, classes))
-    if membrane.is_array(value) or type(value._tw.value) in NUMBERS:
+    if membrane.is_array(value) or membrane.class_of(value) in NUMBERS:
         return issubclass(membrane.class_of(value), _classes(membrane, classes))
+    if is_inside(value) and _are_plain(real := _classes(membrane, classes)):
+        return issubclass(membrane.class_of(value), real)
     return membrane.perform(isinstance, None, (value, classes), {}, Effect.PURE)
 
 
@@ -44,7 +54,7 @@ def _getattr(membrane: "Membrane", value: Any, name: Any, *default: Any) -> Any:
     if type(value) is not Proxy:
         return getattr(value, name, *default)
     try:
-        return membrane.attribute(value, name)
+        return value._tw.membrane.attribute(value, name)
     except AttributeError:
         if not default:
             raise

@@ -28,9 +28,9 @@ UPDATES: dict[Any, tuple[str, Any]] = {
 }
 
 
-def _holds_container(inner: Any) -> bool:
+def holds_container(inner: Any) -> bool:
     is_tuple = type(inner) is tuple
-    return any(map(_holds_container, inner)) if is_tuple else type(inner) in (list, set, dict)
+    return any(map(holds_container, inner)) if is_tuple else type(inner) in (list, set, dict)
 
 
 def makes_container(function: Any, arguments: Sequence[Any]) -> bool:
@@ -46,10 +46,10 @@ def may_keep_container(
 ) -> bool:
     """Whether the result may hold a list or the like that the function has made."""
     operands = (*arguments, *named.values())
-    if not any(map(_holds_container, operands)):
+    if not any(map(holds_container, operands)):
         return False
     is_nested = any(
-        _holds_container(tuple(one.values() if type(one) is dict else one))
+        holds_container(tuple(one.values() if type(one) is dict else one))
         for one in operands
         if type(one) in (tuple, list, dict)
     )

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
-from types import BuiltinMethodType, FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,6 +22,7 @@ from tilewise.frontends.python.membrane.vocabulary import (
     TRANSPARENT,
     VIEWS_OF_DICTIONARIES,
     is_named_tuple,
+    words,
 )
 from tilewise.frontends.python.wrapper import Wrapper
 
@@ -36,6 +37,7 @@ _MOST_SHARED = 1024
 # What such a value does is told by which one it is, and not by its type.
 _INDIVIDUALS = (FunctionType, ModuleType, type, np.ufunc, np.dtype, Enum, Wrapper, type(np.sum))
 _DISPLAYS: dict[type, str] = {tuple: "({})", list: "[{}]", set: "{{{{*({})}}}}"}
+_IN_ANY_CLASS = words("__module__ __doc__ __weakref__ __firstlineno__ __static_attributes__")
 _FROZEN = (*IMMUTABLE, np.number, np.bool_)
 
 
@@ -61,6 +63,12 @@ def _has_own_code(kind: type, *names: str) -> bool:
         for name, it in members
         if not _is_inherited(it)
     )
+
+
+def _adds_nothing(kind: type) -> bool:
+    """Whether a class has no members but those of built-in ones, so no state to go unseen."""
+    bases = (base for base in kind.__mro__ if base.__module__ != "builtins")
+    return all(_IN_ANY_CLASS.issuperset(vars(base)) for base in bases)
 
 
 def _is_inherited(member: Any) -> bool:
@@ -165,8 +173,10 @@ class Crossing:
             )
         if issubclass(kind, BaseException) or (kind is type and issubclass(value, BaseException)):
             # Python's `raise` and `except` take no proxy.
-            if kind is not type or value.__module__ != "builtins":
+            if kind is not type or not _adds_nothing(value):
                 script.close("it uses an exception that is not built in")
+            elif value.__module__ != "builtins":
+                script.require("{0}({1})", _adds_nothing, value)
             if kind is type and _has_own_code(value, "__init__", "__new__"):
                 self.give_up(f"it uses {value.__name__}, which has code of its own")
             script.guard("{0} is {1}", name, value)
@@ -291,6 +301,8 @@ class Crossing:
             return slice(*map(escape, (inner.start, inner.stop, inner.step)))
         if kind is FunctionType:
             return self.scopes.outer(inner)
+        if kind is MethodType and type(inner.__func__) is Proxy:
+            return MethodType(escape(inner.__func__), escape(inner.__self__))
         if kind is partial:
             return partial(escape(inner.func), *escape(inner.args), **escape({**inner.keywords}))
         if kind in VIEWS_OF_DICTIONARIES:

@@ -13,6 +13,7 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    UnionType,
 )
 from typing import Any
 
@@ -37,13 +38,23 @@ from tilewise.frontends.python.membrane.crossing import (
     Crossing,
     is_individual,
 )
+from tilewise.frontends.python.membrane.instances import (
+    Super,
+    allocate,
+    can_construct,
+    construct,
+    is_inside,
+)
+from tilewise.frontends.python.membrane.introspection import QUESTIONS, fingerprint, is_unchanged
 from tilewise.frontends.python.membrane.proxies import CONVERSIONS, IN_PLACE, METHODS, Proxy
+from tilewise.frontends.python.membrane.quieting import Quieting
 from tilewise.frontends.python.membrane.script import ITEM, Name, Script, Work, blanks
 from tilewise.frontends.python.membrane.vocabulary import (
     TRANSPARENT,
     Effect,
     as_ufunc,
     asks_about_types,
+    can_enter,
     effect_of,
     facts_of,
     is_followed,
@@ -57,7 +68,7 @@ from tilewise.frontends.python.wrapper import Inlined, Wrapper
 from tilewise.ir.dtypes import as_dtype
 from tilewise.ops.registry import Precision
 
-_INERT = (*IMMUTABLE, np.dtype, np.finfo, np.iinfo, np.number, np.bool_, Enum, type)
+_INERT = (*IMMUTABLE, np.dtype, np.finfo, np.iinfo, np.number, np.bool_, Enum, type, UnionType)
 # These look at a container itself, and at none of its items.
 _SHALLOW = (operator.getitem, len, bool, tuple, isinstance, getattr)
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -67,14 +78,6 @@ _DEEPEST = 64
 
 def _is_foreign_dtype(kind: type) -> bool:
     return (kind.__module__, kind.__name__) == ("torch", "dtype")
-
-
-def can_enter(function: Any) -> bool:
-    return (
-        type(function) is FunctionType
-        and is_followed(function)
-        and not facts_of(function.__code__).obstacle
-    )
 
 
 def why_not_entered(function: FunctionType) -> str:
@@ -90,11 +93,16 @@ class Membrane(Crossing):
         # How often the function has used a proxy, which is what a run costs.
         self.uses = 0
         self._depth = 0
+        self._quieting = Quieting()
+
+    @property
+    def is_in_function(self) -> bool:
+        return self._depth > 0
 
     # A subclass knows more about arrays.
 
     def class_of(self, proxy: Proxy) -> type:
-        return type(proxy._tw.value)
+        return proxy._tw.kind if is_inside(proxy) else type(proxy._tw.value)
 
     def is_array(self, proxy: Proxy) -> bool:
         raise NotImplementedError
@@ -165,11 +173,12 @@ class Membrane(Crossing):
     ) -> tuple[Any, Name]:
         """A pure call's real result, and its name in the script."""
         script, operands = self.script, (*arguments, *named.values())
-        is_deep = function not in _SHALLOW and any(map(self._holds_items, operands))
         owner: Any = getattr(function, "__self__", None)
         if operands and (owner is None or type(owner) is ModuleType):
             owner = operands[0]
         kind = self.class_of(owner) if self.is_object(owner) else type(owner)
+        is_key = function is operator.contains and kind in (dict, set, frozenset)
+        is_deep = not (is_key or function in _SHALLOW) and any(map(self._holds_items, operands))
         only_moves = is_named_tuple(function) or (
             is_plain_container(kind)
             and package_of(function) != "numpy"
@@ -189,11 +198,16 @@ class Membrane(Crossing):
             self.forget_copies([copy for copy in given if copy is not result])
         if not script.is_open:
             return result, script.step("")
+        names = list(map(self.name_of, (*arguments, *([dict(named)] if named else ()))))
+        callee: Any = name or function
+        # Python's own arithmetic and containers give no warnings.
+        may_warn = "numpy" in (package_of(function), package_of(type(result))) or work >= Work.READS
+        if may_warn and (quietly := self._quieting.wrapper):
+            callee, names, count = quietly, [callee, *names], count + 1
         template = f"{{0}}({blanks(count, 1)}{f'**{{{count + 1}}}' if named else ''})"
-        names = map(self.name_of, (*arguments, *([dict(named)] if named else ())))
         if work is Work.NONE and type(result) not in IMMUTABLE:
             work = Work.MAKES
-        return result, script.step(template, name or function, *names, work=work)
+        return result, script.step(template, callee, *names, work=work)
 
     def is_object(self, inner: Any) -> bool:
         return type(inner) is Proxy and not self.is_array(inner)
@@ -212,6 +226,8 @@ class Membrane(Crossing):
         if kind is Proxy:
             if self.is_array(inner):
                 return True
+            if is_inside(inner) and not is_named_tuple(self.class_of(inner)):
+                return False
             inner = inner._tw.value
             kind = type(inner)
         if kind is slice:
@@ -354,7 +370,15 @@ class Membrane(Crossing):
             raise TypeError(
                 f"{type(manager).__name__!r} object does not support the context manager protocol"
             )
+        if self._quieting.knows(manager):
+            is_entry = name == "__enter__"
+            return (
+                self._quieting.enter(manager)
+                if is_entry
+                else self._quieting.leave(manager, details)
+            )
         if type(manager) is np.errstate or not self.is_active:
+            self.script.close("it sets how NumPy handles errors")
             return getattr(manager, name)(*details)
         spelled = f"a `with` block of a {type(manager).__name__}"
         return self.perform(getattr(manager, name), None, details, {}, Effect.UNKNOWN, spelled)
@@ -414,6 +438,10 @@ class Membrane(Crossing):
             return self._enter(function, arguments, named)
         if id(function) in TRANSPARENT:
             return function(*arguments, **named)
+        if self._depth < _DEEPEST and can_construct(self, function, (*arguments, *named.values())):
+            return construct(self, function, arguments, named)
+        if not named and (made := allocate(self, function, arguments)) is not ABSENT:
+            return made
         if (built_in := BUILT_INS.get(id(function))) and not named:
             if (result := built_in(self, *arguments)) is not ABSENT:
                 return result
@@ -460,8 +488,17 @@ class Membrane(Crossing):
     def call_outside(
         self, function: Any, name: Name | None, arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> Any:
-        if function is np.errstate:
-            return self.wrap_object(function(*arguments, **self._revealed(named)), None)
+        if function is np.errstate or (function is warnings.catch_warnings and not named):
+            manager = self._quieting.manager(function, arguments, self._revealed(named))
+            return self.wrap_object(manager, None)
+        if function is warnings.simplefilter and self._quieting.ignore(*arguments, **named):
+            return None
+        is_question = any(function is one for one in QUESTIONS)
+        if is_question and len(arguments) == 1 and self.is_object(arguments[0]):
+            subject = arguments[0]._tw.value
+            if not named and (parts := fingerprint(subject)):
+                self.script.require("{0}({1}, {2})", is_unchanged, subject, parts)
+                return self.wrap(function(subject), None)
         arrays = [type(one) is Proxy and self.is_array(one) for one in arguments]
         plain = [one._tw.value if self.is_object(one) else one for one in arguments]
         if not named and asks_about_types(function, plain):
@@ -491,14 +528,21 @@ class Membrane(Crossing):
         if "__class__" in code.co_freevars and "super" in code.co_names and arguments:
             cell = function.__closure__[code.co_freevars.index("__class__")]  # type: ignore[index]
             implied = (self.wrap(cell.cell_contents, None), arguments[0])
-            copy = self.scopes.with_super(
-                copy, lambda *given: self.perform(super, None, given or implied, {}, Effect.PURE)
-            )
+            copy = self.scopes.with_super(copy, partial(self._super, implied))
         self._depth += 1
         try:
             return copy(*arguments, **named)
         finally:
             self._depth -= 1
+
+    def _super(self, implied: tuple[Any, ...], *given: Any) -> Any:
+        operands = given or implied
+        real = partial(self.perform, super, None, operands, {}, Effect.PURE)
+        if len(operands) == 2 and is_inside(operands[1]) and self.is_object(operands[0]):
+            after = operands[0]._tw.value
+            if after in self.class_of(operands[1]).__mro__:
+                return Super(after, operands[1], real)
+        return real()
 
     def enter_kernel(self, kernel: Inlined, arguments: Any, named: Mapping[str, Any]) -> Any:
         if not kernel.inplace:
@@ -510,6 +554,13 @@ class Membrane(Crossing):
             return self.call_function(kernel.function, None, arguments, dict(named))
         finally:
             self.precision = outer
+
+    def namespace_of(self, array: Proxy, /, *, api_version: Any = None) -> Any:
+        """Of the array API standard: NumPy, whose names a kernel fuses on any library's arrays."""
+        return self.wrap(np.empty(0).__array_namespace__(api_version=self.real(api_version)), None)
+
+    def to_integer(self, /, *arguments: Any, **named: Any) -> Any:
+        return int(*arguments, **named)
 
     def length(self, value: Any) -> Any:
         return len(value)

@@ -67,13 +67,13 @@ class Proxy:
         return self._tw.membrane.call_function(function, None, operands, options)
 
 
-_set_handle = vars(Proxy)["_tw"].__set__
+set_handle = vars(Proxy)["_tw"].__set__
 _new = object.__new__
 
 
 def proxy_of(handle: Any) -> Proxy:
     proxy = _new(Proxy)
-    _set_handle(proxy, handle)
+    set_handle(proxy, handle)
     return proxy
 
 

@@ -5,6 +5,7 @@ import sys
 from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
+from tilewise.frontends.python.blame import current_frame
 from tilewise.frontends.python.membrane.script import (
     ABSENT_GUARD,
     CELL,
@@ -12,6 +13,7 @@ from tilewise.frontends.python.membrane.script import (
     DEFAULTS_GUARD,
     ITEM,
 )
+from tilewise.frontends.python.membrane.vocabulary import callees_of
 
 if TYPE_CHECKING:
     from tilewise.frontends.python.membrane.membrane import Membrane
@@ -38,6 +40,10 @@ class Globals(dict[str, Any]):
         if name in real:
             return membrane.capture(real[name], membrane.script.step(ITEM, real, name))
         membrane.script.require(ABSENT_GUARD, name, real)
+        # Python's own `int` would need the very value of a size, but `type(n) is int` needs that.
+        frame = current_frame(Globals) if name == "int" else None
+        if frame and frame.f_lasti in callees_of(frame.f_code):
+            return membrane.to_integer
         return membrane.wrap(_BUILT_IN[name], None)
 
 
@@ -197,7 +203,8 @@ class Scopes:
 
 
 def _new_scope(membrane: "Membrane", real: dict[str, Any]) -> Globals:
-    scope = Globals(__builtins__=_INNER_BUILT_INS, __name__=real.get("__name__"))
+    # Python drops the warnings of a module whose name is None.
+    scope = Globals(__builtins__=_INNER_BUILT_INS, __name__=real.get("__name__", "<string>"))
     scope.membrane, scope.real, scope.shared = membrane, real, None
     return scope
 

@@ -7,7 +7,7 @@ same as running the function. Values enter the text only as names, so users' tex
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
-from types import CodeType
+from types import BuiltinFunctionType, CodeType
 from typing import Any, NamedTuple
 
 from tilewise.frontends.python.wrapper import MISS
@@ -27,13 +27,15 @@ ARRAY_GUARD = LAYOUT_GUARD + " and {0}.strides == {4}"
 class Name:
     """A variable of a script."""
 
-    __slots__ = ("is_late", "is_sure", "varies")
+    __slots__ = ("is_constant", "is_late", "is_sure", "varies")
 
     def __init__(self, is_late: bool = False, varies: bool = True, is_sure: bool = False) -> None:
         # Whether it depends on the elements of an array, or on the arguments at all.
         self.is_late, self.varies = is_late, varies
         # Whether its type and layout need no guard.
         self.is_sure = is_sure
+        # Whether it is a size that other guards have fixed, or follows from such alone.
+        self.is_constant = False
 
 
 ARGUMENTS, OUT = Name(), Name()
@@ -74,6 +76,12 @@ def blanks(count: int, first: int = 0) -> str:
     return "".join(f"{{{place}}}, " for place in range(first, first + count))
 
 
+def _is_constant(operand: Any) -> bool:
+    if type(operand) is BuiltinFunctionType:
+        return operand.__module__ in ("_operator", "math")
+    return operand.is_constant if type(operand) is Name else type(operand) in (int, float)
+
+
 class Script:
     """Early lines run first, whatever their place, since no write to an array can change them."""
 
@@ -84,6 +92,8 @@ class Script:
         # How many of the late lines may end in a miss. None of those follows a write.
         self.doubtful = 0
         self.has_written = False
+        # Whether guards of data are still to come, which no write may precede.
+        self.has_assumptions = False
         # Why the function must run at each call.
         self.obstacle: str | None = None
         self._known: dict[Hashable, tuple[Name, ...]] = {}
@@ -130,6 +140,11 @@ class Script:
         varies = is_late or any(name.varies for name in names)
         results = tuple([Name(is_late, varies, work >= Work.COMPUTES) for _ in range(count)])
         self._known[key] = results
+        if names and work <= Work.ARRANGES and all(map(_is_constant, operands)):
+            for result in results:
+                result.is_constant = True
+        if work >= Work.WRITES and self.has_assumptions:
+            self.close("it updates an array before its tests of data are done")
         if is_late and work not in (Work.COMPUTES, Work.WRITES, Work.ARRANGES):
             self.doubtful = len(self.late) + 1
             if self.has_written:

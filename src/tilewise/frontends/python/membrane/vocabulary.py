@@ -12,7 +12,16 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import lru_cache
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +59,7 @@ TRANSPARENT = frozenset(
     )
 )
 
-CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
+CONTAINERS = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, MappingProxyType)
 VIEWS_OF_DICTIONARIES = tuple(
     type(view)
     for own in (dict[Any, Any](), OrderedDict())
@@ -77,7 +86,8 @@ _ARRAYS_FIRST = {
     flatten imag isneginf isposinf item max mean median min nanargmax nanargmin nancumprod
     nancumsum nanmax nanmean nanmedian nanmin nanprod nanstd nansum nanvar nonzero partition prod
     ptp ravel real round sort stack std sum tobytes tolist trace transpose var view
-    accumulate reduce is_integer
+    accumulate reduce is_integer __array_namespace_info__ capabilities default_device default_dtypes
+    devices dtypes
     """,
     2: """
     choose compress dot nanpercentile nanquantile outer percentile quantile reduceat take
@@ -111,7 +121,8 @@ _UNFOLLOWED = words("""
 # With these, code reaches variables or objects past the membrane.
 _BYPASSES = words("""
     globals locals vars dir eval exec breakpoint _getframe currentframe __globals__ __closure__
-    f_globals f_locals tb_frame gi_frame __traceback__
+    f_globals f_locals tb_frame gi_frame __traceback__ __new__ __setattr__ __delattr__
+    __getattribute__
     """)
 _BYPASSING_INSTRUCTIONS = {
     "DELETE_GLOBAL": "deletes a global",
@@ -166,17 +177,42 @@ def operators_on(code: CodeType, line: int) -> frozenset[str]:
     return frozenset(s.argrepr for s in steps if s.positions and s.positions.lineno == line)
 
 
+@lru_cache(maxsize=256)
+def callees_of(code: CodeType) -> frozenset[int]:
+    """The offsets at which it loads a global only in order to call it."""
+    loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    return frozenset(step.offset for step in loads if "NULL" in step.argrepr.split())
+
+
+def only_compares_hashes(frame: FrameType | None) -> bool:
+    """Whether the running code hashes sizes only to find the different ones among its shapes."""
+    if frame is None or frame.f_globals["__name__"] != "scipy._lib._array_api":
+        return False
+    return frame.f_code.co_qualname.partition(".")[0] == "xp_promote"
+
+
 def package_of(value: Any) -> str:
     return str(getattr(value, "__module__", "")).partition(".")[0]
 
 
 def is_followed(function: FunctionType) -> bool:
     """Whether a function may run inside the membrane, if its code allows."""
-    module = str(function.__globals__.get("__name__"))
+    return is_followed_module(str(function.__globals__.get("__name__")))
+
+
+def is_followed_module(module: str) -> bool:
     if module.startswith(("numpy.polynomial.", "numpy.lib._polynomial")):
         return True
     package = module.partition(".")[0]
     return package not in _UNFOLLOWED and package not in sys.stdlib_module_names
+
+
+def can_enter(function: Any) -> bool:
+    return (
+        type(function) is FunctionType
+        and is_followed(function)
+        and not facts_of(function.__code__).obstacle
+    )
 
 
 def is_plain_container(kind: type) -> bool:
@@ -257,7 +293,8 @@ def _effect_by_name(name: Any, arrays: Sequence[bool]) -> Effect:
 
 def asks_about_types(function: Any, arguments: Sequence[Any]) -> bool:
     """Libraries memoize their tests of classes and modules, which shows that those are pure."""
-    kinds = {type if issubclass(type(one), type) else type(one) for one in arguments} - {str}
+    kinds = {type if issubclass(type(one), type) else type(one) for one in arguments}
+    kinds -= {str, bool, type(None)}
     is_memoized = type(function) is type(facts_of) and function.cache_parameters()["maxsize"] != 0
     return is_memoized and bool(kinds) and kinds <= {type, ModuleType}
 
