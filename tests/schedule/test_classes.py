@@ -93,3 +93,38 @@ def test_an_update_takes_no_memory():
         tracemalloc.stop()
         assert peak < 100_000
     assert grid[[0, 1, -1], 5].tolist() == [tw.sin(1.0), 1, 2]
+
+
+@pytest.mark.parametrize("shape", [(5001, 12), (4951, 6), (6000, 6, 6), (9000, 5), (12, 5001)])
+def test_results_in_mixed_orders_stay_within_their_memory(shape):
+    def function(x, y):
+        return np.roll(y, 1, 0), x + 1
+
+    rng, kernel = np.random.default_rng(0), as_graph(function)
+    for orders in ("CCF", "FCC", "CFF"):
+        memories = rng.random((len(orders), np.prod(shape) + 64), np.float32)
+        wanted = memories.copy()
+        ours, theirs = (
+            [
+                row[32:-32].reshape(shape, order=order)
+                for row, order in zip(rows, orders, strict=True)
+            ]
+            for rows in (memories, wanted)
+        )
+        theirs[0][...], theirs[2][...] = function(*theirs[:2])
+        kernel(*ours[:2], out=(ours[0], ours[2]))
+        np.testing.assert_array_equal(memories, wanted)
+
+
+def test_a_temporary_too_large_to_count_is_a_memory_error():
+    kernel = as_graph(lambda x, y: np.concatenate([x[:, None] * y, x[:, None] + y], 1).ravel()[:9])
+    kernel(np.broadcast_to(1.0, 3000), np.broadcast_to(1.0, 2000))
+    with pytest.raises(MemoryError):
+        kernel(np.broadcast_to(1.0, 2**31), np.broadcast_to(1.0, 2**29))
+
+
+def test_a_huge_shift_is_right_at_every_size():
+    kernel = as_graph(lambda x: np.roll(x, 2**62 + 3, 0) + 1)
+    for size in range(1, 10):
+        x = np.arange(2.0 * size).reshape(size, 2)
+        np.testing.assert_array_equal(kernel(x), np.roll(x, 2**62 + 3, 0) + 1)

@@ -83,6 +83,8 @@ class Copy(NamedTuple):
     extents: Shape
     loads: tuple[Access]
     sinks: tuple[Access]
+    # Whether the sink is the dense buffer.
+    packs: bool
 
 
 class For(NamedTuple):

@@ -47,6 +47,7 @@ EVALUATE: dict[Operator, Callable[[Any, Any], Any]] = {
     Operator.MINIMUM: min,
     Operator.MAXIMUM: max,
     Operator.BIT_LENGTH: lambda a, _: a.bit_length(),
+    # A GPU's divisions need powers past 2**63 on the way. The CPU's driver never does.
     Operator.POWER_OF_TWO: lambda a, _: 1 << (a & 127),
 }
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilewise._errors import BadTypeError
+from tilewise._errors import BadTypeError, BadValueError
 from tilewise.frontends.python.bindings import Binding
 from tilewise.frontends.python.constants import NUMPY_SCALARS, are_arrays
 from tilewise.frontends.python.traced_function import TracedFunction
@@ -115,7 +115,9 @@ class GraphKernel:
             return host_entry(traced_function_of(self, arguments), values, outs, is_plain)
 
         results = self._calls.call(tuple(key), values, outs, prepare, promotes=is_plain)
-        assert results is not None
+        if results is None:
+            # Its guards hold in Python's integers, so a size has left those of native code.
+            raise BadValueError(f"{self.__name__} would work on more than 2**63 elements or bytes.")
         return results
 
     # Dask's tasks hold such kernels.

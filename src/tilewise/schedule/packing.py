@@ -119,13 +119,13 @@ def _packed(program: Program, loop: Compute, tiles: For, ahead: list[Statement])
         is_fixed = level_of(program.offset_of(access)) == GIVEN and tiles.extent != 1
         if is_load and is_fixed and buffer.space is not Space.TILE:
             packed = program.add_dense(Space.HEAP, dtype, largest)
-            ahead.append(Copy(largest, (access,), (packed,)))
+            ahead.append(Copy(largest, (access,), (packed,), packs=True))
             return packed
         packed = program.add_dense(Space.TILE, dtype, largest)
         if is_load:
-            before.append(Copy(loop.extents, (access,), (packed,)))
+            before.append(Copy(loop.extents, (access,), (packed,), packs=True))
         else:
-            after.append(Copy(loop.extents, (packed,), (access,)))
+            after.append(Copy(loop.extents, (packed,), (access,), packs=False))
         return packed._replace(index=whole(largest))
 
     loads = tuple(through_buffer(load, True) for load in loop.loads)

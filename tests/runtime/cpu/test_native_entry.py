@@ -1,6 +1,7 @@
 """A call that comes again is made by machine code, which must refuse all that the first would."""
 
 import gc
+import subprocess
 import sys
 
 import numpy as np
@@ -102,3 +103,16 @@ def test_a_table_serves_repeated_calls_and_follows_its_scalars():
         kernel = warmed(function, *arguments)
         np.testing.assert_array_equal(kernel(*arguments), function(codes))
     np.testing.assert_array_equal(kernel(codes, 0.3), function(codes, 0.3))
+
+
+def test_a_thread_with_a_small_stack_can_call():
+    program = """
+import threading, numpy as np, tilewise as tw
+kernel = tw.kernel(lambda x: (e := np.exp(x)) / e.sum(-1, keepdims=True))
+arrays = [np.ones(shape) for shape in ((4, 100), (7, 1000), (1, 7000), (1000, 1000))]
+for x in arrays * 4:
+    kernel(x)
+threading.stack_size(65536)
+threading.Thread(target=lambda: print(round(sum(kernel(x).sum() for x in arrays)))).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"1012"

@@ -83,8 +83,11 @@ def choose_copy(program: Program, copy: Copy) -> tuple[CopyCode, list[int]]:
 
     pattern, close_steps, transposes = Pattern.STRIDED, None, False
     if not swaps and theirs[0] == size:
-        if ours[0] == size or not ours[0]:
-            pattern = Pattern.DENSE_ROWS if ours[0] else Pattern.PER_ROW
+        if ours[0] == size:
+            pattern = Pattern.DENSE_ROWS
+        elif not ours[0] and copy.packs:
+            # It stores whole vectors, for which only a packed buffer has room.
+            pattern = Pattern.PER_ROW
         is_packed = is_short(LONGEST_CLOSE_STEP) and theirs[1] == extents[0] * size
         if is_packed and is_close(ours[0]) and is_close(ours[1]):
             close_steps = int(ours[1]) // size, int(ours[0]) // size

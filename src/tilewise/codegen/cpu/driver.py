@@ -43,7 +43,7 @@ class Instruction(NamedTuple):
     extra: int = 0
 
 
-class Call(NamedTuple):
+class RoutineCall(NamedTuple):
     code: Code
     # Registers.
     arguments: Sequence[int]
@@ -68,7 +68,7 @@ class Driver:
         self._program, self._scratch = program, program.scratch
         # What each register holds at first.
         self.registers: list[int] = []
-        self.calls: list[Call] = []
+        self.calls: list[RoutineCall] = []
         self._constants: dict[int, int] = {}
         self._scopes = [_Scope([], {}), _Scope([], {})]
         self.given = [self._reserve(symbols) for symbols in given]
@@ -137,6 +137,7 @@ class Driver:
         variable, work = self._reserve([statement.variable]), 0
         for place, inner in enumerate(statement.body):
             work = running_sum(work, self._statement(inner, statement, prefetches.get(place, ())))
+        # A single tile needs no loop, since its variable's register starts at 0.
         if isinstance(statement.extent, Size) or statement.extent != 1:
             operands = self.register(statement.extent), self.register(work)
             scope.instructions.insert(
@@ -173,7 +174,7 @@ class Driver:
             cost += graph_cost(leaf.graph)
         else:
             code, arguments = choose_copy(self._program, leaf)
-        self.calls.append(Call(code, list(map(self.register, arguments))))
+        self.calls.append(RoutineCall(code, list(map(self.register, arguments))))
         assert len(self._scopes) > TILE
         self._scopes[-1].instructions.append(Instruction(Opcode.CALL, len(self.calls) - 1))
         return cost * math.prod(extents)

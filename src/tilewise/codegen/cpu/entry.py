@@ -29,11 +29,14 @@ from tilewise.codegen.cpu.native import Record, Writer, pointer
 from tilewise.codegen.llvm.builder import COMPILE_QUICKLY, Module
 from tilewise.codegen.llvm.codegen import NativeFunction
 from tilewise.codegen.llvm.machine import host
+from tilewise.codegen.llvm.sizes import smaller
 
 # About a microsecond. For less, giving up the GIL costs more than other threads gain.
 _LEAST_WORK_WITHOUT_GIL = 200_000
-# More comes from NumPy's allocator, which asks the system for huge pages.
-_MOST_STACK_BYTES = 2**16
+# A thread's whole stack may be 32 KB. More comes from NumPy's allocator, which asks for huge pages.
+_MOST_STACK_BYTES = 2**12
+# No machine has this much, so asking for it raises MemoryError.
+_MOST_HEAP_BYTES = 2**62
 _ALIGNMENT = 128
 # NumPy's own limit.
 _MOST_AXES = 64
@@ -289,7 +292,7 @@ class _Attempt(_ObjectWriter):
     """One entry. It returns a new reference, null after an error, or None with no reference."""
 
     # The objects that an attempt may own when it ends.
-    _OWNED = ("registers", "shapes", "results", "team", "arena")
+    _OWNED = ("registers", "shapes", "results", "work", "team", "arena")
 
     def __init__(self, module: Module) -> None:
         super().__init__(module, "internal ptr @attempt(ptr %own_entry, ptr %arguments, ptr %out)")
@@ -448,12 +451,10 @@ class _Attempt(_ObjectWriter):
         self.store("i64", "0", polls)
         with self.when(f"uge i64 {work}, {header.least_shared_work}"):
             number = self._made(self.python("ptr", "PyLong_FromUnsignedLongLong", f"i64 {work}"))
-            self._owned.set("ptr", arena=number)
+            self._owned.set("ptr", work=number)
             self._owned.set(
                 "ptr", team=self._call_python(self.load("ptr", self.items("%own_entry"), 2), number)
             )
-            self.python("void", "Py_DecRef", f"ptr {number}")
-            self._owned.set(arena=0)
             team = self.table(self._owned.pointer("team"), Team)
             context.set(**{name: getattr(team, name) for name in Team._fields if name != "polls"})
             context.set(work_until_poll=WORK_BETWEEN_POLLS, scratch_register=header.scratch)
@@ -465,7 +466,7 @@ class _Attempt(_ObjectWriter):
         front = value(f"select i1 {has_team}, i64 {front}, i64 0")
         area = value(f"add i64 {front}, {self._register(header.scratch_bytes)}")
         area = value(f"and i64 {value(f'add i64 {area}, {_ALIGNMENT - 1}')}, {-_ALIGNMENT}")
-        heap = self._register(header.heap_bytes)
+        heap = smaller(self.function, self._register(header.heap_bytes), _MOST_HEAP_BYTES)
         size = value(f"add i64 {heap}, {value(f'mul i64 {area}, {context.threads}')}")
         arena = self._room(size, "arena")
         areas = self.element("i8", arena, heap)

@@ -7,7 +7,7 @@ done takes tiles from the others, so a thread that comes late, or never, costs n
 from tilewise.codegen.cpu.driver import Instruction, Opcode
 from tilewise.codegen.cpu.float_mode import default_float_mode
 from tilewise.codegen.cpu.native import Record, Writer, pointer
-from tilewise.codegen.llvm.builder import Module
+from tilewise.codegen.llvm.builder import Function, Module
 from tilewise.codegen.llvm.sizes import larger, operate, smaller
 from tilewise.ir.symbols import Operator
 
@@ -47,6 +47,16 @@ def add_interpreter(module: Module) -> None:
     _add_tile(module)
 
 
+def _saturated(function: Function, operator: Operator, first: str, second: str) -> str:
+    """Broadcast arguments can ask for more bytes than 64 bits count, which must not look few."""
+    operands = [("i64", first), ("i64", second)]
+    if operator is Operator.ADD:
+        return function.call_external("i64", "llvm.sadd.sat.i64", operands)
+    if operator is Operator.MULTIPLY:
+        return function.call_external("i64", "llvm.smul.fix.sat.i64", [*operands, ("i32", "0")])
+    return operate(function, operator, first, second)
+
+
 def _add_execute(module: Module) -> None:
     writer = Writer(module, f"i1 @execute({EXECUTE})")
     function, value = writer.function, writer.value
@@ -67,7 +77,7 @@ def _add_execute(module: Module) -> None:
 
         for operator in Operator:
             function.start(labels[operator])
-            writer.store("i64", operate(function, operator, first, second), "%registers", target)
+            writer.store("i64", _saturated(function, operator, first, second), "%registers", target)
             writer.do(again)
         for opcode, comparison in ((Opcode.WITHIN, "ugt"), (Opcode.OUTSIDE, "ule")):
             function.start(labels[opcode])

@@ -163,7 +163,7 @@ def _weight(graph: Graph) -> Weight:
 
 @lru_cache(maxsize=4096)
 def outcome_of(operation: Operation, operands: tuple[Typed, ...]) -> Outcome | TilewiseError:
-    """Or why it can't be fused."""
+    """The results' types, or why the call can't be fused."""
     return attempt(_outcome, operation, operands)
 
 

@@ -264,8 +264,11 @@ def _roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
         raise BadValueError(f"roll has {len(shifts)} shifts for {len(axes)} axes. Give one each.")
     for place in range(max(len(shifts), len(axes))):
         own = axes[place % len(axes)]
-        length = size_of(a, own)
-        cut = -shifts[place % len(shifts)] % at_least(length, 1)
+        length, steps = size_of(a, own), shifts[place % len(shifts)]
+        if isinstance(steps, int | np.integer) and abs(int(steps)) >= 2**62:
+            # Native code could not reduce it without overflow.
+            length = operator.index(length)
+        cut = -steps % at_least(length, 1)
         halves = (index(a, along_axis(own, part)) for part in (slice(cut, None), slice(cut)))
         a = _concat("roll", halves, own)
     return a
