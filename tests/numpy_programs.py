@@ -49,7 +49,9 @@ _FUNCTIONS = """
     np.full_like(x, 2, DTYPE) + y; np.nan_to_num(x); np.signbit(x); np.divmod(x, 3)[0]; x.argmax(0)
     np.heaviside(x, y); masked(x, x > 0); np.diff(x); x + np.arange(x.shape[-1])
     np.sign(x) * len(x); np.asarray(x, DTYPE); np.zeros(x.shape, DTYPE) + x; (x > y).any(-1)
-    np.ldexp(x, 2); abs(x).min(0)
+    np.ldexp(x, 2); abs(x).min(0); np.vecdot(x[None], y); x + np.vdot(y, y)
+    x[None] @ x[(0,) * (x.ndim - 1)]
+    np.convolve(x.ravel(), y.ravel()[:3], "same"); np.where(x > 2, np.exp2(x.clip(0, 3) * 1.0), y)
 """
 
 
@@ -86,6 +88,9 @@ def _step(rng, x):
         f"x.sum({axis}, keepdims={rng.random() < 0.5})",
         f"x - x.max({axis}, keepdims=True)",
         "x + y",
+        f"np.tensordot(x, y.reshape(-1, y.shape[-1])[:2], ({axis}, 1))",
+        f"np.einsum('...i,...j->j...', x, x[..., :{rng.integers(1, 4)}])",
+        f"np.correlate(x.ravel(), y.ravel()[:4], '{rng.choice(['full', 'same', 'valid'])}')",
         "np.where(x > y, x, 1)",
     ]
     return choices[rng.integers(len(choices))]

@@ -81,6 +81,8 @@ A + isinstance(N, float); A + hasattr(N, "__len__"); np.asfortranarray(A); (A.T 
 np.broadcast_to(A[0], A.shape); A + np.arange(A.shape[1]) % 3; A + np.isin(B, [1, 2])
 np.stack([row + 1 for row in A]); (lambda v: v + B)(A); Pair(A, B + 1).second; A + len(str(N))
 {"a": A, "b": B}.get(mode, B); np.add(A, B, dtype=np.float64); A ** 2 % 7; A + A[0, 1]; box["x"]
+A + (A @ B[0])[:, None] % 3; (A[:, :2] + 1).dot(B[:2]) % 5; A + np.einsum("ij,ij->j", A, B) % 3
+A + np.convolve(B[0], [1, 2], "same"); np.where(A > 2, np.exp2(B.clip(0, 3) * 1.0), A)
 box["y"] + 1; A * (1 - dt / 2); A + np.allclose(A, B); A + sum(v is A for v in box.values())
 """
 # These read sizes. Some fail, or take another path, at some sizes.
@@ -96,7 +98,7 @@ np.hstack(np.split(A + 1, 2, 1)[::-1]); np.vstack(np.array_split(A * 2, 3)[::-1]
 (A * 2).T.reshape(A.shape); A.ravel()[::-1].reshape(A.shape); A + B.T; np.full(A.shape, N)
 A + np.repeat(B[:, ::2], 2, 1)[:, :A.shape[1]]; A + np.sort(B, 0)[:, :1] @ A[:1]; np.tril(A)
 sum(A[i] for i in range(len(A))) + B; A + np.zeros((len(A) - 4, 1)).sum(); (A + 1)[-len(A):]
-A + (B - 1)[:, 5:7].max()
+A + (B - 1)[:, 5:7].max(); A + (A[:, 0] * 2) @ B[:7] % 3; A + np.correlate(B[0], A[1:, 0], "same")
 A[:, :-n].reshape(-1)[:1] + B; A + np.linspace(0, len(A) - 1, len(A))[:, None].round()
 """
 _SIZED_STATEMENTS = """

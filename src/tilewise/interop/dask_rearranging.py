@@ -6,6 +6,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.lib.stride_tricks import sliding_window_view
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import Shape
@@ -34,9 +35,11 @@ def placed(array: Any, axes: IndexMap, shape: Shape) -> Any:
 def _view(rows: Rows, shape: Shape, array: Any) -> Any:
     if 0 in np.shape(array):  # Nothing can be read. The margin of a padding still has a shape.
         return da.zeros(shape, dtype=array.dtype)
+    if rows.arguments[0] == "sliding_window_view":
+        return sliding_window_view(array, *rows.arguments[1:])
     axes = view_of(rows).source
     walked = indexing_axes(axes)
-    if len(set(walked)) < len(walked) or any(len(affine.steps) > 1 for affine in axes):
+    if len(set(walked)) < len(walked):
         raise UnsupportedError(
             f"A kernel can't take np.{rows.arguments[0]} of a Dask array. Call Dask's own outside, "
             "and pass the result in."

@@ -268,7 +268,8 @@ class Traced:
 
     __getitem__, __setitem__ = _form("subscript"), _form("assign")
     __len__, __iter__ = _form("length"), _form("iterate")
-    __matmul__ = __rmatmul__ = _form("matrix_product")
+    __matmul__, __rmatmul__ = _form("matrix_product"), _form("reflected_matrix_product")
+    __imatmul__ = _form("matrix_product_in_place")
     __copy__ = __deepcopy__ = _form("copy")
     __array_ufunc__, __array_function__ = _form("call_ufunc"), _form("call_function")
 

@@ -25,7 +25,7 @@ def checked_product(x):
     if np.any(x < 0):
         raise ValueError("negative")
     y = np.sin(x) * 2 + 1
-    return y @ y
+    return y @ np.broadcast_to(x[:, None], (len(x), 2))
 
 
 def noisy(x):
@@ -50,7 +50,7 @@ def test_explain_says_what_is_fused_what_is_not_and_why_the_function_runs():
     text = tw.kernel(checked_product).explain(LARGE)
     assert "is replayed" in text and "for (262144,) and (): lt, np.any, np.sin, mul, add" in text
     assert "Tested along with the next loops: bool, in `if np.any(x < 0):`" in text
-    assert "In NumPy: @, in `y @ y` (test_ways.py, line" in text
+    assert "In NumPy: @, in `y @ np.broadcast_to(x[:, None], (len(x), 2))` (test_" in text
     assert "Drawn anew at each call" in tw.kernel(noisy).explain(LARGE)
     text = tw.kernel(timed).explain(LARGE)
     assert "runs its function again at each call" in text and "`time.monotonic()`" in text

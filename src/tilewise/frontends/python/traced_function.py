@@ -17,6 +17,7 @@ from tilewise.ir.shapes import broadcast_shape, broadcasts_to
 from tilewise.ops.along.registry import AXIS_OPS, title_of
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.ops.promotion import Operand
+from tilewise.ops.reductions.contraction import PRODUCT_SUMS
 from tilewise.ops.registry import Precision
 from tilewise.passes.expand import expand
 
@@ -33,8 +34,9 @@ class TracedFunction:
 
     @lazy
     def axis_ops(self) -> list[str]:
-        """The names of the ops that are not element-wise."""
-        return [title_of(node) for node in self.graph.nodes if node.op in AXIS_OPS]
+        """The names of the ops that are not element-wise. Products lead the views in them."""
+        nodes = [node for node in self.graph.nodes if node.op in AXIS_OPS]
+        return list(map(title_of, sorted(nodes, key=lambda node: node.op not in PRODUCT_SUMS)))
 
     def require_elementwise(self, what: str, way_out: str) -> None:
         if self.axis_ops:

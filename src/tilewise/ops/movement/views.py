@@ -243,13 +243,35 @@ def _replaced(base: Traced, shape: Shape, view: View, value: Traced) -> Traced:
     return Traced(Node(CONCAT, base.dtype, tuple(operands), Concat(shape, tuple(parts))))
 
 
+def _overlaps_added(rows: Rows, g: Traced, view: View, axis: int) -> tuple[Traced, View]:
+    """The gradient of windows that slide along a source axis, with one of their axes summed."""
+    shape, (start, ((slide, _), (within, _), *others)) = view.shape, view.source[axis]
+    reach = shape[within] - 1
+
+    def with_entry(items: tuple[Any, ...], place: int, item: Any) -> tuple[Any, ...]:
+        return (*items[:place], item, *items[place + 1 :])
+
+    # Element p gets g[p - j, j] for each j, which is 0 outside the windows.
+    padded, skewed = (with_entry(shape, slide, shape[slide] + n * reach) for n in (2, 1))
+    inside = with_entry(whole(shape), slide, Affine(reach, whole(shape)[slide].steps))
+    spread = _replaced(nothing(g), padded, View(shape, inside), g)
+    back = with_entry(whole(skewed), slide, Affine(reach, ((slide, 1), (within, -1))))
+    terms = Traced(Node(VIEW, g.dtype, (spread.node,), View(skewed, back)))
+    total = AXIS_OPS["sum"].compose(Rows([skewed], (within - len(shape),), rows.precision), terms)
+    source = with_entry(view.source, axis, Affine(start, ((slide, 1), *others)))
+    return to(total, g.dtype), View(with_entry(skewed, within, 1), source)
+
+
 def _scattered(rows: Rows, g: Traced) -> tuple[Traced, View]:
     """A view's gradient, summed wherever the view repeats an element, and where that belongs."""
     view = view_of(rows, 1)
     if 0 in view.shape:
         return g, view
+    for axis in range(len(view.source)):
+        while len(view.source[axis].steps) > 1:
+            g, view = _overlaps_added(rows, g, view, axis)
     walked = indexing_axes(view.source)
-    if len(set(walked)) < len(walked) or any(len(affine.steps) > 1 for affine in view.source):
+    if len(set(walked)) < len(walked):
         raise UnsupportedError(
             f"np.{rows.arguments[0]} has no gradient inside a kernel. Write it with slices, or "
             "take the view outside."

@@ -98,7 +98,7 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
         return NotImplemented
     elif function is operator.mul and _repeats_outer(recorder, operands):
         pass
-    elif function not in (operator.matmul, round) and function.__module__ != "math":
+    elif function is not round and function.__module__ != "math":
         result = _elementwise(recorder, function, operands, {})
     if result is not _NOT_FUSED:
         return result
@@ -202,7 +202,7 @@ def _attempt_call(
     if use is Use.OTHER:
         lifting = Lifting.NONE if function is np.arange else Lifting.FLOATS
         return _attempt(recorder, fusing.apply, function, arguments, named, lifting)
-    if is_known_ufunc(function) and named.get("where", True) is not True:
+    if is_known_ufunc(function) and not function.signature and named.get("where", True) is not True:
         out = named.get("out")
         target: Any = out[0] if type(out) is tuple and len(out) == 1 else out
         if is_array(target) and target._tw.node.array is not None and not target._tw.node.library:

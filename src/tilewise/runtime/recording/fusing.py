@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.ir.symbols import Size
-from tilewise.runtime.recording import masks, updates
+from tilewise.runtime.recording import masks, products, updates
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.float_errors import raises_float_errors
 from tilewise.runtime.recording.inference import Outcome, Role, Weight, outcome_of
@@ -131,6 +131,8 @@ def _record(
         return _again(recorder, operation, operands)
     if mask and weight.has_axes:
         values = tuple(map(masks.own_copy, values))
+    if weight.is_product and products.is_for_numpy(operation, values, recorder.must_fuse):
+        raise NotFusedError
     _check_libraries(function, values, outcome)
     if function in _POWERS and len(values) > 1:
         weight = _check_power(recorder, operands[1], values[1], outcome)

@@ -21,6 +21,7 @@ from tilewise.ir.layout import dense_layout
 from tilewise.ir.symbols import Size
 from tilewise.ops.along.registry import AXIS_OPS, Form
 from tilewise.ops.along.sizes import node_shapes
+from tilewise.ops.reductions.contraction import PRODUCT_SUMS
 from tilewise.ops.registry import OPS
 from tilewise.runtime.recording.operations import OPERAND, Operation, constant, is_our_op
 from tilewise.runtime.recording.tapes import detached, single, traced
@@ -52,6 +53,8 @@ class Weight(NamedTuple):
     has_axes: bool = False
     # Whether NumPy gives the same bits.
     is_exact: bool = True
+    # Whether it sums a product's terms.
+    is_product: bool = False
 
 
 class Outcome(NamedTuple):
@@ -158,7 +161,8 @@ def _weight(graph: Graph) -> Weight:
     has_halves = any(node.dtype in HALVES for node in graph.nodes)
     is_exact = not (costly or has_halves or any(AXIS_OPS[node.op].approximates for node in folds))
     passes = min(len(ops), 4) + len(folds) + any(node.op == "cast" for node in graph.nodes)
-    return Weight(passes, costly + has_halves, bool(along), is_exact)
+    is_product = any(node.op in PRODUCT_SUMS for node in folds)
+    return Weight(passes, costly + has_halves, bool(along), is_exact, is_product)
 
 
 @lru_cache(maxsize=4096)

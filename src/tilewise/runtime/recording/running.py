@@ -11,6 +11,7 @@ from tilewise.frontends.python.membrane.script import OUT, Name, Work, blanks
 from tilewise.frontends.python.membrane.vocabulary import makes_from_sizes
 from tilewise.ir.symbols import Size
 from tilewise.runtime.recording.libraries import ruler
+from tilewise.runtime.recording.products import is_slower_alone
 from tilewise.runtime.recording.segments import Segment
 from tilewise.runtime.recording.typed import Typed, hinted, lies_as
 from tilewise.runtime.recording.values import Value
@@ -76,6 +77,8 @@ def _should_fuse(recorder: "Recorder", segment: Segment, steps: Sequence[Value])
         return False
     if recorder.must_fuse or segment.names_precision or segment.has_our_ops:
         return True
+    if is_single and is_slower_alone(steps[0]):
+        return False
     return recorder.ledger.is_worth_fusing(segment, recorder.script.obstacle is None)
 
 

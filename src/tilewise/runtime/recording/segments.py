@@ -71,7 +71,7 @@ class Segment:
         calls = -_FUSED_CALL
         work = -_TRAFFIC * sum(map(bytes_of, (*leaves, *outputs)))
         for step in steps:
-            passes, costly, has_axes, _ = step.weight
+            passes, costly, has_axes, *_ = step.weight
             calls += _NUMPY_CALL * max(passes, 1) + _NUMPY_REDUCTION * (has_axes and passes > 0)
             saved = passes * (_NUMPY_PASS - _FUSED_PASS) + costly * (
                 _NUMPY_FUNCTION - _FUSED_FUNCTION

@@ -106,8 +106,8 @@ def test_scipy_is_not_imported_for_those_who_do_not_use_it():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x @ x.T, "@ is a matrix product"),
-        (lambda x: np.einsum("ij,ij", x, x), "np.einsum is a matrix product"),
+        (lambda x: np.tile(x, (3, 2)) @ np.tile(x, (3, 2)), "@ is a matrix product"),
+        (lambda x: np.einsum("ii", x[:, :4]), "np.einsum takes no repeated letter"),
         (lambda x: x[[0, 1]], "gather"),
         (lambda x: x[x > 0], "gather"),
         (lambda x: np.take(x, 0), "np.take .*gather"),

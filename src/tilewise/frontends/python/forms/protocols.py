@@ -16,6 +16,7 @@ from tilewise.frontends.python.forms.creation import is_spelled_out, literal
 from tilewise.frontends.python.forms.grids import GRID_STAND_INS as GRID_STAND_INS
 from tilewise.frontends.python.forms.masks import assign_masked, masked, refuse_parts, store
 from tilewise.frontends.python.forms.neighbours import outer
+from tilewise.frontends.python.forms.products import matmul
 from tilewise.frontends.python.forms.rearranging import SHARING
 from tilewise.frontends.python.forms.refusals import (
     GATHER,
@@ -70,6 +71,10 @@ def call_ufunc(_: Traced, ufunc: np.ufunc, method: str, *operands: Any, **option
     function = _ufunc_form(ufunc, method)
     if method != "__call__":
         return function(*operands, **options)
+    if ufunc.signature and "where" in options:
+        raise BadTypeError(f"np.{ufunc.__name__} takes no where=.")
+    if ufunc.__name__ == "vecdot":
+        function = partial(function, axis=options.pop("axis", -1))
     targets, mask = options.pop("out", (None,) * ufunc.nout), options.pop("where", True)
     dtype = options.pop("dtype", None)
     if unknown := [name for name in options if name not in _HARMLESS]:
@@ -122,8 +127,16 @@ def copy(x: Traced, *_: object) -> Any:
     return x if x.weak else x.copy()
 
 
-def matrix_product(*_: object) -> None:
-    refuse("@")
+def matrix_product(left: Any, right: Any) -> Any:
+    return matmul("@", left, right)
+
+
+def reflected_matrix_product(right: Any, left: Any) -> Any:
+    return matmul("@", left, right)
+
+
+def matrix_product_in_place(*_: object) -> None:
+    raise UnsupportedError("@= can't be used inside a kernel. Write a[...] = a @ b.")
 
 
 def other_operand(value: Any) -> Traced:

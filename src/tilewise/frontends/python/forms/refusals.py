@@ -7,7 +7,7 @@ from tilewise.ops.traced import TORCH_MESSAGE
 
 _MATRIX_PRODUCT = (
     "is a matrix product, and kernels are for the math between those. Compute it outside, and pass "
-    "the result in. For a short axis, (a * b).sum(axis=-1) works."
+    "the result in."
 )
 GATHER = (
     "picks elements by the values of an array (a gather), which a kernel can't do. Index outside "

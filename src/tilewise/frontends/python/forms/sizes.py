@@ -35,7 +35,7 @@ def size_of(a: Traced, axis: int | None = None) -> Any:
     return number_of(number.node, shapes)
 
 
-def at_least(number: Any, least: int) -> Any:
+def at_least(number: Any, least: Any) -> Any:
     """Unlike a comparison, a maximum of sizes is known without their values."""
     return apply("maximum", number, least) if isinstance(number, Traced) else max(number, least)
 
