@@ -247,6 +247,8 @@ class Arrays:
                     or ((value in among or value in tested) and _is_reduced(value, widest))
                 )
             ]
+            if is_repeated and any(leaf.update in among for leaf in self.written):
+                self.commit()  # Or each later kernel would go through all the updates again.
             self.evaluate([*wanted, *kept])
         for handle in handles:
             if handle.owner is not None:

@@ -301,3 +301,20 @@ def test_windows_have_gradients_and_take_dask_arrays(window, axes):
     kernel, x = tw.kernel(function), RANDOM.normal(size=(5, 6))
     assert torch.autograd.gradcheck(kernel, [torch.tensor(x, requires_grad=True)], fast_mode=True)
     np.testing.assert_allclose(kernel(da.from_array(x, 2)).compute(), function(x), 1e-14)
+
+
+def test_the_kernels_between_the_products_of_a_solver_do_not_grow():
+    def solve(a, b):
+        x, r, p, old = np.zeros_like(b), b.copy(), b.copy(), b @ b
+        for _ in range(12):
+            q = a @ p
+            step = old / (p @ q)
+            x += step * p
+            r -= step * q
+            new = r @ r
+            p, old = r + new / old * p, new
+        return x
+
+    a, b = np.diag(np.linspace(1, 2, 300)), numbers(300)
+    np.testing.assert_allclose(tw.kernel(solve)(a, b), solve(a, b), 1e-10, 1e-13)
+    assert len(set(tw.kernel(solve).explain(a, b).splitlines())) <= 9
