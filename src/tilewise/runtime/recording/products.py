@@ -69,6 +69,8 @@ def is_for_numpy(operation: Operation, values: Sequence[Value], must_fuse: bool)
     work = None if must_fuse else _blas_work(operation, values)
     if work is None:
         return False
+    if len(values) > 2:  # BLAS writes straight to `out`.
+        return True
     # The operands that have an element for each term, as the matrix has beside a vector.
     whole = [value for value in values if size_of(value.typed) == work.terms]
     if work.terms <= (_SMALL if whole else _SMALL_MATRICES):

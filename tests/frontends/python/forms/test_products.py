@@ -173,6 +173,7 @@ def test_other_spellings_give_numpys_results_too(function):
         (lambda a, x: np.tanh(a @ x), [(300, 300), (300,)], "f8", False),
         (lambda a, b: np.tanh(a) @ b, [(300, 8), (8, 8)], "f8", False),
         (lambda a, b: np.tanh(a) @ b, [(20, 20), (20, 20)], "i8", False),
+        (lambda a, x: np.matmul(a, x, out=x + 1) + 1, [(300, 300), (300,)], "f8", False),
         (lambda a, v: np.convolve(a, v) + 1, [(1000,), (9,)], "f8", True),
         (lambda a, v: np.convolve(a, v) + 1, [(1000,), (65,)], "f8", False),
     ],
