@@ -182,7 +182,7 @@ def test_sizes_decide_what_is_left_to_numpy(function, shapes, dtype, is_fused):
     arrays = [numbers(*shape, dtype=dtype) for shape in shapes]
     kernel = tw.kernel(function)
     np.testing.assert_allclose(kernel(*arrays), function(*arrays), 1e-6, 1e-9)
-    assert ("In NumPy" not in kernel.explain(*arrays)) == is_fused
+    assert ("in numpy" not in kernel.explain(*arrays).lower()) == is_fused
 
 
 def test_a_replay_decides_anew_for_other_sizes():
