@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -352,11 +353,19 @@ class _Symbolic(Membrane):
                 return partial(self.namespace_of, proxy)
             if name == "device" and not library:
                 return "cpu"
+            if name == "flags" and self._is_new(value):
+                return SimpleNamespace(writeable=True)
             found = self._guarded(getattr, value, name)
             if callable(found):
                 return partial(self._call_method, proxy, name)
             return self.wrap(library.dtype(found) if library and name == "dtype" else found, None)
         return super().attribute(proxy, name)
+
+    def _is_new(self, value: Any) -> bool:
+        """Whether the function has computed it, so that it is neither an argument nor a view."""
+        if not isinstance(value, Traced) or aliases.owner(value) is not aliases.storage(value):
+            return False
+        return not any(aliases.storage(value) is aliases.storage(one) for one in self._arguments)
 
     def reads_plainly(self, value: Any, name: str, found: Any) -> bool:
         return type(value) is np.ndarray or super().reads_plainly(value, name, found)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewise._errors import UnsupportedError
 from tilewise.frontends.python.aliases import is_array, view
 from tilewise.frontends.python.forms.registry import compose
 from tilewise.frontends.python.trace import as_results
@@ -80,6 +81,8 @@ class Recording(NamedTuple):
 def _encode(item: Any) -> Any:
     if isinstance(item, _Untyped):
         return item.number
+    if isinstance(item, Traced):
+        raise UnsupportedError("An array that the function makes of a size needs the dtypes.")
     if item is None or isinstance(item, str):
         return item
     if isinstance(item, tuple):

@@ -46,6 +46,8 @@ class _Memory:
 
     def __init__(self, array: Any, name: Name | None) -> None:
         self.array, self.name, self.is_released = array, name, False
+        # Whether a size that varies has been written to it.
+        self.is_general = False
 
 
 def _called(function: Callable[..., Any], given: tuple[Any, Any]) -> Any:
@@ -95,12 +97,28 @@ def _is_tiny(result: Any) -> bool:
     is_broadcast = any(
         n > 1 and not step for n, step in zip(result.shape, result.strides, strict=True)
     )
-    return not is_broadcast and (type(result) is not np.ndarray or whole.flags.forc)
+    return not (is_broadcast and result.size) and (
+        type(result) is not np.ndarray or whole.flags.forc
+    )
 
 
 def _are_integers(values: Sequence[Any]) -> bool:
     numbers = (one for one in values if isinstance(one, float | np.ndarray | np.generic))
     return all(np.result_type(one).kind in "biu" for one in numbers)
+
+
+def _is_numpys_work(function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> bool:
+    """Whether a call is what its name says, and writes to nothing but the target of an operator."""
+    name, arrays = function.__name__, list(map(is_array, arguments))
+    if any(function is one for one in _CONVERSIONS):
+        return True
+    if getattr(function, "__module__", None) == "_operator":
+        # A product with a list may repeat it.
+        has_sequence = any(type(one) in (list, tuple, str) for one in arguments)
+        return arrays[0] if name.endswith("item") else not has_sequence
+    if name.startswith("."):
+        return not any(arrays[1:])
+    return getattr(np, name, None) is function and effect_of(function, arrays, named) is Effect.PURE
 
 
 class Bookkeeping:
@@ -126,7 +144,6 @@ class Bookkeeping:
         if node.name is None:
             return int(node.array)
         name = self._script.step("int({0})", node.name)
-        self._recorder.sizes.note_derived(int(node.array), name)
         return proxy_of(Handle(self._recorder, int(node.array), name))
 
     def attempt(self, function: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
@@ -179,31 +196,16 @@ class Bookkeeping:
             return is_written_out and is_integer and math.prod(counts) <= _MOST_ELEMENTS
         if not (any(map(is_array, leaves)) or any(function is one for one in _FROM_NUMBERS)):
             return False
-        name = str(getattr(function, "__name__", ""))
-        if function in _CONVERSIONS:
-            return True
-        if getattr(function, "__module__", None) == "_operator":
-            is_pure = is_array(arguments[0]) or not name.startswith("i")
-            # A product with a list may repeat it.
-            is_pure &= name.endswith("item") or not any(
-                type(one) in (list, tuple, str) for one in arguments
-            )
-        elif name.startswith("."):
-            is_pure = not any(map(is_array, arguments[1:]))
-        else:
-            is_numpys = getattr(np, name, None) is function
-            is_pure = (
-                is_numpys
-                and effect_of(function, list(map(is_array, arguments)), named) is Effect.PURE
-            )
-        name = name.lstrip(".")
-        return is_pure and (
-            name in _EXACT or (name in _EXACT_ON_INTEGERS and _are_integers(values))
-        )
+        name = str(getattr(function, "__name__", "")).lstrip(".")
+        is_exact = name in _EXACT or (name in _EXACT_ON_INTEGERS and _are_integers(values))
+        return is_exact and _is_numpys_work(function, arguments, named)
 
     def _compute(
         self, function: Any, arguments: Sequence[Any], named: Mapping[str, Any], leaves: list[Any]
     ) -> Any:
+        for inner in leaves:
+            if type(inner) is Proxy and not is_array(inner) and type(inner._tw.value) is int:
+                self._recorder.sizes.settle(inner._tw.value, inner._tw.name)
         varies = any(map(self._varies, leaves))
         writes = function is operator.setitem or function in IN_PLACE
         # A line needs the arrays as they are before any write.
@@ -219,9 +221,15 @@ class Bookkeeping:
         if varies:
             template = "{0}({1}, ({2}, {3}))"
             name = self._script.step(template, _silently, function, *operands, work=Work.MAKES)
+            for target in self._memories(arguments[: int(writes)]):
+                target.is_general |= name.is_general
+            name.is_general |= any(memory.is_general for memory in self._memories(leaves))
         if function in _CONVERSIONS:
             return self._recorder.reveal(result, name)
         return self._inner(result, name, list(filter(is_array, leaves)))
+
+    def _memories(self, leaves: Sequence[Any]) -> Iterator[_Memory]:
+        return filter(None, (self.kept[one._tw.node] for one in leaves if is_array(one)))
 
     def _varies(self, inner: Any) -> bool:
         if type(inner) is not Proxy:
@@ -274,7 +282,6 @@ class Bookkeeping:
         if (same := next((one for one in arrays if _real(one) is result), None)) is not None:
             return same
         script.guard(ARRAY_GUARD, name, np.ndarray, *value.typed[1:])
-        memories = filter(None, (self.kept[one._tw.node] for one in arrays))
-        shared = next((one for one in memories if one.array is _whole(result)), None)
+        shared = next((one for one in self._memories(arrays) if one.array is _whole(result)), None)
         self.kept[value], value.root = shared or _Memory(_whole(result), name), FRESH
         return self._recorder.arrays.proxy(value)

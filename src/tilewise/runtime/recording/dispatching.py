@@ -87,8 +87,7 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
     result = _NOT_FUSED
     can_write = function is operator.setitem and first._tw.node.typed.kind is np.ndarray
     if (can_write or function is operator.getitem) and _is_flag(first, operands[1]):
-        rows = first[None][: int(bool(operands[1]))]
-        return np.copy(rows) if function is operator.getitem else function(rows, ..., operands[2])
+        return function(first[None], operands[1][None], *operands[2:])
     if function is operator.getitem or function is operator.setitem:
         recorder.check_use(first._tw)
         way = subscripts.read if function is operator.getitem else subscripts.write
@@ -112,7 +111,7 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
 
 
 def _is_flag(array: Proxy, index: Any) -> bool:
-    """Whether an index is a mask with no axes. That adds an axis, of one element or of none."""
+    """Whether an index is a mask with no axes, which is the same as one along a new axis."""
     if not is_array(index) or array._tw.node.library or index._tw.node.library:
         return False
     return bool(index._tw.node.typed[1:3] == (np.dtype(bool), ()))

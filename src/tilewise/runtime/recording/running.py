@@ -50,7 +50,8 @@ def run_segment(
             recorder.ledger.note_fused(segment)
             return out is not None
     recorder.ledger.note_unfused(segment)
-    run, arrays = segment.run_in_numpy, tuple(leaf.array for leaf in leaves)
+    run = recorder.quieting.for_pending(segment.run_in_numpy)
+    arrays = tuple(leaf.array for leaf in leaves)
     line = f"{{0}}(({blanks(len(leaves), 1)}), None)", run, *(leaf.operand for leaf in leaves)
     _finish(recorder, outputs, run(arrays, None), line, Work.COMPUTES)
     return False

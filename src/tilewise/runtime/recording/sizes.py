@@ -86,6 +86,7 @@ class Sizes:
     def _symbol(self, name: Name, value: int) -> Any:
         symbol = self._symbols.symbol(f"n{len(self._given)}", value)
         self._given.append(symbol)
+        name.is_general = True
         self._names[id(symbol)], self._by_name[name] = name, symbol
         return symbol
 
@@ -98,12 +99,15 @@ class Sizes:
         [varies] = self._varying(next(self._indices), int, (value,))
         if name in self._by_name:
             return self._by_name[name]  # type: ignore[return-value]
+        varies |= name.is_general and self._history is not None
         return self._symbol(name, value) if varies else value
 
-    def note_derived(self, value: int, name: Name) -> None:
-        """An integer that follows from sizes that vary needs no history of its own."""
-        if self._history and self._given and name not in self._by_name and self._script.is_open:
-            self._symbol(name, value)
+    def settle(self, value: int, name: Name | None) -> None:
+        """Make an integer such as an axis a constant, unless it or a size has been seen to vary."""
+        is_open = self._script.is_open and not self._given
+        if is_open and name and not name.is_constant and self.of_index(value, name) is value:
+            self._script.guard("{0} == {1}", name, value)
+            name.is_constant = True
 
     def of_array(
         self, array: Any, typed: Typed, name: Name | None, strides: str, unit: int = 1
@@ -214,6 +218,8 @@ class Sizes:
             return script.step(f"({blanks(len(number))})", *parts)
         if type(number) is not Size:
             return number
+        if not script.is_open:  # It may open again: see `Assumptions`.
+            return script.step("")
         for size, (kind, *operands) in steps_to(number, lambda size: id(size) in names):
             given = [names[id(one)] if type(one) is Size else one for one in operands]
             if kind in _TEMPLATES:

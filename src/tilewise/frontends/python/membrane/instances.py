@@ -22,6 +22,7 @@ from tilewise.frontends.python.membrane.proxies import (
 )
 from tilewise.frontends.python.membrane.script import Name, Work
 from tilewise.frontends.python.membrane.vocabulary import (
+    Effect,
     can_enter,
     is_followed_module,
     is_named_tuple,
@@ -160,14 +161,19 @@ class Instance:
         elif self._handle is not None:
             return self._handle
         self._is_building = True
+        values = (self._items, *self._attributes.values(), *self._slots.values())
+        if outer.is_active:
+            outer.prepare(None, values, Effect.PURE, False)
         items = outer.escape(self._items)
         if self._handle is not None:
             return self._handle
         handle = self._handle = Handle(outer, _empty(self.kind, items), outer.script.step("None"))
         parts = dict(self._attributes), dict(self._slots)
         _filled(handle.value, *({k: outer.escape(v) for k, v in one.items()} for one in parts))
-        values = (self._items, *self._attributes.values(), *self._slots.values())
-        if holds_container(values) or (self._has_shown_attributes and outer.is_in_function):
+        is_shown = self._has_shown_attributes and outer.is_in_function
+        if is_shown:
+            object.__setattr__(handle.value, "__dict__", outer.escape(self._attributes))
+        if is_shown or holds_container(values):
             outer.lose_track("it shares a container of its own with other code")
         names = map(outer.name_of, (self._items, *parts))
         handle.name = outer.script.step(
@@ -199,6 +205,8 @@ class Instance:
             return outer.call_function(found.fget, None, (proxy,), {})
         if type(found) is _FIELD and self._items is not None:
             return found.__get__(self._items)
+        if type(found) is classmethod and can_enter(found.__func__):
+            return MethodType(outer.wrap(found.__func__, None), outer.wrap(self.kind, None))
         if type(found) is staticmethod:
             return outer.wrap(found.__func__, None)
         if found is ABSENT or hasattr(found, "__get__"):
@@ -216,7 +224,8 @@ class Instance:
             return self._slots[name]
         if name in self._attributes and not hasattr(found, "__set__"):
             return self._attributes[name]
-        if found is ABSENT and self._found("__getattr__") is ABSENT:
+        is_unset = found is ABSENT or type(found) is MemberDescriptorType
+        if is_unset and self._found("__getattr__") is ABSENT:
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
         if (bound := self._bound(proxy, found)) is not ABSENT:
             return bound

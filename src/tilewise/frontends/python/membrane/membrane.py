@@ -93,7 +93,7 @@ class Membrane(Crossing):
         # How often the function has used a proxy, which is what a run costs.
         self.uses = 0
         self._depth = 0
-        self._quieting = Quieting()
+        self.quieting = Quieting()
 
     @property
     def is_in_function(self) -> bool:
@@ -202,7 +202,7 @@ class Membrane(Crossing):
         callee: Any = name or function
         # Python's own arithmetic and containers give no warnings.
         may_warn = "numpy" in (package_of(function), package_of(type(result))) or work >= Work.READS
-        if may_warn and (quietly := self._quieting.wrapper):
+        if may_warn and (quietly := self.quieting.wrapper):
             callee, names, count = quietly, [callee, *names], count + 1
         template = f"{{0}}({blanks(count, 1)}{f'**{{{count + 1}}}' if named else ''})"
         if work is Work.NONE and type(result) not in IMMUTABLE:
@@ -370,12 +370,10 @@ class Membrane(Crossing):
             raise TypeError(
                 f"{type(manager).__name__!r} object does not support the context manager protocol"
             )
-        if self._quieting.knows(manager):
+        if self.quieting.knows(manager):
             is_entry = name == "__enter__"
             return (
-                self._quieting.enter(manager)
-                if is_entry
-                else self._quieting.leave(manager, details)
+                self.quieting.enter(manager) if is_entry else self.quieting.leave(manager, details)
             )
         if type(manager) is np.errstate or not self.is_active:
             self.script.close("it sets how NumPy handles errors")
@@ -489,9 +487,9 @@ class Membrane(Crossing):
         self, function: Any, name: Name | None, arguments: tuple[Any, ...], named: dict[str, Any]
     ) -> Any:
         if function is np.errstate or (function is warnings.catch_warnings and not named):
-            manager = self._quieting.manager(function, arguments, self._revealed(named))
+            manager = self.quieting.manager(function, arguments, self._revealed(named))
             return self.wrap_object(manager, None)
-        if function is warnings.simplefilter and self._quieting.ignore(*arguments, **named):
+        if function is warnings.simplefilter and self.quieting.ignore(*arguments, **named):
             return None
         is_question = any(function is one for one in QUESTIONS)
         if is_question and len(arguments) == 1 and self.is_object(arguments[0]):
@@ -500,8 +498,9 @@ class Membrane(Crossing):
                 self.script.require("{0}({1}, {2})", is_unchanged, subject, parts)
                 return self.wrap(function(subject), None)
         arrays = [type(one) is Proxy and self.is_array(one) for one in arguments]
-        plain = [one._tw.value if self.is_object(one) else one for one in arguments]
-        if not named and asks_about_types(function, plain):
+        given = (*arguments, *named.values())
+        plain = (one._tw.value if self.is_object(one) else one for one in given)
+        if asks_about_types(function, plain):
             return self.wrap(*self.step(function, name, arguments, named))
         effect = effect_of(function, arrays, named)
         owner = getattr(function, "__self__", None)

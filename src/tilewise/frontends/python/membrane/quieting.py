@@ -36,6 +36,7 @@ class Quieting:
 
     def __init__(self) -> None:
         self._states = [_State()]
+        self._ever_ignored: tuple[type[Warning], ...] = ()
         # By identity: each manager that the function has made, and its keywords.
         self._managers: dict[int, tuple[Any, Mapping[str, Any]]] = {}
 
@@ -69,7 +70,13 @@ class Quieting:
             return False
         warnings.simplefilter("ignore", category)
         self._states[-1] = state._replace(ignored=(*state.ignored, category))
+        self._ever_ignored += (category,)
         return True
+
+    def for_pending(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For steps that have waited, perhaps past the end of the block that they stood in."""
+        ignored = self._ever_ignored
+        return partial(_quietly, _State({}, ignored), function) if ignored else function
 
     @property
     def wrapper(self) -> Callable[..., Any] | None:

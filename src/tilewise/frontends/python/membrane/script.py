@@ -27,7 +27,7 @@ ARRAY_GUARD = LAYOUT_GUARD + " and {0}.strides == {4}"
 class Name:
     """A variable of a script."""
 
-    __slots__ = ("is_constant", "is_late", "is_sure", "varies")
+    __slots__ = ("is_constant", "is_general", "is_late", "is_sure", "varies")
 
     def __init__(self, is_late: bool = False, varies: bool = True, is_sure: bool = False) -> None:
         # Whether it depends on the elements of an array, or on the arguments at all.
@@ -36,6 +36,8 @@ class Name:
         self.is_sure = is_sure
         # Whether it is a size that other guards have fixed, or follows from such alone.
         self.is_constant = False
+        # Whether it is a size that has been seen to vary, or follows from one.
+        self.is_general = False
 
 
 ARGUMENTS, OUT = Name(), Name()
@@ -140,9 +142,9 @@ class Script:
         varies = is_late or any(name.varies for name in names)
         results = tuple([Name(is_late, varies, work >= Work.COMPUTES) for _ in range(count)])
         self._known[key] = results
-        if names and work <= Work.ARRANGES and all(map(_is_constant, operands)):
-            for result in results:
-                result.is_constant = True
+        for result in results if names and not is_late else ():
+            result.is_constant = all(map(_is_constant, operands))
+            result.is_general = any(name.is_general for name in names)
         if work >= Work.WRITES and self.has_assumptions:
             self.close("it updates an array before its tests of data are done")
         if is_late and work not in (Work.COMPUTES, Work.WRITES, Work.ARRANGES):

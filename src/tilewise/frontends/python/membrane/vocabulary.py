@@ -9,7 +9,7 @@ import operator
 import sys
 import typing
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from types import (
@@ -179,9 +179,23 @@ def operators_on(code: CodeType, line: int) -> frozenset[str]:
 
 @lru_cache(maxsize=256)
 def callees_of(code: CodeType) -> frozenset[int]:
-    """The offsets at which it loads a global only in order to call it."""
-    loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    return frozenset(step.offset for step in loads if "NULL" in step.argrepr.split())
+    """The offsets at which it loads a global only in order to call it, as in `name(...)`."""
+    steps = list(dis.get_instructions(code))
+    starts = {_start(step) for step in steps if step.opname.startswith("CALL")} - {None}
+    return frozenset(
+        step.offset
+        for step, following in itertools.pairwise(steps)
+        if step.opname == "LOAD_GLOBAL"
+        and "NULL" in step.argrepr.split()
+        and _start(step) in starts
+        and _start(following) != _start(step)
+    )
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int] | None:
+    """Where the expression that an instruction ends has begun in the source."""
+    place = step.positions
+    return None if place is None or place.col_offset is None else (place.lineno, place.col_offset)
 
 
 def only_compares_hashes(frame: FrameType | None) -> bool:
@@ -291,7 +305,7 @@ def _effect_by_name(name: Any, arrays: Sequence[bool]) -> Effect:
     return Effect.UNKNOWN if most is None or any(arrays[most:]) else Effect.PURE
 
 
-def asks_about_types(function: Any, arguments: Sequence[Any]) -> bool:
+def asks_about_types(function: Any, arguments: Iterable[Any]) -> bool:
     """Libraries memoize their tests of classes and modules, which shows that those are pure."""
     kinds = {type if issubclass(type(one), type) else type(one) for one in arguments}
     kinds -= {str, bool, type(None)}
@@ -321,7 +335,9 @@ def traceable(function: Any) -> Any:
 
 def as_ufunc(function: Any) -> Any:
     """Under SCIPY_ARRAY_API, SciPy's ufuncs lie inside functions of the same names."""
-    if package_of(function) != "scipy":
+    # Others of SciPy's wrappers have a `__wrapped__` too, and give something else.
+    home = function.__globals__.get("__name__") if type(function) is FunctionType else None
+    if not str(home).startswith("scipy.special."):
         return function
     inner = getattr(function, "__wrapped__", None)
     return inner if type(inner) is np.ufunc else function
