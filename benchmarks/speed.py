@@ -35,6 +35,7 @@ BESIDE_PEERS = {
 OTHERS = {
     "jobs": "21 NumPy functions, unchanged, beside NumPy, numexpr, Numba, JAX and torch.compile",
     "calls": "functions with state, checks and steps in NumPy, beside the plain ones",
+    "scipy": "20 of SciPy's array API functions inside kernels, beside the same calls outside",
     "between": "new sizes, small calls, updates in place and long loops, each beside its peer",
     "powers": "small whole powers, beside products",
     "odd": "a fifth of the values at -inf, NaN, 0 or 200",
@@ -54,7 +55,7 @@ OTHERS = {
 }
 _MODULES = {"calls": "calls", "training": "training", "rows": "reductions", "sums": "reductions"}
 _MODULES |= {"jobs": "numpy_code", "blocks": "pytorch_blocks", "models": "pytorch_models"}
-_MODULES |= {"between": "between_loops"}
+_MODULES |= {"between": "between_loops", "scipy": "scipy_functions"}
 # Inductor takes many minutes to compile for these.
 _ONLY_IF_NAMED = {"blocks", "models"}
 SECTIONS = BESIDE_PEERS | OTHERS
