@@ -351,6 +351,19 @@ def test_a_mask_with_no_axes_is_fused(x, assert_as_function):
     assert loops_of(assert_as_function(masked_by_a_flag, x), x) == 1
 
 
+def applied_where(x, n):
+    """As `array_api_extra.apply_where`, with a condition on numbers alone."""
+    condition = np.asarray(n) > 0
+    part, result = x.sum()[condition], np.full_like(condition, np.nan, float)
+    result[condition] = np.cbrt(part)
+    return result, part.shape
+
+
+@pytest.mark.parametrize("n", [0, 1])
+def test_a_mask_that_follows_from_numbers_is_replayed(n, assert_as_function):
+    assert loops_of(assert_as_function(applied_where, LARGE, n), LARGE, n) == 1
+
+
 def read_only(x):
     y = x + 1
     flags = y.flags

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 NOT_KEPT: Any = object()
 _MOST_ELEMENTS = 64
 _FROM_NUMBERS = (np.array, np.asarray, np.asanyarray, np.atleast_1d, np.prod)
+_LIKE = (np.empty_like, np.zeros_like, np.ones_like, np.full_like)
 _FROM_SIZES = (np.zeros, np.ones, np.arange)
 # A kernel would give the same bits, and none of them makes a large array of a small one.
 _EXACT = words("""
@@ -136,6 +137,9 @@ class Bookkeeping:
     def has_any(self, operands: Sequence[Any]) -> bool:
         return bool(self.kept) and any(handle.node in self.kept for handle in arrays_in(operands))
 
+    def is_flag(self, inner: Any) -> bool:
+        return self.holds(inner) and inner._tw.node.typed[1:3] == (np.dtype(bool), ())
+
     def as_integer(self, inner: Any) -> Any:
         """One of NumPy's integers as Python's, if it is kept here. Anything else as it is."""
         if not (self.holds(inner) and issubclass(inner._tw.node.typed.kind, np.integer)):
@@ -159,6 +163,12 @@ class Bookkeeping:
             ):
                 result = self._compute(function, arguments, named, leaves)
         if result is NOT_KEPT:
+            # These need their model in the script, but never read it.
+            is_model = any(function is one for one in _LIKE) and self.holds(
+                next(iter(arguments), None)
+            )
+            if is_model:
+                self._name(given.pop(0)._tw.node)
             for handle in arrays_in(given):
                 self.release(handle.node)
         return result

@@ -87,7 +87,10 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
     result = _NOT_FUSED
     can_write = function is operator.setitem and first._tw.node.typed.kind is np.ndarray
     if (can_write or function is operator.getitem) and _is_flag(first, operands[1]):
-        return function(first[None], operands[1][None], *operands[2:])
+        if is_array(operands[1]):
+            return function(first[None], operands[1][None], *operands[2:])
+        rows = first[None][: int(operands[1])]
+        return function(rows, ..., operands[2]) if can_write else np.copy(rows)
     if function is operator.getitem or function is operator.setitem:
         recorder.check_use(first._tw)
         way = subscripts.read if function is operator.getitem else subscripts.write
@@ -112,9 +115,11 @@ def operate(recorder: "Recorder", function: Callable[..., Any], operands: tuple[
 
 def _is_flag(array: Proxy, index: Any) -> bool:
     """Whether an index is a mask with no axes, which is the same as one along a new axis."""
-    if not is_array(index) or array._tw.node.library or index._tw.node.library:
-        return False
-    return bool(index._tw.node.typed[1:3] == (np.dtype(bool), ()))
+    if is_array(index) and not index._tw.node.library:
+        is_mask = index._tw.node.typed[1:3] == (np.dtype(bool), ())
+    else:
+        is_mask = type(index) is bool
+    return is_mask and not array._tw.node.library
 
 
 def _repeats_outer(recorder: "Recorder", operands: Sequence[Any]) -> bool:

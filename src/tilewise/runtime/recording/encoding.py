@@ -55,7 +55,13 @@ class Encoder:
     ) -> tuple[Any, ...]:
         sizes = size_arguments(function) if self._lifts_sizes else ()
         given: list[tuple[Any, Any]] = [*enumerate(arguments), *named.items()][first:]
-        return tuple([(self.sizes if place in sizes else self.part)(one) for place, one in given])
+        # An axis is never an operand, not even of a ufunc such as `np.vecdot`.
+        return tuple(
+            [
+                self.sizes(one) if place in sizes else self.part(one, place == "axis")
+                for place, one in given
+            ]
+        )
 
     def sizes(self, inner: Any, is_item: bool = False) -> Any:
         """As `part`, for an argument whose integers are all indices or lengths."""

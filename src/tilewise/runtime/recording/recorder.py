@@ -391,6 +391,9 @@ class Recorder(Membrane):
     def operate(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         if not self.is_active:
             return super().operate(function, operands)
+        is_subscript = function is operator.getitem or function is operator.setitem
+        if is_subscript and is_array(operands[0]) and self.books.is_flag(operands[1]):
+            operands = (operands[0], bool(operands[1]), *operands[2:])
         if (
             self.books.kept
             and (result := self.books.attempt(function, operands, {})) is not NOT_KEPT
@@ -402,7 +405,6 @@ class Recorder(Membrane):
             return result
         first = operands[0]
         is_syntax = function in (setattr, delattr, operator.delitem, next)
-        is_subscript = function is operator.getitem or function is operator.setitem
         if is_array(first) and is_syntax:
             return self.perform(function, None, operands, {}, Effect.UNKNOWN)
         if is_array(first) or (is_array(operands[-1]) and not (is_syntax or is_subscript)):
