@@ -57,7 +57,7 @@ def _put_mkl_on_its_fast_path() -> None:
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Or a library that makes temporary arrays would be timed on its page faults."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
@@ -70,7 +70,7 @@ def prepare() -> None:
     if instruction_set() == "AVX2":
         os.environ.update(_HELD_TO_AVX2)
     _put_mkl_on_its_fast_path()
-    _keep_freed_memory()
+    keep_freed_memory()
     # JAX sizes its thread pools by CPU affinity alone.
     os.sched_setaffinity(0, {max(ALL_CPUS)})
 

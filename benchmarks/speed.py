@@ -34,6 +34,7 @@ BESIDE_PEERS = {
 # Each is a function of that name, which returns a table.
 OTHERS = {
     "jobs": "21 NumPy functions, unchanged, beside NumPy, numexpr, Numba, JAX and torch.compile",
+    "programs": "16 simulations and solvers, unchanged, beside NumPy, Numba and JAX",
     "calls": "functions with state, checks and steps in NumPy, beside the plain ones",
     "scipy": "20 of SciPy's array API functions inside kernels, beside the same calls outside",
     "between": "new sizes, small calls, updates in place and long loops, each beside its peer",
@@ -56,6 +57,7 @@ OTHERS = {
 _MODULES = {"calls": "calls", "training": "training", "rows": "reductions", "sums": "reductions"}
 _MODULES |= {"jobs": "numpy_code", "blocks": "pytorch_blocks", "models": "pytorch_models"}
 _MODULES |= {"between": "between_loops", "scipy": "scipy_functions"}
+_MODULES |= {"programs": "whole_programs"}
 # Inductor takes many minutes to compile for these.
 _ONLY_IF_NAMED = {"blocks", "models"}
 SECTIONS = BESIDE_PEERS | OTHERS

@@ -45,6 +45,11 @@ def assert_as_function():
 
 
 @pytest.fixture
+def assert_same():
+    return _assert_same
+
+
+@pytest.fixture
 def recordings(monkeypatch):
     """The run of each call that has been recorded."""
     runs, run = [], Caller.run

@@ -23,6 +23,7 @@ from tilewise.runtime.recording.values import (
     UNKNOWN_SIZE,
     ArrayHandle,
     Value,
+    number_value,
     pending,
 )
 
@@ -64,16 +65,17 @@ def _is_dear(value: Value, wanted: int) -> bool:
     return is_long and bytes_of(value) > wanted
 
 
+def _whole(leaf: Value) -> Any:
+    return leaf.array.base if isinstance(leaf.array.base, np.ndarray) else leaf.array
+
+
 def _are_related(first: Value, second: Value) -> bool:
     """Whether they are different parts of one array, which may meet at other sizes."""
-    wholes = [
-        leaf.array if leaf.array.base is None else leaf.array.base for leaf in (first, second)
-    ]
     is_part = first.root or second.root
     return (
         first is not second
         and bool(is_part)
-        and (wholes[0] is wholes[1] or first.root is not FRESH)
+        and (_whole(first) is _whole(second) or first.root is not FRESH)
     )
 
 
@@ -105,6 +107,7 @@ class Arrays:
             self._owners.append(handle.proxy)
         elif owner is not None:
             self._derived.append(handle.proxy)
+            self._recorder.ledger.breaks += 1
         return proxy
 
     def live(self) -> list[Value]:
@@ -114,6 +117,11 @@ class Arrays:
         handles = [handle for handle in handles if handle.node.array is None]
         self._owners = [handle.proxy for handle in handles]
         return [handle.node for handle in handles]
+
+    def _forget_dead(self) -> None:
+        for proxy in self._recorder.loops.drop_dead():
+            if type(handle := proxy._tw) is ArrayHandle:
+                handle.node, handle.owner, handle.views = number_value(0), None, ()
 
     def detach(self, handle: ArrayHandle) -> None:
         """A view that nothing will be written through becomes an array of its own."""
@@ -172,6 +180,7 @@ class Arrays:
     def view(self, leaf: Value, operation: Operation, sizes: tuple[Value, ...]) -> Value | None:
         """Equal views are one value, so that each sees the other's update."""
         key = leaf, operation, sizes
+        self._recorder.ledger.breaks += 1
         if key not in self._views:
             value = real_view(self._recorder, leaf, operation, sizes)
             if value is None or value is leaf:
@@ -193,6 +202,8 @@ class Arrays:
                 "{0}({1}, {2}) is {3}", test, *(root.operand for root in roots), does
             )
             return does
+        if self._script.outer and self._recorder.sizes.are_general:
+            return bool(test(*map(_whole, (first, second))))  # A later round may make them meet.
         does = bool(test(first.array, second.array))
         if self._recorder.sizes.are_general and not first.library and _are_related(first, second):
             self._recorder.sizes.hold(
@@ -262,6 +273,7 @@ class Arrays:
         if self.written:
             self.commit()
         elif self._owners:
+            self._forget_dead()
             self.evaluate([*first, *self.live()])
         self.verify()
         self.deferred = self.made_outside = 0
@@ -270,6 +282,7 @@ class Arrays:
     def commit(self) -> None:
         """Make the waiting writes. Whatever has read the old contents is computed first."""
         self.verify()
+        self._forget_dead()
         targets = {leaf.update: leaf for leaf in self.written if leaf.update}
         live, library = self.live(), self.written[0].library
         if any(leaf.library is not library for leaf in self.written):
@@ -326,13 +339,14 @@ class Arrays:
     def store(self, target: Value, operation: Operation, *operands: Value) -> None:
         """A write that involves no arithmetic."""
         work = self.note_writes([target])
+        self._recorder.ledger.breaks += 1
         operation.run([operand.array for operand in operands])
         if self._script.is_open:
             self._script.step(*operation.line([value.operand for value in operands]), work=work)
 
     def note_writes(self, targets: Iterable[Value]) -> Work:
         if all(target.root is FRESH for target in targets):
-            return Work.COMPUTES
+            return Work.UPDATES
         self._recorder.before_change("it updates an array")
         return Work.WRITES
 

@@ -52,7 +52,7 @@ class Assumptions:
             return self._answers[condition]
         if script.has_written or recorder.arrays.written or raises_float_errors():
             return None
-        if not script.is_open or recorder.libraries or recorder.is_strict:
+        if not script.is_open or script.outer or recorder.libraries or recorder.is_strict:
             return None
         self._rounds[_site()] += 1
         is_long = len(self._answers) >= _MOST_WAITING or len(steps) > _MOST_STEPS

@@ -18,6 +18,8 @@ _SCRIPT = 1_000_000
 _NEW_SIZE_STEP = 30_000
 # The uses that any call may make, and the bytes of work that pay for one more.
 _FREE_USES, _BYTES_FOR_A_USE = 3000, 4096
+# A loop's body pays for being recorded once it has run this often.
+_ROUNDS_FOR_A_RECORDING = 8
 # The steps that one run may compile in segments that differ only in their numbers.
 _MOST_UNROLLED = 160
 # From here on, speed comes before having the bits of the first call.
@@ -30,7 +32,10 @@ class Ledger:
         self.notes: list[str] | None = [] if keeps_notes else None
         self.allowance = _FREE_USES
         self.deferred = self.largest = 0
-        self.gain = 0.0
+        # The steps that no element-wise pass can take in.
+        self.breaks = 0
+        # What the kernels gain, with and without the cost of recording them.
+        self.gain = self.saved = 0.0
         self._variants: dict[tuple[object, ...], set[Tape]] = {}
         self.has_math = self.has_varying_sizes = self.has_used_numpy = self.has_returned = False
         # Whether its path has depended on the elements of an array.
@@ -50,14 +55,16 @@ class Ledger:
         place = self._finds_lines and current_place(Globals)
         return f"{words}, in {place}" if place else words
 
-    def note_step(self, size: int, is_math: bool) -> None:
+    def note_step(self, size: int, is_math: bool, has_axes: bool) -> None:
         self.deferred += 1
+        self.breaks += has_axes
         self.allowance += size // _BYTES_FOR_A_USE
         self.largest = max(self.largest, size)
         self.has_math |= is_math
 
     def note_in_numpy(self, spelled: str, size: int) -> None:
         self.has_used_numpy = True
+        self.breaks += 1
         self.allowance += size // _BYTES_FOR_A_USE
         self.obstacle = self.obstacle or self.at_line(f"{spelled} runs in NumPy")
         self._note(lambda: self.at_line(f"In NumPy: {spelled}"))
@@ -66,7 +73,20 @@ class Ledger:
         self.has_used_numpy = True
         self._note(lambda: self.at_line("Tested along with the next loops: bool"))
 
+    def note_loop(self, words: str) -> None:
+        self._note(lambda: self.at_line(words))
+
+    def note_repeated(self, rounds: int, saved: float, uses: int, is_native: bool) -> None:
+        """`saved` and `uses` are those of the one round that was recorded."""
+        self.gain += rounds * saved
+        self.saved += rounds * saved
+        self.allowance += rounds * uses // _ROUNDS_FOR_A_RECORDING
+        self.breaks += 1
+        where = "in machine code" if is_native else "by a script, with Python between its steps"
+        self.note_loop(f"Compiled once and repeated {where}: a loop")
+
     def note_drawn(self, spelled: str) -> None:
+        self.breaks += 1
         self._note(lambda: self.at_line(f"Drawn anew at each call: {spelled}"))
 
     def is_worth_fusing(self, segment: Segment, can_replay: bool) -> bool:
@@ -85,6 +105,8 @@ class Ledger:
 
     def note_fused(self, segment: Segment) -> None:
         self.gain += segment.gain - _SEGMENT
+        self.saved += segment.gain
+        self.breaks += 1
         self.is_exact &= segment.is_exact or (segment.has_our_ops and len(segment.tape.steps) == 1)
 
         def note() -> str:
@@ -97,6 +119,7 @@ class Ledger:
 
     def note_unfused(self, segment: Segment) -> None:
         self.gain -= _SEGMENT
+        self.breaks += 1
         if segment.has_math:
             self._note(lambda: f"In NumPy, since a kernel would gain nothing: {_listed(segment)}")
 

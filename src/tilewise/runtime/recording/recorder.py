@@ -36,6 +36,7 @@ from tilewise.runtime.recording.fusing import apply_again
 from tilewise.runtime.recording.layouts import guarded_array, guarded_foreign, guarded_scalar
 from tilewise.runtime.recording.ledger import Ledger
 from tilewise.runtime.recording.libraries import Library, installed
+from tilewise.runtime.recording.loops import ORDERINGS, Loops
 from tilewise.runtime.recording.masks import gather_error
 from tilewise.runtime.recording.operands import arrays_in, is_array
 from tilewise.runtime.recording.operations import method
@@ -94,6 +95,7 @@ class Recorder(Membrane):
         self.libraries: set[Library] = set()
         self.has_parts = False
         self.arrays, self.books = Arrays(self, segments), Bookkeeping(self)
+        self.loops = Loops(self)
         # Why the step at hand is not fused.
         self.cause: TilewiseError | None = None
         # The error that a strict kernel has for that step, if NumPy has none.
@@ -111,7 +113,14 @@ class Recorder(Membrane):
 
     @property
     def can_keep_books(self) -> bool:
-        return self._can_wait and not self.libraries and self.uses <= self.ledger.allowance
+        is_free = self._can_wait and not (self.libraries or self.script.outer)
+        return is_free and self.uses <= self.ledger.allowance
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether all that a round of a loop reads and changes can be seen."""
+        is_seen = self.is_active and self._can_wait and not self.scopes.has_stores()
+        return is_seen and not (self.libraries or self.tests_identity or self._is_testing)
 
     @property
     def has_foreign_arrays(self) -> bool:
@@ -272,7 +281,7 @@ class Recorder(Membrane):
     def count_step(self, value: Value) -> None:
         arrays, ledger = self.arrays, self.ledger
         arrays.deferred += 1
-        ledger.note_step(hint(bytes_of(value)), value.weight.passes > 0)
+        ledger.note_step(hint(bytes_of(value)), value.weight.passes > 0, value.weight.has_axes)
         if ledger.deferred > trace.MAX_NODES and (self.must_fuse or self.libraries):
             self.refuse(trace.too_many_nodes())
         is_long = arrays.deferred > _MOST_DEFERRED and not self.must_fuse
@@ -411,6 +420,10 @@ class Recorder(Membrane):
             self.uses += 1
             return dispatching.operate(self, function, operands)
         self.may_defer()
+        if function in ORDERINGS:
+            operands = self.loops.at_test(function, operands)
+            if Proxy not in map(type, operands):
+                return function(*operands)
         if function is operator.getitem and is_grid(grid := first._tw.value):
             return dispatching.call(self, grid.__getitem__, Use.OTHER, operands[1:], {})
         result = super().operate(function, operands)
@@ -472,6 +485,15 @@ class Recorder(Membrane):
         finally:
             self.is_strict = was_strict
 
+    def _enter(self, function: FunctionType, arguments: Any, named: Mapping[str, Any]) -> Any:
+        try:
+            return super()._enter(function, arguments, named)
+        finally:
+            self.loops.prune()
+
+    def counted_range(self) -> Callable[..., Any] | None:
+        return self.loops.counted_range()
+
     def _is_plain_data(self, inner: Any) -> bool:
         is_container = self.is_object(inner) and self.class_of(inner) in (list, tuple)
         return not is_container and self.is_data(inner)
@@ -507,6 +529,8 @@ class Recorder(Membrane):
             return 0  # The set then compares the sizes, which leaves them symbols.
         if not self.is_active or not is_array(operands[0]):
             return super().convert(function, operands)
+        if function is bool:
+            operands = self.loops.at_test(bool, operands)
         handle = operands[0]._tw
         if function is len and handle.node.typed.shape and not dispatching.is_labelled(handle):
             return operator.index(dispatching.known_type(self, operands[0]).shape[0])

@@ -80,6 +80,8 @@ def _should_fuse(recorder: "Recorder", segment: Segment, steps: Sequence[Value])
         return True
     if is_single and is_slower_alone(steps[0]):
         return False
+    if recorder.script.outer:  # It is part of a loop's body.
+        return True
     return recorder.ledger.is_worth_fusing(segment, recorder.script.obstacle is None)
 
 

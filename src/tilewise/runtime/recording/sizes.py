@@ -6,7 +6,7 @@ a guard for that very value. So the script holds wherever a recording would make
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from itertools import count, permutations
 from typing import Any
 
@@ -59,17 +59,28 @@ class SizeHistory:
         return [number is None for number in seen]
 
 
+class _Symbols(Symbols):
+    def guards_so_far(self) -> list[Guard]:
+        """More may follow, after the body of a loop."""
+        guards, self._is_closed = list(self.guards()), False
+        return guards
+
+
 class Sizes:
     """The symbols of one run. With no history, it has none."""
 
     def __init__(self, script: Script, history: SizeHistory | None) -> None:
-        self._script, self._history, self._symbols = script, history, Symbols()
+        self._script, self._history, self._symbols = script, history, _Symbols()
         self._arrays, self._indices = count(), count()
         # By identity, since to compare sizes would leave guards. `_symbols` keeps them alive.
         self._names: dict[int, Name] = {}
         self._by_name: dict[Name, Size] = {}
         self._given: list[Size] = []
         self._values: dict[int, Value] = {}
+        # What each size's name holds in this run.
+        self.hints: dict[Name, int] = {}
+        # The atoms that had a value only within the body of a loop.
+        self._retired: set[int] = set()
         # The sizes of the arrays that the latest step in NumPy was given.
         self._latest: list[Any] = []
 
@@ -88,6 +99,7 @@ class Sizes:
         self._given.append(symbol)
         name.is_general = True
         self._names[id(symbol)], self._by_name[name] = name, symbol
+        self.hints[name] = value
         return symbol
 
     # Numbers and arrays coming in.
@@ -97,6 +109,7 @@ class Sizes:
         if name is None or name.is_late or not self._script.is_open:
             return value
         [varies] = self._varying(next(self._indices), int, (value,))
+        varies |= name.moves and self._script.outer is not None
         if name in self._by_name:
             return self._by_name[name]  # type: ignore[return-value]
         varies |= name.is_general and self._history is not None
@@ -226,6 +239,7 @@ class Sizes:
                 names[id(size)] = script.step(_TEMPLATES[kind], *given)
             else:
                 names[id(size)] = script.step("{0}({1}, {2})", EVALUATE[kind], *given)
+            self.hints[names[id(size)]] = size.hint
         return names[id(number)]
 
     def name(self, size: Size) -> Name:
@@ -259,11 +273,32 @@ class Sizes:
         given = {self._names[id(symbol)]: symbol.hint for symbol in self._given}
         return [Line("{0} == {1}", (name, given[name])) for name in names if name in given]
 
-    def write_guards(self) -> None:
-        """At the end of the run. They are early lines, as all that they depend on."""
+    def write_guards(self, is_last: bool = True) -> None:
+        """At the end of the run or a round. They are early lines, as all that they depend on."""
         if self._script.is_open and self._given:
-            for guard in list(self._symbols.guards()):
-                self._write(guard)
+            symbols = self._symbols
+            for guard in list(symbols.guards()) if is_last else symbols.guards_so_far():
+                if not any(map(self._is_retired, guard[:2])):
+                    self._write(guard)
+
+    # Loops.
+
+    @property
+    def atom_count(self) -> int:
+        return len(self._symbols.atoms)
+
+    def retire(self, first_atom: int, moving: Container[Name]) -> None:
+        """The symbols with these names, and all that follows from them, have gone into a body."""
+        gone = [symbol for symbol in self._given if self._names[id(symbol)] in moving]
+        self._retired.update(symbol.terms[0][0][0] for symbol in gone)
+        self._given = [symbol for symbol in self._given if not self._is_retired(symbol)]
+        for number, atom in enumerate(self._symbols.atoms[first_atom:], first_atom):
+            if not isinstance(atom.source, str) and any(map(self._is_retired, atom.source[1:])):
+                self._retired.add(number)
+
+    def _is_retired(self, size: Any) -> bool:
+        terms = size.terms if type(size) is Size else ()
+        return any(not self._retired.isdisjoint(monomial) for monomial, _ in terms)
 
     def _write(self, guard: Guard) -> None:
         first, second, low, high, is_within = guard

@@ -210,6 +210,25 @@ class Crossing:
             self._constants[id(value)] = value
         return proxy
 
+    def remembered(self) -> list[Proxy]:
+        """The proxies that a read from outside may give again."""
+        proxies = [reference() for reference in self._proxies.values()]
+        return [proxy for proxy in proxies if proxy is not None]
+
+    def named_values(self) -> dict[Name, Any]:
+        """The tuples that have been read from outside."""
+        return {
+            self._names[key]: pair[0] for key, pair in self._copies.items() if key in self._names
+        }
+
+    def copies(self) -> set[int]:
+        return set(self._copies)
+
+    def keep_copies(self, kept: set[int]) -> None:
+        """Tuples that have been read since `copies` gave these are read anew."""
+        for key in self._copies.keys() - kept:
+            del self._copies[key]
+
     def guard_identities(self) -> None:
         """What were two objects in this run must not be one in a replay."""
         if not self.tests_identity:

@@ -190,6 +190,12 @@ class Instance:
         self._built()
         return getattr(self._outer, use)
 
+    def visit(self, change: Callable[[Any], Any]) -> None:
+        """Each of its parts is replaced by what the function gives for it."""
+        self._items, self._attributes, self._slots = map(
+            change, (self._items, self._attributes, self._slots)
+        )
+
     def _found(self, name: str) -> Any:
         found = class_attribute(self.kind, name)
         self._outer.uses += 1

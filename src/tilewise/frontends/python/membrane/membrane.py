@@ -558,6 +558,10 @@ class Membrane(Crossing):
         """Of the array API standard: NumPy, whose names a kernel fuses on any library's arrays."""
         return self.wrap(np.empty(0).__array_namespace__(api_version=self.real(api_version)), None)
 
+    def counted_range(self) -> Callable[..., Any] | None:
+        """What stands for the `range` that is being looked up, if not Python's own."""
+        return None
+
     def to_integer(self, /, *arguments: Any, **named: Any) -> Any:
         return int(*arguments, **named)
 

@@ -44,6 +44,8 @@ class Globals(dict[str, Any]):
         frame = current_frame(Globals) if name == "int" else None
         if frame and frame.f_lasti in callees_of(frame.f_code):
             return membrane.to_integer
+        if name == "range" and (counted := membrane.counted_range()):
+            return counted
         return membrane.wrap(_BUILT_IN[name], None)
 
 
@@ -64,7 +66,7 @@ def contents(cell: CellType) -> Any:
         return _EMPTY
 
 
-def _fill(cell: CellType, value: Any) -> None:
+def fill(cell: CellType, value: Any) -> None:
     if value is not _EMPTY:
         cell.cell_contents = value
     elif contents(cell) is not _EMPTY:
@@ -190,7 +192,7 @@ class Scopes:
         if value is not link.inner_value:
             link.inner_value = value
             link.real_value = value if value is _EMPTY else self._membrane.escape(value)
-            _fill(link.real, link.real_value)
+            fill(link.real, link.real_value)
 
     def _pull(self, link: _Link) -> None:
         value, membrane = contents(link.real), self._membrane
@@ -199,7 +201,7 @@ class Scopes:
             if value is not _EMPTY:
                 value = membrane.capture(value, membrane.script.step(CELL, link.real))
             link.inner_value = value
-            _fill(link.inner, value)
+            fill(link.inner, value)
 
 
 def _new_scope(membrane: "Membrane", real: dict[str, Any]) -> Globals:

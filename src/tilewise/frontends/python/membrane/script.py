@@ -4,7 +4,8 @@ Its *guards* test all that the run's path depended on. While they hold, running 
 same as running the function. Values enter the text only as names, so users' text stays data.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType
@@ -27,7 +28,7 @@ ARRAY_GUARD = LAYOUT_GUARD + " and {0}.strides == {4}"
 class Name:
     """A variable of a script."""
 
-    __slots__ = ("is_constant", "is_general", "is_late", "is_sure", "varies")
+    __slots__ = ("is_constant", "is_general", "is_late", "is_sure", "moves", "varies")
 
     def __init__(self, is_late: bool = False, varies: bool = True, is_sure: bool = False) -> None:
         # Whether it depends on the elements of an array, or on the arguments at all.
@@ -38,11 +39,11 @@ class Name:
         self.is_constant = False
         # Whether it is a size that has been seen to vary, or follows from one.
         self.is_general = False
+        # Whether it follows from a number that changes in each round of a loop.
+        self.moves = False
 
 
 ARGUMENTS, OUT = Name(), Name()
-# Every step of a closed script gives this.
-_UNWRITTEN = Name()
 
 
 class Work(IntEnum):
@@ -59,6 +60,8 @@ class Work(IntEnum):
     READS = auto()
     # It reads them, and its operands' layouts decide how that ends.
     COMPUTES = auto()
+    # It changes an array that the run has made.
+    UPDATES = auto()
     # It changes something for good. The second kind may raise an error before it does.
     WRITES = auto()
     WRITES_OR_FAILS = auto()
@@ -71,6 +74,10 @@ class Line(NamedTuple):
     # A guard has none.
     results: tuple[Name, ...] = ()
     work: Work = Work.NONE
+
+    @property
+    def may_miss(self) -> bool:
+        return self.work not in (Work.ARRANGES, Work.COMPUTES, Work.UPDATES, Work.WRITES)
 
 
 def blanks(count: int, first: int = 0) -> str:
@@ -99,17 +106,32 @@ class Script:
         # Why the function must run at each call.
         self.obstacle: str | None = None
         self._known: dict[Hashable, tuple[Name, ...]] = {}
+        # While a round of a loop is written: the script around it, and whether the round can miss
+        # only before it has changed anything.
+        self.outer: Script | None = None
+        self.can_repeat = True
+
+    def nest(self) -> None:
+        """Until `unnest`, lines go to a new script, which is open even if this one is not."""
+        outer = copy.copy(self)
+        vars(self).update(vars(Script(True)), outer=outer)
+
+    def unnest(self) -> "Script":
+        assert self.outer
+        inner = copy.copy(self)
+        vars(self).update(vars(self.outer))
+        return inner
 
     def close(self, obstacle: str) -> None:
         self.is_open, self.obstacle = False, self.obstacle or obstacle
 
     def step(self, template: str, *operands: Any, work: Work = Work.NONE) -> Name:
-        return self._add(template, operands, 1, work)[0] if self.is_open else _UNWRITTEN
+        return self._add(template, operands, 1, work)[0] if self.is_open else Name()
 
     def steps(self, count: int, template: str, *operands: Any, work: Work) -> Sequence[Name]:
         """One step whose result is a sequence of that length."""
         if not self.is_open:
-            return (_UNWRITTEN,) * count
+            return [Name() for _ in range(count)]
         return self._add(f"*{template}", operands, count, work)
 
     def guard(self, template: str, *operands: Any) -> None:
@@ -138,29 +160,41 @@ class Script:
         names = [operand for operand in operands if type(operand) is Name]
         if not count and template.startswith("type(") and names and names[0].is_sure:
             return ()
-        is_late = work >= Work.READS or any(name.is_late for name in names)
-        varies = is_late or any(name.varies for name in names)
-        results = tuple([Name(is_late, varies, work >= Work.COMPUTES) for _ in range(count)])
+        results = tuple([Name(False, False, work >= Work.COMPUTES) for _ in range(count)])
         self._known[key] = results
-        for result in results if names and not is_late else ():
+        self.append(Line(template, operands, results, work))
+        for result in results if names and results and not results[0].is_late else ():
             result.is_constant = all(map(_is_constant, operands))
             result.is_general = any(name.is_general for name in names)
-        if work >= Work.WRITES and self.has_assumptions:
+        return results
+
+    def append(self, line: Line) -> None:
+        """Its results get what follows from its operands."""
+        if not self.is_open:
+            return
+        is_late, varies, moves = line.work >= Work.READS, False, False
+        for name in (*line.operands, *line.results):
+            if type(name) is Name:
+                is_late, varies = is_late or name.is_late, varies or name.varies
+                moves = moves or name.moves
+        for name in line.results:
+            name.is_late, name.varies, name.moves = is_late, varies or is_late, moves
+        if line.work >= Work.WRITES and self.has_assumptions:
             self.close("it updates an array before its tests of data are done")
-        if is_late and work not in (Work.COMPUTES, Work.WRITES, Work.ARRANGES):
+        if is_late and line.may_miss:
             self.doubtful = len(self.late) + 1
-            if self.has_written:
+            self.can_repeat &= not self.has_written
+            if self.has_written and not self.outer:
                 self.close(
                     "it goes on in NumPy, or tests a value, after an update or a random draw"
                 )
-        self.has_written |= work >= Work.WRITES
-        (self.late if is_late else self.early).append(Line(template, operands, results, work))
+        self.has_written |= line.work >= (Work.UPDATES if self.outer else Work.WRITES)
+        (self.late if is_late else self.early).append(line)
         if len(self.early) + len(self.late) > _MOST_LINES:
             self.close(f"it takes more than {_MOST_LINES:,} steps")
-        return results
 
 
-def _without_unused(lines: Sequence[Line], needed: set[int]) -> list[Line]:
+def without_unused(lines: Sequence[Line], needed: set[int]) -> list[Line]:
     """`needed` has the identities of the names that later lines use, and gets those of these."""
     kept = []
     for line in reversed(lines):
@@ -170,52 +204,71 @@ def _without_unused(lines: Sequence[Line], needed: set[int]) -> list[Line]:
     return kept[::-1]
 
 
+class Source:
+    """The text of a function that runs these lines. The names in `kept` outlive their last use."""
+
+    def __init__(self, lines: Sequence[Line], kept: Iterable[Any]) -> None:
+        self._lines = lines
+        self._namespace: dict[str, Any] = {"MISS": MISS}
+        self._texts = {id(ARGUMENTS): "arguments", id(OUT): "out"}
+        self._last_use = {id(op): place for place, line in enumerate(lines) for op in line.operands}
+        self._last_use.update(dict.fromkeys(map(id, kept), len(lines)))
+
+    def text(self, operand: Any) -> str:
+        texts = self._texts
+        if id(operand) not in texts:
+            texts[id(operand)] = f"v{len(texts)}"
+            if type(operand) is not Name:
+                self._namespace[texts[id(operand)]] = operand
+        return texts[id(operand)]
+
+    def listed(self, operands: Iterable[Any]) -> str:
+        return "".join(f"{self.text(operand)}, " for operand in operands)
+
+    def statements(self, places: range, indent: str, miss: str) -> Iterator[str]:
+        text, last_use = self.text, self._last_use
+        for place in places:
+            template, operands, results, work = self._lines[place]
+            expression = template.removeprefix("*").format(*map(text, operands))
+            if not results:
+                yield f"{indent}if not ({expression}): {miss}"
+            elif work >= Work.COMPUTES and not any(id(name) in last_use for name in results):
+                yield indent + expression
+            else:
+                names = ", ".join(map(text, results)) + ("," if template.startswith("*") else "")
+                yield f"{indent}{names} = {expression}"
+            # A large array must not outlive its last use.
+            for name in dict.fromkeys(op for op in operands if type(op) is Name and op.is_late):
+                if last_use[id(name)] == place:
+                    yield f"{indent}del {text(name)}"
+
+    def function(self, *rows: str) -> Any:
+        """The rows define `script`."""
+        exec(_code("\n".join(rows)), self._namespace)
+        # Python specializes code for one set of globals, so each script needs a copy of its own.
+        script: Any = self._namespace.pop("script")
+        script.__code__ = script.__code__.replace()
+        return script
+
+
 def compiled(
     guarded: Iterable[Line], certain: Iterable[Line], result: Line
 ) -> Callable[[tuple[Any, ...], Any], Any]:
     """A function of (arguments, out). An error in the guarded lines is a miss."""
-    namespace: dict[str, Any] = {"MISS": MISS}
-    texts = {id(ARGUMENTS): "arguments", id(OUT): "out"}
     needed = set(map(id, result.operands))
-    certain = _without_unused(list(certain), needed)
-    guarded = _without_unused(list(guarded), needed)
-    lines = [*guarded, *certain, result]
-    last_use = {id(op): place for place, line in enumerate(lines) for op in line.operands}
-
-    def text(operand: Any) -> str:
-        if id(operand) not in texts:
-            texts[id(operand)] = f"v{len(texts)}"
-            if type(operand) is not Name:
-                namespace[texts[id(operand)]] = operand
-        return texts[id(operand)]
-
-    def statements(place: int, indent: str) -> Iterable[str]:
-        template, operands, results, work = lines[place]
-        expression = template.removeprefix("*").format(*map(text, operands))
-        if not results:
-            yield f"{indent}if not ({expression}): return MISS"
-        elif work >= Work.COMPUTES and not any(id(name) in last_use for name in results):
-            yield indent + expression
-        else:
-            names = ", ".join(map(text, results)) + ("," if template.startswith("*") else "")
-            yield f"{indent}{names} = {expression}"
-        # A large array must not outlive its last use.
-        for name in dict.fromkeys(op for op in operands if type(op) is Name and op.is_late):
-            if last_use[id(name)] == place:
-                yield f"{indent}del {text(name)}"
-
-    source = ["def script(arguments, out):", " try:", "  pass"]
-    source += (row for place in range(len(guarded)) for row in statements(place, "  "))
-    source += [" except Exception:", "  return MISS"]
-    source += (
-        row for place in range(len(guarded), len(lines) - 1) for row in statements(place, " ")
+    certain = without_unused(list(certain), needed)
+    guarded = without_unused(list(guarded), needed)
+    source = Source([*guarded, *certain], result.operands)
+    return source.function(  # type: ignore[no-any-return]
+        "def script(arguments, out):",
+        " try:",
+        "  pass",
+        *source.statements(range(len(guarded)), "  ", "return MISS"),
+        " except Exception:",
+        "  return MISS",
+        *source.statements(range(len(guarded), len(guarded) + len(certain)), " ", ""),
+        f" return {result.template.format(*map(source.text, result.operands))}",
     )
-    source.append(f" return {result.template.format(*map(text, result.operands))}")
-    exec(_code("\n".join(source)), namespace)
-    # Python specializes code for one set of globals, so each script needs a copy of its own.
-    script: Any = namespace.pop("script")
-    script.__code__ = script.__code__.replace()
-    return script  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=256)

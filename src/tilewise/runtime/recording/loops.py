@@ -1,0 +1,342 @@
+"""Python loops: where the function comes round again, a recorded body takes over.
+
+The recorder sees the head of `for ... in range(...)`, and each test of a proxy. One such site in a
+loop is its *checkpoint*. From there one round is recorded and then repeated, until a guard fails.
+Python goes on from the checkpoint with the variables as they then are, so it takes every exit and
+every new branch itself.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from tilewise.frontends.python.blame import current_frame
+from tilewise.frontends.python.membrane.control_flow import Site, control_flow_of
+from tilewise.frontends.python.membrane.proxies import Proxy
+from tilewise.frontends.python.membrane.scopes import Globals
+from tilewise.frontends.python.membrane.script import Name, Work, blanks
+from tilewise.frontends.python.membrane.variables import OpaqueError, Summary, Variables, drop_dead
+from tilewise.runtime.recording.bodies import (
+    NotRepeatedError,
+    Round,
+    operand_of,
+    real_of,
+)
+from tilewise.runtime.recording.operands import is_array, number_in
+from tilewise.runtime.recording.repeating import Body, Repetition
+
+if TYPE_CHECKING:
+    from tilewise.runtime.recording.recorder import Recorder
+
+ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
+# A shorter loop is unrolled, so that its rounds fuse with each other.
+_FEWEST_ROUNDS, _UNROLLED_ROUNDS_OF_WHILE = 10, 3
+# Element-wise rounds fuse into one pass. A body takes about this many of their steps.
+_MOST_UNROLLED_STEPS, _STEPS_IN_A_BODY, _MOST_ROUNDS_IN_A_BODY = 480, 128, 16
+# To record a round costs one credit, and this many rounds that were spared earn one.
+_FIRST_CREDITS, _ROUNDS_FOR_A_CREDIT = 4, 8
+_MOST_BODIES = 4
+
+
+def _is_late(inner: Any) -> bool:
+    return is_array(inner) or (type(name := operand_of(inner)) is Name and name.is_late)
+
+
+class _Counter:
+    """The iterator of `for ... in range(...)`. Its numbers may be proxies."""
+
+    def __init__(self, loops: "Loops", site: Site, start: Any, stop: Any, step: int) -> None:
+        self._loops, self.site, self._step = loops, site, step
+        self.numbers = [start, stop]
+
+    @property
+    def rest(self) -> int:
+        """How many rounds are left, with no guard for that."""
+        start, stop = map(real_of, self.numbers)
+        return max(-((start - stop) // self._step), 0)
+
+    def reveal(self) -> None:
+        """Plain numbers are quicker to count with."""
+        self.numbers[:] = [one if _is_late(one) else operator.index(one) for one in self.numbers]
+
+    def has_more(self) -> bool:
+        start, stop = self.numbers
+        return start < stop if self._step > 0 else start > stop  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        self._loops.at_head(self, sys._getframe(1))
+        if not self.has_more():
+            self._loops.leave(self)
+            raise StopIteration
+        number = self.numbers[0]
+        self.numbers[0] = number + self._step
+        return number
+
+
+class _Loop:
+    """One execution of a loop statement."""
+
+    def __init__(
+        self, recorder: "Recorder", frame: FrameType, offsets: range, counter: _Counter | None
+    ) -> None:
+        self._recorder, self.frame, self.offsets, self.counter = recorder, frame, offsets, counter
+        self._credits = _FIRST_CREDITS
+        self._rounds = 0
+        # Each site that has been passed, with the state at its latest visit.
+        self._states: dict[Site, Summary] = {}
+        self._checkpoint: Site | None = None
+        self._is_chosen = False
+        self._places: list[int] = []
+        self._round: Round | None = None
+        # Each with the real values of what it is given.
+        self._bodies: list[tuple[Body, tuple[Any, ...]]] = []
+        # The outcomes of the test at the checkpoint after which the loop has gone on.
+        self._staying: set[bool] = set()
+        self._outcome: bool | None = None
+        # How many rounds a body takes, and how many of those are still to be recorded.
+        self._span = self._unrecorded = 1
+        self._steps, self._breaks = recorder.ledger.deferred, recorder.ledger.breaks
+        if counter and counter.rest < _FEWEST_ROUNDS:
+            self._give_up(None)
+
+    @property
+    def is_hopeful(self) -> bool:
+        return bool(self._credits or self._round)
+
+    def end(self) -> None:
+        dropped, self._round = self._round, None
+        if dropped:
+            dropped.drop()
+
+    def _give_up(self, reason: str | None) -> None:
+        self.end()
+        self._credits = 0
+        self._states.clear()
+        self._bodies.clear()
+        if self.counter:
+            self.counter.reveal()
+        if reason:
+            self._recorder.ledger.note_loop(f"Unrolled, because {reason}: a loop")
+
+    def visit(self, site: Site, operands: list[Any], test: Any) -> None:
+        """`test(*operands)` decides the branch, if any. The operands are replaced as needed."""
+        if not self.is_hopeful or (self._is_chosen and site != self._checkpoint):
+            return
+        if not self._recorder.can_repeat:
+            self._give_up(None)
+        elif self._round and self._unrecorded > 1:
+            self._unrecorded -= 1
+        else:
+            others = [operands, self.counter and self.counter.numbers]
+            try:
+                self._arrive(site, Variables(self.frame, site.live, others), operands, test)
+            except OpaqueError as error:
+                self._give_up(str(error))
+
+    def _arrive(self, site: Site, variables: Variables, operands: list[Any], test: Any) -> None:
+        earlier = self._states.get(site)
+        tests_data = any(map(_is_late, operands))
+        if earlier is None:
+            # A test of data may follow a write only if the round ends with it.
+            self._checkpoint = site if tests_data else self._checkpoint or site
+        self._is_chosen |= earlier is not None
+        if earlier is None or site != self._checkpoint:
+            self._states[site] = variables.summary()
+            return
+        self._rounds += 1
+        if self._rounds == 1 and self.counter and not operands and self._is_better_unrolled():
+            self._give_up(None)
+            return
+        if self.counter or tests_data or self._rounds >= _UNROLLED_ROUNDS_OF_WHILE:
+            try:
+                self._advance(variables, earlier.changes(variables), operands, test)
+            except NotRepeatedError as error:
+                self._bodies.clear()
+                if not self._credits:
+                    self._give_up(str(error))
+                    return
+        self._states[site] = variables.summary()
+
+    def _is_better_unrolled(self) -> bool:
+        """After the first round. If that was element-wise, a body is to take several."""
+        assert self.counter
+        ledger, stop = self._recorder.ledger, self.counter.numbers[1]
+        steps = ledger.deferred - self._steps
+        if ledger.breaks > self._breaks:
+            return False
+        self._span = max(min(_STEPS_IN_A_BODY // max(steps, 1), _MOST_ROUNDS_IN_A_BODY), 1)
+        name = stop._tw.name if type(stop) is Proxy else None
+        may_change = name is not None and name.varies and not name.is_constant
+        return not may_change and steps * (self.counter.rest + 1) <= _MOST_UNROLLED_STEPS
+
+    def _advance(
+        self, variables: Variables, changes: set[int] | None, operands: list[Any], test: Any
+    ) -> None:
+        if self._outcome is not None:
+            self._staying.add(self._outcome)
+        self._outcome = None
+        if changes is None or not changes.issubset(self._places):
+            self._places = [] if changes is None else sorted(changes.union(self._places))
+        if not self._round:
+            self._bodies.clear()  # Nothing is known of what has happened since.
+        else:
+            if self._span > 1 and self.counter:
+                self.counter.has_more()  # So the body for one round is needed at any count.
+            recorded, self._round = self._round, None
+            self._repeat(recorded, variables)
+            if test is not None:
+                self._outcome = _outcome(test, operands)
+                if self._outcome not in self._staying:
+                    return  # The loop is likely to end.
+        if self.counter and not self.counter.rest:
+            return
+        if not self._credits:
+            raise NotRepeatedError("each of its rounds takes another path")
+        self._credits -= 1
+        if changes is None:
+            raise NotRepeatedError("a container or a constant of its own changes in each round")
+        if self.counter and self.counter.rest <= self._span:
+            self._span = 1
+        self._round, self._unrecorded = Round(self._recorder, variables, self._places), self._span
+        if test is not None:
+            self._outcome = _outcome(test, operands)
+
+    def _repeat(self, recorded: Round, variables: Variables) -> None:
+        """Run the rounds that the bodies hold for, and write that into the script."""
+        recorder = self._recorder
+        self._bodies = [*self._bodies[1 - _MOST_BODIES :], recorded.finish(variables)]
+        bodies = [body for body, _ in self._bodies]
+        repetition, ends = Repetition(bodies), [variables.leaves[n] for n in recorded.places]
+        state, origins = list(map(real_of, ends)), list(bodies[-1].moves)
+        given = [value for _, values in self._bodies for value in values]
+        count = 0
+        try:
+            count = repetition.run(state, origins, given)
+        finally:  # After Ctrl-C too, the variables are those at the start of a round.
+            names = self._write(repetition, recorded, origins)
+            variables.assign(recorded.last_state(ends, state, origins, names))
+        self._credits += count // _ROUNDS_FOR_A_CREDIT
+        recorder.ledger.note_repeated(count, recorded.saved, recorded.uses, repetition.is_native)
+
+    def _write(
+        self, repetition: Repetition, recorded: Round, origins: list[int | None]
+    ) -> list[Any]:
+        """The loop's lines, which take in the recorded round too. Returns the state's names."""
+        script, state = self._recorder.script, list(map(operand_of, recorded.originals))
+
+        def line(function: Any, operands: list[Any], work: Work) -> list[Any]:
+            template = f"{{0}}({blanks(len(operands), 1)})"
+            return list(script.steps(len(state) + 1, template, function, *operands, work=work))
+
+        counted, guard = None, "{0} == {1}"
+        if counting := repetition.counting():
+            numbers = [None if is_array(one) else operand_of(one) for one in recorded.originals]
+            found, *counted = line(counting.count, [*numbers, *counting.given], Work.NONE)
+            script.guard(guard, found, origins)
+        found, *names = line(repetition, [*state, *repetition.given], repetition.work)
+        if counted is None:
+            script.guard_placement(guard, found, origins)
+            return names
+        pairs = zip(recorded.originals, names, counted, strict=True)
+        return [name if is_array(original) else number for original, name, number in pairs]
+
+
+def _outcome(test: Any, operands: list[Any]) -> bool:
+    return bool(test(*map(real_of, operands)))
+
+
+class Loops:
+    """Those of one run that have not ended, from the outermost."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self._running: list[_Loop] = []
+
+    def counted_range(self) -> Callable[..., Any] | None:
+        """What stands for `range`, if that is being looked up for the head of a `for`."""
+        frame = current_frame(Globals)
+        site = frame and control_flow_of(frame.f_code).ranges.get(frame.f_lasti)
+        return partial(self._range, site) if site else None
+
+    def _range(self, site: Site, /, *bounds: Any, **named: Any) -> Any:
+        are_integers = all(type(number_in(bound)) is int for bound in bounds)
+        if named or not (1 <= len(bounds) <= 3 and self._recorder.can_repeat):
+            return range(*bounds, **named)
+        if not are_integers:
+            real = range(*bounds)
+            return _Counter(self, site, real.start, real.stop, real.step)
+        start, stop, step = (*(0,) * (len(bounds) == 1), *bounds, 1)[:3]
+        return _Counter(self, site, start, stop, range(0, 0, step).step)
+
+    def at_head(self, counter: _Counter, frame: FrameType) -> None:
+        loop = next((loop for loop in self._running if loop.counter is counter), None)
+        if loop is None:
+            self.prune(counter.site.loop)
+            self._running.append(loop := _Loop(self._recorder, frame, counter.site.loop, counter))
+        self._end_within(loop)
+        loop.visit(counter.site, [], None)
+
+    def at_test(self, test: Any, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Before `bool`, or a comparison of numbers. Returns the operands to go on with."""
+        frame = current_frame(Globals)
+        site = frame and control_flow_of(frame.f_code).tests.get(frame.f_lasti)
+        if not (
+            frame and site and self._recorder.can_repeat and _is_own_test(site, test, operands)
+        ):
+            return operands
+        self.prune()
+        own = {loop.offsets: loop for loop in self._running if loop.frame is frame}
+        # Any other iterator may have moved on unseen.
+        if site.statement is not None and site.statement not in own:
+            return operands
+        if (loop := own.get(site.loop)) is None:
+            self._running.append(loop := _Loop(self._recorder, frame, site.loop, None))
+        self._end_within(loop)
+        given = list(operands)
+        loop.visit(site, given, test)
+        return tuple(given)
+
+    def drop_dead(self) -> list[Proxy]:
+        """Before all pending arrays are stored. Returns proxies that nothing will use again."""
+        frames = {loop.frame for loop in self._running if loop.is_hopeful}
+        return [proxy for frame in frames for proxy in drop_dead(frame)]
+
+    def leave(self, counter: _Counter) -> None:
+        if self._running and self._running[-1].counter is counter:
+            self._running.pop().end()
+
+    def prune(self, restarted: range | None = None) -> None:
+        """End the loops that the function has left, or is about to start again."""
+        if not self._running:
+            return
+        frame = current_frame(Globals)
+        stack, caller = set(), frame
+        while caller:
+            stack.add(caller)
+            caller = caller.f_back
+        for place, loop in enumerate(self._running):
+            is_inside = loop.frame in stack and loop.frame.f_lasti in loop.offsets
+            if not is_inside or (
+                loop.frame is frame and restarted and loop.offsets.start in restarted
+            ):
+                while len(self._running) > place:
+                    self._running.pop().end()
+
+    def _end_within(self, loop: _Loop) -> None:
+        while self._running[-1] is not loop:
+            self._running.pop().end()
+
+
+def _is_own_test(site: Site, test: Any, operands: tuple[Any, ...]) -> bool:
+    """Whether it is the site's, and not one that Python makes of the items of tuples."""
+    if test is not bool:
+        return site.is_comparison and all(number_in(one) is not None for one in operands)
+    node = operands[0]._tw.node
+    is_ordering = node.operation is not None and node.operation.function in ORDERINGS
+    return (is_ordering or not site.is_comparison) and all(size == 1 for size in node.typed.shape)
