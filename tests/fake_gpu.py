@@ -181,6 +181,9 @@ class CuPyArray:
     def __getitem__(self, index):
         return CuPyArray(self.host[index], self.device.id)
 
+    def item(self):
+        return self.host.item()
+
     def transpose(self, axes):
         return CuPyArray(self.host.transpose(axes), self.device.id)
 

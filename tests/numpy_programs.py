@@ -2,6 +2,8 @@
 
 import numpy as np
 
+SCANS, GATHERS = ("cumsum", "accumulate"), ("take", "])]", "],)]")
+
 
 def _index(rng, shape, new_axes=True):
     parts = []
@@ -87,6 +89,12 @@ def _step(rng, x):
         ),
         f"x.sum({axis}, keepdims={rng.random() < 0.5})",
         f"x - x.max({axis}, keepdims=True)",
+        f"np.cumsum(x, {axis}) - x",
+        f"np.maximum.accumulate(x, {axis})",
+        f"x[{(*before, [int(n) for n in rng.integers(-2, 2, 3)])}]",
+        f"np.take(x, (y > 0).sum(-1) - 1, {axis}, mode='{rng.choice(['wrap', 'clip'])}')",
+        f"np.take_along_axis(x * 2, (x > 0).argmax({axis}, keepdims=True) - 1, {axis})",
+        "np.searchsorted(abs(y).cumsum(), x)",
         "x + y",
         f"np.tensordot(x, y.reshape(-1, y.shape[-1])[:2], ({axis}, 1))",
         f"np.einsum('...i,...j->j...', x, x[..., :{rng.integers(1, 4)}])",
@@ -96,10 +104,10 @@ def _step(rng, x):
     return choices[rng.integers(len(choices))]
 
 
-def random_program(seed, shape=(4, 6, 10), steps=5, most=20_000, mixed=False):
+def random_program(seed, shape=(4, 6, 10), steps=5, most=20_000, mixed=False, without=()):
     """A function, and its arguments: small whole numbers, so that no result is rounded.
 
-    `mixed` brings in every dtype, and NumPy's element-wise functions.
+    `mixed` brings in every dtype and NumPy's element-wise functions. No step has any of `without`.
     """
     rng = np.random.default_rng(seed)
     arrays = [
@@ -111,6 +119,8 @@ def random_program(seed, shape=(4, 6, 10), steps=5, most=20_000, mixed=False):
     while len(lines) <= steps:
         step = _function if mixed and len(lines) % 3 else _step
         text, other = step(rng, values[-1]), rng.integers(len(values))
+        if any(word in text for word in without):
+            continue
         try:
             value = np.asarray(eval(text, names | {"x": values[-1], "y": values[other]}))
         except (ValueError, IndexError, TypeError, OverflowError):

@@ -132,5 +132,5 @@ def test_a_chain_on_bytes_is_a_table_with_the_bits_of_its_ops(dtype):
             kernel(codes, scale), chain(codes.astype("i2"), scale), strict=True
         ):
             np.testing.assert_array_equal(actual, expected, strict=True)
-    last_loop = kernel.source(codes, 1.0, target="aarch64").rpartition(".vectors:")[2]
+    last_loop = kernel.source(codes, 1.0, target="aarch64").rpartition("_loop:")[2]
     assert "fmla" not in last_loop and "fmul" not in last_loop

@@ -1,7 +1,8 @@
-"""Views, reshapes and concats on Dask arrays, by Dask's own."""
+"""Views, reshapes, concats and lookups on Dask arrays, by Dask's own."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -13,7 +14,9 @@ from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import IndexMap, Span, broadcast, indexing_axes, whole
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.ops.along.rows import Rows
+from tilewise.ops.movement.gathers import CHECKED, TRUSTED
 from tilewise.ops.movement.views import view_of
+from tilewise.ops.reductions.scans import SCANS
 
 
 def _slice(span: Span) -> slice:
@@ -68,6 +71,40 @@ def _reshape(rows: Rows, shape: Shape, array: Any, *_: Any) -> Any:
         return array.ravel().reshape(shape)
 
 
+def _refusal(rows: Rows, *_: Any) -> Any:
+    raise UnsupportedError(
+        "On Dask arrays, a kernel has no cumsum, cumprod or accumulate, and it gathers only from "
+        "a table with one axis. Call Dask's own outside, and pass the result in."
+    )
+
+
+def _by_blocks(function: Callable[..., Any], dtype: Any, table: Any, values: Any) -> Any:
+    """Each block of the values gets the whole table."""
+    axes = tuple(range(1, values.ndim + 1))
+    options = {"concatenate": True, "meta": np.empty((0,) * values.ndim, dtype)}
+    return da.blockwise(function, axes, table, (0,), values, axes, **options)
+
+
+def _gather(take: Callable[..., Any], rows: Rows, shape: Shape, table: Any, *indices: Any) -> Any:
+    if table.ndim != 1 or len(indices) != 1:
+        _refusal(rows)
+    return _by_blocks(take, table.dtype, table, indices[0])
+
+
+def _clamped(table: Any, indices: Any) -> Any:
+    return np.take(table, np.where(indices < 0, indices + len(table), indices), mode="clip")
+
+
+def _search(rows: Rows, shape: Shape, table: Any, values: Any, *_: Any) -> Any:
+    return _by_blocks(partial(np.searchsorted, side=rows.arguments[1]), np.int64, table, values)
+
+
+# Their operands differ in dtype.
+LOOKUPS: dict[str, Callable[..., Any]] = {
+    CHECKED: partial(_gather, np.take),
+    TRUSTED: partial(_gather, _clamped),
+    "searchsorted": _search,
+}
 # (one use of an op, its result's shape, *its arrays)
 ON_DASK: dict[str, Callable[..., Any]] = {
     "view": _view,
@@ -75,4 +112,6 @@ ON_DASK: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "reshape:like": _reshape,
     "concatenate": lambda rows, shape, *arrays: da.concatenate(arrays, rows.axes[0]),
+    **LOOKUPS,
+    **dict.fromkeys(SCANS, _refusal),
 }

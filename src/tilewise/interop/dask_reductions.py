@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewise._errors import BadValueError
 from tilewise.frontends.python.traced_function import TracedFunction
-from tilewise.interop.dask_rearranging import ON_DASK, placed
+from tilewise.interop.dask_rearranging import LOOKUPS, ON_DASK, placed
 from tilewise.ir.axes import Combine
 from tilewise.ir.dtypes import BOOL, INT64, Shape, carrier
 from tilewise.ir.graph import Graph, positions, substitute, topological_order
@@ -72,7 +72,7 @@ def reduce_lazily(
             # What is computed stays wide, as it does in memory.
             operands = node.args[: AXIS_OPS[node.op].arrays]
             dtype = node.dtype if set(whole_graph.inputs) >= {*operands} else carrier(node.dtype)
-            wide = [promote(Traced(it), dtype) for it in operands]
+            wide = [it if node.op in LOOKUPS else promote(Traced(it), dtype) for it in operands]
             arrays = computed(wide, [known[it] for it in operands])
             if 0 in known[node]:
                 lazy[node] = da.empty(known[node], dtype=dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise._errors import BadTypeError, BadValueError, TilewiseError
+from tilewise._errors import BadTypeError, BadValueError
 from tilewise.frontends.python.traced_function import TracedFunction, restrict
 from tilewise.interop.cuda.kinds import KINDS
 from tilewise.ir.layout import ghost
@@ -41,7 +41,7 @@ def call_updating(
     results = iter(run(range(count), out) if count else ())
     try:
         run(range(count, count + len(written)), tuple(values[place] for place in written))
-    except TilewiseError as error:
+    except (BadTypeError, BadValueError) as error:
         reason = "An argument that is updated in place must meet the rules of out="
         raise type(error)(f"{reason}: {error}") from None
     given = tuple(next(results) if place is None else values[place] for place in returned)

@@ -13,6 +13,8 @@ The order of a reduction is part of its meaning, so that every device gives the 
 4. Neighbouring blocks are paired, then those pairs, and so on. One with no partner moves up.
 
 So any aligned run of 2**k blocks can be reduced apart, by another thread or on a GPU.
+
+A scan takes its elements one after another, from the first.
 """
 
 from enum import StrEnum
@@ -21,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise.ir.dtypes import FLOATS, DType, Shape
+from tilewise.ir.index_map import View
 from tilewise.ir.node import Node, constant
 
 # Four float64 vectors of AVX2, which hide the adder's latency. More would spill.
@@ -32,7 +35,14 @@ REDUCE = "REDUCE"
 VIEW = "VIEW"
 CONCAT = "CONCAT"
 IOTA = "IOTA"
-SHAPED = (REDUCE, VIEW, CONCAT, IOTA)
+# Its attribute is a `Reduce`, whose axis keeps its size.
+SCAN = "SCAN"
+GATHER = "GATHER"
+# Where in memory the elements of a view lie. `schedule/addresses.py` makes these of gathers.
+ADDRESS = "ADDRESS"
+SHAPED = (REDUCE, VIEW, CONCAT, IOTA, SCAN, GATHER)
+# Their operands are needed in their attribute's shape, and their results are always stored.
+COMBINING = (REDUCE, SCAN)
 
 
 class Along(NamedTuple):
@@ -70,6 +80,15 @@ class Reduce(NamedTuple):
     combine: Combine
     shape: Shape
     axis: int
+
+
+class Gather(NamedTuple):
+    """A view of the first operand, moved along `axes` by the others, which are within range."""
+
+    view: View
+    axes: tuple[int, ...]
+    # Whether neighbouring elements often have one index, as in a search for sorted values.
+    are_alike: bool
 
 
 class Iota(NamedTuple):

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from tilewise.ir.axes import BLOCK, Combine
-from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.dtypes import INT64, DType, Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.index_map import Affine, IndexMap, composed, first_offset, loop_strides, whole
 from tilewise.ir.layout import Layout, dense_layout
@@ -58,6 +58,8 @@ class Access(NamedTuple):
     index: IndexMap  # type: ignore[assignment]
     # For a sink that reduces. None: it stores.
     combine: Combine | None = None
+    # For a load that gives the element's address. From there the loop may fetch any of the buffer.
+    is_address: bool = False
 
 
 class Compute(NamedTuple):
@@ -75,6 +77,8 @@ class Compute(NamedTuple):
     # As in `ir/axes.py`. It is 1 where each element is the result of a run of blocks.
     block: int = BLOCK
     tables: tuple[Table, ...] = ()
+    # Whether its sinks that combine keep each result on the way along the reduced axis.
+    scans: bool = False
 
 
 class Copy(NamedTuple):
@@ -132,6 +136,13 @@ class Program(NamedTuple):
     def add_dense(self, space: Space, dtype: DType, shape: Shape) -> Access:
         """A new buffer, and the access of a loop that has its shape."""
         return Access(self.add(Buffer(space, *dense_layout(dtype, shape))), whole(shape))
+
+    def is_iota(self, access: Access) -> bool:
+        """Whether the value is the address itself, so that no memory is read."""
+        return access.is_address or self.buffers[access.buffer].space is Space.IOTA
+
+    def dtype_of(self, access: Access) -> DType:
+        return INT64 if access.is_address else self.buffers[access.buffer].dtype
 
     def strides_of(self, access: Access, rank: int) -> Shape:
         """In bytes, along each axis of a loop."""

@@ -44,6 +44,9 @@ class Primitive(StrEnum):
     # (index): the attribute holds the bits of a power of two of constants, each as wide as the
     # index, 32 or 64 bits. The index's low bits pick one.
     PICK = "PICK"
+    # (address, offset): the element in memory at their sum. The attribute is how many bytes
+    # apart neighbouring elements often are, which is 0 or one element's, or else None.
+    FETCH = "FETCH"
 
     # Shorthands. Each is its last operand, which gives the same by other primitives. A back end
     # that has an instruction for it uses that instead.

@@ -74,6 +74,8 @@ class _Printer:
 
     def _access(self, access: Access) -> str:
         element = f"{self._name(access.buffer)}[{', '.join(map(self._index, access.index))}]"
+        if access.is_address:
+            return f"address of {element}"
         return f"{access.combine} into {element}" if access.combine else element
 
     def lines(self, statements: Sequence[Statement], indent: str) -> Iterator[str]:
@@ -93,7 +95,7 @@ class _Printer:
             if isinstance(statement, Compute):
                 count = sum(bool(node.args) for node in statement.graph.nodes)
                 tables = f" with {len(statement.tables)} tables" if statement.tables else ""
-                yield f"{indent}compute {axes or 'once'}:"
+                yield f"{indent}{'scan' if statement.scans else 'compute'} {axes or 'once'}:"
                 yield f"{indent}  {sinks} <- graph of {count}{tables} ({loads})"
             else:
                 yield f"{indent}copy {axes or 'once'}:"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INTEGERS, UINT8, DType
+from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT64, INTEGERS, UINT8, DType
 from tilewise.ir.graph import Graph
 from tilewise.ir.loops import Access, Compute, For, Leaf, Program, Space, Statement, accesses
 from tilewise.ir.node import CONSTANT, INPUT, Node
@@ -57,6 +57,8 @@ def _is_sound(node: Node, graph: Graph) -> bool:
             fits = len(types) == 1 and types[0] in INTEGERS and types[0].itemsize == own.itemsize
             tables = getattr(node.attribute, "tables", [node.attribute])
             return fits and own.itemsize >= 4 and all(len(it).bit_count() == 1 for it in tables)
+        case P.FETCH:
+            return types == [INT64, INT64]
         case P.RARE:
             return types[:2] == [BOOL, own] and _fits(node.attribute, types[2:], own)
         case P.CALL:
@@ -105,7 +107,7 @@ def _nested(
 def _compute_faults(program: Program, loop: Compute) -> Iterator[str]:
     graph = loop.graph
     nodes = (*graph.inputs[: len(graph.inputs) - len(loop.tables)], *graph.outputs)
-    names = [program.buffers[access.buffer].dtype.name for access in accesses(loop)]
+    names = [program.dtype_of(access).name for access in accesses(loop)]
     if [node.dtype.name for node in nodes] != names or len(graph.outputs) != len(loop.sinks):
         yield f"a graph of {nodes} has buffers of {names}"
     if (loop.reduced_axis is None) == any(sink.combine for sink in loop.sinks):

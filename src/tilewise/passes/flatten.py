@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewise.ir.axes import CONCAT, IOTA, REDUCE, VIEW
+from tilewise.ir.axes import ADDRESS, COMBINING, CONCAT, IOTA, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.index_map import (
@@ -55,7 +55,7 @@ def flatten(
 ) -> tuple[Graph, list[Read]]:
     """The body of a loop, and what each of its inputs stands for.
 
-    It reads inputs, iotas, the results of reductions, and the nodes that are stored.
+    It reads inputs, iotas, addresses, and the nodes that are stored.
     """
     operands: dict[Read, list[Read] | None] = {}
 
@@ -63,7 +63,7 @@ def flatten(
         return Read(node, broadcast(axes, shapes[node]))
 
     def operands_of(node: Node, axes: IndexMap) -> list[Read] | None:
-        if node.op in (INPUT, IOTA, REDUCE) or is_stored(node):
+        if node.op in (INPUT, IOTA, ADDRESS, *COMBINING) or is_stored(node):
             return None
         if node.op == CONCAT:
             pieces = node.attribute.pieces(axes, shape) or []

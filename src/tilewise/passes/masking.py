@@ -14,7 +14,7 @@ from tilewise.passes.split import cost
 _WORTH_SKIPPING = 12
 # Of nested conditions, so many of the innermost are tested.
 _MOST_TESTS = 4
-_SKIPPABLE = {INPUT, *Primitive}
+_SKIPPABLE = {INPUT, *Primitive} - {Primitive.FETCH}
 
 
 class Test(NamedTuple):
@@ -46,7 +46,7 @@ def masked_body(graph: Graph, order: Sequence[Node]) -> Body:
 
 
 def _is_always_run(node: Node) -> bool:
-    """An integer division would trap on what a skipped stretch leaves as its divisor."""
+    """A fetch or an integer division would trap on what a skipped stretch leaves as operands."""
     return node.op not in _SKIPPABLE or (node.op == Primitive.DIVIDE and node.dtype not in FLOATS)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tilewise.ir.axes import ADDRESS
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node
 from tilewise.ir.primitives import SHORTHANDS, Primitive
@@ -9,11 +10,13 @@ from tilewise.ir.primitives import SHORTHANDS, Primitive
 # Reading a value back costs about as much as this many primitives.
 WORTH_STORING = 8
 _COSTS: dict[str, int] = {
+    ADDRESS: 0,
     Primitive.BITCAST: 0,
     Primitive.HUB: 0,
     **dict.fromkeys(SHORTHANDS, 0),
     Primitive.PICK: 3,
     Primitive.DIVIDE: 6,
+    Primitive.FETCH: 8,
     Primitive.SQRT: 8,
     Primitive.RARE: 8,
     Primitive.CALL: 30,

@@ -1,5 +1,6 @@
 """A call's code as text, and the files that let it run where Tilewise is not installed."""
 
+import dataclasses
 import inspect
 import os
 import sys
@@ -28,6 +29,7 @@ from tilewise.codegen.pypto.source import pypto_source
 from tilewise.codegen.pypto.writer import FIRST_WORDS
 from tilewise.ir.dtypes import Array
 from tilewise.ir.loops import Space
+from tilewise.passes.trust import trusting
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.plan import Request
 from tilewise.schedule.pipeline import CPU, GPU, Operands, schedule
@@ -52,7 +54,9 @@ def source_text(request: Request, stem: str) -> str:
 
     placed = list(map(frameworks.place, request.arguments))
     operands = Operands([one.layout for one in placed], [one.address for one in placed])
-    program = schedule(request.traced_function, operands, GPU if target.kind == "gpu" else CPU)
+    whole = request.traced_function
+    unchecked = dataclasses.replace(whole, graph=trusting(whole.graph))
+    program = schedule(unchecked, operands, GPU if target.kind == "gpu" else CPU)
     if target.kind == "gpu":
         return ptx_source([launch.variant for launch in plan_launches(program, operands.by_value)])
 

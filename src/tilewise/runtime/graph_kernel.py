@@ -25,6 +25,7 @@ from tilewise.ops.traced import Traced, as_traced, fresh, inline, recorder_of, s
 from tilewise.runtime.arguments import frameworks, operand_of
 from tilewise.runtime.cache import CallCache
 from tilewise.runtime.cpu.call import Entry, host_entry
+from tilewise.runtime.indices import call_in_steps
 from tilewise.runtime.specializing import Specializer
 from tilewise.serialize.readers import restore
 from tilewise.serialize.writer import save_tracer
@@ -109,6 +110,8 @@ class GraphKernel:
             traced_function = traced_function_of(self, arguments)
             if traced_function.updates:
                 return self._adapt(self, arguments, outs)
+            if traced_function.steps_between:
+                return call_in_steps(run_graph, traced_function, arguments, outs)
             traced_function.check_scalars(arguments)
 
         def prepare() -> Entry:
@@ -171,6 +174,10 @@ def kernel_of(traced_function: TracedFunction) -> GraphKernel:
     made = GraphKernel(GraphFunction(traced_function), precision=traced_function.precision)
     made._tracer.traced_functions[(), traced_function.operands] = traced_function
     return made
+
+
+def run_graph(traced_function: TracedFunction, arguments: Sequence[Any], out: Any) -> Any:
+    return kernel_of(traced_function).run(tuple(arguments), out)
 
 
 # A worker that gets the same kernel with each task compiles it once.

@@ -13,7 +13,6 @@ from tilewise.ir.loops import (
     Compute,
     Leaf,
     Program,
-    Space,
     accesses,
     leaves,
     reindexed,
@@ -59,7 +58,7 @@ def _order_of(program: Program, loop: Leaf) -> list[int]:
         strides = [
             program.strides_of(access, len(shape))
             for access, buffer in zip(some, buffers, strict=True)
-            if buffer.strides is not None and buffer.space is not Space.IOTA
+            if buffer.strides is not None and not program.is_iota(access)
         ]
         # Where the operands disagree, row-major wins, as in NumPy.
         return sorted(strides, key=partial(is_across, shape))

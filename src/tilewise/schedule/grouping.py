@@ -41,6 +41,10 @@ class Member(NamedTuple):
     # Its own axis for each of the group's.
     axes: Mapping[int, int]
 
+    def may_cut(self, axis: int) -> bool:
+        is_scanned = self.loop.scans and self.axes.get(axis) == self.loop.reduced_axis
+        return axis in self.axes and not is_scanned
+
     def lengths_in(self, tile: Tile) -> dict[int, int]:
         return {self.axes[axis]: length for axis, length in tile.items()}
 
@@ -75,7 +79,7 @@ class Group:
         for found, own in ((self.loads, member.loop.loads), (self.stores, member.loop.sinks)):
             for access in own:
                 found[access.buffer].append((member, access))
-        self.cuts = [axis for axis in self.cuts if axis in member.axes]
+        self.cuts = [axis for axis in self.cuts if member.may_cut(axis)]
 
     def join(self, loop: Compute) -> bool:
         """Take in a loop that shares buffers with the group, if a tile fits."""
@@ -92,7 +96,7 @@ class Group:
         size, own_size = size_in(self.members, {}), math.prod(loop.extents)
         if size < own_size and size <= tiling.largest_tile < own_size:
             return False
-        least = self.least_tile(members, list(axes))
+        least = self.least_tile(members, list(filter(members[-1].may_cut, axes)))
         # Parts of one array only share their cache lines, which is not worth a large tile.
         reads = any(load.buffer in self.stores for load in loop.loads)
         if size_in(members, least) > (tiling.largest_tile if reads else tiling.lone_tile):
@@ -111,7 +115,9 @@ class Group:
     def _counterpart(self, axis: int, loop: Compute) -> int | None:
         """The loop's axis along which it only meets what the same tile has touched."""
         found = {
-            _in_step(member.axes[axis], theirs.index, ours.index)
+            None
+            if theirs.is_address or ours.is_address
+            else _in_step(member.axes[axis], theirs.index, ours.index)
             for member, theirs, ours in self._dependences(loop)
         }
         own = found.pop() if len(found) == 1 else None

@@ -5,13 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewise.ir.axes import CONCAT, IOTA, REDUCE, VIEW
+from tilewise.ir.axes import ADDRESS, COMBINING, CONCAT, IOTA, SCAN, VIEW
 from tilewise.ir.dtypes import INT64, Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.index_map import box_map, box_shape, broadcast, composed, whole
+from tilewise.ir.layout import dense_layout
 from tilewise.ir.loops import Access, Buffer, Compute, Program, Space
 from tilewise.ir.node import INPUT, Node
-from tilewise.ir.symbols import hint
+from tilewise.ir.symbols import GIVEN, hint, level_of
 from tilewise.passes.flatten import Read, StraddleError, flatten_regions
 from tilewise.passes.split import WORTH_STORING
 from tilewise.schedule.storing import Phase, Stores
@@ -31,9 +32,14 @@ class _Output(NamedTuple):
     is_part: bool = False
 
 
+class _Along(NamedTuple):
+    axis: int
+    scans: bool
+
+
 class _Loop(NamedTuple):
     shape: Shape
-    reduced_axis: int | None
+    along: _Along | None
     outputs: Sequence[_Output]
     # The value that it stores, if it only runs because a later loop has asked for that.
     asked_for: Node | None = None
@@ -56,14 +62,19 @@ class _Lowering:
         self, program: Program, graph: Graph, shapes: Mapping[Node, Shape], stores: Stores
     ) -> None:
         self._program, self._shapes, self._stores = program, shapes, stores
-        self.planned = {node: self._new_buffer(node) for node in stores.phases}
+        results = {
+            node: number
+            for number, node in enumerate(graph.outputs, len(graph.inputs))
+            if self._fills(node, program.buffers[number])
+        }
+        self.planned = {node: results.get(node) or self._new_buffer(node) for node in stores.phases}
         self._values = {buffer: node for node, buffer in self.planned.items()}
         self._ready: dict[Node, int] = {}
         self._computations: Counter[Node] = Counter()
         self.body: list[Compute] = []
 
         # A phase has a loop for each axis that it reduces. The last of those also stores.
-        phases: dict[Phase, dict[int | None, list[_Output]]] = defaultdict(dict)
+        phases: dict[Phase, dict[_Along | None, list[_Output]]] = defaultdict(dict)
         for phase, axis, output in self._outputs(graph):
             phases[phase].setdefault(axis, []).append(output)
         for phase in sorted(phases, key=lambda phase: phase.rank):
@@ -76,22 +87,31 @@ class _Lowering:
                     self._add(_Loop(phase.shape, axis, outputs))
 
     def _new_buffer(self, node: Node) -> int:
-        return self._program.add(Buffer(Space.HEAP, node.dtype, self._shapes[node]))
+        shape = self._shapes[node]
+        strides = dense_layout(node.dtype, shape).strides if node in self._stores.gathered else None
+        return self._program.add(Buffer(Space.HEAP, node.dtype, shape, strides))
 
-    def _outputs(self, graph: Graph) -> Iterator[tuple[Phase, int | None, _Output]]:
+    def _fills(self, node: Node, result: Buffer) -> bool:
+        """A scan may have no tiles to keep it in cache, so it goes straight into a new result."""
+        is_new = level_of(result.address) != GIVEN and node not in self._stores.gathered
+        return node.op == SCAN and is_new and result.shape == self._shapes[node]
+
+    def _outputs(self, graph: Graph) -> Iterator[tuple[Phase, _Along | None, _Output]]:
         stores = self._stores
         stored = []
         for node, phase in stores.phases.items():
-            if node.op == REDUCE:
+            if node.op in COMBINING:
                 combine, shape, axis = node.attribute
                 sink = Access(
                     self.planned[node], broadcast(whole(shape), self._shapes[node]), combine
                 )
-                yield phase, axis + len(shape), _Output(Read(node.args[0], whole(shape)), sink)
+                along = _Along(axis + len(shape), node.op == SCAN)
+                yield phase, along, _Output(Read(node.args[0], whole(shape)), sink)
             else:
                 stored.append((node, self.planned[node], phase, node in stores.required))
         for number, (node, phase) in enumerate(zip(graph.outputs, stores.results, strict=True)):
-            stored.append((node, len(graph.inputs) + number, phase, node not in stores.phases))
+            if self.planned.get(node) != (buffer := len(graph.inputs) + number):
+                stored.append((node, buffer, phase, node not in stores.phases))
         for node, buffer, (depth, shape), in_parts in stored:
             for own, output in self._storing(node, buffer, shape, in_parts):
                 yield Phase(depth, own), None, output
@@ -164,15 +184,16 @@ class _Lowering:
             return False
 
         roots, sinks, _ = zip(*loop.outputs, strict=True)
-        regions = flatten_regions(roots, loop.shape, self._shapes, is_stored, loop.reduced_axis)
+        axis, scans = loop.along or (None, False)
+        regions = flatten_regions(roots, loop.shape, self._shapes, is_stored, axis)
         for shape, places, graph, reads in regions:
-            loads = tuple(Access(self._buffer_of(node), index) for node, index in reads)
+            loads = tuple(map(self._load, reads))
             parts = tuple(
                 sink._replace(index=composed(sink.index, place))
                 for place in places
                 for sink in sinks
             )
-            self.body.append(Compute(shape, graph, loads, parts, loop.reduced_axis))
+            self.body.append(Compute(shape, graph, loads, parts, axis, scans=scans))
         size = math.prod(map(hint, loop.shape))
         for node in computed:
             share = size / max(1, math.prod(map(hint, self._shapes[node])))
@@ -187,6 +208,14 @@ class _Lowering:
             return False
         size = math.prod(self._shapes[node])
         return times >= _MOST_IF_HUGE or size <= _HUGE or hint(size) <= self._stores.spare_elements
+
+    def _load(self, read: Read) -> Access:
+        node, index = read
+        if node.op != ADDRESS:
+            return Access(self._buffer_of(node), index)
+        [source] = node.args
+        index = broadcast(composed(node.attribute.source, index), self._shapes[source])
+        return Access(self._buffer_of(source), index, is_address=True)
 
     def _buffer_of(self, node: Node) -> int:
         if node.op == IOTA and node not in self._ready:

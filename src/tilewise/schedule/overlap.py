@@ -150,7 +150,7 @@ class _Protection:
         unchanged = {
             same: load
             for node, load in zip(graph.inputs, loop.loads, strict=True)
-            if load.buffer in self._sharing.aliases
+            if load.buffer in self._sharing.aliases and not load.is_address
             for same in (node, _round_trip(node))
         }
         kept = [
@@ -180,9 +180,8 @@ class _Protection:
         if pairs > _MOST_PAIRS:
             for source in sorted({source for sources in meets.values() for source in sources}):
                 self._copy_argument(source)
-        else:
-            for number, place, _ in stores:
-                self._protect(number, place)
+        for number, place, _ in stores:
+            self._protect(number, place)
         loops = [loop._replace(loads=tuple(map(self._aliased, loop.loads))) for loop in self._loops]
         before = [
             loop._replace(loads=tuple(map(self._aliased, loop.loads))) for loop in self._before
@@ -205,7 +204,8 @@ class _Protection:
         regions = [
             _region(self._loops[n].extents, self._loops[n].loads[at]) for n, at in endangered
         ]
-        if sum(map(math.prod, regions)) < math.prod(loop.extents):
+        is_fetched = any(self._loops[n].loads[at].is_address for n, at in endangered)
+        if not is_fetched and sum(map(math.prod, regions)) < math.prod(loop.extents):
             for (reader, spot), region in zip(endangered, regions, strict=True):
                 self._copy_load(reader, spot, region)
             return
@@ -219,6 +219,8 @@ class _Protection:
         load = loop.loads[spot]
         if reader < writer and load.buffer in self._sharing.aliases:
             return False
+        if load.is_address:
+            return _whole(self._program, load.buffer).may_meet(stored)
         loaded = _footprint(self._program, loop.extents, load)
         if reader == writer and loaded.coincides_with(stored):
             return False
@@ -237,8 +239,12 @@ class _Protection:
         dtype = buffer.dtype.newbyteorder("=") if not buffer.dtype.isnative else buffer.dtype
         copy = self._program.add_dense(Space.HEAP, dtype, buffer.shape)
         self._before.append(moving(buffer.shape, [dtype], [Access(source, copy.index)], [copy]))
-        for reader, spot in self._loads[source]:
+        for reader, spot in self._loads.pop(source, ()):
             loop = self._loops[reader]
+            if loop.loads[spot].is_address:
+                # Its fetches count on the argument's own strides.
+                self._loads[source].append((reader, spot))
+                continue
             from_copy = loop.loads[spot]._replace(buffer=copy.buffer)
             self._loops[reader] = loop._replace(loads=_with(loop.loads, spot, from_copy))
 

@@ -30,7 +30,7 @@ def _strides(program: Program, loop: Compute) -> Iterator[tuple[Access, int, Sha
     """Each access to memory, with its item size and its strides."""
     for access in accesses(loop):
         buffer = program.buffers[access.buffer]
-        if buffer.space is not Space.IOTA:
+        if not program.is_iota(access):
             yield access, buffer.dtype.itemsize, program.strides_of(access, len(loop.extents))
 
 
@@ -44,8 +44,8 @@ def runs_as_one_row(program: Program, loop: Compute, extents: Shape) -> bool:
     if loop.reduced_axis is not None or len(extents) < 2:
         return False
     for access in accesses(loop):
-        space = program.buffers[access.buffer].space
-        if space in (Space.TILE, Space.IOTA) and any(program.strides_of(access, len(extents))):
+        is_fixed = program.is_iota(access) or program.buffers[access.buffer].space is Space.TILE
+        if is_fixed and any(program.strides_of(access, len(extents))):
             return False
     if len(extents) == 2 and all(
         strides in ((0, 0), (0, itemsize), (itemsize * extents[1], itemsize))

@@ -15,6 +15,7 @@ from tilewise.ir.symbols import ALLOCATED, hint
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.passes.bind import bind
 from tilewise.passes.expand import expand
+from tilewise.schedule.addresses import gathers_as_fetches
 from tilewise.schedule.axes import assign_layouts, is_across, merge_axes
 from tilewise.schedule.classes import generalized
 from tilewise.schedule.grouping import Tiling
@@ -168,7 +169,7 @@ def _primitives(traced_function: TracedFunction, arguments: Sequence[Layout]) ->
         return traced_function.primitives
     precision = traced_function.precision
     bound = bind(traced_function.graph, [layout.shape for layout in arguments], precision)
-    return merges_as_views(expand(bound, precision), arguments)
+    return merges_as_views(gathers_as_fetches(expand(bound, precision), arguments), arguments)
 
 
 def _worth_their_memory(optional: Mapping[Node, Buffer], stores: Stores) -> set[Node]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilewise.ir.axes import CONCAT, IOTA, REDUCE, VIEW
+from tilewise.ir.axes import ADDRESS, COMBINING, CONCAT, IOTA, VIEW
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.index_map import Affine, Part, View, composed, indexing_axes, loop_strides
 from tilewise.ir.layout import Layout
@@ -27,8 +27,11 @@ def merges_as_views(graph: Graph, layouts: Sequence[Layout]) -> Graph:
         )
         return node
 
+    # Fetches count on the strides that these will be stored with.
+    gathered = {node.args[0] for node in graph.nodes if node.op == ADDRESS}
+
     def replace(node: Node, args: tuple[Node, ...]) -> Node:
-        if not _is_merge(node):
+        if not _is_merge(node) or node in gathered:
             return measured(node.with_args(args))
         shape, [part] = node.attribute
         body, reads = flatten([Read(args[0], part.source)], part.shape, shapes, ends.__contains__)
@@ -58,7 +61,7 @@ def _is_merge(node: Node) -> bool:
 def _is_in_memory(node: Node) -> bool:
     while node.op == VIEW:
         node = node.args[0]
-    return node.op in (INPUT, IOTA, REDUCE)
+    return node.op in (INPUT, IOTA, *COMBINING)
 
 
 def _runs_on(read: Read, part: Part, layouts: Sequence[Layout]) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Mapping
 
-from tilewise.ir.axes import CONCAT, REDUCE, VIEW
+from tilewise.ir.axes import CONCAT, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.index_map import broadcast
@@ -26,7 +26,7 @@ def worth_one_copy(
     routes: dict[Node, set[Hashable]] = defaultdict(set, {it: {None} for it in graph.outputs})
     for node in reversed(graph.nodes):
         own = routes.pop(node, set())
-        if node.op == REDUCE or node in stored:
+        if node in stored:
             own = {None}
         elif len(own) > 1 and _is_more_work(node, _MOST_REPEATED_WORK // (len(own) - 1), stored):
             found.add(node)
@@ -54,7 +54,7 @@ def _is_more_work(root: Node, most: int, stored: Container[Node]) -> bool:
     waiting, seen = [root], {root}
     while waiting and most >= 0:
         node = waiting.pop()
-        if node.op != REDUCE and node not in stored:
+        if node not in stored:
             most -= {VIEW: 0, CONCAT: _CONCAT_COST}.get(node.op, cost(node))
             waiting += [arg for arg in dict.fromkeys(node.args) if arg not in seen]
             seen.update(node.args)

@@ -1,8 +1,9 @@
 """Which values of a bound graph are stored, and which loop computes each.
 
-Reductions must be, and the concats that no loop can be cut at. Three more kinds are stored if that
-is cheaper than computing them again: those that a loop would repeat along an axis, which is
-hoisting, those that several loops need, and those that are read through many views.
+Reductions and scans must be, what a gather takes from, and the concats that no loop can be cut at.
+Three more kinds are stored if that is cheaper than computing them again: those that a loop would
+repeat along an axis, which is hoisting, those that several loops need, and those that are read
+through many views.
 """
 
 import math
@@ -10,10 +11,10 @@ from collections.abc import Container, Mapping, Sequence, Set
 from operator import attrgetter
 from typing import NamedTuple
 
-from tilewise.ir.axes import CONCAT, REDUCE, VIEW
+from tilewise.ir.axes import ADDRESS, COMBINING, CONCAT, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph
-from tilewise.ir.node import Node
+from tilewise.ir.node import INPUT, Node
 from tilewise.ir.symbols import hint
 from tilewise.passes.split import WORTH_STORING, cost
 from tilewise.schedule.routes import worth_one_copy
@@ -67,8 +68,10 @@ class Stores:
         self._hoisting = hoisting
         concats = {arg for node in graph.nodes for arg in node.args if arg.op == CONCAT}
         merges = {node for node in concats if not all(part.is_box for part in node.attribute.parts)}
-        self.required = merges | worth_one_copy(graph, shapes, merges)
-        self.required |= {node for node in graph.nodes if node.op == REDUCE}
+        sources = (node.args[0] for node in graph.nodes if node.op == ADDRESS)
+        self.gathered = {node for node in sources if node.op != INPUT}
+        self.required = merges | self.gathered | {n for n in graph.nodes if n.op in COMBINING}
+        self.required |= worth_one_copy(graph, shapes, self.required)
         self._depths: dict[Node, int] = {}
         for node in graph.nodes:
             below = max((self._depths[arg] for arg in node.args), default=0)
@@ -85,7 +88,7 @@ class Stores:
 
     def _space(self, node: Node) -> Shape:
         """The shape that a node's arguments are needed in."""
-        return node.attribute.shape if node.op == REDUCE else self._shapes[node]
+        return node.attribute.shape if node.op in COMBINING else self._shapes[node]
 
     def _may_store(self, node: Node) -> bool:
         return self._allowed is None or node in self._allowed
@@ -96,7 +99,8 @@ class Stores:
             below = sum(self._work_within(arg, space) for arg in dict.fromkeys(node.args))
             own = 0 if node.op in (VIEW, CONCAT) else cost(node)
             own += (WORTH_STORING - 1) * (node in slow_inputs)
-            self.work[node] = 0 if node in self.required else min(own + below, WORTH_STORING)
+            is_free = node in self.required or node.op == ADDRESS
+            self.work[node] = 0 if is_free else min(own + below, WORTH_STORING)
         for node, phase in zip(self._graph.outputs, self.results, strict=True):
             self._work_within(node, phase.shape)
 

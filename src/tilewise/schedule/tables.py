@@ -54,7 +54,7 @@ def _is_scalar(program: Program, load: Access) -> bool:
     """Whether it is one value, which is there before any loop has run."""
     is_given = program.buffers[load.buffer].space in (Space.ARGUMENT, Space.IOTA)
     is_fixed = not indexing_axes(load.index) and level_of(program.offset_of(load)) == GIVEN
-    return is_given and is_fixed
+    return is_given and is_fixed and not load.is_address
 
 
 def fill_tables(program: Program) -> Program:

@@ -40,7 +40,9 @@ def tile(program: Program, tiling: Tiling) -> Program:
         local = {
             number
             for number in group.stores.keys() & group.loads.keys()
-            if users[number] == 1 and program.buffers[number].space is Space.HEAP
+            if users[number] == 1
+            and program.buffers[number].space is Space.HEAP
+            and not any(load.is_address for _, load in group.loads[number])
         }
         body += _tiled(program, group, local, tiling)
     return program._replace(body=tuple(body))

@@ -8,7 +8,6 @@ from tilewise.ir.loops import (
     For,
     Leaf,
     Program,
-    Space,
     Statement,
     accesses,
     reindexed,
@@ -64,7 +63,7 @@ def _cost(program: Program, loop: Compute, extents: Shape, axis: int) -> float:
         buffer = program.buffers[access.buffer]
         if stride := program.strides_of(access, len(extents))[axis]:
             moving += 1
-            strided += buffer.space is not Space.IOTA and stride != buffer.dtype.itemsize
+            strided += not program.is_iota(access) and stride != buffer.dtype.itemsize
     length = extents[axis]
     if not isinstance(length, int):
         length = next((usual for end, usual in _TYPICAL_LENGTHS.items() if length < end), _LONG)

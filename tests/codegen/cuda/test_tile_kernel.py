@@ -7,7 +7,7 @@ import pytest
 import tilewise as tw
 from tests.codegen.cuda.test_ptx import PTXAS, assert_is_ieee, needs_ptxas
 from tests.fake_gpu import CuPyArray, to_gpu
-from tests.numpy_programs import random_program
+from tests.numpy_programs import SCANS, random_program
 from tests.reduction_order import scrambled, sum_in_order
 from tools.gpu_reductions import CASES, case_arrays
 
@@ -43,7 +43,7 @@ def test_a_sum_is_added_in_the_stated_order(gpu, shape, axis):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_indexing_and_joining(gpu, seed):
-    program, arrays = random_program(seed, (3, 4, 6), most=500, mixed=seed % 2)
+    program, arrays = random_program(seed, (3, 4, 6), most=500, mixed=seed % 2, without=SCANS)
     for found, wanted in zip(
         tw.kernel(program)(*map(to_gpu, arrays)), program(*arrays), strict=True
     ):

@@ -92,8 +92,8 @@ def test_arithmetic_that_may_fail_is_left_to_python():
 
 
 def test_a_kernel_keeps_its_options_inside_another():
-    strict = tw.kernel(lambda x: np.cumsum(x), strict=True)
-    with pytest.raises(tw.TilewiseError, match="cumsum"):
+    strict = tw.kernel(lambda x: np.sort(x), strict=True)
+    with pytest.raises(tw.TilewiseError, match="sort"):
         tw.kernel(lambda x: strict(x) * 2)(X)
     by_position, series = tw.kernel(lambda x: x * 2, labels=False), pd.Series([1.0, 2])
     outer = tw.kernel(lambda a, b: by_position(a) - b, precision="high")
@@ -198,11 +198,11 @@ def test_a_strict_kernels_error_shows_the_line_and_no_try_hides_it():
     @tw.kernel(strict=True)
     def function(x):
         try:
-            return np.cumsum(x)
+            return np.sort(x)
         except:  # noqa: E722
             return x
 
-    with pytest.raises(tw.UnsupportedError, match=r"`np\.cumsum\(x\)` \(test_ways.py"):
+    with pytest.raises(tw.UnsupportedError, match=r"`np\.sort\(x\)` \(test_ways.py"):
         function(X)
 
 

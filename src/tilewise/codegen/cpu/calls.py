@@ -47,9 +47,11 @@ def choose_loop(
     operands = []
     for place, (access, stream) in enumerate(zip(accesses(loop), streams, strict=True)):
         buffer, is_load = program.buffers[access.buffer], place < len(loop.loads)
-        is_iota = buffer.space is Space.IOTA
+        is_iota = program.is_iota(access)
         if place in tables:
             pattern = Pattern.TABLE
+        elif is_iota and not rank:
+            pattern = Pattern.UNIFORM
         elif not rank and (not is_load or (buffer.shape and buffer.space is Space.ARGUMENT)):
             # No new code for one element: it is read as a longer array of its rank would be.
             pattern = Pattern.DENSE_ROWS
@@ -59,7 +61,7 @@ def choose_loop(
             pattern = Pattern.DENSE_ROWS
         else:
             pattern = Pattern.STRIDED
-        operands.append(Operand(pattern, buffer.dtype, is_iota))
+        operands.append(Operand(pattern, program.dtype_of(access), is_iota))
     reduces = loop.reduced_axis is not None
     # The loops of a norm keep one code for rows of any length.
     follows = any(program.buffers[load.buffer].space is Space.TILE for load in loop.loads)
@@ -71,6 +73,7 @@ def choose_loop(
         has_short_rows=reduces or (rank > 1 and (follows or hint(loop.extents[-1]) < _LONG_ROW)),
         reduces_rows=loop.reduced_axis == rank - 2,
         prefetches=tuple(prefetch.itemsize for prefetch in prefetches),
+        scans=loop.scans,
     )
     rows, columns = (1, 1, *loop.extents)[-2:]
     streams += [prefetch.stream for prefetch in prefetches]
@@ -110,5 +113,5 @@ def _whole_streams(program: Program, loop: Compute) -> Iterator[tuple[int, Prefe
         is_whole = stream.column_stride == buffer.dtype.itemsize and (
             len(loop.extents) < 2 or stream.row_stride
         )
-        if is_whole and buffer.space not in (Space.TILE, Space.IOTA):
+        if is_whole and buffer.space is not Space.TILE and not program.is_iota(access):
             yield access.buffer, Prefetch(stream, buffer.dtype.itemsize)

@@ -1,4 +1,4 @@
-"""The code of a loop over rows and columns, which may reduce along either.
+"""The code of a loop over rows and columns, which may reduce or scan along either.
 
 Its arguments are the columns, the rows, a reduction's block and its memory to work in, and then for
 each operand its address and its strides from column to column and from row to row. Vectors run
@@ -15,11 +15,12 @@ from tilewise.codegen.cpu.accumulators import WIDEST_STATE, WIDEST_VECTOR, InMem
 from tilewise.codegen.cpu.columns import Columns, Sink, invariants_of
 from tilewise.codegen.cpu.routines import Routine
 from tilewise.codegen.cpu.rows import Row
+from tilewise.codegen.cpu.scans import AlongColumns, AlongRows
 from tilewise.codegen.cpu.width import Width, choose_width
 from tilewise.codegen.llvm.builder import NO_LIFTING, Module, scalar_type
 from tilewise.codegen.llvm.combining import Combiner, paired_blocks
 from tilewise.codegen.llvm.emitter import Emitter
-from tilewise.codegen.llvm.sizes import smaller
+from tilewise.codegen.llvm.sizes import larger, smaller
 from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.axes import LANES, Combine
 from tilewise.ir.graph import Graph
@@ -47,13 +48,14 @@ class LoopCode(NamedTuple):
     reduces_rows: bool
     # The item sizes of further operands, which are only fetched into the cache.
     prefetches: tuple[int, ...] = ()
+    scans: bool = False
 
     @property
     def title(self) -> str:
         return "loop"
 
     def work_bytes(self, columns: int, rows: int) -> int:
-        if not self.reduces_rows:
+        if self.scans or not self.reduces_rows:
             return 0
         slots = minimum(rows, LANES) + rows.bit_length()
         count = sum(combine is not None for combine in self.combines)
@@ -63,7 +65,9 @@ class LoopCode(NamedTuple):
         if len(self.graph.nodes) > _MOST_NODES_TO_LIFT_FROM:
             module.note = NO_LIFTING
         writer = _Writer(Routine(module, name, linkage), self)
-        if self.reduces_rows:
+        if self.scans:
+            writer.scan(self.reduces_rows)
+        elif self.reduces_rows:
             writer.reduce_rows()
         elif writer.combiners:
             writer.reduce_columns()
@@ -116,6 +120,21 @@ class _Writer:
         )
         stored = [None if place in self._reduced else it for place, it in enumerate(rows)]
         return Columns(self.function, self._graph, self._width, stored, invariants, sink)
+
+    def scan(self, along_rows: bool) -> None:
+        function = self.function
+        with function.loop(0, self._rows) as row:
+            own = [self._row(place, row) for place in self._reduced]
+            if along_rows:
+                earlier = larger(function, function.value(f"sub i64 {row}, 1"), 0)
+                before = [self._row(place, earlier) for place in self._reduced]
+                sink = AlongRows(
+                    self.combiners, own, before, function.value(f"icmp eq i64 {row}, 0")
+                )
+                self.columns(row, sink).run("0", self._columns)
+            else:
+                chain = AlongColumns(function, self.combiners, own)
+                self.columns(row, chain).run("0", self._columns, chain.first_state())
 
     def _blocks(
         self, count: str, merge: Callable[[str, str], None]

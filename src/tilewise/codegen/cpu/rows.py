@@ -93,7 +93,15 @@ class Row(NamedTuple):
         function, value = self.function, self.function.value
         if self.operand.is_iota:
             strides = function.splat("i64", self.stride, self.lanes)
-            offsets = value(f"mul {self.vector} {strides}, {lane_numbers('i64', self.lanes)}")
+            numbers = lane_numbers("i64", self.lanes)
+            if last is not None:
+                # A fetch must stay within its array in the lanes past the row's end too.
+                ends = [
+                    (self.vector, numbers),
+                    (self.vector, function.splat("i64", last, self.lanes)),
+                ]
+                numbers = function.call_external(self.vector, f"llvm.smin.v{self.lanes}i64", ends)
+            offsets = value(f"mul {self.vector} {strides}, {numbers}")
             first = self._replace(address=self._at(column)).spread()
             return value(f"add {self.vector} {first}, {offsets}")
         if self._is_dense and last is None:

@@ -46,6 +46,11 @@ def plan_launches(program: Program, by_value: Container[int]) -> list[Launch]:
                     f"A {buffer.dtype.name} array is byte-swapped, or its elements are not aligned "
                     "to their size, so a GPU can't read it. Pass a plain copy."
                 )
+    if any(isinstance(leaf, Compute) and leaf.scans for leaf in leaves(program.body)):
+        raise UnsupportedError(
+            "cumsum, cumprod and accumulate take their elements in order, which a kernel does not "
+            "do on a GPU. Call your array library's own outside, and pass the result in."
+        )
     launches = []
     for statement in program.body:
         if isinstance(statement, For):
@@ -89,16 +94,16 @@ def _plain_launch(program: Program, loop: Compute, by_value: Container[int]) -> 
             for access, steps in zip(own, strides, strict=True)
         )
         return tuple(
-            Operand(pattern, buffer.dtype, buffer.space is Space.IOTA)
-            for pattern, buffer in zip(patterns, buffers, strict=True)
+            Operand(pattern, program.dtype_of(access), program.is_iota(access))
+            for pattern, access in zip(patterns, own, strict=True)
         )
 
     work = graph_cost(loop.graph)
-    pairs = zip(buffers, strides, strict=True)
+    pairs = zip(own, strides, strict=True)
     lanes = VECTOR_BYTES // max(
-        buffer.dtype.itemsize
-        for buffer, steps in pairs
-        if steps[-1] and buffer.space is not Space.IOTA
+        program.dtype_of(access).itemsize
+        for access, steps in pairs
+        if steps[-1] and not program.is_iota(access)
     )
     has_vectors = work <= _MOST_WORK_FOR_VECTORS and any(
         operand.pattern in (Pattern.DENSE, Pattern.DENSE_ROWS) for operand in operands(lanes)
@@ -119,7 +124,7 @@ def _pattern(
     program: Program, access: Access, extents: Shape, strides: Shape, lanes: int
 ) -> Pattern:
     buffer = program.buffers[access.buffer]
-    if buffer.space is Space.IOTA:
+    if program.is_iota(access):
         return Pattern.STRIDED if any(strides) else Pattern.VALUE
     if not any(strides):
         return Pattern.UNIFORM

@@ -91,7 +91,7 @@ class _Planner:
         steps = tuple(self.number(stride, 0, buffer.dtype.itemsize) for stride in strides)
         if buffer.space is Space.TILE:
             return TileOperand(Base.SHARED, None, self.number(address - self._scratch, 0), steps)
-        if buffer.space is Space.IOTA:
+        if self._program.is_iota(access):
             return TileOperand(Base.IOTA, None, self.number(address), steps)
         first = substituted(address, self._tiles.variable, 0)
         base = Base.VALUE if access.buffer in self._by_value else Base.GLOBAL

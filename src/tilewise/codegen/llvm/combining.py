@@ -10,6 +10,7 @@ from tilewise.codegen.llvm.sizes import smaller
 from tilewise.ir.axes import Combine
 from tilewise.ir.dtypes import DType
 from tilewise.ir.graph import Graph
+from tilewise.ir.node import constant
 from tilewise.ops.numerics.value import Value, select, subroutine
 
 
@@ -36,6 +37,12 @@ class Combiner:
     def identity(self, lanes: int = 1) -> str:
         graph = Graph((), (self._combine.identity(self.dtype),))
         return Emitter(self._function, lanes).result(graph, [])
+
+    def neutral(self) -> str:
+        """It leaves even -0 as it is, which the identity of a sum doesn't."""
+        if not (self.rounds and self._combine is Combine.ADD):
+            return self.identity()
+        return Emitter(self._function, 1).result(Graph((), (constant(-0.0, self.dtype),)), [])
 
     def vector(self, lanes: int = 1) -> str:
         return Emitter(self._function, lanes).vector(self.dtype)

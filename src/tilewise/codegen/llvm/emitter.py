@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tilewise.codegen.llvm.avx512 import shorthand
 from tilewise.codegen.llvm.builder import Function, memory_type, scalar_type
+from tilewise.codegen.llvm.fetch import fetch
 from tilewise.codegen.llvm.half import half_conversion
 from tilewise.codegen.llvm.lookup import Lookup, prepare_lookup
 from tilewise.codegen.llvm.tables import pick, pick_row
@@ -149,6 +150,10 @@ class Emitter:
             case Primitive.PICK:
                 entry = self._pick(node.attribute, operands[0], 8 * source.itemsize)
                 return value(f"bitcast {type_} {entry} to {self.vector(node.dtype)}")
+            case Primitive.FETCH:
+                addresses = value(f"add {type_} {', '.join(operands)}")
+                loaded = fetch(self.function, node.dtype, self.lanes, addresses, node.attribute)
+                return self.from_memory(node.dtype, loaded)
             case Primitive.HUB:
                 return operands[0]
         raise AssertionError(f"{node} is not a primitive, or is an input with no value")

@@ -16,6 +16,7 @@ from tilewise.ir.node import Node
 from tilewise.ir.shapes import broadcast_shape, broadcasts_to
 from tilewise.ops.along.registry import AXIS_OPS, title_of
 from tilewise.ops.along.sizes import node_shapes
+from tilewise.ops.movement.gathers import CHECKED, SCATTER
 from tilewise.ops.promotion import Operand
 from tilewise.ops.reductions.contraction import PRODUCT_SUMS
 from tilewise.ops.registry import Precision
@@ -37,6 +38,11 @@ class TracedFunction:
         """The names of the ops that are not element-wise. Products lead the views in them."""
         nodes = [node for node in self.graph.nodes if node.op in AXIS_OPS]
         return list(map(title_of, sorted(nodes, key=lambda node: node.op not in PRODUCT_SUMS)))
+
+    @lazy
+    def steps_between(self) -> list[Node]:
+        """Those that no kernel does: see `runtime/indices.py`."""
+        return [node for node in self.graph.nodes if node.op in (CHECKED, SCATTER)]
 
     def require_elementwise(self, what: str, way_out: str) -> None:
         if self.axis_ops:

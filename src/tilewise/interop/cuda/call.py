@@ -15,7 +15,8 @@ from tilewise.ops.traced import scalar_operand
 from tilewise.runtime.arguments import is_python_scalar
 from tilewise.runtime.cuda.call import GpuCall
 from tilewise.runtime.cuda.driver import open_device
-from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_function_of
+from tilewise.runtime.graph_kernel import GraphKernel, call_cache, kernel_of, traced_function_of
+from tilewise.runtime.indices import call_in_steps
 from tilewise.schedule.pipeline import GPU, Operands, schedule
 
 _float_bytes, _word_of = struct.Struct("<d").pack, struct.Struct("<q").unpack
@@ -24,7 +25,7 @@ _float_bytes, _word_of = struct.Struct("<d").pack, struct.Struct("<q").unpack
 def call_on_device(
     kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...] | None
 ) -> Any:
-    """Queue the kernel on the current stream of its arrays' device. It never waits for the GPU."""
+    """Queue the kernel on its arrays' current stream. Only a check of indices waits for the GPU."""
     values = arguments if out is None else (*arguments, *out)
     # Every call pays for this loop. A scalar's bits stand in for its address.
     key: list[Hashable] = ["cuda", len(arguments)]
@@ -52,9 +53,16 @@ def call_on_device(
     for call in calls.entries(tuple(key)):
         if (results := call.run(values, numbers)) is not None:
             return results
-    call = _DeviceCall(traced_function_of(kernel, arguments), values, len(arguments))
+    traced_function = traced_function_of(kernel, arguments)
+    if traced_function.steps_between:
+        return call_in_steps(_run_graph, traced_function, arguments, out)
+    call = _DeviceCall(traced_function, values, len(arguments))
     calls.add(tuple(key), call)
     return call.run(values, numbers)
+
+
+def _run_graph(traced_function: TracedFunction, arguments: Sequence[Any], out: Any) -> Any:
+    return call_on_device(kernel_of(traced_function), arguments, out)
 
 
 def _as_host_scalar(value: Any) -> np.ndarray[Any, Any]:

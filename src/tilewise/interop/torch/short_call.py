@@ -55,6 +55,11 @@ def call_if_ordinary(
             key.append(kind)
         else:
             return None
+    if (
+        not call_cache(kernel).entries(tuple(key))
+        and traced_function_of(kernel, arguments).steps_between
+    ):
+        return None
     prepare = partial(_prepare, kernel, arguments, out)
     return call_cache(kernel).call(tuple(key), tuple(arguments), out, prepare)
 

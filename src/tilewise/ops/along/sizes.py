@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.ir.axes import CONCAT, IOTA, REDUCE, VIEW, Iota
+from tilewise.ir.axes import ADDRESS, CONCAT, GATHER, IOTA, REDUCE, SCAN, VIEW, Iota
 from tilewise.ir.dtypes import INT64, Shape
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
@@ -126,9 +126,11 @@ def shapes_of(
             known[node] = op.measure(rows) if op.measure else op.shape(node.attribute, rows.shapes)
         elif node.op == REDUCE:
             known[node] = kept_shape(node.attribute.shape, [node.attribute.axis])
-        elif node.op == VIEW:
+        elif node.op in (VIEW, ADDRESS):
             known[node] = node.attribute.least_shape(known[node.args[0]])
-        elif node.op in (IOTA, CONCAT):
+        elif node.op == GATHER:
+            known[node] = node.attribute.view.shape
+        elif node.op in (IOTA, CONCAT, SCAN):
             known[node] = node.attribute.shape
         else:
             ranked = [known[arg] for arg in node.args if len(known[arg])]

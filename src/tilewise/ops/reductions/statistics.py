@@ -1,6 +1,7 @@
 """Sums, products, moments and extremes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,7 +28,7 @@ from tilewise.ops.definitions import where
 from tilewise.ops.traced import Traced, apply
 
 
-def _total_dtype(dtype: DType) -> DType:
+def total_dtype(dtype: DType) -> DType:
     return dtype if dtype in FLOATS else UINT64 if dtype.kind == "u" else INT64
 
 
@@ -42,7 +43,7 @@ def one_nan(x: Traced) -> Traced:
 
 def _total(combine: Combine, rows: Rows, x: Traced) -> Traced:
     if x.dtype not in FLOATS:
-        return rows.reduce(combine, to(x, _total_dtype(x.dtype)))
+        return rows.reduce(combine, to(x, total_dtype(x.dtype)))
     total = rows.reduce(combine, to(x, rows.accumulator(x.dtype)))
     # A row of one element is not reduced, but as in NumPy the sum of -0 is +0.
     return one_nan(total + 0.0 if combine is Combine.ADD else total)
@@ -85,10 +86,15 @@ def _deviation_gradient(over: Over, g: Traced, y: Traced, x: Traced, ddof: Trace
     return _half_variance_gradient(over, x, ddof) * where(y == 0, 0, g / where(y == 0, 1, y))
 
 
-def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
+def extreme(
+    combine: Combine,
+    rows: Rows,
+    x: Traced,
+    combining: Callable[[Rows, Combine, Traced], Traced] = Rows.reduce,
+) -> Traced:
     """Floats are compared as integers, which is quicker than to look out for NaN and -0."""
     if x.dtype not in FLOATS:
-        return rows.reduce(combine, to(x, UINT8) if x.dtype == BOOL else x)
+        return combining(rows, combine, to(x, UINT8) if x.dtype == BOOL else x)
     dtype, integers = carrier(x.dtype), signed_like(carrier(x.dtype))
     infinity, sign = constant(math.inf, dtype).attribute, int(np.iinfo(integers).min)
 
@@ -99,16 +105,16 @@ def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
     def mirrored(bits: Traced) -> Traced:
         return bits ^ sign if combine is Combine.MIN else bits
 
-    top = rows.reduce(Combine.MAX, in_order(mirrored(reinterpret(to(x, dtype), integers))))
+    top = combining(rows, Combine.MAX, in_order(mirrored(reinterpret(to(x, dtype), integers))))
     return one_nan(reinterpret(mirrored(in_order(top)), dtype))
 
 
-def _reaches(x: Traced, extreme: Traced) -> Any:
-    return (x == extreme) | (x != x) if x.dtype in FLOATS else x == extreme
+def _reaches(x: Traced, top: Traced) -> Any:
+    return (x == top) | (x != x) if x.dtype in FLOATS else x == top
 
 
 def _place_of_extreme(combine: Combine, rows: Rows, x: Traced, last: bool = False) -> Traced:
-    is_extreme = _reaches(x, to(_extreme(combine, rows, x), x.dtype))
+    is_extreme = _reaches(x, to(extreme(combine, rows, x), x.dtype))
     among = Combine.MAX if last else Combine.MIN
     return rows.reduce(among, where(is_extreme, rows.position, Traced(among.identity(INT64))))
 
@@ -123,7 +129,7 @@ register(
     AxisOp(
         "sum",
         lambda rows, x: _total(Combine.ADD, rows, x),
-        rule=_total_dtype,
+        rule=total_dtype,
         derivative=lambda over, g, y, x: g,
     )
 )
@@ -131,7 +137,7 @@ register(
     AxisOp(
         "prod",
         lambda rows, x: _total(Combine.MULTIPLY, rows, x),
-        rule=_total_dtype,
+        rule=total_dtype,
         derivative=_product_gradient,
     )
 )
@@ -162,7 +168,7 @@ def _register_extremes(combine: Combine, logical: str) -> None:
     """ONNX asks for the last place too, and for an extreme of nothing."""
     of_any = AxisOp(
         f"{combine}:empty",
-        partial(_extreme, combine),
+        partial(extreme, combine),
         derivative=_extreme_gradient,
         approximates=False,
     )
@@ -172,7 +178,7 @@ def _register_extremes(combine: Combine, logical: str) -> None:
         place = partial(_place_of_extreme, combine, last=last)
         register(AxisOp(name, place, rule=lambda _: INT64, needs_elements=True))
     register(
-        AxisOp(logical, lambda rows, x: _extreme(combine, rows, to(x, BOOL)), rule=lambda _: BOOL)
+        AxisOp(logical, lambda rows, x: extreme(combine, rows, to(x, BOOL)), rule=lambda _: BOOL)
     )
 
 

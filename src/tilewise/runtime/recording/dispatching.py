@@ -19,14 +19,14 @@ from tilewise.frontends.python.membrane.vocabulary import (
     makes_from_sizes,
     spelling_of,
 )
-from tilewise.runtime.recording import fusing, subscripts, views
+from tilewise.runtime.recording import fusing, preconditions, subscripts, views
 from tilewise.runtime.recording.encoding import Lifting
 from tilewise.runtime.recording.flags import flags_of
 from tilewise.runtime.recording.float_errors import raises_float_errors
 from tilewise.runtime.recording.operands import NotFusedError, arrays_in, is_array, number_in
 from tilewise.runtime.recording.operations import attribute, method
 from tilewise.runtime.recording.typed import Typed, ghost, hinted, size_of
-from tilewise.runtime.recording.uses import PRECONDITIONS, Use, rewritten, use_of_method
+from tilewise.runtime.recording.uses import Use, rewritten, use_of_method
 from tilewise.runtime.recording.values import ArrayHandle, Value
 
 if TYPE_CHECKING:
@@ -196,13 +196,8 @@ def _attempt_call(
         return _attempt(recorder, views.view, function, arguments, named)
     if _is_numpys_to_make(recorder, function, arguments, named, handles):
         return _NOT_FUSED
-    holds = PRECONDITIONS.get(function)
-    if holds and handles and not any(handle.node.library for handle in handles):
-        try:
-            if not recorder.test(partial(holds, *arguments, **named)):
-                return _NOT_FUSED
-        except (TypeError, ValueError, IndexError):
-            return _NOT_FUSED
+    if not preconditions.holds(recorder, getattr(function, "__name__", ""), arguments, named):
+        return _NOT_FUSED
     if use is Use.OTHER:
         lifting = Lifting.NONE if function is np.arange else Lifting.FLOATS
         return _attempt(recorder, fusing.apply, function, arguments, named, lifting)

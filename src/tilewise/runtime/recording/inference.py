@@ -21,6 +21,7 @@ from tilewise.ir.layout import dense_layout
 from tilewise.ir.symbols import Size
 from tilewise.ops.along.registry import AXIS_OPS, Form
 from tilewise.ops.along.sizes import node_shapes
+from tilewise.ops.movement.gathers import CHECKED, TRUSTED
 from tilewise.ops.reductions.contraction import PRODUCT_SUMS
 from tilewise.ops.registry import OPS
 from tilewise.runtime.recording.operations import OPERAND, Operation, constant, is_our_op
@@ -29,6 +30,7 @@ from tilewise.runtime.recording.typed import SMALLEST_SYMBOL, Typed, fixed, has_
 
 # Sizes are cut to the first, or if a table in the call must match them, to the second.
 _MINIATURE_SIZES = (SMALLEST_SYMBOL, 129)
+_SERIAL_PASSES = {CHECKED: 4, TRUSTED: 4, "searchsorted": 32, "cumsum": 4, "cumprod": 4}
 # The miniature of an operand is 1.
 _SMALL_DDOF = [
     OPERAND,
@@ -90,13 +92,14 @@ class _Miniature(NamedTuple):
     order: tuple[int, ...]
     has_gaps: bool
 
-    def made(self) -> Any:
+    def made(self, are_indices: bool) -> Any:
         if self.kind is Size:
             return self.shape[0]
         if self.kind is not np.ndarray:
             return self.kind(1)
         sizes = (self.shape[axis] or 2 for axis in self.order)
-        block = np.ones((*sizes, 1 + self.has_gaps), self.dtype)
+        value = not (are_indices and self.dtype.kind in "iu")
+        block = np.full((*sizes, 1 + self.has_gaps), value, self.dtype)
         strides = dict(zip(self.order, block.strides, strict=False))
         return as_strided(block, self.shape, [strides.get(n, 0) for n in range(len(self.shape))])
 
@@ -114,7 +117,8 @@ def _miniature(typed: Typed, most: int) -> _Miniature:
 
 @lru_cache(maxsize=1024)
 def _asked(operation: Operation, miniatures: tuple[_Miniature, ...]) -> _Answer | str:
-    operands = [miniature.made() for miniature in miniatures]
+    are_indices = operation.function.__name__.lstrip(".") in ("getitem", "take", "take_along_axis")
+    operands = [miniature.made(are_indices) for miniature in miniatures]
     try:
         with np.errstate(all="ignore"):
             returned = operation.call(operation.function, operands)
@@ -162,7 +166,9 @@ def _weight(graph: Graph) -> Weight:
     is_exact = not (costly or has_halves or any(AXIS_OPS[node.op].approximates for node in folds))
     passes = min(len(ops), 4) + len(folds) + any(node.op == "cast" for node in graph.nodes)
     is_product = any(node.op in PRODUCT_SUMS for node in folds)
-    return Weight(passes, costly + has_halves, bool(along), is_exact, is_product)
+    # NumPy takes such elements one at a time.
+    serial = sum(_SERIAL_PASSES.get(node.op, 0) for node in along)
+    return Weight(passes + serial, costly + has_halves, bool(along), is_exact, is_product)
 
 
 @lru_cache(maxsize=4096)

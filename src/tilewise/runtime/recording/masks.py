@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import UnsupportedError
-from tilewise.frontends.python.forms.refusals import GATHER
+from tilewise.frontends.python.forms.refusals import INDEX_MESSAGE
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.ir.dtypes import BOOL, Shape
 from tilewise.ir.layout import dense_layout
@@ -41,7 +41,7 @@ _ASSIGNING_ALL = Operation(operator.setitem, (OPERAND, ELLIPSIS, OPERAND))
 
 
 def gather_error() -> UnsupportedError:
-    return UnsupportedError(f"Indexing by an array or a list {GATHER}")
+    return UnsupportedError(INDEX_MESSAGE)
 
 
 def _is_same_work(first: Value, second: Value, depth: int = 8) -> bool:

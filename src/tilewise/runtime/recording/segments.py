@@ -13,6 +13,7 @@ from tilewise.ir.lazy import lazy
 from tilewise.ir.symbols import Size, hint
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import Precision
+from tilewise.passes.trust import trusting
 from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
 from tilewise.runtime.recording.operations import constant, is_our_op
 from tilewise.runtime.recording.tapes import Tape, traced
@@ -50,6 +51,7 @@ class Segment:
         precision: Precision,
     ) -> None:
         self.tape, self.fixed, self._precision = tape, fixed, precision
+        self._has_library = bool(outputs[0].library)
         self._leaves = [leaf.typed for leaf in leaves]
         self.inputs = [number for number in range(len(leaves)) if number not in fixed]
         self.results: list[Typed] = [dense_like(output.typed) for output in outputs]
@@ -90,7 +92,9 @@ class Segment:
     def kernel(self) -> GraphKernel:
         fixed = tuple((number, constant(value)) for number, value in self.fixed.items())
         traces = traced(self.tape, self._leaves, fixed)
-        return kernel_of(_traced_function(traces.graph, traces.operands, self._precision))
+        # The indices into NumPy's arrays have been tested at their own line.
+        graph = traces.graph if self._has_library else trusting(traces.graph)
+        return kernel_of(_traced_function(graph, traces.operands, self._precision))
 
 
 @lru_cache(maxsize=256)
@@ -132,7 +136,7 @@ class Segments:
             tuple([(step.operation, *map(number_of, step.operands)) for step in taken]),
             tuple(map(number_of, outputs)),
         )
-        key = tape, takes_sizes, *[leaf.typed for leaf in leaves]
+        key = tape, takes_sizes, bool(outputs[0].library), *[leaf.typed for leaf in leaves]
         segment = self._segments.get(key)
         if segment is None or not _still_hold(segment.fixed, leaves):
             fixed = self._fixed.get(tape)

@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.frontends.python.membrane.script import Work
 from tilewise.ir.symbols import Size
-from tilewise.runtime.recording import fusing, masks, updates
+from tilewise.runtime.recording import fusing, gathers, masks, updates
 from tilewise.runtime.recording.encoding import Encoder, Lifting
 from tilewise.runtime.recording.operands import NotFusedError, is_array, number_in
 from tilewise.runtime.recording.operations import (
@@ -50,6 +50,8 @@ def _picks_element(parts: Sequence[Any], typed: Typed) -> bool:
 
 
 def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
+    if gathers.is_gather(index):
+        return gathers.read(recorder, base, index)
     parts, arrays, sizes = _encoded(recorder, index)
     if arrays:
         return masks.read(recorder, base, parts, arrays)

@@ -152,19 +152,3 @@ def rewritten(function: Any) -> Callable[..., Any] | None:
         if function is np.broadcast_arrays
         else None
     )
-
-
-def _has_weight(a: Any, axis: Any = None, weights: Any = None, *_: Any, **__: Any) -> Any:
-    if weights is None:
-        return True
-    return (np.sum(weights, axis if np.ndim(weights) == np.ndim(a) else None) != 0).all()
-
-
-def _are_in_order(x: Any, bins: Any, *_: Any, **__: Any) -> Any:
-    if type(bins) in (list, tuple):
-        return True
-    return ~((bins[1:] < bins[:-1]).any() & (bins[1:] > bins[:-1]).any())
-
-
-# NumPy raises an error unless these hold, and a kernel would not.
-PRECONDITIONS: dict[Any, Callable[..., Any]] = {np.average: _has_weight, np.digitize: _are_in_order}

@@ -397,10 +397,13 @@ def test_interp_has_gradients_at_its_points_and_beside_a_step():
 
 def test_no_form_that_computes_is_left_out():
     only_moving = ("conversions", "creation", "masks", "rearranging", "sizes")
+    with_tests_of_their_own = ("taking", "scans", "products", "convolutions")
     computing = {
         name.removeprefix(".")
         for name, form in protocols.NUMPY_FORMS.items()
-        if not getattr(form, "func", form).__module__.endswith(only_moving)
+        if not getattr(form, "func", form).__module__.endswith(
+            only_moving + with_tests_of_their_own
+        )
     }
     without_arithmetic_on_floats = {"bitwise_count", "gcd", "lcm", "meshgrid"}
     assert computing - {*UFUNCS, *FUNCTIONS, *TABLE_FUNCTIONS} == without_arithmetic_on_floats

@@ -108,9 +108,8 @@ def test_scipy_is_not_imported_for_those_who_do_not_use_it():
     [
         (lambda x: np.tile(x, (3, 2)) @ np.tile(x, (3, 2)), "@ is a matrix product"),
         (lambda x: np.einsum("ii", x[:, :4]), "np.einsum takes no repeated letter"),
-        (lambda x: x[[0, 1]], "gather"),
-        (lambda x: x[x > 0], "gather"),
-        (lambda x: np.take(x, 0), "np.take .*gather"),
+        (lambda x: x[x > 0], "mask"),
+        (lambda x: np.nonzero(x), "np.nonzero .*depends on the values"),
         (lambda x: x * 1j, "complex"),
         (lambda x: x.astype(complex), "complex"),
         (lambda x: np.sort(x), "np.sort sorts"),
@@ -127,7 +126,7 @@ def test_an_error_points_at_the_users_line():
     @tw.kernel(strict=True)
     def function(x):
         y = x + 1
-        return np.cumsum(y)
+        return np.sort(y)
 
-    with pytest.raises(tw.UnsupportedError, match=r"`np\.cumsum\(y\)` \(test_functions.py"):
+    with pytest.raises(tw.UnsupportedError, match=r"`np\.sort\(y\)` \(test_functions.py"):
         function(X)

@@ -10,7 +10,7 @@ import pytest
 
 import tilewise as tw
 from benchmarks.jobs import JOBS
-from tests.numpy_programs import random_program
+from tests.numpy_programs import GATHERS, SCANS, random_program
 from tilewise.codegen.llvm import codegen
 
 X = np.arange(24.0).reshape(4, 6)
@@ -44,9 +44,12 @@ def test_random_programs_on_many_tiles(seed):
 @pytest.mark.parametrize("seed", range(200, 210))
 def test_random_programs_pickled_and_on_dask_arrays(seed):
     da = pytest.importorskip("dask.array")
-    program, arrays = random_program(seed)
+    program, arrays = random_program(seed, without=SCANS + GATHERS)
     kernel = tw.kernel(program, strict=True)
     assert_same(program, kernel(*(da.from_array(it, 3) for it in arrays)), arrays)
+    program, arrays = random_program(seed)
+    kernel = tw.kernel(program, strict=True)
+    kernel(*arrays)
     assert_same(program, pickle.loads(pickle.dumps(kernel))(*arrays), arrays)
 
 

@@ -11,12 +11,14 @@ from tilewise._errors import UnsupportedError
 from tilewise.frontends.python.forms.conversions import assignable, astype
 from tilewise.frontends.python.forms.registry import filled, result_type, sharing, to
 from tilewise.frontends.python.forms.sizes import at_least, rank_of, size_of
-from tilewise.frontends.python.forms.tables import MOST_ENTRIES
 from tilewise.ir.dtypes import FLOAT64, FLOATS, DType, as_dtype
 from tilewise.ops.along.registry import along
 from tilewise.ops.definitions import where
 from tilewise.ops.guards import current_run
 from tilewise.ops.traced import NUMPY_FORMS, Traced, apply, as_traced, fresh
+
+# Each entry that is spelled out costs every element a comparison.
+MOST_ENTRIES = 128
 
 
 def _full(

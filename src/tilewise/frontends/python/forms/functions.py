@@ -12,7 +12,7 @@ import numpy as np
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.frontends.python.forms.conversions import astype
 from tilewise.frontends.python.forms.masks import store
-from tilewise.frontends.python.forms.refusals import GATHER
+from tilewise.frontends.python.forms.refusals import VARYING
 from tilewise.frontends.python.forms.registry import composition, form, result_type, to
 from tilewise.ir.dtypes import BOOL, FLOAT64, FLOATS, INTEGERS, DType, as_dtype, is_bfloat16
 from tilewise.ops.conversions import cast
@@ -29,7 +29,7 @@ def into(out: Any, result: Traced) -> Traced:
 @form("where")
 def _where(condition: Any, *choices: Any) -> Traced:
     if not choices:
-        raise UnsupportedError(f"np.where(condition) {GATHER}")
+        raise UnsupportedError(f"np.where(condition) {VARYING}")
     if len(choices) != 2:
         raise BadValueError("np.where takes a condition and two choices. Give both.")
     return where(condition, *choices)

@@ -11,8 +11,10 @@ import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.frontends.python.forms.conversions import assignable
-from tilewise.frontends.python.forms.refusals import GATHER, MASKED_MESSAGE
+from tilewise.frontends.python.forms.gathers import by_arrays
+from tilewise.frontends.python.forms.refusals import INDEX_MESSAGE, MASKED_MESSAGE
 from tilewise.frontends.python.forms.registry import composition, form, to
+from tilewise.frontends.python.forms.sizes import rank_of
 from tilewise.ir.dtypes import BOOL
 from tilewise.ir.graph import substitute, topological_order
 from tilewise.ir.node import INPUT, Node
@@ -44,7 +46,7 @@ def _merged(target: Traced, value: Any, mask: Any, how: str) -> Traced:
 
 def _require_mask(mask: Traced) -> None:
     if mask.weak or mask.dtype != BOOL:
-        mask.guard_value(f"Indexing by an array {GATHER}")
+        mask.guard_value(INDEX_MESSAGE)
 
 
 def _note_part() -> None:
@@ -54,6 +56,8 @@ def _note_part() -> None:
 
 @composition
 def _part(x: Traced, mask: Traced, start: int | None) -> Traced:
+    if not mask.weak and mask.dtype != BOOL and rank_of(mask):
+        return by_arrays(x, [..., mask] if start is None else [*[slice(None)] * start, mask])
     _require_mask(mask)
     _note_part()
     return Traced(Node(MASKED, x.dtype, (x.node, mask.node), start))

@@ -13,13 +13,14 @@ from tilewise.frontends.python import forms
 from tilewise.frontends.python.forms.conversions import astype
 from tilewise.frontends.python.forms.creation import STAND_INS as STAND_INS
 from tilewise.frontends.python.forms.creation import is_spelled_out, literal
+from tilewise.frontends.python.forms.gathers import by_arrays, has_indices
 from tilewise.frontends.python.forms.grids import GRID_STAND_INS as GRID_STAND_INS
 from tilewise.frontends.python.forms.masks import assign_masked, masked, refuse_parts, store
 from tilewise.frontends.python.forms.neighbours import outer
 from tilewise.frontends.python.forms.products import matmul
 from tilewise.frontends.python.forms.rearranging import SHARING
 from tilewise.frontends.python.forms.refusals import (
-    GATHER,
+    INDEX_MESSAGE,
     refuse,
     refuse_attribute,
     refuse_operand,
@@ -177,7 +178,7 @@ def _mask_in(index: Any) -> tuple[Traced, int | None] | None:
             is_alone = _is_whole(before + after) and not (is_at_end and after)
             if is_alone and (part.recorder or part.dtype == BOOL):
                 return part, None if is_at_end else place
-            part.guard_value(f"Indexing by an array {GATHER}")  # Or it is one of NumPy's integers.
+            part.guard_value(INDEX_MESSAGE)  # Or it is one of NumPy's integers.
     return None
 
 
@@ -186,6 +187,9 @@ def subscript(x: Traced, index: Any) -> Any:
         raise BadTypeError("A Python number can't be indexed. Pass an array in its place.")
     if _names_all_of(x, index):
         return x
+    parts = index if isinstance(index, tuple) else (index,)
+    if has_indices(parts):
+        return by_arrays(x, parts)
     mask = _mask_in(index)
     if mask is not None:
         return masked(x, *mask)

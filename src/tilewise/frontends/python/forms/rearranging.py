@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise.frontends.python.forms.conversions import astype
-from tilewise.frontends.python.forms.refusals import GATHER
+from tilewise.frontends.python.forms.refusals import INDEX_MESSAGE, VARYING
 from tilewise.frontends.python.forms.registry import composition, form, to
 from tilewise.frontends.python.forms.sizes import Sizes, at_least, rank_of, size_of
 from tilewise.ir.dtypes import BOOL, INTEGERS, as_dtype, common_dtype
@@ -29,7 +29,7 @@ def _rearranged(op: str, how: str, x: Any, *sizes: Traced) -> Traced:
     for number in sizes:
         for node in down_to_sizes(number.node):
             if node.op == INPUT:  # It must be known as soon as the shapes are.
-                guard_value(node, f"An index or a size that is computed from an array {GATHER}")
+                guard_value(node, f"A slice or a shape that is computed from an array {VARYING}")
         if number.dtype not in INTEGERS:
             raise BadTypeError(
                 f"{name_of(how)} takes integers, not {number.dtype.name}. Divide sizes with //."
@@ -64,7 +64,7 @@ def index(x: Traced, index: Any) -> Traced:
         if isinstance(part, bool | np.bool_) or (
             not isinstance(part, Traced) and _is_several(part)
         ):
-            raise UnsupportedError(f"Indexing by a {type(part).__name__} {GATHER}")
+            raise UnsupportedError(INDEX_MESSAGE)
     return _viewed("indexing", x, *parts)
 
 
@@ -277,7 +277,7 @@ def _roll(a: Traced, shift: Any, axis: Any = None) -> Traced:
 @form("repeat", ".repeat")
 def _repeat(a: Traced, repeats: Any, axis: Any = None) -> Traced:
     if _is_several(repeats):
-        raise UnsupportedError(f"np.repeat with a count for each element {GATHER}")
+        raise UnsupportedError(f"np.repeat with a count for each element {VARYING}")
     if axis is None or not rank_of(a):
         a, axis = _ravel(a), axis or 0
     shape, after = list(Sizes(a)), np.lib.array_utils.normalize_axis_index(axis, rank_of(a)) + 1

@@ -9,19 +9,24 @@ _MATRIX_PRODUCT = (
     "is a matrix product, and kernels are for the math between those. Compute it outside, and pass "
     "the result in."
 )
-GATHER = (
-    "picks elements by the values of an array (a gather), which a kernel can't do. Index outside "
+VARYING = (
+    "has a size that depends on the values of an array, which a kernel can't have. Index outside "
     "and pass the result in, or keep the shape with np.where(mask, a, b)."
 )
+INDEX_MESSAGE = (
+    "A kernel can't index like this. It reads by arrays of integers, but can't write by them (a "
+    "scatter). One mask may stand beside whole axes, on the way to y[mask] = ... or to a "
+    "reduction. Index outside, or keep the shape with np.where(mask, a, b)."
+)
 MASKED_MESSAGE = (
-    f"x[mask] {GATHER} It works only on the way to y[mask] = ... with the same mask, or to a sum, "
+    f"x[mask] {VARYING} It works only on the way to y[mask] = ... with the same mask, or to a sum, "
     "a mean or their like over all its elements."
 )
 _SCATTER = (
     "writes to places that an array names (a scatter), which a kernel can't do. Do it outside."
 )
 _SORT = "sorts along an axis, which a kernel can't do. Call it outside, and pass the result in."
-_SCAN = "scans along an axis, which a kernel can't do. Call it outside, and pass the result in."
+_SCAN = "is a scan that kernels lack. They have cumsum, cumprod, and running extremes."
 _COMPLEX = "has complex numbers, which kernels don't take. Call it outside."
 _DATA = "needs the array's elements in Python, which ends a fused loop. Call it outside."
 _TRUTH = (
@@ -37,10 +42,10 @@ _REASONS = {
     name: reason
     for reason, names in {
         _MATRIX_PRODUCT: "@ dot vdot inner matmul matvec vecmat vecdot tensordot einsum multi_dot",
-        GATHER: "take take_along_axis compress extract nonzero flatnonzero argwhere searchsorted",
+        VARYING: "compress extract nonzero flatnonzero argwhere",
         _SCATTER: "put put_along_axis place at bincount histogram",
         _SORT: "sort argsort partition argpartition median nanmedian percentile quantile unique",
-        _SCAN: "cumsum cumprod cumulative_sum cumulative_prod nancumsum accumulate unwrap",
+        _SCAN: "accumulate unwrap",
         _COMPLEX: "fft ifft rfft irfft fft2 ifft2 fftn ifftn",
         _DATA: "item tolist tobytes",
         _TRUTH: "bool",

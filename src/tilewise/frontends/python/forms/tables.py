@@ -1,6 +1,7 @@
-"""NumPy's functions of an array and a short table: polyval, interp, digitize, isin and choose.
+"""NumPy's functions of an array and a table: polyval, interp, digitize, isin and choose.
 
-The table is unrolled, so every element pays for each of its entries.
+interp and digitize search a table that is an array. Any other table is unrolled, so every element
+pays for each of its entries.
 """
 
 from collections.abc import Sequence
@@ -10,15 +11,16 @@ import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.frontends.python.forms.conversions import full_like
+from tilewise.frontends.python.forms.creation import MOST_ENTRIES
 from tilewise.frontends.python.forms.functions import into
+from tilewise.frontends.python.forms.gathers import as_array
 from tilewise.frontends.python.forms.registry import composition, form, result_type, to
+from tilewise.frontends.python.forms.sizes import size_of
+from tilewise.frontends.python.forms.taking import entries_at, searched
 from tilewise.ir.dtypes import BOOL, FLOAT64, INT64, common_dtype
 from tilewise.ops.conversions import cast
 from tilewise.ops.definitions import where
 from tilewise.ops.traced import Traced, apply, as_traced, clip
-
-# Around here, comparing with every entry gets slower than NumPy's binary search.
-MOST_ENTRIES = 128
 
 
 def _entries(name: str, table: Any) -> list[Any]:
@@ -83,6 +85,18 @@ def _interpolated(x: Any, left: Any, right: Any, *points: Any) -> Traced:
     return result if right is None else where(at > xs[-1], cast(right, FLOAT64), result)
 
 
+def _looked_up(x: Any, xp: Any, fp: Any, left: Any, right: Any) -> Traced:
+    at, xs, ys = (cast(as_array(operand), FLOAT64) for operand in (x, xp, fp))
+    upper = clip(searched("interp", "right", xs, at, ys), 1, size_of(xs, 0) - 1)
+    ends = (
+        entries_at("interp", table, place) for place in (upper - 1, upper) for table in (xs, ys)
+    )
+    result = where(at == at, _on_segment(at, *ends), at)
+    result = where((at >= xs[-1]) | (size_of(xs, 0) == 1), ys[-1], result)
+    result = where(at < xs[0], ys[0] if left is None else cast(left, FLOAT64), result)
+    return result if right is None else where(at > xs[-1], cast(right, FLOAT64), result)
+
+
 @form("interp")
 def _interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
@@ -92,6 +106,8 @@ def _interp(
             "np.interp with period= can't be used inside a kernel. Pass x % period, and a table "
             "that covers one period."
         )
+    if isinstance(xp, Traced) or isinstance(fp, Traced):
+        return _looked_up(x, xp, fp, left, right)
     xs, ys = _entries("interp", xp), _entries("interp", fp)
     if len(xs) != len(ys) or not xs:
         raise BadValueError(
@@ -120,6 +136,12 @@ def _bin_number(x: Any, right: bool, *edges: Any) -> Traced:
 
 @form("digitize")
 def _digitize(x: Any, bins: Any, right: Any = False) -> Traced:
+    if isinstance(bins, Traced):
+        first, last = bins[:1], bins[-1:]
+        is_falling = (~(first <= last) & (last == last)).any()
+        rising = where(is_falling, bins[::-1], bins)
+        count = searched("digitize", "left" if right else "right", rising, as_array(x))
+        return where(is_falling, size_of(bins, 0) - count, count)
     edges = _entries("digitize", bins)
     if not any(isinstance(edge, Traced) for edge in edges):
         np.digitize(0, edges)  # Refuses edges that are out of order.
