@@ -140,6 +140,14 @@ class Bookkeeping:
     def is_flag(self, inner: Any) -> bool:
         return self.holds(inner) and inner._tw.node.typed[1:3] == (np.dtype(bool), ())
 
+    def as_exponent(self, base: Any, inner: Any) -> Any:
+        """A constant as a Python number, which is compiled in, if the dtype stays the same."""
+        if not (is_array(base) and self.holds(inner)) or self._varies(inner):
+            return inner
+        typed, exponent = base._tw.node.typed, inner._tw.node.array
+        is_same = typed.dtype == exponent.dtype and typed.dtype.kind == "f"
+        return exponent.item() if is_same and typed.shape and not exponent.ndim else inner
+
     def as_integer(self, inner: Any) -> Any:
         """One of NumPy's integers as Python's, if it is kept here. Anything else as it is."""
         if not (self.holds(inner) and issubclass(inner._tw.node.typed.kind, np.integer)):

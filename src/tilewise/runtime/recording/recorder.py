@@ -403,6 +403,8 @@ class Recorder(Membrane):
         is_subscript = function is operator.getitem or function is operator.setitem
         if is_subscript and is_array(operands[0]) and self.books.is_flag(operands[1]):
             operands = (operands[0], bool(operands[1]), *operands[2:])
+        elif function is operator.pow and self.books.kept:
+            operands = (operands[0], self.books.as_exponent(*operands))
         if (
             self.books.kept
             and (result := self.books.attempt(function, operands, {})) is not NOT_KEPT
