@@ -364,14 +364,12 @@ def test_a_mask_that_follows_from_numbers_is_replayed(n, assert_as_function):
     assert loops_of(assert_as_function(applied_where, LARGE, n), LARGE, n) == 1
 
 
-@pytest.mark.parametrize(("dtype", "inputs"), [(np.float64, 1), (np.float32, 2)])
-def test_a_constant_array_as_exponent_is_compiled_in_unless_it_promotes(
-    dtype, inputs, assert_as_function, recordings
-):
-    assert_as_function(lambda x: x ** np.asarray(2, np.float64) + 1, LARGE.astype(dtype))
+def test_a_constant_array_as_exponent_is_compiled_in(assert_as_function, recordings):
+    for dtype in (np.float64, np.float32):
+        assert_as_function(lambda x: x ** np.asarray(2, np.float64) + 1, LARGE.astype(dtype))
     [line] = recordings[0].recorder.script.late
-    _, _, *given = line.operands
-    assert len(given) == inputs
+    _, _, *inputs = line.operands
+    assert len(inputs) == 1
 
 
 def read_only(x):
