@@ -26,6 +26,9 @@ class CallCache:
         """The newest first."""
         return self._entries.get(key, ())
 
+    def every_entry(self) -> list[Any]:
+        return [entry for entries in list(self._entries.values()) for entry in entries]
+
     def add(self, key: Hashable, entry: Any) -> None:
         self._entries[key] = (entry, *self.entries(key))
         self._oldest_first.append(key)

@@ -180,6 +180,12 @@ def run_graph(traced_function: TracedFunction, arguments: Sequence[Any], out: An
     return kernel_of(traced_function).run(tuple(arguments), out)
 
 
+@functools.cache
+def copier(returns_tuple: bool) -> GraphKernel:
+    """It gives its arguments back, so with `out` it copies them."""
+    return GraphKernel(lambda *values: values if returns_tuple else values[0])
+
+
 # A worker that gets the same kernel with each task compiles it once.
 @functools.lru_cache(maxsize=256)
 def restored_kernel(text: str) -> GraphKernel:

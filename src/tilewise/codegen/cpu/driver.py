@@ -33,6 +33,13 @@ class Opcode(IntEnum):
     SERIAL = WITHIN + 3
     # The same, for tiles. `second` is the work of one, in primitives times elements.
     PARALLEL = WITHIN + 4
+    # The rest are for `runtime/cpu/rounds.py`. As `SERIAL`, but a guard that fails ends the loop.
+    REPEAT = WITHIN + 5
+    # `target` gets the word or the byte at the address `first`.
+    LOAD = WITHIN + 6
+    LOAD_BYTE = WITHIN + 7
+    # The word at the address `first` gets `second`.
+    STORE = WITHIN + 8
 
 
 class Instruction(NamedTuple):

@@ -100,6 +100,30 @@ def _add_execute(module: Module) -> None:
             writer.call("i1", "@execute", f"ptr {body}, i64 {length}, ptr %registers, ptr %context")
         writer.do(again)
 
+        function.start(labels[Opcode.REPEAT])
+        length = instruction.extra
+        writer.store("ptr", writer.element(_INSTRUCTION, body, length), cursor)
+        with writer.loop(0, first) as index:
+            writer.store("i64", index, "%registers", target)
+            given = f"ptr {body}, i64 {length}, ptr %registers, ptr %context"
+            with writer.when(f"eq i1 {writer.call('i1', '@execute', given)}, false"):
+                with writer.when(f"ne i64 {writer.record(CONTEXT, '%context').is_stopped}, 0"):
+                    writer.jump("ret i1 false")
+                writer.jump(again)
+        writer.do(again)
+
+        for opcode in (Opcode.LOAD, Opcode.LOAD_BYTE, Opcode.STORE):
+            function.start(labels[opcode])
+            address = value(f"inttoptr i64 {first} to ptr")
+            if opcode is Opcode.STORE:
+                writer.store("i64", second, address)
+            elif opcode is Opcode.LOAD:
+                writer.store("i64", writer.load("i64", address), "%registers", target)
+            else:
+                byte = value(f"zext i8 {writer.load('i8', address)} to i64")
+                writer.store("i64", byte, "%registers", target)
+            writer.do(again)
+
         function.start(labels[Opcode.PARALLEL])
         writer.store("ptr", writer.element(_INSTRUCTION, body, instruction.extra), cursor)
         context = writer.record(CONTEXT, "%context")

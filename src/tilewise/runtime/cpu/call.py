@@ -33,6 +33,8 @@ class Entry(NamedTuple):
     registers: Sequence[int]
     # The table holds bare addresses, so what they point to is kept here.
     kept: list[object]
+    # The registers that each call of a routine passes, by the address of their list.
+    routine_arguments: dict[int, Sequence[int]]
 
     @property
     def header(self) -> Header:
@@ -120,7 +122,9 @@ def link(
 
     values = [*call.arguments, *(call.out or call.samples)]
     parameters = [
-        _parameter(value, register, place >= len(call.arguments), place >= len(program.parameters))
+        parameter_of(
+            value, register, place >= len(call.arguments), place >= len(program.parameters)
+        )
         for place, (value, register) in enumerate(zip(values, driver.given, strict=False))
     ]
     for result, register in zip(
@@ -131,12 +135,15 @@ def link(
         )
     kept += [*map(type, values), *(result.dtype for result in new)]
 
+    routine_arguments: dict[int, Sequence[int]] = {}
+
     def linked(instruction: Instruction) -> Instruction:
         if instruction.opcode != Opcode.CALL:
             return instruction
         code, arguments = driver.calls[instruction.target]
         kept.append(routine := compiled_routine(code, host()))
-        return instruction._replace(target=routine.address, extra=keep(arguments))
+        routine_arguments[address := keep(arguments)] = arguments
+        return instruction._replace(target=routine.address, extra=address)
 
     image = driver.registers + [0] * (-len(driver.registers) % 8)
     header = Header(
@@ -163,11 +170,17 @@ def link(
         least_shared_work=2 * threads.work_per_thread,
     )
     return Entry(
-        np.array(header, np.int64), begin, threads.team, call.returns_tuple, registers, kept
+        np.array(header, np.int64),
+        begin,
+        threads.team,
+        call.returns_tuple,
+        registers,
+        kept,
+        routine_arguments,
     )
 
 
-def _parameter(value: Any, register: int, is_result: bool, is_new: bool) -> Parameter:
+def parameter_of(value: Any, register: int, is_result: bool, is_new: bool) -> Parameter:
     kind: Any = type(value)
     if kind is np.ndarray:
         code = objects.dtype_code(value.dtype)

@@ -170,7 +170,7 @@ class Round:
             if inner.obstacle or not inner.can_repeat:
                 late = "it goes on in NumPy, or tests a value, after an update"
                 raise NotRepeatedError(inner.obstacle or late)
-            hoisted, body = _split(inner, self._names, list(map(operand_of, ends)), moves)
+            hoisted, body = self._split(inner, tuple(map(operand_of, ends)), moves)
             values = self._given(hoisted, body)
             guards = self._check_aliases(hoisted, body, values, ends)
         except NotRepeatedError:
@@ -233,6 +233,53 @@ class Round:
         places = {id(self._carried[place]._tw.node): place for place in self._sharing}
         return ends, tuple(
             places.get(id(end._tw.node)) if has_memory(end) else None for end in ends
+        )
+
+    def _split(
+        self, script: Script, ends: tuple[Any, ...], moves: tuple[int | None, ...]
+    ) -> tuple[list[Line], Body]:
+        """The lines that give the same in each round, and a body of the others."""
+        moving, hoisted = set(self._names), []
+        parts: list[list[Line]] = []
+        for lines in (script.early, script.late[: script.doubtful], script.late[script.doubtful :]):
+            parts.append([])
+            for line in lines:
+                is_steady = line.work in (Work.NONE, Work.MEASURES, Work.ARRANGES)
+                if is_steady and moving.isdisjoint(_names_in([line])):
+                    hoisted.append(line)
+                else:
+                    parts[-1].append(line)
+                    moving.update(line.results)
+        early, doubtful, certain = parts
+        # Views of the arguments can wait until the guards have held.
+        on_numbers = without_unused(early, set())
+        kept = set(map(id, on_numbers))
+        early, doubtful = on_numbers, [line for line in early if id(line) not in kept] + doubtful
+        while doubtful and not doubtful[-1].may_miss:
+            certain.insert(0, doubtful.pop())
+        used = (
+            *_names_in((*early, *doubtful, *certain)),
+            *(one for one in ends if type(one) is Name),
+        )
+        given = tuple(name for name in dict.fromkeys(used) if name not in moving)
+        work = min(
+            max([Work.COMPUTES, *(line.work for line in (*doubtful, *certain))]), Work.WRITES
+        )
+        places = [*enumerate(zip(self.originals, self._sharing, strict=True))]
+        return hoisted, Body(
+            tuple(self._names),
+            ends,
+            moves,
+            tuple(place for place, (inner, _) in places if not is_array(inner)),
+            tuple(
+                place for place, (inner, first) in places if has_memory(inner) and first == place
+            ),
+            tuple((place, first) for place, (_, first) in places if first != place),
+            given,
+            early,
+            doubtful,
+            certain,
+            work,
         )
 
     def _given(self, hoisted: Sequence[Line], body: Body) -> dict[Name, Any]:
@@ -310,31 +357,3 @@ def _reachable(
             values[value.name], known[value.name] = value, value.array
             waiting += [value.root, *(value.source[1] if value.source else ())]
     return known, values
-
-
-def _split(
-    script: Script, state: Sequence[Name], ends: Sequence[Any], moves: tuple[int | None, ...]
-) -> tuple[list[Line], Body]:
-    """The lines that give the same in each round, and a body of the others."""
-    moving, hoisted = set(state), []
-    parts: list[list[Line]] = []
-    for lines in (script.early, script.late[: script.doubtful], script.late[script.doubtful :]):
-        parts.append([])
-        for line in lines:
-            is_steady = line.work in (Work.NONE, Work.MEASURES, Work.ARRANGES)
-            if is_steady and moving.isdisjoint(_names_in([line])):
-                hoisted.append(line)
-            else:
-                parts[-1].append(line)
-                moving.update(line.results)
-    early, doubtful, certain = parts
-    # Views of the arguments can wait until the guards have held.
-    on_numbers = without_unused(early, set())
-    kept = set(map(id, on_numbers))
-    early, doubtful = on_numbers, [line for line in early if id(line) not in kept] + doubtful
-    while doubtful and not doubtful[-1].may_miss:
-        certain.insert(0, doubtful.pop())
-    used = (*_names_in((*early, *doubtful, *certain)), *(one for one in ends if type(one) is Name))
-    given = tuple(name for name in dict.fromkeys(used) if name not in moving)
-    work = min(max([Work.COMPUTES, *(line.work for line in (*doubtful, *certain))]), Work.WRITES)
-    return hoisted, Body(tuple(state), tuple(ends), moves, given, early, doubtful, certain, work)

@@ -76,14 +76,12 @@ class Ledger:
     def note_loop(self, words: str) -> None:
         self._note(lambda: self.at_line(words))
 
-    def note_repeated(self, rounds: int, saved: float, uses: int, is_native: bool) -> None:
+    def note_repeated(self, rounds: int, saved: float, uses: int) -> None:
         """`saved` and `uses` are those of the one round that was recorded."""
         self.gain += rounds * saved
         self.saved += rounds * saved
         self.allowance += rounds * uses // _ROUNDS_FOR_A_RECORDING
         self.breaks += 1
-        where = "in machine code" if is_native else "by a script, with Python between its steps"
-        self.note_loop(f"Compiled once and repeated {where}: a loop")
 
     def note_drawn(self, spelled: str) -> None:
         self.breaks += 1

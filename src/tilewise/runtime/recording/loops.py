@@ -26,7 +26,7 @@ from tilewise.runtime.recording.bodies import (
     real_of,
 )
 from tilewise.runtime.recording.operands import is_array, number_in
-from tilewise.runtime.recording.repeating import Body, Repetition
+from tilewise.runtime.recording.repeating import Repetition, Rounds
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
@@ -39,6 +39,8 @@ _MOST_UNROLLED_STEPS, _STEPS_IN_A_BODY, _MOST_ROUNDS_IN_A_BODY = 480, 128, 16
 # To record a round costs one credit, and this many rounds that were spared earn one.
 _FIRST_CREDITS, _ROUNDS_FOR_A_CREDIT = 4, 8
 _MOST_BODIES = 4
+# A body that no replay will run again pays for its machine code only after this many rounds.
+_ROUNDS_FOR_AN_ENTRY = 2048
 
 
 def _is_late(inner: Any) -> bool:
@@ -95,7 +97,7 @@ class _Loop:
         self._places: list[int] = []
         self._round: Round | None = None
         # Each with the real values of what it is given.
-        self._bodies: list[tuple[Body, tuple[Any, ...]]] = []
+        self._bodies: list[tuple[Rounds, tuple[Any, ...]]] = []
         # The outcomes of the test at the checkpoint after which the loop has gone on.
         self._staying: set[bool] = set()
         self._outcome: bool | None = None
@@ -210,10 +212,12 @@ class _Loop:
     def _repeat(self, recorded: Round, variables: Variables) -> None:
         """Run the rounds that the bodies hold for, and write that into the script."""
         recorder = self._recorder
-        self._bodies = [*self._bodies[1 - _MOST_BODIES :], recorded.finish(variables)]
-        bodies = [body for body, _ in self._bodies]
-        repetition, ends = Repetition(bodies), [variables.leaves[n] for n in recorded.places]
-        state, origins = list(map(real_of, ends)), list(bodies[-1].moves)
+        body, values = recorded.finish(variables)
+        rounds = Rounds(body, 0 if recorder.script.is_open else _ROUNDS_FOR_AN_ENTRY)
+        self._bodies = [*self._bodies[1 - _MOST_BODIES :], (rounds, values)]
+        repetition = Repetition([one for one, _ in self._bodies])
+        ends = [variables.leaves[n] for n in recorded.places]
+        state, origins = list(map(real_of, ends)), list(body.moves)
         given = [value for _, values in self._bodies for value in values]
         count = 0
         try:
@@ -222,7 +226,10 @@ class _Loop:
             names = self._write(repetition, recorded, origins)
             variables.assign(recorded.last_state(ends, state, origins, names))
         self._credits += count // _ROUNDS_FOR_A_CREDIT
-        recorder.ledger.note_repeated(count, recorded.saved, recorded.uses, repetition.is_native)
+        recorder.ledger.note_repeated(count, recorded.saved, recorded.uses)
+        how = "in machine code" if rounds.is_native else "by a script"
+        cause = f", because {rounds.obstacle}" if rounds.obstacle else ""
+        recorder.ledger.note_loop(f"Repeated {how}{cause}: a loop")
 
     def _write(
         self, repetition: Repetition, recorded: Round, origins: list[int | None]

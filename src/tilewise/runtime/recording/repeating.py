@@ -1,12 +1,22 @@
 """The bodies of a loop, compiled: each runs round after round, until one of its guards fails."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilewise.frontends.python.membrane.script import Line, Name, Source, Work, without_unused
+from tilewise.ir.lazy import lazy
+from tilewise.runtime.cpu.rounds import NotNativeError
+from tilewise.runtime.recording.native_rounds import NativeRounds, turned
+from tilewise.runtime.recording.segments import keep
 
-# (the state, which it changes, what the body is given) to the number of rounds that it has run.
-Rounds: TypeAlias = Callable[[list[Any], Sequence[Any]], int]
+_ALL_ROUNDS = -1
+# For one body. Each new set of layouts takes a native entry, and some milliseconds to make that.
+_MOST_ENTRIES, _MOST_TRANSLATIONS, _MOST_TABLES = 4, 16, 32
+# An entry that ends sooner than this, while the loop goes on, does not fit.
+_FEWEST_NATIVE_ROUNDS = 4
 
 
 class Body(NamedTuple):
@@ -15,6 +25,11 @@ class Body(NamedTuple):
     ends: tuple[Any, ...]
     # For each array that is just handed on, its place in the state before.
     moves: tuple[int | None, ...]
+    # The places of Python's numbers, and the first place of each array.
+    numbers: tuple[int, ...]
+    arrays: tuple[int, ...]
+    # Each further place of an array, with its first.
+    shared: tuple[tuple[int, int], ...]
     given: tuple[Name, ...]
     # Lines on numbers alone, those up to the last that may miss, and the rest.
     early: list[Line]
@@ -26,56 +41,157 @@ class Body(NamedTuple):
     def lines(self) -> list[Line]:
         return [*self.early, *self.doubtful, *self.certain]
 
-    def numbers_alone(self) -> "Body | None":
-        """One that runs as many rounds, and touches no array. None if the data has a say."""
-        pairs = list(zip(self.state, self.ends, strict=True))
-        is_late = any(type(end) is Name and end.is_late for name, end in pairs if name.moves)
-        if self.doubtful or is_late:
-            return None
-        ends = tuple(end if name.moves else name for name, end in pairs)
+    @property
+    def is_counted(self) -> bool:
+        """Whether the numbers alone decide how often it runs."""
+        ends = (self.ends[place] for place in self.numbers)
+        return not (self.doubtful or any(type(end) is Name and end.is_late for end in ends))
+
+    def numbers_alone(self) -> "Body":
+        """One that touches no array."""
+        pairs = enumerate(zip(self.state, self.ends, strict=True))
+        ends = tuple(end if place in self.numbers else name for place, (name, end) in pairs)
         used = {id(one) for line in self.early for one in line.operands}.union(map(id, ends))
         given = tuple(name for name in self.given if id(name) in used)
-        return self._replace(ends=ends, given=given, certain=[])
+        return self._replace(ends=ends, given=given, doubtful=[], certain=[])
 
 
-def in_python(body: Body) -> Rounds:
-    needed = set(map(id, body.ends))
+def _in_python(body: Body, noted: Sequence[Name] | None = None) -> Callable[..., int]:
+    """A function of (the state, what is given, the most rounds), which changes the first.
+
+    It returns the number of rounds. With `noted`, it takes a list too, and adds a row for each.
+    """
+    kept = (*body.ends, *(noted or ()))
+    needed = set(map(id, kept))
     certain = without_unused(body.certain, needed)
     guarded = without_unused([*body.early, *body.doubtful], needed)
-    source = Source([*guarded, *certain], (*body.state, *body.ends, *body.given))
+    source = Source([*guarded, *certain], (*body.state, *body.given, *kept))
     state, ends, given = (source.listed(part) for part in (body.state, body.ends, body.given))
     return source.function(  # type: ignore[no-any-return]
-        "def script(state, given):",
+        "def script(state, given, limit, rows=None):",
         f" [{state}], [{given}], count = state, given, 0",
         " try:",
-        "  while True:",
+        "  while count != limit:",
         "   try:",
         "    pass",
-        *source.statements(range(len(guarded)), "    ", "return count"),
+        *source.statements(range(len(guarded)), "    ", "break"),
         "   except Exception:",
-        "    return count",
+        "    break",
         *source.statements(range(len(guarded), len(guarded) + len(certain)), "   ", ""),
+        *([] if noted is None else [f"   rows.append(({source.listed(noted)}))"]),
         f"   {state} count = {ends} count + 1",
         " finally:",
         f"  state[:] = [{state}]",
+        " return count",
     )
+
+
+def _key(operands: Sequence[Any]) -> str | None:
+    """Equal only for the very same numbers. None if one is anything else."""
+    is_plain = all(one is None or type(one) in (int, float) for one in operands)
+    return repr(operands) if is_plain else None
+
+
+class _Tables:
+    """The numbers of the next rounds. Most calls of a kernel have those of an earlier one."""
+
+    def __init__(self, body: Body, columns: Sequence[Name]) -> None:
+        numbers = body.numbers_alone()
+        self._run, self._places = _in_python(numbers, columns), body.numbers
+        self._given = list(map(body.given.index, numbers.given))
+        self._known: dict[str, Any] = {}
+
+    def __call__(self, state: list[Any], given: Sequence[Any], limit: int) -> tuple[Any, int, Any]:
+        """The table as words, how many rows it has, and the numbers after those, by place."""
+        given = [given[place] for place in self._given]
+        key = _key([limit, *given, *[state[place] for place in self._places]])
+        if (found := self._known.get(key or "")) is None:
+            state, rows = list(state), list[tuple[Any, ...]]()
+            count = self._run(state, given, limit, rows)
+            kinds = [("", "f8" if type(one) is float else "i8") for one in rows[0]] if rows else []
+            table = np.array(rows, kinds).view(np.int64) if kinds else np.zeros(0, np.int64)
+            found = table, count, [(place, state[place]) for place in self._places]
+            if key:
+                keep(self._known, key, found, _MOST_TABLES)
+        return found
+
+
+class Rounds:
+    """One body. It runs as a script for `patience` rounds, and then natively if it can."""
+
+    def __init__(self, body: Body, patience: int | None) -> None:
+        self.body, self._patience, self._script = body, patience or 0, _in_python(body)
+        self._entries: list[NativeRounds] = []
+        self._translations = 0 if patience is None else _MOST_TRANSLATIONS
+        self.obstacle: str | None = None
+        self._names = [*body.state, *body.given, *(n for line in body.lines for n in line.results)]
+        # After this many rounds, the state has dropped all the first arrays that it ever will.
+        first = list(range(len(body.state)))
+        last = set(turned(first, body.moves, len(first)))
+        arrays = set(body.arrays)
+        self._warm_up = next(
+            n for n in range(len(first) + 1) if set(turned(first, body.moves, n)) & arrays <= last
+        )
+
+    @property
+    def is_native(self) -> bool:
+        return bool(self._entries)
+
+    @lazy
+    def _sampling(self) -> Callable[..., int]:
+        return _in_python(self.body, self._names)
+
+    def __call__(self, state: list[Any], given: Sequence[Any]) -> int:
+        """Changes the state, and returns the number of rounds."""
+        if not (self._entries or self._translations):
+            return self._script(state, given, _ALL_ROUNDS)
+        first = max(self._warm_up, self._patience)
+        total = first and self._script(state, given, first)
+        self._patience -= min(total, self._patience)
+        if total < first:
+            return total
+        while True:
+            before = total
+            for native in self._entries:
+                count, has_ended = native(state, given)
+                total += count
+                if has_ended:
+                    return total
+            fits = total - before >= _FEWEST_NATIVE_ROUNDS
+            if not (fits or self._translations):
+                return total + self._script(state, given, _ALL_ROUNDS)
+            rows: list[tuple[Any, ...]] = []
+            if not self._sampling(state, given, 1, rows):
+                return total
+            total += 1
+            if not fits:
+                self._translate(dict(zip(self._names, rows.pop(), strict=True)))
+
+    def _translate(self, samples: dict[Name, Any]) -> None:
+        self._translations = max(self._translations - 1, 0)
+        try:
+            native = NativeRounds(self.body, samples, partial(_Tables, self.body))
+        except NotNativeError as error:
+            self._translations, self.obstacle = 0, str(error)
+        else:
+            self._entries = [native, *self._entries[: _MOST_ENTRIES - 1]]
 
 
 class Repetition:
     """An array's *origin* is the place that it had in the first state, or None if it is new."""
 
-    def __init__(self, bodies: Sequence[Body]) -> None:
-        self._bodies, self._size = bodies, len(bodies[0].state)
-        self._rounds = list(map(in_python, bodies))
-        self.is_native = False
+    def __init__(self, rounds: Sequence[Rounds]) -> None:
+        self._rounds, bodies = rounds, [one.body for one in rounds]
+        self._size = len(bodies[0].state)
         self.given = [name for body in bodies for name in body.given]
         self.work = max(body.work for body in bodies)
-        self._latest: tuple[str, Any] = "", None
+        self._latest: tuple[str | None, Any] = None, None
 
     def counting(self) -> "Repetition | None":
         """The same on the numbers alone, so that a script can test how it ends before it writes."""
-        bodies = [numbers for body in self._bodies if (numbers := body.numbers_alone())]
-        return Repetition(bodies) if len(bodies) == len(self._bodies) else None
+        if not all(one.body.is_counted for one in self._rounds):
+            return None
+        return Repetition([Rounds(one.body.numbers_alone(), None) for one in self._rounds])
 
     def __call__(self, *operands: Any) -> list[Any]:
         """From the state and what is given, to the origins and the last state."""
@@ -86,40 +202,30 @@ class Repetition:
 
     def count(self, *operands: Any) -> list[Any]:
         """The same, remembered for plain numbers, as most calls have those of the last."""
-        if not all(one is None or type(one) in (int, float) for one in operands):
+        key, latest = _key(operands), self._latest
+        if key is None:
             return self(*operands)
-        key, latest = repr(operands), self._latest
         if key != latest[0]:
             self._latest = latest = key, self(*operands)
         return latest[1]  # type: ignore[no-any-return]
 
     def run(self, state: list[Any], origins: list[int | None], given: Sequence[Any]) -> int:
         """Changes the first two. Returns the number of rounds."""
-        total, idle, turn, first = 0, 0, 0, 0
-        arrays = list(state), list(origins)
+        total = idle = turn = first = 0
+        known = {
+            id(array): origin
+            for array, origin in zip(state, origins, strict=True)
+            if origin is not None
+        }
         try:
-            while idle < len(self._bodies):
-                body = self._bodies[turn]
-                count = self._rounds[turn](state, given[first : first + len(body.given)])
-                _move(origins, body.moves, count)
+            while idle < len(self._rounds):
+                rounds = self._rounds[turn]
+                count = rounds(state, given[first : first + len(rounds.body.given)])
+                origins[:] = turned(origins, rounds.body.moves, count)
                 total, idle = total + count, 1 if count else idle + 1
-                turn = (turn + 1) % len(self._bodies)
-                first = first + len(body.given) if turn else 0
+                turn = (turn + 1) % len(self._rounds)
+                first = first + len(rounds.body.given) if turn else 0
         except BaseException:  # The count is lost, and the arrays must tell for themselves.
-            known = {id(array): origin for array, origin in zip(*arrays, strict=True)}
             origins[:] = [known.get(id(array)) for array in state]
             raise
         return total
-
-
-def _move(origins: list[int | None], moves: Sequence[int | None], count: int) -> None:
-    """The origins soon go round in a cycle."""
-    seen: list[list[int | None]] = []
-    now = list(origins)
-    while len(seen) < count and now not in seen:
-        seen.append(now)
-        now = [None if move is None else now[move] for move in moves]
-    if len(seen) < count:
-        first = seen.index(now)
-        now = seen[first + (count - first) % (len(seen) - first)]
-    origins[:] = now

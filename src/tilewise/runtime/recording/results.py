@@ -1,21 +1,15 @@
 """The end of a recorded run: its results become real, in new arrays or in `out`."""
 
-from functools import lru_cache
 from typing import Any
 
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.frontends.python.constants import Kind, kind_of
 from tilewise.frontends.python.membrane.script import OUT, Work
-from tilewise.runtime.graph_kernel import GraphKernel
+from tilewise.runtime.graph_kernel import copier
 from tilewise.runtime.recording.ledger import is_short
 from tilewise.runtime.recording.operands import arrays_in, is_array
 from tilewise.runtime.recording.recorder import Recorder
 from tilewise.runtime.recording.typed import size_of
-
-
-@lru_cache(maxsize=64)
-def _copier(returns_tuple: bool) -> GraphKernel:
-    return GraphKernel(lambda *values: values if returns_tuple else values[0])
 
 
 def fill(results: Any, out: Any) -> Any:
@@ -24,7 +18,7 @@ def fill(results: Any, out: Any) -> Any:
     values = tuple(results) if is_several else (results,)
     if not values or any(kind_of(value) not in (Kind.ARRAY, Kind.NUMBER) for value in values):
         raise BadTypeError("out= is given, but the function does not return arrays. Drop it.")
-    filled = _copier(is_several).run(values, out)
+    filled = copier(is_several).run(values, out)
     return type(results)(filled) if is_several else filled
 
 

@@ -72,6 +72,8 @@ def _arithmetic_for(steps: Sequence[Value]) -> list[Value]:
 
 def _should_fuse(recorder: "Recorder", segment: Segment, steps: Sequence[Value]) -> bool:
     is_single, is_made_up = len(steps) == 1, not steps[-1].has_leaves
+    if recorder.script.outer and not (is_single and is_slower_alone(steps[0])):
+        return True  # A loop runs in machine code only if all of its body is fused.
     if not segment.has_math and (is_single or is_made_up):
         return False
     if is_single and is_made_up and makes_from_sizes(segment.tape.steps[0][0].function):
@@ -80,8 +82,6 @@ def _should_fuse(recorder: "Recorder", segment: Segment, steps: Sequence[Value])
         return True
     if is_single and is_slower_alone(steps[0]):
         return False
-    if recorder.script.outer:  # It is part of a loop's body.
-        return True
     return recorder.ledger.is_worth_fusing(segment, recorder.script.obstacle is None)
 
 
@@ -189,10 +189,10 @@ def _finish(
         # NumPy is particular about which results are scalars.
         kind = value.typed.kind
         if not (value.typed.shape or value.library) and type(array) is not kind:
-            convert = np.asarray if kind is np.ndarray else _as_scalar
+            convert = np.asarray if kind is np.ndarray else as_scalar
             array, name = convert(array), script.step("{0}({1})", convert, name, work=Work.COMPUTES)
         value.become_leaf(array, name)
 
 
-def _as_scalar(array: Any) -> Any:
+def as_scalar(array: Any) -> Any:
     return np.asarray(array)[()]

@@ -1,0 +1,299 @@
+"""The drivers of several calls, joined into one entry that runs them round after round.
+
+All layouts are pinned, so most of a driver's arithmetic is done here, once. What is left depends on
+addresses. It runs before the loop, or if those addresses move, at the start of each round.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.codegen.cpu import objects
+from tilewise.codegen.cpu.driver import Instruction, Opcode
+from tilewise.codegen.cpu.entry import Header, Parameter
+from tilewise.ir.symbols import EVALUATE, Operator
+from tilewise.runtime.cpu.call import Entry, host_entry, parameter_of
+from tilewise.runtime.cpu.threads import OWN_THREADS
+from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_function_of
+
+_ALIGNMENT = 128
+_NEVER = 2**63 - 1
+_GUARDS = (Opcode.WITHIN, Opcode.OUTSIDE)
+
+
+class NotNativeError(Exception):
+    """Its text says what keeps a loop from running in machine code."""
+
+
+class _Pace(IntEnum):
+    """How often a register changes."""
+
+    NEVER = 0
+    EACH_CALL = 1
+    EACH_ROUND = 2
+
+
+class Placed(NamedTuple):
+    """An array or a number as it was in one round, and the register with its address in any."""
+
+    sample: Any
+    address: int
+
+
+def _records(kind: Any, address: int, count: int) -> list[Any]:
+    width = len(kind._fields)
+    words = objects.words(address, count * width)
+    return [kind(*words[first : first + width]) for first in range(0, len(words), width)]
+
+
+def _layout(sample: Any) -> tuple[int, ...]:
+    return (*sample.shape, *sample.strides) if type(sample) is np.ndarray else ()
+
+
+def _holds(guard: Instruction, first: int, second: int) -> bool:
+    return (guard.target <= first - second <= guard.extra) == (guard.opcode == Opcode.WITHIN)
+
+
+def _fits(entry: Entry, arguments: Sequence[Any], out: Sequence[Any]) -> bool:
+    """As the native entry would find, which would also make the call."""
+    header, values = entry.header, (*arguments, *out)
+    if (header.takes_out, header.argument_count) != (bool(out), len(arguments)):
+        return False
+    registers = objects.words(header.registers, header.register_bytes // 8)
+    parameters = _records(Parameter, header.parameters, header.parameter_count)
+    for place, (value, parameter) in enumerate(zip(values, parameters, strict=False)):
+        first = parameter.register
+        if parameter != parameter_of(value, first, place >= len(arguments), False):
+            return False
+        if type(value) is np.ndarray:
+            registers[first : first + 1 + 2 * value.ndim] = (
+                objects.address_of(value),
+                *_layout(value),
+            )
+    for step in _records(Instruction, header.measure, header.measure_count):
+        operands = registers[step.first], registers[step.second]
+        if step.opcode not in _GUARDS:
+            registers[step.target] = EVALUATE[step.opcode](*operands)
+        elif not _holds(step, *operands):
+            return False
+    return True
+
+
+def _entry_for(kernel: GraphKernel, arguments: Sequence[Any], out: Sequence[Any]) -> Entry:
+    calls = call_cache(kernel)
+    known = (entry for entry in calls.every_entry() if isinstance(entry, Entry))
+    if (entry := next((one for one in known if _fits(one, arguments, out)), None)) is None:
+        entry = host_entry(traced_function_of(kernel, arguments), arguments, out or None, True)
+        calls.add(None, entry)
+    return entry
+
+
+class Assembler:
+    """Its entry takes the most rounds to run, an int64 array of cells, and each `argument`.
+
+    The first cell gets the number of rounds that have ended. A guard that fails ends the loop.
+    """
+
+    def __init__(self, cells: Any) -> None:
+        self._image: list[int] = []
+        self._paces: list[_Pace] = []
+        self._known: dict[tuple[int, ...], int] = {}
+        self._parameters: list[Parameter] = []
+        self._kept: list[object] = []
+        self._measure: list[Instruction] = []
+        # Before the loop, at the start of a round, and in a round.
+        self._before: list[Instruction] = []
+        self._start: list[Instruction] = []
+        self._steps: list[Instruction] = []
+        self._heap_bytes = self._shared_heap_bytes = self._scratch_bytes = 0
+        # Of one round, and of its largest call.
+        self.work = self._most_work = 0
+        self._heap, self._scratch, self._shared_offset = (self._new(_Pace.EACH_CALL) for _ in "hso")
+        self._limit = self.argument(0).address + 1
+        self.cells = self.argument(cells).address
+        self.round = self._new(_Pace.EACH_ROUND)
+
+    def _new(self, pace: _Pace, value: int = 0) -> int:
+        self._image.append(value)
+        self._paces.append(pace)
+        return len(self._image) - 1
+
+    def _keep(self, numbers: Sequence[Any]) -> int:
+        self._kept.append(array := np.array(numbers, np.int64))
+        return objects.address_of(array)
+
+    def constant(self, value: int) -> int:
+        if (value,) not in self._known:
+            self._known[value,] = self._new(_Pace.NEVER, max(-_NEVER, min(value, _NEVER)))
+        return self._known[value,]
+
+    def _add(self, instruction: Instruction, pace: _Pace) -> None:
+        (self._start if pace is _Pace.EACH_ROUND else self._before).append(instruction)
+
+    def operate(self, opcode: int, first: int, second: int) -> int:
+        """An `Operator`, or a `LOAD` of what no round changes."""
+        pace = max(self._paces[first], self._paces[second])
+        if pace is _Pace.NEVER:
+            return self.constant(
+                EVALUATE[Operator(opcode)](self._image[first], self._image[second])
+            )
+        neutral = {Operator.ADD: 0, Operator.MULTIPLY: 1}.get(opcode)  # type: ignore[call-overload]
+        if neutral is not None and self.constant(neutral) in (first, second):
+            return first + second - self.constant(neutral)
+        if (opcode, first, second) not in self._known:
+            target = self._known[opcode, first, second] = self._new(pace)
+            self._add(Instruction(opcode, target, first, second), pace)
+        return self._known[opcode, first, second]
+
+    def plus(self, register: int, number: int) -> int:
+        return self.operate(Operator.ADD, register, self.constant(number))
+
+    def times(self, register: int, number: int) -> int:
+        return self.operate(Operator.MULTIPLY, register, self.constant(number))
+
+    def guard(self, guard: Instruction) -> None:
+        pace = max(self._paces[guard.first], self._paces[guard.second])
+        is_sure = pace is _Pace.NEVER and _holds(guard, *(self._image[n] for n in guard[2:4]))
+        if not is_sure and guard not in self._known:
+            self._known[guard] = 0
+            self._add(guard, pace)
+
+    def within(self, low: int, high: int, first: int, second: int | None = None) -> None:
+        """A guard on a register, or on the difference of two."""
+        second = self.constant(0) if second is None else second
+        self.guard(Instruction(Opcode.WITHIN, low, first, second, high))
+
+    def argument(self, sample: Any, is_pinned: bool = True) -> Placed:
+        """The entry declines an array that is pinned, unless it has the sample's layout."""
+        layout = _layout(sample)
+        first, *others = (self._new(_Pace.EACH_CALL) for _ in range(2 + len(layout)))
+        self._parameters.append(parameter_of(sample, first, False, False))
+        for register, number in zip(others, layout if is_pinned else (), strict=False):
+            pin = Instruction(Opcode.WITHIN, number, register, self.constant(0), number)
+            self._measure.append(pin)
+        return Placed(sample, first)
+
+    def temporary(self, byte_count: int) -> int:
+        """The address of memory that every round has for itself."""
+        offset = self._heap_bytes
+        self._heap_bytes += -(-byte_count // _ALIGNMENT) * _ALIGNMENT
+        return self.plus(self._heap, offset)
+
+    def variable(self, first: int) -> int:
+        """A register that starts as this one, and that `assign` changes."""
+        target = self._new(_Pace.EACH_ROUND)
+        self._before.append(Instruction(Operator.ADD, target, first, self.constant(0)))
+        return target
+
+    # The steps of a round, in their order.
+
+    def _step(self, opcode: int, first: int) -> int:
+        target = self._new(_Pace.EACH_ROUND)
+        self._steps.append(Instruction(opcode, target, first, self.constant(0)))
+        return target
+
+    def test(self, address: int, truth: bool) -> None:
+        """The loop ends unless the boolean there is this."""
+        opcode, zero = Opcode.OUTSIDE if truth else Opcode.WITHIN, self.constant(0)
+        self._steps.append(Instruction(opcode, 0, self._step(Opcode.LOAD_BYTE, address), zero, 0))
+
+    def assign(self, variables: dict[int, int], cells: dict[int, int]) -> None:
+        """All at once, registers get others' values, and words those at other addresses."""
+        values = [self._step(Operator.ADD, source) for source in variables.values()]
+        words = [self._step(Opcode.LOAD, source) for source in cells.values()]
+        for address, word in zip(cells, words, strict=True):
+            self._steps.append(Instruction(Opcode.STORE, 0, address, word))
+        for target, value in zip(variables, values, strict=True):
+            self._steps.append(Instruction(Operator.ADD, target, value, self.constant(0)))
+
+    def call(
+        self,
+        kernel: GraphKernel,
+        inputs: Sequence[Placed],
+        results: Sequence[Placed],
+        are_new: bool,
+    ) -> None:
+        """If the results `are_new`, they lie as those that the kernel would allocate."""
+        arguments = [one.sample for one in inputs]
+        entry = _entry_for(kernel, arguments, [] if are_new else [one.sample for one in results])
+        if entry.begin and int in map(type, arguments):
+            raise NotNativeError("an integer must be checked against a narrow dtype")
+        header = entry.header
+        image = objects.words(header.registers, header.register_bytes // 8)
+        shared_heap = self.operate(Operator.ADD, self._heap, self._shared_offset)
+        own = {header.heap: shared_heap, header.scratch: self._scratch}
+
+        def register(number: int) -> int:
+            return own[number] if number in own else self.constant(image[number])
+
+        parameters = _records(Parameter, header.parameters, header.parameter_count)
+        for parameter, (sample, address) in zip(parameters, (*inputs, *results), strict=True):
+            numbers = address, *map(self.constant, _layout(sample))
+            own.update(enumerate(numbers, parameter.register))
+        for step in _records(Instruction, header.measure, header.measure_count):
+            first, second = register(step.first), register(step.second)
+            if step.opcode in _GUARDS:
+                self.guard(step._replace(first=first, second=second))
+            else:
+                own[step.target] = self.operate(step.opcode, first, second)
+        for step in _records(Instruction, header.run, header.run_count):
+            if step.opcode == Opcode.CALL:
+                given = list(map(register, entry.routine_arguments[step.extra]))
+                self._steps.append(step._replace(extra=self._keep(given)))
+                continue
+            first, second = register(step.first), register(step.second)
+            own[step.target] = target = self._new(_Pace.EACH_ROUND)
+            self._steps.append(step._replace(target=target, first=first, second=second))
+        sizes = [register(n) for n in (header.work, header.heap_bytes, header.scratch_bytes)]
+        assert all(self._paces[size] is _Pace.NEVER for size in sizes)
+        work, heap_bytes, scratch_bytes = (self._image[size] for size in sizes)
+        self.work, self._most_work = self.work + work, max(self._most_work, work)
+        self._shared_heap_bytes = max(self._shared_heap_bytes, heap_bytes)
+        self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
+        self._kept.append(entry)
+
+    def entry(self) -> Entry:
+        ended, work = self.plus(self.round, 1), self._new(_Pace.EACH_CALL)
+        body = [*self._start, *self._steps, Instruction(Opcode.STORE, 0, self.cells, ended)]
+        run = [
+            *self._before,
+            Instruction(Opcode.REPEAT, self.round, self._limit, 0, len(body)),
+            *body,
+        ]
+        # A guard before the loop ends this one, of a single round.
+        once = Instruction(Opcode.REPEAT, self._new(_Pace.EACH_CALL), self.constant(1), 0, len(run))
+        measure = [
+            *self._measure,
+            Instruction(Operator.MULTIPLY, work, self._limit, self.constant(self.work)),
+        ]
+        self._image[self._shared_offset] = self._heap_bytes
+        heap_bytes = self.constant(self._heap_bytes + self._shared_heap_bytes)
+        scratch_bytes = self.constant(self._scratch_bytes)
+        image = self._image + [0] * (-len(self._image) % 8)
+        least_shared_work = 2 * OWN_THREADS.work_per_thread
+        header = Header(
+            takes_out=False,
+            returns_tuple=True,
+            allocates=True,
+            gives_scalars=False,
+            argument_count=len(self._parameters),
+            parameters=self._keep(self._parameters),
+            parameter_count=len(self._parameters),
+            shapes=0,
+            shape_count=0,
+            registers=self._keep(image),
+            register_bytes=8 * len(image),
+            measure=self._keep(measure),
+            measure_count=len(measure),
+            run=self._keep([once, *run]),
+            run_count=1 + len(run),
+            heap=self._heap,
+            heap_bytes=heap_bytes,
+            scratch=self._scratch,
+            scratch_bytes=scratch_bytes,
+            work=work,
+            least_shared_work=least_shared_work if self._most_work >= least_shared_work else _NEVER,
+        )
+        return Entry(np.array(header, np.int64), None, OWN_THREADS.team, True, (), self._kept, {})
