@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise.codegen.cpu import objects
+from tilewise.codegen.cpu.arithmetic import Arithmetic
 from tilewise.codegen.cpu.driver import Instruction, Opcode
 from tilewise.codegen.cpu.entry import Header, Parameter
+from tilewise.codegen.cpu.routines import compiled_routine
+from tilewise.codegen.llvm.machine import host
 from tilewise.ir.symbols import EVALUATE, Operator
 from tilewise.runtime.cpu.call import Entry, host_entry, parameter_of
 from tilewise.runtime.cpu.threads import OWN_THREADS
@@ -20,6 +23,8 @@ from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_functi
 
 _ALIGNMENT = 128
 _NEVER = 2**63 - 1
+# More instructions than these at the start of a round are worth some milliseconds of compiling.
+_MOST_INTERPRETED = 8
 _GUARDS = (Opcode.WITHIN, Opcode.OUTSIDE)
 
 
@@ -33,6 +38,8 @@ class _Pace(IntEnum):
     NEVER = 0
     EACH_CALL = 1
     EACH_ROUND = 2
+    # With a call's own loops, or from thread to thread.
+    WITHIN_A_ROUND = 3
 
 
 class Placed(NamedTuple):
@@ -85,7 +92,10 @@ def _entry_for(kernel: GraphKernel, arguments: Sequence[Any], out: Sequence[Any]
     calls = call_cache(kernel)
     known = (entry for entry in calls.every_entry() if isinstance(entry, Entry))
     if (entry := next((one for one in known if _fits(one, arguments, out)), None)) is None:
-        entry = host_entry(traced_function_of(kernel, arguments), arguments, out or None, True)
+        traced_function = traced_function_of(kernel, arguments)
+        if traced_function.steps_between:
+            raise NotNativeError("one of its kernels tests indices")
+        entry = host_entry(traced_function, arguments, out or None, True)
         calls.add(None, entry)
     return entry
 
@@ -110,7 +120,10 @@ class Assembler:
         self._heap_bytes = self._shared_heap_bytes = self._scratch_bytes = 0
         # Of one round, and of its largest call.
         self.work = self._most_work = 0
-        self._heap, self._scratch, self._shared_offset = (self._new(_Pace.EACH_CALL) for _ in "hso")
+        # The calls share the end of the heap, behind the temporary arrays.
+        self._heap, self._shared_offset = self._new(_Pace.EACH_CALL), self._new(_Pace.EACH_CALL)
+        self._scratch = self._new(_Pace.WITHIN_A_ROUND)
+        self._passed: set[int] = set()
         self._limit = self.argument(0).address + 1
         self.cells = self.argument(cells).address
         self.round = self._new(_Pace.EACH_ROUND)
@@ -142,6 +155,9 @@ class Assembler:
         neutral = {Operator.ADD: 0, Operator.MULTIPLY: 1}.get(opcode)  # type: ignore[call-overload]
         if neutral is not None and self.constant(neutral) in (first, second):
             return first + second - self.constant(neutral)
+        if pace is _Pace.WITHIN_A_ROUND:
+            self._steps.append(Instruction(opcode, self._new(pace), first, second))
+            return self._steps[-1].target
         if (opcode, first, second) not in self._known:
             target = self._known[opcode, first, second] = self._new(pace)
             self._add(Instruction(opcode, target, first, second), pace)
@@ -164,6 +180,12 @@ class Assembler:
         """A guard on a register, or on the difference of two."""
         second = self.constant(0) if second is None else second
         self.guard(Instruction(Opcode.WITHIN, low, first, second, high))
+
+    def pin(self, register: int, value: int) -> None:
+        """A size must be the same in each round."""
+        if self._paces[register] is _Pace.EACH_ROUND:
+            raise NotNativeError("the length of one of its slices changes")
+        self.within(value, value, register)
 
     def argument(self, sample: Any, is_pinned: bool = True) -> Placed:
         """The entry declines an array that is pinned, unless it has the sample's layout."""
@@ -198,6 +220,9 @@ class Assembler:
         """The loop ends unless the boolean there is this."""
         opcode, zero = Opcode.OUTSIDE if truth else Opcode.WITHIN, self.constant(0)
         self._steps.append(Instruction(opcode, 0, self._step(Opcode.LOAD_BYTE, address), zero, 0))
+
+    def copy_word(self, source: int, target: int) -> None:
+        self._steps.append(Instruction(Opcode.STORE, 0, target, self._step(Opcode.LOAD, source)))
 
     def assign(self, variables: dict[int, int], cells: dict[int, int]) -> None:
         """All at once, registers get others' values, and words those at other addresses."""
@@ -238,14 +263,29 @@ class Assembler:
                 self.guard(step._replace(first=first, second=second))
             else:
                 own[step.target] = self.operate(step.opcode, first, second)
-        for step in _records(Instruction, header.run, header.run_count):
-            if step.opcode == Opcode.CALL:
-                given = list(map(register, entry.routine_arguments[step.extra]))
-                self._steps.append(step._replace(extra=self._keep(given)))
-                continue
-            first, second = register(step.first), register(step.second)
-            own[step.target] = target = self._new(_Pace.EACH_ROUND)
-            self._steps.append(step._replace(target=target, first=first, second=second))
+
+        def add_steps(steps: Sequence[Instruction]) -> None:
+            place = 0
+            while place < len(steps):
+                step, place = steps[place], place + 1
+                if step.opcode == Opcode.CALL:
+                    given = list(map(register, entry.routine_arguments[step.extra]))
+                    self._passed.update(given)
+                    self._steps.append(step._replace(extra=self._keep(given)))
+                    continue
+                first, second = register(step.first), register(step.second)
+                if step.opcode not in (Opcode.SERIAL, Opcode.PARALLEL):
+                    own[step.target] = self.operate(step.opcode, first, second)
+                elif first == self.constant(1):  # Its body just follows.
+                    own[step.target] = self.constant(0)
+                else:
+                    own[step.target], head = self._new(_Pace.WITHIN_A_ROUND), len(self._steps)
+                    add_steps(steps[place : place + step.extra])
+                    place, length = place + step.extra, len(self._steps) - head
+                    loop = Instruction(step.opcode, own[step.target], first, second, length)
+                    self._steps.insert(head, loop)
+
+        add_steps(_records(Instruction, header.run, header.run_count))
         sizes = [register(n) for n in (header.work, header.heap_bytes, header.scratch_bytes)]
         assert all(self._paces[size] is _Pace.NEVER for size in sizes)
         work, heap_bytes, scratch_bytes = (self._image[size] for size in sizes)
@@ -254,9 +294,22 @@ class Assembler:
         self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
         self._kept.append(entry)
 
+    def _compiled_start(self) -> list[Instruction]:
+        if len(self._start) <= _MOST_INTERPRETED:
+            return self._start
+        read = self._passed.union(*((step.first, step.second) for step in self._steps))
+        results = frozenset(step.target for step in self._start if step.opcode not in _GUARDS)
+        code = Arithmetic(tuple(self._start), self._new(_Pace.EACH_ROUND), results & read)
+        self._kept.append(routine := compiled_routine(code, host()))
+        return [
+            Instruction(Opcode.CALL, routine.address),
+            Instruction(Opcode.WITHIN, 1, code.verdict, self.constant(0), 1),
+        ]
+
     def entry(self) -> Entry:
         ended, work = self.plus(self.round, 1), self._new(_Pace.EACH_CALL)
-        body = [*self._start, *self._steps, Instruction(Opcode.STORE, 0, self.cells, ended)]
+        self._steps.append(Instruction(Opcode.STORE, 0, self.cells, ended))
+        body = [*self._compiled_start(), *self._steps]
         run = [
             *self._before,
             Instruction(Opcode.REPEAT, self.round, self._limit, 0, len(body)),

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -343,10 +343,11 @@ class Arrays:
         operation.run([operand.array for operand in operands])
         if self._script.is_open:
             self._script.step(*operation.line([value.operand for value in operands]), work=work)
+            self._script.note_targets([target.operand])
 
-    def note_writes(self, targets: Iterable[Value]) -> Work:
+    def note_writes(self, targets: Collection[Value]) -> Work:
         if all(target.root is FRESH for target in targets):
-            return Work.UPDATES
+            return Work.UPDATES if targets else Work.COMPUTES
         self._recorder.before_change("it updates an array")
         return Work.WRITES
 

@@ -25,7 +25,7 @@ from tilewise.frontends.python.membrane.script import (
 from tilewise.frontends.python.membrane.variables import Variables
 from tilewise.frontends.python.membrane.vocabulary import NUMBERS
 from tilewise.runtime.recording.operands import is_array
-from tilewise.runtime.recording.repeating import Body
+from tilewise.runtime.recording.repeating import SAVED, Body, with_saves
 from tilewise.runtime.recording.values import FRESH, Value
 
 if TYPE_CHECKING:
@@ -167,9 +167,8 @@ class Round:
         recorder.sizes.write_guards(is_last=False)
         inner = recorder.script.unnest()
         try:
-            if inner.obstacle or not inner.can_repeat:
-                late = "it goes on in NumPy, or tests a value, after an update"
-                raise NotRepeatedError(inner.obstacle or late)
+            if inner.obstacle:
+                raise NotRepeatedError(inner.obstacle)
             hoisted, body = self._split(inner, tuple(map(operand_of, ends)), moves)
             values = self._given(hoisted, body)
             guards = self._check_aliases(hoisted, body, values, ends)
@@ -245,6 +244,12 @@ class Round:
             parts.append([])
             for line in lines:
                 is_steady = line.work in (Work.NONE, Work.MEASURES, Work.ARRANGES)
+                # The tuple of a kernel's `out` belongs to that call.
+                is_steady &= not (
+                    line.work is Work.ARRANGES
+                    and lines is not script.early
+                    and line.template[0] == "("
+                )
                 if is_steady and moving.isdisjoint(_names_in([line])):
                     hoisted.append(line)
                 else:
@@ -257,11 +262,16 @@ class Round:
         early, doubtful = on_numbers, [line for line in early if id(line) not in kept] + doubtful
         while doubtful and not doubtful[-1].may_miss:
             certain.insert(0, doubtful.pop())
+        if any(line.work >= Work.UPDATES and not line.targets for line in doubtful[:-1]):
+            raise NotRepeatedError("it may have to stop after a random draw or an inner loop")
+        doubtful = [step for line in doubtful for step in with_saves(line)]
         used = (
             *_names_in((*early, *doubtful, *certain)),
             *(one for one in ends if type(one) is Name),
         )
-        given = tuple(name for name in dict.fromkeys(used) if name not in moving)
+        given = tuple(
+            name for name in dict.fromkeys(used) if name not in moving and name is not SAVED
+        )
         work = min(
             max([Work.COMPUTES, *(line.work for line in (*doubtful, *certain))]), Work.WRITES
         )

@@ -78,6 +78,8 @@ class _Translation:
         self._places: dict[Name, Any] = {}
         # Of the body's `given`, by their place, and constants, by themselves.
         self.fixed: list[tuple[int | None, Any]] = []
+        if any(line.targets for line in body.doubtful):
+            raise NotNativeError("it tests its data after an update")
         late = [*body.doubtful, *body.certain]
         early = {body.state[place] for place in body.numbers}
         early.update(name for line in body.early for name in line.results)
@@ -176,7 +178,7 @@ class _Translation:
         return Placed(sample, self.code.temporary(max(sample.nbytes, _WORD)))
 
     def _translate(self, line: Line) -> None:
-        template, operands, names, work = line
+        template, operands, names, work, _ = line
         first, places = operands[0], self._places
         samples = [self._samples[name] for name in names]
         if isinstance(kernel := getattr(first, "__self__", None), GraphKernel):
@@ -223,7 +225,7 @@ class _Translation:
                 raise NotNativeError("it has a shape that may change")
             if type(name) is Name:
                 value, register, _ = self._integer(name)
-                self.code.within(value, value, register)
+                self.code.pin(register, value)
 
     def _subscript(self, line: Line) -> None:
         is_store, spy = " = " in line.template, _Subscripted()
@@ -256,7 +258,7 @@ class _Translation:
             moving = [one for one in bounds if type(one) is _Index]
             if len(bounds) == 3 and (len(moving) != 2 or type(bounds[2]) is _Index):
                 for value, register, _ in moving:
-                    code.within(value, value, register)
+                    code.pin(register, value)
             elif moving:
                 size, stride = array.shape[axis], array.strides[axis]
                 for place, (value, register, _) in enumerate(moving):
@@ -290,7 +292,10 @@ class _Translation:
         self._copy(Placed(np.broadcast_to(array, target.sample.shape), address), target)
 
     def _copy(self, source: Placed, target: Placed) -> None:
-        self.code.call(copier(False), [source], [target], False)
+        if target.sample.nbytes == target.sample.itemsize == _WORD:
+            self.code.copy_word(source.address, target.address)
+        else:
+            self.code.call(copier(False), [source], [target], False)
 
 
 class NativeRounds:

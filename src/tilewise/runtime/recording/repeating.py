@@ -19,6 +19,25 @@ _MOST_ENTRIES, _MOST_TRANSLATIONS, _MOST_TABLES = 4, 16, 32
 _FEWEST_NATIVE_ROUNDS = 4
 
 
+# In a body, the list of what the round has written over so far.
+SAVED = Name()
+
+
+def _save(saved: list[Any], target: Any) -> None:
+    saved.append((target, target.copy()))
+
+
+def _restore(saved: list[Any]) -> None:
+    for target, contents in reversed(saved):
+        target[...] = contents
+
+
+def with_saves(line: Line) -> list[Line]:
+    """For a line after which the round may still miss. Its writes must then be undone."""
+    saves = (("{0}({1}, {2})", (_save, SAVED, target)) for target in line.targets)
+    return [*(Line(*save, (Name(True),), Work.COMPUTES) for save in saves), line]
+
+
 class Body(NamedTuple):
     # What changes from round to round, and what stands for each at the end of one.
     state: tuple[Name, ...]
@@ -67,9 +86,10 @@ def _in_python(body: Body, noted: Sequence[Name] | None = None) -> Callable[...,
     guarded = without_unused([*body.early, *body.doubtful], needed)
     source = Source([*guarded, *certain], (*body.state, *body.given, *kept))
     state, ends, given = (source.listed(part) for part in (body.state, body.ends, body.given))
+    saved, has_saves = source.text(SAVED), any(line.targets for line in body.doubtful)
     return source.function(  # type: ignore[no-any-return]
         "def script(state, given, limit, rows=None):",
-        f" [{state}], [{given}], count = state, given, 0",
+        f" [{state}], [{given}], count, {saved} = state, given, 0, []",
         " try:",
         "  while count != limit:",
         "   try:",
@@ -78,10 +98,12 @@ def _in_python(body: Body, noted: Sequence[Name] | None = None) -> Callable[...,
         "   except Exception:",
         "    break",
         *source.statements(range(len(guarded), len(guarded) + len(certain)), "   ", ""),
+        *[f"   {saved}.clear()"] * has_saves,
         *([] if noted is None else [f"   rows.append(({source.listed(noted)}))"]),
         f"   {state} count = {ends} count + 1",
         " finally:",
         f"  state[:] = [{state}]",
+        *[f" {source.text(_restore)}({saved})"] * has_saves,
         " return count",
     )
 

@@ -150,7 +150,8 @@ def _fuse(
         for number, value in segment.fixed.items():
             recorder.reveal(value, leaves[number].name)
         line = f"{{0}}(({blanks(len(names), 2)}), {{1}})", run, place, *names
-    _finish(recorder, outputs, results, line, work, place is OUT)
+    written = [leaf.operand for leaf in own.values()]
+    _finish(recorder, outputs, results, line, work, place is OUT, written)
 
 
 def _places(
@@ -175,6 +176,7 @@ def _finish(
     line: tuple[Any, ...],
     work: Work,
     are_callers: bool = False,
+    targets: Sequence[Any] = (),
 ) -> None:
     script = recorder.script
     names: Sequence[Name]
@@ -182,6 +184,7 @@ def _finish(
         names = script.steps(len(outputs), *line, work=work)
     else:
         names, results = [script.step(*line, work=work)], [results]
+    script.note_targets(targets)
     for value, array, name in zip(outputs, results, names, strict=True):
         if are_callers:  # They may be of any library.
             value.array, value.name = array, name

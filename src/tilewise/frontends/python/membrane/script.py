@@ -74,6 +74,8 @@ class Line(NamedTuple):
     # A guard has none.
     results: tuple[Name, ...] = ()
     work: Work = Work.NONE
+    # The arrays that it writes to, if those are all that it changes.
+    targets: tuple[Any, ...] = ()
 
     @property
     def may_miss(self) -> bool:
@@ -106,10 +108,8 @@ class Script:
         # Why the function must run at each call.
         self.obstacle: str | None = None
         self._known: dict[Hashable, tuple[Name, ...]] = {}
-        # While a round of a loop is written: the script around it, and whether the round can miss
-        # only before it has changed anything.
+        # While a round of a loop is written, the script around it.
         self.outer: Script | None = None
-        self.can_repeat = True
 
     def nest(self) -> None:
         """Until `unnest`, lines go to a new script, which is open even if this one is not."""
@@ -133,6 +133,11 @@ class Script:
         if not self.is_open:
             return [Name() for _ in range(count)]
         return self._add(f"*{template}", operands, count, work)
+
+    def note_targets(self, targets: Iterable[Any]) -> None:
+        """Of the latest step."""
+        if self.is_open and (targets := tuple(targets)):
+            self.late[-1] = self.late[-1]._replace(targets=targets)
 
     def guard(self, template: str, *operands: Any) -> None:
         if self.is_open and Name in map(type, operands):
@@ -183,12 +188,11 @@ class Script:
             self.close("it updates an array before its tests of data are done")
         if is_late and line.may_miss:
             self.doubtful = len(self.late) + 1
-            self.can_repeat &= not self.has_written
             if self.has_written and not self.outer:
                 self.close(
                     "it goes on in NumPy, or tests a value, after an update or a random draw"
                 )
-        self.has_written |= line.work >= (Work.UPDATES if self.outer else Work.WRITES)
+        self.has_written |= line.work >= Work.WRITES
         (self.late if is_late else self.early).append(line)
         if len(self.early) + len(self.late) > _MOST_LINES:
             self.close(f"it takes more than {_MOST_LINES:,} steps")
@@ -228,7 +232,7 @@ class Source:
     def statements(self, places: range, indent: str, miss: str) -> Iterator[str]:
         text, last_use = self.text, self._last_use
         for place in places:
-            template, operands, results, work = self._lines[place]
+            template, operands, results, work, _ = self._lines[place]
             expression = template.removeprefix("*").format(*map(text, operands))
             if not results:
                 yield f"{indent}if not ({expression}): {miss}"
