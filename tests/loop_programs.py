@@ -25,6 +25,18 @@ _STATEMENTS = (
     *("t += 0.125", "t = 0.5 * t + rate", "s = A.max() * 0.25", "s = s * 0.5 + A[1]", "n += 1"),
     *("box[0] = E", "box = [E, box[0]]", "box.reverse()", "log.append(t)", "seen.append(A[0])"),
     *("table[i, :i % 5] = s", "table[: i + 1, 0] *= 0.5", "A[A > 1] = 0.5", "t = math.cos(s)"),
+    *(
+        "log.append((t, A[0]))",
+        "log.append(E)",
+        "log.append(A)",
+        "n += len(log)",
+        "t = float(A[2])",
+    ),
+    *(
+        "A = np.linalg.solve(2 * np.eye(len(A)), B)",
+        "A[-1] = 0.5",
+        "A[1:] *= B[0] / (1 + abs(B[0]))",
+    ),
 )
 _CONDITIONS = (
     *("i % 2", "i % 7 == 3", "i > 12", "A[0] > B[1]", "A.sum() < 1", "t > 2", "s < 0.01", "n == 9"),
@@ -33,6 +45,8 @@ _EXITS = ("break", "continue", "return a, b, n", "raise ValueError(n)")
 _HEADS = (
     *("for i in range(steps):", "for i in range(steps):", "for i in range(1, 30):"),
     *("for i in range(steps - 1, -1, -1):", "for i in range(2, steps, 2):"),
+    *("for i in reversed(range(steps)):", "for i, d in enumerate(table[:-2] * 0.5):"),
+    *("for i, c in zip(range(steps), table):", "for d in table[:steps]:"),
     *("while i < steps:", "while i < 25 and np.abs(a).max() > 0.01:", "while i < steps and t < 3:"),
 )
 

@@ -3,6 +3,11 @@
 import copy
 import itertools
 import math
+import signal
+import sys
+import threading
+import time
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -130,10 +135,91 @@ def with_numpy(x, steps):
     return x
 
 
-LOOPS = [
+def over_rows(x, steps):
+    total = x[0] * 0
+    for place, row in enumerate(x[:steps]):
+        total = 0.5 * total + row * place
+    for row, other in zip(x[:steps], x[::-1]):  # noqa: B905
+        row += other * total[0] / 1e4
+    for place in reversed(range(steps)):
+        x[place, 1:] -= x[place, :-1] / 8
+    return total
+
+
+def with_history(x, steps):
+    history, change = [], 1.0
+    while change > 0.97**steps:
+        new = 0.97 * x + 0.01 * x[::-1]
+        change, x = float(np.abs(new - x).max()), new
+        history.append((change, x))
+    return history
+
+
+def testing_twice(x, steps):
+    for step in range(steps):
+        x[1:] += 0.25 * (x[:-1] - x[1:])
+        if x.min() < 0:
+            break
+        x[0] -= 1 / 256
+        if x[0, 0] < 0.5:
+            return step
+
+
+NATIVE_LOOPS = [
     *(smoothing, swapping, leapfrog, sweeping, elementwise, until_still, leaving, by_time),
-    *(sampling, nested, in_containers, with_numpy),
+    *(in_containers, over_rows),
 ]
+LOOPS = [*NATIVE_LOOPS, sampling, nested, with_numpy, with_history, testing_twice]
+
+
+@pytest.mark.parametrize("loop", NATIVE_LOOPS)
+def test_no_python_runs_and_nothing_is_allocated_between_the_rounds(loop, assert_same):
+    kernel, calls = tw.kernel(loop), Counter()
+    for steps in (150, 390, 150, 390):
+        x, calls[steps] = X.copy(), 0
+        sys.setprofile(lambda *_, steps=steps: calls.update([steps]))
+        try:
+            found = kernel(x, steps)
+        finally:
+            sys.setprofile(None)
+        assert_same(found, loop(X.copy(), steps))
+    # A kernel that Python calls makes four such events.
+    assert calls[390] - calls[150] < 100
+
+
+def test_ctrl_c_ends_a_loop_between_two_rounds():
+    def counting(x, y):
+        for _ in range(10**12):
+            x[1:] += 1
+            y[1:] = x[1:]
+
+    x, y = np.zeros((2, 1000))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    watcher = threading.Thread(target=_interrupt_at, args=(y, 100_000))
+    try:
+        watcher.start()
+        with pytest.raises(KeyboardInterrupt):
+            tw.kernel(counting)(x, y)
+    finally:
+        watcher.join()
+        signal.signal(signal.SIGINT, handler)
+    assert x[1] >= 100_000 and set(x[1:]) == set(y[1:]) == {x[1]}
+
+
+def _interrupt_at(array, value):
+    deadline = time.monotonic() + 30
+    while array[1] < value and time.monotonic() < deadline:
+        time.sleep(0.001)
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_large_rounds_on_two_threads(assert_as_function):
+    before = tw.get_num_threads()
+    tw.set_num_threads(2)
+    try:
+        assert_as_function(swapping, np.tile(X, (3, 20)), 21)
+    finally:
+        tw.set_num_threads(before)
 
 
 @pytest.mark.parametrize("loop", LOOPS)
@@ -230,6 +316,13 @@ def growing_list(x):
     return history
 
 
+def reading_its_list(x):
+    history = [x]
+    for _ in range(30):
+        history.append(history[-1][::-1] * 0.5 + len(history))
+    return history
+
+
 def counted_elsewhere(x):
     calls = 0
 
@@ -260,7 +353,7 @@ def temporary_in_handler(x):
 
 HIDDEN_STATE = [
     *(hidden_iterator, outer_iterator, comprehension, growing_list, counted_elsewhere),
-    *(waiting_operand, temporary_in_handler),
+    *(reading_its_list, waiting_operand, temporary_in_handler),
 ]
 
 

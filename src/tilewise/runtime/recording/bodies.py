@@ -6,10 +6,13 @@ would take the same steps again. Otherwise the lines join the script as any othe
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise.frontends.python.membrane.instances import is_inside
 from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
 from tilewise.frontends.python.membrane.script import (
     ARGUMENTS,
@@ -26,11 +29,13 @@ from tilewise.frontends.python.membrane.variables import Variables
 from tilewise.frontends.python.membrane.vocabulary import NUMBERS
 from tilewise.runtime.recording.operands import is_array
 from tilewise.runtime.recording.repeating import SAVED, Body, with_saves
+from tilewise.runtime.recording.typed import fixed
 from tilewise.runtime.recording.values import FRESH, Value
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
 
+_MOST_ITEMS_IN_A_SCRIPT = 10_000
 _HAS_ALIAS = "an array that it hands on shares memory with another"
 
 
@@ -50,6 +55,11 @@ def operand_of(inner: Any) -> Any:
     if type(inner) is not Proxy:
         return inner
     return inner._tw.node.operand if is_array(inner) else inner._tw.name or inner._tw.value
+
+
+def is_late(inner: Any) -> bool:
+    """Whether it follows from the elements of an array."""
+    return is_array(inner) or (type(name := operand_of(inner)) is Name and name.is_late)
 
 
 def has_memory(inner: Any) -> bool:
@@ -85,8 +95,9 @@ def _settle(recorder: "Recorder") -> None:
 
 def _check_carried(inner: Any) -> None:
     if not is_array(inner):
-        if type(real_of(inner)) not in NUMBERS:
-            raise NotRepeatedError(f"each round has another {type(real_of(inner)).__name__}")
+        kind = inner._tw.kind if is_inside(inner) else type(real_of(inner))
+        if kind not in NUMBERS:
+            raise NotRepeatedError(f"each round has another {kind.__name__}")
     elif inner._tw.owner is not None or inner._tw.refusal or inner._tw.node.array is None:
         raise NotRepeatedError("it hands a view on from round to round")
     elif has_memory(inner) and not real_of(inner).flags.writeable:
@@ -124,6 +135,7 @@ class Round:
                 self._carried[-1]._tw.node.root = inner._tw.node.root or inner._tw.node
         variables.assign(dict(zip(places, self._carried, strict=True)))
         self._start, self._containers = variables.summary(), list(variables.containers.values())
+        self._lengths = {name: len(items) for name, items in variables.lists.items()}
         self._copies, self._atoms = recorder.copies(), recorder.sizes.atom_count
         self._saved, self._uses = recorder.ledger.saved, recorder.uses
         recorder.script.nest()
@@ -158,10 +170,11 @@ class Round:
     def finish(self, variables: Variables) -> tuple[Body, tuple[Any, ...]]:
         """The body, and the real values of what it is given. An error drops the round."""
         recorder = self._recorder
-        _settle(recorder)
         try:
+            _settle(recorder)
             ends, moves = self._ends(variables)
-        except NotRepeatedError:
+            self._find_items(variables)
+        except BaseException:
             self.drop()
             raise
         recorder.sizes.write_guards(is_last=False)
@@ -172,7 +185,7 @@ class Round:
             hoisted, body = self._split(inner, tuple(map(operand_of, ends)), moves)
             values = self._given(hoisted, body)
             guards = self._check_aliases(hoisted, body, values, ends)
-        except NotRepeatedError:
+        except BaseException:
             self._join(inner)
             raise
         for line in (*hoisted, *guards):
@@ -209,6 +222,40 @@ class Round:
                 state.append(_renamed(recorder, end, real, name))
         return dict(zip(self.places, state, strict=True))
 
+    def _find_items(self, variables: Variables) -> None:
+        """What the round has appended to lists: numbers, new arrays, and tuples of those."""
+        self._added = {
+            name: items[self._lengths[name] :] for name, items in variables.lists.items()
+        }
+        added = (one for items in self._added.values() for one in items)
+        self.items = [part for one in added for part in (one if type(one) is tuple else [one])]
+        for item in self.items:
+            _check_carried(item)
+            if has_memory(item) and (item._tw.node.root is not FRESH or self._outside):
+                raise NotRepeatedError("it appends an array from outside to a list")
+            if is_array(item):
+                item._tw.node.typed = fixed(item._tw.node.typed)
+
+    def extend_lists(self, variables: Variables, reals: Sequence[Any], name: Name) -> None:
+        """The lists get the items of all rounds, which `name` stands for."""
+        if not reals:
+            return
+        recorder = self._recorder
+        if len(reals) > _MOST_ITEMS_IN_A_SCRIPT:
+            recorder.script.close(
+                f"it appends more than {_MOST_ITEMS_IN_A_SCRIPT:,} items to lists"
+            )
+        names = recorder.script.steps(len(reals), "{0}", name, work=Work.COMPUTES)
+        items = map(partial(_renamed, recorder), cycle(self.items), reals, names)
+        for key, length in self._lengths.items():
+            del variables.lists[key][length:]
+        for _ in range(len(reals) // len(self.items)):
+            for key, added in self._added.items():
+                variables.lists[key] += [
+                    tuple(islice(items, len(one))) if type(one) is tuple else next(items)
+                    for one in added
+                ]
+
     def _ends(self, variables: Variables) -> tuple[list[Any], tuple[int | None, ...]]:
         """What the next round gets, and for each array of that, the place that it comes from."""
         changes, now = self._start.changes(variables), variables.containers
@@ -239,17 +286,17 @@ class Round:
     ) -> tuple[list[Line], Body]:
         """The lines that give the same in each round, and a body of the others."""
         moving, hoisted = set(self._names), []
+        # The tuple of a kernel's `out` belongs to that call.
+        outs = {
+            id(line.operands[1]) for line in script.late if line.targets and len(line.results) > 1
+        }
+        noted = tuple(map(operand_of, self.items))
         parts: list[list[Line]] = []
         for lines in (script.early, script.late[: script.doubtful], script.late[script.doubtful :]):
             parts.append([])
             for line in lines:
                 is_steady = line.work in (Work.NONE, Work.MEASURES, Work.ARRANGES)
-                # The tuple of a kernel's `out` belongs to that call.
-                is_steady &= not (
-                    line.work is Work.ARRANGES
-                    and lines is not script.early
-                    and line.template[0] == "("
-                )
+                is_steady &= outs.isdisjoint(map(id, line.results))
                 if is_steady and moving.isdisjoint(_names_in([line])):
                     hoisted.append(line)
                 else:
@@ -267,7 +314,7 @@ class Round:
         doubtful = [step for line in doubtful for step in with_saves(line)]
         used = (
             *_names_in((*early, *doubtful, *certain)),
-            *(one for one in ends if type(one) is Name),
+            *(one for one in (*ends, *noted) if type(one) is Name),
         )
         given = tuple(
             name for name in dict.fromkeys(used) if name not in moving and name is not SAVED
@@ -286,6 +333,7 @@ class Round:
             ),
             tuple((place, first) for place, (_, first) in places if first != place),
             given,
+            noted,
             early,
             doubtful,
             certain,

@@ -36,6 +36,8 @@ class Ledger:
         self.breaks = 0
         # What the kernels gain, with and without the cost of recording them.
         self.gain = self.saved = 0.0
+        # Those that have been fused.
+        self.tapes: set[Tape] = set()
         self._variants: dict[tuple[object, ...], set[Tape]] = {}
         self.has_math = self.has_varying_sizes = self.has_used_numpy = self.has_returned = False
         # Whether its path has depended on the elements of an array.
@@ -104,6 +106,7 @@ class Ledger:
     def note_fused(self, segment: Segment) -> None:
         self.gain += segment.gain - _SEGMENT
         self.saved += segment.gain
+        self.tapes.add(segment.tape)
         self.breaks += 1
         self.is_exact &= segment.is_exact or (segment.has_our_ops and len(segment.tape.steps) == 1)
 

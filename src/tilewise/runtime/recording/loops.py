@@ -1,14 +1,13 @@
 """Python loops: where the function comes round again, a recorded body takes over.
 
-The recorder sees the head of `for ... in range(...)`, and each test of a proxy. One such site in a
-loop is its *checkpoint*. From there one round is recorded and then repeated, until a guard fails.
-Python goes on from the checkpoint with the variables as they then are, so it takes every exit and
-every new branch itself.
+The recorder sees the head of a `for` over a range or an array, and each test of a proxy. One such
+site in a loop is its *checkpoint*. From there one round is recorded and then repeated, until a
+guard fails. Python goes on from the checkpoint with the variables as they then are, so it takes
+every exit and every new branch itself.
 """
 
 import operator
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -17,14 +16,16 @@ from tilewise.frontends.python.blame import current_frame
 from tilewise.frontends.python.membrane.control_flow import Site, control_flow_of
 from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.frontends.python.membrane.scopes import Globals
-from tilewise.frontends.python.membrane.script import Name, Work, blanks
+from tilewise.frontends.python.membrane.script import Work, blanks
 from tilewise.frontends.python.membrane.variables import OpaqueError, Summary, Variables, drop_dead
 from tilewise.runtime.recording.bodies import (
     NotRepeatedError,
     Round,
+    is_late,
     operand_of,
     real_of,
 )
+from tilewise.runtime.recording.counters import FEWEST_ROUNDS, STEPS, Counter
 from tilewise.runtime.recording.operands import is_array, number_in
 from tilewise.runtime.recording.repeating import Repetition, Rounds
 
@@ -32,64 +33,26 @@ if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
 
 ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
-# A shorter loop is unrolled, so that its rounds fuse with each other.
-_FEWEST_ROUNDS, _UNROLLED_ROUNDS_OF_WHILE = 10, 3
+# A `while` on numbers may be short, and then fuses better unrolled.
+_UNROLLED_ROUNDS_OF_WHILE = 3
 # Element-wise rounds fuse into one pass. A body takes about this many of their steps.
 _MOST_UNROLLED_STEPS, _STEPS_IN_A_BODY, _MOST_ROUNDS_IN_A_BODY = 480, 128, 16
-# To record a round costs one credit, and this many rounds that were spared earn one.
-_FIRST_CREDITS, _ROUNDS_FOR_A_CREDIT = 4, 8
+# To record a round costs a credit, and more if it has new kernels. Spared rounds earn one.
+_FIRST_CREDITS, _CREDITS_FOR_KERNELS, _ROUNDS_FOR_A_CREDIT = 10, 2, 8
 _MOST_BODIES = 4
 # A body that no replay will run again pays for its machine code only after this many rounds.
 _ROUNDS_FOR_AN_ENTRY = 2048
-
-
-def _is_late(inner: Any) -> bool:
-    return is_array(inner) or (type(name := operand_of(inner)) is Name and name.is_late)
-
-
-class _Counter:
-    """The iterator of `for ... in range(...)`. Its numbers may be proxies."""
-
-    def __init__(self, loops: "Loops", site: Site, start: Any, stop: Any, step: int) -> None:
-        self._loops, self.site, self._step = loops, site, step
-        self.numbers = [start, stop]
-
-    @property
-    def rest(self) -> int:
-        """How many rounds are left, with no guard for that."""
-        start, stop = map(real_of, self.numbers)
-        return max(-((start - stop) // self._step), 0)
-
-    def reveal(self) -> None:
-        """Plain numbers are quicker to count with."""
-        self.numbers[:] = [one if _is_late(one) else operator.index(one) for one in self.numbers]
-
-    def has_more(self) -> bool:
-        start, stop = self.numbers
-        return start < stop if self._step > 0 else start > stop  # type: ignore[no-any-return]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        self._loops.at_head(self, sys._getframe(1))
-        if not self.has_more():
-            self._loops.leave(self)
-            raise StopIteration
-        number = self.numbers[0]
-        self.numbers[0] = number + self._step
-        return number
 
 
 class _Loop:
     """One execution of a loop statement."""
 
     def __init__(
-        self, recorder: "Recorder", frame: FrameType, offsets: range, counter: _Counter | None
+        self, recorder: "Recorder", frame: FrameType, offsets: range, counter: Counter | None
     ) -> None:
         self._recorder, self.frame, self.offsets, self.counter = recorder, frame, offsets, counter
         self._credits = _FIRST_CREDITS
-        self._rounds = 0
+        self._rounds = self._tapes = 0
         # Each site that has been passed, with the state at its latest visit.
         self._states: dict[Site, Summary] = {}
         self._checkpoint: Site | None = None
@@ -104,12 +67,12 @@ class _Loop:
         # How many rounds a body takes, and how many of those are still to be recorded.
         self._span = self._unrecorded = 1
         self._steps, self._breaks = recorder.ledger.deferred, recorder.ledger.breaks
-        if counter and counter.rest < _FEWEST_ROUNDS:
+        if counter and counter.rest < FEWEST_ROUNDS:
             self._give_up(None)
 
     @property
     def is_hopeful(self) -> bool:
-        return bool(self._credits or self._round)
+        return self._credits > 0 or self._round is not None
 
     def end(self) -> None:
         dropped, self._round = self._round, None
@@ -135,15 +98,15 @@ class _Loop:
         elif self._round and self._unrecorded > 1:
             self._unrecorded -= 1
         else:
-            others = [operands, self.counter and self.counter.numbers]
+            others = [operands, self.counter and self.counter.state]
             try:
-                self._arrive(site, Variables(self.frame, site.live, others), operands, test)
+                self._arrive(site, Variables(self.frame, site, others), operands, test)
             except OpaqueError as error:
                 self._give_up(str(error))
 
     def _arrive(self, site: Site, variables: Variables, operands: list[Any], test: Any) -> None:
         earlier = self._states.get(site)
-        tests_data = any(map(_is_late, operands))
+        tests_data = any(map(is_late, operands))
         if earlier is None:
             # A test of data may follow a write only if the round ends with it.
             self._checkpoint = site if tests_data else self._checkpoint or site
@@ -160,7 +123,7 @@ class _Loop:
                 self._advance(variables, earlier.changes(variables), operands, test)
             except NotRepeatedError as error:
                 self._bodies.clear()
-                if not self._credits:
+                if self._credits <= 0:
                     self._give_up(str(error))
                     return
         self._states[site] = variables.summary()
@@ -168,7 +131,7 @@ class _Loop:
     def _is_better_unrolled(self) -> bool:
         """After the first round. If that was element-wise, a body is to take several."""
         assert self.counter
-        ledger, stop = self._recorder.ledger, self.counter.numbers[1]
+        ledger, stop = self._recorder.ledger, self.counter.state[1]
         steps = ledger.deferred - self._steps
         if ledger.breaks > self._breaks:
             return False
@@ -185,6 +148,8 @@ class _Loop:
         self._outcome = None
         if changes is None or not changes.issubset(self._places):
             self._places = [] if changes is None else sorted(changes.union(self._places))
+        tapes, self._tapes = self._tapes, len(self._recorder.ledger.tapes)
+        self._credits -= _CREDITS_FOR_KERNELS * (self._rounds > 1 and self._tapes > tapes)
         if not self._round:
             self._bodies.clear()  # Nothing is known of what has happened since.
         else:
@@ -198,7 +163,7 @@ class _Loop:
                     return  # The loop is likely to end.
         if self.counter and not self.counter.rest:
             return
-        if not self._credits:
+        if self._credits <= 0:
             raise NotRepeatedError("each of its rounds takes another path")
         self._credits -= 1
         if changes is None:
@@ -214,16 +179,23 @@ class _Loop:
         recorder = self._recorder
         body, values = recorded.finish(variables)
         rounds = Rounds(body, 0 if recorder.script.is_open else _ROUNDS_FOR_AN_ENTRY)
-        self._bodies = [*self._bodies[1 - _MOST_BODIES :], (rounds, values)]
+        # Each body fills its own lists, in an order that only one alone can keep.
+        earlier = self._bodies[1 - _MOST_BODIES :]
+        earlier = [] if body.noted or any(one.body.noted for one, _ in earlier) else earlier
+        self._bodies = [*earlier, (rounds, values)]
         repetition = Repetition([one for one, _ in self._bodies])
         ends = [variables.leaves[n] for n in recorded.places]
         state, origins = list(map(real_of, ends)), list(body.moves)
         given = [value for _, values in self._bodies for value in values]
-        count = 0
+        count, items = 0, list(map(real_of, recorded.items))
         try:
-            count = repetition.run(state, origins, given)
+            count = repetition.run(state, origins, given, items)
+        except BaseException:
+            recorder.script.close("it was interrupted")
+            raise
         finally:  # After Ctrl-C too, the variables are those at the start of a round.
-            names = self._write(repetition, recorded, origins)
+            *names, noted = self._write(repetition, recorded, origins, count + 1)
+            recorded.extend_lists(variables, items, noted)
             variables.assign(recorded.last_state(ends, state, origins, names))
         self._credits += count // _ROUNDS_FOR_A_CREDIT
         recorder.ledger.note_repeated(count, recorded.saved, recorded.uses)
@@ -232,26 +204,32 @@ class _Loop:
         recorder.ledger.note_loop(f"Repeated {how}{cause}: a loop")
 
     def _write(
-        self, repetition: Repetition, recorded: Round, origins: list[int | None]
+        self, repetition: Repetition, recorded: Round, origins: list[int | None], count: int
     ) -> list[Any]:
-        """The loop's lines, which take in the recorded round too. Returns the state's names."""
+        """The loop's lines, which take in the recorded round too.
+
+        Returns the names of the last state, and that of all the items for its lists.
+        """
         script, state = self._recorder.script, list(map(operand_of, recorded.originals))
 
-        def line(function: Any, operands: list[Any], work: Work) -> list[Any]:
+        def line(function: Any, operands: list[Any], work: Work, is_guarded: bool) -> list[Any]:
             template = f"{{0}}({blanks(len(operands), 1)})"
-            return list(script.steps(len(state) + 1, template, function, *operands, work=work))
-
-        counted, guard = None, "{0} == {1}"
-        if counting := repetition.counting():
-            numbers = [None if is_array(one) else operand_of(one) for one in recorded.originals]
-            found, *counted = line(counting.count, [*numbers, *counting.given], Work.NONE)
-            script.guard(guard, found, origins)
-        found, *names = line(repetition, [*state, *repetition.given], repetition.work)
-        if counted is None:
-            script.guard_placement(guard, found, origins)
+            *names, found, rounds = script.steps(
+                len(state) + 3, template, function, *operands, work=work
+            )
+            if is_guarded:
+                script.guard_placement("{0} == {1}", found, origins)
+            if is_guarded and recorded.items:
+                script.guard_placement("{0} == {1}", rounds, count)
             return names
-        pairs = zip(recorded.originals, names, counted, strict=True)
-        return [name if is_array(original) else number for original, name, number in pairs]
+
+        counting = repetition.counting()
+        numbers = [None if is_array(one) else operand_of(one) for one in recorded.originals]
+        counted = counting and line(counting.count, [*numbers, *counting.given], Work.NONE, True)
+        names = line(repetition, [*state, *repetition.given], repetition.work, not counted)
+        for place, number in enumerate(numbers):
+            names[place] = counted[place] if counted and number is not None else names[place]
+        return names
 
 
 def _outcome(test: Any, operands: list[Any]) -> bool:
@@ -265,23 +243,24 @@ class Loops:
         self._recorder = recorder
         self._running: list[_Loop] = []
 
-    def counted_range(self) -> Callable[..., Any] | None:
-        """What stands for `range`, if that is being looked up for the head of a `for`."""
+    def stand_in(self, built_in: Any) -> Callable[..., Any] | None:
+        """For a built-in, if it is to give the iterator of the `for` statement at hand."""
         frame = current_frame(Globals)
-        site = frame and control_flow_of(frame.f_code).ranges.get(frame.f_lasti)
-        return partial(self._range, site) if site else None
+        site = frame and control_flow_of(frame.f_code).heads.get(frame.f_lasti)
+        return partial(self._iterator, site, built_in) if site and built_in in STEPS else None
 
-    def _range(self, site: Site, /, *bounds: Any, **named: Any) -> Any:
-        are_integers = all(type(number_in(bound)) is int for bound in bounds)
-        if named or not (1 <= len(bounds) <= 3 and self._recorder.can_repeat):
-            return range(*bounds, **named)
-        if not are_integers:
-            real = range(*bounds)
-            return _Counter(self, site, real.start, real.stop, real.step)
-        start, stop, step = (*(0,) * (len(bounds) == 1), *bounds, 1)[:3]
-        return _Counter(self, site, start, stop, range(0, 0, step).step)
+    def _iterator(self, site: Site, built_in: Any, /, *arguments: Any, **named: Any) -> Any:
+        steps = not named and self._recorder.can_repeat and STEPS[built_in](*arguments)
+        if steps:
+            return Counter(self, site, steps)
+        return None if built_in is iter else built_in(*arguments, **named)
 
-    def at_head(self, counter: _Counter, frame: FrameType) -> None:
+    def is_within(self) -> bool:
+        """Whether the function is at a line of a loop."""
+        frame = current_frame(Globals)
+        return frame is not None and frame.f_lasti in control_flow_of(frame.f_code).live
+
+    def at_head(self, counter: Counter, frame: FrameType) -> None:
         loop = next((loop for loop in self._running if loop.counter is counter), None)
         if loop is None:
             self.prune(counter.site.loop)
@@ -312,9 +291,9 @@ class Loops:
     def drop_dead(self) -> list[Proxy]:
         """Before all pending arrays are stored. Returns proxies that nothing will use again."""
         frames = {loop.frame for loop in self._running if loop.is_hopeful}
-        return [proxy for frame in frames for proxy in drop_dead(frame)]
+        return [proxy for frame in frames for proxy in drop_dead(frame, is_array)]
 
-    def leave(self, counter: _Counter) -> None:
+    def leave(self, counter: Counter) -> None:
         if self._running and self._running[-1].counter is counter:
             self._running.pop().end()
 

@@ -19,6 +19,7 @@ from tilewise.frontends.python.membrane.script import ARGUMENTS, Name, Script, W
 from tilewise.frontends.python.membrane.vocabulary import (
     NUMBERS,
     Effect,
+    callees_of,
     is_followed,
     only_compares_hashes,
 )
@@ -493,8 +494,20 @@ class Recorder(Membrane):
         finally:
             self.loops.prune()
 
-    def counted_range(self) -> Callable[..., Any] | None:
-        return self.loops.counted_range()
+    def in_loop(self, built_in: Any) -> Callable[..., Any] | None:
+        if built_in is not float:
+            return self.loops.stand_in(built_in)
+        frame = current_frame(Globals)
+        is_called = frame and frame.f_lasti in callees_of(frame.f_code)
+        return self._to_float if is_called and self.loops.is_within() else None
+
+    def _to_float(self, /, *arguments: Any, **named: Any) -> Any:
+        """Python's own would need the very value, which holds for one round alone."""
+        [number] = arguments if len(arguments) == 1 and not named else [None]
+        kind = self.class_of(number) if type(number) is Proxy else None
+        if kind in (float, int, np.float64, np.float32) and self.can_repeat and not self.is_strict:
+            return self.perform(float, None, arguments, {}, Effect.PURE, "float")
+        return float(*arguments, **named)
 
     def _is_plain_data(self, inner: Any) -> bool:
         is_container = self.is_object(inner) and self.class_of(inner) in (list, tuple)
@@ -566,6 +579,9 @@ class Recorder(Membrane):
     def iterate(self, proxy: Proxy, backward: bool = False) -> Iterator[Any]:
         if not self.is_active or not is_array(proxy):
             return super().iterate(proxy, backward)
+        counter = None if backward else self.loops.stand_in(iter)
+        if counted := counter and counter(proxy):
+            return counted  # type: ignore[no-any-return]
         shape, function = proxy._tw.node.typed.shape, reversed if backward else iter
         items: Iterator[Any] = self.items(proxy, backward)
         if not shape:

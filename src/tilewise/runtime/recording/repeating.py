@@ -50,6 +50,8 @@ class Body(NamedTuple):
     # Each further place of an array, with its first.
     shared: tuple[tuple[int, int], ...]
     given: tuple[Name, ...]
+    # What each round appends to lists.
+    noted: tuple[Any, ...]
     # Lines on numbers alone, those up to the last that may miss, and the rest.
     early: list[Line]
     doubtful: list[Line]
@@ -72,15 +74,15 @@ class Body(NamedTuple):
         ends = tuple(end if place in self.numbers else name for place, (name, end) in pairs)
         used = {id(one) for line in self.early for one in line.operands}.union(map(id, ends))
         given = tuple(name for name in self.given if id(name) in used)
-        return self._replace(ends=ends, given=given, doubtful=[], certain=[])
+        return self._replace(ends=ends, given=given, noted=(), doubtful=[], certain=[])
 
 
-def _in_python(body: Body, noted: Sequence[Name] | None = None) -> Callable[..., int]:
+def _in_python(body: Body, noted: Sequence[Any] = ()) -> Callable[..., int]:
     """A function of (the state, what is given, the most rounds), which changes the first.
 
-    It returns the number of rounds. With `noted`, it takes a list too, and adds a row for each.
+    It returns the number of rounds. With `noted`, it takes a list too, and adds those in each.
     """
-    kept = (*body.ends, *(noted or ()))
+    kept = (*body.ends, *noted)
     needed = set(map(id, kept))
     certain = without_unused(body.certain, needed)
     guarded = without_unused([*body.early, *body.doubtful], needed)
@@ -88,7 +90,7 @@ def _in_python(body: Body, noted: Sequence[Name] | None = None) -> Callable[...,
     state, ends, given = (source.listed(part) for part in (body.state, body.ends, body.given))
     saved, has_saves = source.text(SAVED), any(line.targets for line in body.doubtful)
     return source.function(  # type: ignore[no-any-return]
-        "def script(state, given, limit, rows=None):",
+        "def script(state, given, limit, items=None):",
         f" [{state}], [{given}], count, {saved} = state, given, 0, []",
         " try:",
         "  while count != limit:",
@@ -99,7 +101,7 @@ def _in_python(body: Body, noted: Sequence[Name] | None = None) -> Callable[...,
         "    break",
         *source.statements(range(len(guarded), len(guarded) + len(certain)), "   ", ""),
         *[f"   {saved}.clear()"] * has_saves,
-        *([] if noted is None else [f"   rows.append(({source.listed(noted)}))"]),
+        *[f"   items += {source.listed(noted)}"] * bool(noted),
         f"   {state} count = {ends} count + 1",
         " finally:",
         f"  state[:] = [{state}]",
@@ -121,6 +123,7 @@ class _Tables:
         numbers = body.numbers_alone()
         self._run, self._places = _in_python(numbers, columns), body.numbers
         self._given = list(map(body.given.index, numbers.given))
+        self._width = len(columns)
         self._known: dict[str, Any] = {}
 
     def __call__(self, state: list[Any], given: Sequence[Any], limit: int) -> tuple[Any, int, Any]:
@@ -128,10 +131,12 @@ class _Tables:
         given = [given[place] for place in self._given]
         key = _key([limit, *given, *[state[place] for place in self._places]])
         if (found := self._known.get(key or "")) is None:
-            state, rows = list(state), list[tuple[Any, ...]]()
-            count = self._run(state, given, limit, rows)
-            kinds = [("", "f8" if type(one) is float else "i8") for one in rows[0]] if rows else []
-            table = np.array(rows, kinds).view(np.int64) if kinds else np.zeros(0, np.int64)
+            state, items = list(state), list[Any]()
+            count = self._run(state, given, limit, items)
+            table = np.empty(len(items), np.int64)
+            for column, first in enumerate(items[: self._width]):
+                words = table.view(type(first)) if type(first) is float else table
+                words[column :: self._width] = items[column :: self._width]
             found = table, count, [(place, state[place]) for place in self._places]
             if key:
                 keep(self._known, key, found, _MOST_TABLES)
@@ -142,10 +147,10 @@ class Rounds:
     """One body. It runs as a script for `patience` rounds, and then natively if it can."""
 
     def __init__(self, body: Body, patience: int | None) -> None:
-        self.body, self._patience, self._script = body, patience or 0, _in_python(body)
+        self.body, self._patience, self._script = body, patience or 0, _in_python(body, body.noted)
         self._entries: list[NativeRounds] = []
-        self._translations = 0 if patience is None else _MOST_TRANSLATIONS
-        self.obstacle: str | None = None
+        self._translations = 0 if patience is None or body.noted else _MOST_TRANSLATIONS
+        self.obstacle = "it appends to a list" if body.noted else None
         self._names = [*body.state, *body.given, *(n for line in body.lines for n in line.results)]
         # After this many rounds, the state has dropped all the first arrays that it ever will.
         first = list(range(len(body.state)))
@@ -163,10 +168,10 @@ class Rounds:
     def _sampling(self) -> Callable[..., int]:
         return _in_python(self.body, self._names)
 
-    def __call__(self, state: list[Any], given: Sequence[Any]) -> int:
-        """Changes the state, and returns the number of rounds."""
+    def __call__(self, state: list[Any], given: Sequence[Any], items: list[Any]) -> int:
+        """Changes the state, adds what is noted to the items, and returns the number of rounds."""
         if not (self._entries or self._translations):
-            return self._script(state, given, _ALL_ROUNDS)
+            return self._script(state, given, _ALL_ROUNDS, items)
         first = max(self._warm_up, self._patience)
         total = first and self._script(state, given, first)
         self._patience -= min(total, self._patience)
@@ -182,12 +187,12 @@ class Rounds:
             fits = total - before >= _FEWEST_NATIVE_ROUNDS
             if not (fits or self._translations):
                 return total + self._script(state, given, _ALL_ROUNDS)
-            rows: list[tuple[Any, ...]] = []
-            if not self._sampling(state, given, 1, rows):
+            samples: list[Any] = []
+            if not self._sampling(state, given, 1, samples):
                 return total
             total += 1
             if not fits:
-                self._translate(dict(zip(self._names, rows.pop(), strict=True)))
+                self._translate(dict(zip(self._names, samples, strict=True)))
 
     def _translate(self, samples: dict[Name, Any]) -> None:
         self._translations = max(self._translations - 1, 0)
@@ -216,11 +221,12 @@ class Repetition:
         return Repetition([Rounds(one.body.numbers_alone(), None) for one in self._rounds])
 
     def __call__(self, *operands: Any) -> list[Any]:
-        """From the state and what is given, to the origins and the last state."""
+        """From the state and what is given, to the last state, items, origins and count."""
         state: list[Any] = list(operands[: self._size])
         origins: list[int | None] = list(range(self._size))
-        self.run(state, origins, operands[self._size :])
-        return [origins, *state]
+        items: list[Any] = []
+        count = self.run(state, origins, operands[self._size :], items)
+        return [*state, items, origins, count]
 
     def count(self, *operands: Any) -> list[Any]:
         """The same, remembered for plain numbers, as most calls have those of the last."""
@@ -231,8 +237,10 @@ class Repetition:
             self._latest = latest = key, self(*operands)
         return latest[1]  # type: ignore[no-any-return]
 
-    def run(self, state: list[Any], origins: list[int | None], given: Sequence[Any]) -> int:
-        """Changes the first two. Returns the number of rounds."""
+    def run(
+        self, state: list[Any], origins: list[int | None], given: Sequence[Any], items: list[Any]
+    ) -> int:
+        """Changes all but what is given. Returns the number of rounds."""
         total = idle = turn = first = 0
         known = {
             id(array): origin
@@ -242,7 +250,7 @@ class Repetition:
         try:
             while idle < len(self._rounds):
                 rounds = self._rounds[turn]
-                count = rounds(state, given[first : first + len(rounds.body.given)])
+                count = rounds(state, given[first : first + len(rounds.body.given)], items)
                 origins[:] = turned(origins, rounds.body.moves, count)
                 total, idle = total + count, 1 if count else idle + 1
                 turn = (turn + 1) % len(self._rounds)

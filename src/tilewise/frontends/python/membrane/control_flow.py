@@ -18,6 +18,7 @@ _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _NAMING = frozenset((*dis.haslocal, *dis.hasfree))
 # How many of the variables that an instruction names, from the first, it only assigns.
 _ASSIGNED = {"STORE_FAST": 1, "STORE_FAST_LOAD_FAST": 1, "STORE_FAST_STORE_FAST": 2}
+_ATTRIBUTE_LOADS = ("LOAD_METHOD", "LOAD_ATTR")
 _COLLECTING = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 _SUSPENDED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -32,12 +33,14 @@ class Site(NamedTuple):
     statement: range | None
     # The variables that may be read from here on, before they are assigned.
     live: frozenset[str]
+    # Those of them that the loop uses only to call their `append`.
+    appended: frozenset[str]
     is_comparison: bool
 
 
 class ControlFlow(NamedTuple):
-    # By the offset at which `for ... in range(...)` looks up `range`.
-    ranges: dict[int, Site]
+    # By the offset at which a `for` asks for its iterator, and in `for ... in f(...)` looks up `f`.
+    heads: dict[int, Site]
     # By the offset of the instruction that asks for the truth, or that compares.
     tests: dict[int, Site]
     # By any offset within a loop: what may be read from the start of its statement on.
@@ -46,6 +49,10 @@ class ControlFlow(NamedTuple):
 
 def _is_branch(step: dis.Instruction) -> bool:
     return step.opname.startswith("POP_JUMP") and step.opname.endswith(("TRUE", "FALSE"))
+
+
+def _named(step: dis.Instruction) -> tuple[str, ...]:
+    return step.argval if type(step.argval) is tuple else (step.argval,)
 
 
 class _Code:
@@ -99,8 +106,7 @@ class _Code:
             for place, step in reversed([*enumerate(self.steps)]):
                 names = shared.union(*(live[after] for after, _ in self._successors(place)))
                 if step.opcode in _NAMING:
-                    named = step.argval if type(step.argval) is tuple else (step.argval,)
-                    count = _ASSIGNED.get(step.opname, 0)
+                    named, count = _named(step), _ASSIGNED.get(step.opname, 0)
                     names = names.difference(named[:count]).union(named[count:], shared)
                 for handler in self._handlers:
                     if handler.start <= step.offset < handler.end:
@@ -108,6 +114,24 @@ class _Code:
                 has_changed |= names != live[place]
                 live[place] = names
         return live
+
+    def only_appended(self, loop: range) -> frozenset[str]:
+        # A `while` may be left and entered again unseen, through the other `while`s around it.
+        for _ in self.loops if loop not in self.statements else ():
+            for other in self.loops:
+                is_around = any(
+                    loop.start in one and other.start <= one.start for one in self.statements
+                )
+                if other.start < loop.stop and loop.start < other.stop and not is_around:
+                    loop = range(min(loop.start, other.start), max(loop.stop, other.stop))
+        appended, others = set[str](), {*self._code.co_cellvars, *self._code.co_freevars}
+        for step, following in pairwise(self.steps):
+            if step.opcode in _NAMING and step.offset in loop:
+                *first, last = _named(step)
+                is_append = following.opname in _ATTRIBUTE_LOADS and following.argval == "append"
+                (appended if is_append else others).add(last)
+                others.update(first)
+        return frozenset(appended - others)
 
     def is_comprehension(self, loop: range) -> bool:
         """Whether it adds to a container on the stack, which lies below its own iterator."""
@@ -135,8 +159,9 @@ def control_flow_of(code: CodeType) -> ControlFlow:
         loop = _innermost(parsed.loops, offset)
         if loop is None or loop.start not in depths or parsed.is_comprehension(loop):
             return None
+        statement, appended = _innermost(parsed.statements, offset), parsed.only_appended(loop)
         is_comparison = steps[place].opname == "COMPARE_OP"
-        return Site(offset, loop, _innermost(parsed.statements, offset), live[place], is_comparison)
+        return Site(offset, loop, statement, live[place], appended, is_comparison)
 
     in_statement = frozenset[str]()
     for place, (step, following) in enumerate(pairwise(steps)):
@@ -148,14 +173,18 @@ def control_flow_of(code: CodeType) -> ControlFlow:
         in_statement = live[place] if is_start else in_statement | live[place]
         if loop:
             flow.live.update(dict.fromkeys(range(step.offset, following.offset, 2), in_statement))
-        if step.opname == "LOAD_GLOBAL" and step.argval == "range":
+        if (step.opname, following.opname) == ("GET_ITER", "FOR_ITER") and (
+            head := site(place + 1)
+        ):
+            flow.heads[step.offset] = head
+        if step.opname == "LOAD_GLOBAL" and "NULL" in step.argrepr.split():
             # The call has ended once a single value stands where its function was loaded.
             result = depths[step.offset] + 1
             later = range(place + 1, len(steps))
             end = next((n for n in later if depths.get(steps[n].offset, 0) <= result), place)
             names = [one.opname for one in steps[end - 1 : end + 2]]
             if names == ["CALL", "GET_ITER", "FOR_ITER"] and (head := site(end + 1)):
-                flow.ranges[step.offset] = head
+                flow.heads[step.offset] = head
         branch = following if step.opname in ("COMPARE_OP", "TO_BOOL") else step
         test = site(place) if _is_branch(branch) else None
         # No part of a larger expression may wait on the stack.

@@ -558,8 +558,8 @@ class Membrane(Crossing):
         """Of the array API standard: NumPy, whose names a kernel fuses on any library's arrays."""
         return self.wrap(np.empty(0).__array_namespace__(api_version=self.real(api_version)), None)
 
-    def counted_range(self) -> Callable[..., Any] | None:
-        """What stands for the `range` that is being looked up, if not Python's own."""
+    def in_loop(self, built_in: Any) -> Callable[..., Any] | None:
+        """What stands for a built-in that is being looked up, so that a loop can be repeated."""
         return None
 
     def to_integer(self, /, *arguments: Any, **named: Any) -> Any:

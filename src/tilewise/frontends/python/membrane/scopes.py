@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _EMPTY = object()
 _BUILT_IN = vars(builtins)
 _WARNINGS_GIVEN = "__warningregistry__"
+_IN_LOOPS = ("range", "reversed", "enumerate", "zip", "float")
 _NOT_ASSIGNED = ("__builtins__", "__name__", "super", _WARNINGS_GIVEN)
 
 
@@ -44,9 +45,8 @@ class Globals(dict[str, Any]):
         frame = current_frame(Globals) if name == "int" else None
         if frame and frame.f_lasti in callees_of(frame.f_code):
             return membrane.to_integer
-        if name == "range" and (counted := membrane.counted_range()):
-            return counted
-        return membrane.wrap(_BUILT_IN[name], None)
+        stand_in = membrane.in_loop(_BUILT_IN[name]) if name in _IN_LOOPS else None
+        return stand_in or membrane.wrap(_BUILT_IN[name], None)
 
 
 def _import(name: str, scope: Any = None, _: Any = None, names: Any = (), level: int = 0) -> Any:

@@ -188,11 +188,12 @@ class Script:
             self.close("it updates an array before its tests of data are done")
         if is_late and line.may_miss:
             self.doubtful = len(self.late) + 1
-            if self.has_written and not self.outer:
+            if self.has_written:
                 self.close(
                     "it goes on in NumPy, or tests a value, after an update or a random draw"
                 )
-        self.has_written |= line.work >= Work.WRITES
+        # A loop's body undoes its writes if it misses.
+        self.has_written |= line.work >= Work.WRITES and not self.outer
         (self.late if is_late else self.early).append(line)
         if len(self.early) + len(self.late) > _MOST_LINES:
             self.close(f"it takes more than {_MOST_LINES:,} steps")

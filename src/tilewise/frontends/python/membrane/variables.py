@@ -9,7 +9,7 @@ from itertools import count
 from types import CellType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from tilewise.frontends.python.membrane.control_flow import control_flow_of
+from tilewise.frontends.python.membrane.control_flow import Site, control_flow_of
 from tilewise.frontends.python.membrane.crossing import IMMUTABLE
 from tilewise.frontends.python.membrane.instances import is_inside
 from tilewise.frontends.python.membrane.proxies import Proxy
@@ -40,7 +40,12 @@ def _write(frame: FrameType, variables: Mapping[str, Any]) -> None:
         held.clear()
 
 
-def drop_dead(frame: FrameType) -> list[Proxy]:
+def _holds_arrays(value: Any, is_array: Callable[[Any], bool]) -> bool:
+    """And nothing else, since to drop another object early might close a file or free a lock."""
+    return all(map(is_array, value)) if type(value) in (tuple, list) else is_array(value)
+
+
+def drop_dead(frame: FrameType, is_array: Callable[[Any], bool]) -> list[Proxy]:
     """Empty the variables that are never read again, so that their arrays need not be stored.
 
     From Python 3.14 on, a frame keeps what its variables held. Returns the proxies left to it.
@@ -48,7 +53,11 @@ def drop_dead(frame: FrameType) -> list[Proxy]:
     live = control_flow_of(frame.f_code).live.get(frame.f_lasti)
     if live is None:
         return []
-    dead = {key: one for key, one in _read(frame).items() if one is not None and key not in live}
+    dead = {
+        key: one
+        for key, one in _read(frame).items()
+        if key not in live and _holds_arrays(one, is_array)
+    }
     _write(frame, dict.fromkeys(dead))
     if sys.version_info < (3, 14):
         return []
@@ -67,8 +76,8 @@ class Variables:
     `others` has what else belongs to the state, such as the operands of a test.
     """
 
-    def __init__(self, frame: FrameType, live: frozenset[str], others: list[Any]) -> None:
-        self._frame, self._live, self._others = frame, live, others
+    def __init__(self, frame: FrameType, site: Site, others: list[Any]) -> None:
+        self._frame, self._site, self._others = frame, site, others
         self.assign(_NO_CHANGES)
 
     def assign(self, changes: Mapping[int, Any]) -> None:
@@ -78,11 +87,19 @@ class Variables:
         # Whatever can be changed in place, by its identity.
         self.containers: dict[int, Any] = {}
         self._changes, self._parts = changes, count()
-        variables = {key: value for key, value in _read(self._frame).items() if key in self._live}
+        variables = {
+            key: value for key, value in _read(self._frame).items() if key in self._site.live
+        }
+        # What the loop only appends to is no part of its state.
+        appended = sorted(self._site.appended.intersection(variables))
+        self.lists = {key: variables.pop(key) for key in appended if type(variables[key]) is list}
+        self.structure += map(_Same, self.lists.values())
         self.structure.append(tuple(variables))
         variables = {key: self._visit(value) for key, value in variables.items()}
         self._others[:] = map(self._visit, self._others)
         self._changes = _NO_CHANGES
+        if len(set(map(id, self.lists.values())).difference(self.containers)) < len(self.lists):
+            raise OpaqueError("it appends to a list that it may read too")
         if changes:
             _write(self._frame, variables)
 
