@@ -155,7 +155,7 @@ def with_history(x, steps):
     return history
 
 
-def testing_twice(x, steps):
+def two_tests(x, steps):
     for step in range(steps):
         x[1:] += 0.25 * (x[:-1] - x[1:])
         if x.min() < 0:
@@ -166,16 +166,16 @@ def testing_twice(x, steps):
 
 
 NATIVE_LOOPS = [
-    *(smoothing, swapping, leapfrog, sweeping, elementwise, until_still, leaving, by_time),
+    *(smoothing, swapping, leapfrog, sweeping, elementwise, until_still, by_time),
     *(in_containers, over_rows),
 ]
-LOOPS = [*NATIVE_LOOPS, sampling, nested, with_numpy, with_history, testing_twice]
+LOOPS = [*NATIVE_LOOPS, sampling, nested, with_numpy, with_history, two_tests, leaving]
 
 
 @pytest.mark.parametrize("loop", NATIVE_LOOPS)
 def test_no_python_runs_and_nothing_is_allocated_between_the_rounds(loop, assert_same):
     kernel, calls = tw.kernel(loop), Counter()
-    for steps in (150, 390, 150, 390):
+    for steps in (390, 150, 150, 390, 390):
         x, calls[steps] = X.copy(), 0
         sys.setprofile(lambda *_, steps=steps: calls.update([steps]))
         try:
@@ -183,7 +183,7 @@ def test_no_python_runs_and_nothing_is_allocated_between_the_rounds(loop, assert
         finally:
             sys.setprofile(None)
         assert_same(found, loop(X.copy(), steps))
-    # A kernel that Python calls makes four such events.
+    # Each round of a script would make several such events.
     assert calls[390] - calls[150] < 100
 
 

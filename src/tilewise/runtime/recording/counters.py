@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewise.frontends.python.membrane.control_flow import Site
-from tilewise.runtime.recording.bodies import is_late, real_of
 from tilewise.runtime.recording.operands import is_array, number_in
+from tilewise.runtime.recording.rounds import is_late, real_of
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.loops import Loops

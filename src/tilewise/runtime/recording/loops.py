@@ -6,7 +6,6 @@ guard fails. Python goes on from the checkpoint with the variables as they then 
 every exit and every new branch itself.
 """
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
@@ -18,21 +17,21 @@ from tilewise.frontends.python.membrane.proxies import Proxy
 from tilewise.frontends.python.membrane.scopes import Globals
 from tilewise.frontends.python.membrane.script import Work, blanks
 from tilewise.frontends.python.membrane.variables import OpaqueError, Summary, Variables, drop_dead
-from tilewise.runtime.recording.bodies import (
+from tilewise.runtime.recording.counters import FEWEST_ROUNDS, STEPS, Counter
+from tilewise.runtime.recording.loop_numbers import ORDERINGS
+from tilewise.runtime.recording.operands import is_array, number_in
+from tilewise.runtime.recording.repeating import Repetition, Rounds
+from tilewise.runtime.recording.rounds import (
     NotRepeatedError,
     Round,
     is_late,
     operand_of,
     real_of,
 )
-from tilewise.runtime.recording.counters import FEWEST_ROUNDS, STEPS, Counter
-from tilewise.runtime.recording.operands import is_array, number_in
-from tilewise.runtime.recording.repeating import Repetition, Rounds
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
 
-ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 # A `while` on numbers may be short, and then fuses better unrolled.
 _UNROLLED_ROUNDS_OF_WHILE = 3
 # Element-wise rounds fuse into one pass. A body takes about this many of their steps.
@@ -225,7 +224,7 @@ class _Loop:
 
         counting = repetition.counting()
         numbers = [None if is_array(one) else operand_of(one) for one in recorded.originals]
-        counted = counting and line(counting.count, [*numbers, *counting.given], Work.NONE, True)
+        counted = counting and line(counting, [*numbers, *counting.given], Work.NONE, True)
         names = line(repetition, [*state, *repetition.given], repetition.work, not counted)
         for place, number in enumerate(numbers):
             names[place] = counted[place] if counted and number is not None else names[place]

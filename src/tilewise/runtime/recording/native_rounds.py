@@ -6,8 +6,8 @@ computed ahead, by Python, into a table with a row for each round.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,10 @@ from tilewise.frontends.python.membrane.script import Line, Name, Work
 from tilewise.ir.symbols import Operator
 from tilewise.runtime.cpu.rounds import Assembler, NotNativeError, Placed
 from tilewise.runtime.graph_kernel import GraphKernel, copier
+from tilewise.runtime.recording.bodies import Body
+from tilewise.runtime.recording.loop_numbers import Numbers
 from tilewise.runtime.recording.running import as_scalar
 from tilewise.runtime.recording.typed import is_dense, typed_of
-
-if TYPE_CHECKING:
-    from tilewise.runtime.recording.repeating import Body
 
 # One call of the entry takes some milliseconds at most, so that Python sees Ctrl-C soon.
 _MOST_WORK, _MOST_ROUNDS = 2**31, 4096
@@ -68,7 +67,7 @@ def _like(array: Any) -> Any:
 class _Translation:
     """The entry's own arguments are the table, the arrays that take turns, and `fixed`."""
 
-    def __init__(self, body: "Body", samples: Mapping[Name, Any]) -> None:
+    def __init__(self, body: Body, samples: Mapping[Name, Any]) -> None:
         self._body, self._samples = body, samples
         kinds = [type(samples[name]) for name in body.state]
         self.arrays = body.arrays
@@ -301,16 +300,18 @@ class _Translation:
 class NativeRounds:
     """For the layouts of one round, whose `samples` are the values of all the body's names."""
 
-    def __init__(
-        self, body: "Body", samples: Mapping[Name, Any], tables: Callable[[Sequence[Name]], Any]
-    ) -> None:
+    def __init__(self, body: Body, samples: Mapping[Name, Any]) -> None:
         try:
             parts = _Translation(body, samples)
         except TilewiseError as error:
             raise NotNativeError(str(error)) from None
         self._body, self._entries = body, (parts.code.entry(),)
         self._arrays, self._scalars, self._models = parts.arrays, parts.scalars, parts.models
-        self._sources, self._fixed, self._tables = parts.sources, parts.fixed, tables(parts.columns)
+        self._sources, self._fixed, self._numbers = (
+            parts.sources,
+            parts.fixed,
+            Numbers(body, parts.columns),
+        )
         most = _MOST_TESTED_ROUNDS if body.doubtful else _MOST_ROUNDS
         self._limit = max(min(_MOST_WORK // max(parts.code.work, 1), most), 1)
 
@@ -323,19 +324,20 @@ class NativeRounds:
         arrays = [state[place] for place in self._arrays]
         arrays += [_like(arrays[model]) for model in self._models]
         fixed = [constant if place is None else given[place] for place, constant in self._fixed]
+        needed = [given[place] for place in self._numbers.given]
         cells = np.zeros(1 + len(self._scalars), np.int64)
         scalars = [cells[n:].view(state[place].dtype) for n, place in enumerate(self._scalars, 1)]
         for cell, place in zip(scalars, self._scalars, strict=True):
             cell[0] = state[place]
         while True:
-            table, rows, numbers = self._tables(state, given, self._limit)
+            rows, numbers, table = self._numbers.after(state, needed, self._limit)
             cells[0] = 0
             try:
                 attempt(self._entries, (rows, cells, table, *arrays, *fixed), None)
             finally:
                 count = operator.index(cells[0])
                 if count < rows:
-                    numbers = self._tables(state, given, count)[2]
+                    numbers = self._numbers.after(state, needed, count)[1]
                 arrays = turned(arrays, self._sources, count)
                 for place, value in (*numbers, *zip(self._arrays, arrays, strict=False)):
                     state[place] = value

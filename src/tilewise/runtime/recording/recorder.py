@@ -37,7 +37,8 @@ from tilewise.runtime.recording.fusing import apply_again
 from tilewise.runtime.recording.layouts import guarded_array, guarded_foreign, guarded_scalar
 from tilewise.runtime.recording.ledger import Ledger
 from tilewise.runtime.recording.libraries import Library, installed
-from tilewise.runtime.recording.loops import ORDERINGS, Loops
+from tilewise.runtime.recording.loop_numbers import ORDERINGS
+from tilewise.runtime.recording.loops import Loops
 from tilewise.runtime.recording.masks import gather_error
 from tilewise.runtime.recording.operands import arrays_in, is_array
 from tilewise.runtime.recording.operations import method
