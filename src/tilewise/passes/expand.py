@@ -1,10 +1,11 @@
 """Expansion: a graph of ops becomes a graph of primitives."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.axes import SHAPED
-from tilewise.ir.dtypes import DType, carrier
+from tilewise.ir.dtypes import FLOAT64, DType, carrier
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node
 from tilewise.ir.primitives import Primitive
@@ -13,15 +14,22 @@ from tilewise.ops.numerics.value import Value, subroutine
 from tilewise.ops.registry import OPS, Goal, Precision
 from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 from tilewise.passes.byte_division import byte_quotient
+from tilewise.passes.reciprocals import by_reciprocal
 
 # Past this many long expansions, each op is compiled once and called, not copied in.
 _MOST_INLINED = 16
 _LONG_EXPANSION = 12
 
 
-def expand(graph: Graph, precision: Precision) -> Graph:
-    """Inputs are widened once, and outputs rounded once, to the dtypes that they are stored in."""
-    inlined = 0
+def expand(graph: Graph, precision: Precision, scalars: Iterable[Node] = ()) -> Graph:
+    """Inputs are widened once, and outputs rounded once, to the dtypes that they are stored in.
+
+    `scalars` are the inputs that are Python's numbers.
+    """
+    inlined, numbers = 0, set(scalars)
+    for node in graph.nodes:
+        if node.op not in (INPUT, *SHAPED) and numbers.issuperset(node.args):
+            numbers.add(node)
 
     def expand_node(node: Node, args: tuple[Node, ...]) -> Node:
         nonlocal inlined
@@ -38,6 +46,9 @@ def expand(graph: Graph, precision: Precision) -> Graph:
         if node.op == "divide" and (quotient := byte_quotient(*args)):
             return quotient
         goal = Goal(node.attribute or precision, node.dtype)
+        is_loose = (node.op, *goal) == ("divide", "fast", FLOAT64) and node not in numbers
+        if is_loose and node.args[1] in numbers:
+            return by_reciprocal(*map(Value, args)).node
         fixed = tuple(arg if arg.op == CONSTANT else arg.dtype for arg in args)
         expansion = _expansion(node.op, goal, fixed)
         variables = tuple(arg for arg in args if arg.op != CONSTANT)

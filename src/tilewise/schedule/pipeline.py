@@ -14,7 +14,6 @@ from tilewise.ir.node import Node
 from tilewise.ir.symbols import ALLOCATED, hint
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.passes.bind import bind
-from tilewise.passes.expand import expand
 from tilewise.schedule.addresses import gathers_as_fetches
 from tilewise.schedule.axes import assign_layouts, is_across, merge_axes
 from tilewise.schedule.classes import generalized
@@ -169,7 +168,9 @@ def _primitives(traced_function: TracedFunction, arguments: Sequence[Layout]) ->
         return traced_function.primitives
     precision = traced_function.precision
     bound = bind(traced_function.graph, [layout.shape for layout in arguments], precision)
-    return merges_as_views(gathers_as_fetches(expand(bound, precision), arguments), arguments)
+    return merges_as_views(
+        gathers_as_fetches(traced_function.expanded(bound), arguments), arguments
+    )
 
 
 def _worth_their_memory(optional: Mapping[Node, Buffer], stores: Stores) -> set[Node]:

@@ -53,7 +53,12 @@ class TracedFunction:
 
     @lazy
     def primitives(self) -> Graph:
-        return expand(self.graph, self.precision)
+        return self.expanded(self.graph)
+
+    def expanded(self, graph: Graph) -> Graph:
+        """Its graph, or that after binding, in primitives."""
+        pairs = zip(graph.inputs, self.operands, strict=False)
+        return expand(graph, self.precision, (node for node, operand in pairs if operand.weak))
 
     @lazy
     def narrowed(self) -> list[Node]:
