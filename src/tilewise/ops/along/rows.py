@@ -9,7 +9,7 @@ import numpy as np
 from tilewise._errors import BadValueError, TilewiseError
 from tilewise.ir.axes import BLOCK, IOTA, REDUCE, VIEW, Combine, Iota, Reduce
 from tilewise.ir.dtypes import FLOAT64, INT64, DType, Shape, carrier
-from tilewise.ir.index_map import Affine, View
+from tilewise.ir.index_map import Affine, View, whole
 from tilewise.ir.node import Node, constant
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, promote
@@ -89,6 +89,11 @@ class Rows(NamedTuple):
         ]
         steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return Traced(Node(IOTA, INT64, attribute=Iota(0, tuple(shape), steps)))
+
+    def first(self, x: Traced) -> Traced:
+        """The first element of each row."""
+        shape = kept_shape(tuple(self.shape), self.axes)
+        return Traced(Node(VIEW, x.dtype, (x.node,), View(shape, whole(shape))))
 
     def accumulator(self, dtype: DType) -> DType:
         """The type that floats are added or multiplied in."""

@@ -55,8 +55,15 @@ def _mean(rows: Rows, x: Traced) -> Traced:
 
 
 def squared_deviations(rows: Rows, x: Traced) -> tuple[Traced, Traced]:
-    """The mean, and their sum. In two passes and in float64, a float32 row loses nothing."""
+    """The mean, and their sum, in float64."""
     wide = to(x, FLOAT64)
+    if x.dtype in FLOATS and x.dtype != FLOAT64 and 0 not in rows.shape:
+        # One pass. About a value of the row, at most log2(length) of the 53 bits can cancel.
+        first = rows.first(wide)
+        shifted = wide - first
+        total = rows.sum(shifted)
+        offset = total / rows.length
+        return first + offset, rows.sum(shifted * shifted) - total * offset
     mean = rows.mean(wide)
     deviation = wide - mean
     return mean, rows.sum(deviation * deviation)
