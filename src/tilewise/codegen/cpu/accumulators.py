@@ -119,5 +119,9 @@ class InMemory:
             self._add(into, [row.load(column) for row in others], column)
 
     def _add(self, rows: Sequence[Row], vectors: Sequence[str], column: str) -> None:
-        for combine, row, new in zip(self._combiners, rows, vectors, strict=True):
-            row.store(combine(row.load(column), new, self._lanes), column)
+        """`vectors` has one for each reduction, for one row after another."""
+        for place, (combine, row) in enumerate(zip(self._combiners, rows, strict=True)):
+            state = row.load(column)
+            for new in vectors[place :: len(rows)]:
+                state = combine(state, new, self._lanes)
+            row.store(state, column)

@@ -31,6 +31,8 @@ from tilewise.ir.symbols import ceiling, minimum
 _MOST_NODES_IN_ONE_CHAIN = 70
 # LLVM takes quadratic time to lift constants out of a loop.
 _MOST_NODES_TO_LIFT_FROM = 2000
+# A longer body hides the loads and stores of a reduction's states.
+_MOST_NODES_FOR_SEVERAL_ROWS, _ROWS_AT_ONCE = 8, 4
 # One for each bit of a count of blocks.
 _STACK_DEPTH = 64
 
@@ -171,6 +173,37 @@ class _Writer:
                 total = function.load(combine.vector(), stack)
                 function.store(combine.vector(), total, self._row(place, row).address)
 
+    def _several_rows(self, start: str, stop: str, step: int, work: InMemory) -> str:
+        """They share one load and store of their states. Returns the first row that is left."""
+        graph, value = self._graph, self.function.value
+        if len(graph.nodes) > _MOST_NODES_FOR_SEVERAL_ROWS:
+            return start
+        count, span = len(graph.inputs), step * _ROWS_AT_ONCE
+        reach = value(f"add i64 {value(f'sub i64 {stop}, {start}')}, {step - 1}")
+        end = value(f"add i64 {start}, {value(f'and i64 {reach}, {-span}')}")
+        inputs = [
+            input_node(place, node.dtype) for place, node in enumerate(graph.inputs * _ROWS_AT_ONCE)
+        ]
+        copies = [
+            graph.applied_to(inputs[n * count : (n + 1) * count]) for n in range(_ROWS_AT_ONCE)
+        ]
+        stacked = Graph(tuple(inputs), tuple(node for outputs in copies for node in outputs))
+        with self.function.loop(start, end, span) as first:
+            numbers = [value(f"add i64 {first}, {n * step}") for n in range(_ROWS_AT_ONCE)]
+            loads = [self._row(place, row) for row in numbers for place in range(count)]
+            sinks = [
+                None if place in self._reduced else self._row(place, row)
+                for row in numbers
+                for place in range(count, count + len(graph.outputs))
+            ]
+            nothing = Emitter(self.function, self._width.lanes)
+            fixed = invariants_of(stacked, loads, [Pattern.UNIFORM, Pattern.PER_ROW], nothing)
+            width = self._width._replace(unroll=1)
+            Columns(self.function, stacked, width, [*loads, *sinks], fixed, work).run(
+                "0", self._columns
+            )
+        return end
+
     def reduce_rows(self) -> None:
         """Each lane of the order is a row of states in `work`, and is finished before the next."""
         function, value = self.function, self.function.value
@@ -180,7 +213,8 @@ class _Writer:
             used = smaller(function, value(f"sub i64 {stop}, {start}"), lanes)
             with function.loop(0, used) as lane:
                 work.start(value(f"add i64 {slot}, {lane}"))
-                with function.loop(value(f"add i64 {start}, {lane}"), stop, lanes) as row:
+                first = self._several_rows(value(f"add i64 {start}, {lane}"), stop, lanes, work)
+                with function.loop(first, stop, lanes) as row:
                     self.columns(row, work).run("0", self._columns)
             with function.loop(1, lanes.bit_length()) as level:
                 half = value(f"lshr i64 {lanes}, {level}")
