@@ -64,7 +64,7 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def prepare() -> None:
+def prepare(cpus: int = 1) -> None:
     """Call this before NumPy, PyTorch or JAX is imported."""
     # JAX keeps its default of 256-bit vectors: with 512 it is no faster, and its atan is wrong.
     if instruction_set() == "AVX2":
@@ -72,7 +72,7 @@ def prepare() -> None:
     _put_mkl_on_its_fast_path()
     keep_freed_memory()
     # JAX sizes its thread pools by CPU affinity alone.
-    os.sched_setaffinity(0, {max(ALL_CPUS)})
+    os.sched_setaffinity(0, sorted(ALL_CPUS)[-cpus:])
 
 
 @contextmanager

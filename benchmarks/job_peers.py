@@ -89,14 +89,14 @@ def _clip_and_combine(first: Any, second: Any, p: Any, q: Any, offset: Any) -> A
 
 def _normal_likelihood(x: Any, mean: Any, deviation: Any) -> Any:
     total, constant = 0.0, np.log(deviation) + 0.5 * np.log(2 * np.pi)
-    for place in range(x.size):
+    for place in numba.prange(x.size):
         total += -0.5 * ((x[place] - mean) / deviation) ** 2 - constant
     return total
 
 
 def _rms_norm(x: Any, gain: Any) -> Any:
     y = np.empty_like(x)
-    for row in range(len(x)):
+    for row in numba.prange(len(x)):
         total = np.float32(0)
         for column in range(gain.size):
             total += x[row, column] ** 2
@@ -108,7 +108,7 @@ def _rms_norm(x: Any, gain: Any) -> Any:
 
 def _layer_norm(x: Any, gain: Any, shift: Any) -> Any:
     y = np.empty_like(x)
-    for row in range(len(x)):
+    for row in numba.prange(len(x)):
         total = squares = np.float32(0)
         for column in range(gain.size):
             total += x[row, column]
@@ -123,7 +123,7 @@ def _layer_norm(x: Any, gain: Any, shift: Any) -> Any:
 
 def _rotary(x: Any, cos: Any, sin: Any) -> Any:
     y, middle = np.empty_like(x), x.shape[2] // 2
-    for head in range(x.shape[0]):
+    for head in numba.prange(x.shape[0]):
         for row in range(x.shape[1]):
             for low in range(middle):
                 high = low + middle
@@ -136,7 +136,7 @@ def _rotary(x: Any, cos: Any, sin: Any) -> Any:
 def _adam(weights: Any, gradient: Any, mean: Any, square: Any, step: Any) -> Any:
     single = np.float32
     rate, correction = single(1e-3 / (1 - 0.9**step)), single(1 - 0.999**step)
-    for at in range(weights.size):
+    for at in numba.prange(weights.size):
         mean[at] = single(0.9) * mean[at] + single(0.1) * gradient[at]
         square[at] = single(0.999) * square[at] + single(0.001) * gradient[at] ** 2
         weights[at] -= rate * mean[at] / (np.sqrt(square[at] / correction) + single(1e-8))
@@ -146,7 +146,7 @@ def _adam(weights: Any, gradient: Any, mean: Any, square: Any, step: Any) -> Any
 def _image_normalize(image: Any, mean: Any, deviation: Any) -> Any:
     pixels = image.reshape(-1, 3)
     y = np.empty(pixels.shape, np.float32)
-    for at in range(len(pixels)):
+    for at in numba.prange(len(pixels)):
         for channel in range(3):
             level = np.float32(pixels[at, channel]) / np.float32(255)
             y[at, channel] = (level - mean[channel]) / deviation[channel]
@@ -162,7 +162,8 @@ def on_numba(job: Job, arguments: Sequence[Any]) -> Run | None:
     special.erf = numba.vectorize(lambda x: math.erf(x))
     special.gammaln = numba.vectorize(lambda x: math.lgamma(x))
     function = globals().get(f"_{name}") or _with(job.function, special=special)
-    return partial(numba.njit(function, fastmath=True, error_model="numpy"), *arguments)
+    options = {"fastmath": True, "error_model": "numpy", "parallel": torch.get_num_threads() > 1}
+    return partial(numba.njit(function, **options), *arguments)
 
 
 PEERS: dict[str, Callable[[Job, Sequence[Any]], Run | None]] = {

@@ -1,6 +1,10 @@
 """The jobs with `@tw.kernel` on them, beside the fastest peer for each."""
 
 import copy
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
@@ -10,10 +14,15 @@ import numpy as np
 import torch
 
 import tilewise as tw
+from benchmarks import conditions
 from benchmarks.job_peers import PEERS
 from benchmarks.jobs import JOBS, Job
-from benchmarks.report import Table
+from benchmarks.report import ROOT, Table
 from benchmarks.timing import Options, fastest_seconds
+
+_PRECISIONS = ("high", "fast")
+# It becomes a table, and would lift any mean by a quarter.
+_TABULATED = "image_gamma"
 
 
 def _check(name: str, found: Any, wanted: Any) -> None:
@@ -24,37 +33,82 @@ def _check(name: str, found: Any, wanted: Any) -> None:
         np.testing.assert_allclose(np.asarray(got, "f8"), expected, 1e-4, tolerance, err_msg=name)
 
 
+def _copy_of_its_bytes(arguments: Sequence[Any], results: Any) -> Callable[[], Any]:
+    """It reads and writes as many bytes in all as the job must."""
+    arrays = (*arguments, *(results if isinstance(results, tuple) else [results]))
+    count = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+    return np.ones(count // 2, np.uint8).copy
+
+
 def _seconds(job: Job, options: Options) -> dict[str, float]:
     arguments = job.arguments(np.random.default_rng(0), options.size(20))
     fresh = partial(copy.deepcopy, arguments) if job.inplace else lambda: arguments
-    kernel = tw.kernel(job.function, inplace=job.inplace, precision=options.precision)
     runs = {name: run for name, peer in PEERS.items() if (run := peer(job, fresh()))}
-    runs["Tilewise"] = partial(kernel, *fresh())
+    for precision in _PRECISIONS:
+        runs[precision] = partial(tw.kernel(job.function, precision=precision), *fresh())
     wanted = job.function(*fresh())
     for name, run in runs.items():
         _check(name, run(), wanted)
+    runs["copy"] = _copy_of_its_bytes(arguments, wanted)
     return fastest_seconds(runs, options.rounds(5), tries=6)
 
 
+def measure(threads: int, options: Options) -> dict[str, dict[str, float]]:
+    for library in (torch, numexpr, tw):
+        library.set_num_threads(threads)
+    return {name: _seconds(JOBS[name], options) for name in options.chosen(JOBS)}
+
+
+def _on_all_cpus(options: Options) -> Any:
+    """In a process of its own, since the peers count their CPUs as they load."""
+    count = len(conditions.ALL_CPUS)
+    code = (
+        f"from benchmarks import conditions; conditions.prepare({count}); import json; "
+        f"from benchmarks.numpy_code import *; print(json.dumps(measure({count}, {options!r})))"
+    )
+    with conditions.all_cpus():
+        return json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
+
+
+def _rival(seconds: dict[str, float]) -> str:
+    return min(seconds.keys() & PEERS.keys(), key=seconds.__getitem__)
+
+
 def jobs(options: Options) -> Table:
-    torch.set_num_threads(1)
-    numexpr.set_num_threads(1)
-    rows, bars, plain = [], {}, {}
-    for name in options.chosen(JOBS):
-        seconds = _seconds(JOBS[name], options)
-        ours, rival = seconds.pop("Tilewise"), min(seconds, key=seconds.__getitem__)
-        bars[name], plain[name] = seconds[rival] / ours, seconds["NumPy"] / ours
-        cells = f"{ours * 1e3:.2f}", f"{plain[name]:.1f}", f"{bars[name]:.2f}"
-        rows.append([name, *cells, rival])
-        print(*rows[-1], flush=True)
+    one, every = measure(1, options), _on_all_cpus(options)
+    columns = {
+        "`high`": (one, "high"),
+        "`fast`": (one, "fast"),
+        "`high`, all cores": (every, "high"),
+    }
+    ratios = {
+        heading: {name: own[_rival(own)] / own[precision] for name, own in found.items()}
+        for heading, (found, precision) in columns.items()
+    }
+    plain = {name: own["NumPy"] / own["high"] for name, own in one.items()}
+    rows = [
+        [
+            name,
+            f"{own['high'] * 1e3:.2f}",
+            f"{own['high'] / own['copy']:.2f}",
+            f"{plain[name]:.1f}",
+            _rival(own),
+            *(f"{column[name]:.2f}" for column in ratios.values()),
+        ]
+        for name, own in one.items()
+    ]
+    counted = [name for name in one if name != _TABULATED] or [_TABULATED]
+    for title, summary in (("geometric mean", geometric_mean), ("worst case", min)):
+        figures = (summary([column[name] for name in counted]) for column in ratios.values())
+        rows.append([title, "", "", "", "", *(f"{figure:.2f}" for figure in figures)])
     return Table(
-        f"How many times as fast Tilewise is at `{options.precision}`, on one thread and about "
-        f"{options.size(20):,} elements. Against the fastest peer, the geometric mean is "
-        f"{geometric_mean(bars.values()):.2f}, and the worst case {min(bars.values()):.2f}",
-        ["job", "milliseconds", "against NumPy", "against the fastest peer", "which is"],
+        f"On about {options.size(20):,} elements and one thread. The last three columns say how "
+        "many times as fast Tilewise is as the fastest peer, and their summaries leave out "
+        f"`{_TABULATED}`",
+        ["job", "ms", "times a copy's time", "times NumPy's speed", "fastest peer", *columns],
         rows,
         {
             "against NumPy": plain,
-            "against the fastest of NumPy, numexpr, Numba, JAX and torch.compile": bars,
+            "against the fastest of NumPy, numexpr, Numba, JAX and torch.compile": ratios["`high`"],
         },
     )
