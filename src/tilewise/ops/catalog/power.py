@@ -38,20 +38,30 @@ def _is_whole(y: Value) -> Value:
     return y.unary(Primitive.TRUNC) == y
 
 
-def _general_pow(goal: Goal, x: Value, y: Value) -> Value:
-    """exp(y * log|x|), with the signs and special cases of Annex F."""
-    a, is_rough = abs(x), goal.is_half and goal.precision == "fast"
-    head, tail = (log.log_everywhere(a, HIGH_BITS), None) if is_rough else powers.long_log(a)
-    head = head if tail is None else log.with_special_cases(head, a, may_be_negative=False)
+def _by_logarithm(goal: Goal, x: Value, y: Value, is_one: Value | None = None) -> Value:
+    """exp(y * log(x)), which is NaN for a negative x."""
+    is_fast = goal.precision == "fast"
+    if is_fast and goal.is_half:
+        head, tail = log.log_everywhere(x, HIGH_BITS), None
+    else:
+        head, tail = powers.long_log(x)
+        head = log.with_special_cases(head, x)
     product, error = two_product(head, y)
-    # These give 1 whatever the other operand is.
-    p = exp.clamp(select((y == 0) | (a == 1), 0, product))
+    p = exp.clamp(product if is_one is None else select(is_one, 0, product))
     if tail is None:
         power, reduced = exp.split(p, HALF_BITS)
-        size = power.times(reduced)
-    else:
-        size = powers.exp_of_sum(p, select(p == product, fma(tail, y, error), 0))
-    is_whole = _is_whole(y)
+        return power.times(reduced)
+    return powers.exp_of_sum(p, select(p == product, fma(tail, y, error), 0), is_fast)
+
+
+def _fractional_pow(goal: Goal, x: Value, y: Value) -> Value:
+    """For a finite y that is not whole, which leaves one special case of Annex F."""
+    return _by_logarithm(goal, select(x == -math.inf, math.inf, x), y)
+
+
+def _general_pow(goal: Goal, x: Value, y: Value) -> Value:
+    a, is_whole = abs(x), _is_whole(y)
+    size = _by_logarithm(goal, a, y, (y == 0) | (a == 1))
     signed = select(is_whole & ~_is_whole(y * 0.5), flip_sign(size, sign_bit(x)), size)
     return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
 
@@ -104,13 +114,19 @@ def _pow(goal: Goal, x: Value, y: Value) -> Value:
         return _simple_pow(goal, x, exponent)
     if goal.precision == "exact":
         refuse_exact(goal)
-    general = _general_pow(goal, x, y)
     if y.node.op == CONSTANT:
-        return general
-    # The result must not depend on whether the exponent is a constant.
+        is_fraction = math.isfinite(exponent) and not (2 * exponent).is_integer()
+        return (_fractional_pow if is_fraction else _general_pow)(goal, x, y)
+    twice = y + y
+    is_ordinary = abs(twice.unary(Primitive.TRUNC) - twice) > 0
+    return rare(is_ordinary, _fractional_pow(goal, x, y), partial(_pow_by_halves, goal), x, y)
+
+
+def _pow_by_halves(goal: Goal, x: Value, y: Value) -> Value:
+    """The result must not depend on whether the exponent is a constant."""
     is_short = _is_whole(y) & (abs(y) <= _LARGEST_UNROLLED_POWER)
     is_simple = (is_short | (_is_whole(y + y) & (abs(y) <= _LARGEST_HALF_POWER))) & (y != 0)
-    return rare(~is_simple, general, partial(_any_simple_pow, goal), x, y)
+    return rare(~is_simple, _general_pow(goal, x, y), partial(_any_simple_pow, goal), x, y)
 
 
 def _pow_reference(x: Any, y: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, DType
 from tilewise.ops.numerics import log
+from tilewise.ops.numerics.exp import exp_reduced
 from tilewise.ops.numerics.fits import LN2, Constants, Fit, constants, odd, polynomial
 from tilewise.ops.numerics.floats import (
     PowerOfTwo,
@@ -71,7 +72,7 @@ def long_log(a: Value) -> tuple[Value, Value]:
     return ordered_two_sum(head, fma(z, series, small))
 
 
-def exp_of_sum(p: Value, p_tail: Value) -> Value:
+def exp_of_sum(p: Value, p_tail: Value, is_fast: bool = False) -> Value:
     """exp(p + p_tail), for a clamped p and a tail of a few of its ULP.
 
     It leaves room for the error of the sum.
@@ -80,6 +81,8 @@ def exp_of_sum(p: Value, p_tail: Value) -> Value:
     ln2_head, ln2_tail = split_constant(LN2, p.dtype, 2)
     r_head, r_tail = fma(power.n.value, -ln2_head, p), fma(power.n.value, -ln2_tail, p_tail)
     r = r_head + r_tail
+    if is_fast:
+        return power.times(exp_reduced(r, format_of(p).high_bits))
     head, error = ordered_two_sum(p.like(1), r_head)
     curve = polynomial(r, "exp", format_of(p).high_bits)
     return power.times(head + fma(r * r, curve, error + r_tail))
