@@ -93,9 +93,9 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
         if named:
             caller = self._callers.get(tuple(named)) or self._new_caller(named)
             arguments = (*arguments, *named.values())
-        if shortcuts := caller.shortcuts:
+        if entries := caller.entries:
             attempt = caller.attempt
-            results = attempt(shortcuts, arguments, out)
+            results = attempt(entries, arguments, out)
             if results is not None:
                 return results
         latest = caller.latest

@@ -40,7 +40,7 @@ class Source:
         raise NotImplementedError
 
     def caller(self, keywords: Keywords) -> Any:
-        """Something with `shortcuts`, `latest` and `call`, as a `Caller` has."""
+        """Something with `entries`, `latest` and `call`, as a `Caller` has."""
         raise NotImplementedError
 
     def explain(self, keywords: Keywords, arguments: tuple[Any, ...]) -> str:
@@ -140,7 +140,7 @@ def _trace(kernel: GraphKernel, values: tuple[Any, ...], _: None) -> None:
 
 
 class _SavedCaller:
-    shortcuts, latest = (), staticmethod(miss)
+    entries, latest = (), staticmethod(miss)
 
     def __init__(self, graph: GraphKernel, keywords: Keywords) -> None:
         captured = captured_by(tracer_of(graph))

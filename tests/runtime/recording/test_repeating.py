@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from benchmarks.simulations import PROGRAMS
+from benchmarks.simulations import PROGRAMS, boundaries
 from tests.loop_programs import differences
 from tilewise.runtime.cpu import call
 from tilewise.runtime.recording.ledger import Ledger
@@ -185,6 +185,29 @@ def test_no_python_runs_and_nothing_is_allocated_between_the_rounds(loop, assert
         assert_same(found, loop(X.copy(), steps))
     # Each round of a script would make several such events.
     assert calls[390] - calls[150] < 100
+
+
+def test_assignments_outside_a_loop_are_one_native_call(assert_as_function):
+    kernel, grid = assert_as_function(boundaries, X), X.copy()
+    events = []
+    sys.setprofile(lambda frame, event, callee: events.append(getattr(callee, "__name__", None)))
+    kernel(grid)
+    sys.setprofile(None)
+    assert "native_entry" in events
+    grid.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        kernel(grid)
+    for other in (X[::-1], X.T, X.astype("f4"), X[:2, :2]):
+        ours, theirs = other.copy("K"), other.copy("K")
+        kernel(ours), boundaries(theirs)
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_equal_views_come_back_as_two_objects():
+    kernel = tw.kernel(lambda x: (x[1:], x[1:], x * 2))
+    for _ in range(3):
+        first, second, _ = kernel(X)
+        assert first is not second and np.shares_memory(first, second)
 
 
 def test_ctrl_c_ends_a_loop_between_two_rounds():

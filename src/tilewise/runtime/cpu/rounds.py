@@ -104,9 +104,11 @@ class Assembler:
     """Its entry takes the most rounds to run, an int64 array of cells, and each `argument`.
 
     The first cell gets the number of rounds that have ended. A guard that fails ends the loop.
+    With no cells, it takes just the arguments, and runs one round or declines the call.
     """
 
     def __init__(self, cells: Any) -> None:
+        self._repeats = cells is not None
         self._image: list[int] = []
         self._paces: list[_Pace] = []
         self._known: dict[tuple[int, ...], int] = {}
@@ -121,11 +123,12 @@ class Assembler:
         # Of one round, and of its largest call.
         self.work = self._most_work = 0
         # The calls share the end of the heap, behind the temporary arrays.
-        self._heap, self._shared_offset = self._new(_Pace.EACH_CALL), self._new(_Pace.EACH_CALL)
+        self._shared_offset = self._new(_Pace.EACH_CALL)
+        self._heap = self._new(_Pace.EACH_CALL if self._repeats else _Pace.EACH_ROUND)
         self._scratch = self._new(_Pace.WITHIN_A_ROUND)
         self._passed: set[int] = set()
-        self._limit = self.argument(0).address + 1
-        self.cells = self.argument(cells).address
+        self._limit = self.argument(0).address + 1 if self._repeats else self.constant(1)
+        self.cells = self.argument(cells).address if self._repeats else self.constant(0)
         self.round = self._new(_Pace.EACH_ROUND)
 
     def _new(self, pace: _Pace, value: int = 0) -> int:
@@ -172,6 +175,8 @@ class Assembler:
     def guard(self, guard: Instruction) -> None:
         pace = max(self._paces[guard.first], self._paces[guard.second])
         is_sure = pace is _Pace.NEVER and _holds(guard, *(self._image[n] for n in guard[2:4]))
+        # In a single round, only the heap is that late, and it lies as the samples did.
+        is_sure |= pace is _Pace.EACH_ROUND and not self._repeats
         if not is_sure and guard not in self._known:
             self._known[guard] = 0
             self._add(guard, pace)
@@ -189,9 +194,10 @@ class Assembler:
 
     def argument(self, sample: Any, is_pinned: bool = True) -> Placed:
         """The entry declines an array that is pinned, unless it has the sample's layout."""
+        is_writable = not self._repeats and type(sample) is np.ndarray and sample.flags.writeable
         layout = _layout(sample)
         first, *others = (self._new(_Pace.EACH_CALL) for _ in range(2 + len(layout)))
-        self._parameters.append(parameter_of(sample, first, False, False))
+        self._parameters.append(parameter_of(sample, first, is_writable, False))
         for register, number in zip(others, layout if is_pinned else (), strict=False):
             pin = Instruction(Opcode.WITHIN, number, register, self.constant(0), number)
             self._measure.append(pin)
@@ -306,21 +312,20 @@ class Assembler:
             Instruction(Opcode.WITHIN, 1, code.verdict, self.constant(0), 1),
         ]
 
-    def entry(self) -> Entry:
-        ended, work = self.plus(self.round, 1), self._new(_Pace.EACH_CALL)
-        self._steps.append(Instruction(Opcode.STORE, 0, self.cells, ended))
+    def _loop(self) -> list[Instruction]:
+        self._steps.append(Instruction(Opcode.STORE, 0, self.cells, self.plus(self.round, 1)))
         body = [*self._compiled_start(), *self._steps]
-        run = [
-            *self._before,
-            Instruction(Opcode.REPEAT, self.round, self._limit, 0, len(body)),
-            *body,
-        ]
-        # A guard before the loop ends this one, of a single round.
+        rounds = Instruction(Opcode.REPEAT, self.round, self._limit, 0, len(body))
+        run = [*self._before, rounds, *body]
+        # A guard before the loop ends this outer one, of a single round.
         once = Instruction(Opcode.REPEAT, self._new(_Pace.EACH_CALL), self.constant(1), 0, len(run))
-        measure = [
-            *self._measure,
-            Instruction(Operator.MULTIPLY, work, self._limit, self.constant(self.work)),
-        ]
+        return [once, *run]
+
+    def entry(self) -> Entry:
+        run = self._loop() if self._repeats else [*self._start, *self._steps]
+        work = self._new(_Pace.EACH_CALL)
+        total = Instruction(Operator.MULTIPLY, work, self._limit, self.constant(self.work))
+        measure = [*self._measure, *(() if self._repeats else self._before), total]
         self._image[self._shared_offset] = self._heap_bytes
         heap_bytes = self.constant(self._heap_bytes + self._shared_heap_bytes)
         scratch_bytes = self.constant(self._scratch_bytes)
@@ -340,8 +345,8 @@ class Assembler:
             register_bytes=8 * len(image),
             measure=self._keep(measure),
             measure_count=len(measure),
-            run=self._keep([once, *run]),
-            run_count=1 + len(run),
+            run=self._keep(run),
+            run_count=len(run),
             heap=self._heap,
             heap_bytes=heap_bytes,
             scratch=self._scratch,

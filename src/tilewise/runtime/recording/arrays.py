@@ -95,6 +95,8 @@ class Arrays:
         # For those of them that are written under a mask: that, and how many axes follow its own.
         self.masks: dict[Value, tuple[Value, int]] = {}
         self._views: dict[tuple[Value, Operation, tuple[Value, ...]], Value] = {}
+        # Those of them that have been handed out, each with its proxy.
+        self._shown: weakref.WeakKeyDictionary[Value, Any] = weakref.WeakKeyDictionary()
         # Since everything was last settled.
         self.deferred = self.made_outside = 0
         self._assumptions = Assumptions(recorder)
@@ -231,10 +233,22 @@ class Arrays:
         self._recorder.books.release(handle.node)
         if handle.owner is not None or handle.node.array is None or self.written:
             self.settle([handle])
+        if (
+            handle.node.source
+            and self._shown.setdefault(handle.node, handle.proxy) is not handle.proxy
+        ):
+            handle.node = self._own_view(handle.node)
         node, proxy = handle.node, handle.proxy()
         if node.root is not None and proxy is not None and self._recorder.is_active:
             self._recorder.remember(node.array, proxy, node.name)
         return node
+
+    def _own_view(self, shared: Value) -> Value:
+        """Equal views are one value, but code outside must get an object for each."""
+        name = self._script.step("{0}[{1}]", shared.operand, ..., work=Work.ARRANGES)
+        view = Value(shared.typed, shared.array[...], name, None, shared.is_data)
+        view.root = shared.root
+        return view
 
     def settle(self, handles: Sequence[ArrayHandle]) -> None:
         """Give each a real array. Other values stay pending where that costs nothing."""

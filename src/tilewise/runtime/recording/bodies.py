@@ -90,7 +90,7 @@ def in_python(body: Body, noted: Sequence[Any] = ()) -> Callable[..., int]:
         *source.statements(range(len(guarded), len(guarded) + len(certain)), "   ", ""),
         *[f"   {saved}.clear()"] * has_saves,
         *[f"   items += {source.listed(noted)}"] * bool(noted),
-        f"   {state} count = {ends} count + 1",
+        f"   {state}count = {ends}count + 1",
         " finally:",
         f"  state[:] = [{state}]",
         *[f" {source.text(_restore)}({saved})"] * has_saves,

@@ -105,7 +105,7 @@ class Caller:
         self._ways: dict[Hashable, _Ways] = {}
         # These are tried before anything else, in this order.
         self._guarded = CallCache()
-        self.shortcuts, self.attempt = self._guarded.recent, self._guarded.attempt
+        self.entries, self.attempt = self._guarded.recent, self._guarded.attempt
         self.latest: Replay = miss
         self._general = shared.general.setdefault(keywords, GeneralReplays())
         self._backoff = Backoff()
@@ -202,7 +202,7 @@ class Caller:
         def adopt(replay: Replay | Entry) -> None:
             if isinstance(replay, Entry):
                 self._guarded.promote(replay)
-                self.attempt, self.shortcuts = self._guarded.attempt, self._guarded.recent
+                self.attempt, self.entries = self._guarded.attempt, self._guarded.recent
             else:
                 ways.replays, self.latest = [replay, *ways.replays], replay
 

@@ -109,6 +109,8 @@ class _Loop:
         if earlier is None:
             # A test of data may follow a write only if the round ends with it.
             self._checkpoint = site if tests_data else self._checkpoint or site
+            if tests_data:  # The first round then tends to have the kernels of the body.
+                self._recorder.arrays.settle_all()
         self._is_chosen |= earlier is not None
         if earlier is None or site != self._checkpoint:
             self._states[site] = variables.summary()

@@ -34,7 +34,7 @@ def _is_constant(value: Any) -> bool:
     return type(value) in IMMUTABLE or is_built_in or isinstance(value, np.dtype)
 
 
-def _is_tested_by_shortcut(line: Line, arguments: Sequence[Name]) -> bool:
+def _is_tested_by_entry(line: Line, arguments: Sequence[Name]) -> bool:
     first = line.operands[0]
     if not any(first is name for name in arguments):
         return first is OUT
@@ -70,8 +70,8 @@ def _add_guard(guards: Guards, template: str, operands: Sequence[Any]) -> bool:
     return True
 
 
-def guarded_shortcut(
-    early: Sequence[Line], late: Sequence[Line], returned: Line, shortcut: Entry
+def guarded_entry(
+    early: Sequence[Line], late: Sequence[Line], returned: Line, entry: Entry
 ) -> Entry | None:
     call, *rest = late
     unpacking = next((line for line in early if line.operands[0] is ARGUMENTS), None)
@@ -92,7 +92,7 @@ def guarded_shortcut(
     guards, known = Guards(), dict[int, Any]()
     derived = list[Name]()
     for line in early:
-        if line is unpacking or _is_tested_by_shortcut(line, arguments):
+        if line is unpacking or _is_tested_by_entry(line, arguments):
             continue
         function, *given = line.operands
         is_known = [type(one) is not Name or id(one) in known for one in given]
@@ -111,4 +111,4 @@ def guarded_shortcut(
         if not (line.results or value):
             return None
         known.update((id(name), value) for name in line.results)
-    return guards.on(shortcut)
+    return guards.on(entry)

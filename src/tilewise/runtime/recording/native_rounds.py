@@ -17,6 +17,7 @@ from tilewise.codegen.cpu.entry import compiled_entry
 from tilewise.codegen.cpu.objects import address_of
 from tilewise.frontends.python.membrane.script import Line, Name, Work
 from tilewise.ir.symbols import Operator
+from tilewise.runtime.cpu.call import Entry
 from tilewise.runtime.cpu.rounds import Assembler, NotNativeError, Placed
 from tilewise.runtime.graph_kernel import GraphKernel, copier
 from tilewise.runtime.recording.bodies import Body
@@ -67,13 +68,14 @@ def _like(array: Any) -> Any:
 class _Translation:
     """The entry's own arguments are the table, the arrays that take turns, and `fixed`."""
 
-    def __init__(self, body: Body, samples: Mapping[Name, Any]) -> None:
+    def __init__(self, body: Body, samples: Mapping[Name, Any], repeats: bool) -> None:
         self._body, self._samples = body, samples
         kinds = [type(samples[name]) for name in body.state]
         self.arrays = body.arrays
         self.scalars = [n for n, kind in enumerate(kinds) if issubclass(kind, np.generic)]
-        self.code = code = Assembler(np.zeros(1 + len(self.scalars), np.int64))
-        self._table = code.argument(np.zeros(0, np.int64), is_pinned=False).address
+        self.code = code = Assembler(np.zeros(1 + len(self.scalars), np.int64) if repeats else None)
+        self._repeats, no_rows = repeats, np.zeros(0, np.int64)
+        self._table = code.argument(no_rows, is_pinned=False).address if repeats else code.cells
         self._places: dict[Name, Any] = {}
         # Of the body's `given`, by their place, and constants, by themselves.
         self.fixed: list[tuple[int | None, Any]] = []
@@ -116,8 +118,11 @@ class _Translation:
             for name, variable in zip(turning[len(ends) :], variables[len(ends) :], strict=True)
         }
         self._tests: dict[Name, int] = {}
-        for line in late:
-            self._translate(line)
+        try:
+            for line in late:
+                self._translate(line)
+        except TilewiseError as error:
+            raise NotNativeError(str(error)) from None
         if self._spares:
             raise NotNativeError("it hands on a view of an array")
         # For each that takes turns, the one whose place it has next.
@@ -210,6 +215,8 @@ class _Translation:
             raise NotNativeError("one of its steps runs in NumPy or in Python")
 
     def _integer(self, name: Name) -> _Index:
+        if not self._repeats:
+            raise NotNativeError("it has an index that may change")
         placed = self._placed(name)
         return _Index(
             placed.sample,
@@ -301,10 +308,7 @@ class NativeRounds:
     """For the layouts of one round, whose `samples` are the values of all the body's names."""
 
     def __init__(self, body: Body, samples: Mapping[Name, Any]) -> None:
-        try:
-            parts = _Translation(body, samples)
-        except TilewiseError as error:
-            raise NotNativeError(str(error)) from None
+        parts = _Translation(body, samples, True)
         self._body, self._entries = body, (parts.code.entry(),)
         self._arrays, self._scalars, self._models = parts.arrays, parts.scalars, parts.models
         self._sources, self._fixed, self._numbers = (
@@ -348,6 +352,13 @@ class NativeRounds:
             total += count
             if count < self._limit:
                 return total, count == rows
+
+
+def single_round(body: Body, samples: Mapping[Name, Any]) -> tuple[Entry, list[Any]]:
+    """For lines that are no loop, and make nothing that lasts: an entry, and its arguments."""
+    parts = _Translation(body, samples, False)
+    fixed = [constant if place is None else body.given[place] for place, constant in parts.fixed]
+    return parts.code.entry(), fixed
 
 
 def turned(items: Sequence[Any], sources: Sequence[int | None], count: int) -> list[Any]:

@@ -1,30 +1,38 @@
 """Scripts as functions of (arguments, out), in the quickest form that each allows."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
+from tilewise.codegen.cpu.entry import compiled_entry
 from tilewise.frontends.python.membrane.script import (
     ABSENT_GUARD,
     LAYOUT_GUARD,
+    WRITABLE_GUARD,
     Line,
     Name,
     Script,
     Work,
     blanks,
     compiled,
+    without_unused,
 )
 from tilewise.ir.dtypes import Shape
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.call import Entry
+from tilewise.runtime.cpu.rounds import NotNativeError
 from tilewise.runtime.graph_kernel import GraphKernel, call_cache
+from tilewise.runtime.recording.bodies import Body, in_python
 from tilewise.runtime.recording.float_errors import SETTINGS_GUARD
-from tilewise.runtime.recording.native_guards import guarded_shortcut
+from tilewise.runtime.recording.native_guards import guarded_entry
+from tilewise.runtime.recording.native_rounds import single_round
 from tilewise.runtime.recording.sizes import Sizes
 
 Replay: TypeAlias = Callable[[tuple[Any, ...], Any], Any]
 
 # The guards of a plain call only keep it from serving calls that could be fused.
 _MOST_PLAIN_GUARDS = 48
+_MOST_JOINED_STEPS = 32
 
 
 def count_tests(script: Script) -> int:
@@ -63,27 +71,79 @@ def whole_replay(
     """`adopt` is given something quicker, if later calls show that there can be such a thing."""
     late, returned = list(script.late), Line("{0}", (result,))
     if adopt and _is_one_kernel(script):
-        run = _watching_for_shortcut(script.early, script.late, returned, adopt)
+        run = _watching_for_entry(script.early, script.late, returned, adopt)
         late[0] = late[0]._replace(operands=(run, *late[0].operands[1:]))
+    elif adopt and _only_updates(script, result):
+        early, body = _as_body(script, result)
+        run, given = _watching_for_round(early, body, returned, adopt), body.given
+        call = Line(f"{{0}}({blanks(len(given), 1)})", (run, *given), (Name(),), Work.WRITES)
+        return compiled(early, [call], returned)
     return compiled([*script.early, *late[: script.doubtful]], late[script.doubtful :], returned)
 
 
-def _watching_for_shortcut(
+def _only_updates(script: Script, result: Any) -> bool:
+    """Whether it is a few writes that can't fail, with no new array and nothing to return."""
+    is_returned = type(result) is Name and result.is_late
+    if not all(line.targets or line.template.startswith(("{0}[", "(")) for line in script.late):
+        return False
+    return 1 < len(script.late) <= _MOST_JOINED_STEPS and not (script.doubtful or is_returned)
+
+
+def _as_body(script: Script, result: Any) -> tuple[list[Line], Body]:
+    """The early lines but for views, and those with the late ones as a body with no state."""
+    early = without_unused(script.early, {id(result)})
+    kept = set(map(id, early))
+    lines = [*(line for line in script.early if id(line) not in kept), *script.late]
+    lines = without_unused(lines, set())
+    made = {name for line in lines for name in line.results}
+    used = (one for line in lines for one in line.operands if type(one) is Name)
+    given = tuple(name for name in dict.fromkeys(used) if name not in made)
+    return early, Body((), (), (), (), (), (), given, (), [], [], lines, Work.WRITES)
+
+
+def _watching_for_round(
+    early: list[Line], body: Body, returned: Line, adopt: Callable[[Replay | Entry], None]
+) -> Callable[..., None]:
+    """Runs the lines. From the values of its first run, it joins them into one entry if it can."""
+    names = [*body.given, *(name for line in body.lines for name in line.results)]
+    script, is_first = in_python(body), True
+
+    def run_and_watch(*given: Any) -> None:
+        nonlocal is_first
+        if not is_first:
+            script([], given, 1)
+            return
+        is_first, samples = False, list[Any]()
+        in_python(body, names)([], given, 1, samples)
+        with suppress(NotNativeError):
+            entry, inputs = single_round(body, dict(zip(names, samples, strict=True)))
+            call = Line("", (None, None, *inputs))
+            lines = [line for line in early if not _is_tested_by_round(line, inputs)]
+            adopt(_with_entry(lines, [call], returned, compiled_entry().call, entry))
+
+    return run_and_watch
+
+
+def _is_tested_by_round(line: Line, inputs: list[Any]) -> bool:
+    return line.template == WRITABLE_GUARD and any(line.operands[0] is one for one in inputs)
+
+
+def _watching_for_entry(
     early: list[Line], late: list[Line], returned: Line, adopt: Callable[[Replay | Entry], None]
 ) -> Replay:
-    """Runs the one kernel of a script, until one of that kernel's shortcuts proves to fit."""
+    """Runs the one kernel of a script, until one of that kernel's entries proves to fit."""
     run = late[0].operands[0]
     calls = call_cache(run.__self__)
     is_found = False
 
     def run_and_watch(inputs: tuple[Any, ...], out: Any) -> Any:
         nonlocal is_found
-        for shortcut in () if is_found else calls.recent:
-            results = calls.attempt((shortcut,), inputs, out)
+        for entry in () if is_found else calls.recent:
+            results = calls.attempt((entry,), inputs, out)
             if results is not None:
-                is_found, shortcut = True, shortcut.pinned(list(map(_sizes, inputs)))
-                adopt(_with_shortcut(early, late, returned, calls.attempt, shortcut))
-                if guarded := guarded_shortcut(early, late, returned, shortcut):
+                is_found, entry = True, entry.pinned(list(map(_sizes, inputs)))
+                adopt(_with_entry(early, late, returned, calls.attempt, entry))
+                if guarded := guarded_entry(early, late, returned, entry):
                     adopt(guarded)
                 return results
         return run(inputs, out)
@@ -96,10 +156,10 @@ def _sizes(value: Any) -> tuple[Shape, Shape]:
     return frameworks.place(value).layout[1:]
 
 
-def _with_shortcut(
-    early: list[Line], late: list[Line], returned: Line, attempt: Any, shortcut: Entry
+def _with_entry(
+    early: list[Line], late: list[Line], returned: Line, attempt: Any, entry: Entry
 ) -> Replay:
-    """A shortcut tests its inputs' layouts in machine code, so the script need not."""
+    """An entry tests its inputs' layouts in machine code, so the script need not."""
     call, *rest = late
     _, out, *inputs = call.operands
     used = {
@@ -116,8 +176,9 @@ def _with_shortcut(
             lines.append(Line("type({0}) is {1}", line.operands[:2]))
     results, template = Name(), f"{{0}}({{1}}, ({blanks(len(inputs), 3)}), {{2}})"
     lines += [
-        Line(template, (attempt, (shortcut,), out, *inputs), (results,)),
+        Line(template, (attempt, (entry,), out, *inputs), (results,)),
         Line("{0} is not None", (results,)),
-        Line("*{0}" if call.template.startswith("*") else "{0}", (results,), call.results),
     ]
+    if call.results:
+        lines.append(Line("*{0}" if call.template[0] == "*" else "{0}", (results,), call.results))
     return compiled(lines, rest, returned)

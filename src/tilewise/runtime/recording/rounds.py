@@ -17,6 +17,7 @@ from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
 from tilewise.frontends.python.membrane.script import (
     ARGUMENTS,
     DTYPE_GUARD,
+    WRITABLE_GUARD,
     Line,
     Name,
     Script,
@@ -150,7 +151,7 @@ class Round:
             if any(self._recorder.arrays.overlap(value, other) for other in self._arrays[:place]):
                 raise NotRepeatedError(_HAS_ALIAS)
         for root in self._outside:
-            self._recorder.script.require("{0}.flags.writeable", root.operand)
+            self._recorder.script.require(WRITABLE_GUARD, root.operand)
 
     def drop(self) -> None:
         """The round's lines are to run once, as any others."""

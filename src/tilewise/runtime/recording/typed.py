@@ -100,7 +100,7 @@ def is_dense(typed: Typed) -> bool:
 def dense_like(typed: Typed) -> Typed:
     """The same, with no gaps and no repeated elements."""
     order = memory_order(typed.shape, [typed.strides])
-    # Shortcuts tell dtypes by their identity, and this method makes a new one.
+    # Entries tell dtypes by their identity, and this method makes a new one.
     dtype = typed.dtype if typed.dtype.isnative else typed.dtype.newbyteorder("=")
     return Typed(typed.kind, *dense_layout(dtype, typed.shape, order))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewise._errors import UnsupportedError
+from tilewise.frontends.python.membrane.script import WRITABLE_GUARD
 from tilewise.ir.layout import Layout
 from tilewise.runtime.recording.inference import Outcome, Weight
 from tilewise.runtime.recording.operands import NotFusedError, values_of
@@ -67,7 +68,7 @@ def make_writable(recorder: "Recorder", handle: ArrayHandle) -> bool:
     # A view that was writable in this run is so whenever its base is.
     base = node.root if type(node.root) is Value else node
     if not (base.name and base.name.is_late):
-        recorder.script.require("{0}.flags.writeable", base.operand)
+        recorder.script.require(WRITABLE_GUARD, base.operand)
     if node in arrays.masks:
         arrays.commit()
         return True

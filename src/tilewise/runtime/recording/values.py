@@ -32,6 +32,7 @@ class Value:
     __slots__ = (
         *("array", "has_leaves", "is_data", "is_fixed", "library", "mask", "name", "operands"),
         *("operation", "order", "root", "source", "typed", "update", "was_computed", "weight"),
+        "__weakref__",
     )
 
     def __init__(

@@ -34,7 +34,7 @@ RESHAPES = ("reshape", ".reshape", "ravel", ".ravel")
 
 @lru_cache(maxsize=4096)
 def view_outcome(operation: Operation, operands: tuple[Typed, ...]) -> Outcome | TilewiseError:
-    """Or why it can't be fused. The operands are an array, and the operation's sizes."""
+    """What a view of an array with these sizes gives, or the error that keeps it from fusing."""
     return attempt(_view_outcome, operation, operands)
 
 

@@ -20,6 +20,7 @@ _MOST_LINES = 5000
 # The lines that the quicker forms of a replay know again.
 ITEM, CELL, ABSENT_GUARD = "{0}[{1}]", "{0}.cell_contents", "{0} not in {1}"
 CODE_GUARD, DEFAULTS_GUARD = "{0}.__code__ is {1}", "{0}.__defaults__ is {1}"
+WRITABLE_GUARD = "{0}.flags.writeable"
 DTYPE_GUARD = "type({0}) is {1} and {0}.dtype == {2}"
 LAYOUT_GUARD = DTYPE_GUARD + " and {0}.shape == {3}"
 ARRAY_GUARD = LAYOUT_GUARD + " and {0}.strides == {4}"
