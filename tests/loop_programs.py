@@ -15,7 +15,16 @@ _EXPRESSIONS = (
     *("A * 0.5 + B * 0.25", "A - 0.5 * B", "np.maximum(A, B) * 0.75", "A * rate + R", "A.copy()"),
     *("A / (1 + np.abs(B).max())", "np.roll(A, 1) * 0.5", "A * 0.5 + t", "A * 0.5 + i", "R * 1"),
     *("A * 0.5 + SHARED", "np.where(A > B, B, A * 0.5)", "A[::-1] * 0.5", "helper(A, B)"),
-    *("A * 0.5 + s", "A * 0.5 + box[0]", "np.sort(A)", "A * 0.5 + table[i % 3, 1]"),
+    *(
+        "A * 0.5 + s",
+        "A[(B > 0.5) * (n + 1)]",
+        "np.cumsum(A) / len(A)",
+        "A * (A @ B > 1)",
+        "np.roll(A, i)",
+        "A * 0.5 + box[0]",
+        "np.sort(A)",
+        "A * 0.5 + table[i % 3, 1]",
+    ),
 )
 _ROWS = ("table[i]", "table[i + 1]", "table[i - 1]", "table[0]", "table[5]", "table[-1 - i]")
 _STATEMENTS = (
@@ -33,7 +42,7 @@ _STATEMENTS = (
         "t = float(A[2])",
     ),
     *(
-        "A = np.linalg.solve(2 * np.eye(len(A)), B)",
+        "A[:3] = np.linalg.solve(2 * np.eye(3), B[:3])",
         "A[-1] = 0.5",
         "A[1:] *= B[0] / (1 + abs(B[0]))",
     ),
@@ -122,9 +131,11 @@ def differences(seed, calls=6):
     for _ in range(2):
         spaces.append({"np": np, "math": math, "seen": []})
         exec(f"def helper(x, y):\n return 0.5 * (x - y)\n{source}", spaces[-1])
-    functions = tw.kernel(spaces[0]["program"]), spaces[1]["program"]
-    size = rng.choice([6, 40])
+    options = {"precision": "high"} if seed % 5 == 0 else {}
+    functions = tw.kernel(spaces[0]["program"], **options), spaces[1]["program"]
+    sizes = [(6,), (40,), (9, 40, 41, 300), (2100,)][seed % 4]
     for call in range(calls):
+        size = rng.choice(sizes)
         steps, alias = int(rng.choice([20, 20, 21, 23, 36, 45, 3])), rng.integers(12)
         arrays, outcomes = (*rng.random((3, size)), rng.random((40, size))), []
         for function, space in zip(functions, spaces, strict=True):

@@ -96,7 +96,7 @@ def _entry_for(kernel: GraphKernel, arguments: Sequence[Any], out: Sequence[Any]
         if traced_function.steps_between:
             raise NotNativeError("one of its kernels tests indices")
         entry = host_entry(traced_function, arguments, out or None, True)
-        calls.add(None, entry)
+        calls.add(("in a loop",), entry)
     return entry
 
 

@@ -39,6 +39,8 @@ _MOST_UNROLLED_STEPS, _STEPS_IN_A_BODY, _MOST_ROUNDS_IN_A_BODY = 480, 128, 16
 # To record a round costs a credit, and more if it has new kernels. Spared rounds earn one.
 _FIRST_CREDITS, _CREDITS_FOR_KERNELS, _ROUNDS_FOR_A_CREDIT = 10, 2, 8
 _MOST_BODIES = 4
+# In nanoseconds that its kernels save. To record the function takes a small part of this.
+_LONG_LOOP = 20_000_000
 # A body that no replay will run again pays for its machine code only after this many rounds.
 _ROUNDS_FOR_AN_ENTRY = 2048
 
@@ -200,9 +202,10 @@ class _Loop:
             variables.assign(recorded.last_state(ends, state, origins, names))
         self._credits += count // _ROUNDS_FOR_A_CREDIT
         recorder.ledger.note_repeated(count, recorded.saved, recorded.uses)
-        how = "in machine code" if rounds.is_native else "by a script"
-        cause = f", because {rounds.obstacle}" if rounds.obstacle else ""
-        recorder.ledger.note_loop(f"Repeated {how}{cause}: a loop")
+        cause = rounds.obstacle or "it has run too few rounds to pay for machine code"
+        how = "in machine code" if rounds.is_native else f"by a script, because {cause}"
+        if count:
+            recorder.ledger.note_loop(f"Repeated {how}: a loop")
 
     def _write(
         self, repetition: Repetition, recorded: Round, origins: list[int | None], count: int
@@ -226,6 +229,10 @@ class _Loop:
 
         counting = repetition.counting()
         numbers = [None if is_array(one) else operand_of(one) for one in recorded.originals]
+        # A replay that has guessed such an end wrongly would have run the whole loop in vain.
+        is_uncertain = recorded.items or any(origin is not None for origin in origins)
+        if is_uncertain and not (counting or script.outer) and count * recorded.saved > _LONG_LOOP:
+            script.close("what its loop leaves behind depends on when the data ends that")
         counted = counting and line(counting, [*numbers, *counting.given], Work.NONE, True)
         names = line(repetition, [*state, *repetition.given], repetition.work, not counted)
         for place, number in enumerate(numbers):

@@ -30,7 +30,7 @@ from tilewise.runtime.recording.operations import (
     indexing,
 )
 from tilewise.runtime.recording.typed import NUMBER_TYPES, Typed, dense_like
-from tilewise.runtime.recording.values import UNKNOWN_SIZE, Value, pending
+from tilewise.runtime.recording.values import FRESH, UNKNOWN_SIZE, Value, pending
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.recorder import Recorder
@@ -146,7 +146,9 @@ def write(
         operator.setitem, (OPERAND, (tuple, *parts), source), (), recorder.precision
     )
     leaf = handle.node
-    if leaf.array is not None and not (leaf.library or leaf.update):
+    # In a loop's body, an array that nothing else can see is written whole, by the kernel.
+    is_own = leaf.root is FRESH and recorder.script.outer is not None
+    if leaf.array is not None and not (leaf.library or leaf.update or is_own):
         if given.mask is None:
             updates.store(recorder, operation, operands, handle)
             return
