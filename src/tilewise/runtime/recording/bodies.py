@@ -1,5 +1,6 @@
 """The body of a loop: the lines of one round, and those lines as a loop in Python."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,10 @@ from tilewise.frontends.python.membrane.script import Line, Name, Source, Work, 
 ALL_ROUNDS = -1
 # In a body, the list of what the round has written over so far.
 SAVED = Name()
+_SYMBOLS = {
+    id(getattr(operator, name)): symbol
+    for name, symbol in zip(("add", "sub", "mul", "lt", "gt"), "+-*<>", strict=True)
+}
 
 
 def _save(saved: list[Any], target: Any) -> None:
@@ -65,6 +70,12 @@ class Body(NamedTuple):
         return self._replace(ends=ends, given=given, noted=(), doubtful=[], certain=[])
 
 
+def _spelled(line: Line) -> Line:
+    """An operator takes a fraction of the time of a call."""
+    symbol = line.template == "{0}({1}, {2}, )" and _SYMBOLS.get(id(line.operands[0]))
+    return line._replace(template=f"{{1}} {symbol} {{2}}") if symbol else line
+
+
 def in_python(body: Body, noted: Sequence[Any] = ()) -> Callable[..., int]:
     """A function of (the state, what is given, the most rounds), which changes the first.
 
@@ -73,7 +84,7 @@ def in_python(body: Body, noted: Sequence[Any] = ()) -> Callable[..., int]:
     kept = (*body.ends, *noted)
     needed = set(map(id, kept))
     certain = without_unused(body.certain, needed)
-    guarded = without_unused([*body.early, *body.doubtful], needed)
+    guarded = [*map(_spelled, without_unused([*body.early, *body.doubtful], needed))]
     source = Source([*guarded, *certain], (*body.state, *body.given, *kept))
     state, ends, given = (source.listed(part) for part in (body.state, body.ends, body.given))
     saved, has_saves = source.text(SAVED), any(line.targets for line in body.doubtful)

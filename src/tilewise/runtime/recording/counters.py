@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewise.frontends.python.membrane.control_flow import Site
+from tilewise.frontends.python.membrane.script import Name
 from tilewise.runtime.recording.operands import is_array, number_in
-from tilewise.runtime.recording.rounds import is_late, real_of
+from tilewise.runtime.recording.rounds import is_late, operand_of, real_of
 
 if TYPE_CHECKING:
     from tilewise.runtime.recording.loops import Loops
@@ -30,9 +31,15 @@ class Counter:
         start, stop = map(real_of, self.state[:2])
         return max(-((start - stop) // self._step), 0)
 
-    def reveal(self) -> None:
-        """Plain numbers are quicker to count with."""
-        self.state[:2] = [one if is_late(one) else operator.index(one) for one in self.state[:2]]
+    @property
+    def moves(self) -> bool:
+        """Whether its numbers follow from the counter of a loop."""
+        return any(type(name) is Name and name.moves for name in map(operand_of, self.state[:2]))
+
+    def reveal(self, is_in_round: bool) -> None:
+        """Plain numbers are quicker to count with, but would hold for one round of a loop alone."""
+        if not (is_in_round and self.moves):
+            self.state[:2] = [n if is_late(n) else operator.index(n) for n in self.state[:2]]
 
     def has_more(self) -> bool:
         start, stop = self.state[:2]

@@ -23,7 +23,7 @@ _ROUNDS_FOR_A_RECORDING = 8
 # The steps that one run may compile in segments that differ only in their numbers.
 _MOST_UNROLLED = 160
 # From here on, speed comes before having the bits of the first call.
-_LARGE_BYTES = 2**14 * 4
+_SCALAR_BYTES, _LARGE_BYTES = 8, 2**14 * 4
 
 
 class Ledger:
@@ -34,6 +34,8 @@ class Ledger:
         self.deferred = self.largest = 0
         # The steps that no element-wise pass can take in.
         self.breaks = 0
+        # Those on more than a single number.
+        self.array_steps = 0
         # What the kernels gain, with and without the cost of recording them.
         self.gain = self.saved = 0.0
         # Those that have been fused.
@@ -57,9 +59,10 @@ class Ledger:
         place = self._finds_lines and current_place(Globals)
         return f"{words}, in {place}" if place else words
 
-    def note_step(self, size: int, is_math: bool, has_axes: bool) -> None:
+    def note_step(self, size: int, is_math: bool, has_axes: bool, is_scalar: bool) -> None:
         self.deferred += 1
         self.breaks += has_axes
+        self.array_steps += not is_scalar
         self.allowance += size // _BYTES_FOR_A_USE
         self.largest = max(self.largest, size)
         self.has_math |= is_math
@@ -67,6 +70,7 @@ class Ledger:
     def note_in_numpy(self, spelled: str, size: int) -> None:
         self.has_used_numpy = True
         self.breaks += 1
+        self.array_steps += size > _SCALAR_BYTES
         self.allowance += size // _BYTES_FOR_A_USE
         self.obstacle = self.obstacle or self.at_line(f"{spelled} runs in NumPy")
         self._note(lambda: self.at_line(f"In NumPy: {spelled}"))

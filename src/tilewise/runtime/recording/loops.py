@@ -39,6 +39,8 @@ _MOST_UNROLLED_STEPS, _STEPS_IN_A_BODY, _MOST_ROUNDS_IN_A_BODY = 480, 128, 16
 # To record a round costs a credit, and more if it has new kernels. Spared rounds earn one.
 _FIRST_CREDITS, _CREDITS_FOR_KERNELS, _ROUNDS_FOR_A_CREDIT = 10, 2, 8
 _MOST_BODIES = 4
+# On single numbers, only machine code is faster than the function itself.
+_MOST_SCALAR_ROUNDS = 256
 # In nanoseconds that its kernels save. To record the function takes a small part of this.
 _LONG_LOOP = 20_000_000
 # A body that no replay will run again pays for its machine code only after this many rounds.
@@ -53,11 +55,13 @@ class _Loop:
     ) -> None:
         self._recorder, self.frame, self.offsets, self.counter = recorder, frame, offsets, counter
         self._credits = _FIRST_CREDITS
-        self._rounds = self._tapes = 0
+        self._rounds = self._tapes = self._excuses = 0
         # Each site that has been passed, with the state at its latest visit.
         self._states: dict[Site, Summary] = {}
         self._checkpoint: Site | None = None
         self._is_chosen = False
+        # The other sites that have been passed since the checkpoint.
+        self._passed: set[Site] = set()
         self._places: list[int] = []
         self._round: Round | None = None
         # Each with the real values of what it is given.
@@ -86,13 +90,13 @@ class _Loop:
         self._states.clear()
         self._bodies.clear()
         if self.counter:
-            self.counter.reveal()
+            self.counter.reveal(self._recorder.script.outer is not None)
         if reason:
             self._recorder.ledger.note_loop(f"Unrolled, because {reason}: a loop")
 
     def visit(self, site: Site, operands: list[Any], test: Any) -> None:
         """`test(*operands)` decides the branch, if any. The operands are replaced as needed."""
-        if not self.is_hopeful or (self._is_chosen and site != self._checkpoint):
+        if not self.is_hopeful or not self._is_looked_at(site):
             return
         if not self._recorder.can_repeat:
             self._give_up(None)
@@ -105,14 +109,35 @@ class _Loop:
             except OpaqueError as error:
                 self._give_up(str(error))
 
+    def _is_looked_at(self, site: Site) -> bool:
+        """A checkpoint that not every round passes makes way for a site that they do."""
+        if self._is_chosen and site in self._passed:
+            self.end()
+            self._states.clear()
+            self._checkpoint, self._places, self._rounds = site, [], 1
+        if site == self._checkpoint:
+            self._passed.clear()
+        else:
+            self._passed.add(site)
+        return site == self._checkpoint or not self._is_chosen
+
+    def excuse(self) -> None:
+        """An inner loop is still short, so this round can't stand for the later ones."""
+        if self._round and self._excuses < FEWEST_ROUNDS:
+            self._credits, self._excuses = (
+                self._credits + 1 + _CREDITS_FOR_KERNELS,
+                self._excuses + 1,
+            )
+
     def _arrive(self, site: Site, variables: Variables, operands: list[Any], test: Any) -> None:
         earlier = self._states.get(site)
         tests_data = any(map(is_late, operands))
-        if earlier is None:
-            # A test of data may follow a write only if the round ends with it.
+        if earlier is None and not self._is_chosen:
+            # A round that ends with its test of data has no write to undo.
             self._checkpoint = site if tests_data else self._checkpoint or site
             if tests_data:  # The first round then tends to have the kernels of the body.
                 self._recorder.arrays.settle_all()
+            self._passed = {site} - {self._checkpoint}
         self._is_chosen |= earlier is not None
         if earlier is None or site != self._checkpoint:
             self._states[site] = variables.summary()
@@ -181,7 +206,9 @@ class _Loop:
         """Run the rounds that the bodies hold for, and write that into the script."""
         recorder = self._recorder
         body, values = recorded.finish(variables)
-        rounds = Rounds(body, 0 if recorder.script.is_open else _ROUNDS_FOR_AN_ENTRY)
+        rounds = Rounds(
+            body, 0 if recorder.script.is_open or recorded.is_scalar else _ROUNDS_FOR_AN_ENTRY
+        )
         # Each body fills its own lists, in an order that only one alone can keep.
         earlier = self._bodies[1 - _MOST_BODIES :]
         earlier = [] if body.noted or any(one.body.noted for one, _ in earlier) else earlier
@@ -201,9 +228,13 @@ class _Loop:
             recorded.extend_lists(variables, items, noted)
             variables.assign(recorded.last_state(ends, state, origins, names))
         self._credits += count // _ROUNDS_FOR_A_CREDIT
-        recorder.ledger.note_repeated(count, recorded.saved, recorded.uses)
         cause = rounds.obstacle or "it has run too few rounds to pay for machine code"
         how = "in machine code" if rounds.is_native else f"by a script, because {cause}"
+        slow_rounds = count - repetition.native_rounds
+        saved = 0 if recorded.is_scalar and slow_rounds > count // 2 else recorded.saved
+        recorder.ledger.note_repeated(count, saved, recorded.uses)
+        if recorded.is_scalar and slow_rounds > max(count // 2, _MOST_SCALAR_ROUNDS):
+            recorder.give_up("it takes many steps on few elements each")
         if count:
             recorder.ledger.note_loop(f"Repeated {how}: a loop")
 
@@ -272,6 +303,8 @@ class Loops:
         loop = next((loop for loop in self._running if loop.counter is counter), None)
         if loop is None:
             self.prune(counter.site.loop)
+            for outer in self._running if counter.rest < FEWEST_ROUNDS and counter.moves else ():
+                outer.excuse()
             self._running.append(loop := _Loop(self._recorder, frame, counter.site.loop, counter))
         self._end_within(loop)
         loop.visit(counter.site, [], None)

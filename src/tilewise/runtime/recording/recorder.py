@@ -283,7 +283,9 @@ class Recorder(Membrane):
     def count_step(self, value: Value) -> None:
         arrays, ledger = self.arrays, self.ledger
         arrays.deferred += 1
-        ledger.note_step(hint(bytes_of(value)), value.weight.passes > 0, value.weight.has_axes)
+        weight = value.weight
+        is_scalar = not (value.typed.shape or weight.has_axes)
+        ledger.note_step(hint(bytes_of(value)), weight.passes > 0, weight.has_axes, is_scalar)
         if ledger.deferred > trace.MAX_NODES and (self.must_fuse or self.libraries):
             self.refuse(trace.too_many_nodes())
         is_long = arrays.deferred > _MOST_DEFERRED and not self.must_fuse

@@ -1,6 +1,7 @@
 """The bodies of a loop, compiled: each runs round after round, until one of its guards fails."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 from tilewise.frontends.python.membrane.script import Name
@@ -13,7 +14,7 @@ from tilewise.runtime.recording.native_rounds import NativeRounds, turned
 # For one body. Each new set of layouts takes a native entry, and some milliseconds to make that.
 _MOST_ENTRIES, _MOST_TRANSLATIONS = 4, 16
 # An entry that ends sooner than this, while the loop goes on, does not fit.
-_FEWEST_NATIVE_ROUNDS = 4
+_FEWEST_NATIVE_ROUNDS, _FEW_ROUNDS = 4, 8
 
 
 class Rounds:
@@ -21,6 +22,7 @@ class Rounds:
 
     def __init__(self, body: Body, patience: int) -> None:
         self.body, self._patience, self._script = body, patience, in_python(body, body.noted)
+        self.native_rounds = 0
         self._entries: list[NativeRounds] = []
         self._translations = 0 if body.noted else _MOST_TRANSLATIONS
         self.obstacle = "it appends to a list" if body.noted else None
@@ -45,6 +47,12 @@ class Rounds:
         """Changes the state, adds what is noted to the items, and returns the number of rounds."""
         if not (self._entries or self._translations):
             return self._script(state, given, ALL_ROUNDS, items)
+        total = self._run(state, given)
+        # After so short a run, the next may well be over before an entry has paid for its start.
+        self._patience = max(self._patience, _FEW_ROUNDS * (total < _FEW_ROUNDS))
+        return total
+
+    def _run(self, state: list[Any], given: Sequence[Any]) -> int:
         first = max(self._warm_up, self._patience)
         total = first and self._script(state, given, first)
         self._patience -= min(total, self._patience)
@@ -54,7 +62,7 @@ class Rounds:
             before = total
             for native in self._entries:
                 count, has_ended = native(state, given)
-                total += count
+                total, self.native_rounds = total + count, self.native_rounds + count
                 if has_ended:
                     return total
             fits = total - before >= _FEWEST_NATIVE_ROUNDS
@@ -97,7 +105,15 @@ class Repetition:
         self._rounds, bodies = rounds, [one.body for one in rounds]
         self._size = len(bodies[0].state)
         self.given = [name for body in bodies for name in body.given]
+        ends = pairwise(accumulate((len(body.given) for body in bodies), initial=0))
+        self._turns = list(zip(rounds, starmap(slice, ends), strict=True))
+        # Whether no array is handed on twice.
+        self._is_simple = all(move is None for body in bodies for move in body.moves)
         self.work = max(body.work for body in bodies)
+
+    @property
+    def native_rounds(self) -> int:
+        return sum(one.native_rounds for one in self._rounds if isinstance(one, Rounds))
 
     def counting(self) -> "Repetition | None":
         """The same on the numbers alone, so that a script can test how it ends before it writes."""
@@ -117,21 +133,19 @@ class Repetition:
         self, state: list[Any], origins: list[int | None], given: Sequence[Any], items: list[Any]
     ) -> int:
         """Changes all but what is given. Returns the number of rounds."""
-        total = idle = turn = first = 0
-        known = {
-            id(array): origin
-            for array, origin in zip(state, origins, strict=True)
-            if origin is not None
-        }
+        total = idle = turn = 0
+        first, first_origins = [*state], [*origins]
         try:
-            while idle < len(self._rounds):
-                rounds = self._rounds[turn]
-                count = rounds(state, given[first : first + len(rounds.body.given)], items)
-                origins[:] = turned(origins, rounds.body.moves, count)
+            while idle < len(self._turns):
+                rounds, part = self._turns[turn]
+                if count := rounds(state, given[part], items):
+                    origins[:] = turned(
+                        origins, rounds.body.moves, min(count, 1) if self._is_simple else count
+                    )
                 total, idle = total + count, 1 if count else idle + 1
-                turn = (turn + 1) % len(self._rounds)
-                first = first + len(rounds.body.given) if turn else 0
+                turn = (turn + 1) % len(self._turns)
         except BaseException:  # The count is lost, and the arrays must tell for themselves.
+            known = dict(zip(map(id, first), first_origins, strict=True))
             origins[:] = [known.get(id(array)) for array in state]
             raise
         return total

@@ -139,6 +139,7 @@ class Round:
         self._lengths = {name: len(items) for name, items in variables.lists.items()}
         self._copies, self._atoms = recorder.copies(), recorder.sizes.atom_count
         self._saved, self._uses = recorder.ledger.saved, recorder.uses
+        self._array_steps = recorder.ledger.array_steps
         recorder.script.nest()
 
     @property
@@ -198,6 +199,8 @@ class Round:
             recorder.before_change("it updates an array")
             body = body._replace(work=Work.WRITES)
         self.saved, self.uses = recorder.ledger.saved - self._saved, recorder.uses - self._uses
+        has_no_arrays = not any(map(has_memory, ends))
+        self.is_scalar = has_no_arrays and recorder.ledger.array_steps == self._array_steps
         return body, tuple(values[name] for name in body.given)
 
     def last_state(
