@@ -33,7 +33,18 @@ _STATEMENTS = (
     *("A[1:-1] = 0.25 * (B[2:] + C[:-2])", "A[1:] = B[:-1]", "A[i % 4] += t", "A[:2] = 0"),
     *("t += 0.125", "t = 0.5 * t + rate", "s = A.max() * 0.25", "s = s * 0.5 + A[1]", "n += 1"),
     *("box[0] = E", "box = [E, box[0]]", "box.reverse()", "log.append(t)", "seen.append(A[0])"),
-    *("table[i, :i % 5] = s", "table[: i + 1, 0] *= 0.5", "A[A > 1] = 0.5", "t = math.cos(s)"),
+    *(
+        "table[i, :i % 5] = s",
+        "table[: i + 1, 0] *= 0.5",
+        "A[A > 1] = 0.5",
+        "A[:i] *= 0.5",
+        "A[i:] = B[i:] * 0.5",
+        "s = table[:i, 1] @ table[:i, 0] / 40",
+        "table[i::3, 2] = s",
+        "table[i:-3, 1] = table[i + 1 : -2, 0][::-1] * 0.5",
+        "table[i - 2 : i + 1] *= 0.5",
+        "t = math.cos(s)",
+    ),
     *(
         "log.append((t, A[0]))",
         "log.append(E)",
@@ -119,10 +130,11 @@ def _outcome(function, space, arguments):
     try:
         results = function(*arguments)
     except (ValueError, IndexError) as error:
-        results = type(error), str(error)
+        results = isinstance(error, IndexError), str(error)
     state = [results, arguments, space["shared"], space["seen"]]
     arrays = _arrays_in(state)
-    return [state, [np.shares_memory(one, other) for one in arrays for other in arrays]]
+    arrays = arrays[:12] + arrays[12:][-12:]
+    return [state, str([np.shares_memory(one, other) for one in arrays for other in arrays])]
 
 
 def differences(seed, calls=6):

@@ -165,9 +165,17 @@ def two_tests(x, steps):
             return step
 
 
+def substituting(x, steps):
+    y = x[:, 0].copy()
+    for row in range(1, steps):
+        y[row] -= x[:row, 1] @ y[:row] / 1000
+        x[row:, 2] *= 0.999
+    return y
+
+
 NATIVE_LOOPS = [
     *(smoothing, swapping, leapfrog, sweeping, elementwise, until_still, by_time),
-    *(in_containers, over_rows),
+    *(in_containers, over_rows, substituting),
 ]
 LOOPS = [*NATIVE_LOOPS, sampling, nested, with_numpy, with_history, two_tests, leaving]
 

@@ -1,10 +1,10 @@
 """The drivers of several calls, joined into one entry that runs them round after round.
 
-All layouts are pinned, so most of a driver's arithmetic is done here, once. What is left depends on
-addresses. It runs before the loop, or if those addresses move, at the start of each round.
+Strides and most sizes are pinned, so most of a driver's arithmetic is done here, once. The rest
+runs before the loop, or if it follows from what moves, at the start of each round.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from tilewise.runtime.cpu.threads import OWN_THREADS
 from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_function_of
 
 _ALIGNMENT = 128
+# What may grow from round to round gets this many times the room of its sample.
+_GROWTH, _LEAST_ROOM = 4, 2**16
 _NEVER = 2**63 - 1
 # More instructions than these at the start of a round are worth some milliseconds of compiling.
 _MOST_INTERPRETED = 8
@@ -43,10 +45,11 @@ class _Pace(IntEnum):
 
 
 class Placed(NamedTuple):
-    """An array or a number as it was in one round, and the register with its address in any."""
+    """An array or a number as it was in one round, and the registers that place it in any."""
 
     sample: Any
     address: int
+    sizes: tuple[int, ...] = ()
 
 
 def _records(kind: Any, address: int, count: int) -> list[Any]:
@@ -55,49 +58,52 @@ def _records(kind: Any, address: int, count: int) -> list[Any]:
     return [kind(*words[first : first + width]) for first in range(0, len(words), width)]
 
 
-def _layout(sample: Any) -> tuple[int, ...]:
-    return (*sample.shape, *sample.strides) if type(sample) is np.ndarray else ()
+def _strides(sample: Any) -> tuple[int, ...]:
+    return sample.strides if type(sample) is np.ndarray else ()
 
 
 def _holds(guard: Instruction, first: int, second: int) -> bool:
     return (guard.target <= first - second <= guard.extra) == (guard.opcode == Opcode.WITHIN)
 
 
-def _fits(entry: Entry, arguments: Sequence[Any], out: Sequence[Any]) -> bool:
-    """As the native entry would find, which would also make the call."""
+def _measured(entry: Entry, arguments: Sequence[Any], out: Sequence[Any]) -> list[int] | None:
+    """Its registers for such a call, which is not made. None if the entry would decline it."""
     header, values = entry.header, (*arguments, *out)
     if (header.takes_out, header.argument_count) != (bool(out), len(arguments)):
-        return False
+        return None
     registers = objects.words(header.registers, header.register_bytes // 8)
     parameters = _records(Parameter, header.parameters, header.parameter_count)
     for place, (value, parameter) in enumerate(zip(values, parameters, strict=False)):
         first = parameter.register
         if parameter != parameter_of(value, first, place >= len(arguments), False):
-            return False
+            return None
         if type(value) is np.ndarray:
-            registers[first : first + 1 + 2 * value.ndim] = (
-                objects.address_of(value),
-                *_layout(value),
-            )
+            numbers = objects.address_of(value), *value.shape, *value.strides
+            registers[first : first + len(numbers)] = numbers
     for step in _records(Instruction, header.measure, header.measure_count):
         operands = registers[step.first], registers[step.second]
         if step.opcode not in _GUARDS:
             registers[step.target] = EVALUATE[step.opcode](*operands)
         elif not _holds(step, *operands):
-            return False
-    return True
+            return None
+    return registers
 
 
-def _entry_for(kernel: GraphKernel, arguments: Sequence[Any], out: Sequence[Any]) -> Entry:
+def _entry_for(
+    kernel: GraphKernel, arguments: Sequence[Any], out: Sequence[Any]
+) -> tuple[Entry, list[int]]:
+    """With its registers for that call."""
     calls = call_cache(kernel)
-    known = (entry for entry in calls.every_entry() if isinstance(entry, Entry))
-    if (entry := next((one for one in known if _fits(one, arguments, out)), None)) is None:
-        traced_function = traced_function_of(kernel, arguments)
-        if traced_function.steps_between:
-            raise NotNativeError("one of its kernels tests indices")
-        entry = host_entry(traced_function, arguments, out or None, True)
-        calls.add(("in a loop",), entry)
-    return entry
+    for entry in calls.every_entry():
+        if isinstance(entry, Entry) and (registers := _measured(entry, arguments, out)):
+            return entry, registers
+    traced_function = traced_function_of(kernel, arguments)
+    if traced_function.steps_between:
+        raise NotNativeError("one of its kernels tests indices")
+    calls.add(("in a loop",), entry := host_entry(traced_function, arguments, out or None, True))
+    registers = _measured(entry, arguments, out)
+    assert registers
+    return entry, registers
 
 
 class Assembler:
@@ -155,6 +161,8 @@ class Assembler:
             return self.constant(
                 EVALUATE[Operator(opcode)](self._image[first], self._image[second])
             )
+        if opcode == Operator.FLOOR_DIVIDE and second == self.constant(1):
+            return first
         neutral = {Operator.ADD: 0, Operator.MULTIPLY: 1}.get(opcode)  # type: ignore[call-overload]
         if neutral is not None and self.constant(neutral) in (first, second):
             return first + second - self.constant(neutral)
@@ -186,28 +194,48 @@ class Assembler:
         second = self.constant(0) if second is None else second
         self.guard(Instruction(Opcode.WITHIN, low, first, second, high))
 
+    def moves(self, register: int) -> bool:
+        return self._paces[register] >= _Pace.EACH_ROUND
+
     def pin(self, register: int, value: int) -> None:
-        """A size must be the same in each round."""
-        if self._paces[register] is _Pace.EACH_ROUND:
-            raise NotNativeError("the length of one of its slices changes")
+        """It must be the same in each round."""
+        if self.moves(register):
+            raise NotNativeError("the layout of one of its arrays changes")
         self.within(value, value, register)
 
-    def argument(self, sample: Any, is_pinned: bool = True) -> Placed:
-        """The entry declines an array that is pinned, unless it has the sample's layout."""
+    def placed(self, sample: Any, address: int) -> Placed:
+        """With the sample's sizes."""
+        return Placed(sample, address, tuple(map(self.constant, np.shape(sample))))
+
+    def argument(self, sample: Any, free: Container[int] = ()) -> Placed:
+        """Its sizes and then its strides are pinned, but for the `free` ones among them."""
         is_writable = not self._repeats and type(sample) is np.ndarray and sample.flags.writeable
-        layout = _layout(sample)
+        layout = *np.shape(sample), *_strides(sample)
         first, *others = (self._new(_Pace.EACH_CALL) for _ in range(2 + len(layout)))
         self._parameters.append(parameter_of(sample, first, is_writable, False))
-        for register, number in zip(others, layout if is_pinned else (), strict=False):
-            pin = Instruction(Opcode.WITHIN, number, register, self.constant(0), number)
-            self._measure.append(pin)
-        return Placed(sample, first)
+        for place, number in enumerate(layout):
+            if place not in free:
+                pin = Instruction(Opcode.WITHIN, number, others[place], self.constant(0), number)
+                self._measure.append(pin)
+                others[place] = self.constant(number)
+        return Placed(sample, first, tuple(others[: np.ndim(sample)]))
 
-    def temporary(self, byte_count: int) -> int:
-        """The address of memory that every round has for itself."""
+    def _room(self, register: int, sampled: int) -> int:
+        """The bytes to set aside. If they may change, a guard keeps them within that."""
+        if self._paces[register] is _Pace.NEVER:
+            return sampled
+        self.within(0, room := max(_GROWTH * sampled, _LEAST_ROOM), register)
+        return room
+
+    def array(self, sample: Any, sizes: Sequence[int]) -> Placed:
+        """A dense one with these sizes, that every round has for itself."""
+        byte_count = self.constant(sample.itemsize)
+        for size in sizes:
+            byte_count = self.operate(Operator.MULTIPLY, byte_count, size)
         offset = self._heap_bytes
-        self._heap_bytes += -(-byte_count // _ALIGNMENT) * _ALIGNMENT
-        return self.plus(self._heap, offset)
+        room = max(self._room(byte_count, sample.nbytes), 1)
+        self._heap_bytes += -(-room // _ALIGNMENT) * _ALIGNMENT
+        return Placed(sample, self.plus(self._heap, offset), tuple(sizes))
 
     def variable(self, first: int) -> int:
         """A register that starts as this one, and that `assign` changes."""
@@ -243,12 +271,12 @@ class Assembler:
         self,
         kernel: GraphKernel,
         inputs: Sequence[Placed],
-        results: Sequence[Placed],
-        are_new: bool,
-    ) -> None:
-        """If the results `are_new`, they lie as those that the kernel would allocate."""
+        out: Sequence[Placed],
+        allocate: Callable[[int, Sequence[int]], Placed] | None = None,
+    ) -> list[Placed]:
+        """With no `out`, each result is allocated by its number and sizes. Returns the results."""
         arguments = [one.sample for one in inputs]
-        entry = _entry_for(kernel, arguments, [] if are_new else [one.sample for one in results])
+        entry, sampled = _entry_for(kernel, arguments, [one.sample for one in out])
         if entry.begin and int in map(type, arguments):
             raise NotNativeError("an integer must be checked against a narrow dtype")
         header = entry.header
@@ -260,8 +288,8 @@ class Assembler:
             return own[number] if number in own else self.constant(image[number])
 
         parameters = _records(Parameter, header.parameters, header.parameter_count)
-        for parameter, (sample, address) in zip(parameters, (*inputs, *results), strict=True):
-            numbers = address, *map(self.constant, _layout(sample))
+        for parameter, (sample, address, sizes) in zip(parameters, (*inputs, *out), strict=False):
+            numbers = address, *sizes, *map(self.constant, _strides(sample))
             own.update(enumerate(numbers, parameter.register))
         for step in _records(Instruction, header.measure, header.measure_count):
             first, second = register(step.first), register(step.second)
@@ -269,6 +297,16 @@ class Assembler:
                 self.guard(step._replace(first=first, second=second))
             else:
                 own[step.target] = self.operate(step.opcode, first, second)
+        results, layouts = list(out), objects.words(header.shapes, 2 * header.shape_count)
+        for number, parameter in enumerate(parameters[len(inputs) + len(out) :]):
+            assert allocate
+            shape, strides = (
+                objects.words(*layouts[n : n + 2]) for n in (4 * number, 4 * number + 2)
+            )
+            results.append(allocate(number, list(map(register, shape))))
+            own[parameter.register] = results[-1].address
+            for stride in strides:
+                self.pin(register(stride), sampled[stride])
 
         def add_steps(steps: Sequence[Instruction]) -> None:
             place = 0
@@ -292,13 +330,15 @@ class Assembler:
                     self._steps.insert(head, loop)
 
         add_steps(_records(Instruction, header.run, header.run_count))
-        sizes = [register(n) for n in (header.work, header.heap_bytes, header.scratch_bytes)]
-        assert all(self._paces[size] is _Pace.NEVER for size in sizes)
-        work, heap_bytes, scratch_bytes = (self._image[size] for size in sizes)
+        work = sampled[header.work]
+        heap_bytes, scratch_bytes = (
+            self._room(register(n), sampled[n]) for n in (header.heap_bytes, header.scratch_bytes)
+        )
         self.work, self._most_work = self.work + work, max(self._most_work, work)
         self._shared_heap_bytes = max(self._shared_heap_bytes, heap_bytes)
         self._scratch_bytes = max(self._scratch_bytes, scratch_bytes)
         self._kept.append(entry)
+        return results
 
     def _compiled_start(self) -> list[Instruction]:
         if len(self._start) <= _MOST_INTERPRETED:

@@ -9,10 +9,10 @@ import numpy as np
 
 from tilewise.frontends.python.membrane.script import Line, Name
 from tilewise.runtime.recording.bodies import ALL_ROUNDS, Body, in_python
-from tilewise.runtime.recording.segments import keep
 
 ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
-_MOST_KNOWN = 32
+# What is remembered of earlier calls takes about a megabyte at most.
+_MOST_WORDS, _WORDS_IN_A_KEY = 2**17, 64
 _OPERATORS = {"{0} + {1}": operator.add, "{0} * {1}": operator.mul}
 
 
@@ -53,6 +53,7 @@ class Numbers:
         self.given = list(map(body.given.index, alone.given))
         self._only_counts = _only_counts(alone)
         self._known: dict[str, tuple[int, list[tuple[int, Any]], Any]] = {}
+        self._words = 0
 
     def after(
         self, state: Sequence[Any], given: Sequence[Any], limit: int
@@ -69,8 +70,11 @@ class Numbers:
             way = self._leap if self._only_counts and kinds == {int} else self._step
             count, table = way(last, given, limit)
             found = count, [(place, last[place]) for place in self._places], table
+            self._words += _WORDS_IN_A_KEY + table.size
+            if self._words > _MOST_WORDS:
+                self._known, self._words = {}, 0
             if key:
-                keep(self._known, key, found, _MOST_KNOWN)
+                self._known[key] = found
         return found
 
     def _step(self, state: list[Any], given: Sequence[Any], limit: int) -> tuple[int, Any]:

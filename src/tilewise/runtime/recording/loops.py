@@ -161,7 +161,7 @@ class _Loop:
         assert self.counter
         ledger, stop = self._recorder.ledger, self.counter.state[1]
         steps = ledger.deferred - self._steps
-        if ledger.breaks > self._breaks:
+        if ledger.breaks > self._breaks or self.counter.site.appended:
             return False
         self._span = max(min(_STEPS_IN_A_BODY // max(steps, 1), _MOST_ROUNDS_IN_A_BODY), 1)
         name = stop._tw.name if type(stop) is Proxy else None

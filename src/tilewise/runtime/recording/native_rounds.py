@@ -6,8 +6,8 @@ computed ahead, by Python, into a table with a row for each round.
 """
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from tilewise.codegen.cpu.entry import compiled_entry
 from tilewise.codegen.cpu.objects import address_of
 from tilewise.frontends.python.membrane.script import Line, Name, Work
 from tilewise.ir.symbols import Operator
+from tilewise.runtime.cpu import subscripts
 from tilewise.runtime.cpu.call import Entry
 from tilewise.runtime.cpu.rounds import Assembler, NotNativeError, Placed
+from tilewise.runtime.cpu.subscripts import Integer
 from tilewise.runtime.graph_kernel import GraphKernel, copier
 from tilewise.runtime.recording.bodies import Body
 from tilewise.runtime.recording.loop_numbers import Numbers
@@ -30,17 +32,8 @@ _MOST_WORK, _MOST_ROUNDS = 2**31, 4096
 # The numbers of rounds that a test of data cuts off are computed in vain.
 _MOST_TESTED_ROUNDS = 256
 _WORD = 8
-
-
-class _Index(NamedTuple):
-    """An integer in a subscript: its value in the sample, and its register."""
-
-    value: int
-    register: int
-    code: Assembler
-
-    def __neg__(self) -> "_Index":
-        return _Index(-self.value, self.code.times(self.register, -1), self.code)
+# For the arrays that a body is given, the axes whose sizes have been seen to differ.
+FreeAxes: TypeAlias = Mapping[Name, Container[int]]
 
 
 class _Subscripted:
@@ -68,14 +61,16 @@ def _like(array: Any) -> Any:
 class _Translation:
     """The entry's own arguments are the table, the arrays that take turns, and `fixed`."""
 
-    def __init__(self, body: Body, samples: Mapping[Name, Any], repeats: bool) -> None:
-        self._body, self._samples = body, samples
+    def __init__(
+        self, body: Body, samples: Mapping[Name, Any], free_axes: FreeAxes, repeats: bool
+    ) -> None:
+        self._body, self._samples, self._free_axes = body, samples, free_axes
         kinds = [type(samples[name]) for name in body.state]
         self.arrays = body.arrays
         self.scalars = [n for n, kind in enumerate(kinds) if issubclass(kind, np.generic)]
         self.code = code = Assembler(np.zeros(1 + len(self.scalars), np.int64) if repeats else None)
         self._repeats, no_rows = repeats, np.zeros(0, np.int64)
-        self._table = code.argument(no_rows, is_pinned=False).address if repeats else code.cells
+        self._table = code.argument(no_rows, (0, 1)).address if repeats else code.cells
         self._places: dict[Name, Any] = {}
         # Of the body's `given`, by their place, and constants, by themselves.
         self.fixed: list[tuple[int | None, Any]] = []
@@ -112,7 +107,7 @@ class _Translation:
             raise NotNativeError("it hands on a part of an array")
         variables = [code.variable(code.argument(samples[name]).address) for name in turning]
         for name, variable in zip(turning[: len(ends)], variables, strict=False):
-            self._places[name] = Placed(samples[name], variable)
+            self._places[name] = code.placed(samples[name], variable)
         self._spares = {
             id(samples[name]): variable
             for name, variable in zip(turning[len(ends) :], variables[len(ends) :], strict=True)
@@ -168,28 +163,35 @@ class _Translation:
             return self._places[operand]
         is_named = type(operand) is Name
         sample = self._samples[operand] if is_named else operand
-        placed = self.code.argument(sample if type(sample) is np.ndarray else self._word(sample))
+        sample = sample if type(sample) is np.ndarray else self._word(sample)
+        placed = self.code.argument(sample, self._free_axes.get(operand, ()) if is_named else ())
         self.fixed.append((self._body.given.index(operand), None) if is_named else (None, operand))
         if is_named:
             self._places[operand] = placed
         return placed
 
-    def _new(self, sample: Any) -> Placed:
-        if id(sample) in self._spares:
-            return Placed(sample, self._spares.pop(id(sample)))
+    def _new(self, sample: Any, sizes: Sequence[int] | None = None) -> Placed:
+        own = self.code.placed(sample, self._spares.pop(id(sample), -1))
+        if own.address >= 0:
+            for register, size in zip(sizes or (), sample.shape, strict=False):
+                self.code.pin(register, size)
+            return own
         if not is_dense(typed_of(sample)) or min(sample.strides, default=0) < 0:
             raise NotNativeError("it makes an array with gaps")
-        return Placed(sample, self.code.temporary(max(sample.nbytes, _WORD)))
+        return self.code.array(sample, own.sizes if sizes is None else sizes)
 
     def _translate(self, line: Line) -> None:
         template, operands, names, work, _ = line
         first, places = operands[0], self._places
         samples = [self._samples[name] for name in names]
         if isinstance(kernel := getattr(first, "__self__", None), GraphKernel):
-            out = None if operands[1] is None else self._placed(operands[1])
-            results = list(map(self._new, samples)) if out is None else out
-            results = [results] if type(results) is Placed else results
-            self.code.call(kernel, list(map(self._placed, operands[2:])), results, out is None)
+            out = [] if operands[1] is None else self._placed(operands[1])
+            results = self.code.call(
+                kernel,
+                list(map(self._placed, operands[2:])),
+                [out] if type(out) is Placed else out,
+                lambda number, sizes: self._new(samples[number], sizes),
+            )
             places.update(zip(names, results, strict=True))
         elif first is np.ndarray:
             self._pin(operands)
@@ -209,16 +211,18 @@ class _Translation:
         elif work is Work.ARRANGES and type(samples[0]) is np.ndarray:
             self._pin(operands[1:])
             base = self._placed(first)
+            for register, size in zip(base.sizes, base.sample.shape, strict=True):
+                self.code.pin(register, size)
             offset = address_of(samples[0]) - address_of(base.sample)
-            places[names[0]] = Placed(samples[0], self.code.plus(base.address, offset))
+            places[names[0]] = self.code.placed(samples[0], self.code.plus(base.address, offset))
         else:
             raise NotNativeError("one of its steps runs in NumPy or in Python")
 
-    def _integer(self, name: Name) -> _Index:
-        if not self._repeats:
-            raise NotNativeError("it has an index that may change")
+    def _integer(self, name: Name) -> Integer:
+        if not self._repeats or type(self._samples[name]) is not int:
+            raise NotNativeError("it has an index or a size that is no plain integer")
         placed = self._placed(name)
-        return _Index(
+        return Integer(
             placed.sample,
             self.code.operate(Opcode.LOAD, placed.address, self.code.constant(0)),
             self.code,
@@ -227,8 +231,6 @@ class _Translation:
     def _pin(self, operands: Sequence[Any]) -> None:
         """Sizes must stay as they are."""
         for name in operands:
-            if type(name) is Name and type(self._samples[name]) is not int:
-                raise NotNativeError("it has a shape that may change")
             if type(name) is Name:
                 value, register, _ = self._integer(name)
                 self.code.pin(register, value)
@@ -242,7 +244,7 @@ class _Translation:
         base = self._placed(line.operands[0])
         if type(base) is not Placed or type(base.sample) is not np.ndarray:
             raise NotNativeError("it picks from a container")
-        view = self._view(base, spy.index)
+        view = subscripts.view(self.code, base, spy.index)
         if is_store:
             self._store(view, spy.value)
         elif type(sample := self._samples[line.results[0]]) is np.ndarray:
@@ -251,64 +253,30 @@ class _Translation:
             element = self._places[line.results[0]] = self._new(self._word(sample))
             self._copy(view, element._replace(sample=np.empty((), sample.dtype)))
 
-    def _view(self, base: Placed, index: tuple[Any, ...]) -> Placed:
-        """An index may move as long as it keeps its sign, and the view its shape."""
-        code, array, address = self.code, base.sample, base.address
-        real, axis, offset = list[Any](), 0, 0
-        for part in index:
-            bounds = (part.start, part.stop, part.step) if type(part) is slice else (part,)
-            values = [one.value if type(one) is _Index else one for one in bounds]
-            if not all(one is None or one is ... or type(one) is int for one in values):
-                raise NotNativeError("it has an index that is no integer")
-            real.append(slice(*values) if type(part) is slice else values[0])
-            moving = [one for one in bounds if type(one) is _Index]
-            if len(bounds) == 3 and (len(moving) != 2 or type(bounds[2]) is _Index):
-                for value, register, _ in moving:
-                    code.pin(register, value)
-            elif moving:
-                size, stride = array.shape[axis], array.strides[axis]
-                for place, (value, register, _) in enumerate(moving):
-                    low, high = (-size, -1) if value < 0 else (0, size - 1 + place)
-                    code.within(low, high, register)
-                    if not low <= value <= high:
-                        raise NotNativeError("it has a slice that is cut short")
-                length = moving[-1].value - moving[0].value
-                if len(moving) == 2:
-                    code.within(length, length, moving[1].register, moving[0].register)
-                address = code.operate(
-                    Operator.ADD, address, code.times(moving[0].register, stride)
-                )
-                offset -= moving[0].value * stride
-            taken = sum(one is not None and one is not ... for one in index)
-            axis += array.ndim - taken if part is ... else part is not None
-        view = array[(*real, ...)] if ... not in real else array[tuple(real)]
-        offset += address_of(view) - address_of(array)
-        return Placed(view, code.plus(address, offset))
-
     def _store(self, target: Placed, value: Any) -> None:
         if type(value) is not Name and type(value) is not np.ndarray:
             constant = np.empty((), target.sample.dtype)
             constant[...] = value
             value = constant
-        sample, address = self._placed(value)
-        if (
-            array := np.asarray(sample)
-        ).dtype != target.sample.dtype or array.ndim > target.sample.ndim:
+        sample, address, sizes = self._placed(value)
+        array = np.asarray(sample)
+        if array.dtype != target.sample.dtype or array.ndim > target.sample.ndim:
             raise NotNativeError("it stores a value of another dtype or rank")
-        self._copy(Placed(np.broadcast_to(array, target.sample.shape), address), target)
+        self._copy(Placed(array, address, sizes), target)
 
     def _copy(self, source: Placed, target: Placed) -> None:
-        if target.sample.nbytes == target.sample.itemsize == _WORD:
+        one = self.code.constant(1)
+        if target.sample.itemsize == _WORD and {*source.sizes, *target.sizes} <= {one}:
             self.code.copy_word(source.address, target.address)
         else:
-            self.code.call(copier(False), [source], [target], False)
+            self.code.call(copier(False), [source], [target])
 
 
 class NativeRounds:
     """For the layouts of one round, whose `samples` are the values of all the body's names."""
 
-    def __init__(self, body: Body, samples: Mapping[Name, Any]) -> None:
-        parts = _Translation(body, samples, True)
+    def __init__(self, body: Body, samples: Mapping[Name, Any], free_axes: FreeAxes) -> None:
+        parts = _Translation(body, samples, free_axes, True)
         self._body, self._entries = body, (parts.code.entry(),)
         self._arrays, self._scalars, self._models = parts.arrays, parts.scalars, parts.models
         self._sources, self._fixed, self._numbers = (
@@ -356,7 +324,7 @@ class NativeRounds:
 
 def single_round(body: Body, samples: Mapping[Name, Any]) -> tuple[Entry, list[Any]]:
     """For lines that are no loop, and make nothing that lasts: an entry, and its arguments."""
-    parts = _Translation(body, samples, False)
+    parts = _Translation(body, samples, {}, False)
     fixed = [constant if place is None else body.given[place] for place, constant in parts.fixed]
     return parts.code.entry(), fixed
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
+import numpy as np
+
 from tilewise.frontends.python.membrane.script import Name
 from tilewise.ir.lazy import lazy
 from tilewise.runtime.cpu.rounds import NotNativeError
@@ -13,8 +15,8 @@ from tilewise.runtime.recording.native_rounds import NativeRounds, turned
 
 # For one body. Each new set of layouts takes a native entry, and some milliseconds to make that.
 _MOST_ENTRIES, _MOST_TRANSLATIONS = 4, 16
-# An entry that ends sooner than this, while the loop goes on, does not fit.
-_FEWEST_NATIVE_ROUNDS, _FEW_ROUNDS = 4, 8
+# An entry that ends sooner than this has not paid for its start.
+_FEW_ROUNDS = 8
 
 
 class Rounds:
@@ -23,6 +25,7 @@ class Rounds:
     def __init__(self, body: Body, patience: int) -> None:
         self.body, self._patience, self._script = body, patience, in_python(body, body.noted)
         self.native_rounds = 0
+        self._first_shapes: dict[Name, tuple[int, ...]] = {}
         self._entries: list[NativeRounds] = []
         self._translations = 0 if body.noted else _MOST_TRANSLATIONS
         self.obstacle = "it appends to a list" if body.noted else None
@@ -58,27 +61,47 @@ class Rounds:
         self._patience -= min(total, self._patience)
         if total < first:
             return total
+        # Slices that grow have classes of their own while they are short, which get no entries.
+        has_waited = not self._entries
         while True:
-            before = total
-            for native in self._entries:
-                count, has_ended = native(state, given)
-                total, self.native_rounds = total + count, self.native_rounds + count
-                if has_ended:
+            count, has_ended = self._natively(state, given)
+            total += count
+            if has_ended:
+                return total
+            if count >= _FEW_ROUNDS or not has_waited:
+                limit, has_waited = (1, False) if count >= _FEW_ROUNDS else (_FEW_ROUNDS, True)
+                total += (count := self._script(state, given, limit))
+                if count < limit:
                     return total
-            fits = total - before >= _FEWEST_NATIVE_ROUNDS
-            if not (fits or self._translations):
+                continue
+            if not self._translations:
                 return total + self._script(state, given, ALL_ROUNDS)
             samples: list[Any] = []
             if not self._sampling(state, given, 1, samples):
                 return total
-            total += 1
-            if not fits:
-                self._translate(dict(zip(self._names, samples, strict=True)))
+            total, has_waited = total + 1, False
+            self._translate(dict(zip(self._names, samples, strict=True)))
+
+    def _natively(self, state: list[Any], given: Sequence[Any]) -> tuple[int, bool]:
+        """How many rounds the entries have run, and whether the numbers allow no more."""
+        total, has_ended = 0, False
+        for native in self._entries:
+            count, has_ended = native(state, given)
+            total += count
+            if has_ended or count >= _FEW_ROUNDS:
+                break
+        self.native_rounds += total
+        return total, has_ended
 
     def _translate(self, samples: dict[Name, Any]) -> None:
         self._translations = max(self._translations - 1, 0)
+        free_axes = {}
+        for name in self.body.given:
+            shape = samples[name].shape if type(samples[name]) is np.ndarray else ()
+            first = self._first_shapes.setdefault(name, shape)
+            free_axes[name] = [axis for axis, size in enumerate(shape) if size != first[axis]]
         try:
-            native = NativeRounds(self.body, samples)
+            native = NativeRounds(self.body, samples, free_axes)
         except NotNativeError as error:
             self._translations, self.obstacle = 0, str(error)
         else:

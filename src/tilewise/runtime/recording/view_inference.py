@@ -48,6 +48,16 @@ def _view_outcome(operation: Operation, operands: tuple[Typed, ...]) -> Outcome:
         return outcome
     results, offsets = [], []
     for place, (node, own) in enumerate(zip(graph.outputs, outcome.results, strict=True)):
+        # No index map tells the strides of an empty view. They hold while its base has no symbols.
+        if (
+            outcome.role is Role.VIEW
+            and not has_symbols(base)
+            and 0 in own.shape
+            and 0 in shapes[node]
+        ):
+            results.append(own._replace(shape=tuple(shapes[node])))
+            offsets.append(outcome.offsets[place])
+            continue
         is_copy = operation.function.__name__.endswith("ravel") and not is_contiguous(base)
         strides, offset = (None, 0) if is_copy else _placed(node, shapes, base.strides)
         if outcome.role is Role.NEW and (strides is None or not own.shape):
