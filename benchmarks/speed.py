@@ -51,15 +51,17 @@ OTHERS = {
     "training": "a forward and backward pass, beside PyTorch",
     "rows": "softmax, logsumexp and the norms, beside PyTorch and JAX",
     "sums": "sum and max along each axis, beside NumPy",
-    "blocks": "torch.compile's back end beside Inductor, with no matrix product (only if named)",
+    "blocks": "torch.compile's back end beside Inductor, on 25 blocks (only if named)",
     "models": "the same on four models, which it downloads (only if named)",
+    "decoding": "the same on one token at a time, and on new lengths (only if named)",
+    "optimizers": "the same on an optimizer's step (only if named)",
 }
 _MODULES = {"calls": "calls", "training": "training", "rows": "reductions", "sums": "reductions"}
 _MODULES |= {"jobs": "numpy_code", "blocks": "pytorch_blocks", "models": "pytorch_models"}
 _MODULES |= {"between": "between_loops", "scipy": "scipy_functions"}
-_MODULES |= {"programs": "whole_programs"}
+_MODULES |= {"programs": "whole_programs", "decoding": "pytorch_models", "optimizers": "training"}
 # Inductor takes many minutes to compile for these.
-_ONLY_IF_NAMED = {"blocks", "models"}
+_ONLY_IF_NAMED = {"blocks", "models", "decoding", "optimizers"}
 SECTIONS = BESIDE_PEERS | OTHERS
 _LIBRARIES = ("numpy", "scipy", "torch", "onnxruntime", "jax", "numexpr")
 

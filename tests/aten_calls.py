@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch._inductor.inductor_prims  # It defines prims.fma.
 
 from tilewise.frontends.torch.decompositions import decompositions
 from tilewise.frontends.torch.lowering import RULES
@@ -119,7 +120,30 @@ def _own_arguments(op: Any, model: Any, make: Callable[[str], Any]) -> Mapping[s
         sizes = {"N": shape[0], "C": shape[1], "HxW": model[0, 0].numel(), "group": 2}
         statistics = {key: positive(shape[0], 2) for key in ("mean", "rstd")}
         return sizes | statistics | {key: positive(shape[1]) for key in ("weight", "bias")}
+    if name.startswith("nll_loss"):
+        scores = model.reshape(-1, shape[-1])
+        return {
+            "self": scores,
+            "target": torch.randint(shape[-1], scores.shape[:1]),
+            "weight": positive(shape[-1]),
+            "ignore_index": 1,
+            "grad_output": positive(len(scores)),
+            "total_weight": positive(),
+        }
+    places = torch.randint(shape[1], (3,))
     return {
+        "embedding": {"weight": lambda: model.reshape(shape[1], -1), "indices": places},
+        "index_select": {"index": places},
+        "index": {"indices": [None, places]},
+        "gather": {"index": torch.randint(shape[1], shape)},
+        **{
+            scatter: {"index": torch.randint(shape[1], (shape[0], 1, *shape[2:]))}
+            for scatter in ("scatter", "scatter_add")
+        },
+        "arange": {"start": 2, "end": 11, "step": 3},
+        "constant_pad_nd": {"pad": [2, 1, -1, 1]},
+        "slice_scatter": {"src": lambda: make("src")[:, 1:], "start": 1},
+        "select_scatter": {"src": lambda: make("src")[:, 0]},
         "glu_backward": {"grad_output": lambda: model[:, : shape[1] // 2]},
         "t": {"self": lambda: model[(0,) * (model.ndim - 2)]},
         "expand": {"size": [2, *shape]},

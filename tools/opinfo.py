@@ -1,7 +1,7 @@
 """The back end of torch.compile against eager PyTorch, on PyTorch's own OpInfo samples.
 
 examples:
-  python -m tools.opinfo                      every unary, binary, reduction and normalization op
+  python -m tools.opinfo                      every op that it knows
   python -m tools.opinfo sin softmax --dtypes float32 --samples 3
 """
 
@@ -31,6 +31,12 @@ _OTHERS = """
     nn.functional.normalize nn.functional.softmin nn.functional.gelu nn.functional.glu
     nn.functional.leaky_relu nn.functional.hardswish
 """
+# Alone, most of these would be left to PyTorch as copies, so their results are negated.
+_MOVING = """
+    cat stack flip cumsum constant_pad_nd nn.functional.pad.constant slice_scatter select_scatter
+    gather index_select __getitem__ scatter scatter_add nn.functional.embedding
+    nn.functional.nll_loss nn.functional.cross_entropy
+"""
 # They count as not passed, but don't fail the run.
 _EXPLAINED = {
     ("addcdiv", "bfloat16"): "Dynamo splits it into three rounded ops, before any back end sees it",
@@ -53,7 +59,8 @@ def op_infos() -> dict[str, Any]:
     from torch.testing._internal import common_methods_invocations as known
 
     kinds = (known.UnaryUfuncInfo, known.BinaryUfuncInfo, known.ReductionOpInfo)
-    chosen = (it for it in known.op_db if isinstance(it, kinds) or it.name in _OTHERS.split())
+    names = {*_OTHERS.split(), *_MOVING.split()}
+    chosen = (it for it in known.op_db if isinstance(it, kinds) or {it.name, it.full_name} & names)
     # Jiterator's are for GPUs.
     return {it.full_name: it for it in chosen if not it.name.startswith("jiterator")}
 
@@ -79,6 +86,10 @@ def fallbacks(records: Sequence[Any]) -> list[str]:
 
 def _call_all(op: Any, calls: Sequence[Any]) -> list[Any]:
     return [op(*args, **kwargs) for args, kwargs in calls]
+
+
+def _negated(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return -op(*args, **kwargs)
 
 
 def _fresh(tensor: Any, dtype: Any, has_backward: bool) -> Any:
@@ -144,7 +155,8 @@ def check(name: str, dtype_name: str, most_samples: int | None = None) -> Outcom
     if most_samples and len(samples) > most_samples:
         samples = random.Random(name + dtype_name).sample(samples, most_samples)
     calls = [((it.input, *it.args), it.kwargs) for it in samples]
-    eager = partial(_call_all, info.op)
+    op = partial(_negated, info.op) if name in _MOVING.split() else info.op
+    eager = partial(_call_all, op)
     torch.compiler.reset()
     with graph_logs() as records, warnings.catch_warnings(action="ignore"):
         wanted = _results(eager, calls, has_backward)

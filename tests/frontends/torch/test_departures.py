@@ -205,3 +205,14 @@ def test_views_and_updates_of_a_result_see_eagers_strides(dynamic):
     found = torch.compile(function, backend="tilewise", dynamic=dynamic)(a, b)
     torch.testing.assert_close(found, function(a, b), check_stride=True)
     assert found[0].data_ptr() != found[1].data_ptr()
+
+
+def test_a_second_derivative_needs_torch_func():
+    def energy(x):
+        return (x.sin() * x).sum()
+
+    x = torch.randn(5, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        y = torch.compile(energy, backend="tilewise")(x)
+        torch.autograd.grad(y, x, create_graph=True)[0].sum().backward()
+    assert_as_eager(lambda run: torch.autograd.grad(run(x).sum(), x), torch.func.grad(energy))

@@ -185,7 +185,7 @@ def test_no_op_is_computed_twice_where_a_long_chain_is_cut(logs):
 def test_what_is_not_handled_runs_in_pytorch(logs):
     def function(x, z, n):
         return (
-            (x.exp().cumsum(0) + 1),
+            (x.exp().cumprod(0) + 1),
             z.sin().real * 2,
             n // (n - 9),
             x[:0].sin(),
@@ -194,7 +194,7 @@ def test_what_is_not_handled_runs_in_pytorch(logs):
 
     arguments = torch.randn(5) * 9, torch.randn(5, dtype=torch.complex64), torch.arange(5)
     assert_as_eager(function, *arguments)
-    assert {"cumsum", "sin (torch.complex64)", "sin (empty)"} <= left(logs)
+    assert {"cumprod", "sin (torch.complex64)", "sin (empty)"} <= left(logs)
     with pytest.raises(RuntimeError, match="ZeroDivision"):
         compiled(function)(*arguments[:2], torch.full((5,), 9))
 
@@ -325,3 +325,20 @@ def test_a_constant_result_keeps_its_own_shape(logs, dynamic):
 
     assert_as_eager(function, torch.randn(3, 5), run=compiled(function, dynamic=dynamic))
     assert sum(kernels(logs)) >= 1
+
+
+@pytest.mark.parametrize(
+    ("function", "size", "precision", "count"),
+    [
+        (functional.gelu, 2**17, "high", 0),
+        (functional.gelu, 2**17, "exact", 1),
+        (functional.gelu, 768, "high", 1),
+        (lambda x: functional.gelu(x + 1), 2**17, "high", 1),
+        (functional.mish, 2**17, "high", 1),
+    ],
+)
+def test_a_lone_op_stays_with_pytorch_where_that_is_quicker(function, size, precision, count, logs):
+    run = compiled(function, options={"precision": precision})
+    assert_as_eager(function, torch.randn(size), run=run)
+    assert kernels(logs) == [count]
+    assert left(logs) == (set() if count else {"gelu (PyTorch is quicker)"})

@@ -65,7 +65,7 @@ def usual_call(op, dtype, shape=SHAPE):
 def eager_takes(call):
     try:
         call()
-    except RuntimeError:
+    except (RuntimeError, IndexError):
         return False
     return True
 
@@ -170,7 +170,8 @@ def test_scalars_are_rounded_to_sixteen_bits_where_eager_rounds_them(logs):
 def overflowing_forms(op):
     for dtype, huge in [(torch.float16, 10**9), (torch.int8, 300), (torch.float32, 1e300)]:
         call = usual_call(op, dtype)
-        if "correction" in call.arguments or not eager_takes(call):
+        # Dynamo itself refuses an `arange` that is too long.
+        if "correction" in call.arguments or "arange" in str(op) or not eager_takes(call):
             continue
         yield from (call.given(**{name: huge}) for name in names_of(op, "number", "float"))
         if torch.is_tensor(call.arguments.get("value")):
@@ -271,7 +272,7 @@ def test_results_have_eagers_strides(logs):
 def kinked_call(op, dtype):
     """On every pair of kinks, their neighbours and special values, or for a reduction, on ties."""
     if torch.Tag.reduction in op.tags or "norm" in str(op):
-        return call_of(op, lambda name: torch.randint(-2, 3, (2, 4, 3)).to(dtype), iter(NUMBERS))
+        return call_of(op, lambda name: torch.randint(-2, 3, (4, 4, 6)).to(dtype), iter(NUMBERS))
     rest = torch.tensor([math.inf, -math.inf, math.nan, *range(4, 11)], dtype=dtype)
     points = torch.cat([around_kinks(dtype).flatten(), rest])
     axes = itertools.cycle([points[None, :], points[:, None]])

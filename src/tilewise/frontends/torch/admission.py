@@ -1,11 +1,13 @@
 """Whether a node of PyTorch's graph can be part of a kernel, and if not, why."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
 
 from tilewise._errors import TilewiseError
 from tilewise.frontends.torch.lowering import VIEWS, rule_name
+from tilewise.frontends.torch.memory import SCATTERS, is_dense
 from tilewise.frontends.torch.program import (
     SYMBOLS,
     as_tuple,
@@ -13,13 +15,13 @@ from tilewise.frontends.torch.program import (
     value_of,
 )
 from tilewise.frontends.torch.rehearsal import rehearse
-from tilewise.frontends.torch.running import Result, hints_of, why_not_tensor
+from tilewise.frontends.torch.running import hints_of, why_not_tensor
+from tilewise.frontends.torch.writing import Writer
 from tilewise.interop.torch import compat
 
 # No kernel for the op at all, which needs no more words in the log.
 NO_RULE = ""
-# PyTorch's own cat of more than these is as quick, and needs no compiling.
-_MOST_OPERANDS = 16
+_OTHER_SHAPE = "its shape is not NumPy's"
 
 
 def _why_not_value(value: Any) -> str | None:
@@ -30,8 +32,18 @@ def _why_not_value(value: Any) -> str | None:
     return "a number depends on the data" if hints_of([value]) == (None,) else None
 
 
+def _is_only_stored(node: Any) -> bool:
+    """Whether it is just the new value of some part of a tensor, whose gaps it then has too."""
+    return all(
+        (user.target in SCATTERS or user.target is torch.ops.aten.copy_.default)
+        and user.args[0] is not node
+        for user in node.users
+    )
+
+
 class Admission:
-    def __init__(self) -> None:
+    def __init__(self, writer: Writer, updates: Container[Any]) -> None:
+        self._writer, self._updates = writer, updates
         self._verdicts: dict[str, str | None] = {}
 
     def why_not(self, node: Any) -> str | None:
@@ -47,12 +59,14 @@ class Admission:
         for value in (*map(value_of, node.all_input_nodes), *results):
             if reason := _why_not_value(value):
                 return reason
-        if len(node.all_input_nodes) > _MOST_OPERANDS:
-            return f"more than {_MOST_OPERANDS} operands"
-        if node.kwargs.get("pin_memory") or compat.mutates(node.target):
+        is_update = node in self._updates
+        if node.kwargs.get("pin_memory") or (compat.mutates(node.target) and not is_update):
             return "it does more than compute"
-        if name not in VIEWS and None in map(Result.of, results):
-            return "its result is not dense"
+        if name not in VIEWS and not is_update:
+            if not (all(map(is_dense, results)) or _is_only_stored(node)):
+                return "its result is not dense"
+            if not all(map(self._writer.knows_layout, results)):
+                return "its result's size does not follow from the arguments'"
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
         if rehearse(node.target, args, kwargs).may_raise:
             return "PyTorch may raise an error for it"
@@ -61,13 +75,15 @@ class Admission:
         shapes = [
             hints_of(getattr(value, "shape", ())) for value in values[: len(program.operands)]
         ]
-        sizes = hints_of(values[len(program.operands) :])
+        numbers = hints_of(values[len(program.operands) :])
+        sizes = [None if number > 0 else number for number in numbers]
+        shapes += [(number,) if number > 0 else () for number in numbers]
         wanted = [hints_of(result.shape) for result in results]
         # A model's layers repeat, so most nodes have been tried.
         if (key := repr((program, shapes, sizes, wanted))) not in self._verdicts:
             try:
                 found = program.traced_function(sizes, "high").result_shapes(shapes)
-                self._verdicts[key] = None if found == wanted else "its shape is not NumPy's"
+                self._verdicts[key] = None if found[: len(wanted)] == wanted else _OTHER_SHAPE
             except TilewiseError as error:
                 self._verdicts[key] = str(error).rstrip(".")
         return self._verdicts[key]

@@ -65,6 +65,13 @@ def _subtract_from(site: Site, a: Any, b: Any, alpha: Any) -> Any:
     return _subtract(site, b, a, alpha)
 
 
+@rule("prims.fma")
+def _fused_multiply_add(site: Site, a: Any, b: Any, c: Any) -> Any:
+    """Dynamo writes `addcmul_` and its kin with it. Eager keeps their scalars in float32."""
+    a, b, c = site.load(a), site.load_factor(b), site.load(c)
+    return apply("fma", a, b, c) if site.common in FLOATS else a * b + c
+
+
 @rule("mul")
 def _multiply(site: Site, a: Any, b: Any) -> Any:
     return site.load(a) * site.load_factor(b)
@@ -190,7 +197,7 @@ def _cloned(site: Site, x: Traced, *_: Any) -> Any:
     return x
 
 
-@rule("copy", kind=COPIES)
+@rule("copy", "copy_", kind=COPIES)
 def _copied(site: Site, model: Traced, x: Traced, *_: Any) -> Any:
     if site.rank(1) > site.rank(0):
         raise UnsupportedError("its source has more axes")

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from tilewise._errors import BadValueError
+from tilewise.frontends.torch.attention import share_heads
 from tilewise.frontends.torch.corrections import as_in_eager
 from tilewise.frontends.torch.decompositions import decompositions
+from tilewise.frontends.torch.foreach import foreach_decompositions
 from tilewise.frontends.torch.fusion import Fusion
-from tilewise.frontends.torch.guarding import guarded, uncompiled
+from tilewise.frontends.torch.guarding import guarded, guarded_backward, uncompiled
 from tilewise.frontends.torch.partition import partition
 from tilewise.frontends.torch.running import log
 from tilewise.interop.torch import compat
@@ -36,7 +38,8 @@ def compile_graph(
     inference, forward, backward = (
         partial(_fuse, stage, precision) for stage in ("Inference", "Forward", "Backward")
     )
-    backend = compat.aot_backend(inference, forward, backward, decompositions(), partition)
+    table = decompositions() | foreach_decompositions()
+    backend = compat.aot_backend(inference, forward, backward, table, partition)
     is_dynamic = any(isinstance(value, torch.SymInt) for value in example_inputs)
     try:
         with compat.tracing_context(), as_in_eager(is_dynamic):
@@ -48,7 +51,9 @@ def compile_graph(
 
 
 def _fuse(role: str, precision: Precision, module: Any, example_inputs: Sequence[Any]) -> Any:
-    fusion = Fusion(module.graph, precision)
+    if role == "Inference":
+        share_heads(module.graph)
+    fusion = Fusion(module.graph, precision, role == "Backward")
     left = Counter({f"{op} ({why})" if why else op: n for (op, why), n in fusion.left.items()})
     log.info(
         "%s graph, in %d kernels. Fused: %s. Left to PyTorch: %s.",
@@ -58,7 +63,8 @@ def _fuse(role: str, precision: Precision, module: Any, example_inputs: Sequence
         _listed(left),
         extra={"fused": fusion.fused, "left": left},
     )
-    return compat.as_compiled(torch.fx.GraphModule(module, fusion.graph))
+    run = compat.as_compiled(torch.fx.GraphModule(module, fusion.graph))
+    return compat.boxed(guarded_backward(run, module) if role == "Backward" else run)
 
 
 def _listed(counts: Counter[str]) -> str:

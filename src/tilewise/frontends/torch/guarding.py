@@ -30,16 +30,54 @@ def guarded(
     if has_updates and _overlap(examples, are_updated):
         return uncompiled(module, _OVERLAP)
 
+    is_static = not any(isinstance(value, torch.SymInt) for value in example_inputs)
+    is_static &= all(map(_is_strided, examples))
+    # Where the sizes are fixed, tensors that lie where they did in the last call are still apart.
+    last_addresses: list[int] = []
+
+    def overlaps(tensors: list[Any]) -> bool:
+        nonlocal last_addresses
+        addresses = list(map(torch.Tensor.data_ptr, tensors)) if is_static else []
+        if is_static and addresses == last_addresses:
+            return False
+        if not (found := _overlap(tensors, are_updated)):
+            last_addresses = addresses
+        return found
+
     def call(*arguments: Any) -> Any:
         if _is_transformed(arguments):
             left_to_pytorch("a graph", "it may have to carry forward-mode tangents")
-        elif has_updates and _overlap([*held, *arguments], are_updated):
+        elif has_updates and overlaps([*held, *arguments]):
             left_to_pytorch("a graph", _OVERLAP)
         else:
             return compiled(*arguments)
         return module.forward(*arguments)
 
     return call
+
+
+def guarded_backward(run: Callable[[list[Any]], Any], module: Any) -> Callable[[list[Any]], Any]:
+    """Nothing has checked the gradients that a backward graph gets."""
+    arguments = module.graph.find_nodes(op="placeholder")
+    gradients = [place for place, node in enumerate(arguments) if compat.is_gradient(node)]
+
+    def call(values: list[Any]) -> Any:
+        if _is_transformed(values):
+            left_to_pytorch("a graph", "it may have to carry forward-mode tangents")
+            return module(*values)
+        for place in gradients:
+            if not _is_ordinary(values[place]):
+                left_to_pytorch("a graph", "a gradient is not a plain dense tensor")
+                return module(*values)
+        return run(values)
+
+    return call
+
+
+def _is_ordinary(gradient: Any) -> bool:
+    if type(gradient) not in PLAIN_TYPES:
+        return not torch.is_tensor(gradient)
+    return not (gradient.is_neg() or compat.is_old_batch(gradient))
 
 
 def uncompiled(module: Any, reason: str) -> Callable[..., Any]:

@@ -25,6 +25,14 @@ RULES: dict[str, Rule] = {}
 VIEWS: set[str] = set()
 # The ops that only move data. PyTorch does them as quickly, unless they are fused with others.
 COPIES: set[str] = set()
+# The ops that take indices, whose rules return a `Checked`.
+CHECKING: set[str] = set()
+
+
+class Checked(NamedTuple):
+    value: Any
+    # One bool: whether eager would raise an error for an index.
+    is_bad: Traced
 
 
 class Site(NamedTuple):
@@ -88,6 +96,11 @@ def rule(*names: str, kind: set[str] | None = None) -> Callable[[Rule], Rule]:
 def rule_name(target: Any) -> str | None:
     overload = str(target)
     return next((name for name in (overload, overload.rpartition(".")[0]) if name in RULES), None)
+
+
+def op_name(target: Any) -> str:
+    name = str(getattr(target, "overloadpacket", None) or target.__name__)
+    return name.removeprefix("aten.")
 
 
 def constant(value: Any, what: str) -> Any:

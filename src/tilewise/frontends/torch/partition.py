@@ -4,13 +4,13 @@ PyTorch's partitioner saves little and computes the rest again. That is wrong fo
 and for values that come from a tensor which is updated before the backward pass.
 """
 
-import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from tilewise.frontends.torch.memory import base_of
 from tilewise.frontends.torch.program import value_of
 from tilewise.interop.torch import compat
 
@@ -44,14 +44,6 @@ def _is_a_forward_draw(node: Any) -> bool:
     return is_random and not compat.is_backward(node)
 
 
-def _base(node: Any) -> Any:
-    """The node that made the memory of which this one may be a view."""
-    source = node.all_input_nodes[0] if node.all_input_nodes else None
-    is_view = getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
-    is_part = node.target is operator.getitem and getattr(node.args[0].target, "is_view", False)
-    return _base(source) if is_view or is_part else node
-
-
 def _saved_as_they_are(joint: Any, parameters: Sequence[int]) -> set[str]:
     """The names of the nodes that the backward pass may read without a copy.
 
@@ -64,13 +56,14 @@ def _saved_as_they_are(joint: Any, parameters: Sequence[int]) -> set[str]:
     while waiting:
         if (node := waiting.pop()) not in seen:
             seen.add(node)
-            read.update(map(_base, node.all_input_nodes))
+            read.update(map(base_of, node.all_input_nodes))
             waiting += filter(compat.is_checkpointed, node.all_input_nodes)
     arguments = joint.graph.find_nodes(op="placeholder")
     activations = set(compat.arguments_with_gradients(joint)) - {arguments[n] for n in parameters}
     # A custom backward pass may update an argument, and then needs the tensor itself.
     written = {node.args[0] for node in seen if compat.mutates(node.target)}
-    kept = (read | activations) - set(compat.updated_arguments(joint)) | written
+    updated = {node.args[0] for node in joint.graph.nodes if compat.mutates(node.target)}
+    kept = (read | activations) - {*compat.updated_arguments(joint), *updated} | written
     return {node.name for node in kept}
 
 
@@ -79,12 +72,13 @@ def _copy_what_may_change(forward: Any, result_count: int, safe: set[str]) -> No
     graph = forward.graph
     output = graph.output_node()
     results, saved = list(output.args[0][:result_count]), list(output.args[0][result_count:])
-    shared = {_base(node) for node in results if isinstance(node, torch.fx.Node)}
+    shared = {base_of(node) for node in results if isinstance(node, torch.fx.Node)}
     shared.update(graph.find_nodes(op="placeholder"))
+    updates = {node.args[0]: node for node in reversed(graph.nodes) if compat.mutates(node.target)}
     for place, node in enumerate(saved):
-        tensor, base = value_of(node), _base(node)
+        tensor, base = value_of(node), base_of(node)
         if isinstance(tensor, torch.Tensor) and base in shared and base.name not in safe:
-            with graph.inserting_before(output):
+            with graph.inserting_before(updates.get(base, output)):
                 saved[place] = _copy_of(graph, node)
     output.args = ((*results, *saved),)
     forward.recompile()
@@ -97,6 +91,11 @@ def _copy_of(graph: Any, node: Any) -> Any:
         is_dense = tensor.layout != torch.strided or _same_strides(tensor.clone(), tensor)
     copy = graph.call_function(aten.clone.default if is_dense else _copy_with_gaps, (node,))
     copy.meta.update(node.meta)
+    if tensor.layout == torch.strided:
+        with tensor.fake_mode:
+            copy.meta["val"] = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+            )
     return copy
 
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import cache
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -11,28 +11,33 @@ import torch
 from tilewise._errors import TilewiseError
 from tilewise.frontends.python.trace import trace
 from tilewise.frontends.python.traced_function import TracedFunction
-from tilewise.frontends.torch import elementwise, reductions, views  # noqa: F401
-from tilewise.frontends.torch.lowering import RULES, Site, rule_name
+from tilewise.frontends.torch import elementwise, indexing, reductions, views  # noqa: F401
+from tilewise.frontends.torch.lowering import CHECKING, RULES, Checked, Site, op_name, rule_name
 from tilewise.interop.torch import compat
 from tilewise.interop.torch.tensors import TORCH_DTYPES
 from tilewise.ir.dtypes import BOOL, HALVES, DType
 from tilewise.ir.graph import Graph, positions
 from tilewise.ir.node import INPUT, Node, input_node
 from tilewise.ops.along.registry import AXIS_OPS
+from tilewise.ops.along.sizes import size
 from tilewise.ops.conversions import cast
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import OPS, Precision
 from tilewise.ops.traced import CAST, Traced, as_traced, scalar_operand
 from tilewise.passes.expand import expand
 
+aten = torch.ops.aten
+
 DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_MOST_NAMES = 6
 
 
 class Source(Enum):
     TENSOR = "an argument that is a tensor"
     NUMBER = "a symbolic number that is computed with, which the code gets when it runs"
-    SIZE = "a symbolic number that shapes a view, which the trace needs"
+    SIZE = "a symbolic number that shapes a view, which the code gets as a ruler's length"
     STEP = "an earlier step's result"
 
 
@@ -67,14 +72,43 @@ class Program(NamedTuple):
     # The steps whose results it returns.
     results: tuple[int, ...]
 
-    def run_in_pytorch(self, arguments: Sequence[Any]) -> list[Any]:
-        return self._run(arguments, lambda step, args, kwargs: step.target(*args, **kwargs))
+    @property
+    def name(self) -> str:
+        """Its first few ops."""
+        steps = [step for step in self.steps if step.site is not None]
+        computing = [step for step in steps if not step.target.is_view] or steps
+        names = dict.fromkeys(op_name(step.target).strip("_") for step in computing)
+        return "_".join(list(names)[:_MOST_NAMES])
 
-    def traced_function(self, sizes: Sequence[int], precision: Precision) -> TracedFunction:
-        graph, _ = trace(lambda *values: self._run((*values, *sizes), _lower), self.operands)
+    @property
+    def checks_indices(self) -> bool:
+        """If so, its traced function has a last result that says whether one is out of range."""
+        return any(rule_name(step.target) in CHECKING for step in self.steps)
+
+    def run_in_pytorch(self, arguments: Sequence[Any]) -> list[Any]:
+        count = len(self.operands)
+        sizes = (len(given) if torch.is_tensor(given) else given for given in arguments[count:])
+        return self._run(
+            (*arguments[:count], *sizes), lambda step, args, kwargs: step.target(*args, **kwargs)
+        )
+
+    def traced_function(self, sizes: Sequence[int | None], precision: Precision) -> TracedFunction:
+        """`sizes` has None for each that is the length of a ruler."""
+        count = len(self.operands)
+
+        def function(*values: Traced) -> list[Any]:
+            checks: list[Traced] = []
+            pairs = zip(sizes, values[count:], strict=True)
+            given = (size(ruler, 0) if number is None else number for number, ruler in pairs)
+            results = self._run((*values[:count], *given), partial(_lower, checks))
+            return [*results, reduce(operator.or_, checks)] if checks else results
+
+        rulers = (Operand(BOOL) if number is None else scalar_operand(number) for number in sizes)
+        operands = (*self.operands, *rulers)
+        graph, _ = trace(function, operands)
         if precision == "exact":
             graph = graph.rewrite(_exact_where_offered)
-        return _AtenTracedFunction(self.operands, graph, True, precision)
+        return _AtenTracedFunction(operands, graph, True, precision)
 
     def _run(self, arguments: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
         done: list[Any] = []
@@ -100,11 +134,16 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def _lower(step: AtenCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _lower(
+    checks: list[Traced], step: AtenCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if step.site is None:
         return operator.getitem(*args)
     arguments = [argument.value for argument in compat.arguments_of(step.target, args, kwargs)]
     result = RULES[str(rule_name(step.target))](step.site, *arguments)
+    if isinstance(result, Checked):
+        checks.append(result.is_bad)
+        result = result.value
     pairs = zip(as_tuple(result), step.dtypes, strict=True)
     stored = tuple(_as_stored(as_traced(value), dtype) for value, dtype in pairs)
     return stored if isinstance(result, tuple) else stored[0]
@@ -165,12 +204,18 @@ def program_of(members: Sequence[Any], results: Sequence[Any]) -> tuple[Program,
             steps.append(AtenCall(node.target, refer(node.args, False), {}, None, ()))
             continue
         arguments = compat.arguments_of(node.target, node.args, node.kwargs)
-        refs = {argument.name: refer(argument.value, argument.is_size) for argument in arguments}
+        counts = node.target.overloadpacket is aten.arange
+        refs = {
+            argument.name: refer(argument.value, argument.is_size or counts)
+            for argument in arguments
+        }
         args = tuple(refs.values())[: len(node.args)]
         dtypes = tuple(DTYPES[result.dtype] for result in as_tuple(value_of(node)))
         site = _site([value_of(argument.value) for argument in arguments], dtypes[0])
+        # An update is a result like any other, which the caller has stored in the argument.
+        target = aten.copy.default if node.target is aten.copy_.default else node.target
         steps.append(
-            AtenCall(node.target, args, {name: refs[name] for name in node.kwargs}, site, dtypes)
+            AtenCall(target, args, {name: refs[name] for name in node.kwargs}, site, dtypes)
         )
 
     tensors, numbers, sizes = (list(inputs[source]) for source in list(Source)[:3])

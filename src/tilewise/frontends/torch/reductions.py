@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tilewise.frontends.torch.lowering import Site, convert, rule
-from tilewise.ir.dtypes import FLOAT64
+from tilewise.ir.dtypes import FLOAT32, FLOAT64, carrier
 from tilewise.ops.along.registry import along
 from tilewise.ops.along.rows import to
 from tilewise.ops.reductions.norms import norm
@@ -69,6 +69,15 @@ for _name in ("var", "std"):
 for _name in ("softmax", "log_softmax"):
     rule(f"_{_name}")(partial(_in_result_type, _name))
 rule("logsumexp")(partial(_in_result_type, "logsumexp"))
+
+
+@rule("cumsum")
+def _running_sum(site: Site, x: Traced, dim: int, *_: Any) -> Traced:
+    """As in eager, float32 is added up in float64, and the 16-bit floats in float32."""
+    x = convert(x, site.dtype)
+    wide = to(x, FLOAT64 if site.dtype == FLOAT32 else carrier(site.dtype))
+    # Eager starts from 0, so that no sum is -0.
+    return along("cumsum", wide, axes=(dim,)) + 0 if site.rank() else x
 
 
 @rule("native_layer_norm")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewise.frontends.torch.lowering import CHECKING, rule_name
 from tilewise.frontends.torch.program import SYMBOLS, as_tuple
 from tilewise.frontends.torch.running import hints_of, why_not_tensor
 from tilewise.interop.torch import compat
@@ -17,7 +18,10 @@ from tilewise.ir.dtypes import Shape
 
 _MOST_SIZE = 2
 # The shapes of their operands are tied in ways that small tensors don't keep.
-_NOT_REHEARSED = ("_unsafe_view", "glu_backward", "select_backward", "slice_backward")
+_NOT_REHEARSED = (
+    *("_unsafe_view", "glu_backward", "select_backward", "slice_backward"),
+    *("arange", "select_scatter", "slice_scatter"),
+)
 
 
 class EagerLayout(NamedTuple):
@@ -69,7 +73,7 @@ class _Miniature(NamedTuple):
     shape: Shape
     strides: Shape
 
-    def filled(self) -> Any:
+    def filled(self, may_be_index: bool) -> Any:
         """A real tensor of this layout.
 
         Some ops read a 0-d tensor as a scalar, so it holds what is likeliest to overflow.
@@ -77,6 +81,8 @@ class _Miniature(NamedTuple):
         value = 1
         if not self.shape and self.dtype != torch.bool:
             value = (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype).max
+        if may_be_index and not self.dtype.is_floating_point:
+            value = 0
         memory = torch.full([1 + sum(self.strides)], value, dtype=self.dtype, device="cpu")
         return memory.as_strided(self.shape, self.strides)
 
@@ -91,6 +97,8 @@ def rehearse(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rehears
     if "group" in small:
         image = small["input" if "input" in small else "grad_out"].shape[2:]
         small |= {"group": min(small["group"], _MOST_SIZE), "HxW": torch.Size(image).numel()}
+    if "pad" in small:  # It would cut off more than there is.
+        small["pad"] = tuple(max(width, 0) for width in small["pad"])
     if "correction" in small:  # It would warn of too few elements.
         small["correction"] = 0
     types = (*map(type, small.values()), torch.get_default_dtype())
@@ -142,7 +150,7 @@ def _run(op: Any, arguments: tuple[tuple[str, Any], ...], types: tuple[Any, ...]
 
     def real(value: Any) -> Any:
         if isinstance(value, _Miniature):
-            return value.filled()
+            return value.filled(rule_name(op) in CHECKING)
         return list(map(real, value)) if isinstance(value, tuple) else value
 
     with compat.outside_tracing():

@@ -1,4 +1,4 @@
-"""Rules for the ops that only rearrange. Their arguments are plain numbers, never traced."""
+"""Rules for the ops that only rearrange. A symbolic size among their arguments is traced."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import UnsupportedError
-from tilewise.frontends.torch.lowering import COPIES, VIEWS, Site, convert, rule
+from tilewise.frontends.torch.lowering import COPIES, VIEWS, Site, constant, convert, rule
+from tilewise.ir.dtypes import INT64
+from tilewise.ops.along.registry import along
+from tilewise.ops.along.sizes import size
 from tilewise.ops.movement.reshaping import along_axis
 from tilewise.ops.movement.views import written_through
+from tilewise.ops.traced import Traced, as_traced
 
 
 @rule("alias", "detach", kind=VIEWS)
@@ -52,7 +56,8 @@ def _squeeze(site: Site, x: Any, dims: Sequence[int] | int | None = None) -> Any
 
 @rule("expand", kind=VIEWS)
 def _expand(site: Site, x: Any, shape: Sequence[int], implicit: bool) -> Any:
-    return np.broadcast_arrays(x, _full(site, [abs(size) for size in shape], 0))[0]
+    sizes = [length if isinstance(length, Traced) else abs(length) for length in shape]
+    return np.broadcast_arrays(x, _full(site, sizes, 0))[0]
 
 
 @rule("select", kind=VIEWS)
@@ -72,10 +77,10 @@ def _pieces(site: Site, x: Any, sizes: Sequence[int], dim: int) -> Any:
 
 
 @rule("split.Tensor", kind=VIEWS)
-def _equal_pieces(site: Site, x: Any, size: int, dim: int) -> Any:
+def _equal_pieces(site: Site, x: Any, width: int, dim: int) -> Any:
     if (length := (site.shapes[0] or ())[dim]) is None:
         raise UnsupportedError("the number of its pieces is not a constant")
-    return _pieces(site, x, [size] * -(-length // size), dim)
+    return _pieces(site, x, [width] * -(-length // constant(width, "width")), dim)
 
 
 @rule("cat", kind=COPIES)
@@ -97,9 +102,51 @@ def _scattered(site: Site, g: Any, shape: Sequence[int], dim: int, index: int | 
     return written_through(_full(site, shape, 0)[along_axis(dim, index)].node, g)
 
 
+@rule("slice_scatter", kind=COPIES)
+def _with_slice(site: Site, x: Any, part: Any, dim: int, *bounds: int | None) -> Any:
+    return written_through(x[along_axis(dim, slice(*bounds))].node, convert(part, site.dtype))
+
+
+@rule("select_scatter", kind=COPIES)
+def _with_selected(site: Site, x: Any, part: Any, dim: int, index: int) -> Any:
+    return written_through(x[along_axis(dim, index)].node, convert(part, site.dtype))
+
+
+@rule("flip", kind=COPIES)
+def _flip(site: Site, x: Any, dims: Sequence[int]) -> Any:
+    return np.flip(x, tuple(dims)) if site.rank() and dims else x
+
+
+@rule("constant_pad_nd", kind=COPIES)
+def _pad(site: Site, x: Any, widths: Sequence[int], value: Any) -> Any:
+    """The widths start at the last axis, and a negative one cuts."""
+    widths = [constant(width, "width") for width in widths]
+    for axis, before, after in zip(itertools.count(-1, -1), widths[::2], widths[1::2]):
+        if min(before, after) < 0:
+            x = x[along_axis(axis, slice(max(-before, 0), after if after < 0 else None))]
+        if max(before, after) > 0:
+            sizes = [size(x, other) for other in range(-site.rank(), 0)]
+            ends = [
+                [_full(site, (*sizes[:axis], width, *sizes[axis:][1:]), value)] if width > 0 else []
+                for width in (before, after)
+            ]
+            x = np.concatenate([*ends[0], x, *ends[1]], axis)
+    return x
+
+
 @rule("full", kind=COPIES)
 def _full(site: Site, shape: Sequence[int], value: Any, *_: Any) -> Any:
     return np.broadcast_to(convert(value, site.dtype), shape)
+
+
+@rule("arange.default", "arange.start", "arange.start_step", kind=COPIES)
+def _count(site: Site, *arguments: Any) -> Any:
+    numbers = [one for one in arguments if isinstance(one, Traced | float) or type(one) is int]
+    if site.dtype != INT64 or any(as_traced(number).dtype != INT64 for number in numbers):
+        raise UnsupportedError("it counts in another dtype than int64")
+    start, stop, step, *_ = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)
+    length = -((start - stop) // constant(step, "step"))
+    return along("position", _full(site, [length], 0)) * step + start
 
 
 rule("zeros", "empty_permuted", kind=COPIES)(lambda site, shape, *_: _full(site, shape, 0))

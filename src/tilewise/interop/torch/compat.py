@@ -4,6 +4,7 @@ Eager calls only gain speed by them, and take a slower, public way where one is 
 """
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -170,6 +171,41 @@ def hint_of(symbol: Any) -> Any:
     return symbol.node.hint
 
 
+def symbols_in(number: Any) -> list[str]:
+    return sorted(map(str, number.node.expr.free_symbols))
+
+
+def formula_of(number: Any) -> Callable[..., int]:
+    """A symbolic integer, as a function of its `symbols_in`."""
+    text = import_module("torch.utils._sympy.printers").PythonPrinter().doprint(number.node.expr)
+    formula: Callable[..., int] = eval(
+        f"lambda {', '.join(symbols_in(number))}: {text}",
+        {"math": math, "torch": sys.modules["torch"], "__name__": __name__},
+    )
+    formula.__name__ = "size"
+    return formula
+
+
+def storage_key(tensor: Any) -> int:
+    """It is the same for the tensors that share memory, fake ones too."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def reinterpreter() -> Callable[[Any, tuple[int, ...], tuple[int, ...], int], Any]:
+    """As `as_strided`, with an offset from the tensor's own, and unknown to autograd."""
+    return _find("_C._dynamo.guards._reinterpret_tensor")  # type: ignore[no-any-return]
+
+
+def profiler() -> Any:
+    """Its `_is_profiler_enabled` is the quickest way to know."""
+    return _find("autograd.profiler")
+
+
+def is_gradient(argument: Any) -> bool:
+    """Whether a backward graph's argument comes from the caller, and not from the forward graph."""
+    return "tangents" in argument.name
+
+
 def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
     return dict(import_module("torch._decomp").get_decompositions(ops))
 
@@ -177,13 +213,14 @@ def decompositions_of(ops: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
 def aot_backend(
     inference: Any, forward: Any, backward: Any, decompositions: Any, partition: Any
 ) -> Any:
-    """A back end made of compilers for graphs of ATen ops, which are free of mutation."""
+    """A back end made of compilers for graphs of ATen ops. Updates are copies at their end."""
     return import_module("torch._dynamo.backends.common").aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         decompositions=decompositions,
         partition_fn=partition,
+        keep_inference_input_mutations=True,
     )
 
 
@@ -317,7 +354,12 @@ def as_compiled(module: Any) -> Any:
     """The module as a function of a list of arguments, which frees each after its last use."""
     module.graph.set_codegen(_find("fx.graph._BoxedCodeGen")())
     module.recompile()
-    run = partial(module.forward)
+    return module.forward
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Any:
+    """Mark a function as one that takes its arguments in a list."""
+    run = partial(function)
     vars(run)["_boxed_call"] = True
     return run
 

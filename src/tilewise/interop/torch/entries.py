@@ -1,6 +1,6 @@
 """Entries for plain tensors on the CPU, whose layouts the native entry reads through DLPack."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,17 +24,18 @@ new_tensor: Maker = compat.allocator()
 
 
 def schedule_on_tensors(
-    traced_function: TracedFunction,
-    values: Sequence[Any],
-    orders: Sequence[Sequence[int]] | None = None,
+    traced_function: TracedFunction, values: Sequence[Any], shared: Container[int] | None = None
 ) -> Program:
-    """`values` are the arguments, and then the tensors of `out` if that is given."""
+    """`values` are the arguments, and then the tensors of `out` if that is given.
+
+    `shared` numbers those that may overlap. None stands for all.
+    """
     layouts, addresses = [], []
-    for value in values:
+    for place, value in enumerate(values):
         kind = KINDS[type(value)] if type(value) in PLAIN_TYPES else None
         layouts.append(kind.layout(value) if kind else host_layout(value))
-        addresses.append(value.data_ptr() if kind else None)
-    return schedule(traced_function, Operands(layouts, addresses, orders), CPU)
+        addresses.append(value.data_ptr() if kind and (shared is None or place in shared) else None)
+    return schedule(traced_function, Operands(layouts, addresses), CPU)
 
 
 def sizes_of(result: Buffer) -> tuple[Shape, Shape]:

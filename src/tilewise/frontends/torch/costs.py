@@ -1,0 +1,81 @@
+"""Whether a kernel would be quicker than PyTorch's own ops.
+
+The costs are fixed numbers, so that the choice, and with it the bits, don't depend on a clock. Two
+ops or more always gain by a kernel, which saves a pass over memory and a call for each.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewise.frontends.torch.lowering import COPIES, VIEWS, rule_name
+from tilewise.frontends.torch.memory import SCATTERS
+from tilewise.frontends.torch.program import value_of
+from tilewise.frontends.torch.running import hints_of
+from tilewise.ops.registry import Precision
+
+aten = torch.ops.aten
+
+ONLY_A_COPY, SLOWER = "only a copy", "PyTorch is quicker"
+
+_KERNEL_CALL = 1000
+
+
+class _Cost(NamedTuple):
+    """Nanoseconds on contiguous float32, as measured on one thread of a Zen 5."""
+
+    # Of a call of PyTorch's op, and then for each element.
+    call: float
+    theirs: float
+    ours: Mapping[Precision, float]
+    # Whether these are the costs of a node's form of the op.
+    holds_for: Callable[[Any], bool]
+
+
+def _is_along_rows(node: Any) -> bool:
+    rank = value_of(node.args[0]).ndim
+    dims = node.args[1] if len(node.args) > 1 else None
+    return not dims or any(dim in (-1, rank - 1) for dim in dims)
+
+
+# PyTorch's loops for these are less accurate than ours, and quicker. Its others are no quicker.
+_SUM = _Cost(1400, 0.043, {"high": 0.055, "fast": 0.05}, _is_along_rows)
+_COSTS = {
+    aten.gelu.default: _Cost(
+        5600,
+        0.2,
+        {"high": 0.4, "fast": 0.27},
+        lambda node: node.kwargs.get("approximate", "none") == "none",
+    ),
+    aten.sum.default: _SUM,
+    aten.sum.dim_IntList: _SUM,
+}
+
+
+def why_not_worth_it(members: Sequence[Any], precision: Precision) -> str | None:
+    ops = [node for node in members if node.target is not operator.getitem]
+    ops = [node for node in ops if rule_name(node.target) not in VIEWS]
+    if all(rule_name(node.target) in COPIES for node in ops):
+        # PyTorch would copy all of the argument twice, where a kernel stores the part alone.
+        is_update = any(node.target is aten.copy_.default for node in ops)
+        return None if is_update and any(node.target in SCATTERS for node in ops) else ONLY_A_COPY
+    return SLOWER if len(ops) == 1 and _is_slower(ops[0], precision) else None
+
+
+def _is_slower(node: Any, precision: Precision) -> bool:
+    cost = _COSTS.get(node.target)
+    if cost is None or precision not in cost.ours or not cost.holds_for(node):
+        return False
+    operand = value_of(node.args[0])
+    shape, strides = hints_of(operand.shape), hints_of(operand.stride())
+    is_contiguous = all(
+        shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])
+        for axis, stride in enumerate(strides)
+    )
+    if not is_contiguous or {operand.dtype, value_of(node).dtype} != {torch.float32}:
+        return False
+    count = math.prod(shape)
+    return bool(cost.call + count * cost.theirs < _KERNEL_CALL + count * cost.ours[precision])
