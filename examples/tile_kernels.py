@@ -99,7 +99,7 @@ CASES: dict[str, tuple[Callable[..., Any], Callable[..., tuple[Any, ...]]]] = {
 
 def main() -> None:
     for name, (function, make_arguments) in CASES.items():
-        print(name, tw.kernel(function).explain(*make_arguments()), sep="\n")
+        print(f"{name}: {tw.kernel(function).plan(*make_arguments(), target='ascend-a2')!r}")
 
 
 if __name__ == "__main__":

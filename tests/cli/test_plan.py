@@ -120,3 +120,13 @@ def test_run_exits_1_where_no_tile_fits_and_spares_the_target_file(sin, tmp_path
     assert (result.status, result.json["memory_bytes"]) == (1, 64)
     assert "also an input" in cli(*command, "-o", chip).json["error"]
     assert chip.read_text() == text
+
+
+def test_the_page_draws_accumulators(tmp_path):
+    model = save_model(unary_model("Softmax", (4, 150_000)), tmp_path / "softmax.onnx")
+    result = plan(model, "--report", tmp_path / "plan.html")
+    page = (tmp_path / "plan.html").read_text(encoding="utf-8")
+    assert result.status == 0
+    assert "accumulated across" in result.stdout
+    assert page.count('<rect class="accumulator"') == 2
+    assert "that are accumulated along axis 1" in page

@@ -96,6 +96,24 @@ def _cast(x, dtype, mode=np.rint, satmode=None):
     return x.astype(dtype)
 
 
+def _reduction(pypto, function, dtypes):
+    def call(x, dim, keepdim=False):
+        assert x.dtype.name in dtypes.split()
+        assert 1 <= x.ndim == len(pypto.tiles[-1]) <= 4
+        assert np.prod(pypto.tiles[-1]) * x.itemsize <= 64 * 1024
+        return function.reduce(x, dim, x.dtype, keepdims=keepdim)
+
+    return _within_limits(pypto, "reduction", call)
+
+
+def _view(x, shape, offsets):
+    ends = np.add(offsets, shape)
+    assert len(shape) == x.ndim
+    assert min(offsets) >= 0
+    assert (ends <= x.shape).all()
+    return x[tuple(map(slice, offsets, ends))]
+
+
 def _module():
     pypto = ModuleType("pypto")
     functions = {name: getattr(np, name) for name in _SAME_AS_NUMPY.split()} | _OTHERS
@@ -121,6 +139,26 @@ def _module():
         reshape=np.reshape,
         expand_clone=np.broadcast_to,
         full=lambda shape, value, dtype: np.full(shape, _element(value, dtype)),
+    )
+
+    def concat(tensors, dim):
+        assert 2 <= len(tensors) <= 128
+        assert tensors[0].ndim == len(pypto.tiles[-1])
+        return np.concatenate(tensors, dim, casting="no")
+
+    def arange(start, end, step):
+        assert len(pypto.tiles[-1]) == 1
+        return np.arange(start, end, step, np.int32)
+
+    vars(pypto).update(
+        # What a maximum does with NaN is not specified, so these lose it.
+        amax=_reduction(pypto, np.fmax, f"{_FLOATS} int16 int32"),
+        amin=_reduction(pypto, np.fmin, f"{_FLOATS} int16 int32"),
+        sum=_reduction(pypto, np.add, "float32 bfloat16 int16 int32"),
+        prod=_reduction(pypto, np.multiply, "float32 int16 int32"),
+        view=_view,
+        concat=_within_limits(pypto, "concat", concat),
+        arange=_within_limits(pypto, "arange", arange),
     )
     for name in (*functions, "cast", "where", "logical_and", "logical_not"):
         setattr(pypto, name, _within_limits(pypto, name, getattr(pypto, name)))

@@ -1,12 +1,15 @@
 import ast
 import re
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tilewise as tw
+from examples.tile_kernels import CASES
 from tests.export.fake_pypto import run_source
+from tests.schedule.on_chip.along_axes import PLAIN, TURNED, assert_close, in_float64
 from tests.schedule.on_chip.cases import as_tuple, dummy, random_array, unary_kernel
 from tilewise.codegen.pypto.source import pypto_source
 from tilewise.ops.registry import OPS
@@ -188,3 +191,46 @@ def test_what_pypto_cannot_take_is_refused():
         export(unary_kernel("sin"), X, target="ax620e")
     with pytest.raises(ValueError, match="empty"):
         export(unary_kernel("sin"), X[:0])
+
+
+def check_along_axes(function, arguments):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        source = tw.kernel(function).source(*arguments, target="ascend-a2")
+    assert not any("may refuse" in str(warning.message) for warning in caught)
+    results = tuple(np.zeros_like(result) for result in as_tuple(function(*arguments)))
+    run_source(
+        source, re.search(r"def (\w+)", source)[1], [*arguments, *map(np.atleast_1d, results)]
+    )
+    assert_close(results, in_float64(function, arguments))
+
+
+@pytest.mark.parametrize(("function", "make_arguments"), CASES.values(), ids=CASES)
+def test_the_kernels_that_people_write(function, make_arguments):
+    check_along_axes(function, make_arguments())
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_reductions_slices_and_joins(name):
+    # A product of 20,000 factors has more than a few roundings.
+    for shape in [(7, 22), (4, 3, 20_000)][: 1 if name == "product" else 2]:
+        check_along_axes(PLAIN[name], [random_array(shape), random_array(shape, seed=1)])
+
+
+def test_a_maximum_keeps_nan_although_pypto_s_may_not():
+    x = np.where(X > 1.5, np.nan, X)
+    assert 0 < np.isnan(x.max(-1)).sum() < len(x)
+    check(tw.kernel(lambda x: x.max(-1)), [x], x.max(-1))
+
+
+def test_more_parts_than_one_concat_takes():
+    x = random_array((2, 130))
+    check_along_axes(
+        lambda x: np.concatenate([x[:, n : n + 1] for n in range(129, -1, -1)], 1), [x]
+    )
+
+
+@pytest.mark.parametrize("function", TURNED.values(), ids=TURNED)
+def test_what_is_no_plain_slice_is_refused_at_its_line(function):
+    line = function.__code__.co_firstlineno
+    with pytest.raises(tw.UnsupportedError, match=rf"^(transpose|indexing) .*\n.*line {line}\)"):
+        tw.kernel(function).source(X, Y, target="ascend-a2")

@@ -43,7 +43,7 @@ def plan(
     input_shape: options.InputShape = None,
     as_json: options.Json = False,
 ) -> None:
-    """Choose a tile for an element-wise ONNX model, and show where each on-chip byte goes."""
+    """Choose a tile for an ONNX model, and show where each on-chip byte goes."""
     from tilewise.cli.tile_report import render_report
     from tilewise.frontends.onnx.execute import plan_program
     from tilewise.frontends.onnx.reader import read_program

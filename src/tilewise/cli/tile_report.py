@@ -8,7 +8,10 @@ from typing import NamedTuple
 from tilewise.cli.page import render_page
 from tilewise.ir.shapes import format_extents
 from tilewise.runtime.plan import Plan, listings_of, notes_of
+from tilewise.schedule.grid import TileGrid
 from tilewise.schedule.on_chip.listing import Listing
+from tilewise.schedule.on_chip.placement import Pass
+from tilewise.schedule.on_chip.program import ACCUMULATE, op_name
 
 _WIDTH = 960
 _MARGIN = 72
@@ -91,7 +94,8 @@ def _lifetimes(listing: Listing) -> Drawing | None:
         _MEMORY_HEIGHT + 52,
         f"Addresses run down, to the peak of {planned.peak_bytes:,} of {listing.memory_bytes:,} "
         "bytes. One tile's steps run across. Inputs are blue, temporaries violet, outputs green "
-        "and workspaces orange. Hover over a buffer for its figures.",
+        "and workspaces orange. An accumulator is pink, and lives on from tile to tile. "
+        "Hover over a buffer for its figures.",
     )
 
     def add(first: float, last: float, offset: int, size: int, style: str, label: str) -> None:
@@ -125,21 +129,29 @@ def _lifetimes(listing: Listing) -> Drawing | None:
     starts = {(buffer.first, buffer.offsets) for buffer in planned.buffers.values()}
     ends = {(buffer.last, buffer.offsets) for buffer in planned.buffers.values()}
     for node, buffer in planned.buffers.items():
-        style = "output" if node in outputs else "temporary" if node.args else "input"
+        style = (
+            "output"
+            if node in outputs
+            else "temporary"
+            if node in planned.program.work
+            else "input"
+        )
         label = f"{listing.name(node)} {buffer.dtype.name}"
         # An op that works in place takes its operand's buffer over in mid-step.
         first = buffer.first + 0.5 * ((buffer.first, buffer.offsets) in ends)
         last = buffer.last - 0.5 * ((buffer.last, buffer.offsets) in starts)
+        if node.op == ACCUMULATE:
+            first, last, style = 0, end, "accumulator"
         add(first, last, buffer.offsets[0], buffer.size, style, label)
     for node, area in planned.workspaces.items():
         step = planned.buffers[node].first
-        add(step, step, area.offset, area.size, "workspace", node.op)
+        add(step, step, area.offset, area.size, "workspace", op_name(node))
 
     every = math.ceil(len(steps) / _MOST_STEP_LABELS)
     for number in range(0, len(steps), every):
         kind, node, _, _ = steps[number]
         x, y = _MARGIN + (number + 0.5) * step_width, top + _MEMORY_HEIGHT + _LINE_HEIGHT
-        drawing.texts.append(Text(x, y, node.op[:9] if kind == "compute" else kind))
+        drawing.texts.append(Text(x, y, op_name(node)[:9] if kind == "compute" else kind))
         drawing.texts.append(Text(x, y + _LINE_HEIGHT, listing.name(node)[:9]))
     return drawing
 
@@ -159,9 +171,12 @@ def _grid(listing: Listing) -> Drawing | None:
     across = grid.counts[-1]
     rows, columns = _shown(grid.tile_count // across), _shown(across)
     width, height = min(_PLOT / len(columns), 220), max(min(_GRID_HEIGHT / len(rows), 44), 15)
+    order = "in row-major order"
+    if planned.accumulation:
+        order = f"that are accumulated along axis {planned.accumulation.axis}"
     drawing = Drawing(
         height * len(rows) + 28,
-        f"{grid.tile_count:,} tiles in row-major order, each with the number of its core. The "
+        f"{grid.tile_count:,} tiles {order}, each with the number of its core. The "
         "shade changes with the core; edge tiles, which are cut short, are orange. Not to scale.",
     )
     for (y, row), (x, column) in itertools.product(enumerate(rows), enumerate(columns)):
@@ -169,8 +184,8 @@ def _grid(listing: Listing) -> Drawing | None:
         if row is None or column is None:
             drawing.boxes.append(Box(*place, "idle", "…"))
             continue
-        index = row * across + column
-        region = grid.region(index)
+        region = TileGrid(grid.shape, grid.tile).region(row * across + column)
+        index = grid.index_of(region)
         shape = tuple(cut.stop - cut.start for cut in region)
         core = next(core for core, tiles in enumerate(planned.tiles_by_core) if index in tiles)
         style = ("input" if shape == grid.tile else "workspace") + " other" * (core % 2)
@@ -183,6 +198,14 @@ def _grid(listing: Listing) -> Drawing | None:
         if y == 0 and x % math.ceil(80 / width) == 0:
             drawing.texts.append(Text(place[0], 10, f"{region[-1].start:,}", "start"))
     return drawing
+
+
+def _stores_after(planned: Pass, tile: int, share: range) -> bool:
+    """A pass that stores nothing but its accumulators does so at the end of a row."""
+    accumulation = planned.accumulation
+    if accumulation is None or planned.program.stores.keys() - accumulation.totals:
+        return True
+    return tile == share[-1] or (tile + 1) % planned.grid.counts[accumulation.axis] == 0
 
 
 def _lanes(listing: Listing) -> Drawing | None:
@@ -207,6 +230,8 @@ def _lanes(listing: Listing) -> Drawing | None:
         drawing.texts.append(Text(_MARGIN - 6, y + _LANE_HEIGHT / 2, name, "end"))
         drawing.boxes.append(Box(_MARGIN, y, _PLOT, _LANE_HEIGHT, "idle"))
         for turn, tile in enumerate(tiles):
+            if name == "store" and not _stores_after(planned, tile, share):
+                continue
             x = _MARGIN + (turn * beats_per_tile + lane) * _PLOT / beats
             label = f"tile {tile}, {'AB'[turn % 2]}" if planned.level else str(tile)
             shade = style + " other" * (turn % 2)

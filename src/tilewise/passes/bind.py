@@ -1,6 +1,6 @@
 """Binding: given the shapes, ops along axes become reductions, views, concats and other ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.dtypes import FLOATS, Shape
@@ -13,6 +13,17 @@ from tilewise.ops.traced import Traced, promote
 
 
 def bind(graph: Graph, shapes: Sequence[Shape], precision: Precision) -> Graph:
+    bound = bind_nodes(graph, shapes, precision, {})
+    return Graph(graph.inputs, tuple(bound[node] for node in graph.outputs))
+
+
+def bind_nodes(
+    graph: Graph,
+    shapes: Sequence[Shape],
+    precision: Precision,
+    compositions: Mapping[str, Callable[..., Traced]],
+) -> dict[Node, Node]:
+    """What each node becomes. An op that `compositions` names is written that way instead."""
     known = node_shapes(graph, shapes)
 
     def compose(node: Node, args: tuple[Node, ...]) -> Node:
@@ -25,8 +36,12 @@ def bind(graph: Graph, shapes: Sequence[Shape], precision: Precision) -> Graph:
                 'precision="high") works inside an exact kernel too.'
             )
         rows = rows_of(node, known)._replace(precision=own)
-        result = Traced(promote(op.compose(rows, *map(Traced, args[: op.arrays])), node.dtype))
+        write = compositions.get(op.name, op.compose)
+        result = Traced(promote(write(rows, *map(Traced, args[: op.arrays])), node.dtype))
         drops_axes = op.form is Form.REDUCED and not node.attribute.keepdims
         return (rows.squeezed(result) if drops_axes else result).node
 
-    return graph.rewrite(compose)
+    bound: dict[Node, Node] = {}
+    for node in graph.nodes:
+        bound[node] = compose(node, tuple(bound[arg] for arg in node.args))
+    return bound

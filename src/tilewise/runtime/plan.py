@@ -1,17 +1,22 @@
 """`Plan`: a kernel tiled for a chip's on-chip memory, which can be printed and run."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise._errors import BadTypeError, BadValueError
+from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.frontends.python.blame import blaming_the_function
 from tilewise.frontends.python.traced_function import TracedFunction
+from tilewise.ir.axes import REDUCE, Along
 from tilewise.ir.dtypes import UINT8, Array, DType, Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import Node, input_node
 from tilewise.ir.shapes import format_extents
+from tilewise.ops.along.registry import inspector
 from tilewise.ops.promotion import Operand
 from tilewise.ops.registry import DEFAULT_PRECISION
 from tilewise.runtime.arguments import (
@@ -23,8 +28,10 @@ from tilewise.runtime.arguments import (
 from tilewise.runtime.graph_kernel import GraphKernel, kernel_of
 from tilewise.schedule.on_chip.listing import Listing, plain
 from tilewise.schedule.on_chip.placement import Pass
-from tilewise.schedule.on_chip.planner import Chip, Tensor, Workload, plan_passes
+from tilewise.schedule.on_chip.planner import Chip, plan_passes
 from tilewise.schedule.on_chip.simulator import NOTICE, POISON, run_pass
+from tilewise.schedule.on_chip.windows import Tensor
+from tilewise.schedule.on_chip.workload import Workload
 from tilewise.targets.target import Target
 
 _FIGURES = (
@@ -46,28 +53,59 @@ class Request(NamedTuple):
     target: Target
     input_names: Sequence[str]
     output_names: Sequence[str]
+    # Runs the user's function on stand-ins once more. None: there is no function.
+    trace_again: Callable[[], None] | None = None
 
     def workload(self) -> Workload:
         traced_function = self.traced_function
-        traced_function.require_elementwise("a tile plan", "Plan the element-wise parts around it.")
         traced_function.check_scalars(self.arguments)
-        inputs = list(map(_tensor, self.input_names, self.arguments))
+        graph = traced_function.graph
+        inputs = list(map(_tensor, self.input_names, self.arguments, graph.inputs))
         shapes = traced_function.result_shapes([tensor.shape for tensor in inputs])
-        outputs = list(map(Tensor, self.output_names, shapes))
-        return Workload(
-            traced_function.graph, traced_function.precision, inputs, outputs, _evaluate
+        outputs = list(
+            map(Tensor, self.output_names, shapes, (node.dtype for node in graph.outputs))
         )
+        return Workload(graph, traced_function.precision, inputs, outputs, _evaluate, self.refusal)
+
+    def refusal(self, node: Node, message: str) -> UnsupportedError:
+        """An error about an op along axes, with the line that has it.
+
+        A graph keeps no lines, so the function is traced again, and fails at that op.
+        """
+
+        def signature(op: Node) -> Hashable:
+            return op.op, op.attribute, *(arg.dtype for arg in op.args)
+
+        def inspect(traced: Node) -> None:
+            if signature(traced) == signature(node):
+                raise error
+
+        error, token = UnsupportedError(message), inspector.set(inspect)
+        try:
+            with suppress(UnsupportedError), blaming_the_function():
+                if self.trace_again:
+                    self.trace_again()
+        finally:
+            inspector.reset(token)
+        return UnsupportedError(str(error))
 
 
-def _tensor(name: str, argument: Any) -> Tensor:
+def _tensor(name: str, argument: Any, node: Node) -> Tensor:
     if is_python_scalar(argument):
-        return Tensor(name, (), is_scalar=True)
+        return Tensor(name, (), node.dtype, is_scalar=True)
     if any(size != size for size in argument.shape):
         raise BadValueError(f"{name!r} has sizes that aren't known yet. A plan needs them all.")
-    return Tensor(name, tuple(map(int, argument.shape)))
+    return Tensor(name, tuple(map(int, argument.shape)), node.dtype)
 
 
 def _evaluate(node: Node, operands: Sequence[Array]) -> Array:
+    if node.op == REDUCE:
+        combine, _, axis = node.attribute
+        fold = _node_kernel(
+            f"fold_{combine}", node.dtype, Along((axis,), True, None), (node.dtype,)
+        )
+        total: Array = fold(*operands)
+        return total
     # Flat and contiguous, so that each op is compiled once, whatever the tiles' shapes.
     arrays = np.broadcast_arrays(*operands)
     flat = [np.ascontiguousarray(array).reshape(-1) for array in arrays]
@@ -98,8 +136,8 @@ def make_plan(
 class Plan:
     """The tile, the tile program and the memory layout of a kernel. Make one with `Kernel.plan`.
 
-    Results whose shapes don't broadcast together take a pass each. The tile shape and the memory
-    level are then the first pass's, which is the largest.
+    A kernel may take several passes, as for rows that are too long for the chip. The tile shape and
+    the memory level are then those of the first of the largest passes.
     """
 
     def __init__(
@@ -115,12 +153,16 @@ class Plan:
         self._passes = passes
 
     @property
+    def _largest(self) -> Pass:
+        return max(self._passes, key=lambda planned: math.prod(planned.grid.shape))
+
+    @property
     def target(self) -> str:
         return self._chip.target.name
 
     @property
     def tile_shape(self) -> Shape:
-        return self._passes[0].grid.tile
+        return self._largest.grid.tile
 
     @property
     def tile_count(self) -> int:
@@ -133,7 +175,7 @@ class Plan:
 
     @property
     def memory_level(self) -> int:
-        return self._passes[0].level
+        return self._largest.level
 
     @property
     def peak_bytes(self) -> int:
@@ -166,14 +208,15 @@ class Plan:
         numbers, and a right one gives the numbers of Tilewise's own kernels.
         """
         inputs = self._checked(list(map(as_host_argument, arguments)))
-        described = zip(self._workload.outputs, self._workload.graph.outputs, strict=True)
-        results = [np.empty(tensor.shape, node.dtype) for tensor, node in described]
-        for result in results:
-            result.reshape(-1).view(UINT8).fill(POISON)
+        tensors = self._passes[0].tensors
+        arrays = inputs + [np.empty(own.shape, own.dtype) for own in tensors[len(inputs) :]]
+        for array in arrays[len(inputs) :]:
+            array.reshape(-1).view(UINT8).fill(POISON)
         for planned in self._passes:
-            run_pass(planned, self.memory_bytes, inputs, results, self._workload.evaluate)
-            for place, source in planned.program.aliases.items():
-                results[place] = inputs[source]
+            run_pass(planned, self.memory_bytes, arrays, self._workload.evaluate)
+            for output, source in planned.aliases.items():
+                arrays[output] = inputs[source]
+        results = arrays[len(inputs) :][: len(self._workload.outputs)]
         results = [frameworks.like(result, arguments) for result in results]
         return tuple(results) if self._traced_function.returns_tuple else results[0]
 
@@ -208,7 +251,7 @@ class Plan:
 
 
 def listings_of(plan: Plan) -> list[Listing]:
-    return [Listing(plan._workload, planned, plan.memory_bytes) for planned in plan._passes]
+    return [Listing(planned, plan.memory_bytes) for planned in plan._passes]
 
 
 def notes_of(listings: Sequence[Listing]) -> list[str]:

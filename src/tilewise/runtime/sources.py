@@ -60,6 +60,9 @@ class Source:
         chip, graph = load_target(target), self.graph()
         names = tracer_of(graph).argument_names(len(arguments))
 
+        def trace_again() -> None:
+            specialized(self.graph(), arguments, _trace)
+
         def request(kernel: GraphKernel, given: Sequence[Any], _: None) -> Request:
             values = list(map(as_example, given))
             traced_function, form = traced_function_of(kernel, values), form_of(kernel)
@@ -71,7 +74,7 @@ class Source:
             count = len(traced_function.graph.outputs)
             outputs = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
             inputs = form.leaf_names(names) if isinstance(form, Binding) else names
-            return Request(traced_function, values, chip, inputs, outputs)
+            return Request(traced_function, values, chip, inputs, outputs, trace_again)
 
         made: Request = specialized(graph, arguments, request)
         return made

@@ -11,6 +11,8 @@ from tilewise.ir.dtypes import Shape
 class TileGrid:
     shape: Shape
     tile: Shape
+    # The axis along which tiles follow each other.
+    innermost: int = -1
 
     @property
     def counts(self) -> Shape:
@@ -21,15 +23,25 @@ class TileGrid:
     def tile_count(self) -> int:
         return math.prod(self.counts)
 
+    @property
+    def _inner_first(self) -> list[int]:
+        first = self.innermost % len(self.shape)
+        return [first, *(axis for axis in reversed(range(len(self.shape))) if axis != first)]
+
     def region(self, index: int) -> tuple[slice, ...]:
         """The elements of the tile with this number."""
-        cuts = []
-        for extent, step, count in zip(
-            self.shape[::-1], self.tile[::-1], self.counts[::-1], strict=True
-        ):
-            index, place = divmod(index, count)
-            cuts.append(slice(place * step, min(extent, (place + 1) * step)))
-        return tuple(reversed(cuts))
+        cuts, counts = {}, self.counts
+        for axis in self._inner_first:
+            index, place = divmod(index, counts[axis])
+            step = self.tile[axis]
+            cuts[axis] = slice(place * step, min(self.shape[axis], (place + 1) * step))
+        return tuple(cuts[axis] for axis in range(len(cuts)))
+
+    def index_of(self, region: tuple[slice, ...]) -> int:
+        index = 0
+        for axis in reversed(self._inner_first):
+            index = index * self.counts[axis] + region[axis].start // self.tile[axis]
+        return index
 
     def census(self) -> dict[Shape, int]:
         """How many tiles there are of each shape, full ones first."""

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewise.ir.dtypes import DTYPES, FLOAT32, HALVES, INTEGERS, DType, Shape, as_dtype
+from tilewise.ir.dtypes import DTYPES, FLOAT32, FLOAT64, HALVES, INTEGERS, DType, Shape, as_dtype
 from tilewise.targets.section import Section
 
 _DTYPE_GROUPS = {
@@ -109,6 +109,14 @@ class TileRules:
     reads_float_bits: bool = field(default=True, kw_only=True)
     # Whether a tile's last axis must be aligned itself, even if it then passes the tensor's end.
     pads_tiles: bool = field(default=False, kw_only=True)
+    # The largest tile that one reduction takes.
+    max_reduced_bytes: int | None = field(default=None, kw_only=True)
+    # Whether the chip's own compiler combines the tiles of a reduction, across its cores too.
+    combines_tiles: bool = field(default=False, kw_only=True)
+
+    @property
+    def has_float64(self) -> bool:
+        return self.find("cast", FLOAT64) is not None
 
     @cached_property
     def _by_name_and_dtype(self) -> dict[tuple[str, DType], TileOp]:

@@ -60,5 +60,7 @@ def test_the_command_line_runs_a_reduction_and_does_not_plan_one(tmp_path):
     np.testing.assert_array_equal(np.load(out)["z"], tw.softmax(X))
     assert cli(*run, "--quantize", "uint8", "--calibration", tmp_path / "x.npy").status == 0
     np.testing.assert_allclose(np.load(out)["z"], tw.softmax(X), atol=0.02)
-    refused = cli("plan", model, "--target", "ascend-a2")
+    assert cli(*run, "--target", "ascend-a2").status == 0
+    np.testing.assert_allclose(np.load(out)["z"], tw.softmax(X), rtol=1e-6)
+    refused = cli("plan", model, "--target", "ax620e")
     assert refused.status and "softmax works along an axis" in refused.stderr

@@ -224,8 +224,7 @@ def test_a_pickled_kernel_reduces_any_dtype():
 def test_what_takes_no_reductions_says_so(tmp_path):
     kernel, x = tw.kernel(lambda x: tw.softmax(x)), noise((3, 8))
     for call in (
-        lambda: kernel.plan(x, target="ascend-a2"),
-        lambda: kernel.source(x, target="ascend-a2"),
+        lambda: kernel.plan(x, target="ax620e"),
         lambda: kernel.export(x, directory=tmp_path, name="f"),
         lambda: kernel(np.ma.masked_less(x, 0)),
     ):

@@ -18,10 +18,11 @@ from tilewise.ir.dtypes import (
     UINT8,
     Array,
     DType,
+    Shape,
 )
 from tilewise.ir.node import CONSTANT, Node, constant, constant_value
 from tilewise.ops.traced import CAST
-from tilewise.schedule.on_chip.program import FILL, TileProgram
+from tilewise.schedule.on_chip.program import ACCUMULATE, COUNT, FILL, TileProgram
 
 _MIRRORED = {
     "less": "greater",
@@ -37,15 +38,18 @@ _WHOLE = {"rint": "round", "floor": "floor", "ceil": "ceil", "trunc": "trunc"}
 
 
 class Dialect:
-    def __init__(self, program: TileProgram, scalars: Mapping[Node, Array]) -> None:
-        self._program = program
+    def __init__(self, program: TileProgram, extents: Shape, scalars: Mapping[Node, Array]) -> None:
+        self._program, self._extents = program, extents
         self._new = {node: constant(value, node.dtype) for node, value in scalars.items()}
         self._new |= {node: node for node in program.loads}
 
     def translate(self, node: Node) -> Node:
         """Call it on each node of the program, arguments first. Scalars become constants."""
         args = tuple(self._new[arg] for arg in node.args)
-        if node.op == CAST:
+        if node.op in (COUNT, ACCUMULATE):
+            # PyPTO combines a reduction's tiles by itself.
+            new = args[0] if args else node
+        elif node.op == CAST:
             new = _cast(args[0], node.dtype, node.attribute)
         else:
             new = self._op(node.with_args(args), self._program.footprints[node].axes)
@@ -63,7 +67,11 @@ class Dialect:
             name = _ON_ZERO_AND_ONE.get(name, name)
             result = Node(name, BOOL if name in _MIRRORED else FLOAT16, numbers)
             return _cast(self._op(result, axes), BOOL)
-        if name in _MIRRORED and dtype != FLOAT16 and dtype.itemsize <= 2:
+        if (
+            name in _MIRRORED
+            and dtype != FLOAT16
+            and (dtype.itemsize <= 2 or any(map(self._is_small_count, args)))
+        ):
             args = tuple(_cast(arg, FLOAT32) for arg in args)
         if args[0].op == CONSTANT:
             if name in _MIRRORED or name in _COMMUTING:
@@ -71,6 +79,10 @@ class Dialect:
             else:
                 args = (Node(FILL, args[0].dtype, args[:1], axes), *args[1:])
         return Node(name, node.dtype, args, node.attribute)
+
+    def _is_small_count(self, node: Node) -> bool:
+        """Float32 holds it exactly, and no integer rounds onto it or past it."""
+        return node.op == COUNT and node.attribute.reach(self._extents) < 2**24
 
 
 def _are_tiles(args: tuple[Node, ...]) -> bool:

@@ -67,6 +67,7 @@ _WORKSPACES = {
 _LATER_COSH = Workspace(bytes_per_element=12, row_multiple=8)
 # PyPTO's advice, for tiles x (1 + inputs).
 _MAX_TILE_OPERANDS = 18_000
+_MAX_REDUCED_BYTES = 64 * 1024
 
 
 def pypto_rules(rules: TileRules) -> TileRules:
@@ -78,7 +79,14 @@ def pypto_rules(rules: TileRules) -> TileRules:
         if (op := rules.find(name, dtype)) is not None and op.workspace is None
     ]
     ops = (*rules.ops, *with_workspace)
-    return replace(rules, ops=ops, reads_float_bits=False, pads_tiles=True)
+    return replace(
+        rules,
+        ops=ops,
+        reads_float_bits=False,
+        pads_tiles=True,
+        max_reduced_bytes=_MAX_REDUCED_BYTES,
+        combines_tiles=True,
+    )
 
 
 def unlisted_use(node: Node) -> str | None:

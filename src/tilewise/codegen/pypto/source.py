@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from tilewise._errors import BadValueError, UnsupportedError
+from tilewise.codegen.pypto.joins import NotASliceError, refusal_of_rearranging
 from tilewise.codegen.pypto.limits import pass_warnings, pypto_rules
 from tilewise.codegen.pypto.writer import Writer
 from tilewise.ir.shapes import format_extents
+from tilewise.ops.along.registry import title_of
 from tilewise.schedule.on_chip.listing import plain
-from tilewise.schedule.on_chip.planner import Chip, Workload, plan_passes
+from tilewise.schedule.on_chip.planner import Chip, plan_passes
+from tilewise.schedule.on_chip.workload import Workload
 from tilewise.targets.target import Target
 
 
@@ -46,7 +49,10 @@ def pypto_source(
     memory_bytes = chip.memory_bytes
     while True:
         writer = Writer(workload, name, scalars)
-        source = writer.source(passes, target.name)
+        try:
+            source = writer.source(passes, target.name)
+        except NotASliceError:
+            raise refusal_of_rearranging(workload) from None
         if writer.largest_call <= memory_bytes:
             break
         # The dialect computes some narrow values in wider types, which the plan has not counted.
@@ -58,6 +64,12 @@ def pypto_source(
 
 
 def _without_broadcasting(workload: Workload, chip: Chip) -> Workload:
+    for node, _ in workload.parts():
+        raise workload.refusal(
+            node,
+            f"PyPTO takes {chip.rules.max_rank} axes, and with {title_of(node)} this kernel can't "
+            "be reshaped to so few. Merge the leading axes of its arguments.",
+        )
     shapes = {tensor.shape for tensor in workload.outputs}
     if len(shapes) > 1:
         raise UnsupportedError(

@@ -5,15 +5,21 @@ import math
 from collections.abc import Sequence
 
 from tilewise.codegen.pypto.dialect import Dialect
+from tilewise.codegen.pypto.joins import NotASliceError, as_boxes, joined
 from tilewise.codegen.pypto.limits import unlisted_use
+from tilewise.ir.axes import REDUCE
 from tilewise.ir.dtypes import BOOL, FLOAT32, FLOATS, INTEGERS, Array, DType, Shape
+from tilewise.ir.index_map import box_shape
 from tilewise.ir.names import safe_identifiers
 from tilewise.ir.node import CONSTANT, Node, constant_value
 from tilewise.ir.shapes import format_extents
 from tilewise.ops.traced import CAST, REINTERPRET
+from tilewise.schedule.grid import leading_tile
 from tilewise.schedule.on_chip.placement import Pass
-from tilewise.schedule.on_chip.planner import Workload
-from tilewise.schedule.on_chip.program import FILL, Footprint
+from tilewise.schedule.on_chip.program import COUNT, FILL, Footprint, op_name
+from tilewise.schedule.on_chip.windows import Window
+from tilewise.schedule.on_chip.workload import Workload
+from tilewise.targets.tile_rules import round_up
 
 FIRST_WORDS = '"""A PyPTO kernel for'
 
@@ -31,11 +37,15 @@ _SPELLINGS = {
     "not_equal": "ne",
     "bitwise_invert": "bitwise_not",
     "duplicate": "clone",
+    "max": "amax",
+    "min": "amin",
 }
 _BOOL_SPELLINGS = {"bitwise_and": "logical_and", "bitwise_invert": "logical_not"}
 _DTYPES = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "DOUBLE"}
 # These read a bare number as float32 or int32, whatever the tensor beside it.
 _TYPED_SCALARS = ("where", "full", "minimum", "maximum", "lt", "le", "gt", "ge", "eq", "ne")
+# In elements, for a concat: it only copies, and has no tile in the plan.
+_JOINED_TILE = 4096
 _RESERVED = {*keyword.kwlist, "pypto", "float"}
 
 
@@ -72,6 +82,11 @@ class Writer:
             names[len(workload.inputs) :],
         )
         self._taken = {*names, self._function}
+        # By the numbers that windows have: the name and shape of each tensor that can be read.
+        self._tensors = {n: (names[n], own.shape) for n, own in enumerate(workload.inputs)}
+        # For the others, each part so far: its window and extents, and its value's name and shape.
+        self._parts: dict[int, list[tuple[Window, Shape, str, Shape]]] = {}
+        self._tile: Shape = ()
         self._temporaries = 0
         self._body: list[str] = []
         self._unlisted: dict[str, None] = {}
@@ -134,43 +149,107 @@ class Writer:
                 self._body.append(f"{name} = {expression}")
                 return name
 
+    def _set_tile(self, tile: Shape) -> None:
+        if tile != self._tile:
+            self._body.append(f"pypto.set_vec_tile_shapes({', '.join(map(str, tile))})")
+        self._tile = tile
+
+    def _in_shape(self, name: str, shape: Shape, wanted: Shape) -> str:
+        expression = _reshaped(name, shape, wanted)
+        return name if expression == name else self._assign(expression)
+
     def _write_pass(self, planned: Pass) -> None:
-        workload, program, view = self._workload, planned.program, planned.space.view
-        self._body.append(f"pypto.set_vec_tile_shapes({', '.join(map(str, planned.grid.tile))})")
+        workload, program, extents = self._workload, planned.program, planned.grid.shape
+        self._set_tile(planned.grid.tile)
+        for output, source in planned.aliases.items():
+            result = self._output_names[output - len(workload.inputs)]
+            self._body.append(f"{result}[:] = pypto.clone({self._input_names[source]})")
+        dialect = Dialect(program, extents, program.scalar_values(self._inputs, workload.evaluate))
         names: dict[Node, str] = {}
-
-        def read(place: int) -> str:
-            name, shape = self._input_names[place], workload.inputs[place].shape
-            expression = _reshaped(name, shape, view(shape))
-            return name if expression == name else self._assign(expression)
-
-        def write(place: int, value: str) -> None:
-            shape = workload.outputs[place].shape
-            result = _reshaped(value, view(shape), shape)
-            self._body.append(f"{self._output_names[place]}[:] = {result}")
-
-        for place, source in program.aliases.items():
-            write(place, f"pypto.clone({read(source)})")
-        dialect = Dialect(program, program.scalar_values(self._inputs, workload.evaluate))
         translated: dict[Node, Node] = {}
-        for kind, node, _, output in planned.allocation.instructions:
+        for kind, node, _, window in planned.allocation.instructions:
+            shape = program.footprints[node].shape(extents)
             if kind == "load":
-                names[node] = read(node.attribute)
-            elif kind == "store":
-                write(output, names[translated[node]])
+                names[node] = self._read(node.attribute, planned, shape)
+            elif window is not None:
+                self._write(window, planned, names[translated[node]], shape)
             else:
                 translated[node] = dialect.translate(node)
                 self._write_value(translated[node], names, planned)
 
+    def _read(self, window: Window, planned: Pass, wanted: Shape) -> str:
+        (name, held), extents = self._tensors[window.tensor], planned.grid.shape
+        shape = planned.tensors[window.tensor].shape
+        if window.is_whole(extents, shape):
+            return self._in_shape(name, held, wanted)
+        shape, [box] = as_boxes(shape, [(window, extents)])
+        lengths, starts = box_shape(box), [span.start for span in box]
+        view = f"pypto.view({self._in_shape(name, held, shape)}, {list(lengths)}, {starts})"
+        return self._in_shape(self._assign(view), lengths, wanted)
+
+    def _write(self, window: Window, planned: Pass, name: str, held: Shape) -> None:
+        """A tensor is made once all of its parts are there."""
+        tensor, parts = planned.tensors[window.tensor], self._parts.setdefault(window.tensor, [])
+        parts.append((window, planned.grid.shape, name, held))
+        if sum(math.prod(shape) for *_, shape in parts) < math.prod(tensor.shape):
+            return
+        if len(parts) > 1:
+            held, boxes = as_boxes(tensor.shape, [part[:2] for part in parts])
+            pieces = [
+                (box, self._in_shape(own, shape, box_shape(box)))
+                for box, (*_, own, shape) in zip(boxes, parts, strict=True)
+            ]
+            rules = planned.program.rules
+            if tensor.dtype == BOOL or len(held) > rules.max_rank:
+                self._unlisted[f"concat of {tensor.dtype.name} in {len(held)} axes"] = None
+            padded = (*held[:-1], round_up(held[-1], rules.alignment // tensor.dtype.itemsize))
+            self._set_tile(leading_tile(padded, _JOINED_TILE))
+            name = joined(pieces, self._concat)
+        elif not window.is_whole(planned.grid.shape, tensor.shape):
+            raise NotASliceError
+        if tensor.is_temporary:
+            self._tensors[window.tensor] = name, held
+        else:
+            result = self._output_names[window.tensor - len(self._workload.inputs)]
+            self._body.append(f"{result}[:] = {_reshaped(name, held, tensor.shape)}")
+
+    def _concat(self, names: Sequence[str], axis: int) -> str:
+        return self._assign(f"pypto.concat([{', '.join(names)}], {axis})")
+
+    def _count(self, node: Node, planned: Pass) -> str:
+        """The sum of a range along each axis. PyPTO makes one with a tile of one axis."""
+        (_, first, steps), extents, total = node.attribute, planned.grid.shape, None
+        for axis, step in enumerate(steps):
+            if step:
+                length = extents[axis]
+                self._set_tile(
+                    (
+                        round_up(
+                            planned.grid.tile[axis],
+                            planned.program.rules.alignment // node.dtype.itemsize,
+                        ),
+                    )
+                )
+                line = self._assign(f"pypto.arange({first}, {first + length * step}, {step})")
+                self._set_tile(planned.grid.tile)
+                shape = tuple(length if n == axis else 1 for n in range(len(extents)))
+                line, first = self._in_shape(line, (length,), shape), 0
+                total = self._assign(f"pypto.add({total}, {line})") if total else line
+        assert total is not None
+        return total
+
     def _write_value(self, node: Node, names: dict[Node, str], planned: Pass) -> None:
         """One node of the program may have become a few."""
-        if node.op != CONSTANT and node not in names:
+        if node.op == COUNT and node not in names:
+            names[node] = self._count(node, planned)
+        elif node.op != CONSTANT and node not in names:
             for arg in node.args:
                 self._write_value(arg, names, planned)
+            self._set_tile(planned.grid.tile)
             names[node] = self._assign(self._call(node, names, planned))
 
     def _call(self, node: Node, names: dict[Node, str], planned: Pass) -> str:
-        function = _SPELLINGS.get(node.op, node.op)
+        function = _SPELLINGS.get(op_name(node), op_name(node))
         if node.args[-1].dtype == BOOL:
             function = _BOOL_SPELLINGS.get(node.op, function)
         if node.op == FILL:
@@ -191,6 +270,8 @@ class Writer:
                 operands = [shape, *operands, _dtype(node.dtype)]
             else:
                 operands.append(shape)
+        elif node.op == REDUCE:
+            operands += [str(node.attribute.axis), "keepdim=True"]
         elif node.op == REINTERPRET:
             function, operands = "view", [*operands, f"dtype={_dtype(node.dtype)}"]
         elif node.op == CAST:

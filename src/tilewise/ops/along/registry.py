@@ -3,6 +3,7 @@
 import json
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from functools import partial
@@ -94,6 +95,8 @@ Rearranging = partial(
 )
 
 AXIS_OPS: dict[str, AxisOp] = {}
+# It sees each op along axes as it is traced. What it raises comes from the user's own line.
+inspector: ContextVar[Callable[[Node], None] | None] = ContextVar("inspector", default=None)
 
 
 def register(op: AxisOp) -> None:
@@ -175,6 +178,8 @@ def along(
     args = (first.node, *(promote(it, FLOAT64) if op.setting else it.node for it in others))
     precision = precision or current_precision.get()
     node = Node(name, op.rule(first.dtype), args, Along(axes, keepdims, precision, how))
+    if inspect := inspector.get():
+        inspect(node)
     return Traced(node, weak=op.form is Form.SIZE)
 
 

@@ -116,19 +116,19 @@ def extreme(
     return one_nan(reinterpret(mirrored(in_order(top)), dtype))
 
 
-def _reaches(x: Traced, top: Traced) -> Any:
+def reaches(x: Traced, top: Traced) -> Any:
     return (x == top) | (x != x) if x.dtype in FLOATS else x == top
 
 
 def _place_of_extreme(combine: Combine, rows: Rows, x: Traced, last: bool = False) -> Traced:
-    is_extreme = _reaches(x, to(extreme(combine, rows, x), x.dtype))
+    is_extreme = reaches(x, to(extreme(combine, rows, x), x.dtype))
     among = Combine.MAX if last else Combine.MIN
     return rows.reduce(among, where(is_extreme, rows.position, Traced(among.identity(INT64))))
 
 
 def _extreme_gradient(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
     """As in PyTorch's amax, ties share it."""
-    is_extreme = _reaches(x, y)
+    is_extreme = reaches(x, y)
     return where(is_extreme, g / to(over("sum", is_extreme), g.dtype), 0)
 
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from tilewise.ir.axes import REDUCE
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.node import Node
 from tilewise.schedule.on_chip.ordering import Instruction, instructions_for
-from tilewise.schedule.on_chip.program import Footprint, TileProgram
+from tilewise.schedule.on_chip.program import ACCUMULATE, Footprint, TileProgram
 from tilewise.targets.tile_rules import Workspace, round_up
 
 MEMORY_LEVELS = (2, 1, 0)
@@ -21,7 +22,7 @@ MEMORY_LEVELS = (2, 1, 0)
 
 @dataclass(eq=False)
 class Slot:
-    pool: Literal["input", "output", "temporary", "shared"]
+    pool: Literal["input", "output", "accumulator", "temporary", "shared"]
     footprint: Footprint
 
     @property
@@ -97,8 +98,12 @@ class Allocation:
 
     @cached_property
     def _workspaces(self) -> set[tuple[Workspace, Footprint]]:
-        work, footprints = self.program.work, self.program.footprints
-        return {(rule.workspace, footprints[node]) for node, rule in work.items() if rule.workspace}
+        work, worked_on = self.program.work, self.program.worked_on
+        return {(rule.workspace, worked_on(node)) for node, rule in work.items() if rule.workspace}
+
+    @cached_property
+    def reduced_footprints(self) -> set[Footprint]:
+        return {self.program.worked_on(node) for node in self.program.work if node.op == REDUCE}
 
     @cached_property
     def reserved_bytes(self) -> int:
@@ -144,13 +149,19 @@ def _allocate(
     last_read = {node: number for number, step in enumerate(steps) for node in step.reads}
     doubled = _doubled_slots(program) if level else {}
     free = _FreeSlots(mixes, _loans(program, steps, doubled) if lends else [])
-    slots = list(doubled.values())
-    slot_of: dict[Node, Slot | Loan] = dict(doubled)
-    kept_apart = set(program.stores.values()) if level == 1 else set(doubled)
+    # An accumulator lives on from tile to tile, so it shares its slot with nothing.
+    accumulators = {
+        node: Slot("accumulator", program.footprints[node])
+        for node in program.work
+        if node.op == ACCUMULATE
+    }
+    slot_of: dict[Node, Slot | Loan] = {**doubled, **accumulators}
+    slots = [*doubled.values(), *accumulators.values()]
+    kept_apart = {*(program.stores.values() if level == 1 else doubled), *accumulators}
 
     for number, (kind, node, reads, _) in enumerate(steps):
         dying = [it for it in reads if last_read[it] == number and it not in kept_apart]
-        if kind != "store" and node not in doubled:
+        if kind != "store" and node not in slot_of:
             footprint, last = program.footprints[node], last_read[node]
             in_place = [
                 it

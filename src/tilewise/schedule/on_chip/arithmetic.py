@@ -9,7 +9,7 @@ from tilewise.ir.node import Node
 from tilewise.npu.quantize.calibration import Calibration
 from tilewise.npu.quantize.grids import code_range
 from tilewise.npu.quantize.simulation import Quantizer
-from tilewise.schedule.on_chip.program import FILL, Evaluate, TileProgram
+from tilewise.schedule.on_chip.program import COUNT, FILL, Evaluate, TileProgram
 from tilewise.targets.target import Scheme
 
 
@@ -43,7 +43,7 @@ class CodeArithmetic(Arithmetic):
         codes: DType,
         known: Mapping[Node, Array],
     ) -> None:
-        """`known` has the whole of every input, and every scalar."""
+        """`known` has the whole of every input and count, and every scalar."""
         super().__init__(evaluate)
         self._program = program
         self._grids = Quantizer(Scheme(codes.name), self._calibrate(known)).grids
@@ -62,7 +62,7 @@ class CodeArithmetic(Arithmetic):
         values = {**known, **{node: known[node].astype(node.dtype) for node in program.loads}}
         last_reader = {arg: node for node in program.work for arg in node.args}
         for node in (*program.loads, *program.work):
-            if node in program.work:
+            if node in program.work and node.op != COUNT:
                 values[node] = self.apply(node, [values[arg] for arg in node.args])
             if node.dtype == FLOAT32:
                 calibration.observe(node, values[node])

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from tilewise.ir.node import INPUT, Node
 from tilewise.schedule.on_chip.program import TileProgram
+from tilewise.schedule.on_chip.windows import Window
 
 
 class Instruction(NamedTuple):
@@ -12,8 +13,8 @@ class Instruction(NamedTuple):
     # The value that it makes, or stores.
     node: Node
     reads: tuple[Node, ...] = ()
-    # The position of the output, for a store.
-    output: int = -1
+    # Where a store goes.
+    output: Window | None = None
 
 
 def candidate_orders(program: TileProgram) -> list[list[Node]]:
@@ -27,8 +28,8 @@ def instructions_for(
 ) -> list[Instruction]:
     """A pipeline loads first and stores last. Without one, loads are late and stores early."""
     stores: dict[Node, list[Instruction]] = {}
-    for place, node in program.stores.items():
-        stores.setdefault(node, []).append(Instruction("store", node, (node,), place))
+    for window, node in program.stores.items():
+        stores.setdefault(node, []).append(Instruction("store", node, (node,), window))
     computes = [Instruction("compute", node, program.tiles_read(node)) for node in order]
     if pipelined:
         loads = [Instruction("load", node) for node in program.loads]

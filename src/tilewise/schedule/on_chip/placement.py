@@ -1,7 +1,7 @@
 """A pass: one tile program over one grid, with an address for every value."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from tilewise.schedule.grid import TileGrid, deal
 from tilewise.schedule.on_chip.allocation import Allocation, Loan, Slot
 from tilewise.schedule.on_chip.program import TileProgram, buffer_dtype
 from tilewise.schedule.on_chip.space import Space
+from tilewise.schedule.on_chip.windows import Tensor, Window
 from tilewise.targets.tile_rules import round_up
 
-_POOL_ORDER = ("input", "output", "temporary", "shared")
+_POOL_ORDER = ("input", "output", "accumulator", "temporary", "shared")
 
 
 class Buffer(NamedTuple):
@@ -40,6 +41,16 @@ class Region(NamedTuple):
     values: tuple[Node, ...] = ()
 
 
+class Accumulation(NamedTuple):
+    """How a pass reduces along an axis that is longer than its tile."""
+
+    axis: int
+    # The stores that wait for the last tile.
+    totals: frozenset[Window]
+    # The cores that share each row. With several, each leaves a partial result to a later pass.
+    parts: int = 1
+
+
 @dataclass(frozen=True)
 class Pass:
     space: Space
@@ -49,6 +60,11 @@ class Pass:
     regions: tuple[Region, ...]
     # The scratch area of each op that has one.
     workspaces: Mapping[Node, Region]
+    # All of the plan's, by the numbers that windows have.
+    tensors: Sequence[Tensor] = ()
+    # The outputs that are an input, through hub: each one's tensor, and that input's.
+    aliases: Mapping[int, int] = field(default_factory=dict)
+    accumulation: Accumulation | None = None
 
     @property
     def program(self) -> TileProgram:
@@ -64,12 +80,23 @@ class Pass:
 
     @cached_property
     def tiles_by_core(self) -> list[range]:
-        return deal(self.grid.tile_count, self.program.rules.cores)
+        cores = self.program.rules.cores
+        if self.accumulation is None:
+            return deal(self.grid.tile_count, cores)
+        length, parts = self.grid.counts[self.accumulation.axis], self.accumulation.parts
+        rows = self.grid.tile_count // length
+        if parts == 1:
+            return [range(run.start * length, run.stop * length) for run in deal(rows, cores)]
+        return [
+            range(row * length + part.start, row * length + part.stop)
+            for row in range(rows)
+            for part in deal(length, parts)
+        ]
 
 
-def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
+def place(space: Space, allocation: Allocation, grid: TileGrid) -> Pass:
     """Lay out the slots end to end, then the workspace, then what is set aside."""
-    program = allocation.program
+    program, tile = allocation.program, grid.tile
     alignment = program.rules.alignment
     written = {
         step.node: n for n, step in enumerate(allocation.instructions) if step.kind != "store"
@@ -109,7 +136,7 @@ def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
     for node, rule in program.work.items():
         if rule.workspace:
             workspaces[node] = Region(
-                "workspace", end, rule.workspace.bytes_for(buffers[node].shape)
+                "workspace", end, rule.workspace.bytes_for(program.worked_on(node).shape(tile))
             )
         elif rule.reserved_bytes:
             workspaces[node] = Region("set aside", end + shared, rule.reserved_bytes)
@@ -118,4 +145,4 @@ def place(space: Space, allocation: Allocation, tile: Shape) -> Pass:
             users = tuple(node for node, area in workspaces.items() if area.use == use)
             regions.append(Region(use, end, size, users))
             end += size
-    return Pass(space, TileGrid(space.shape, tile), allocation, buffers, tuple(regions), workspaces)
+    return Pass(space, grid, allocation, buffers, tuple(regions), workspaces)

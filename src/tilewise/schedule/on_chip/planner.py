@@ -1,26 +1,33 @@
-"""The planner: a graph, its tensors and a chip in; passes out."""
+"""The planner: a workload and a chip in; passes out."""
 
 import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
-from tilewise.ir.dtypes import Shape
-from tilewise.ir.graph import Graph, positions
-from tilewise.ir.shapes import broadcasts_to, format_extents
-from tilewise.ops.registry import Precision
-from tilewise.schedule.grid import leading_tile
+from tilewise.ir.axes import REDUCE
+from tilewise.ir.dtypes import DType, Shape
+from tilewise.ir.graph import Graph
+from tilewise.ir.index_map import indexing_axes, whole
+from tilewise.ir.loops import Access, Buffer, Compute, leaves, moving
+from tilewise.ir.loops import Space as MemorySpace
+from tilewise.ir.node import Node
+from tilewise.ir.shapes import format_extents
+from tilewise.schedule.grid import TileGrid, leading_tile
 from tilewise.schedule.on_chip.allocation import MEMORY_LEVELS, best_allocation
+from tilewise.schedule.on_chip.fusion import Fused, fuse, window_of
 from tilewise.schedule.on_chip.lowering.lower import Output, lower
 from tilewise.schedule.on_chip.ordering import candidate_orders
-from tilewise.schedule.on_chip.placement import Pass, place
-from tilewise.schedule.on_chip.program import Evaluate
+from tilewise.schedule.on_chip.placement import Accumulation, Pass, place
+from tilewise.schedule.on_chip.program import TileProgram, op_name
 from tilewise.schedule.on_chip.space import Space
 from tilewise.schedule.on_chip.tile_choice import DoesNotFitError, Room
+from tilewise.schedule.on_chip.windows import Window
+from tilewise.schedule.on_chip.workload import Workload, loops_of
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileRules, round_up
 
@@ -29,22 +36,6 @@ MAX_MEMORY_BYTES = 2**30
 _GOOD_TILE = 1024
 _TYPICAL_TILE = 4096
 _UNPADDED_ROW = 8
-
-
-class Tensor(NamedTuple):
-    name: str
-    shape: Shape
-    # A Python number: it is passed by value, and takes no buffer.
-    is_scalar: bool = False
-
-
-@dataclass(frozen=True)
-class Workload:
-    graph: Graph
-    precision: Precision
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    evaluate: Evaluate
 
 
 @dataclass(frozen=True)
@@ -77,7 +68,7 @@ class Chip:
 def plan_passes(
     workload: Workload, chip: Chip, tile: Any = None, memory_level: Any = None
 ) -> list[Pass]:
-    """One pass for each set of outputs that share an index space, the largest first."""
+    """The passes, in the order in which they run."""
     levels = _levels(memory_level)
     asked = None if tile is None else _tile_shape(tile)
     for tensor in (*workload.inputs, *workload.outputs):
@@ -87,12 +78,7 @@ def plan_passes(
                 f"elements, and {chip.target.name} takes at most {chip.rules.max_elements:,} in a "
                 "tensor. Split it."
             )
-    passes: list[Pass] = []
-    for shape, places in _groups([tensor.shape for tensor in workload.outputs]).items():
-        # A later pass takes the user's tile only if the rank is right.
-        own = asked if not passes or (asked and len(asked) == len(shape)) else None
-        passes.append(_plan_pass(workload, chip, shape, places, own, levels))
-    return passes
+    return _Planner(workload, chip, levels).passes(asked)
 
 
 def _whole_number(value: Any, what: str) -> int:
@@ -118,76 +104,182 @@ def _tile_shape(tile: Any) -> Shape:
     return shape or (1,)
 
 
-def _groups(shapes: Sequence[Shape]) -> dict[Shape, list[int]]:
-    """Each output joins the first larger one that it broadcasts to."""
-    groups: dict[Shape, list[int]] = {}
-    by_size = sorted(enumerate(shapes), key=lambda it: (-math.prod(it[1]), -len(it[1])))
-    for position, shape in by_size:
-        whole = next((whole for whole in groups if broadcasts_to(shape, whole)), shape)
-        groups.setdefault(whole, []).append(position)
-    return groups
+class _Planner:
+    def __init__(self, workload: Workload, chip: Chip, levels: Sequence[int]) -> None:
+        self._workload, self._chip, self._levels = workload, chip, levels
+        self._program = loops_of(workload, chip.target)
+        self._moves_elements = any(workload.parts())
+
+    def passes(self, tile: Shape | None) -> list[Pass]:
+        """Whole rows are tried first, then accumulators, and then the loops in smaller groups."""
+        loops = [loop for loop in leaves(self._program.body) if isinstance(loop, Compute)]
+        waiting = self._fuse(loops, self._chip.memory_bytes)
+        largest = max((fused.extents for fused, _ in waiting), key=math.prod, default=())
+        passes = []
+        while waiting:
+            fused, most = waiting.pop()
+            own = tile if fused.extents == largest else self._smaller_tile(fused, tile)
+            planned = self._planned(fused, own, None)
+            free = fused.reduced_axes - fused.whole_axes
+            if planned is None and free:
+                planned = self._planned(fused, own, max(free, key=fused.extents.__getitem__))
+            if planned is None:
+                rows = math.prod(fused.extents[axis] for axis in fused.reduced_axes)
+                waiting += self._fuse(fused.loops, min(most, rows) // 2)
+                continue
+            planned, endings = self._shared_out(planned, fused)
+            passes.append(planned)
+            waiting += self._fuse(endings, self._chip.memory_bytes)
+        stored = {window.tensor for planned in passes for window in planned.program.stores}
+        tensors = self._workload.tensors(self._program, stored)
+        return [replace(planned, tensors=tensors) for planned in passes]
+
+    def _smaller_tile(self, fused: Fused, tile: Shape | None) -> Shape | None:
+        """A smaller pass takes the user's tile only if it is element-wise, and of that rank."""
+        return tile if len(tile or ()) == len(fused.extents) and not self._moves_elements else None
+
+    def _fuse(self, loops: Sequence[Compute], largest_tile: int) -> list[tuple[Fused, int]]:
+        """To go on the stack: the first to run comes last."""
+        found = fuse(self._program, loops, self._workload.inputs, largest_tile)
+        return [(fused, largest_tile) for fused in reversed(found)]
+
+    def _planned(self, fused: Fused, tile: Shape | None, across: int | None) -> Pass | None:
+        """With accumulators along `across`. None: the other reduced axes don't fit in a tile."""
+        chip = self._chip
+        space = _space(fused, tile, chip.rules.max_rank, self._moves_elements)
+        extents = tuple(max(extent, 1) for extent in space.shape)
+        uncut = frozenset(map(space.axis_of, fused.reduced_axes - {across}))
+        if tile and any(tile[axis] < extents[axis] for axis in uncut):
+            return None
+        program = self._tile_program(fused, space, across)
+        # Axes past the chip's rank that could not be merged are stepped through one by one.
+        looped = set(range(len(extents) - chip.rules.max_rank)) - uncut
+        limit = tuple(1 if axis in looped else extent for axis, extent in enumerate(extents))
+        orders = candidate_orders(program)
+        typical = tile or _leading_tile(limit, uncut, _TYPICAL_TILE)
+
+        @cache
+        def room_at(level: int) -> Room:
+            allocation = best_allocation(program, orders, level, typical)
+            return Room(allocation, chip.memory_bytes, chip.target.memory.workspace_bytes, uncut)
+
+        padded = (*limit[:-1], round_up(limit[-1], _UNPADDED_ROW))
+        good = tile or tuple(map(min, _leading_tile(padded, uncut, _GOOD_TILE), limit))
+        room = next((room for room in map(room_at, self._levels) if room.fits(good)), None)
+        if room is None and tile is not None:
+            raise _does_not_fit(chip, list(map(room_at, self._levels)), tile, limit)
+        room = room or room_at(self._levels[-1])
+        if uncut and not room.fits(tile or tuple(map(min, _leading_tile(padded, uncut, 1), limit))):
+            return None
+        chosen = tile or room.best_tile(extents, limit)
+        if chosen is None:
+            raise _does_not_fit(chip, [room], (1,) * len(limit), limit)
+
+        stored = {window.tensor for window in fused.stores}
+        aliases = {
+            output: own for output, own in self._workload.aliases.items() if output in stored
+        }
+        if across is None:
+            planned = place(space, room.allocation, TileGrid(space.shape, chosen))
+            return replace(planned, aliases=aliases)
+        axis = space.axis_of(across)
+        totals = (window for window, total in fused.totals.items() if total.axis == across)
+        accumulation = Accumulation(axis, frozenset(map(space.window, totals)))
+        planned = place(space, room.allocation, TileGrid(space.shape, chosen, axis))
+        return replace(planned, aliases=aliases, accumulation=accumulation)
+
+    def _tile_program(self, fused: Fused, space: Space, across: int | None) -> TileProgram:
+        workload, tensor_axes = self._workload, {}
+
+        def in_space(node: Node, args: tuple[Node, ...]) -> Node:
+            attribute = node.attribute
+            if node.op == REDUCE:
+                attribute = attribute._replace(axis=space.axis_of(attribute.axis))
+            elif isinstance(attribute, Window):
+                moved = Node(node.op, node.dtype, attribute=space.window(attribute))
+                tensor_axes[moved] = space.axes(moved.attribute)
+                return moved
+            return Node(node.op, node.dtype, args, attribute)
+
+        aliases = workload.aliases
+        stores = {own: node for own, node in fused.stores.items() if own.tensor not in aliases}
+        graph = Graph((), tuple(stores.values())).rewrite(in_space)
+        outputs = {}
+        for window, node in zip(stores, graph.outputs, strict=True):
+            accumulates = window in fused.totals and fused.totals[window].axis == across
+            moved = space.window(window)
+            outputs[moved] = Output(node, space.axes(moved), accumulates)
+        return lower(outputs, tensor_axes, self._chip.target, workload.precision, workload.evaluate)
+
+    def _shared_out(self, planned: Pass, fused: Fused) -> tuple[Pass, list[Compute]]:
+        """Cores share a row where rows are few. The new loops combine their partial results."""
+        accumulation, grid, rules = planned.accumulation, planned.grid, self._chip.rules
+        if accumulation is None or rules.combines_tiles:
+            return planned, []
+        length = grid.counts[accumulation.axis]
+        most = fused.extents[
+            max(planned.space.groups[accumulation.axis], key=fused.extents.__getitem__)
+        ]
+        parts = min(length, rules.cores // (grid.tile_count // length), most // 2)
+        if parts <= 1:
+            return planned, []
+        program, moved = self._program, {}
+        by_loop: dict[tuple[Shape, int], list[tuple[DType, Access, Access]]] = {}
+        for window, (sink, axis) in fused.totals.items():
+            if planned.space.window(window) not in accumulation.totals:
+                continue
+            spanned, dtype = indexing_axes(sink.index), program.dtype_of(sink)
+            shape = tuple(
+                parts if n == axis else extent if n in spanned else 1
+                for n, extent in enumerate(fused.extents)
+            )
+            partial = Access(program.add(Buffer(MemorySpace.HEAP, dtype, shape)), whole(shape))
+            by_loop.setdefault((shape, axis), []).append((dtype, partial, sink))
+            new = window_of(program, partial, len(shape))
+            moved[planned.space.window(window)] = planned.space.window(new)
+        endings = []
+        for (shape, axis), totals in by_loop.items():
+            dtypes, loads, sinks = zip(*totals, strict=True)
+            endings.append(moving(shape, dtypes, loads, sinks)._replace(reduced_axis=axis))
+        allocation = planned.allocation
+        stores = {moved.get(own, own): node for own, node in planned.program.stores.items()}
+        steps = [
+            step._replace(output=moved.get(step.output, step.output)) if step.output else step
+            for step in allocation.instructions
+        ]
+        allocation = replace(
+            allocation, program=replace(planned.program, stores=stores), instructions=steps
+        )
+        accumulation = Accumulation(accumulation.axis, frozenset(moved.values()), parts)
+        return replace(planned, allocation=allocation, accumulation=accumulation), endings
 
 
-def _plan_pass(
-    workload: Workload,
-    chip: Chip,
-    shape: Shape,
-    places: Sequence[int],
-    tile: Shape | None,
-    levels: Sequence[int],
-) -> Pass:
-    graph, needed = workload.graph, 0
-    for position in places:
-        needed |= graph.sources[graph.outputs[position]]
-    inputs = {graph.inputs[it]: workload.inputs[it] for it in positions(needed)}
-    tensors = [*inputs.values(), *(workload.outputs[it] for it in places)]
-    space = _space(shape, [tensor.shape for tensor in tensors], tile, chip.rules.max_rank)
-
-    program = lower(
-        {
-            it: Output(graph.outputs[it], space.axes(workload.outputs[it].shape))
-            for it in sorted(places)
-        },
-        {node: space.axes(it.shape) for node, it in inputs.items() if not it.is_scalar},
-        chip.target,
-        workload.precision,
-        workload.evaluate,
-    )
-    extents = tuple(max(extent, 1) for extent in space.shape)
-    # Axes past the chip's rank that could not be merged are stepped through one by one.
-    looped = max(len(extents) - chip.rules.max_rank, 0)
-    limit = (1,) * looped + extents[looped:]
-    orders, typical = candidate_orders(program), tile or leading_tile(limit, _TYPICAL_TILE)
-
-    @cache
-    def room_at(level: int) -> Room:
-        allocation = best_allocation(program, orders, level, typical)
-        return Room(allocation, chip.memory_bytes, chip.target.memory.workspace_bytes)
-
-    padded = (*limit[:-1], round_up(limit[-1], _UNPADDED_ROW))
-    good = tile or tuple(map(min, leading_tile(padded, _GOOD_TILE), limit))
-    room = next((it for it in map(room_at, levels) if it.fits(good)), None)
-    if room is None and tile is not None:
-        raise _does_not_fit(chip, [room_at(level) for level in levels], tile, limit)
-    room = room or room_at(levels[-1])
-    chosen = tile or room.best_tile(extents, limit)
-    if chosen is None:
-        raise _does_not_fit(chip, [room], (1,) * len(limit), limit)
-    return place(space, room.allocation, chosen)
+def _leading_tile(limit: Shape, uncut: frozenset[int], most_elements: int) -> Shape:
+    """It spans the `uncut` axes however long they are, and then its rows need no padding."""
+    if not uncut:
+        return leading_tile(limit, most_elements)
+    others = tuple(1 if axis in uncut else size for axis, size in enumerate(limit))
+    spare = most_elements // math.prod(limit[axis] for axis in uncut)
+    tile = leading_tile(others, spare if len(limit) - 1 in uncut else max(spare, _UNPADDED_ROW))
+    return tuple(limit[axis] if axis in uncut else size for axis, size in enumerate(tile))
 
 
-def _space(shape: Shape, tensors: Sequence[Shape], tile: Shape | None, max_rank: int) -> Space:
-    whole = Space.whole(shape)
-    merged = whole.merged(tensors, max_rank)
+def _space(fused: Fused, tile: Shape | None, max_rank: int, is_squeezed: bool) -> Space:
+    read = (node.attribute for node in Graph((), tuple(fused.stores.values())).nodes)
+    windows = {*fused.stores, *(own for own in read if isinstance(own, Window))}
+    unmerged = Space.whole(fused.extents)
+    # A stack or a kept axis leaves rows of one element, which would be nearly all padding.
+    squeezed = unmerged.without_unit_rows() if is_squeezed else unmerged
+    merged = squeezed.merged(windows, fused.reduced_axes, max_rank)
     if tile is None or len(tile) == len(merged.shape):
         return merged
-    if len(tile) == len(whole.shape):
-        return whole
-    example = ",".join(map(str, leading_tile(whole.shape, _TYPICAL_TILE)))
+    if len(tile) == len(unmerged.shape):
+        return unmerged
+    example = ",".join(map(str, leading_tile(unmerged.shape, _TYPICAL_TILE)))
     raise BadValueError(
         f"The tile {format_extents(tile)} has rank {len(tile)}, but the tensor "
-        f"{format_extents(whole.shape)} has rank {len(whole.shape)}. Give one size for each axis, "
-        f"such as {example}."
+        f"{format_extents(unmerged.shape)} has rank {len(unmerged.shape)}. Give one size for "
+        f"each axis, such as {example}."
     )
 
 
@@ -208,7 +300,7 @@ def _does_not_fit(chip: Chip, rooms: Sequence[Room], tile: Shape, limit: Shape) 
         lines.append(f"  {pool} buffers{doubled}: {count * copies} x {size:,} bytes")
     work = allocation.program.work
     if workspace := allocation.workspace_bytes(tile):
-        names = dict.fromkeys(node.op for node, rule in work.items() if rule.workspace)
+        names = dict.fromkeys(op_name(node) for node, rule in work.items() if rule.workspace)
         most = rooms[-1].workspace_limit
         over = f", over the chip's limit of {most:,}" if most and workspace > most else ""
         lines.append(f"  workspace of {', '.join(names)}: {workspace:,} bytes{over}")

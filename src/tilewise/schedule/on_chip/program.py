@@ -1,16 +1,30 @@
 """The tile program: what a core does to each tile, before it is ordered or given addresses."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from tilewise.ir.axes import REDUCE, Combine
 from tilewise.ir.dtypes import FLOATS, Array, DType, Shape
 from tilewise.ir.graph import topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
-from tilewise.targets.tile_rules import TileOp, TileRules, round_up
+from tilewise.schedule.on_chip.windows import Window
+from tilewise.targets.tile_rules import TileOp, TileRules, Workspace, round_up
 
 # Spreads a scalar, or a tile that spans fewer axes, over the axes in its attribute.
 FILL = "fill"
+# Each element's own index: the offset that the window in its attribute has there.
+COUNT = "count"
+# Combines a tile's reduction with those of the tiles before it along the reduced axis.
+ACCUMULATE = "accumulate"
+# What a target file calls each reduction. Its node is a REDUCE along an axis of the pass.
+REDUCTION_NAMES = {
+    Combine.ADD: "sum",
+    Combine.MULTIPLY: "prod",
+    Combine.MAX: "max",
+    Combine.MIN: "min",
+}
 
 # One node's op, applied to arrays. The floor above supplies it, from Tilewise's own kernels.
 Evaluate: TypeAlias = Callable[[Node, Sequence[Array]], Array]
@@ -46,6 +60,26 @@ class Footprint(NamedTuple):
         return Footprint(max(self.itemsize, other.itemsize), self.axes | other.axes)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReductionWorkspace(Workspace):
+    """What a reduction takes to halve its operand, by PyPTO's API reference."""
+
+    axis: int
+    itemsize: int
+    is_sum: bool
+    repeat_bytes: int
+    alignment: int
+
+    def bytes_for(self, tile: Shape) -> int:
+        rows, row_bytes = math.prod(tile[:-1]), round_up(tile[-1] * self.itemsize, self.alignment)
+        if self.axis < len(tile) - 1:
+            length = tile[self.axis]
+            return rows // length * -(-length // 2) * row_bytes if self.is_sum else 0
+        if row_bytes <= self.repeat_bytes:
+            return self.alignment
+        return rows * self.repeat_bytes * max(1, row_bytes // (2 * self.repeat_bytes))
+
+
 @dataclass(frozen=True)
 class TileProgram:
     """Nodes in the chip's own ops. Each has the dtype that it really is computed in.
@@ -54,19 +88,21 @@ class TileProgram:
     """
 
     rules: TileRules
+    # The attribute of each is its window.
     loads: tuple[Node, ...]
     # Each after its arguments, with the rule by which the chip runs it.
     work: Mapping[Node, TileOp]
-    # By the output's position.
-    stores: Mapping[int, Node]
-    # Outputs that are an input, through hub: the position of each, and that input's.
-    aliases: Mapping[int, int]
+    stores: Mapping[Window, Node]
     footprints: Mapping[Node, Footprint]
     warnings: tuple[str, ...]
 
     def tiles_read(self, node: Node) -> tuple[Node, ...]:
         """The distinct arguments that are in buffers."""
         return tuple(arg for arg in dict.fromkeys(node.args) if arg in self.footprints)
+
+    def worked_on(self, node: Node) -> Footprint:
+        """The footprint by which an op's workspace is sized."""
+        return self.footprints[node.args[0] if node.op == REDUCE else node]
 
     def scalar_nodes(self) -> list[Node]:
         used = (arg for node in self.work for arg in node.args if arg not in self.footprints)
@@ -86,6 +122,10 @@ class TileProgram:
     def is_high_precision(self, node: Node) -> bool:
         wanted = self.work[node].precision_flag and node.attribute != "fast"
         return wanted and self.rules.high_precision
+
+
+def op_name(node: Node) -> str:
+    return REDUCTION_NAMES[node.attribute.combine] if node.op == REDUCE else node.op
 
 
 def buffer_dtype(dtype: DType, rules: TileRules) -> DType:

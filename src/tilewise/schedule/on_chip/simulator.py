@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewise._errors import BadValueError
+from tilewise.ir.axes import REDUCE
 from tilewise.ir.dtypes import UINT8, Array, Shape
 from tilewise.ir.node import Node
 from tilewise.schedule.on_chip.arithmetic import Arithmetic, CodeArithmetic
 from tilewise.schedule.on_chip.placement import Pass
-from tilewise.schedule.on_chip.program import Evaluate
+from tilewise.schedule.on_chip.program import ACCUMULATE, COUNT, Evaluate
+from tilewise.schedule.on_chip.windows import Window
 
 NOTICE = "The tile machine models memory, not the chip's rounding or timing."
 
@@ -22,25 +24,45 @@ POISON = 0xFF
 
 
 def run_pass(
-    planned: Pass,
-    memory_bytes: int,
-    inputs: Sequence[Array],
-    outputs: Sequence[Array],
-    evaluate: Evaluate,
+    planned: Pass, memory_bytes: int, tensors: Sequence[Array], evaluate: Evaluate
 ) -> None:
-    """Fill the outputs that this pass makes, which must be contiguous."""
-    program, view = planned.program, planned.space.view
-    scalars = program.scalar_values(inputs, evaluate)
-    sources = {node: inputs[node.attribute] for node in program.loads}
-    sources = {node: array.reshape(view(array.shape)) for node, array in sources.items()}
-    results = {it: outputs[it].reshape(view(outputs[it].shape)) for it in program.stores}
+    """`tensors` is global memory. What this pass writes of it must be contiguous."""
+    program, shape = planned.program, planned.space.shape
+    if not planned.grid.tile_count:
+        return
+    scalars = program.scalar_values(tensors, evaluate)
+    sources = {node: _through(node.attribute, shape, tensors) for node in program.loads}
+    sources |= {node: _counted(node, shape) for node in program.work if node.op == COUNT}
+    results = {}
+    for window in program.stores:
+        extents = list(shape)
+        if planned.accumulation and window in planned.accumulation.totals:
+            extents[planned.accumulation.axis] = planned.accumulation.parts
+        results[window] = _through(window, tuple(extents), tensors)
     arithmetic = Arithmetic(evaluate)
     if program.rules.codes is not None:
         arithmetic = CodeArithmetic(evaluate, program, program.rules.codes, sources | scalars)
 
     core = _Core(planned, np.empty(memory_bytes, UINT8), arithmetic, scalars, sources, results)
-    for tiles in planned.tiles_by_core:
-        core.run(tiles)
+    for number, tiles in enumerate(planned.tiles_by_core):
+        core.run(number, tiles)
+
+
+def _through(window: Window, extents: Shape, tensors: Sequence[Array]) -> Array:
+    """A view with the axes of the pass. NumPy checks that it stays within the tensor."""
+    tensor = np.ascontiguousarray(tensors[window.tensor])
+    shape = [extent if step else 1 for extent, step in zip(extents, window.strides, strict=True)]
+    strides = [step * tensor.itemsize for step in window.strides]
+    raw = tensor.reshape(-1).view(UINT8)
+    return np.ndarray(shape, tensor.dtype, raw, window.offset * tensor.itemsize, strides)
+
+
+def _counted(node: Node, extents: Shape) -> Array:
+    _, first, steps = node.attribute
+    shape = [extent if step else 1 for extent, step in zip(extents, steps, strict=True)]
+    indices = np.indices(shape, sparse=True)
+    counts = sum(index * step for index, step in zip(indices, steps, strict=True))
+    return np.asarray(first + counts, node.dtype)
 
 
 def _pipelined_order(planned: Pass, tiles: range) -> Iterator[tuple[int, int]]:
@@ -58,13 +80,13 @@ class _Core:
     _arithmetic: Arithmetic
     _scalars: Mapping[Node, Array]
     _sources: Mapping[Node, Array]
-    _results: Mapping[int, Array]
+    _results: Mapping[Window, Array]
     # The tile in hand: its place in the tensor, its shape, and its turn on this core.
     _region: tuple[slice, ...] = ()
     _shape: Shape = ()
     _turn: int = 0
 
-    def run(self, tiles: range) -> None:
+    def run(self, core: int, tiles: range) -> None:
         self._arena.fill(POISON)
         in_hand = None
         for number, tile in _pipelined_order(self._pass, tiles):
@@ -73,13 +95,18 @@ class _Core:
                 self._region = self._pass.grid.region(tile)
                 self._shape = tuple(cut.stop - cut.start for cut in self._region)
             kind, node, reads, output = self._pass.allocation.instructions[number]
-            dying = [it for it in reads if self._pass.buffers[it].last == number]
-            if kind == "load":
+            dying = [
+                it for it in reads if self._pass.buffers[it].last == number and it.op != ACCUMULATE
+            ]
+            if kind == "load" or (node.op == COUNT and kind == "compute"):
                 self._load(node)
+            elif node.op == ACCUMULATE:
+                self._accumulate(node, dying)
             elif kind == "compute":
                 self._compute(node, dying)
             else:
-                self._store(node, self._results[output])
+                assert output is not None
+                self._store(node, output, core, is_last=tile == tiles[-1])
                 self._poison(dying)
 
     def _load(self, node: Node) -> None:
@@ -103,6 +130,16 @@ class _Core:
         self._tile(node)[...] = result
         workspace.fill(POISON)
 
+    def _accumulate(self, node: Node, dying: Sequence[Node]) -> None:
+        axis, total = node.attribute.axis, self._tile(node.args[0]).copy()
+        if self._turn and self._region[axis].start:
+            both = np.concatenate([self._tile(node), total], axis)
+            total = self._arithmetic.apply(
+                Node(REDUCE, node.dtype, node.args, node.attribute), [both]
+            )
+        self._poison([*dying, node])
+        self._tile(node)[...] = total
+
     def _overwrites_in_step(self, node: Node, dying: Sequence[Node]) -> bool:
         """Whether each element of the result replaces just the one that it is computed from."""
         buffers, program = self._pass.buffers, self._pass.program
@@ -112,11 +149,17 @@ class _Core:
             for it in dying
         )
 
-    def _store(self, node: Node, result: Array) -> None:
-        # Many tiles compute the same part of a smaller output. The first one stores it.
-        part = self._part(node)
-        if all(cut is own or cut.start == 0 for cut, own in zip(self._region, part, strict=True)):
-            result[part] = self._arithmetic.decode(node, self._tile(node))
+    def _store(self, node: Node, window: Window, core: int, is_last: bool) -> None:
+        # Many tiles compute the same part of a smaller output. The last one stores it.
+        part, accumulation = list(self._part(node)), self._pass.accumulation
+        cuts = zip(self._region, part, self._pass.space.shape, strict=True)
+        is_due = [cut is own or cut.stop == extent for cut, own, extent in cuts]
+        if accumulation and window in accumulation.totals:
+            share = core % accumulation.parts
+            part[accumulation.axis] = slice(share, share + 1)
+            is_due[accumulation.axis] |= is_last
+        if all(is_due):
+            self._results[window][tuple(part)] = self._arithmetic.decode(node, self._tile(node))
 
     def _part(self, node: Node) -> tuple[slice, ...]:
         axes = self._pass.program.footprints[node].axes

@@ -45,6 +45,8 @@ class Room:
     allocation: Allocation
     memory_bytes: int
     workspace_limit: int | None
+    # The axes that no tile may cut.
+    whole_axes: frozenset[int]
 
     @cached_property
     def _padding(self) -> int:
@@ -60,6 +62,12 @@ class Room:
     def fits(self, tile: Shape) -> bool:
         tile = self._padded(tile)
         if self.workspace_limit and self.allocation.workspace_bytes(tile) > self.workspace_limit:
+            return False
+        rules = self.allocation.program.rules
+        if rules.max_reduced_bytes and any(
+            footprint.size(tile, rules.alignment) > rules.max_reduced_bytes
+            for footprint in self.allocation.reduced_footprints
+        ):
             return False
         return self.allocation.peak_bytes(tile) <= self.memory_bytes
 
@@ -111,8 +119,11 @@ class Room:
 
     def _full_tiles(self, limit: Shape, *, unaligned_too: bool = False) -> Iterator[Shape]:
         """Tiles with whole inner axes, one axis cut, and as much of the outer ones as fits."""
-        inner = (1,) * len(limit)
-        for axis in reversed(range(len(limit))):
+        inner = tuple(size if axis in self.whole_axes else 1 for axis, size in enumerate(limit))
+        cuts = [axis for axis in range(len(limit)) if axis not in self.whole_axes]
+        if not cuts and self.fits(inner):
+            yield inner
+        for axis in reversed(cuts):
             longest = self._longest(inner, axis, limit[axis])
             if not longest:
                 return
@@ -131,6 +142,8 @@ class Room:
         """The tile, shrunk until the last round of tiles occupies every core."""
         budget = round_up(TileGrid(shape, tile).tile_count, cores)
         for axis, extent in enumerate(shape):
+            if axis in self.whole_axes:
+                continue
             grid = TileGrid(shape, tile)
             pieces = budget // (grid.tile_count // grid.counts[axis])
             length = _ceil_div(extent, pieces)

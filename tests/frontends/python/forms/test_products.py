@@ -264,8 +264,8 @@ def test_a_large_product_is_refused_by_name_where_numpy_cannot_take_it():
     for kernel, given in [(tw.kernel(at, strict=True), a), (tw.kernel(at), da.from_array(a))]:
         with pytest.raises(tw.UnsupportedError, match="@ is a matrix product"):
             kernel(given, given)
-    with pytest.raises(tw.UnsupportedError, match="@"):
-        tw.kernel(at).plan(a[:, :3], a[0, :3], target="ascend-a2")
+    with pytest.raises(tw.UnsupportedError, match="@ is a matrix product"):
+        tw.kernel(at).plan(a, a, target="ascend-a2")
 
 
 def test_products_of_dask_arrays():

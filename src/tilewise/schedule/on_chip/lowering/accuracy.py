@@ -54,6 +54,13 @@ class Accuracy:
             f"built from other ops on {self._target.name}, so Tilewise's error bounds don't hold.",
         )
 
+    def summed(self, name: str) -> None:
+        self._warn(
+            name,
+            f"accumulated in float32 on {self._target.name}, in an order that depends on the tile, "
+            "so Tilewise's error bounds don't hold.",
+        )
+
     def demoted(self, name: str) -> None:
         self._warn(name, f"computed in float32, since {self._target.name} has no float64.")
 

@@ -2,77 +2,72 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, DType, carrier
+from tilewise.ir.axes import REDUCE
+from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, DType, carrier
 from tilewise.ir.graph import Graph, topological_order
-from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value, input_node
+from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops.definitions import FILL_LIKE, NotApplicableError
 from tilewise.ops.registry import OPS, Definition, Precision
 from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 from tilewise.passes.decompose import Expander, graph_of, tile_definitions
 from tilewise.schedule.on_chip.lowering.accuracy import Accuracy
-from tilewise.schedule.on_chip.program import FILL, Evaluate, Footprint, TileProgram, buffer_dtype
+from tilewise.schedule.on_chip.program import (
+    ACCUMULATE,
+    COUNT,
+    FILL,
+    REDUCTION_NAMES,
+    Evaluate,
+    Footprint,
+    ReductionWorkspace,
+    TileProgram,
+    buffer_dtype,
+    op_name,
+)
+from tilewise.schedule.on_chip.windows import Window
 from tilewise.targets.section import did_you_mean
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileOp, TileRules, Workspace
 
 _MOVE = TileOp()
+_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1}
 
 
 @dataclass(frozen=True)
 class Output:
     node: Node
     axes: int
+    # Whether it is a reduction that goes on from tile to tile.
+    accumulates: bool
 
 
 def lower(
-    outputs: Mapping[int, Output],
+    outputs: Mapping[Window, Output],
     tensor_axes: Mapping[Node, int],
     target: Target,
     precision: Precision,
     evaluate: Evaluate,
 ) -> TileProgram:
-    """`tensor_axes` has the axes of each input that is a tensor. The other inputs are scalars."""
+    """`tensor_axes` has the axes of each count and each tensor. The other inputs are scalars."""
     assert target.tiles is not None
     _check_op_names(target.name, target.tiles)
-    aliases = {
-        place: source.attribute
-        for place, output in outputs.items()
-        if (source := _behind_hubs(output.node)) is not output.node and source in tensor_axes
-    }
-    computed = {place: output for place, output in outputs.items() if place not in aliases}
-    graph = Graph((), tuple(output.node for output in computed.values()))
-
-    lowering = _Lowering(target, target.tiles, evaluate)
-    inputs = {
-        node.attribute: lowering.tensor(node, tensor_axes[node]) if node in tensor_axes else node
-        for node in graph.nodes
-        if node.op == INPUT
-    }
-    results = lowering.graph(graph, inputs, precision, _rounded_at_once(graph))
-    stores = {
-        place: lowering.output(result, output)
-        for (place, output), result in zip(computed.items(), results, strict=True)
-    }
-    return lowering.finish(stores, aliases)
+    graph = Graph((), tuple(output.node for output in outputs.values()))
+    lowering = _Lowering(target, target.tiles, evaluate, tensor_axes)
+    results = lowering.graph(graph, None, precision, _rounded_at_once(graph))
+    pairs = zip(outputs.items(), results, strict=True)
+    return lowering.finish({window: lowering.output(value, own) for (window, own), value in pairs})
 
 
 def _check_op_names(chip: str, rules: TileRules) -> None:
-    known = [*OPS, CAST]
+    known = [*OPS, CAST, *REDUCTION_NAMES.values()]
     for name in (name for op in rules.ops for name in op.names if name not in known):
         raise BadValueError(
             f"The [[tiles.ops]] of {chip} name {name!r}, which is no op of Tilewise."
             f"{did_you_mean(name, known)}"
         )
-
-
-def _behind_hubs(node: Node) -> Node:
-    while node.op == "hub":
-        node = node.args[0]
-    return node
 
 
 def _rounded_at_once(graph: Graph) -> set[Node]:
@@ -89,33 +84,43 @@ def _rounded_at_once(graph: Graph) -> set[Node]:
 class _Lowering:
     """A 16-bit value is lowered to a 16-bit node if that holds it exactly, else to float32."""
 
-    def __init__(self, target: Target, rules: TileRules, evaluate: Evaluate) -> None:
+    def __init__(
+        self, target: Target, rules: TileRules, evaluate: Evaluate, tensor_axes: Mapping[Node, int]
+    ) -> None:
+        self._tensor_axes = tensor_axes
         self._chip = target.name
         self._rules = rules
         self._evaluate = evaluate
         self._accuracy = Accuracy(target)
         self._axes: dict[Node, int] = {}
         self._native: dict[Node, TileOp] = {}
-        self._has_float64 = rules.find(CAST, FLOAT64) is not None
+        self._has_float64 = rules.has_float64
         self._expander = Expander()
 
-    def tensor(self, node: Node, axes: int) -> Node:
-        node = input_node(node.attribute, self._tensor_dtype(node.dtype))
-        self._axes[node] = axes
-        return node
+    def _source(self, node: Node) -> Node:
+        if node not in self._tensor_axes:
+            return node
+        tile = Node(node.op, self._tensor_dtype(node.dtype), attribute=node.attribute)
+        if node.op == COUNT:
+            self._native[tile] = _MOVE
+        self._axes[tile] = self._tensor_axes[node]
+        return tile
 
     def graph(
         self,
         graph: Graph,
-        inputs: Mapping[int, Node] | Sequence[Node],
+        inputs: Sequence[Node] | None,
         precision: Precision,
         rounded: Collection[Node] = (),
     ) -> list[Node]:
+        """A definition's graph has `inputs`. That of the pass reads tensors and scalars."""
         lowered: dict[Node, Node] = {}
         for node in graph.nodes:
             args = tuple(lowered[arg] for arg in node.args)
-            if node.op == INPUT:
-                lowered[node] = inputs[node.attribute]
+            if node.op in (INPUT, COUNT):
+                lowered[node] = self._source(node) if inputs is None else inputs[node.attribute]
+            elif node.op == REDUCE:
+                lowered[node] = self._reduction(node, args[0])
             elif node.op in (CONSTANT, PROMOTE, CAST, REINTERPRET, FILL_LIKE, "hub"):
                 lowered[node] = self._movement(node, args)
             else:
@@ -124,21 +129,22 @@ class _Lowering:
 
     def output(self, value: Node, output: Output) -> Node:
         """A value in a buffer that is not an input's, with the output's dtype and axes."""
+        if output.accumulates:
+            value = self._emit(Node(ACCUMULATE, value.dtype, (value,), value.attribute), _MOVE)
         value = self._cast(value, self._tensor_dtype(output.node.dtype))
         if self._axes.get(value) != output.axes:
             return self._fill(value, output.axes)
-        if value.op == INPUT:
+        if value.op in (INPUT, ACCUMULATE):
             return self._emit(Node("duplicate", value.dtype, (value,)), _MOVE)
         return value
 
-    def finish(self, stores: Mapping[int, Node], aliases: Mapping[int, int]) -> TileProgram:
+    def finish(self, stores: Mapping[Window, Node]) -> TileProgram:
         tiles = [node for node in topological_order(stores.values()) if node in self._axes]
         return TileProgram(
             rules=self._rules,
             loads=tuple(sorted((n for n in tiles if n.op == INPUT), key=lambda n: n.attribute)),
             work={node: self._native[node] for node in tiles if node.op != INPUT},
             stores=stores,
-            aliases=aliases,
             footprints={
                 node: Footprint(buffer_dtype(node.dtype, self._rules).itemsize, self._axes[node])
                 for node in tiles
@@ -166,6 +172,31 @@ class _Lowering:
         self._axes[node] = axes
         return node
 
+    def _reduction(self, node: Node, value: Node) -> Node:
+        combine, _, axis = node.attribute
+        name, dtype, rules = op_name(node), self._working_dtype(node.dtype), self._rules
+        value = self._cast(value, dtype)
+        axes = self._axes.get(value, 0) | 1 << axis
+        if self._axes.get(value) != axes:
+            value = self._fill(value, axes)
+        tile_op = rules.find(name, dtype)
+        assert tile_op is not None
+        if dtype == FLOAT32 and node.dtype == FLOAT64:
+            self._accuracy.demoted(name)
+        if dtype == FLOAT32 and combine.rounds(dtype):
+            self._accuracy.summed(name)
+        workspace = tile_op.workspace or ReductionWorkspace(
+            axis=axis,
+            itemsize=dtype.itemsize,
+            is_sum=name == "sum",
+            repeat_bytes=rules.repeat_bytes,
+            alignment=rules.alignment,
+        )
+        reduced = Node(REDUCE, dtype, (value,), node.attribute)
+        self._emit(reduced, replace(tile_op, workspace=workspace))
+        self._axes[reduced] = axes & ~(1 << axis)
+        return reduced
+
     def _on_host(self, node: Node) -> Node:
         if any(arg.op != CONSTANT for arg in node.args):
             return node
@@ -179,6 +210,8 @@ class _Lowering:
             dtype = self._tensor_dtype(dtype)
         if value.dtype == dtype:
             return value
+        if value.op == CAST and value.dtype in INTEGERS and _is_widened(value, dtype):
+            return value.args[0]
         node = Node(CAST, dtype, (value,), rounding)
         if value not in self._axes:
             return self._on_host(node)
@@ -225,6 +258,14 @@ class _Lowering:
             wide = tuple(self._cast(arg, carrier(it)) for arg, it in zip(args, given, strict=True))
             return self._on_host(Node(name, carrier(node.dtype), wide, precision))
 
+        if name == "where" and args[0] is constant(True, BOOL) and args[1] in self._axes:
+            return args[1]  # An assignment without a mask is this.
+        if name in _NEUTRAL and node.dtype in INTEGERS:
+            # np.arange is a count times its step, plus its start.
+            neutral = constant(_NEUTRAL[name], node.dtype)
+            for count, other in (args, args[::-1])[: 1 if name == "subtract" else 2]:
+                if count.op == COUNT and other is neutral:
+                    return count
         tile_op = self._rules.find(name, given[-1])
         keeps_digits = node.dtype not in HALVES or rounded or name == "duplicate"
         if tile_op and not tile_op.float32 and not tile_op.composed and keeps_digits:
@@ -281,6 +322,13 @@ class _Lowering:
             f"{self._chip} has no {wanted} for {wanted_dtype.name}, and its ops can't build "
             f"one{needs}. Write it another way, or run that part on the CPU."
         )
+
+
+def _is_widened(cast: Node, dtype: DType) -> bool:
+    """Whether a cast to an integer is from this narrower integer, so that going back undoes it."""
+    return (
+        cast.args[0].dtype == dtype and dtype in INTEGERS and dtype.itemsize < cast.dtype.itemsize
+    )
 
 
 def _narrowed_constant(arg: Node, dtype: DType) -> Node:
