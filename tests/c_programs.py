@@ -50,6 +50,7 @@ class Call(NamedTuple):
     name: str
     inputs: list
     outputs: list
+    has_workspace: bool = False
 
 
 _PRELUDE = """
@@ -76,10 +77,11 @@ def run_calls(toolchain, folder, calls):
         data.append(content)
         return f"p{len(data) - 1}"
 
-    for name, inputs, outputs in calls:
+    for name, inputs, outputs, has_workspace in calls:
         sources = ["NULL" if it is None else block(it.tobytes()) for it in inputs]
         targets = [block(bytes(it.nbytes) + _GUARD) for it in outputs]
-        body.append(f"{name}({', '.join(sources + targets)}, {outputs[0].size});")
+        last = f", malloc({name.upper()}_WORKSPACE_BYTES)" * has_workspace
+        body.append(f"{name}({', '.join(sources + targets)}, {outputs[0].size}{last});")
         for target, array in zip(targets, outputs, strict=True):
             body.append(f"fwrite({target}, 1, {array.nbytes + len(_GUARD)}, stdout);")
     includes = "".join(f'#include "{path.name}"\n' for path in folder.glob("*.h"))

@@ -82,7 +82,6 @@ def export_files(
         raise BadValueError(f"The output {folder} is a file. Name a folder.")
     contents: dict[Path, bytes | str]
     if target.kind == "cpu":
-        traced_function.require_elementwise("C export", "Export the element-wise parts around it.")
         machine = export_machine(target)
         traced_function.check_scalars(request.arguments)
         shapes = [tuple(np.shape(argument)) for argument in request.arguments]

@@ -225,7 +225,6 @@ def test_what_takes_no_reductions_says_so(tmp_path):
     kernel, x = tw.kernel(lambda x: tw.softmax(x)), noise((3, 8))
     for call in (
         lambda: kernel.plan(x, target="ax620e"),
-        lambda: kernel.export(x, directory=tmp_path, name="f"),
         lambda: kernel(np.ma.masked_less(x, 0)),
     ):
         with pytest.raises(tw.UnsupportedError, match=r"^softmax works along an axis"):

@@ -28,7 +28,7 @@ _HEADER = """\
 extern "C" {{
 #endif
 
-/*
+{definitions}/*
 {comment}
  */
 {declaration};
@@ -39,9 +39,13 @@ extern "C" {{
 
 #endif
 """
-_RULES = (
+_OVERLAP = (
     "An output may be the very array of an input that has count elements of the same size. "
-    "Arrays must not overlap in any other way. The function keeps no state and allocates nothing."
+    "Arrays must not overlap in any other way."
+)
+_CLAMPING = (
+    "A negative index counts from the end. One that is out of range is clamped to the first or "
+    "the last element."
 )
 
 
@@ -50,21 +54,32 @@ def declaration(name: str, interface: CInterface) -> str:
         f"{'' if it.is_output else 'const '}{_C_TYPES.get(it.dtype, f'{it.dtype}_t')} *{it.name}, "
         for it in interface.parameters
     )
-    return f"void {name}({''.join(pointers)}size_t count)"
+    last = ", void *workspace" if interface.function.workspace_bytes else ""
+    return f"void {name}({''.join(pointers)}size_t count{last})"
 
 
 def c_header(name: str, interface: CInterface, machine: Machine, precision: str) -> str:
     lines = [f"{parameter.name}: {_describe(parameter)}" for parameter in interface.parameters]
     if interface.shape is not None:
+        what = "results" if interface.may_overlap else "a first output"
         lines.append(
-            f"count: {math.prod(interface.shape)} for results of the shape "
+            f"count: {math.prod(interface.shape)} for {what} of the shape "
             f"{_spell(interface.shape)}, row-major, or a multiple of it for a batch"
         )
-    lines += ["", *textwrap.wrap(_RULES, 90)]
+    macro, workspace_bytes = f"{name.upper()}_WORKSPACE_BYTES", interface.function.workspace_bytes
+    if workspace_bytes:
+        lines.append(f"workspace: {macro} bytes for this call alone, aligned to 8")
+    rules = [
+        _OVERLAP if interface.may_overlap else "An output must not overlap any other array.",
+        *[_CLAMPING] * interface.clamps_indices,
+        "The function keeps no state and allocates nothing.",
+    ]
+    lines += ["", *textwrap.wrap(" ".join(rules), 90)]
     return _HEADER.format(
         name=name,
         machine=f"{machine.triple}, {machine.cpu} or later",
         precision=precision,
+        definitions=f"#define {macro} {workspace_bytes}\n\n" if workspace_bytes else "",
         comment="\n".join(f" * {line}".rstrip() for line in lines),
         declaration=declaration(name, interface),
     )
@@ -76,9 +91,10 @@ def _describe(parameter: Parameter) -> str:
     dtype = f"{parameter.dtype} bits" if parameter.dtype in HALVES else parameter.dtype.name
     if parameter.shape is None:
         return f"{'output' if parameter.is_output else 'input'}, {dtype}, count elements"
-    if math.prod(parameter.shape) == 1:
-        return f"input, {dtype}, one element"
-    return f"input, {dtype}, of the shape {_spell(parameter.shape)}, row-major"
+    size = f"of the shape {_spell(parameter.shape)}, row-major"
+    size = "one element" if math.prod(parameter.shape) == 1 else size
+    each = ", for each item of a batch" if parameter.is_batched else ""
+    return f"{'output' if parameter.is_output else 'input'}, {dtype}, {size}{each}"
 
 
 def _spell(shape: Shape) -> str:

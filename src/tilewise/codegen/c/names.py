@@ -42,7 +42,11 @@ _FUNCTIONS = frozenset(name + end for name in _STANDARD_FUNCTIONS.split() for en
 
 class _ReservedWords:
     def __contains__(self, name: object) -> bool:
-        return name in _WORDS or name == "count" or bool(_TYPE_NAME.fullmatch(str(name)))
+        return (
+            name in _WORDS
+            or name in ("count", "workspace")
+            or bool(_TYPE_NAME.fullmatch(str(name)))
+        )
 
 
 @cache

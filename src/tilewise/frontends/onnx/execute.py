@@ -73,6 +73,8 @@ def export_program(program: Program, target: Target, directory: AnyPath, name: s
     needs_sizes = not _has_one_shape(program) if is_object else target.tiles is not None
     arguments = program.placeholders() if needs_sizes else _arguments_of_any_size(program)
     request = _request(program, arguments, target)
+    if request.traced_function.axis_ops and not needs_sizes and is_object:
+        request = _request(program, program.placeholders(), target)
     if is_object:
         names = [spec.name for spec in program.inputs]
         names += [*program.constants, *(view.source.name for view in program.views)]
