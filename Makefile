@@ -13,7 +13,7 @@ QUICK_TESTS := tests/frontends/python tests/released tests/runtime/test_kernel.p
 	tests/npu/datasets tests/npu/test_pulsar2.py \
 	tests/cli/test_app.py tests/cli/test_check.py tests/cli/test_legalize.py
 
-.PHONY: demo test test-newest test-lowest lint bench gpu windows opinfo judges sweep coefficients
+.PHONY: demo test test-newest test-lowest lint bench gpu triton windows opinfo judges sweep coefficients
 .PRECIOUS: $(VENV)/.with-%
 
 $(PYTHON):
@@ -74,10 +74,21 @@ bench: $(VENV)/.with-bench
 	$(PYTHON) -m benchmarks.speed
 
 # It runs from a bare checkout, in a Python that has PyTorch for CUDA already.
-# PARTS="bits reductions arrays speed", or some of those, chooses what runs.
+# PARTS="bits reductions arrays triton speed", or some of those, chooses what runs.
 GPU_PYTHON ?= python3
 gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -u -m tools.gpu $(PARTS)
+
+# Triton goes beside the environment, so that PyTorch's own tests don't find it.
+# TRITON=  takes every op.
+TRITON ?= --sample
+$(VENV)-triton/triton: | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(@D) triton==3.9.0
+
+triton: $(VENV)/.installed $(VENV)-triton/triton
+	$(PYTHON) -m pip install --quiet torch==2.13.0
+	PYTHONPATH=$(VENV)-triton $(PYTHON) -m tools.triton_check interpreter $(TRITON)
+	PYTHONPATH=$(VENV)-triton $(PYTHON) -m tools.triton_check compiler $(TRITON)
 
 windows: $(VENV)/.installed
 	PYTHON=$(PYTHON) tools/windows.sh

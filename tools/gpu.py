@@ -1,6 +1,7 @@
 """`make gpu`: on a GPU, check that every op gives the CPU's bits, and then measure speed.
 
-Arguments name the parts to run, of bits, reductions, arrays and speed. The default is all.
+Arguments name the parts to run, of bits, reductions, arrays, triton and speed.
+The default is all.
 
 It installs nothing. The Python that runs it needs NumPy, ml_dtypes, llvmlite, SciPy, cuda-bindings
 and a CUDA build of PyTorch. The exit status is 1 if a check failed, and 2 if none could run.
@@ -122,6 +123,16 @@ def _arrays_jobs() -> list[Job]:
     return [(check.__name__, _run_check, (check,)) for check in CHECKS]
 
 
+def _check_triton() -> list[str]:
+    from tools import triton_check
+
+    return triton_check.faults("gpu", is_sample=True)
+
+
+def _triton_jobs() -> list[Job]:
+    return [("exported Triton", _check_triton, ())]
+
+
 def _speed_jobs() -> list[Job]:
     from benchmarks.gpu import steps
 
@@ -138,6 +149,7 @@ _CHECKS = {
     "bits": Part(_bits_jobs, _MOST_WORKERS, "kernels give the CPU's bits"),
     "reductions": Part(_reductions_jobs, 4, "kernels with reductions give the CPU's bits"),
     "arrays": Part(_arrays_jobs, 2, "checks on PyTorch's and CuPy's arrays hold"),
+    "triton": Part(_triton_jobs, 1, "checks of exported Triton files hold"),
 }
 _PARTS = {**_CHECKS, "speed": Part(_speed_jobs, 1, "steps of the benchmark ran")}
 

@@ -52,7 +52,10 @@ def test_every_job_runs_though_one_fails(capsys):
 
 @pytest.mark.parametrize(
     ("names", "expected"),
-    [([], ["arrays", "bits", "reductions", "speed"]), (["speed", "bits"], ["bits", "speed"])],
+    [
+        ([], ["arrays", "bits", "reductions", "speed", "triton"]),
+        (["speed", "bits"], ["bits", "speed"]),
+    ],
 )
 def test_the_named_parts_run_with_speed_last(gpu, monkeypatch, names, expected):  # noqa: F811
     ran = []
@@ -63,4 +66,4 @@ def test_the_named_parts_run_with_speed_last(gpu, monkeypatch, names, expected):
 
 def test_an_unknown_part_is_refused(capsys):
     assert script.main(["sped"]) == 2
-    assert "bits reductions arrays speed" in capsys.readouterr().err
+    assert "bits reductions arrays triton speed" in capsys.readouterr().err

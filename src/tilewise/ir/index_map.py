@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from tilewise.ir.dtypes import Shape
+from tilewise.ir.symbols import is_long
 
 
 class Span(NamedTuple):
@@ -55,7 +56,7 @@ def box_shape(box: Box) -> Shape:
 def box_map(box: Box) -> IndexMap:
     """For a loop over the box alone."""
     return tuple(
-        Affine(start, ((axis, step),) if length > 1 else ())
+        Affine(start, ((axis, step),) if is_long(length) else ())
         for axis, (length, start, step) in enumerate(box)
     )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise.ir.dtypes import Array, DType, Shape
+from tilewise.ir.symbols import is_long
 
 
 class Layout(NamedTuple):
@@ -44,7 +45,7 @@ def dense_layout(dtype: DType, shape: Shape, order: Sequence[int] | None = None)
     step = dtype.itemsize
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= shape[axis] if is_long(shape[axis]) else 1
     return Layout(dtype, shape, tuple(strides))
 
 

@@ -8,7 +8,8 @@ answer. Anything that needs a plain `int` gets the hint, and a guard for that ve
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -249,9 +250,13 @@ def _exact_quotient(size: Size, divisor: _Monomial, by: int) -> Any:
 
 
 class Symbols:
-    """The symbols of one program, and the guards that its making has left."""
+    """The symbols of one program, and the guards that its making has left.
 
-    def __init__(self) -> None:
+    If it `is_loose`, the program can't be made again for other sizes: see `guessing`.
+    """
+
+    def __init__(self, is_loose: bool = False) -> None:
+        self.is_loose, self._is_guessing = is_loose, False
         self.atoms: list[_Atom] = []
         self._sizes: dict[_Terms, Size] = {}
         self._operations: dict[tuple[Operator, _Terms, _Terms], Size] = {}
@@ -337,7 +342,7 @@ class Symbols:
 
     def restrict(self, size: Size, low: Any, high: Any) -> None:
         known_low, known_high = self.interval(size)
-        if low <= known_low and known_high <= high:
+        if (low <= known_low and known_high <= high) or (self._is_guessing and low != high):
             return
         assert size.level == GIVEN and not self._is_closed
         core, scale, constant = size.core
@@ -354,7 +359,7 @@ class Symbols:
 
     def guards(self) -> Iterator[Guard]:
         """From now on, a question that these don't answer is a fault."""
-        self._is_closed = True
+        self._is_closed = not self.is_loose
         for terms, interval in list(self._intervals.items()):
             yield Guard(*self._sides(terms), *interval)
         for terms, value in list(self._excluded):
@@ -365,6 +370,33 @@ class Symbols:
     def _sides(self, terms: _Terms) -> tuple[int, int]:
         first = self.polynomial({monomial: factor for monomial, factor in terms if factor > 0})
         return first, first - self._sizes[terms]
+
+
+@contextmanager
+def guessing(symbols: Symbols | None) -> Iterator[None]:
+    """For a choice that only affects speed, or rounding within its bound.
+
+    Loose symbols then guard nothing but what they find equal.
+    """
+    if symbols is None or not symbols.is_loose:
+        yield
+        return
+    symbols._is_guessing = True
+    try:
+        yield
+    finally:
+        symbols._is_guessing = False
+        for size in symbols._sizes.values():
+            size._answers.clear()
+
+
+def is_long(size: int) -> bool:
+    """Whether it is over 1. What is right for a long axis is right for any, if only slower."""
+    return (isinstance(size, Size) and size.symbols.is_loose and size.hint > 1) or size > 1
+
+
+def symbols_of(sizes: Iterable[Any]) -> Symbols | None:
+    return next((size.symbols for size in sizes if isinstance(size, Size)), None)
 
 
 def _product_interval(first: _Interval, second: _Interval) -> _Interval:

@@ -1,6 +1,6 @@
 """Expansion: a graph of ops becomes a graph of primitives."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import lru_cache
 
 from tilewise._errors import UnsupportedError
@@ -21,10 +21,17 @@ _MOST_INLINED = 16
 _LONG_EXPANSION = 12
 
 
-def expand(graph: Graph, precision: Precision, scalars: Iterable[Node] = ()) -> Graph:
+def expand(
+    graph: Graph,
+    precision: Precision,
+    scalars: Iterable[Node] = (),
+    titles: dict[Graph, str] | None = None,
+    kept: Container[str] = (),
+) -> Graph:
     """Inputs are widened once, and outputs rounded once, to the dtypes that they are stored in.
 
-    `scalars` are the inputs that are Python's numbers.
+    `scalars` are the inputs that are Python's numbers. For source code that people read, each
+    long op is a call, whose name goes into `titles`. The ops of `kept` stay as they are.
     """
     inlined, numbers = 0, set(scalars)
     for node in graph.nodes:
@@ -35,7 +42,7 @@ def expand(graph: Graph, precision: Precision, scalars: Iterable[Node] = ()) -> 
         nonlocal inlined
         if node.op in (INPUT, CONSTANT):
             return widen(Value(node)).node
-        if node.op in SHAPED:
+        if node.op in SHAPED or node.op in kept:
             return Node(node.op, carrier(node.dtype), args, node.attribute)
         if node.op == PROMOTE:
             return convert(Value(*args), carrier(node.dtype), "rint").node
@@ -54,7 +61,9 @@ def expand(graph: Graph, precision: Precision, scalars: Iterable[Node] = ()) -> 
         variables = tuple(arg for arg in args if arg.op != CONSTANT)
         if len(expansion.nodes) > _LONG_EXPANSION:
             inlined += 1
-            if inlined > _MOST_INLINED:
+            if titles is not None:
+                titles[expansion] = node.op
+            if inlined > _MOST_INLINED or (titles is not None and variables):
                 return Node(Primitive.CALL, carrier(node.dtype), variables, expansion)
         return expansion.applied_to(variables)[0]
 

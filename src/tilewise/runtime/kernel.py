@@ -138,12 +138,17 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
 
         return make_plan(self._source.request(arguments, target), tile, memory, memory_level)
 
-    def source(self, /, *arguments: Any, target: "TargetLike" = "cpu") -> str:
-        """The code for a call: assembly for cpu and aarch64, PTX for cuda, PyPTO for ascend-*."""
+    def source(
+        self, /, *arguments: Any, target: "TargetLike" = "cpu", language: str | None = None
+    ) -> str:
+        """The code for a call: assembly for cpu and aarch64, PTX for cuda, Triton for triton.
+
+        For ascend-*, `language` is "pypto", which is the default, or "triton".
+        """
         from tilewise.runtime.exporting import source_text
 
         request = self._source.request(arguments, target)
-        return source_text(request, getattr(self, "__name__", "kernel"))
+        return source_text(request, getattr(self, "__name__", "kernel"), language)
 
     def export(
         self,
@@ -152,16 +157,20 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
         target: "TargetLike" = "cpu",
         directory: AnyPath,
         name: str | None = None,
+        language: str | None = None,
     ) -> tuple[Path, ...]:
-        """Write NAME.o and NAME.h for cpu and aarch64, or NAME.py for ascend-*. Returns the paths.
+        """Write NAME.o and NAME.h for cpu and aarch64, or NAME.py for triton and ascend-*.
 
-        The arguments are examples, which give the dtypes and show what is broadcast.
+        Returns the paths. The arguments are examples, which give the dtypes and show what is
+        broadcast. `language` is as for `source`.
         """
         from tilewise.codegen.c.names import function_name
         from tilewise.runtime.exporting import export_files
 
         name = function_name(getattr(self, "__name__", "kernel"), name)
-        exported = export_files(self._source.request(arguments, target), directory, name)
+        exported = export_files(
+            self._source.request(arguments, target), directory, name, language=language
+        )
         for warning in exported.warnings:
             warnings.warn(warning, stacklevel=2)
         return exported.files

@@ -55,6 +55,8 @@ class Request(NamedTuple):
     output_names: Sequence[str]
     # Runs the user's function on stand-ins once more. None: there is no function.
     trace_again: Callable[[], None] | None = None
+    # Whether the function has read a size, so that its graph is for these shapes alone.
+    has_fixed_shapes: bool = False
 
     def workload(self) -> Workload:
         traced_function = self.traced_function

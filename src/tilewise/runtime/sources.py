@@ -74,7 +74,9 @@ class Source:
             count = len(traced_function.graph.outputs)
             outputs = ["out"] if count == 1 else [f"out{place}" for place in range(count)]
             inputs = form.leaf_names(names) if isinstance(form, Binding) else names
-            return Request(traced_function, values, chip, inputs, outputs, trace_again)
+            shapes = form.shapes if isinstance(form, Binding) else None
+            is_fixed = any(size is not None for shape in shapes or () for size in shape)
+            return Request(traced_function, values, chip, inputs, outputs, trace_again, is_fixed)
 
         made: Request = specialized(graph, arguments, request)
         return made

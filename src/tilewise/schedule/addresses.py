@@ -10,7 +10,7 @@ from tilewise.ir.index_map import Affine, View, composed, indexing_axes, loop_st
 from tilewise.ir.layout import Layout, dense_layout
 from tilewise.ir.node import INPUT, Node, constant
 from tilewise.ir.primitives import Primitive
-from tilewise.ir.symbols import hint
+from tilewise.ir.symbols import guessing, hint, symbols_of
 from tilewise.ops.along.sizes import shapes_of
 from tilewise.ops.numerics.value import Value
 from tilewise.passes.flatten import Read, flatten
@@ -45,7 +45,8 @@ class _Fetching:
         for number, axis in enumerate(axes, len(shape)):
             index_map[axis] = Affine(0, ((number, 1),))
         root, count = Read(source, tuple(index_map)), len(shape)
-        takes_few = not are_alike and math.prod(shape) <= math.prod(self._shapes[source])
+        with guessing(symbols_of((*shape, *self._shapes[source]))):
+            takes_few = not are_alike and math.prod(shape) <= math.prod(self._shapes[source])
         body, reads = (takes_few and self._through_ops(root, count)) or flatten(
             [root], shape, self._shapes, lambda one: one.op != VIEW
         )

@@ -67,7 +67,9 @@ def _execute(program: Program, arguments: list[Array], target: Target) -> Sequen
     )
 
 
-def export_program(program: Program, target: Target, directory: AnyPath, name: str) -> Exported:
+def export_program(
+    program: Program, target: Target, directory: AnyPath, name: str, language: str | None = None
+) -> Exported:
     """Export the program. An object holds the constants, and takes the inputs as parameters."""
     is_object = target.kind == "cpu"
     needs_sizes = not _has_one_shape(program) if is_object else target.tiles is not None
@@ -78,8 +80,10 @@ def export_program(program: Program, target: Target, directory: AnyPath, name: s
     if is_object:
         names = [spec.name for spec in program.inputs]
         names += [*program.constants, *(view.source.name for view in program.views)]
-        return export_files(request._replace(input_names=names), directory, name, program.constants)
-    exported = export_files(request, directory, name)
+        return export_files(
+            request._replace(input_names=names), directory, name, program.constants, language
+        )
+    exported = export_files(request, directory, name, language=language)
     if not program.constants:
         return exported
     reminder = f"Pass the model's constants after its inputs: {', '.join(program.constants)}."

@@ -55,10 +55,11 @@ class TracedFunction:
     def primitives(self) -> Graph:
         return self.expanded(self.graph)
 
-    def expanded(self, graph: Graph) -> Graph:
+    def expanded(self, graph: Graph, titles: dict[Graph, str] | None = None) -> Graph:
         """Its graph, or that after binding, in primitives."""
         pairs = zip(graph.inputs, self.operands, strict=False)
-        return expand(graph, self.precision, (node for node, operand in pairs if operand.weak))
+        scalars = (node for node, operand in pairs if operand.weak)
+        return expand(graph, self.precision, scalars, titles)
 
     @lazy
     def narrowed(self) -> list[Node]:

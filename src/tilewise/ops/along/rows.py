@@ -11,6 +11,7 @@ from tilewise.ir.axes import BLOCK, IOTA, REDUCE, VIEW, Combine, Iota, Reduce
 from tilewise.ir.dtypes import FLOAT64, INT64, DType, Shape, carrier
 from tilewise.ir.index_map import Affine, View, whole
 from tilewise.ir.node import Node, constant
+from tilewise.ir.symbols import guessing, symbols_of
 from tilewise.ops.registry import Precision
 from tilewise.ops.traced import Traced, promote
 
@@ -106,9 +107,10 @@ class Rows(NamedTuple):
             return Traced(combine.identity(x.dtype))
         axes = list(self.axes)
         if len(axes) > 1:
-            axes.sort(key=lambda axis: (min(shape[axis], BLOCK), axis), reverse=True)
+            with guessing(symbols_of(shape)):
+                axes.sort(key=lambda axis: (min(shape[axis], BLOCK), axis), reverse=True)
         for axis in axes:
-            if shape[axis] > 1:
+            if shape[axis] != 1:
                 node = Node(REDUCE, x.dtype, (node,), Reduce(combine, shape, axis))
                 shape = kept_shape(shape, [axis])
         return Traced(node)

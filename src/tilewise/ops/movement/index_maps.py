@@ -9,7 +9,7 @@ from typing import Any
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, Span, View, box_map, box_shape, broadcast, whole
 from tilewise.ir.shapes import broadcasts_to
-from tilewise.ir.symbols import ceiling
+from tilewise.ir.symbols import ceiling, is_long
 
 
 def _require(condition: object) -> None:
@@ -29,7 +29,7 @@ def _span(part: slice, size: int) -> Span:
     ends = (low, high) if step > 0 else (high, low)
     start, stop = bound(part.start, ends[0]), bound(part.stop, ends[1])
     reach = stop - start if step > 0 else start - stop
-    if reach <= abs(step):
+    if reach <= 0 or not is_long(reach - abs(step) + 1):
         return Span(int(reach > 0), start)
     return Span(ceiling(reach, abs(step)), start, step)
 
@@ -46,7 +46,7 @@ def indexing(shape: Shape, *parts: Any) -> View:
                 lengths.append(1)
             elif isinstance(part, slice):
                 length, start, step = _span(part, next(sizes))
-                source.append(Affine(start, ((len(lengths), step),) if length > 1 else ()))
+                source.append(Affine(start, ((len(lengths), step),) if is_long(length) else ()))
                 lengths.append(length)
             else:
                 size = next(sizes)

@@ -9,6 +9,7 @@ from tilewise.ir.axes import CONCAT, VIEW
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, Concat, IndexMap, Part, Span, View, box_map, whole
 from tilewise.ir.node import Node
+from tilewise.ir.symbols import is_long
 from tilewise.ops.along.registry import Form, Over, Rearranging, along, describe, register
 from tilewise.ops.along.rows import Rows, nothing
 from tilewise.ops.along.sizes import size
@@ -31,7 +32,7 @@ def _new_shape(rows: Rows) -> Shape:
 
 def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of long axes, one of each shape, that hold the same elements."""
-    olds, news = (iter([n for n, size in enumerate(it) if size > 1]) for it in (old, new))
+    olds, news = (iter([n for n, size in enumerate(it) if is_long(size)]) for it in (old, new))
     for first in olds:
         ours, theirs = [first], [next(news)]
         while excess := math.prod(old[n] for n in ours) - math.prod(new[n] for n in theirs):

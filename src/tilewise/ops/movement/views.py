@@ -29,7 +29,7 @@ from tilewise.ir.index_map import (
 )
 from tilewise.ir.node import Node
 from tilewise.ir.shapes import broadcasts_to
-from tilewise.ir.symbols import Size, hint
+from tilewise.ir.symbols import Size, hint, is_long
 from tilewise.ops.along.registry import (
     AXIS_OPS,
     AxisOp,
@@ -172,7 +172,7 @@ def _probed(name: str, arguments: tuple[Any, ...], shape: Shape) -> View:
 def _reordered(name: str, arguments: tuple[Any, ...], shape: Shape) -> View:
     if 0 in shape:
         return _probed(name, arguments, shape)
-    small = _probed(name, arguments, tuple(min(size, 2) for size in shape))
+    small = _probed(name, arguments, tuple(2 if is_long(size) else min(size, 2) for size in shape))
     pairs = list(zip(shape, small.source, strict=True))
     lengths = {axis: size for size, index in pairs for axis, _ in index.steps}
     source = tuple(index._replace(start=index.start * (size - 1)) for size, index in pairs)

@@ -1,0 +1,72 @@
+"""The text of Triton files. `make triton` runs them."""
+
+import ast
+
+import numpy as np
+import pytest
+
+import tilewise as tw
+from examples.tile_kernels import CASES
+
+X = np.ones((8, 8), np.float32)
+ASCEND = {"target": "ascend-a2", "language": "triton"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_tile_kernel_is_one_launch_with_no_temporary(name):
+    function, make = CASES[name]
+    text = tw.kernel(function).source(*make(), target="triton")
+    assert text.count("enable_fp_fusion=False") == 1
+    assert "temporary" not in text
+    assert f"def {function.__name__}(" in text
+
+
+def test_sizes_that_are_equal_by_chance_stay_apart():
+    text = tw.kernel(lambda x, gain: tw.rms_norm(x, gain)).source(X, X[0], target="triton")
+    assert "x_size0 = x.shape[0]" in text and "x_size1 = x.shape[1]" in text
+    assert "gain.shape != (x_size1,)" in text
+    assert "This was exported for" not in text
+
+
+def test_a_slice_says_which_sizes_it_takes():
+    assert "5 <= x_size0" in tw.kernel(lambda x: x[:5] + 1).source(X, target="triton")
+
+
+def test_a_size_that_python_has_read_is_required():
+    kernel = tw.kernel(lambda x: x * (2 if x.shape[0] > 4 else 3))
+    assert "x.shape != (8, 8)" in kernel.source(X, target="triton")
+
+
+def test_users_names_stay_clear_of_the_files_own(tmp_path):
+    def torch(tl, rows, v0, device, x1):
+        return tl + rows * v0 - device / x1
+
+    [path] = tw.kernel(torch).export(*[X] * 5, target="triton", directory=tmp_path)
+    function = ast.parse(path.read_text()).body[-1]
+    assert (path.stem, function.name) == ("torch_kernel", "torch_kernel")
+    assert [one.arg for one in function.args.args] == ["tl_1", "rows_1", "v0_1", "device_1", "x1"]
+
+
+def test_ascend_gets_its_own_math_and_types():
+    kernel, x = tw.kernel(lambda x, a: tw.sin(x) * tw.gelu(x * a)), X.astype("bfloat16")
+    with pytest.warns(UserWarning) as caught:
+        text = kernel.source(x, 0.5, **ASCEND)
+    assert "tl.sin(" in text and ", 48),)]" in text
+    assert "float64" not in text and "uint32" not in text
+    assert "no stated error" in str(caught[0].message) and "65,504" in str(caught[1].message)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "options", "words"),
+    [
+        (lambda x: x.cumsum(1), "f4", {"target": "triton"}, "cumsum"),
+        (lambda x: x + 1, "f8", ASCEND, "float64"),
+        (lambda x: x + 1, "f4", {"target": "cpu", "language": "triton"}, "cpu does not take"),
+        (lambda x: x + 1, "f4", {"target": "triton", "language": "pypto"}, "does not take pypto"),
+        (lambda x: x + 1, "f4", {"target": "triton", "language": "cuda"}, "no language 'cuda'"),
+    ],
+)
+def test_refusals(function, dtype, options, words, tmp_path):
+    with pytest.raises(tw.TilewiseError, match=words):
+        tw.kernel(function).export(X.astype(dtype), directory=tmp_path / "new", **options)
+    assert not (tmp_path / "new").exists()
