@@ -114,7 +114,14 @@ class _Judge:
 
         x = np.random.default_rng(0).standard_normal((50, 300))
         calls = [("functions", functions, [x.astype(dtype), 0.3]) for dtype in (FLOAT32, BFLOAT16)]
+        calls += [
+            (title, function, own[-1])
+            for title, function, _, own in _calls()
+            if title in (*CASES, "norms")
+        ]
         for title, function, arguments in calls:
+            if arguments[0].dtype == "f8":
+                arguments = arguments[0].astype("f4"), *arguments[1:]
             kernel = tw.kernel(function)
             found = self.exported(kernel, arguments, **_ASCEND)(*arguments)
             self._compare(f"{title} for Ascend", found, kernel(*arguments), 1e-5)

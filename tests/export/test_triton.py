@@ -59,7 +59,7 @@ def test_ascend_gets_its_own_math_and_types():
 @pytest.mark.parametrize(
     ("function", "dtype", "options", "words"),
     [
-        (lambda x: x.cumsum(1), "f4", {"target": "triton"}, "cumsum"),
+        (lambda x: x.cumsum(1), "f4", {"target": "triton"}, r"(?s)cumsum.*test_triton.py, line"),
         (lambda x: x + 1, "f8", ASCEND, "float64"),
         (lambda x: x + 1, "f4", {"target": "cpu", "language": "triton"}, "cpu does not take"),
         (lambda x: x + 1, "f4", {"target": "triton", "language": "pypto"}, "does not take pypto"),

@@ -71,7 +71,9 @@ def _source(request: Request, name: str, language: str) -> tuple[str, Sequence[s
     traced_function.check_scalars(arguments)
     shapes = [None if is_python_scalar(one) else tuple(map(int, one.shape)) for one in arguments]
     names = request.input_names, request.output_names
-    call = triton.Call(triton.function_name(name), *names, shapes, request.has_fixed_shapes)
+    call = triton.Call(
+        triton.function_name(name), *names, shapes, request.has_fixed_shapes, request.refusal
+    )
     if target.tiles is None:
         return triton.triton_source(traced_function, call), ()
     tile = max(math.prod(make_plan(request).tile_shape), target.tiles.alignment)

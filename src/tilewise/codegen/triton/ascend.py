@@ -11,9 +11,10 @@ from tilewise.ir.primitives import Primitive
 from tilewise.ops.along.registry import AXIS_OPS, Form
 from tilewise.ops.definitions import FILL_LIKE
 from tilewise.ops.numerics.value import Value
+from tilewise.ops.reductions.without_float64 import COMPOSITIONS
 from tilewise.ops.registry import OPS
 from tilewise.ops.traced import Traced, promote
-from tilewise.passes.bind import bind
+from tilewise.passes.bind import bind_nodes
 from tilewise.passes.decompose import graph_of
 from tilewise.passes.expand import expand
 from tilewise.targets.target import Target
@@ -21,8 +22,6 @@ from tilewise.targets.target import Target
 # Those that Triton's guide for the chip lists.
 NATIVE = ("exp", "log", "sin", "cos", "erf")
 _LACKED = (FLOAT64, UINT32, UINT64)
-# In float32 these are written with the tricks of a machine that has float64.
-_PLAIN_IN_FLOAT64 = ("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "var", "std")
 
 
 def for_ascend(
@@ -35,7 +34,8 @@ def for_ascend(
             raise UnsupportedError(
                 f"Triton has no {node.dtype} on {chip}. Use a 32-bit or a signed type."
             )
-    bound = _in_float32(bind(graph.rewrite(_with_plain_formula), shapes, precision))
+    nodes = bind_nodes(graph, shapes, precision, COMPOSITIONS)
+    bound = _in_float32(Graph(graph.inputs, tuple(nodes[node] for node in graph.outputs)))
     composed = bound.rewrite(lambda node, args: _composed(node.with_args(args), ()))
     primitives = _signed(expand(composed, precision, titles=titles, kept=NATIVE), titles)
     for node in primitives.nodes:
@@ -65,7 +65,7 @@ def ascend_warnings(traced_function: TracedFunction, target: Target) -> list[str
             "which has no stated error."
         )
     if sums:
-        found.append(f"{target.name} has no float64, so {', '.join(sums)} work in float32.")
+        found.append(f"{target.name} has no float64, so it takes float32 for {', '.join(sums)}.")
     for name in ops:
         rule = target.tiles and target.tiles.find(name, FLOAT32)
         if rule and rule.accurate_within:
@@ -76,13 +76,6 @@ def ascend_warnings(traced_function: TracedFunction, target: Target) -> list[str
 def _with_callees(node: Node) -> list[Node]:
     inner = node.attribute.nodes if isinstance(node.attribute, Graph) else ()
     return [node, *(own for one in inner for own in _with_callees(one))]
-
-
-def _with_plain_formula(node: Node, args: tuple[Node, ...]) -> Node:
-    if node.op.partition(":")[0] not in _PLAIN_IN_FLOAT64:
-        return node.with_args(args)
-    wide = Node(node.op, FLOAT64, (promote(Traced(args[0]), FLOAT64), *args[1:]), node.attribute)
-    return promote(Traced(wide), node.dtype)
 
 
 def _in_float32(graph: Graph) -> Graph:

@@ -6,7 +6,7 @@ It holds no user's text but safe identifiers.
 import keyword
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from tilewise.ir.dtypes import BOOL, DType, Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.loops import Space
 from tilewise.ir.names import safe_identifiers
+from tilewise.ir.node import Node
 from tilewise.ir.symbols import Guard, Size, guessing, spelled
 from tilewise.ops.along.registry import title_of
 from tilewise.ops.reductions.scans import SCANS
@@ -82,6 +83,8 @@ class Call(NamedTuple):
     output_names: Sequence[str]
     shapes: Sequence[Shape | None]
     has_fixed_shapes: bool
+    # The error for an op along axes, with this message and the op's line.
+    refusal: Callable[[Node, str], UnsupportedError]
 
 
 class _Reserved:
@@ -96,9 +99,10 @@ def function_name(name: str) -> str:
 def triton_source(traced_function: TracedFunction, call: Call, chip: Chip | None = None) -> str:
     for node in traced_function.graph.nodes:
         if node.op in SCANS:
-            raise UnsupportedError(
+            raise call.refusal(
+                node,
                 f"{title_of(node)} takes its elements in order, which Triton's scans don't. Export "
-                "the parts around it."
+                "the parts around it.",
             )
     return _Writer(
         replace(traced_function, graph=trusting(traced_function.graph)), call, chip
@@ -241,7 +245,6 @@ class _Writer:
             text.replace("sum(", "sum((", 1) + ")" if " = sum(" in text else text
             for text in self._operations.values()
         ]
-        is_one_of_several = self._traced_function.returns_tuple and len(self._outputs) == 1
         lines = [
             *self._arguments(),
             *sizes,
@@ -251,7 +254,7 @@ class _Writer:
             *arrays,
             *[f"{TABLES} = _tables(device)"] * bool(self._helpers.words),
             *launches,
-            f"return {', '.join(self._outputs)}{',' * is_one_of_several}",
+            f"return {', '.join(self._outputs)}",
         ]
         return "\n    ".join([f"def {self._call.name}({', '.join(inputs)}):", *lines])
 
