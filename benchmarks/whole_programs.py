@@ -22,6 +22,8 @@ from benchmarks.timing import Options, fastest_seconds
 
 _FIRST_CALLS = {"heat_3d": 1, "waves": 2, "denoise": 2, "logistic_regression": 2}
 _STEPS = 1000
+# A peer whose one run takes this many times NumPy's is not timed further.
+_HOPELESS = 5
 
 
 def _on_copies(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], Any]:
@@ -67,14 +69,24 @@ def _seconds(name: str, threads: int, options: Options) -> dict[str, float]:
         "parallel Numba": threads > 1 and _on_numba(program, arguments, True),
         "JAX": _on_jax(name, arguments),
     }
-    wanted, best = _on_copies(program.function, arguments)(), {}
+    wanted, once = _on_copies(program.function, arguments)(), {}
     for peer, run in runs.items():
-        if run and not _agrees(run(), wanted):
-            # Its rewriting of updates in place does not always keep their meaning.
-            assert peer == "parallel Numba", f"{peer} gets another result for {name}."
-        elif run:
-            best[peer] = run
-    return fastest_seconds(best, options.rounds(10), tries=2)
+        if not run:
+            continue
+        start, found = time.perf_counter(), run()
+        seconds, agrees = time.perf_counter() - start, _agrees(found, wanted)
+        # Its rewriting of updates in place does not always keep their meaning.
+        assert agrees or peer == "parallel Numba", f"{peer} gets another result for {name}."
+        # It has compiled already, and on short rows its threads can make it very slow.
+        if agrees and (peer != "parallel Numba" or seconds < _HOPELESS * once["NumPy"]):
+            once[peer] = seconds
+    best = fastest_seconds({peer: runs[peer] for peer in once}, options.rounds(10), tries=2)
+    print(
+        f"{name} on {threads}:",
+        *(f"{k} {v * 1e3:.3g} ms" for k, v in best.items()),
+        file=sys.stderr,
+    )
+    return best
 
 
 def measure(threads: int, options: Options) -> None:
