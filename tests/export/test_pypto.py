@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from examples.tile_kernels import CASES
+from examples.tile_kernels import CASES, cross_entropy
 from tests.export.fake_pypto import run_source
 from tests.schedule.on_chip.along_axes import PLAIN, TURNED, assert_close, in_float64
 from tests.schedule.on_chip.cases import as_tuple, dummy, random_array, unary_kernel
@@ -214,6 +214,10 @@ def test_reductions_slices_and_joins(name):
     # A product of 20,000 factors has more than a few roundings.
     for shape in [(7, 22), (4, 3, 20_000)][: 1 if name == "product" else 2]:
         check_along_axes(PLAIN[name], [random_array(shape), random_array(shape, seed=1)])
+
+
+def test_labels_may_be_int64():
+    check_along_axes(cross_entropy, [X, np.arange(6)])
 
 
 def test_a_maximum_keeps_nan_although_pypto_s_may_not():

@@ -41,6 +41,13 @@ def test_the_kernels_that_people_write(name, monkeypatch):
     assert plan.cores == 48 or reads == 1
 
 
+@pytest.mark.parametrize("name", ["norm, then halves", "norm, then pairs"])
+def test_a_norm_and_a_rotary_embedding_read_a_row_once(name, monkeypatch):
+    arguments = random_array((9, 4, 128)), random_array((9, 4, 128), seed=1)
+    plan = tw.kernel(PLAIN[name]).plan(*arguments, target="ascend-a2")
+    assert elements_copied_in(plan, arguments, monkeypatch) == arguments[0].size
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_planning_takes_under_a_second_at_any_size(name):
     function, make_arguments = CASES[name]

@@ -22,7 +22,7 @@ from tilewise.ir.dtypes import (
 )
 from tilewise.ir.node import CONSTANT, Node, constant, constant_value
 from tilewise.ops.traced import CAST
-from tilewise.schedule.on_chip.program import ACCUMULATE, COUNT, FILL, TileProgram
+from tilewise.schedule.on_chip.program import ACCUMULATE, COUNT, FILL, TileProgram, count_behind
 
 _MIRRORED = {
     "less": "greater",
@@ -72,7 +72,7 @@ class Dialect:
             and dtype != FLOAT16
             and (dtype.itemsize <= 2 or any(map(self._is_small_count, args)))
         ):
-            args = tuple(_cast(arg, FLOAT32) for arg in args)
+            args = tuple(_cast(count_behind(arg) or arg, FLOAT32) for arg in args)
         if args[0].op == CONSTANT:
             if name in _MIRRORED or name in _COMMUTING:
                 name, args = _MIRRORED.get(name, name), args[::-1]
@@ -82,7 +82,8 @@ class Dialect:
 
     def _is_small_count(self, node: Node) -> bool:
         """Float32 holds it exactly, and no integer rounds onto it or past it."""
-        return node.op == COUNT and node.attribute.reach(self._extents) < 2**24
+        count = count_behind(node)
+        return count is not None and count.attribute.reach(self._extents) < 2**24
 
 
 def _are_tiles(args: tuple[Node, ...]) -> bool:

@@ -16,6 +16,7 @@ from tilewise.ir.node import INPUT, Node, constant, input_node
 from tilewise.ir.shapes import broadcasts_to
 from tilewise.ops.traced import Traced, promote
 from tilewise.schedule.grouping import Member, Tiling, group_loops
+from tilewise.schedule.on_chip.folding import folded
 from tilewise.schedule.on_chip.program import COUNT
 from tilewise.schedule.on_chip.windows import Tensor, Window, element_strides
 
@@ -62,9 +63,9 @@ def fuse(
         load.buffer for loop in program.body if isinstance(loop, Compute) for load in loop.loads
     )
     return [
-        _fused(program, run, inputs, readers)
+        _fused(program, [member.loop for member in run], aligned, inputs, readers)
         for members in (*_by_broadcasting(alone), *others)
-        for run in _aligned_runs(members)
+        for run, aligned in _aligned_runs(members)
     ]
 
 
@@ -87,13 +88,15 @@ def _size(loop: Compute) -> tuple[int, int]:
     return math.prod(loop.extents), len(loop.extents)
 
 
-def _aligned_runs(members: Sequence[Member]) -> Iterator[Sequence[Member]]:
-    start = 0
-    for end in range(1, len(members)):
-        if _aligned(members[start : end + 1]) is None:
-            yield members[start:end]
-            start = end
-    yield members[start:]
+def _aligned_runs(members: Sequence[Member]) -> Iterator[tuple[Sequence[Member], list[Compute]]]:
+    """The longest runs of loops that can share an index space, and the loops in that space."""
+    while members:
+        for end in range(len(members), 0, -1):
+            run = members[:end]
+            if loops := _aligned(run) or _aligned(folded(run) or run):
+                yield run, loops
+                break
+        members = members[end:]
 
 
 def _aligned(members: Sequence[Member]) -> list[Compute] | None:
@@ -132,12 +135,14 @@ def _axes_within(member: Member, host: Member) -> list[Affine] | None:
 
 
 def _fused(
-    program: Program, members: Sequence[Member], inputs: Sequence[Tensor], readers: Counter[int]
+    program: Program,
+    originals: Sequence[Compute],
+    loops: Sequence[Compute],
+    inputs: Sequence[Tensor],
+    readers: Counter[int],
 ) -> Fused:
-    loops = _aligned(members)
-    assert loops is not None
     extents = loops[0].extents
-    outside = readers - Counter(load.buffer for loop in loops for load in loop.loads)
+    outside = readers - Counter(load.buffer for loop in originals for load in loop.loads)
     at_hand: dict[Window, Node] = {}
     totals: dict[Window, Total] = {}
     whole_axes = set()
@@ -165,7 +170,7 @@ def _fused(
             stores[window] = promote(Traced(at_hand[window]), buffer.dtype)
     return Fused(
         extents,
-        [member.loop for member in members],
+        originals,
         stores,
         {window: total for window, total in totals.items() if window in stores},
         frozenset(total.axis for total in totals.values()),

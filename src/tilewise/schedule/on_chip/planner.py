@@ -189,16 +189,14 @@ class _Planner:
         return replace(planned, aliases=aliases, accumulation=accumulation)
 
     def _tile_program(self, fused: Fused, space: Space, across: int | None) -> TileProgram:
-        workload, tensor_axes = self._workload, {}
+        workload = self._workload
 
         def in_space(node: Node, args: tuple[Node, ...]) -> Node:
             attribute = node.attribute
             if node.op == REDUCE:
                 attribute = attribute._replace(axis=space.axis_of(attribute.axis))
             elif isinstance(attribute, Window):
-                moved = Node(node.op, node.dtype, attribute=space.window(attribute))
-                tensor_axes[moved] = space.axes(moved.attribute)
-                return moved
+                attribute = space.window(attribute)
             return Node(node.op, node.dtype, args, attribute)
 
         aliases = workload.aliases
@@ -209,7 +207,7 @@ class _Planner:
             accumulates = window in fused.totals and fused.totals[window].axis == across
             moved = space.window(window)
             outputs[moved] = Output(node, space.axes(moved), accumulates)
-        return lower(outputs, tensor_axes, self._chip.target, workload.precision, workload.evaluate)
+        return lower(outputs, space, self._chip.target, workload.precision, workload.evaluate)
 
     def _shared_out(self, planned: Pass, fused: Fused) -> tuple[Pass, list[Compute]]:
         """Cores share a row where rows are few. The new loops combine their partial results."""

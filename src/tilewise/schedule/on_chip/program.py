@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tilewise.ir.axes import REDUCE, Combine
-from tilewise.ir.dtypes import FLOATS, Array, DType, Shape
+from tilewise.ir.dtypes import FLOATS, INT64, Array, DType, Shape
 from tilewise.ir.graph import topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant_value
+from tilewise.ops.traced import CAST
 from tilewise.schedule.on_chip.windows import Window
 from tilewise.targets.tile_rules import TileOp, TileRules, Workspace, round_up
 
@@ -122,6 +123,12 @@ class TileProgram:
     def is_high_precision(self, node: Node) -> bool:
         wanted = self.work[node].precision_flag and node.attribute != "fast"
         return wanted and self.rules.high_precision
+
+
+def count_behind(node: Node) -> Node | None:
+    """The count that a node is, or that it widens."""
+    source = node.args[0] if node.op == CAST and node.dtype == INT64 else node
+    return source if source.op == COUNT else None
 
 
 def op_name(node: Node) -> str:

@@ -7,7 +7,17 @@ from functools import partial
 
 from tilewise._errors import BadValueError, UnsupportedError
 from tilewise.ir.axes import REDUCE
-from tilewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INTEGERS, DType, carrier
+from tilewise.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT32,
+    INTEGERS,
+    DType,
+    carrier,
+)
 from tilewise.ir.graph import Graph, topological_order
 from tilewise.ir.node import CONSTANT, INPUT, Node, constant, constant_value
 from tilewise.ops.definitions import FILL_LIKE, NotApplicableError
@@ -15,6 +25,7 @@ from tilewise.ops.registry import OPS, Definition, Precision
 from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 from tilewise.passes.decompose import Expander, graph_of, tile_definitions
 from tilewise.schedule.on_chip.lowering.accuracy import Accuracy
+from tilewise.schedule.on_chip.lowering.counts import folded_count
 from tilewise.schedule.on_chip.program import (
     ACCUMULATE,
     COUNT,
@@ -27,13 +38,13 @@ from tilewise.schedule.on_chip.program import (
     buffer_dtype,
     op_name,
 )
+from tilewise.schedule.on_chip.space import Space
 from tilewise.schedule.on_chip.windows import Window
 from tilewise.targets.section import did_you_mean
 from tilewise.targets.target import Target
 from tilewise.targets.tile_rules import TileOp, TileRules, Workspace
 
 _MOVE = TileOp()
-_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1}
 
 
 @dataclass(frozen=True)
@@ -46,16 +57,16 @@ class Output:
 
 def lower(
     outputs: Mapping[Window, Output],
-    tensor_axes: Mapping[Node, int],
+    space: Space,
     target: Target,
     precision: Precision,
     evaluate: Evaluate,
 ) -> TileProgram:
-    """`tensor_axes` has the axes of each count and each tensor. The other inputs are scalars."""
+    """Each count and each tensor has a window in the space. The other inputs are scalars."""
     assert target.tiles is not None
     _check_op_names(target.name, target.tiles)
     graph = Graph((), tuple(output.node for output in outputs.values()))
-    lowering = _Lowering(target, target.tiles, evaluate, tensor_axes)
+    lowering = _Lowering(target, target.tiles, evaluate, space)
     results = lowering.graph(graph, None, precision, _rounded_at_once(graph))
     pairs = zip(outputs.items(), results, strict=True)
     return lowering.finish({window: lowering.output(value, own) for (window, own), value in pairs})
@@ -84,10 +95,8 @@ def _rounded_at_once(graph: Graph) -> set[Node]:
 class _Lowering:
     """A 16-bit value is lowered to a 16-bit node if that holds it exactly, else to float32."""
 
-    def __init__(
-        self, target: Target, rules: TileRules, evaluate: Evaluate, tensor_axes: Mapping[Node, int]
-    ) -> None:
-        self._tensor_axes = tensor_axes
+    def __init__(self, target: Target, rules: TileRules, evaluate: Evaluate, space: Space) -> None:
+        self._space = space
         self._chip = target.name
         self._rules = rules
         self._evaluate = evaluate
@@ -98,12 +107,12 @@ class _Lowering:
         self._expander = Expander()
 
     def _source(self, node: Node) -> Node:
-        if node not in self._tensor_axes:
+        if not isinstance(node.attribute, Window):
             return node
         tile = Node(node.op, self._tensor_dtype(node.dtype), attribute=node.attribute)
         if node.op == COUNT:
             self._native[tile] = _MOVE
-        self._axes[tile] = self._tensor_axes[node]
+        self._axes[tile] = self._space.axes(node.attribute)
         return tile
 
     def graph(
@@ -260,12 +269,8 @@ class _Lowering:
 
         if name == "where" and args[0] is constant(True, BOOL) and args[1] in self._axes:
             return args[1]  # An assignment without a mask is this.
-        if name in _NEUTRAL and node.dtype in INTEGERS:
-            # np.arange is a count times its step, plus its start.
-            neutral = constant(_NEUTRAL[name], node.dtype)
-            for count, other in (args, args[::-1])[: 1 if name == "subtract" else 2]:
-                if count.op == COUNT and other is neutral:
-                    return count
+        if window := folded_count(name, args, self._space.shape):
+            return self._cast(self._source(Node(COUNT, INT32, attribute=window)), node.dtype)
         tile_op = self._rules.find(name, given[-1])
         keeps_digits = node.dtype not in HALVES or rounded or name == "duplicate"
         if tile_op and not tile_op.float32 and not tile_op.composed and keeps_digits:
