@@ -14,6 +14,7 @@ import tilewise as tw
 from benchmarks.timing import hardware
 
 NODES = 1000
+_BACK = tuple(np.random.default_rng(0).integers(np.minimum(np.arange(NODES) + 2, 20)).tolist())
 
 
 def snake(x: Any, alpha: Any) -> Any:
@@ -28,11 +29,10 @@ def chain(x: Any, y: Any) -> Any:
 
 def tangle(x: Any, y: Any) -> Any:
     """Each op reads two of the last twenty values, and the result needs them all."""
-    random = np.random.default_rng(0)
     values = [x, y]
     for step in range(NODES):
         op = (tw.add, tw.multiply, tw.maximum)[step % 3]
-        values.append(op(values[-1], values[-1 - random.integers(min(len(values), 20))]))
+        values.append(op(values[-1], values[-1 - _BACK[step]]))
     return values[-1]
 
 

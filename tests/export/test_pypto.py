@@ -216,6 +216,11 @@ def test_reductions_slices_and_joins(name):
         check_along_axes(PLAIN[name], [random_array(shape), random_array(shape, seed=1)])
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int16"])
+def test_reductions_of_narrow_integers(dtype):
+    check_along_axes(lambda x: (x.max(-1), x.argmin(0), x.sum(-1)), [CODES.astype(dtype)])
+
+
 def test_labels_may_be_int64():
     check_along_axes(cross_entropy, [X, np.arange(6)])
 

@@ -156,6 +156,8 @@ def test_a_tile_that_does_not_fit_says_what_does():
     tile = caught.value.largest_tile
     assert tile[1] == 4096
     assert kernel.plan(x, target="ascend-a2", tile=tile).tile_shape == tile
+    with pytest.raises(DoesNotFitError, match="Give a tile that cuts them"):
+        kernel.plan(dummy((4, 150_000)), target="ascend-a2", tile=(1, 150_000))
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (1, 1), (3, 1)])

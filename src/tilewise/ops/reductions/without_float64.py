@@ -75,7 +75,8 @@ def _extreme(combine: Combine, rows: Rows, x: Traced) -> Traced:
 
 
 def _place_of_extreme(combine: Combine, among: Combine, rows: Rows, x: Traced) -> Traced:
-    x = to(x, FLOAT32) if x.dtype == BOOL else x
+    # Float32 holds these exactly, and a chip compares floats more readily than integers.
+    x = to(x, FLOAT32) if x.dtype.itemsize <= 2 else x
     is_extreme = reaches(x, _extreme(combine, rows, x))
     elsewhere = Traced(among.identity(INT32))
     return rows.reduce(among, where(is_extreme, to(rows.position, INT32), elsewhere))

@@ -308,7 +308,9 @@ def _does_not_fit(chip: Chip, rooms: Sequence[Room], tile: Shape, limit: Shape) 
 
     limits = (tuple(map(min, tile, limit)), limit)
     largest = rooms[-1].largest_tile(*limits)
-    if largest is None:
+    if largest is None and rooms[-1].whole_axes:
+        lines.append("No tile of whole rows fits. Give a tile that cuts them, or give none.")
+    elif largest is None:
         lines.append("No tile fits. Plan with more memory or a lower level, or split the kernel.")
     else:
         flag = f"--tile {','.join(map(str, largest))}"
