@@ -6,11 +6,12 @@ entry reads the tensors themselves.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tilewise.codegen.cpu.objects import dlpack_viewer
+from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.interop.cuda.call import call_on_device
 from tilewise.interop.torch import compat
 from tilewise.interop.torch.entries import maker_of, sample_of, schedule_on_tensors, sizes_of
@@ -21,9 +22,8 @@ from tilewise.interop.torch.tensors import (
     has_memory,
     reach,
 )
-from tilewise.ir.dtypes import Shape
 from tilewise.ir.loops import Buffer, Space
-from tilewise.runtime.cpu.call import Call, Entry, link
+from tilewise.runtime.cpu.call import Begin, Call, Entry, link
 from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_function_of
 
 is_tracing, has_modes = compat.watchers()
@@ -86,39 +86,58 @@ def _prepare(kernel: GraphKernel, arguments: Sequence[Any], out: tuple[Any, ...]
     traced_function.check_scalars(arguments)
     program = schedule_on_tensors(traced_function, values)
     results = program.buffers_in(Space.RESULT) if out is None else []
-    makers = [(maker_of(new), 2 * n, TORCH_DTYPES[new.dtype]) for n, new in enumerate(results)]
-    returns_tuple, is_narrowed = traced_function.returns_tuple, bool(traced_function.narrowed)
-
-    def begin(values: tuple[Any, ...], out: Any, shapes: tuple[Shape, ...]) -> Any:
-        """It tests all that a tensor's layout doesn't tell."""
-        if is_narrowed:
-            traced_function.check_scalars(values)
-        if out is not None:
-            targets = out if returns_tuple else (out,)
-            values += targets
-        if is_tracing() or has_modes() or is_transformed(values):
-            return None
-        for place, elements in zip(tensors, shapes[-1]):  # noqa: B905
-            tensor = values[place]
-            if tensor.requires_grad and torch.is_grad_enabled():
-                return None
-            if tensor.is_neg() or not has_memory(tensor, elements):
-                return None
-        if out is not None:
-            for tensor in targets:
-                if tensor.is_inference() and not torch.is_inference_mode_enabled():
-                    return None
-            torch.autograd.graph.increment_version(targets)
-            return out
-        if returns_tuple:
-            return tuple([make(shapes[n], shapes[n + 1], dtype) for make, n, dtype in makers])
-        [(make, _, dtype)] = makers
-        return make(shapes[0], shapes[1], dtype)
-
     reaches = tuple(_reach(program.buffers[place]) for place in tensors)
     shapes = [*(sizes for result in results for sizes in sizes_of(result)), reaches]
-    call = Call(arguments, out, returns_tuple, list(map(sample_of, results)))
+    begin = _begin(traced_function, values, tensors, results)
+    call = Call(arguments, out, traced_function.returns_tuple, list(map(sample_of, results)))
     return link(program, call, shapes, begin)
+
+
+def _begin(
+    traced_function: TracedFunction,
+    values: Sequence[Any],
+    tensors: Sequence[int],
+    results: Sequence[Buffer],
+) -> Begin:
+    """It tests all that a tensor's layout doesn't tell, and makes the results if there is no `out`.
+
+    It is written out for these very places, since loops would take as long as the tests.
+    """
+    scope = {
+        "check_scalars": traced_function.check_scalars,
+        "is_tracing": is_tracing,
+        "has_modes": has_modes,
+        "is_transformed": is_transformed,
+        "torch": torch,
+    }
+    lines = ["check_scalars(values)"] if traced_function.narrowed else []
+    if not results:
+        lines += [
+            f"targets = out{'' if traced_function.returns_tuple else ','}",
+            "values += targets",
+        ]
+    lines.append("if is_tracing() or has_modes() or is_transformed(values): return None")
+    for number, place in enumerate(tensors):
+        lines += [
+            f"tensor, elements = values[{place}], shapes[-1][{number}]",
+            "if (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_neg(): return None",
+            f"end = (tensor.storage_offset() + elements) * {values[place].itemsize}",
+            "if elements and end > tensor.untyped_storage().nbytes(): return None",
+        ]
+    for number, result in enumerate(results):
+        scope |= {f"make{number}": maker_of(result), f"dtype{number}": TORCH_DTYPES[result.dtype]}
+    new = [f"make{n}(shapes[{2 * n}], shapes[{2 * n + 1}], dtype{n})" for n in range(len(results))]
+    if results:
+        lines.append(f"return {', '.join(new)}{',' if traced_function.returns_tuple else ''}")
+    else:
+        lines += [
+            "for tensor in targets:",
+            "    if tensor.is_inference() and not torch.is_inference_mode_enabled(): return None",
+            "torch.autograd.graph.increment_version(targets)",
+            "return out",
+        ]
+    exec("\n    ".join(["def begin(values, out, shapes):", *lines]), scope)
+    return cast(Begin, scope["begin"])
 
 
 def _reach(buffer: Buffer) -> int:
