@@ -12,3 +12,19 @@ def logs():
     with graph_logs() as records:
         yield records
     assert not fallbacks(records)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Each program that is scheduled. Kernels of earlier tests are not taken over."""
+    from tilewise.frontends.torch import running
+
+    scheduled, schedule = [], running.schedule_on_tensors
+
+    def spy(*arguments):
+        scheduled.append(schedule(*arguments))
+        return scheduled[-1]
+
+    monkeypatch.setattr("tilewise.frontends.torch.fusion._kernels", {})
+    monkeypatch.setattr(running, "schedule_on_tensors", spy)
+    return scheduled

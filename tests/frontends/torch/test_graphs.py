@@ -121,6 +121,16 @@ def test_channels_last_stays_so():
     assert_as_eager(function, x, leaf(6), leaf(6))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_group_norm_is_one_kernel_each_way(dynamic, logs):
+    def function(x, weight, bias):
+        return functional.silu(functional.group_norm(x, 2, weight, bias))
+
+    run = compiled(function, dynamic=dynamic)
+    assert_as_eager(function, leaf(3, 6, 5, 7), leaf(6), leaf(6), run=run, rtol=1e-4, atol=1e-4)
+    assert dynamic or (kernels(logs) == [1, 1] and not left(logs))
+
+
 def test_sixteen_bit_results_are_rounded_at_each_op_as_in_eager():
     def function(x, y, count):
         return (x * 0.1 + y) / 3 - x * count, x > 0.1

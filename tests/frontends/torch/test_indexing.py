@@ -13,6 +13,7 @@ from tests.frontends.torch.test_graphs import (  # noqa: E402
     leaf,
     left,
 )
+from tilewise.ir.loops import Space, leaves  # noqa: E402
 
 TAKES = {
     "embedding": lambda x, index: functional.embedding(index.view(2, 3), x),
@@ -60,6 +61,14 @@ def test_nothing_is_updated_after_a_wrong_index(logs):
         compiled(function)(torch.randn(4), torch.tensor([1, 4]), state, count)
     assert state.tolist() == [1, 1] and count == 0
     logs.clear()
+
+
+def test_cross_entropys_backward_pass_sums_no_row(logs):
+    def function(x, target):
+        return functional.cross_entropy(x, target, ignore_index=-100) * 3
+
+    assert_as_eager(function, leaf(6, 5), torch.tensor([4, -100, 2, 2, 0, 3]))
+    assert kernels(logs) == [1, 1] and "sum" not in logs[1].fused
 
 
 def test_padding_flips_and_running_sums_are_one_kernel_each_way(logs):
@@ -110,9 +119,15 @@ def test_a_cat_of_any_width_is_fused(logs):
     assert kernels(logs) == [1] and not left(logs)
 
 
-def test_a_biases_gradient_is_summed_in_the_kernel_of_the_others(logs):
+def test_a_biases_gradient_is_summed_in_the_kernel_of_the_others(logs, programs):
     def function(x, weight, bias, last):
         return functional.linear(x, weight, bias).relu() @ last
 
     assert_as_eager(function, leaf(2, 9, 8), leaf(8, 8), leaf(8), leaf(8, 3))
     assert kernels(logs)[1] == 1 and logs[1].fused["sum"] == 1
+    reading = [
+        loop
+        for loop in leaves(programs[-1].body)
+        if any(programs[-1].buffers[load.buffer].space is Space.ARGUMENT for load in loop.loads)
+    ]
+    assert len(reading) == 1

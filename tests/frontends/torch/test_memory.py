@@ -8,7 +8,6 @@ torch = pytest.importorskip("torch")
 
 from torch.nn import functional  # noqa: E402
 
-from tilewise.frontends.torch import running  # noqa: E402
 from tilewise.frontends.torch.foreach import foreach_decompositions  # noqa: E402
 from tilewise.ir.loops import Space  # noqa: E402
 
@@ -19,20 +18,6 @@ def compiled(function, **options):
 
 def left(logs):
     return set(sum((record.left for record in logs), Counter()))
-
-
-@pytest.fixture
-def programs(monkeypatch):
-    """Each program that is scheduled. Kernels of earlier tests are not taken over."""
-    scheduled, schedule = [], running.schedule_on_tensors
-
-    def spy(*arguments):
-        scheduled.append(schedule(*arguments))
-        return scheduled[-1]
-
-    monkeypatch.setattr("tilewise.frontends.torch.fusion._kernels", {})
-    monkeypatch.setattr(running, "schedule_on_tensors", spy)
-    return scheduled
 
 
 def events_of(run, *arguments):
@@ -86,6 +71,19 @@ def test_a_row_of_a_cache_is_written_in_place(write, programs):
 )
 def test_old_values_are_read_before_an_update(function):
     assert_updates_as_eager(function, torch.randn(40, 40) / 9, torch.randn(40, 40) / 9)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_index_may_be_updated_while_the_old_cache_is_still_read(order):
+    def function(*arguments):
+        first, second = arguments
+        cache, place = (first[:], second[:])[::order]
+        old = cache.clone()
+        cache.index_copy_(0, place, cache[:1] * 2)
+        place.add_(1)
+        return old @ old
+
+    assert_updates_as_eager(function, *(torch.randn(4, 4), torch.tensor([1]))[::order])
 
 
 def test_an_update_is_seen_by_autograd():

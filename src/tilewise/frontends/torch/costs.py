@@ -4,7 +4,6 @@ The costs are fixed numbers, so that the choice, and with it the bits, don't dep
 ops or more always gain by a kernel, which saves a pass over memory and a call for each.
 """
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise.frontends.torch.lowering import COPIES, VIEWS, rule_name
-from tilewise.frontends.torch.memory import SCATTERS
+from tilewise.frontends.torch.memory import SCATTERS, element_count, is_contiguous
 from tilewise.frontends.torch.program import value_of
-from tilewise.frontends.torch.running import hints_of
 from tilewise.ops.registry import Precision
 
 aten = torch.ops.aten
@@ -70,12 +68,7 @@ def _is_slower(node: Any, precision: Precision) -> bool:
     if cost is None or precision not in cost.ours or not cost.holds_for(node):
         return False
     operand = value_of(node.args[0])
-    shape, strides = hints_of(operand.shape), hints_of(operand.stride())
-    is_contiguous = all(
-        shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])
-        for axis, stride in enumerate(strides)
-    )
-    if not is_contiguous or {operand.dtype, value_of(node).dtype} != {torch.float32}:
+    if not is_contiguous(operand) or {operand.dtype, value_of(node).dtype} != {torch.float32}:
         return False
-    count = math.prod(shape)
+    count = element_count(node.args[0])
     return bool(cost.call + count * cost.theirs < _KERNEL_CALL + count * cost.ours[precision])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilewise.frontends.torch.lowering import rounded, rule_name
+from tilewise.frontends.torch.memory import is_contiguous
 from tilewise.frontends.torch.program import DTYPES, as_tuple
 from tilewise.frontends.torch.rehearsal import EagerLayout, rehearse
 from tilewise.frontends.torch.running import why_not_tensor
@@ -78,7 +79,32 @@ def _smooth_l1_backward(grad: Any, x: Any, target: Any, reduction: int, beta: fl
     return (derivative * share * grad.to(wide)).to(grad.dtype)
 
 
+def _group_norm_backward(grad: Any, x: Any, *arguments: Any) -> Any:
+    """PyTorch's own formulas, all in one shape, so that each group is done while it is in cache."""
+    mean, scale, weight, batch, channels, area, groups, wanted = arguments
+    if weight is None or x.dtype in _HALVES or weight.dtype != x.dtype or not is_contiguous(x):
+        op = aten.native_group_norm_backward.default
+        return compat.decompositions_of([op])[op](grad, x, *arguments)
+    shape = x.shape
+    grad, x = (one.reshape(batch, groups, channels // groups, area) for one in (grad, x))
+    mean, scale = (one.reshape(batch, groups, 1, 1) for one in (mean, scale))
+    weight, share = weight.reshape(groups, -1, 1), 1 / (channels // groups * area)
+    products, sums = (grad * x).sum(3, keepdim=True), grad.sum(3, keepdim=True)
+    product, total = ((one * weight).sum(2, keepdim=True) for one in (products, sums))
+    slope = (total * mean - product) * scale * scale * scale * share
+    offset = -slope * mean - total * scale * share
+    gradients = (
+        (grad * (scale * weight) + x * slope + offset).reshape(shape),
+        ((products - sums * mean) * scale).sum(0).reshape(channels),
+        sums.sum(0).reshape(channels),
+    )
+    return tuple(
+        one if is_wanted else None for one, is_wanted in zip(gradients, wanted, strict=True)
+    )
+
+
 _OWN: dict[Any, Callable[..., Any]] = {
+    aten.native_group_norm_backward.default: _group_norm_backward,
     aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from tilewise._errors import BadValueError
-from tilewise.frontends.torch.attention import share_heads
 from tilewise.frontends.torch.corrections import as_in_eager
 from tilewise.frontends.torch.decompositions import decompositions
 from tilewise.frontends.torch.foreach import foreach_decompositions
 from tilewise.frontends.torch.fusion import Fusion
 from tilewise.frontends.torch.guarding import guarded, guarded_backward, uncompiled
 from tilewise.frontends.torch.partition import partition
+from tilewise.frontends.torch.rewrites import rewrite
 from tilewise.frontends.torch.running import log
 from tilewise.interop.torch import compat
 from tilewise.ops.registry import DEFAULT_PRECISION, Precision, as_precision
@@ -51,8 +51,7 @@ def compile_graph(
 
 
 def _fuse(role: str, precision: Precision, module: Any, example_inputs: Sequence[Any]) -> Any:
-    if role == "Inference":
-        share_heads(module.graph)
+    rewrite(module.graph, role == "Inference")
     fusion = Fusion(module.graph, precision, role == "Backward")
     left = Counter({f"{op} ({why})" if why else op: n for (op, why), n in fusion.left.items()})
     log.info(

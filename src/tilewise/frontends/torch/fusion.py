@@ -325,7 +325,8 @@ class Fusion:
             self._made[node] = self._writer.view(self._made[base], value_of(node))
             return
         self._made[node] = self._writer.copy(node, self._need)
-        if node.target in PRODUCTS and not why_not_tensor(value_of(node)):
+        tensors = filter(torch.is_tensor, map(value_of, node.all_input_nodes))
+        if node.target in PRODUCTS and not any(map(why_not_tensor, tensors)):
             self._owners.add(node)
         if _computes(node):
             reason = self._reasons[node]

@@ -1,5 +1,6 @@
 """Which of a graph's tensors share memory, and how each lies in it."""
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
@@ -44,6 +45,21 @@ def is_dense(tensor: Any) -> bool:
     dense = dense_layout(np.dtype(np.uint8), shape, tuple(order)).strides
     has_gaps = any(size > 1 and a != b for size, a, b in zip(shape, strides, dense, strict=True))
     return not has_gaps and hints_of([tensor.storage_offset()]) == (0,)
+
+
+def is_contiguous(tensor: Any) -> bool:
+    """Unlike the tensor's own method, this does not tie the graph to its sizes."""
+    shape, strides = hints_of(tensor.shape), hints_of(tensor.stride())
+    return all(
+        shape[axis] == 1 or stride == math.prod(shape[axis + 1 :])
+        for axis, stride in enumerate(strides)
+    )
+
+
+def element_count(node: Any) -> int:
+    """At the sizes for which the graph is traced. It is 0 for what is no tensor."""
+    value = value_of(node)
+    return (hints_of([value.numel()])[0] or 0) if torch.is_tensor(value) else 0
 
 
 def lie_alike(first: Any, second: Any) -> bool:

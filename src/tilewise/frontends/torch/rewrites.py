@@ -1,10 +1,12 @@
-"""Attention on keys and values that several heads share, without a copy for each head."""
+"""Patterns of ATen ops that have a quicker form with the same meaning."""
 
 from typing import Any
 
 import torch
 
+from tilewise.frontends.torch.memory import is_contiguous
 from tilewise.frontends.torch.program import value_of
+from tilewise.frontends.torch.running import why_not_tensor
 
 aten = torch.ops.aten
 
@@ -17,7 +19,64 @@ _REPEATING = (
 )
 
 
-def share_heads(graph: Any) -> None:
+def rewrite(graph: Any, is_inference: bool) -> None:
+    if is_inference:
+        _share_heads(graph)
+    _reshape_where_strided(graph)
+    _pick_where_summed(graph)
+    _sum_before_reshaping(graph)
+
+
+def _reshape_where_strided(graph: Any) -> None:
+    """Some of PyTorch's decompositions write a plain reshape as `as_strided`."""
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        tensors = value_of(node.args[0]), value_of(node)
+        if not any(map(why_not_tensor, tensors)) and all(map(is_contiguous, tensors)):
+            sizes = [(str(tensor.numel()), str(tensor.storage_offset())) for tensor in tensors]
+            if sizes[0] == sizes[1] and sizes[0][1] == "0":
+                node.target, node.args, node.kwargs = aten.view.default, node.args[:2], {}
+
+
+def _call(graph: Any, op: Any, *args: Any) -> Any:
+    node = graph.call_function(op, args)
+    with value_of(args[0]).fake_mode:
+        node.meta["val"] = op(*map(value_of, args))
+    return node
+
+
+def _sum_before_reshaping(graph: Any) -> None:
+    """A bias's gradient sums a matrix. In its source's shape, it shares that one's loop."""
+    for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
+        view = total.args[0]
+        if view.target is not aten.view.default or total.args[1:] != ([0], True) or total.kwargs:
+            continue
+        source, matrix = value_of(view.args[0]), value_of(view)
+        if why_not_tensor(source) or matrix.ndim != 2 or source.ndim <= 2:
+            continue
+        if str(source.shape[-1]) == str(matrix.shape[-1]):
+            with graph.inserting_before(total):
+                row = _call(graph, total.target, view.args[0], list(range(source.ndim - 1)))
+                total.replace_all_uses_with(_call(graph, aten.unsqueeze.default, row, 0))
+            graph.erase_node(total)
+
+
+def _pick_where_summed(graph: Any) -> None:
+    """Cross-entropy's backward pass sums rows that are zero, except at their targets."""
+    for rows in graph.find_nodes(op="call_function", target=aten.nll_loss_backward.default):
+        gradient, target = value_of(rows), rows.args[2]
+        if why_not_tensor(gradient) or gradient.ndim != 2 or not isinstance(gradient.shape[1], int):
+            continue
+        for total in [user for user in rows.users if user.target is aten.sum.dim_IntList]:
+            is_plain = total.args[1:] in (([1], True), ([-1], True)) and not total.kwargs
+            if is_plain and value_of(target).dtype == torch.int64:
+                with graph.inserting_before(total):
+                    known = _call(graph, aten.clamp.default, target, 0, gradient.shape[1] - 1)
+                    places = _call(graph, aten.unsqueeze.default, known, 1)
+                    total.replace_all_uses_with(_call(graph, aten.gather.default, rows, 1, places))
+                graph.erase_node(total)
+
+
+def _share_heads(graph: Any) -> None:
     """PyTorch's kernel does the repeating itself, if it gets fewer heads than the queries have."""
     attention = aten._scaled_dot_product_flash_attention_for_cpu.default
     for node in graph.find_nodes(op="call_function", target=attention):

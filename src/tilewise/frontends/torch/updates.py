@@ -10,7 +10,14 @@ from typing import Any
 
 import torch
 
-from tilewise.frontends.torch.memory import SCATTERS, Aliases, base_of, is_view, lie_alike
+from tilewise.frontends.torch.memory import (
+    SCATTERS,
+    Aliases,
+    base_of,
+    is_view,
+    lie_alike,
+    storages_of,
+)
 from tilewise.frontends.torch.program import value_of
 from tilewise.frontends.torch.running import why_not_tensor
 from tilewise.interop.torch import compat
@@ -107,6 +114,12 @@ class _Mover:
         shared = set(self._aliases.of(target))
         if shared.intersection(op.all_input_nodes[1:]) or op.args[0] in op.args[1:]:
             return copy, readers
+        # The twin runs in the copy's place, where its operands must still be what they were.
+        read, between = set().union(*map(storages_of, op.all_input_nodes)), op.next
+        while between is not copy:
+            if compat.mutates(between.target) and read & storages_of(between.args[0]):
+                return copy, readers
+            between = between.next
         with self._graph.inserting_before(copy):
             twin = self._graph.call_function(_TWINS[op.target], op.args, op.kwargs)
             updated = self._graph.call_function(after, (target, twin))

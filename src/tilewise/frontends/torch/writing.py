@@ -36,19 +36,17 @@ _view_of = compat.reinterpreter()
 class Writer:
     def __init__(self, original: Any) -> None:
         self.graph = torch.fx.Graph()
-        # By a symbol's name, the argument that is it, or the one that has it and how to ask.
-        self._symbols: dict[str, tuple[Any, str | None, int]] = {}
+        # By a symbol's name, the argument that is it, or one that has it and the axis.
+        self._symbols: dict[str, tuple[Any, int | None]] = {}
         self._once: dict[tuple[str, str], Any] = {}
         self.arguments: dict[Any, Any] = {}
         for node in original.find_nodes(op="placeholder"):
             self.arguments[node] = made = self.graph.node_copy(node)
             if isinstance(value := value_of(node), torch.SymInt):
-                self._symbols[str(value)] = made, None, 0
+                self._symbols[str(value)] = made, None
             elif torch.is_tensor(value) and value.layout == torch.strided and not value.is_nested:
                 for axis, size in enumerate(value.shape):
-                    self._symbols.setdefault(str(size), (made, "size", axis))
-                for axis, stride in enumerate(value.stride()):
-                    self._symbols.setdefault(str(stride), (made, "stride", axis))
+                    self._symbols.setdefault(str(size), (made, axis))
 
     def knows(self, numbers: Iterable[Any]) -> bool:
         """Whether these integers follow from the arguments' sizes."""
@@ -74,11 +72,11 @@ class Writer:
         )
 
     def _symbol(self, name: str) -> Any:
-        argument, method, axis = self._symbols[name]
-        if method is None:
+        argument, axis = self._symbols[name]
+        if axis is None:
             return argument
         return self._only_once(
-            ("number", name), lambda: self.graph.call_method(method, (argument, axis))
+            ("number", name), lambda: self.graph.call_method("size", (argument, axis))
         )
 
     def ruler(self, size: Any, made: Any) -> Any:
