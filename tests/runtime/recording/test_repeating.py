@@ -335,6 +335,18 @@ def outer_iterator(x):
     return x
 
 
+def array_and_then_list(x):
+    for rates in (x[0], [0.5] * 20 + [2.0] * 3):
+        count = 0
+        for rate in rates:
+            x, count = x * rate, count + 1
+            if x.max() < 0:
+                return None
+            if count == 30:
+                break
+    return x
+
+
 def comprehension(x):
     return [(x := x[::-1] * 0.5) for _ in range(20)]
 
@@ -384,7 +396,7 @@ def temporary_in_handler(x):
 
 HIDDEN_STATE = [
     *(hidden_iterator, outer_iterator, comprehension, growing_list, counted_elsewhere),
-    *(reading_its_list, waiting_operand, temporary_in_handler),
+    *(array_and_then_list, reading_its_list, waiting_operand, temporary_in_handler),
 ]
 
 

@@ -2,7 +2,9 @@
 
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewise.frontends.python.membrane.control_flow import Site
@@ -45,17 +47,35 @@ class Counter:
         start, stop = self.state[:2]
         return start < stop if self._step > 0 else start > stop  # type: ignore[no-any-return]
 
-    def __iter__(self) -> Iterator[Any]:
-        return self
+    def iterator(self) -> Iterator[Any]:
+        """Only the statement holds it, so that it dies with a `break`."""
+        iterator = _Iterator(self)
+        self._iterator = weakref.ref(iterator)
+        return iterator
 
-    def __next__(self) -> Any:
-        self._loops.at_head(self, sys._getframe(1))
+    @property
+    def is_left(self) -> bool:
+        return self._iterator() is None
+
+    def next_item(self, frame: FrameType) -> Any:
+        self._loops.at_head(self, frame)
         if not self.has_more():
             self._loops.leave(self)
             raise StopIteration
         number = self.state[0]
         self.state[0] = number + self._step
         return self._item(number)
+
+
+class _Iterator:
+    def __init__(self, counter: Counter) -> None:
+        self._counter = counter
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return self._counter.next_item(sys._getframe(1))
 
 
 class _Steps(NamedTuple):

@@ -291,7 +291,7 @@ class Loops:
     def _iterator(self, site: Site, built_in: Any, /, *arguments: Any, **named: Any) -> Any:
         steps = not named and self._recorder.can_repeat and STEPS[built_in](*arguments)
         if steps:
-            return Counter(self, site, steps)
+            return Counter(self, site, steps).iterator()
         return None if built_in is iter else built_in(*arguments, **named)
 
     def is_within(self) -> bool:
@@ -349,6 +349,7 @@ class Loops:
             caller = caller.f_back
         for place, loop in enumerate(self._running):
             is_inside = loop.frame in stack and loop.frame.f_lasti in loop.offsets
+            is_inside &= not (loop.counter and loop.counter.is_left)
             if not is_inside or (
                 loop.frame is frame and restarted and loop.offsets.start in restarted
             ):
