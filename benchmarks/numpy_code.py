@@ -74,6 +74,12 @@ def _rival(seconds: dict[str, float]) -> str:
     return min(seconds.keys() & PEERS.keys(), key=seconds.__getitem__)
 
 
+def _summary(heading: str, ratios: dict[str, float], names: Sequence[str]) -> list[str]:
+    worst = min(names, key=ratios.__getitem__)
+    mean = geometric_mean(ratios[name] for name in names)
+    return [heading, f"{mean:.2f}", f"{ratios[worst]:.2f} ({worst})"]
+
+
 def jobs(options: Options) -> Table:
     one, every = measure(1, options), _on_all_cpus(options)
     columns = {
@@ -111,4 +117,9 @@ def jobs(options: Options) -> Table:
             "against NumPy": plain,
             "against the fastest of NumPy, numexpr, Numba, JAX and torch.compile": ratios["`high`"],
         },
+        Table(
+            f"How many times as fast {len(counted)} whole NumPy functions are as on the fastest peer",
+            ["precision", "geometric mean", "worst case"],
+            [_summary(heading, column, counted) for heading, column in ratios.items()],
+        ),
     )

@@ -18,6 +18,8 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     # Series of ratios to draw.
     bars: Mapping[str, Mapping[str, float]] | None = None
+    # Its summary, for the README.
+    headline: "Table | None" = None
 
     def markdown(self, processor: str) -> str:
         """Columns are padded, to read well in a terminal too."""

@@ -155,6 +155,8 @@ def main() -> None:
         print(f"\n{table.markdown(processor)}", flush=True)
         if writes_all:
             report.update_pages({name: table.markdown(processor)})
+        if writes_all and table.headline:
+            report.update_pages({f"{name}-headline": table.headline.markdown(processor)})
         if writes_all and table.bars:
             title = f"NumPy functions with @tw.kernel, on one thread of {processor}"
             report.draw_chart(table.bars, title, report.CHARTS[name])
