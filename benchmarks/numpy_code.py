@@ -118,7 +118,7 @@ def jobs(options: Options) -> Table:
             "against the fastest of NumPy, numexpr, Numba, JAX and torch.compile": ratios["`high`"],
         },
         Table(
-            f"How many times as fast {len(counted)} whole NumPy functions are as on the fastest peer",
+            f"How many times as fast {len(counted)} NumPy functions are as on the fastest peer",
             ["precision", "geometric mean", "worst case"],
             [_summary(heading, column, counted) for heading, column in ratios.items()],
         ),
