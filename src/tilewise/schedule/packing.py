@@ -22,6 +22,7 @@ _DIRECT_TILE, _PACKED_TILE, _LEAST_TILE = 2**14, 2**12, 2**10
 # In primitives times elements: small enough that two threads end together.
 _WORK_IN_A_TILE = 2**20
 _PACKED_BYTES = 2**17
+_CHEAP = 4
 # Up to this many elements apart, a load is shuffled out of whole vectors.
 LONGEST_CLOSE_STEP = 4
 
@@ -145,6 +146,9 @@ def _is_worth_packing(
     if access.combine or not _is_strided(program, access, strides):
         return False
     if program.buffers[access.buffer].space is Space.TILE:
+        return False
+    if len(strides) == 1 and abs(strides[0]) >= CACHE_LINE and graph_cost(loop.graph) < _CHEAP:
+        # As down a grid's column: each element is a cache miss, which a copy would take twice.
         return False
     if loop.reduced_axis is None and all(
         program.buffers[other.buffer].space is not Space.TILE for other in accesses(loop)
