@@ -33,7 +33,7 @@ class Opcode(IntEnum):
     SERIAL = WITHIN + 3
     # The same, for tiles. `second` is the work of one, in primitives times elements.
     PARALLEL = WITHIN + 4
-    # The rest are for `runtime/cpu/rounds.py`. As `SERIAL`, but a guard that fails ends the loop.
+    # The rest are for `runtime/joining/`. As `SERIAL`, but a guard that fails ends the loop.
     REPEAT = WITHIN + 5
     # `target` gets the word or the byte at the address `first`.
     LOAD = WITHIN + 6

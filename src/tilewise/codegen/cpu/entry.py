@@ -11,7 +11,6 @@ array, which is a `Header`, and two functions of Python's:
 
 import ctypes
 from collections.abc import Callable
-from enum import IntEnum
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ import numpy as np
 
 from tilewise.codegen.cpu import objects
 from tilewise.codegen.cpu.float_mode import default_float_mode
+from tilewise.codegen.cpu.header import Header, Parameter, Team, VariableGuard
 from tilewise.codegen.cpu.interpreter import (
     CONTEXT,
     RANGE_BYTES,
@@ -26,6 +26,7 @@ from tilewise.codegen.cpu.interpreter import (
     add_interpreter,
 )
 from tilewise.codegen.cpu.native import Record, Writer, pointer
+from tilewise.codegen.cpu.reader import ObjectWriter, Reader
 from tilewise.codegen.llvm.builder import COMPILE_QUICKLY, Module
 from tilewise.codegen.llvm.codegen import NativeFunction
 from tilewise.codegen.llvm.machine import host
@@ -45,82 +46,6 @@ _NONE = pointer(id(None))
 _BYTE = np.dtype(np.uint8)
 
 
-class Header(NamedTuple):
-    """Lists are given by their address and their length."""
-
-    takes_out: int
-    returns_tuple: int
-    # Whether the results are new NumPy arrays, and if so whether those of no rank become scalars.
-    allocates: int
-    gives_scalars: int
-    argument_count: int
-    # A `Parameter` for each argument, and then for each result.
-    parameters: int
-    parameter_count: int
-    # Lists of registers: each new result's shape and strides, and then any that `begin` wants.
-    shapes: int
-    shape_count: int
-    # What the registers hold at first, padded to whole cache lines.
-    registers: int
-    register_bytes: int
-    # Instructions.
-    measure: int
-    measure_count: int
-    run: int
-    run_count: int
-    # Registers.
-    heap: int
-    heap_bytes: int
-    scratch: int
-    scratch_bytes: int
-    work: int
-    least_shared_work: int
-    # A `VariableGuard` for each thing, besides the arguments, that must be as it was.
-    variables: int = 0
-    variable_count: int = 0
-
-
-class VariableGuard(NamedTuple):
-    """It holds if `function(first, second)`, which returns a borrowed object, gives this one."""
-
-    function: int
-    first: int
-    second: int
-    expected: int
-
-
-class Kind(IntEnum):
-    ARRAY = 0
-    # Any array whose type has DLPack's table of C functions.
-    DLPACK = 1
-    # A Python float or a NumPy scalar, which holds its number where an array holds its address.
-    NUMBER = 2
-    INTEGER = 3
-    BOOL = 4
-
-
-class Parameter(NamedTuple):
-    kind: Kind
-    type_: int
-    # The first of those that get its address, its shape and its strides. A scalar has two.
-    register: int
-    rank: int = 0
-    # As `objects.dtype_code` or `objects.dlpack_code` gives it.
-    code: int = 0
-    # ARRAY: the dtype object, if it is a result. DLPACK: the function that describes it.
-    detail: int = 0
-    # DLPACK: 0 for a new result, which may be empty and so have no address.
-    itemsize: int = 0
-
-
-class Team(NamedTuple):
-    threads: int
-    work_per_thread: int
-    parallel_for: int
-    run_team: int
-    polls: int
-
-
 _LIST = ("items", "length")
 
 
@@ -135,7 +60,7 @@ def compiled_entry() -> NativeEntry:
     # Every program's first call waits for this, and a call runs through most of it only once.
     module = Module(host(), COMPILE_QUICKLY)
     add_interpreter(module)
-    _Reader(module)
+    Reader(module)
     _add_room(module)
     _Attempt(module)
     _add_entry(module)
@@ -167,116 +92,9 @@ def compiled_readers() -> tuple[NativeFunction, NativeFunction]:
     return made[0], made[1]
 
 
-class _ObjectWriter(Writer):
-    def body(self, object_: str, fields: tuple[str, ...] = ("first",)) -> Record:
-        return self.record(fields, self.element("i8", object_, objects.BODY))
-
-    def type_of(self, object_: str) -> str:
-        return self.load("ptr", self.element("i8", object_, objects.TYPE))
-
-    def items(self, tuple_: str) -> str:
-        return self.element("i8", tuple_, objects.TUPLE_ITEMS)
-
-    def table(self, array: str, fields: Any) -> Record:
-        return self.record(fields, self.body(array, objects.ARRAY).pointer("data"))
-
-    def new_array(self, dtype: str, rank: str, shape: str, strides: str) -> str:
-        self.python("void", "Py_IncRef", f"ptr {dtype}")
-        return self.call(
-            "ptr",
-            pointer(objects.numpy_function("PyArray_NewFromDescr")),
-            f"ptr {pointer(id(np.ndarray))}, ptr {dtype}, i32 {rank}, ptr {shape}, ptr {strides}",
-            "ptr null, i32 0, ptr null",
-        )
-
-
-class _Reader(_ObjectWriter):
-    """Whether some objects fit their parameters. If so, their registers are filled."""
-
-    def __init__(self, module: Module) -> None:
-        header = "internal i1 @read(ptr %parameters, ptr %objects, i64 %count, ptr %registers)"
-        super().__init__(module, header)
-        readers = {
-            Kind.ARRAY: self._array,
-            Kind.DLPACK: self._dlpack,
-            Kind.NUMBER: self._number,
-            Kind.INTEGER: self._integer,
-            Kind.BOOL: self._bool,
-        }
-        with self.loop(0, "%count") as place:
-            self._parameter = self.record(Parameter, "%parameters").nth(place)
-            self._object = self.load("ptr", "%objects", place)
-            self._own = self.element("i64", "%registers", self._parameter.register)
-            self._require(
-                f"eq ptr {self.type_of(self._object)}, {self._parameter.pointer('type_')}"
-            )
-            kind = self._parameter.kind
-            for known, read in readers.items():
-                with self.when(f"eq i64 {kind}, {int(known)}"):
-                    read()
-        self.do("ret i1 true")
-
-    def _require(self, comparison: str) -> None:
-        with self.when(f"eq i1 {self.value(f'icmp {comparison}')}, false"):
-            self.jump("ret i1 false")
-
-    def _take(self, data: str, shape: str, strides: str, unit: str) -> None:
-        rank = self._parameter.rank
-        self.store("ptr", data, self._own)
-        sizes = self.element("i64", self._own, 1)
-        steps = self.element("i64", sizes, rank)
-        with self.loop(0, rank) as axis:
-            self.store("i64", self.load("i64", shape, axis), sizes, axis)
-            stride = self.value(f"mul i64 {self.load('i64', strides, axis)}, {unit}")
-            self.store("i64", stride, steps, axis)
-
-    def _array(self) -> None:
-        array, parameter = self.body(self._object, objects.ARRAY), self._parameter
-        self._require(
-            f"eq i64 {self.body(array.pointer('dtype'), objects.DTYPE).code}, {parameter.code}"
-        )
-        self._require(
-            f"eq i64 {self.value(f'and i64 {array.rank}, {2**32 - 1}')}, {parameter.rank}"
-        )
-        with self.when(f"ne i64 {parameter.detail}, 0"):
-            self._require(f"ne i64 {self.value(f'and i64 {array.flags}, {objects.WRITEABLE}')}, 0")
-        self._take(array.pointer("data"), array.pointer("shape"), array.pointer("strides"), "1")
-
-    def _dlpack(self) -> None:
-        view, parameter = self.record(objects.DLTENSOR), self._parameter
-        arguments = f"ptr {self._object}, ptr {view.address}"
-        with self.when(f"ne i32 {self.call('i32', parameter.pointer('detail'), arguments)}, 0"):
-            # The long way gives a better message.
-            self.python("void", "PyErr_Clear")
-            self.jump("ret i1 false")
-        self._require(f"eq i64 {view.device}, {objects.DLPACK_CPU}")
-        self._require(f"eq i64 {view.dtype}, {parameter.code}")
-        with self.when(f"ne i64 {parameter.itemsize}, 0"):
-            self._require(f"ne i64 {view.data}, 0")
-        data = self.element("i8", view.pointer("data"), view.byte_offset)
-        self._take(data, view.pointer("shape"), view.pointer("strides"), parameter.itemsize)
-
-    def _number(self) -> None:
-        self.store("ptr", self.body(self._object).address, self._own)
-
-    def _integer(self) -> None:
-        overflow = self.function.reserve("i32")
-        arguments = f"ptr {self._object}, ptr {overflow}"
-        self._hold(self.python("i64", "PyLong_AsLongLongAndOverflow", arguments))
-        self._require(f"eq i32 {self.load('i32', overflow)}, 0")
-
-    def _bool(self) -> None:
-        is_true = self.value(f"icmp eq ptr {self._object}, {pointer(id(True))}")
-        self._hold(self.value(f"zext i1 {is_true} to i64"))
-
-    def _hold(self, number: str) -> None:
-        self.store("i64", number, self._own, 1)
-        self.store("ptr", self.element("i64", self._own, 1), self._own)
-
-
 def _add_room(module: Module) -> None:
     """Aligned memory in a new array, which `owner` gets. Null after an error."""
-    writer = _ObjectWriter(module, "internal ptr @room(i64 %size, ptr %owner) noinline")
+    writer = ObjectWriter(module, "internal ptr @room(i64 %size, ptr %owner) noinline")
     value, shape = writer.value, writer.function.reserve("i64")
     writer.store("i64", value(f"add i64 %size, {_ALIGNMENT}"), shape)
     array = writer.new_array(pointer(id(_BYTE)), "1", shape, "null")
@@ -288,7 +106,7 @@ def _add_room(module: Module) -> None:
     writer.do(f"ret ptr {writer.element('i8', data.pointer('data'), gap)}")
 
 
-class _Attempt(_ObjectWriter):
+class _Attempt(ObjectWriter):
     """One entry. It returns a new reference, null after an error, or None with no reference."""
 
     # The objects that an attempt may own when it ends.
@@ -511,7 +329,7 @@ class _Attempt(_ObjectWriter):
 
 
 def _add_entry(module: Module) -> None:
-    writer = _ObjectWriter(module, "ptr @entry(ptr %self, ptr %given, i64 %count)")
+    writer = ObjectWriter(module, "ptr @entry(ptr %self, ptr %given, i64 %count)")
     entries, arguments, out = (writer.load("ptr", "%given", place) for place in range(3))
     with writer.loop(0, writer.body(entries).first) as place:
         entry = writer.load("ptr", writer.items(entries), place)

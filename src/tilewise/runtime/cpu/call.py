@@ -8,7 +8,7 @@ import numpy as np
 from tilewise._errors import BadValueError
 from tilewise.codegen.cpu import objects
 from tilewise.codegen.cpu.driver import Driver, Instruction, Opcode
-from tilewise.codegen.cpu.entry import Header, Kind, Parameter
+from tilewise.codegen.cpu.header import Header, Kind, Parameter
 from tilewise.codegen.cpu.routines import compiled_routine
 from tilewise.codegen.llvm.machine import host
 from tilewise.frontends.python.traced_function import TracedFunction

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError
-from tilewise.codegen.cpu.entry import Team
+from tilewise.codegen.cpu.header import Team
 from tilewise.codegen.cpu.interpreter import WORK_BETWEEN_POLLS
 from tilewise.ir.dtypes import Array
 from tilewise.runtime.cpu.pool import MOST_THREADS, pool

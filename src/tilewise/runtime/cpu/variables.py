@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.codegen.cpu.entry import VariableGuard, compiled_readers
+from tilewise.codegen.cpu.entry import compiled_readers
+from tilewise.codegen.cpu.header import VariableGuard
 from tilewise.codegen.cpu.native import python_function
 from tilewise.runtime.cpu.call import Entry
 

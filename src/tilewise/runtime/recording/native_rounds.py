@@ -19,9 +19,9 @@ from tilewise.frontends.python.membrane.script import Line, Name, Work
 from tilewise.ir.symbols import Operator
 from tilewise.runtime.cpu import subscripts
 from tilewise.runtime.cpu.call import Entry
-from tilewise.runtime.cpu.rounds import Assembler, NotNativeError, Placed
-from tilewise.runtime.cpu.subscripts import Integer
 from tilewise.runtime.graph_kernel import GraphKernel, copier
+from tilewise.runtime.joining.assembler import Assembler, NotNativeError, Placed
+from tilewise.runtime.joining.subscripts import Integer
 from tilewise.runtime.recording.bodies import Body
 from tilewise.runtime.recording.loop_numbers import Numbers
 from tilewise.runtime.recording.running import as_scalar

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.frontends.python.membrane.script import Name
 from tilewise.ir.lazy import lazy
-from tilewise.runtime.cpu.rounds import NotNativeError
+from tilewise.runtime.joining.assembler import NotNativeError
 from tilewise.runtime.recording.bodies import ALL_ROUNDS, Body, in_python
 from tilewise.runtime.recording.loop_numbers import Numbers
 from tilewise.runtime.recording.native_rounds import NativeRounds, turned

@@ -20,8 +20,8 @@ from tilewise.frontends.python.membrane.script import (
 from tilewise.ir.dtypes import Shape
 from tilewise.runtime.arguments import frameworks
 from tilewise.runtime.cpu.call import Entry
-from tilewise.runtime.cpu.rounds import NotNativeError
 from tilewise.runtime.graph_kernel import GraphKernel, call_cache
+from tilewise.runtime.joining.assembler import NotNativeError
 from tilewise.runtime.recording.bodies import Body, in_python
 from tilewise.runtime.recording.float_errors import SETTINGS_GUARD
 from tilewise.runtime.recording.native_guards import guarded_entry

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from tilewise.ir.symbols import Operator
-from tilewise.runtime.cpu.rounds import Assembler, NotNativeError, Placed
+from tilewise.runtime.joining.assembler import Assembler, NotNativeError, Placed
 
 _ANY = 2**62
 

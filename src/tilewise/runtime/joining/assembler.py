@@ -13,7 +13,7 @@ import numpy as np
 from tilewise.codegen.cpu import objects
 from tilewise.codegen.cpu.arithmetic import Arithmetic
 from tilewise.codegen.cpu.driver import Instruction, Opcode
-from tilewise.codegen.cpu.entry import Header, Parameter
+from tilewise.codegen.cpu.header import Header, Parameter
 from tilewise.codegen.cpu.routines import compiled_routine
 from tilewise.codegen.llvm.machine import host
 from tilewise.ir.symbols import EVALUATE, Operator

@@ -1,0 +1,1 @@
+"""Several calls as one native entry."""
