@@ -17,9 +17,9 @@ from tilewise.codegen.cpu.entry import compiled_entry
 from tilewise.codegen.cpu.objects import address_of
 from tilewise.frontends.python.membrane.script import Line, Name, Work
 from tilewise.ir.symbols import Operator
-from tilewise.runtime.cpu import subscripts
 from tilewise.runtime.cpu.call import Entry
 from tilewise.runtime.graph_kernel import GraphKernel, copier
+from tilewise.runtime.joining import subscripts
 from tilewise.runtime.joining.assembler import Assembler, NotNativeError, Placed
 from tilewise.runtime.joining.subscripts import Integer
 from tilewise.runtime.recording.bodies import Body
