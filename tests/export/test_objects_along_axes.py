@@ -71,3 +71,11 @@ def test_an_index_out_of_range_is_clamped(toolchain, tmp_path):
     assert "clamped" in header.read_text()
     wanted = np.array([3.0, 9, 9, 9, 0, 0])
     assert_as_on_the_cpu(toolchain, tmp_path, [Call("f", [table, indices], [wanted])])
+
+
+@on_both
+def test_a_table_as_long_as_the_result_is_not_batched(toolchain, tmp_path):
+    x, xp = np.random.default_rng(0).random(15), np.linspace(0, 1, 5)
+    given = (x[:5], xp, xp**2), (x, xp, xp**2)
+    call = exported(lambda x, a, b: np.interp(x, a, b), "curve", *given, toolchain, tmp_path)
+    assert_as_on_the_cpu(toolchain, tmp_path, [call])

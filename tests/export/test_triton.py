@@ -70,3 +70,19 @@ def test_refusals(function, dtype, options, words, tmp_path):
     with pytest.raises(tw.TilewiseError, match=words):
         tw.kernel(function).export(X.astype(dtype), directory=tmp_path / "new", **options)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("function", [lambda x, i: x.var(0), lambda x, i: x[i]])
+def test_an_axis_that_is_read_at_one_place_must_not_be_empty(function):
+    assert "not 1 <= x_size0" in tw.kernel(function).source(X, np.ones(3, int), target="triton")
+
+
+def test_only_what_every_result_reads_is_broadcast():
+    assert "broadcast_tensors" in tw.kernel(lambda x, y: x + y).source(X, X, target="triton")
+    text = tw.kernel(lambda x, y: (x + y, y + 1)).source(X, X, target="triton")
+    assert "broadcast_tensors" not in text
+
+
+def test_a_number_must_fit_its_type():
+    text = tw.kernel(lambda x, n: x + n).source(X.astype("i1"), 2, target="triton")
+    assert "not -128 <= n <= 127" in text and '_number("n", n, dtype=torch.int64' in text

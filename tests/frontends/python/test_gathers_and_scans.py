@@ -269,3 +269,31 @@ def test_a_gpus_scatter_is_the_cpus():
 def test_the_source_of_a_gather():
     kernel = tw.kernel(lambda x, i: x[i] + 1)
     assert "ld.global" in kernel.source(np.ones(9), np.zeros(9, int), target="cuda")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_index_that_pytorch_reads_otherwise_is_refused(compiled):
+    torch = pytest.importorskip("torch")
+    x, i = torch.arange(24.0).view(2, 3, 4), torch.tensor([0, 1, 1])
+
+    def run(function, *arguments):
+        kernel = tw.kernel(function)
+        return (torch.compile(kernel, backend="eager") if compiled else kernel)(*arguments)
+
+    with pytest.raises(tw.UnsupportedError, match="two steps"):
+        run(lambda x, i: x[0, :, i] + 1, x, i)
+    with pytest.raises(tw.UnsupportedError, match="uint8"):
+        run(lambda x, i: x[0][i] + 1, x, i.byte())
+    for function in (lambda x, i: x[i, :, 0] + 1, lambda x, i: x[:, 1, i] + 1):
+        assert torch.equal(run(function, x, i), function(x, i))
+
+
+@pytest.mark.parametrize("sorter", [np.arange(5), np.arange(9) - 9])
+def test_a_bad_sorter_is_numpys_error(sorter):
+    with pytest.raises(ValueError, match=r"[Ss]orter"):
+        tw.kernel(lambda a, v, s: a.searchsorted(v, sorter=s))(np.ones(9), np.ones(3000), sorter)
+
+
+def test_a_strict_kernel_says_that_its_table_is_not_sorted():
+    with pytest.raises(tw.TilewiseError, match="not sorted"):
+        tw.kernel(lambda a: np.searchsorted(a, a), strict=True)(np.array([1.0, 3, 2]))

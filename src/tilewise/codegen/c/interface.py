@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from tilewise.schedule.pipeline import EXPORTED_C, Operands, lower_for
 
 # Loops that are not tiled are right at any size, so this only says what they are to be quick at.
 _USUAL_BATCH = 2**20
+# Of more inputs than these, trying each subset would take too long.
+_MOST_TRIED = 8
 
 
 class Parameter(NamedTuple):
@@ -127,11 +130,22 @@ def _batched(
     first = traced_function.result_shapes(shapes)[0]
     alike = [place for place in given if first and shapes[place][:1] == first[:1]]
     rank = max((len(shapes[place]) for place in alike), default=0)
-    for places in filter(None, (alike, [place for place in alike if len(shapes[place]) == rank])):
+
+    def doubles(places: Sequence[int]) -> bool:
         doubled = [(2 * own[0], *own[1:]) if n in places else own for n, own in enumerate(shapes)]
         with suppress(TilewiseError):
-            if traced_function.result_shapes(doubled)[0] == (2 * first[0], *first[1:]):
-                return places
+            return traced_function.result_shapes(doubled)[0] == (2 * first[0], *first[1:])
+        return False
+
+    for places in filter(None, (alike, [place for place in alike if len(shapes[place]) == rank])):
+        if doubles(places):
+            # A table may have that length by chance. A batch of one shows nothing: it broadcasts.
+            for size in (
+                range(1, len(places)) if first[0] > 1 and len(places) <= _MOST_TRIED else ()
+            ):
+                if fewer := next(filter(doubles, combinations(places, size)), None):
+                    return list(fewer)
+            return places
     most = max((math.prod(shapes[place]) for place in given), default=0)
     return [place for place in given if shapes[place] and math.prod(shapes[place]) == most]
 

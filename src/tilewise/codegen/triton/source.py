@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewise._errors import UnsupportedError
 from tilewise.codegen.triton.ascend import for_ascend
 from tilewise.codegen.triton.kernels import Kernel, KernelWriter, kernels_of
@@ -20,10 +22,11 @@ from tilewise.ir.dtypes import BOOL, DType, Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.loops import Space
 from tilewise.ir.names import safe_identifiers
-from tilewise.ir.node import Node
+from tilewise.ir.node import INPUT, Node
 from tilewise.ir.symbols import Guard, Size, guessing, spelled
 from tilewise.ops.along.registry import title_of
 from tilewise.ops.reductions.scans import SCANS
+from tilewise.ops.traced import PROMOTE
 from tilewise.passes.bind import bind
 from tilewise.passes.trust import trusting
 from tilewise.schedule.any_size import lower_for_any_size, needed_guards
@@ -60,6 +63,10 @@ def _product(a, b):
     if getattr(tensor, "dtype", None) != dtype or tensor.ndim != rank:
         raise TypeError(f"{name} must be a tensor of {dtype} with {rank} axes, as it was exported.")
     return tensor.contiguous()""",
+    "_number(": """def _number(name, number, dtype, device):
+    if not torch.can_cast(torch.result_type(number, number), dtype):
+        raise TypeError(f"{name} was exported as {dtype}, which can't hold {number!r}.")
+    return torch.full((), number, dtype=dtype, device=device)""",
     "div(": "def div(a, b):\n    return a // max(b, 1)",
     "bits(": "def bits(a):\n    return a.bit_length()",
     "pow2(": "def pow2(a):\n    return 1 << a",
@@ -265,18 +272,29 @@ class _Writer:
             raise UnsupportedError(
                 "A Triton function needs a tensor, to know its device. Pass an array."
             )
-        results = {buffer.shape for buffer in self._program.buffers_in(Space.RESULT)}
-        with guessing(self._program.symbols):
-            whole = [name for name, buffer in tensors if results == {buffer.shape}]
+        graph, program = self._traced_function.graph, self._program
+        results = {buffer.shape for buffer in program.buffers_in(Space.RESULT)}
+        with guessing(program.symbols):
+            whole = [
+                name
+                for place, (name, shape, buffer) in enumerate(given)
+                if shape and results == {buffer.shape}
+                if all(graph.sources[node] >> place & 1 for node in graph.outputs)
+            ]
         if len(whole) > 1 and not self._traced_function.axis_ops:
             yield f"{', '.join(whole)} = torch.broadcast_tensors({', '.join(whole)})"
         for name, buffer in tensors:
             dtype, rank = _torch(buffer.dtype), len(buffer.shape)
             yield f'{name} = _checked("{name}", {name}, {dtype}, {rank})'
         yield f"device = {max(tensors, key=lambda tensor: len(tensor[1].shape))[0]}.device"
+        for step in self._traced_function.narrowed:
+            if step.op == PROMOTE and step.args[0].op == INPUT:
+                name, limits = self._inputs[step.args[0].attribute], np.iinfo(step.dtype)
+                fits = f"{limits.min} <= {name} <= {limits.max}"
+                yield from _raising(f"not {fits}", f"{name} must fit {step.dtype}.")
         for name, shape, buffer in given:
             if shape is None:
-                yield f"{name} = torch.full((), {name}, {_placed(buffer.dtype)})"
+                yield f'{name} = _number("{name}", {name}, {_placed(buffer.dtype)})'
             elif not shape:
                 yield f"{name} = {name}.to(device)"
 
@@ -303,9 +321,21 @@ class _Writer:
                 is_extreme = any(sink.combine in (Combine.MAX, Combine.MIN) for sink in loop.sinks)
                 if is_extreme and axis is not None and isinstance(loop.extents[axis], Size):
                     conditions.append(f"1 <= {self._spelled(loop.extents[axis])}")
+                # An axis that is read at one place, or by a gather, must have an element.
+                conditions += (
+                    f"1 <= {self._spelled(size)}"
+                    for load in loop.loads
+                    for index, size in zip(
+                        load.index, self._program.buffers[load.buffer].shape, strict=True
+                    )
+                    if isinstance(size, Size) and not index.steps
+                )
         for text in dict.fromkeys(conditions):
+            # The reader of the message knows the arguments' sizes, and none of the others.
+            is_plain = not re.search(r"\bk\d+\b", text)
+            which = text if is_plain else "other sizes, which take other loops"
             yield from _raising(
-                f"not {text}", f"This was exported for {text}. Export it again with these sizes."
+                f"not {text}", f"This was exported for {which}. Export it again with these."
             )
 
     def _condition(self, guard: Guard) -> str | None:

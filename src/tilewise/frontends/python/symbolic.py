@@ -90,6 +90,13 @@ def _is_traced(value: Any) -> bool:
     return issubclass(kind, Traced) or kind.__module__ == "tilewise.frontends.python.forms.sizes"
 
 
+def _outline(part: Any) -> Any:
+    """A part of an index, as `Library.check_index` takes it."""
+    if isinstance(part, Traced):
+        return 0 if part.is_pythons else part.dtype
+    return np.dtype(int) if isinstance(part, list) else part
+
+
 def _stands_for_traced(inner: Any) -> bool:
     return type(inner) is Proxy and _is_traced(inner._tw.value)
 
@@ -304,6 +311,12 @@ class _Symbolic(Membrane):
             grid = first._tw.value
             if package_of(grid) == "numpy" and type(grid).__name__.endswith("Class"):
                 return self.call_outside(grid.__getitem__, None, operands[1:], {})
+            if self._tracing.library and _stands_for_traced(first):
+                parts = operands[1] if type(operands[1]) is tuple else operands[1:]
+                values = [part._tw.value if type(part) is Proxy else part for part in parts]
+                self._guarded(
+                    lambda: self._tracing.library.check_index(list(map(_outline, values)))
+                )
         if is_store and self._is_own(first):
             return self._apply(function, operands, {})
         is_traced = list(map(_stands_for_traced, operands))

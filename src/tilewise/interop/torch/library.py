@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewise._errors import UnsupportedError
 from tilewise.frontends.python.membrane.script import LAYOUT_GUARD, Name, Script
 from tilewise.frontends.python.tensor_methods import tensor_method
 from tilewise.interop.torch import calling
@@ -57,6 +58,22 @@ class Tensors(Library):
         self, name: str, arguments: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple[str, str | None]:
         return tensor_method(name, arguments, named)
+
+    def check_index(self, parts: Sequence[Any]) -> None:
+        arrays = [part for part in parts if isinstance(part, np.dtype)]
+        if any(dtype == np.uint8 for dtype in arrays):
+            raise UnsupportedError(
+                "PyTorch reads an index of uint8 as a mask, and NumPy as positions. Convert it to "
+                "bool or to int64."
+            )
+        places = [n for n, part in enumerate(parts) if isinstance(part, np.dtype | int)]
+        are_apart = bool(arrays) and places[-1] - places[0] >= len(places)
+        rest = [isinstance(part, np.dtype) for part in parts if not isinstance(part, int)]
+        if are_apart and not rest[0] and all(rest[rest.index(True) :][: len(arrays)]):
+            raise UnsupportedError(
+                "PyTorch and NumPy order the axes of x[0, :, indices] differently. Index in two "
+                "steps, as in x[0][:, indices]."
+            )
 
     def overlaps(self, first: Any, second: Any) -> bool:
         if type(first) in PLAIN_TYPES and type(second) in PLAIN_TYPES and first is not second:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tilewise._errors import TilewiseError
 from tilewise.frontends.python.membrane.proxies import Proxy
+from tilewise.ir.dtypes import INT64
 from tilewise.runtime.recording import fusing
 from tilewise.runtime.recording.encoding import Lifting
 from tilewise.runtime.recording.operands import NotFusedError, arrays_in, is_array, number_in
@@ -28,6 +30,14 @@ def _is_list(part: Any) -> bool:
     return type(part) is list and bool(part) and all(type(item) is int for item in part)
 
 
+def _outline(part: Any) -> Any:
+    if is_array(part) and part._tw.node.typed.shape:
+        return part._tw.node.typed.dtype
+    if type(part) is list:
+        return INT64
+    return part if part is None or part is ... or type(part) is slice else 0
+
+
 def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
     parts: Sequence[Any] = index if type(index) is tuple else (index,)
     named = [part for part in parts if part is not None]
@@ -35,7 +45,13 @@ def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
     ellipses = [place for place, part in enumerate(named) if part is ...]
     if base._tw.node.mask or len(ellipses) > 1 or len(named) - len(ellipses) > rank:
         raise NotFusedError
-    is_numpys = not any(handle.node.library for handle in arrays_in((base, *parts)))
+    libraries = {handle.node.library for handle in arrays_in((base, *parts))}
+    for library in filter(None, libraries):
+        try:
+            library.check_index(list(map(_outline, parts)))
+        except TilewiseError as error:
+            recorder.refuse(error)
+    is_numpys = not any(libraries)
     for place, part in enumerate(named if is_numpys else ()):
         if part is ... or type(part) is slice:
             continue

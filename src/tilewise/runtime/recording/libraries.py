@@ -66,6 +66,9 @@ class Library:
         """NumPy's method of the same meaning, and why its result may be used in arithmetic only."""
         return name, None
 
+    def check_index(self, parts: Sequence[Any]) -> None:
+        """Refuse what NumPy reads otherwise. An array stands as its dtype, and an integer as 0."""
+
     def accepts(self, function: Any, operands: Sequence[tuple[Any, Typed]], result: Typed) -> bool:
         """Whether NumPy's meaning is the library's. Each operand comes with its `Library`."""
         return True

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewise._errors import BadValueError
 from tilewise.ops.movement.gathers import out_of_bounds
 from tilewise.runtime.recording.operands import arrays_in, is_array
 
@@ -56,7 +57,7 @@ def _are_monotonic(recorder: "Recorder", /, x: Any, bins: Any, right: Any = Fals
         return True
     if not _is_worth_searching(recorder, bins, x):
         return False
-    return _is_sorted(bins) | _is_sorted(bins[::-1])
+    return _require_order(recorder, _is_sorted(bins) | _is_sorted(bins[::-1]))
 
 
 def _is_sorted(table: Any) -> Any:
@@ -71,7 +72,16 @@ def _can_search(
 ) -> Any:
     if np.ndim(a) != 1 or (is_array(a) and not _is_worth_searching(recorder, a, v)):
         return False
-    return _is_sorted(a if sorter is None else np.take(a, sorter))
+    if sorter is None:
+        return _require_order(recorder, _is_sorted(a))
+    is_sound = np.shape(sorter) == np.shape(a) and is_array(sorter) and (sorter >= 0).all()
+    return is_sound and _require_order(recorder, _is_sorted(np.take(a, sorter)))
+
+
+def _require_order(recorder: "Recorder", is_sorted: Any) -> bool:
+    if not is_sorted and recorder.must_fuse:
+        recorder.refuse(BadValueError("The table is not sorted, so a kernel can't search it."))
+    return bool(is_sorted)
 
 
 def _can_interpolate(recorder: "Recorder", /, x: Any, xp: Any, *others: Any, **named: Any) -> Any:
