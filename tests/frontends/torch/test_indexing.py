@@ -50,6 +50,19 @@ def test_a_gather_is_fused_and_raises_eagers_error(take, logs):
     logs.clear()
 
 
+def test_a_scatter_may_cover_all_of_a_vector_or_of_a_view(logs):
+    def function(x, index):
+        part = x[1:]
+        return (
+            x.scatter_add(0, index, x[:1].sin()),
+            part.scatter(0, index, 0.5) * 2,
+            part.slice_scatter(part.cos()) * 2,
+        )
+
+    assert_as_eager(function, torch.randn(7), torch.tensor([3]))
+    assert logs[0].fused["scatter_add"] == 1
+
+
 def test_nothing_is_updated_after_a_wrong_index(logs):
     def function(x, index, state, count):
         taken = x[index].sin()

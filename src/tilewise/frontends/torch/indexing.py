@@ -9,13 +9,13 @@ import numpy as np
 
 from tilewise._errors import UnsupportedError
 from tilewise.frontends.torch.lowering import CHECKING, COPIES, Checked, Site, convert, rule
+from tilewise.frontends.torch.views import assigned
 from tilewise.ir.dtypes import INT32, INT64, carrier
 from tilewise.ops.along.registry import along
 from tilewise.ops.along.rows import to
 from tilewise.ops.along.sizes import size
 from tilewise.ops.definitions import where
 from tilewise.ops.movement.gathers import BESIDE, TRUSTED, gather
-from tilewise.ops.movement.views import written_through
 from tilewise.ops.traced import Traced, as_traced
 
 _NONE, _MEAN = 0, 1
@@ -74,10 +74,11 @@ def _scattered(adds: bool, site: Site, x: Traced, dim: int, index: Traced, sourc
     if (site.shapes[2] or ())[dim] != 1:
         raise UnsupportedError("it has several indices for a row")
     box = [slice(size(index, axis)) for axis in range(site.rank())]
-    rows = x[(*box[:dim], slice(None), *box[dim + 1 :])]
+    region = (*box[:dim], slice(None), *box[dim + 1 :])
+    rows = x[region]
     new = convert(source[tuple(box)] if site.rank(3) else source, site.dtype)
     is_hit = along("position", rows, axes=(dim,)) == index
-    changed = written_through(rows.node, where(is_hit, rows + new if adds else new, rows))
+    changed = assigned(x, region, where(is_hit, rows + new if adds else new, rows))
     return Checked(changed, _any_outside(index, size(x, dim)))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tilewise._errors import UnsupportedError
 from tilewise.frontends.torch.lowering import COPIES, VIEWS, Site, constant, convert, rule
 from tilewise.ir.dtypes import INT64
-from tilewise.ops.along.registry import along
+from tilewise.ops.along.registry import along, describe
 from tilewise.ops.along.sizes import size
 from tilewise.ops.movement.reshaping import along_axis
 from tilewise.ops.movement.views import written_through
@@ -99,17 +99,23 @@ def _unselect(site: Site, g: Any, shape: Sequence[int], dim: int, index: int) ->
 
 
 def _scattered(site: Site, g: Any, shape: Sequence[int], dim: int, index: int | slice) -> Any:
-    return written_through(_full(site, shape, 0)[along_axis(dim, index)].node, g)
+    return assigned(_full(site, shape, 0), along_axis(dim, index), g)
+
+
+def assigned(x: Traced, index: tuple[Any, ...], value: Traced) -> Traced:
+    """`x` after `x[index] = value`. Plain indexing may give no view to write through."""
+    how, sizes = describe("indexing", *index)
+    return written_through(along("view", x, *sizes, axes=(), how=how).node, value)
 
 
 @rule("slice_scatter", kind=COPIES)
 def _with_slice(site: Site, x: Any, part: Any, dim: int, *bounds: int | None) -> Any:
-    return written_through(x[along_axis(dim, slice(*bounds))].node, convert(part, site.dtype))
+    return assigned(x, along_axis(dim, slice(*bounds)), convert(part, site.dtype))
 
 
 @rule("select_scatter", kind=COPIES)
 def _with_selected(site: Site, x: Any, part: Any, dim: int, index: int) -> Any:
-    return written_through(x[along_axis(dim, index)].node, convert(part, site.dtype))
+    return assigned(x, along_axis(dim, index), convert(part, site.dtype))
 
 
 @rule("flip", kind=COPIES)
