@@ -39,7 +39,9 @@ def test_arrays_start_on_a_page():
 def test_the_manual_has_one_place_for_each_table():
     text = "".join(page.read_text("utf-8") for page in report.PAGES)
     places = [name for _, name, _ in report.BLOCK.findall(text)]
-    assert sorted(places) == sorted(["headline", "summary", "held", "ops", *speed.OTHERS])
+    assert sorted(places) == sorted(
+        ["headline", "jobs-headline", "summary", "held", "ops", *speed.OTHERS]
+    )
 
 
 def test_a_measured_table_replaces_its_own_block_only(tmp_path):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph
-from tilewise.ir.layout import Layout, dense_layout
+from tilewise.ir.layout import Layout
 from tilewise.ir.loops import Buffer, Program, Space
 from tilewise.ir.node import Node
 from tilewise.ir.symbols import ALLOCATED, hint
@@ -89,8 +89,6 @@ class Operands(NamedTuple):
     layouts: Sequence[Layout]
     # None for a scalar, which overlaps nothing, and which a GPU gets by value.
     addresses: Sequence[int | None]
-    # For new results: the axes of each, outermost first. Else they lie as the arguments do.
-    orders: Sequence[Sequence[int]] | None = None
 
     @property
     def by_value(self) -> set[int]:
@@ -111,12 +109,8 @@ def declare(traced_function: TracedFunction, operands: Operands) -> Program:
         traced_function.check_out(shapes, [buffer.layout for buffer in out])
         return program
     for number, (node, shape) in enumerate(zip(traced_function.graph.outputs, shapes, strict=True)):
-        orders, address = (
-            operands.orders,
-            program.symbols.symbol(f"result{number}", level=ALLOCATED),
-        )
-        strides = dense_layout(node.dtype, shape, orders[number]).strides if orders else None
-        program.add(Buffer(Space.RESULT, node.dtype, shape, strides, address))
+        address = program.symbols.symbol(f"result{number}", level=ALLOCATED)
+        program.add(Buffer(Space.RESULT, node.dtype, shape, None, address))
     return program
 
 

@@ -57,7 +57,7 @@ def _are_monotonic(recorder: "Recorder", /, x: Any, bins: Any, right: Any = Fals
         return True
     if not _is_worth_searching(recorder, bins, x):
         return False
-    return _require_order(recorder, _is_sorted(bins) | _is_sorted(bins[::-1]))
+    return _is_sorted(bins) | _is_sorted(bins[::-1])
 
 
 def _is_sorted(table: Any) -> Any:
@@ -79,7 +79,7 @@ def _can_search(
 
 
 def _require_order(recorder: "Recorder", is_sorted: Any) -> bool:
-    if not is_sorted and recorder.must_fuse:
+    if not is_sorted and recorder.is_strict:
         recorder.refuse(BadValueError("The table is not sorted, so a kernel can't search it."))
     return bool(is_sorted)
 

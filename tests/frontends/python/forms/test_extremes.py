@@ -88,6 +88,7 @@ UFUNCS = [
     name
     for name in protocols.NUMPY_FORMS
     if isinstance(getattr(np, name, None), np.ufunc)
+    and not getattr(np, name).signature
     and any(loop.startswith("d") for loop in getattr(np, name).types)
 ]
 
