@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import re
 import time
 import tracemalloc
 import warnings
@@ -49,7 +50,8 @@ def test_a_test_of_data_and_a_product_are_replayed(monkeypatch):
 def test_explain_says_what_is_fused_what_is_not_and_why_the_function_runs():
     text = tw.kernel(checked_product).explain(LARGE)
     assert "is replayed" in text and "for (262144,) and (): lt, np.any, np.sin, mul, add" in text
-    assert "Tested along with the next loops: bool, in `if np.any(x < 0):`" in text
+    # Newer Pythons give the test's own columns, and older ones the whole statement's.
+    assert re.search(r"Tested along with the next loops: bool, in `(if )?np\.any\(x < 0\)", text)
     assert "In NumPy: @, in `y @ np.broadcast_to(x[:, None], (len(x), 2))` (test_" in text
     assert "Drawn anew at each call" in tw.kernel(noisy).explain(LARGE)
     text = tw.kernel(timed).explain(LARGE)
