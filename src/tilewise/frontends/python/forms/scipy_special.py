@@ -178,5 +178,8 @@ def is_scipys(ufunc: np.ufunc) -> bool:
 
 
 def scipy_form(name: str) -> Callable[..., Traced] | None:
+    # Before 1.15, SciPy's is infinite at the negative poles, where the op gives NaN.
+    if name == "gamma" and not math.isnan(_ufunc_named(name)(-1.0)):
+        return None
     is_known = name in _COMPOSED or _OP_NAMES.get(name, name) in OPS
     return partial(_scipy_special, name) if is_known else None
