@@ -162,7 +162,9 @@ def on_numba(job: Job, arguments: Sequence[Any]) -> Run | None:
     special.erf = numba.vectorize(lambda x: math.erf(x))
     special.gammaln = numba.vectorize(lambda x: math.lgamma(x))
     function = globals().get(f"_{name}") or _with(job.function, special=special)
-    options = {"fastmath": True, "error_model": "numpy", "parallel": torch.get_num_threads() > 1}
+    # Its parallel loops can't broadcast, as snake does.
+    is_parallel = torch.get_num_threads() > 1 and name != "snake"
+    options = {"fastmath": True, "error_model": "numpy", "parallel": is_parallel}
     return partial(numba.njit(function, **options), *arguments)
 
 
