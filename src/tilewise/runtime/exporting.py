@@ -1,6 +1,5 @@
 """A call's code as text, and the files that let it run where Tilewise is not installed."""
 
-import dataclasses
 import inspect
 import math
 import os
@@ -32,7 +31,6 @@ from tilewise.codegen.triton import source as triton
 from tilewise.codegen.triton.ascend import ascend_warnings
 from tilewise.ir.dtypes import Array
 from tilewise.ir.loops import Space
-from tilewise.passes.trust import trusting
 from tilewise.runtime.arguments import frameworks, is_python_scalar
 from tilewise.runtime.plan import Request, make_plan
 from tilewise.schedule.pipeline import CPU, GPU, Operands, schedule
@@ -96,8 +94,7 @@ def source_text(request: Request, stem: str, language: str | None = None) -> str
 
     placed = list(map(frameworks.place, request.arguments))
     operands = Operands([one.layout for one in placed], [one.address for one in placed])
-    whole = request.traced_function
-    unchecked = dataclasses.replace(whole, graph=trusting(whole.graph))
+    unchecked = request.traced_function.unchecked
     program = schedule(unchecked, operands, GPU if target.kind == "gpu" else CPU)
     if target.kind == "gpu":
         return ptx_source([launch.variant for launch in plan_launches(program, operands.by_value)])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ from tilewise.ir.graph import positions
 from tilewise.ir.layout import Layout, dense_layout
 from tilewise.ir.loops import Buffer, Program, Space, leaves
 from tilewise.ir.symbols import ALLOCATED, GIVEN, Symbols
-from tilewise.passes.trust import trusting
 from tilewise.schedule.pipeline import EXPORTED_C, Operands, lower_for
 
 # Loops that are not tiled are right at any size, so this only says what they are to be quick at.
@@ -102,7 +100,7 @@ def _along_axes(
         dense_layout(node.dtype, own) for node, own in zip(graph.inputs, shapes, strict=True)
     ]
     out = [dense_layout(node.dtype, own) for node, own in zip(graph.outputs, results, strict=True)]
-    unchecked = replace(traced_function, graph=trusting(graph))
+    unchecked = traced_function.unchecked
     program = _lowered(unchecked, Symbols(), layouts, out, ALLOCATED)
     given = [place for place, name in enumerate(input_names) if name not in constants]
     batched = _batched(traced_function, shapes, given)

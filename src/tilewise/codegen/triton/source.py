@@ -7,7 +7,6 @@ import keyword
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +27,6 @@ from tilewise.ops.along.registry import title_of
 from tilewise.ops.reductions.scans import SCANS
 from tilewise.ops.traced import PROMOTE
 from tilewise.passes.bind import bind
-from tilewise.passes.trust import trusting
 from tilewise.schedule.any_size import lower_for_any_size, needed_guards
 
 FIRST_WORDS = '"""Written by Tilewise'
@@ -111,9 +109,7 @@ def triton_source(traced_function: TracedFunction, call: Call, chip: Chip | None
                 f"{title_of(node)} takes its elements in order, which Triton's scans don't. Export "
                 "the parts around it.",
             )
-    return _Writer(
-        replace(traced_function, graph=trusting(traced_function.graph)), call, chip
-    ).text()
+    return _Writer(traced_function.unchecked, call, chip).text()
 
 
 class _Writer:

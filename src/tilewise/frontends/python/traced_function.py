@@ -1,7 +1,7 @@
 """A kernel at one set of argument types: its graph, and what that asks of the arguments."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from tilewise.ops.promotion import Operand
 from tilewise.ops.reductions.contraction import PRODUCT_SUMS
 from tilewise.ops.registry import Precision
 from tilewise.passes.expand import expand
+from tilewise.passes.trust import trusting
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,11 @@ class TracedFunction:
     def steps_between(self) -> list[Node]:
         """Those that no kernel does: see `runtime/indices.py`."""
         return [node for node in self.graph.nodes if node.op in (CHECKED, SCATTER)]
+
+    @lazy
+    def unchecked(self) -> "TracedFunction":
+        """With its indices clamped, for code that can't raise an error."""
+        return replace(self, graph=trusting(self.graph))
 
     def require_elementwise(self, what: str, way_out: str) -> None:
         if self.axis_ops:
