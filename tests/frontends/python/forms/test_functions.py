@@ -42,6 +42,8 @@ def test_every_ufunc(name, assert_as_numpy):
 @pytest.mark.parametrize("name", SPECIAL.split())
 def test_scipys_ufuncs(name, assert_as_numpy):
     ufunc = getattr(special, name)
+    if name == "gamma" and np.isinf(ufunc(-1.0)):
+        pytest.skip("This SciPy's gamma has other poles, so it is not fused.")
     operands = every_combination("d" * ufunc.nin, [0.0, 0.3, -0.75, 1, 2.5, 7, np.nan])
     assert_as_numpy(lambda *operands: ufunc(*operands), *operands, rtol=1e-13)
 
