@@ -97,9 +97,10 @@ def snake_block() -> Built:
 
 
 def _from_torch(name: str, *, dynamo: bool) -> Built:
-    from tools import judge_networks  # PyTorch is slow to import, and seldom needed
+    # PyTorch is slow to import, and seldom needed.
+    from tools import judge_networks, judge_task_networks
 
-    built: Built = getattr(judge_networks, name)(dynamo)
+    built: Built = (vars(judge_networks) | vars(judge_task_networks))[name](dynamo)
     return built
 
 
@@ -111,6 +112,11 @@ BUILDERS: dict[str, Callable[[], Built]] = {
     "dinov2-script": partial(_from_torch, "dinov2", dynamo=False),
     "dinov2-dynamo": partial(_from_torch, "dinov2", dynamo=True),
     "detector": partial(_from_torch, "detector", dynamo=False),
+    "distilbert-script": partial(_from_torch, "distilbert", dynamo=False),
+    "distilbert-dynamo": partial(_from_torch, "distilbert", dynamo=True),
+    "whole-dinov2": partial(_from_torch, "whole_dinov2", dynamo=True),
+    "whisper-encoder": partial(_from_torch, "whisper_encoder", dynamo=False),
+    "trained-detector": partial(_from_torch, "trained_detector", dynamo=False),
 }
 
 
@@ -122,7 +128,7 @@ def real_case(name: str, folder: Path = FOLDER) -> Case:
         for kind, samples in (("calibration", calibration), ("validation", validation)):
             (case.folder / kind).mkdir(parents=True)
             for index, sample in enumerate(samples):
-                np.savez(case.folder / kind / f"{index:02}.npz", **sample)
+                np.savez(case.folder / kind / f"{index:03}.npz", **sample)
         onnx.save(model, case.model)  # last, since it marks the case as whole
     return case
 

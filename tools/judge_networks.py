@@ -1,7 +1,7 @@
 """The judges' models that come from PyTorch, each with real text or photographs."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,15 +14,15 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tools.judge_models import Built
+from tools.judge_models import Built, Sample
 
 _TOKENS = 32
 # scikit-image's photographs.
-_CALIBRATION_IMAGES = (
+CALIBRATION_IMAGES = (
     *("astronaut.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"),
     *("camera.png", "coins.png", "grass.png", "ihc.png"),
 )
-_VALIDATION_IMAGES = ("chelsea.png", "retina.jpg", "brick.png", "hubble_deep_field.jpg")
+VALIDATION_IMAGES = ("chelsea.png", "retina.jpg", "brick.png", "hubble_deep_field.jpg")
 
 
 def smollm2(dynamo: bool) -> Built:
@@ -37,24 +37,25 @@ def smollm2(dynamo: bool) -> Built:
 
     licence = (Path(__file__).resolve().parents[1] / "LICENSE").read_text()
     mask = torch.full((_TOKENS, _TOKENS), -1e4).triu(1)[None, None]
-    wrapped = _HiddenStates(network, "inputs_embeds", attention_mask=mask, use_cache=False)
-    samples = embedded(licence, 8), embedded(topics["exceptions"], 4)
-    return _export(wrapped, *samples, dynamo=dynamo)
+    wrapped = HiddenStates(network, "inputs_embeds", attention_mask=mask, use_cache=False)
+    samples = {"x": embedded(licence, 8)}, {"x": embedded(topics["exceptions"], 4)}
+    return export(wrapped, *samples, dynamo=dynamo)
 
 
 def dinov2(dynamo: bool) -> Built:
-    wrapped = _HiddenStates(_two_layers("facebook/dinov2-small"), "pixel_values")
-    samples = _photographs(_CALIBRATION_IMAGES, 112), _photographs(_VALIDATION_IMAGES, 112)
-    return _export(wrapped, *samples, dynamo=dynamo)
+    wrapped = HiddenStates(_two_layers("facebook/dinov2-small"), "pixel_values")
+    samples = ({"x": photographs(names, 112)} for names in (CALIBRATION_IMAGES, VALIDATION_IMAGES))
+    return export(wrapped, *samples, dynamo=dynamo)
 
 
 def detector(dynamo: bool) -> Built:
     """Its weights are random, and its batch norms have seen the calibration images."""
     torch.manual_seed(0)
     network = _Detector()
-    calibration = _photographs(_CALIBRATION_IMAGES, 128)
+    calibration = photographs(CALIBRATION_IMAGES, 128)
     network.train()(calibration)
-    return _export(network, calibration, _photographs(_VALIDATION_IMAGES, 128), dynamo=dynamo)
+    validation = photographs(VALIDATION_IMAGES, 128)
+    return export(network, {"x": calibration}, {"x": validation}, dynamo=dynamo)
 
 
 def _two_layers(name: str) -> nn.Module:
@@ -63,7 +64,7 @@ def _two_layers(name: str) -> nn.Module:
     )
 
 
-def _photographs(names: Sequence[str], size: int) -> Tensor:
+def photographs(names: Sequence[str], size: int) -> Tensor:
     """With ImageNet's mean and deviation."""
     paths = (Path(str(files("skimage") / "data" / name)) for name in names)
     pixels = np.array([Image.open(path).convert("RGB").resize((size, size)) for path in paths])
@@ -71,27 +72,36 @@ def _photographs(names: Sequence[str], size: int) -> Tensor:
     return torch.tensor(scaled.transpose(0, 3, 1, 2), dtype=torch.float32).contiguous()
 
 
-def _export(network: nn.Module, calibration: Tensor, validation: Tensor, *, dynamo: bool) -> Built:
+def export(
+    network: nn.Module,
+    calibration: Mapping[str, Tensor],
+    validation: Mapping[str, Tensor],
+    *,
+    dynamo: bool,
+    script_opset: int = 14,
+) -> Built:
     """At opset 14, TorchScript writes layer norms out; at 18, dynamo has the op."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "model.onnx"
         torch.onnx.export(
             network.eval(),
-            (calibration[:1].detach(),),
+            tuple(batch[:1].detach() for batch in calibration.values()),
             path,
-            input_names=["x"],
+            input_names=list(calibration),
             output_names=getattr(network, "outputs", ["y"]),
-            opset_version=18 if dynamo else 14,
+            opset_version=18 if dynamo else script_opset,
             dynamo=dynamo,
         )
         model = onnx.load(path)
-    seen, unseen = (
-        [{"x": row[None]} for row in batch.detach().numpy()] for batch in (calibration, validation)
-    )
-    return model, seen, unseen
+    return model, _rows(calibration), _rows(validation)
 
 
-class _HiddenStates(nn.Module):
+def _rows(batches: Mapping[str, Tensor]) -> list[Sample]:
+    arrays = (batch.detach().numpy()[:, None] for batch in batches.values())
+    return [dict(zip(batches, rows, strict=True)) for rows in zip(*arrays, strict=True)]
+
+
+class HiddenStates(nn.Module):
     def __init__(self, network: nn.Module, keyword: str, **options: object) -> None:
         super().__init__()
         self.network, self.keyword, self.options = network, keyword, options
@@ -100,7 +110,7 @@ class _HiddenStates(nn.Module):
         return self.network(**{self.keyword: x}, **self.options).last_hidden_state
 
 
-def _unit(
+def conv_unit(
     inputs: int, outputs: int, size: int = 1, stride: int = 1, curve: type[nn.Module] = nn.SiLU
 ) -> nn.Module:
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
@@ -114,11 +124,11 @@ class _Detector(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stem = nn.Sequential(_unit(3, 16, 3, 2), _unit(16, 32, 3, 2), _unit(32, 64, 3, 2))
-        self.branch = _unit(32, 32, 3, curve=nn.Mish)
-        self.down = _unit(96, 64, 3, 2)
-        self.pooled = _unit(128, 32)
-        self.merge = _unit(128, 64, 3)
+        self.stem = nn.Sequential(conv_unit(3, 16, 3, 2), conv_unit(16, 32, 3, 2), conv_unit(32, 64, 3, 2))
+        self.branch = conv_unit(32, 32, 3, curve=nn.Mish)
+        self.down = conv_unit(96, 64, 3, 2)
+        self.pooled = conv_unit(128, 32)
+        self.merge = conv_unit(128, 64, 3)
         self.centres, self.sizes, self.scores = (nn.Conv2d(64, n, 1) for n in (2, 2, 20))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
