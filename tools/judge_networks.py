@@ -124,7 +124,9 @@ class _Detector(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.stem = nn.Sequential(conv_unit(3, 16, 3, 2), conv_unit(16, 32, 3, 2), conv_unit(32, 64, 3, 2))
+        self.stem = nn.Sequential(
+            conv_unit(3, 16, 3, 2), conv_unit(16, 32, 3, 2), conv_unit(32, 64, 3, 2)
+        )
         self.branch = conv_unit(32, 32, 3, curve=nn.Mish)
         self.down = conv_unit(96, 64, 3, 2)
         self.pooled = conv_unit(128, 32)

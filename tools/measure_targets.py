@@ -17,8 +17,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilewise.frontends.onnx.loader import annotate, load_model
-from tilewise.npu.check.patterns import match_at
 from tilewise.npu.check.placement import judge_node
+from tilewise.npu.patterns.spellings import match_at
 from tilewise.npu.vendors.jobs import Outcome, VendorJob
 from tilewise.npu.vendors.verdict import MOVES
 from tilewise.targets.catalog import load_target

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from tilewise.npu.check.patterns import COMMUTATIVE, TREES, Pattern
+from tilewise.npu.patterns.matcher import COMMUTATIVE, Pattern
+from tilewise.npu.patterns.spellings import TREES
 from tilewise.targets.target import PATTERNS
 from tools.op_probes import Probe
 

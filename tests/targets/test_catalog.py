@@ -3,7 +3,7 @@ import pytest
 
 from tilewise._errors import BadTypeError, BadValueError
 from tilewise.npu.check.arguments import DERIVED
-from tilewise.npu.check.patterns import TREES
+from tilewise.npu.patterns.spellings import TREES
 from tilewise.targets.catalog import load_target, target_names
 from tilewise.targets.deployment import deploy
 from tilewise.targets.target import PATTERNS

@@ -10,15 +10,9 @@ from rich.filesize import decimal
 from tilewise.cli.check import print_problems
 from tilewise.cli.output import print_table, printable, say
 from tilewise.cli.page import inline_svg, new_figure, render_page
-from tilewise.npu.legalize.report import (
-    LegalizeReport,
-    Plot,
-    Rewrite,
-    counted,
-    describe_error,
-    describe_snr,
-)
-from tilewise.npu.legalize.state import Progress
+from tilewise.npu.legalize.job import Progress
+from tilewise.npu.legalize.report import LegalizeReport, Plot, Rewrite, describe_error
+from tilewise.npu.wording import counted, describe_snr
 
 _FUNCTION, _REWRITE, _FLOOR = "#1c2430", "#e8590c", "#9aa5b1"
 _STYLES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red"}

@@ -13,10 +13,10 @@ from tilewise.frontends.onnx.branches import fold_branches
 from tilewise.frontends.onnx.loader import load_model
 from tilewise.frontends.onnx.model_file import InputShapes, ModelSource
 from tilewise.frontends.onnx.tensors import TensorSpec
-from tilewise.npu.check.constants import constant_value
 from tilewise.npu.check.placement import op_name
 from tilewise.npu.datasets.images import Numbers
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource
+from tilewise.npu.graph.constants import constant_value
 from tilewise.npu.pulsar2 import DEFAULT_HARDWARE, BuildConfig, read_config
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment, deploy

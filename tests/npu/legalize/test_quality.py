@@ -6,7 +6,7 @@ import pytest
 from tests.frontends.onnx.graphs import parse
 from tests.helpers import make_model, node
 from tests.ort_judge import ops, quantized, run
-from tilewise.npu.legalize.chip import slicing
+from tilewise.npu.simulation import slicing
 from tilewise.onnx import legalize
 from tools import judge_cases as cases
 

@@ -9,7 +9,7 @@ import pytest
 from tests.npu.legalize.test_quality import model_of, uniform
 from tests.ort_judge import quantized
 from tilewise import TilewiseError
-from tilewise.npu.legalize.quality import Simulator
+from tilewise.npu.legalize.search.simulator import Simulator
 from tilewise.onnx import legalize
 
 WEIGHTS = "float[4, 4, 1, 1] w = {" + ", ".join(["0.3", "-0.2"] * 8) + "}"

@@ -8,9 +8,10 @@ from typing import Any
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import attributes_of, schema_of
-from tilewise.npu.check.constants import constant_value
-from tilewise.npu.check.no_effect import sizes_of, without_effect
+from tilewise.npu.check.no_effect import without_effect
 from tilewise.npu.check.weights import is_norms_weight
+from tilewise.npu.graph.constants import constant_value
+from tilewise.npu.graph.values import sizes_of
 from tilewise.targets.limits import OPERANDS, Argument, Scalar
 
 _MAX_LISTED_VALUES = 64

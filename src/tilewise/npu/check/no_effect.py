@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.npu.check.constants import constant_value
+from tilewise.npu.graph.constants import constant_value
+from tilewise.npu.graph.values import sizes_of
 
 _WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
 _LSTM_ACTIVATIONS = ["sigmoid", "tanh", "tanh"]
@@ -34,12 +35,6 @@ def without_effect(node: ir.Node, attributes: _Attributes, inputs: _Inputs) -> I
         yield "axis"
     elif op.startswith("Reduce") and (axes := sizes_of(inputs.get("axes"))) and axes != [0]:
         yield "noop_with_empty_axes"
-
-
-def sizes_of(value: ir.Value | None) -> list[int | None]:
-    """Empty where the rank is not known."""
-    shape = () if value is None or value.shape is None else value.shape
-    return [size if isinstance(size, int) else None for size in shape]
 
 
 def _is_all(value: ir.Value | None, number: int | None) -> bool:

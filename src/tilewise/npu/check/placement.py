@@ -7,14 +7,15 @@ import onnx
 import onnx_ir as ir
 
 from tilewise.npu.check.arguments import NodeArguments
-from tilewise.npu.check.constants import (
+from tilewise.npu.graph.constants import (
     Folding,
     constant_scalar,
     constant_value,
     inner_graphs,
     is_standard,
 )
-from tilewise.npu.check.patterns import Match, match_at
+from tilewise.npu.patterns.matcher import Match
+from tilewise.npu.patterns.spellings import match_at
 from tilewise.targets.deployment import Deployment, Verdict
 from tilewise.targets.target import PATTERNS, Version
 

@@ -7,9 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.loader import true_inputs
-from tilewise.npu.check.constants import Folding
 from tilewise.npu.check.placement import DATA_DEPENDENT, Placement, op_name, place, running_nodes
 from tilewise.npu.check.splitting import where_to_split
+from tilewise.npu.graph.constants import Folding
 from tilewise.targets.deployment import Deployment
 
 # A problem with the model as a whole has this in place of a node's name.

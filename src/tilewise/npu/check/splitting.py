@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tilewise.npu.check.constants import Folding
+from tilewise.npu.graph.constants import Folding
 
 _MAX_NAMED_TENSORS = 12
 

@@ -13,14 +13,14 @@ from tilewise.frontends.onnx.tensors import TensorSpec
 from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.datasets.images import Numbers
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource
+from tilewise.npu.legalize.job import Legalization, Progress
 from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
-from tilewise.npu.legalize.passes import passes
+from tilewise.npu.legalize.preparing import passes
 from tilewise.npu.legalize.proposing import find_sites
 from tilewise.npu.legalize.report import LegalizeReport
-from tilewise.npu.legalize.running import LoadError, cause_of, loads
-from tilewise.npu.legalize.selection import select
-from tilewise.npu.legalize.state import Legalization, Progress
-from tilewise.npu.legalize.summary import summarize
+from tilewise.npu.legalize.reporting.summary import summarize
+from tilewise.npu.legalize.search.selection import select
+from tilewise.npu.simulation.running import LoadError, cause_of, loads
 from tilewise.npu.vendors.compiler import check_vendor
 from tilewise.targets.catalog import TargetLike
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tilewise.npu.legalize.report import Cost, Rewrite
+from tilewise.npu.legalize.report import Rewrite
+from tilewise.npu.simulation.cost import Cost
 
 _SECONDS_PER_MAC, _SECONDS_PER_BYTE_READ = 3e-11, 3e-9
 # To copy a model, round it and load it.

@@ -6,9 +6,9 @@ import onnx
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.loader import annotate, require_known_opset
-from tilewise.npu.check.patterns import gelu_around
 from tilewise.npu.check.placement import place
-from tilewise.npu.legalize.building import FREE_INITIALIZERS
+from tilewise.npu.graph.builder import FREE_INITIALIZERS
+from tilewise.npu.patterns.spellings import gelu_around
 from tilewise.targets.deployment import Deployment
 
 _GELU_OPSET = 20

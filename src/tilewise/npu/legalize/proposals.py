@@ -10,7 +10,8 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from tilewise.npu.legalize.building import outside_values, replace_nodes
+from tilewise.npu.graph.editing import replace_nodes
+from tilewise.npu.graph.values import all_values, outside_values
 from tilewise.npu.legalize.report import Rewrite
 
 
@@ -113,14 +114,6 @@ def apply_edits(model: ir.Model, edits: Iterable[Edit]) -> ir.Model:
         if edit.tidy is not None:
             edit.tidy(added)
     return copy
-
-
-def all_values(model: ir.Model) -> list[ir.Value]:
-    values: list[ir.Value] = []
-    for graph in model.graphs():
-        values += [*graph.inputs, *graph.initializers.values()]
-        values += [value for node in graph for value in node.outputs]
-    return values
 
 
 def _like(value: ir.Value) -> ir.Value:

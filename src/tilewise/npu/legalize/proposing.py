@@ -8,13 +8,13 @@ from functools import partial
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import node_label
-from tilewise.npu.legalize.approximations import approximate_chain
-from tilewise.npu.legalize.chains import Chain, ChainFinder, magnification
 from tilewise.npu.legalize.compound.sites import compound_sites
-from tilewise.npu.legalize.decompose import decompose
-from tilewise.npu.legalize.decomposition_errors import find_flaw, has_jump, measure_decomposition
+from tilewise.npu.legalize.exact.decompose import decompose
+from tilewise.npu.legalize.exact.errors import find_flaw, has_jump, measure_decomposition
+from tilewise.npu.legalize.fitted.approximations import approximate_chain
+from tilewise.npu.legalize.fitted.chains import Chain, ChainFinder, magnification
+from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import Edit, Proposal, RefusalError, RewriteSite
-from tilewise.npu.legalize.state import Legalization
 
 # A fit takes in the nodes after it if they make its error this many times larger.
 _MAGNIFIED = 1.5

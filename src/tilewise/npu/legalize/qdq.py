@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.loader import annotate
 from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS, is_microsoft_quantization
-from tilewise.npu.check.constants import Folding, constant_scalar
-from tilewise.npu.legalize.building import Names, replace_nodes
-from tilewise.npu.legalize.chains import operands
+from tilewise.npu.graph.builder import Names
+from tilewise.npu.graph.constants import Folding, constant_scalar
+from tilewise.npu.graph.editing import replace_nodes
+from tilewise.npu.graph.values import operands
 from tilewise.npu.quantize.grids import IntegerGrid
 from tilewise.targets.target import QUANTIZED_TYPES
 

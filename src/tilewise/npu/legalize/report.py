@@ -1,15 +1,13 @@
 """The result of legalizing a model."""
 
-import math
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 import onnx
 
 from tilewise.npu.check.report import Problem
 from tilewise.npu.quantize.grids import Floats
-
-_MOST_LISTED = 3
+from tilewise.npu.simulation.cost import Cost
 
 
 @dataclass(frozen=True)
@@ -80,16 +78,6 @@ class Quality(TypedDict):
     legalized_db: float | None
 
 
-class Cost(TypedDict):
-    """`bytes` are those that the layers read. Only a vendor's compiler gives `cycles`."""
-
-    cpu_nodes: int
-    handovers: int
-    macs: int
-    bytes: int
-    cycles: NotRequired[int]
-
-
 @dataclass(frozen=True)
 class LegalizeReport:
     """`model` has every rewrite that was chosen, and `problems` is what is left.
@@ -136,16 +124,3 @@ class LegalizeReport:
 def describe_error(error: float, dtype: str) -> str:
     """In steps at 8 bits, else as a share of the output's range."""
     return f"{255 * error:.1f} steps" if dtype.endswith("int8") else f"{error:.2%} of the range"
-
-
-def describe_snr(snr: float | None) -> str:
-    return "can't be compared" if snr is None else "exact" if snr == math.inf else f"{snr:.1f} dB"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def listed(items: list[str]) -> str:
-    rest = len(items) - _MOST_LISTED
-    return ", ".join(items[:_MOST_LISTED]) + (f", and {rest:,} more" if rest > 0 else "")

@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.loader import true_inputs
 from tilewise.frontends.onnx.tensors import Array
-from tilewise.npu.check.constants import Folding
 from tilewise.npu.check.weights import has_weights, is_quantized
+from tilewise.npu.graph.constants import Folding
 from tilewise.targets.deployment import Deployment
 
 Samples = Iterable[Mapping[str, Array]]

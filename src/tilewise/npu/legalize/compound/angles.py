@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.tensors import Array
-from tilewise.npu.check.constants import is_standard
-from tilewise.npu.legalize.building import NodeBuilder, outside_values
-from tilewise.npu.legalize.chains import as_operation, has_reference, operands, uniform_constant
-from tilewise.npu.legalize.compound.composer import Composer, Recipe, Statistics, sizes_of
-from tilewise.npu.legalize.reductions import is_closed
-from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.graph.builder import NodeBuilder
+from tilewise.npu.graph.constants import is_standard, uniform_constant
+from tilewise.npu.graph.reference import as_operation, has_reference
+from tilewise.npu.graph.values import is_closed, operands, outside_values, sizes_of
+from tilewise.npu.legalize.compound.draft import Composer, Recipe, Statistics
+from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.npu.quantize.simulation import evaluate

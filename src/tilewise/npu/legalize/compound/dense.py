@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tilewise.npu.check.constants import constant_value, is_standard
-from tilewise.npu.legalize.building import NodeBuilder
-from tilewise.npu.legalize.chains import operands
-from tilewise.npu.legalize.compound.composer import Composer, Recipe, Statistics, sizes_of
-from tilewise.npu.legalize.reductions import is_closed
-from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.graph.builder import NodeBuilder
+from tilewise.npu.graph.constants import constant_value, is_standard
+from tilewise.npu.graph.values import is_closed, operands, sizes_of
+from tilewise.npu.legalize.compound.draft import Composer, Recipe, Statistics
+from tilewise.npu.legalize.job import Legalization
 
 
 @dataclass(frozen=True)

@@ -1,227 +1,152 @@
-"""Find norms, as ops or written out in any spelling."""
+"""The ways to compute a norm: as the target's own op, in its usual spelling, or with fits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.frontends.onnx.nodes import attributes_of
-from tilewise.npu.check.constants import constant_scalar, constant_value, is_standard
-from tilewise.npu.legalize.chains import (
-    chain_function,
-    has_reference,
-    holds_floats,
-    operands,
-    uniform_constant,
-)
-from tilewise.npu.legalize.reductions import is_closed, reduced_axes, reduced_size
-from tilewise.npu.quantize.calibration import Observed
+from tilewise.npu.graph.builder import NodeBuilder
+from tilewise.npu.graph.constants import constant_value
+from tilewise.npu.graph.values import sizes_of
+from tilewise.npu.legalize.compound.draft import Composer, Recipe, Statistics
+from tilewise.npu.legalize.compound.row_scaling import RowStatistics, probe_rows, scale_rows
+from tilewise.npu.legalize.job import Legalization
+from tilewise.npu.patterns.norms import Norm
+from tilewise.ops.definitions import require
 
-# From a row's statistic to its gain, no spelling takes more nodes than this.
-_LONGEST_GAIN = 8
-# Nearer than a 16-bit step. It lets in a guard against zero such as `std + 1e-6`.
-_SAME_GAIN = 1e-4
-# Under an 8-bit step, for a larger guard. A rewrite of that norm is then an approximation.
-_NEAR_GAIN = 4e-3
-_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
+_FLOAT16 = np.finfo(np.float16)
+# An epsilon of zero would make NaN of a row of zeros, where the ops give zeros.
+_LEAST_EPSILON = 1e-24
+
+# Writes the norm itself, of a tensor, without its gain, scale and bias.
+_Core = Callable[[Composer, Norm, ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
-class Norm:
-    """gain * d / sqrt(mean(d²) + epsilon) * scale + bias, where d is x, less its mean if `centred`.
+class NormRecipes:
+    norm: Norm
 
-    With `groups`, the axes are those of x as (batch, groups, the rest). `scale` and `bias` line up
-    with the last axes, or if `by_channel` with the second.
-    """
+    @property
+    def nodes(self) -> Sequence[ir.Node]:
+        return self.norm.nodes
 
-    nodes: tuple[ir.Node, ...]
-    x: ir.Value
-    axes: tuple[int, ...]
-    centred: bool
-    epsilon: float
-    gain: float = 1.0
-    scale: ir.Value | None = None
-    bias: ir.Value | None = None
-    by_channel: bool = False
-    groups: int | None = None
-    is_exact: bool = True
+    @property
+    def inputs(self) -> Sequence[ir.Value]:
+        return [self.norm.x]
 
+    def probes(self, build: NodeBuilder, *inputs: ir.Value) -> list[ir.Value]:
+        x = build.op("Cast", inputs[0], to=ir.DataType.FLOAT)
+        x = build.reshape(x, [0, self.norm.groups, -1]) if self.norm.groups else x
+        if self.norm.centred:
+            x = build.op("Sub", x, build.along("ReduceMean", x, self.norm.axes))
+        return probe_rows(build, x, self.norm.axes)
 
-@dataclass(frozen=True)
-class _Spread:
-    """Nodes that give (size * mean(d²)) ** power, where d is `of`, less its mean if `centres`."""
+    def shrinking(self, job: Legalization) -> float:
+        """The power of two that keeps the squares within float16, over the margin too."""
+        seen = job.calibration.get(self.norm.x)
+        types = job.scheme(self.nodes[-1]).activations, self.norm.x.dtype
+        if seen is None or (types[0] != "float16" and types[1] != ir.DataType.FLOAT16):
+            return 1.0
+        # Taking the mean off can't make a value larger than the range is wide.
+        peak = seen.high - seen.low if self.norm.centred else max(seen.high, -seen.low)
+        excess = peak * (1 + job.options.margin) / math.sqrt(_FLOAT16.max)
+        return 2.0 ** -math.ceil(math.log2(excess)) if excess > 1 else 1.0
 
-    nodes: tuple[ir.Node, ...]
-    of: ir.Value
-    axes: tuple[int, ...]
-    size: int
-    power: float
-    centres: bool = False
+    def exact_recipes(self, job: Legalization) -> Iterator[Recipe]:
+        if job.options.exact_only and not self.norm.is_exact:
+            return
+        shrinking = self.shrinking(job)
+        for op in _ops_for(self.norm):
+            if op != self.nodes[0].op_type or shrinking != 1:
+                yield partial(self._write, f"as the op {op}", partial(_as_op, op), shrinking)
+        yield partial(self._write, "written out as toolchains fuse it", _spelled, shrinking)
+        yield partial(self._write, "written out", partial(_spelled, expands=True), shrinking)
 
+    def fitted_recipes(self, job: Legalization, statistics: Statistics) -> Iterator[Recipe]:
+        shrinking = self.shrinking(job)
+        core = partial(_fitted, RowStatistics.of(statistics(), shrinking))
+        yield partial(self._write, "written out, with a fitted 1 / sqrt", core, shrinking)
 
-def find_norms(nodes: Sequence[ir.Node], seen: Mapping[ir.Value, Observed]) -> Iterator[Norm]:
-    for node in nodes:
-        if is_standard(node, "Mul", "Div"):
-            found = _written_out(node, seen)
-        else:
-            found = _from_op(node) if is_standard(node) and node.op_type.endswith("tion") else None
-        if found is not None and holds_floats(found.x):
-            yield found
-
-
-def _from_op(node: ir.Node) -> Norm | None:
-    x, scale, bias = (*node.inputs, None, None, None)[:3]
-    if (
-        x is None
-        or not x.shape
-        or any(it.uses() or it.is_graph_output() for it in node.outputs[1:])
-    ):
-        return None
-    rank, settings = len(x.shape), attributes_of(node)
-    axis = settings.get("axis", -1) % rank
-    epsilon = settings.get("epsilon", 0.0)
-    norm = Norm((node,), x, tuple(range(axis, rank)), True, epsilon, scale=scale, bias=bias)
-    match node.op_type:
-        case "LayerNormalization":
-            return norm
-        case "RMSNormalization":
-            return replace(norm, centred=False)
-        case "InstanceNormalization":
-            return replace(norm, axes=tuple(range(2, rank)), by_channel=True)
-        case "GroupNormalization":
-            return replace(norm, axes=(2,), by_channel=True, groups=settings["num_groups"])
-        case "MeanVarianceNormalization":
-            return replace(norm, axes=tuple(sorted(it % rank for it in settings["axes"])))
-        case "LpNormalization" if settings["p"] == 2 and (size := reduced_size(x, [axis])):
-            return replace(norm, axes=(axis,), centred=False, gain=size**-0.5)
-    return None
-
-
-def _written_out(last: ir.Node, seen: Mapping[ir.Value, Observed]) -> Norm | None:
-    """A tensor times, or over, any function of its own squares' mean that comes to a norm's."""
-    for d, factor, scale, scaling in _factors(last):
-        steps, spread = _back_to_a_spread(factor)
-        if spread is None or (terms := _gain_and_epsilon(last, steps, spread, seen)) is None:
-            continue
-        shapes = [it.producer() for node in steps for it in operands(node)[1:]]
-        shaping = [node for node in shapes if node and is_standard(node, "Shape")]
-        shaping = [node for node in shaping if is_closed([node, *steps])]
-        nodes = (*spread.nodes, *shaping, *steps, *scaling, last)
-        gain, epsilon, is_exact = terms
-        norm = Norm(nodes, d, spread.axes, False, epsilon, gain, scale, is_exact=is_exact)
-        # Some exporters subtract the mean twice: once for the variance, and once for the result.
-        x, centring = _centring(d, spread.axes)
-        other, again = (spread.of, []) if spread.centres else _centring(spread.of, spread.axes)
-        whole = tuple(dict.fromkeys([*centring, *again, *nodes]))
-        if centring and (again or spread.centres) and x is other and is_closed(whole):
-            return replace(norm, nodes=whole, x=x, centred=True)
-        if d is spread.of and not spread.centres and is_closed(nodes):
-            return norm
-    return None
+    def _write(self, how: str, core: _Core, shrinking: float, write: Composer) -> str:
+        norm, x = self.norm, self.norm.x
+        is_float16 = "float16" in (write.scheme.activations, write.dtype.name)
+        least = float(_FLOAT16.smallest_subnormal) if is_float16 else _LEAST_EPSILON
+        if not norm.is_exact:
+            write.is_exact = False
+            how += ", with its guard against zero moved under the root"
+        if shrinking != 1:
+            x = write.op("Mul", x, shrinking)
+            how += f", on its input over {1 / shrinking:g}, which keeps the squares within float16"
+        x.shape = norm.x.shape
+        if norm.groups:
+            batch, *rest = sizes_of(x)
+            size = None if None in rest else math.prod(it or 1 for it in rest) // norm.groups
+            x = write.reshape(x, [0, norm.groups, -1])
+            x.shape = ir.Shape([batch, norm.groups, size])
+        y = core(write, replace(norm, epsilon=max(norm.epsilon * shrinking**2, least)), x)
+        if norm.groups:
+            y = write.reshape_like(y, norm.x)
+        if norm.gain != 1:
+            y = write.op("Mul", y, norm.gain)
+        for op, operand, neutral in (("Mul", norm.scale, 1), ("Add", norm.bias, 0)):
+            array = constant_value(operand)
+            if operand is not None and (array is None or (array != neutral).any()):
+                y = write.op(op, y, _lined_up(write, norm, operand))
+        return f"{'layer' if norm.centred else 'RMS'} norm {how}"
 
 
-def _factors(last: ir.Node) -> Iterator[tuple[ir.Value, ir.Value, ir.Value | None, list[ir.Node]]]:
-    """What may be the tensor and its gain; and the scale, with its node, if either has it first."""
-    pair = operands(last)
-    for d, factor in (pair, pair[::-1]) if last.op_type == "Mul" else (pair,):
-        yield d, factor, None, []
-        for scaled in (d, factor) if last.op_type == "Mul" else (d,):
-            if (node := scaled.producer()) is None or not is_standard(node, "Mul"):
-                continue
-            for plain, scale in (operands(node), operands(node)[::-1]):
-                tensor, gain = (plain, factor) if scaled is d else (d, plain)
-                if constant_value(scale) is not None and tensor.shape == last.outputs[0].shape:
-                    yield tensor, gain, scale, [node]
+def _lined_up(write: Composer, norm: Norm, operand: ir.Value) -> ir.Value:
+    if not norm.by_channel:
+        return operand
+    _, channels, *rest = sizes_of(norm.x)
+    shape, array = [-1] + [1] * len(rest), constant_value(operand)
+    if array is None:
+        require(not norm.groups or sizes_of(operand) == [channels])
+        return write.reshape(operand, shape)
+    require(channels or not norm.groups)
+    # Before opset 21, a group norm has one number for each group.
+    return write.constant(np.repeat(array, (channels or array.size) // array.size).reshape(shape))
 
 
-def _back_to_a_spread(value: ir.Value) -> tuple[list[ir.Node], _Spread | None]:
-    """The nodes, in order, that make the value of one spread and of numbers."""
-    steps: list[ir.Node] = []
-    while (node := value.producer()) is not None and len(steps) <= _LONGEST_GAIN:
-        if (spread := _summed_squares(node) or _variance_from_moments(node)) is not None:
-            return steps, spread
-        read = operands(node)[:1] if is_standard(node, "Expand") else operands(node)
-        if not (is_standard(node, "Expand") or has_reference(node)):
-            break
-        varying = {it for it in read if uniform_constant(it) is None}
-        if len(varying) != 1:
-            break
-        steps.insert(0, node)
-        (value,) = varying
-    return [], None
+def _ops_for(norm: Norm) -> Iterator[str]:
+    rank = 3 if norm.groups else len(sizes_of(norm.x))
+    if norm.centred and norm.axes == tuple(range(2, rank)) and (norm.by_channel or rank > 3):
+        yield "InstanceNormalization"
+    if norm.axes == tuple(range(norm.axes[0], rank)):
+        yield "LayerNormalization" if norm.centred else "RMSNormalization"
 
 
-def _summed_squares(node: ir.Node | None) -> _Spread | None:
-    if node is None or not is_standard(node, *_REDUCTIONS) or (axes := reduced_axes(node)) is None:
-        return None
-    data, nodes = operands(node)[0], [node]
-    size = 1 if node.op_type == "ReduceMean" else reduced_size(data, axes)
-    if node.op_type in ("ReduceMean", "ReduceSum"):
-        if (square := data.producer()) is None or not _is_square(square):
-            return None
-        data, nodes = operands(square)[0], [square, node]
-    if (magnitude := data.producer()) is not None and is_standard(magnitude, "Abs"):
-        data, nodes = operands(magnitude)[0], [magnitude, *nodes]
-    power = 0.5 if node.op_type == "ReduceL2" else 1.0
-    return None if size is None else _Spread(tuple(nodes), data, axes, size, power)
+def _as_op(op: str, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
+    sizes = sizes_of(x)
+    is_instance = op == "InstanceNormalization"
+    shape = sizes[1:2] if is_instance else sizes[norm.axes[0] :]
+    require(None not in shape and write.has(op))
+    ones = np.ones([size or 1 for size in shape])
+    terms = [ones, 0 * ones] if norm.centred else [ones]
+    axis = {} if is_instance else {"axis": norm.axes[0] - len(sizes)}
+    return write.op(op, x, *terms, epsilon=norm.epsilon, **axis)
 
 
-def _variance_from_moments(node: ir.Node) -> _Spread | None:
-    """mean(x²) - mean(x)², as Flax and Keras have it."""
-    if not is_standard(node, "Sub"):
-        return None
-    first, square = (it.producer() for it in operands(node))
-    raw = _summed_squares(first) if first and first.op_type == "ReduceMean" else None
-    mean = operands(square)[0].producer() if square and _is_square(square) else None
-    if raw is None or square is None or mean is None or not _is_mean(mean, raw.of, raw.axes):
-        return None
-    return replace(raw, nodes=(mean, square, *raw.nodes, node), centres=True)
+def _spelled(write: Composer, norm: Norm, x: ir.Value, *, expands: bool = False) -> ir.Value:
+    op = write.math if expands else write.op
+    d = op("Sub", x, write.reduce("ReduceMean", x, norm.axes)) if norm.centred else x
+    mean_square = write.reduce("ReduceMean", op("Mul", d, d), norm.axes)
+    return op("Div", d, op("Sqrt", op("Add", mean_square, norm.epsilon)))
 
 
-def _is_square(node: ir.Node) -> bool:
-    if is_standard(node, "Pow"):
-        return constant_scalar(node.inputs[1]) == 2
-    return is_standard(node, "Mul") and node.inputs[0] is node.inputs[1]
-
-
-def _is_mean(node: ir.Node, x: ir.Value, axes: tuple[int, ...]) -> bool:
-    return is_standard(node, "ReduceMean") and node.inputs[0] is x and reduced_axes(node) == axes
-
-
-def _centring(value: ir.Value, axes: tuple[int, ...]) -> tuple[ir.Value, list[ir.Node]]:
-    """What the value is with its mean taken off, and the nodes that do so."""
-    if (sub := value.producer()) is not None and is_standard(sub, "Sub"):
-        x, mean = operands(sub)[0], operands(sub)[1].producer()
-        if mean and _is_mean(mean, x, axes):
-            return x, [mean, sub]
-    return value, []
-
-
-def _gain_and_epsilon(
-    last: ir.Node, steps: list[ir.Node], spread: _Spread, seen: Mapping[ir.Value, Observed]
-) -> tuple[float, float, bool] | None:
-    """If the steps come to gain / sqrt(v + epsilon), for a mean square v about the calibrated.
-
-    The third result is false if they only come near it.
-    """
-    while steps and steps[-1].op_type == "Expand":
-        steps = steps[:-1]
-    if any(node.op_type == "Expand" for node in steps):
-        return None
-    statistic, size, power = spread.nodes[-1].outputs[0], spread.size, spread.power
-    function = chain_function(steps, statistic) if steps else np.asarray
-    highest = seen[statistic].high if statistic in seen else 0.0
-    top = highest ** (1 / power) / size if highest > 0 else 1.0
-    v = top * np.append(0, np.geomspace(1e-3, 4, 24))
-    with np.errstate(all="ignore"):
-        line = function((v * size) ** power) ** (2.0 if last.op_type == "Div" else -2.0)
-        slope = (line[-1] - line[0]) / v[-1]
-        is_same, is_near = (
-            bool(np.allclose(line, line[0] + slope * v, rtol=2 * it, atol=0))
-            for it in (_SAME_GAIN, _NEAR_GAIN)
-        )
-    if not (is_near and 0 < slope < np.inf and function(v[-1:] ** power)[0] > 0):
-        return None
-    gain = float(slope**-0.5)
-    return 1.0 if abs(gain - 1) < _SAME_GAIN else gain, float(line[0] / slope), is_same
+def _fitted(rows: RowStatistics, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
+    like, axes, sizes = x, norm.axes, sizes_of(x)
+    is_flattened = set(axes) >= set(range(1, len(sizes)))
+    if is_flattened:
+        # The rows need an axis that is not the batch.
+        count = 1 if 0 in axes else sizes[0]
+        x = write.reshape(x, [1 if 0 in axes else 0, -1])
+        x = write.typed(write.build.along("Unsqueeze", x, [0]))
+        width = None if None in sizes[axes[0] :] else math.prod(it or 1 for it in sizes[axes[0] :])
+        axes, sizes = (2,), [1, count, width]
+    d = write.math("Sub", x, write.reduce("ReduceMean", x, axes)) if norm.centred else x
+    y = scale_rows(write, d, sizes, axes, rows, norm.epsilon)
+    return write.reshape_like(y, like) if is_flattened else y

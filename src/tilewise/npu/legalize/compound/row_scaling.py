@@ -17,8 +17,8 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
-from tilewise.npu.legalize.building import NodeBuilder
-from tilewise.npu.legalize.compound.composer import Composer
+from tilewise.npu.graph.builder import NodeBuilder
+from tilewise.npu.legalize.compound.draft import Composer
 from tilewise.npu.quantize.calibration import Observed, Range
 from tilewise.npu.quantize.schemes import has_8_bits
 

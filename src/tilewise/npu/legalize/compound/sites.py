@@ -6,17 +6,18 @@ from functools import cached_property, partial
 
 import onnx_ir as ir
 
-from tilewise.npu.legalize.building import Names
+from tilewise.npu.graph.builder import Names
+from tilewise.npu.graph.values import all_values
 from tilewise.npu.legalize.compound.angles import find_angles
-from tilewise.npu.legalize.compound.composer import Composer, Compound, Recipe
 from tilewise.npu.legalize.compound.dense import Dense, find_dense_layers
-from tilewise.npu.legalize.compound.norm_recipes import NormRecipes
-from tilewise.npu.legalize.compound.norms import find_norms
+from tilewise.npu.legalize.compound.draft import Composer, Compound, Recipe
+from tilewise.npu.legalize.compound.norms import NormRecipes
 from tilewise.npu.legalize.compound.softmax import find_softmaxes
-from tilewise.npu.legalize.proposals import Proposal, RefusalError, RewriteSite, all_values
-from tilewise.npu.legalize.ranges import measure_ranges
-from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.legalize.job import Legalization
+from tilewise.npu.legalize.proposals import Proposal, RefusalError, RewriteSite
+from tilewise.npu.patterns.norms import find_norms
 from tilewise.npu.quantize.calibration import Observed
+from tilewise.npu.simulation.ranges import measure_ranges
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 

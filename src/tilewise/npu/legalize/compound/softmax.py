@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import attributes_of, opset_of
-from tilewise.npu.check.constants import constant_scalar, is_standard
-from tilewise.npu.legalize.building import NodeBuilder
-from tilewise.npu.legalize.chains import holds_floats, operands
-from tilewise.npu.legalize.compound.composer import Composer, Recipe, Statistics, sizes_of
-from tilewise.npu.legalize.reductions import is_closed, reduced_axes
-from tilewise.npu.legalize.state import Legalization
+from tilewise.npu.graph.builder import NodeBuilder
+from tilewise.npu.graph.constants import constant_scalar, is_standard
+from tilewise.npu.graph.reductions import reduced_axes
+from tilewise.npu.graph.values import holds_floats, is_closed, operands, sizes_of
+from tilewise.npu.legalize.compound.draft import Composer, Recipe, Statistics
+from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.ops.definitions import require
 

@@ -1,0 +1,1 @@
+"""Rewrite an element-wise node by an identity."""

@@ -1,0 +1,1 @@
+"""Rewrite a chain of element-wise nodes by an approximation."""

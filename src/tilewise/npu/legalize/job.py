@@ -1,0 +1,111 @@
+"""A model on its way through the passes, with all that they learn about it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from tilewise.npu.build import Build
+from tilewise.npu.datasets.samples import JoinedSamples, Samples, Spool
+from tilewise.npu.fitting.task import Task, default_tolerance
+from tilewise.npu.graph.builder import Names
+from tilewise.npu.legalize.effort import Effort
+from tilewise.npu.legalize.options import Options
+from tilewise.npu.legalize.report import Widening
+from tilewise.npu.quantize.calibration import Calibration
+from tilewise.npu.quantize.grids import IntegerGrid
+from tilewise.npu.quantize.schemes import has_8_bits
+from tilewise.npu.simulation.cost import Estimate, estimate_cost
+from tilewise.npu.simulation.ranges import Seen, by_name
+from tilewise.npu.simulation.running import Case
+from tilewise.npu.simulation.shapes import largest_shapes
+from tilewise.targets.deployment import Verdict
+from tilewise.targets.target import Scheme
+
+# Takes a stage's name, how much of it is done, and of how much, if that is known.
+Progress = Callable[[str, int, int | None], None]
+_Item = TypeVar("_Item")
+
+# 16 bits are advised where the floor is this many default tolerances, if they divide it by this.
+_HARMFUL_FLOOR = 2
+
+
+@dataclass
+class Legalization:
+    """The fields with defaults are filled in by the passes, in this order. No edit is applied to
+    `model`, only to copies of it.
+    """
+
+    model: ir.Model
+    build: Build
+    samples: Samples | JoinedSamples
+    validation: Samples | JoinedSamples | None
+    options: Options
+    progress: Progress
+    # The nodes that `--keep` names, which no edit may take in.
+    kept: set[ir.Node] = field(default_factory=set)
+    # Each other node that the target lacks, in the model's order, with why.
+    lacking: dict[ir.Node, Verdict] = field(default_factory=dict)
+    # Of every float tensor that is not a constant.
+    calibration: Calibration[ir.Value] = field(default_factory=Calibration)
+    sample_count: int = 0
+    # The first calibration samples, with the model's outputs.
+    first_cases: Spool[Case] = field(default_factory=Spool)
+    # By name, the nodes to which a build config or a QDQ model gives a type of their own.
+    layer_types: Mapping[str, str] = field(default_factory=dict)
+    # The tensors whose scales a QDQ model fixes.
+    grids: Mapping[ir.Value, IntegerGrid] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.deployment = self.build.deployment
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.model)
+
+    @cached_property
+    def seen(self) -> Seen:
+        return by_name(self.calibration)
+
+    @cached_property
+    def cost(self) -> Estimate:
+        return estimate_cost(self.model, largest_shapes(self.model, self.seen), self.deployment)
+
+    @cached_property
+    def effort(self) -> Effort:
+        return Effort.of(self.model, self.cost.totals)
+
+    def track(self, stage: str, items: Iterable[_Item], total: int | None) -> Iterator[_Item]:
+        for done, item in enumerate(items):
+            self.progress(stage, done, total)
+            yield item
+
+    def dtype(self, node: ir.Node, inserted: Iterable[str] = ()) -> str:
+        """The node's own, or that of the ops that are `inserted` in its place."""
+        own, config = self.layer_types.get(str(node.name), self.deployment.dtype), self.build.config
+        return own if config is None or self.grids else config.rewrite_type(own, inserted)
+
+    def scheme(self, node: ir.Node, inserted: Iterable[str] = ()) -> Scheme:
+        schemes = self.deployment.target.schemes
+        return schemes.get(self.dtype(node, inserted), self.deployment.scheme)
+
+    def tolerance(self, scheme: Scheme) -> float:
+        return self.options.tolerance or default_tolerance(scheme)
+
+    @property
+    def wide_scheme(self) -> Scheme | None:
+        """The target's scheme for 16-bit integers, if it has one."""
+        schemes = self.deployment.target.schemes
+        return schemes.get("uint16") or schemes.get("int16")
+
+    def widening(self, task: Task, source: ir.Value, output: ir.Value) -> Widening | None:
+        """The advice to give `source` 16 bits, if its 8 bits are what sets the error floor."""
+        harmful = task.error_floor > _HARMFUL_FLOOR * default_tolerance(task.scheme)
+        if not (harmful and has_8_bits(task.scheme)) or self.wide_scheme is None:
+            return None
+        floor = replace(task, scheme=self.wide_scheme).error_floor
+        if floor > task.error_floor / _HARMFUL_FLOOR:
+            return None
+        return Widening(str(source.name), str(output.name), floor)

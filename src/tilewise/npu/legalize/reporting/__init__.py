@@ -1,0 +1,1 @@
+"""Check the model that was chosen, and word what a user should know of it."""

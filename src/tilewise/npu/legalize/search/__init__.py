@@ -1,0 +1,1 @@
+"""Choose among the proposed rewrites, by simulating the whole model."""

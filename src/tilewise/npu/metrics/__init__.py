@@ -1,0 +1,1 @@
+"""Judge a model's outputs against those of the original in float."""

@@ -1,0 +1,1 @@
+"""Find the groups of nodes that exporters write for one op."""
