@@ -1,6 +1,7 @@
 """Adding nodes to a graph, under names that the model does not use yet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,11 +9,16 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
+from tilewise.npu.graph.editing import detach
+from tilewise.npu.graph.values import sizes_of
+from tilewise.ops.definitions import NotApplicableError
+
 # The opsets from which these settings are inputs, where they were attributes before.
 _AXES_AS_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13} | dict.fromkeys(
     ("ReduceMin", "ReduceMax", "ReduceMean"), 18
 )
-_CLIP_BOUNDS_AS_INPUTS = 11
+_SLICE_BOUNDS_AS_INPUTS, _CLIP_BOUNDS_AS_INPUTS = 10, 11
+_TO_THE_END = 2**31 - 1
 # Before this version of the format, every initializer had to be a graph input too.
 FREE_INITIALIZERS = 4
 
@@ -43,7 +49,9 @@ class Names:
     def is_new(self, name: str | None) -> bool:
         return name in self._new
 
-    def builder(self, graph: ir.Graph | None, prefix: str) -> "NodeBuilder":
+    def builder(
+        self, graph: ir.Graph | None, prefix: str, dtype: ir.DataType | None = None
+    ) -> "NodeBuilder":
         """For nodes named after `prefix`, whose constants go into `graph`, if given, at once."""
         self._model.ir_version = max(self._model.ir_version, FREE_INITIALIZERS)
         return NodeBuilder(
@@ -51,6 +59,7 @@ class Names:
             lambda kind: self.fresh(f"{prefix}/{kind}"),
             lambda node: self.fresh(f"{node}_output"),
             graph,
+            dtype,
         )
 
 
@@ -64,6 +73,8 @@ class NodeBuilder:
     name_result: Callable[[str], str]
     # With no graph, nothing changes until `replace_nodes`.
     graph: ir.Graph | None = None
+    # If given, numbers and arrays among the operands have this type, and so do the results.
+    dtype: ir.DataType | None = None
     nodes: list[ir.Node] = field(default_factory=list)
 
     def constant(self, array: ArrayLike, dtype: DTypeLike) -> ir.Value:
@@ -73,11 +84,40 @@ class NodeBuilder:
             self.graph.register_initializer(value)
         return value
 
-    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+    def op(
+        self, op_type: str, *operands: ir.Value | ArrayLike | None, **attributes: Any
+    ) -> ir.Value:
+        inputs = list(map(self._value, operands))
         node = ir.node(op_type, inputs, attributes, name=self.name(op_type), version=self.opset)
-        node.outputs[0].name = self.name_result(str(node.name))
+        result = node.outputs[0]
+        result.name = self.name_result(str(node.name))
+        if self.dtype is not None and op_type != "Shape":
+            result.dtype = attributes.get("to", self.dtype)
         self.nodes.append(node)
-        return node.outputs[0]
+        return result
+
+    def _value(self, operand: ir.Value | ArrayLike | None) -> ir.Value | None:
+        if operand is None or isinstance(operand, ir.Value):
+            return operand
+        assert self.dtype is not None
+        return self.constant(operand, self.dtype.numpy())
+
+    def like(self, node: ir.Node, *operands: ir.Value | ArrayLike | None) -> ir.Value:
+        """A node with the same op and attributes, on other operands."""
+        result = self.op(node.op_type, *operands)
+        self.nodes[-1].attributes.update(node.attributes)
+        return result
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Takes back the nodes of a formula that turns out not to apply."""
+        kept = len(self.nodes)
+        try:
+            yield
+        except NotApplicableError:
+            detach(self.nodes[kept:])
+            del self.nodes[kept:]
+            raise
 
     def along(self, op_type: str, x: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
         """An op that takes axes, in the form that the model's opset wants."""
@@ -97,3 +137,15 @@ class NodeBuilder:
 
     def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         return self.op("Reshape", x, self.constant(shape, np.int64))
+
+    def reshape_like(self, x: ir.Value, like: ir.Value) -> ir.Value:
+        sizes = sizes_of(like)
+        if sizes.count(None) > 1:
+            return self.op("Reshape", x, self.op("Shape", like))
+        return self.reshape(x, [size or -1 for size in sizes])
+
+    def slice(self, x: ir.Value, axis: int, start: int = 0, stop: int = _TO_THE_END) -> ir.Value:
+        if self.opset < _SLICE_BOUNDS_AS_INPUTS:
+            return self.op("Slice", x, starts=[start], ends=[stop], axes=[axis])
+        bounds = (self.constant([bound], np.int64) for bound in (start, stop, axis))
+        return self.op("Slice", x, *bounds)

@@ -7,11 +7,11 @@ import onnx_ir as ir
 from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.graph.values import sizes_of
 from tilewise.npu.legalize.compound.angles import find_angles
-from tilewise.npu.legalize.compound.softmax import find_softmaxes
 from tilewise.npu.legalize.exact.decompose import decompose
 from tilewise.npu.legalize.fitted.approximations import obstacle_to_a_fit
 from tilewise.npu.legalize.fitted.chains import ChainFinder
 from tilewise.npu.patterns.norms import find_norms
+from tilewise.npu.patterns.softmax import find_softmaxes
 from tilewise.targets.deployment import Deployment
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

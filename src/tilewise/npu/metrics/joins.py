@@ -112,13 +112,12 @@ def _twin(build: NodeBuilder, node: ir.Node, labels: dict[int, ir.Value]) -> lis
         (label,) = labels.values()
         return [build.op("Add", label, _zeros_like(build, node.outputs[0]))]  # It may broadcast.
     inputs = [labels.get(index, value) for index, value in enumerate(node.inputs)]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    if node.op_type == "Pad" and build.opset < _PAD_VALUE_AS_INPUT:
-        attributes["value"] = -np.inf
-    elif node.op_type == "Pad":
+    if node.op_type == "Pad" and build.opset >= _PAD_VALUE_AS_INPUT:
         inputs[2:3] = [build.constant(-np.inf, np.float32)]
-    build.op(node.op_type, *inputs, **attributes)
+    build.like(node, *inputs)
     twin = build.nodes[-1]
+    if node.op_type == "Pad" and build.opset < _PAD_VALUE_AS_INPUT:
+        twin.attributes.add(ir.AttrFloat32("value", -np.inf))
     twin.resize_outputs(len(node.outputs))
     for value in twin.outputs[1:]:
         value.name = build.name_result(str(twin.name))

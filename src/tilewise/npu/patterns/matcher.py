@@ -8,6 +8,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from tilewise.npu.graph.constants import constant_scalar, is_standard
+from tilewise.npu.graph.reductions import reduced_axes
 
 # A name stands for any value, a number for that constant, and (op, *inputs) for a node.
 Pattern: TypeAlias = "str | float | tuple[Pattern, ...]"
@@ -31,6 +32,12 @@ class Match:
     def core(self) -> ir.Node:
         """The node that a verdict on the group goes to, and whose rewrite would break it up."""
         return next((node for node in self.nodes if node.op_type in _CORES), self.nodes[-1])
+
+    @property
+    def axes(self) -> tuple[int, ...] | None:
+        """The axes that its reductions work along, if they are known and all the same."""
+        each = {reduced_axes(node) for node in self.nodes if node.op_type.startswith("Reduce")}
+        return each.pop() if len(each) == 1 else None
 
     @property
     def form(self) -> str:

@@ -8,14 +8,15 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import attributes_of
 from tilewise.npu.graph.constants import (
-    constant_scalar,
     constant_value,
     is_standard,
     uniform_constant,
 )
-from tilewise.npu.graph.reductions import reduced_axes, reduced_size
+from tilewise.npu.graph.reductions import reduced_size
 from tilewise.npu.graph.reference import chain_function, has_reference
 from tilewise.npu.graph.values import holds_floats, is_closed, operands
+from tilewise.npu.patterns.matcher import Pattern, match
+from tilewise.npu.patterns.spellings import centred, squares
 from tilewise.npu.quantize.calibration import Observed
 
 # From a row's statistic to its gain, no spelling takes more nodes than this.
@@ -24,7 +25,22 @@ _LONGEST_GAIN = 8
 _SAME_GAIN = 1e-4
 # Under an 8-bit step, for a larger guard. A rewrite of that norm is then an approximation.
 _NEAR_GAIN = 4e-3
-_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL2")
+# The longer spellings come first.
+_SPREADS: list[Pattern] = [
+    tree
+    for value in (("Abs", "x"), "x")
+    for tree in (
+        *((op, square) for op in ("ReduceMean", "ReduceSum") for square in squares(value)),
+        *((op, value) for op in ("ReduceSumSquare", "ReduceL2")),
+    )
+]
+# mean(x²) - mean(x)², as Flax and Keras have it.
+_VARIANCES: list[Pattern] = [
+    ("Sub", ("ReduceMean", square), squared_mean)
+    for value in (("Abs", "x"), "x")
+    for square in squares(value)
+    for squared_mean in squares(("ReduceMean", "x"))
+]
 
 
 @dataclass(frozen=True)
@@ -139,7 +155,7 @@ def _back_to_a_spread(value: ir.Value) -> tuple[list[ir.Node], _Spread | None]:
     """The nodes, in order, that make the value of one spread and of numbers."""
     steps: list[ir.Node] = []
     while (node := value.producer()) is not None and len(steps) <= _LONGEST_GAIN:
-        if (spread := _summed_squares(node) or _variance_from_moments(node)) is not None:
+        if (spread := _spread(value)) is not None:
             return steps, spread
         read = operands(node)[:1] if is_standard(node, "Expand") else operands(node)
         if not (is_standard(node, "Expand") or has_reference(node)):
@@ -152,50 +168,20 @@ def _back_to_a_spread(value: ir.Value) -> tuple[list[ir.Node], _Spread | None]:
     return [], None
 
 
-def _summed_squares(node: ir.Node | None) -> _Spread | None:
-    if node is None or not is_standard(node, *_REDUCTIONS) or (axes := reduced_axes(node)) is None:
+def _spread(value: ir.Value) -> _Spread | None:
+    found = next(match([*_SPREADS, *_VARIANCES], value), None)
+    if found is None or (axes := found.axes) is None:
         return None
-    data, nodes = operands(node)[0], [node]
-    size = 1 if node.op_type == "ReduceMean" else reduced_size(data, axes)
-    if node.op_type in ("ReduceMean", "ReduceSum"):
-        if (square := data.producer()) is None or not _is_square(square):
-            return None
-        data, nodes = operands(square)[0], [square, node]
-    if (magnitude := data.producer()) is not None and is_standard(magnitude, "Abs"):
-        data, nodes = operands(magnitude)[0], [magnitude, *nodes]
-    power = 0.5 if node.op_type == "ReduceL2" else 1.0
-    return None if size is None else _Spread(tuple(nodes), data, axes, size, power)
-
-
-def _variance_from_moments(node: ir.Node) -> _Spread | None:
-    """mean(x²) - mean(x)², as Flax and Keras have it."""
-    if not is_standard(node, "Sub"):
-        return None
-    first, square = (it.producer() for it in operands(node))
-    raw = _summed_squares(first) if first and first.op_type == "ReduceMean" else None
-    mean = operands(square)[0].producer() if square and _is_square(square) else None
-    if raw is None or square is None or mean is None or not _is_mean(mean, raw.of, raw.axes):
-        return None
-    return replace(raw, nodes=(mean, square, *raw.nodes, node), centres=True)
-
-
-def _is_square(node: ir.Node) -> bool:
-    if is_standard(node, "Pow"):
-        return constant_scalar(node.inputs[1]) == 2
-    return is_standard(node, "Mul") and node.inputs[0] is node.inputs[1]
-
-
-def _is_mean(node: ir.Node, x: ir.Value, axes: tuple[int, ...]) -> bool:
-    return is_standard(node, "ReduceMean") and node.inputs[0] is x and reduced_axes(node) == axes
+    x, op = found.values["x"], found.nodes[-1].op_type
+    size = 1 if op in ("ReduceMean", "Sub") else reduced_size(x, axes)
+    power = 0.5 if op == "ReduceL2" else 1.0
+    return None if size is None else _Spread(found.nodes, x, axes, size, power, op == "Sub")
 
 
 def _centring(value: ir.Value, axes: tuple[int, ...]) -> tuple[ir.Value, list[ir.Node]]:
     """What the value is with its mean taken off, and the nodes that do so."""
-    if (sub := value.producer()) is not None and is_standard(sub, "Sub"):
-        x, mean = operands(sub)[0], operands(sub)[1].producer()
-        if mean and _is_mean(mean, x, axes):
-            return x, [mean, sub]
-    return value, []
+    found = next((each for each in match([centred("x")], value) if each.axes == axes), None)
+    return (value, []) if found is None else (found.values["x"], list(found.nodes))
 
 
 def _gain_and_epsilon(

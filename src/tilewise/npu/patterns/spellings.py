@@ -1,4 +1,4 @@
-"""Groups of nodes that exporters write for one op."""
+"""The spellings of ops that a toolchain may fuse, and the parts that they are made of."""
 
 import math
 from collections.abc import Iterator
@@ -23,18 +23,29 @@ def _gelu_trees() -> Iterator[Pattern]:
             yield ("Mul", (halve, "x", by), gate)
 
 
-def _squares(value: Pattern) -> tuple[Pattern, ...]:
+def squares(value: Pattern) -> tuple[Pattern, ...]:
     return ("Pow", value, 2.0), ("Mul", value, value)
 
 
+def centred(value: Pattern) -> Pattern:
+    return ("Sub", value, ("ReduceMean", value))
+
+
+def reciprocals(value: Pattern) -> tuple[Pattern, ...]:
+    return ("Div", 1.0, value), ("Reciprocal", value)
+
+
+def softmax_of(value: Pattern) -> Pattern:
+    return ("Div", ("Exp", value), ("ReduceSum", ("Exp", value)))
+
+
 def _normalized(value: Pattern, reduction: str = "ReduceMean") -> Iterator[Pattern]:
-    for square in _squares(value):
+    for square in squares(value):
         for power in (("Add", (reduction, square), "epsilon"), (reduction, square)):
             spread = ("Sqrt", power)
             yield ("Div", value, spread)
             yield ("Div", value, ("Pow", power, 0.5))
-            yield ("Mul", value, ("Div", 1.0, spread))
-            yield ("Mul", value, ("Reciprocal", spread))
+            yield from (("Mul", value, inverse) for inverse in reciprocals(spread))
             yield ("Mul", value, ("Pow", power, -0.5))
 
 
@@ -45,7 +56,7 @@ def _unit_length_trees() -> Iterator[Pattern]:
 
 
 def _snake_trees() -> Iterator[Pattern]:
-    for square in _squares(("Sin", ("Mul", "x", "alpha"))):
+    for square in squares(("Sin", ("Mul", "x", "alpha"))):
         yield ("Add", "x", ("Mul", square, "gain"))
         yield ("Add", "x", ("Div", square, "gain"))
 
@@ -54,11 +65,11 @@ _SOFTPLUS = ("Log", ("Add", ("Exp", "x"), 1.0))
 
 TREES: dict[str, list[Pattern]] = {
     "Gelu": list(_gelu_trees()),
-    "LayerNormalization": list(_normalized(("Sub", "x", ("ReduceMean", "x")))),
+    "LayerNormalization": list(_normalized(centred("x"))),
     "RMSNormalization": list(_normalized("x")),
     "LpNormalization": list(_unit_length_trees()),
     "Snake": list(_snake_trees()),
-    "Softmax": [("Div", ("Exp", "x"), ("ReduceSum", ("Exp", "x")))],
+    "Softmax": [softmax_of("x")],
     "Mish": [("Mul", "x", ("Tanh", inner)) for inner in (("Softplus", "x"), _SOFTPLUS)],
     "Softplus": [_SOFTPLUS],
     "Swish": [("Mul", "x", ("Sigmoid", "x"))],

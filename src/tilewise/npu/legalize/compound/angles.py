@@ -16,7 +16,7 @@ from tilewise.npu.graph.builder import NodeBuilder
 from tilewise.npu.graph.constants import is_standard, uniform_constant
 from tilewise.npu.graph.reference import as_operation, has_reference
 from tilewise.npu.graph.values import is_closed, operands, outside_values, sizes_of
-from tilewise.npu.legalize.compound.draft import Composer, Recipe, Statistics
+from tilewise.npu.legalize.compound.draft import Draft, Recipe, Statistics
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.schemes import has_8_bits
@@ -59,27 +59,27 @@ class Angle:
             self._write, (length.low, top), (min(y.low, -top / 255), max(y.high, top / 255))
         )
 
-    def _write(self, lengths: Range, heights: Range, write: Composer) -> str:
-        fit = partial(write.fit, sizes=sizes_of(self.nodes[-1].outputs[0]), is_small=False)
-        length = write.math("Add", write.math("Abs", self.x), write.math("Abs", self.y))
+    def _write(self, lengths: Range, heights: Range, draft: Draft) -> str:
+        fit = partial(draft.fit, sizes=sizes_of(self.nodes[-1].outputs[0]), is_small=False)
+        length = draft.math("Add", draft.math("Abs", self.x), draft.math("Abs", self.y))
         try:
-            with write.attempt():
+            with draft.build.attempt():
                 tiny = float(
                     np.finfo(np.float16).smallest_subnormal
                 )  # The origin has an angle of 0.
-                share = write.math("Div", *(write.math("Add", it, tiny) for it in (self.x, length)))
+                share = draft.math("Div", *(draft.math("Add", it, tiny) for it in (self.x, length)))
         except NotApplicableError:
-            ratio = _ROUGH_AT_8_BITS if has_8_bits(write.scheme) else _ROUGH
+            ratio = _ROUGH_AT_8_BITS if has_8_bits(draft.scheme) else _ROUGH
             least = max(lengths[0], lengths[1] / ratio)
             rough = fit(lambda n: 1 / np.maximum(n, least), length, lengths)
-            x, y = (write.math("Mul", it, rough) for it in (self.x, self.y))
-            length = write.math("Add", write.math("Abs", x), write.math("Abs", y))
+            x, y = (draft.math("Mul", it, rough) for it in (self.x, self.y))
+            length = draft.math("Add", draft.math("Abs", x), draft.math("Abs", y))
             # At the longest, the rough fit's error is as large as this beside its value.
             limits = 0.9 * lengths[0] / least, 1.5
-            share = write.math("Mul", x, fit(lambda n: 1 / n.clip(_LEAST_LENGTH), length, limits))
+            share = draft.math("Mul", x, fit(lambda n: 1 / n.clip(_LEAST_LENGTH), length, limits))
         size = fit(lambda p: np.arctan2(1 - np.abs(p.clip(-1, 1)), p), share, (-1, 1))
-        sign = write.fit(self._sign, self.y, heights, sizes_of(self.y), is_small=False)
-        write.math("Mul", size, sign)
+        sign = draft.fit(self._sign, self.y, heights, sizes_of(self.y), is_small=False)
+        draft.math("Mul", size, sign)
         return "atan2 as a fit of x / (|x| + |y|), with the sign of y"
 
     def _sign(self, y: Array) -> Array:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from tilewise.npu.graph.builder import NodeBuilder
 from tilewise.npu.graph.constants import constant_value, is_standard
 from tilewise.npu.graph.values import is_closed, operands, sizes_of
-from tilewise.npu.legalize.compound.draft import Composer, Recipe, Statistics
+from tilewise.npu.legalize.compound.draft import Draft, Recipe, Statistics
 from tilewise.npu.legalize.job import Legalization
 
 
@@ -30,14 +30,14 @@ class Dense:
     def fitted_recipes(self, job: Legalization, statistics: Statistics) -> Iterator[Recipe]:
         return iter(())
 
-    def _write(self, write: Composer) -> str:
+    def _write(self, draft: Draft) -> str:
         x, weights = operands(self.nodes[0])
         rows, (depth, width) = sizes_of(x)[:-1], sizes_of(weights)
         assert depth and width
-        flat = x if len(rows) == 1 else write.reshape(x, [-1, depth])
-        y = write.op("Gemm", flat, weights, self.bias)
+        flat = x if len(rows) == 1 else draft.build.reshape(x, [-1, depth])
+        y = draft.build.op("Gemm", flat, weights, self.bias)
         if len(rows) != 1:
-            write.reshape(y, [*(size or -1 for size in rows), width])
+            draft.build.reshape(y, [*(size or -1 for size in rows), width])
         return "MatMul and Add as Gemm"
 
 

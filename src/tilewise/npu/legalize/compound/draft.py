@@ -20,8 +20,8 @@ from tilewise.npu.fitting.task import Task
 from tilewise.npu.graph.builder import NodeBuilder
 from tilewise.npu.graph.constants import constant_value
 from tilewise.npu.graph.editing import detach
-from tilewise.npu.graph.values import outside_values, sizes_of
-from tilewise.npu.legalize.exact.identities import Writer
+from tilewise.npu.graph.values import outside_values
+from tilewise.npu.legalize.exact.identities import Identities
 from tilewise.npu.legalize.fitted.approximations import plot_of
 from tilewise.npu.legalize.fitted.emit import (
     FITTING_OPS,
@@ -37,15 +37,12 @@ from tilewise.npu.legalize.proposals import Edit, RefusalError
 from tilewise.npu.legalize.report import Rewrite
 from tilewise.npu.quantize.calibration import Observed, Range
 from tilewise.npu.quantize.schemes import element_bytes
-from tilewise.ops.definitions import NotApplicableError, require
+from tilewise.ops.definitions import NotApplicableError
 
 # Gives what calibration saw of a compound's probes, in their order.
 Statistics: TypeAlias = Callable[[], Sequence[Observed]]
 # Writes one way to compute a compound, and says what that is.
-Recipe: TypeAlias = Callable[["Composer"], str]
-
-_FIRST_OPSET_WITH_SLICE_INPUTS = 10
-_TO_THE_END = 2**31 - 1
+Recipe: TypeAlias = Callable[["Draft"], str]
 
 
 class Compound(Protocol):
@@ -65,19 +62,20 @@ class Compound(Protocol):
     def fitted_recipes(self, job: Legalization, statistics: Statistics) -> Iterator[Recipe]: ...
 
 
-class Composer:
-    """The nodes of one recipe. Anything that the target can't run raises `NotApplicableError`."""
+class Draft:
+    """One recipe on its way to an edit: its nodes, which are in `build`, and its fits.
+
+    Anything that the target can't run raises `NotApplicableError`.
+    """
 
     def __init__(self, compound: Compound, job: Legalization) -> None:
         self._compound, self._job = compound, job
         last = compound.nodes[-1]
         self.scheme, self.runs = job.scheme(last, FITTING_OPS), job.deployment.runs
-        self.build = job.names.builder(None, str(last.name))
-        self._writer = Writer(self.build, job.deployment)
-        self.attempt = self._writer.attempt
-        first = compound.inputs[0]
-        assert first.dtype is not None
-        self._type, self.dtype = first.type, first.dtype.numpy()
+        dtype = compound.inputs[0].dtype
+        assert dtype is not None
+        self.build, self.dtype = job.names.builder(None, str(last.name), dtype), dtype.numpy()
+        self._identities = Identities(self.build, job.deployment)
         self._fits: list[Approximation] = []
         self._macs = 0
         self.is_exact = True
@@ -86,42 +84,11 @@ class Composer:
         rank = len(self._compound.inputs[0].shape or ())
         return onnx.defs.has(op_type, self.build.opset) and self.runs(op_type, at_rank(rank))
 
-    def op(self, op_type: str, *operands: Any, **attributes: Any) -> ir.Value:
-        """As it is, to be judged with its neighbours. Numbers and arrays become constants."""
-        require(onnx.defs.has(op_type, self.build.opset))
-        inputs = [it if isinstance(it, ir.Value) else self.constant(it) for it in operands]
-        return self.typed(self.build.op(op_type, *inputs, **attributes))
-
     def math(self, op_type: str, *operands: Any) -> ir.Value:
         """An element-wise op, by its identities if the target lacks it."""
-        given = [self._writer.tensor(it) if isinstance(it, ir.Value) else it for it in operands]
-        result: ir.Value = self._writer.write(op_type, *given).value
+        given = [self._identities.tensor(it) if isinstance(it, ir.Value) else it for it in operands]
+        result: ir.Value = self._identities.write(op_type, *given).value
         return result
-
-    def constant(self, array: Any) -> ir.Value:
-        return self.build.constant(array, self.dtype)
-
-    def typed(self, value: ir.Value) -> ir.Value:
-        value.type = self._type
-        return value
-
-    def reduce(self, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
-        return self.typed(self.build.along(op_type, x, axes))
-
-    def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
-        return self.typed(self.build.reshape(x, shape))
-
-    def reshape_like(self, x: ir.Value, like: ir.Value) -> ir.Value:
-        sizes = sizes_of(like)
-        if sizes.count(None) > 1:
-            return self.op("Reshape", x, self.build.op("Shape", like))
-        return self.reshape(x, [size or -1 for size in sizes])
-
-    def slice(self, x: ir.Value, axis: int, start: int = 0, stop: int = _TO_THE_END) -> ir.Value:
-        if self.build.opset < _FIRST_OPSET_WITH_SLICE_INPUTS:
-            return self.op("Slice", x, starts=[start], ends=[stop], axes=[axis])
-        bounds = (self.build.constant([it], np.int64) for it in (start, stop, axis))
-        return self.op("Slice", x, *bounds)
 
     def fit(
         self,
@@ -152,7 +119,7 @@ class Composer:
         self._fits.append(found)
         self.is_exact = False
         self._macs += math.prod(seen) * multiply_adds(found.output, layout)
-        return emit(self._writer, found.output, x, layout)
+        return emit(self._identities, found.output, x, layout)
 
     def edit(self, recipe: Recipe) -> Edit | None:
         """The recipe as an edit, if the target runs all of it."""

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tilewise.npu.graph.builder import NodeBuilder
 from tilewise.npu.graph.constants import constant_value
 from tilewise.npu.graph.values import sizes_of
-from tilewise.npu.legalize.compound.draft import Composer, Recipe, Statistics
+from tilewise.npu.legalize.compound.draft import Draft, Recipe, Statistics
 from tilewise.npu.legalize.compound.row_scaling import RowStatistics, probe_rows, scale_rows
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.patterns.norms import Norm
@@ -22,7 +22,7 @@ _FLOAT16 = np.finfo(np.float16)
 _LEAST_EPSILON = 1e-24
 
 # Writes the norm itself, of a tensor, without its gain, scale and bias.
-_Core = Callable[[Composer, Norm, ir.Value], ir.Value]
+_Core = Callable[[Draft, Norm, ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -70,45 +70,47 @@ class NormRecipes:
         core = partial(_fitted, RowStatistics.of(statistics(), shrinking))
         yield partial(self._write, "written out, with a fitted 1 / sqrt", core, shrinking)
 
-    def _write(self, how: str, core: _Core, shrinking: float, write: Composer) -> str:
+    def _write(self, how: str, core: _Core, shrinking: float, draft: Draft) -> str:
         norm, x = self.norm, self.norm.x
-        is_float16 = "float16" in (write.scheme.activations, write.dtype.name)
+        is_float16 = "float16" in (draft.scheme.activations, draft.dtype.name)
         least = float(_FLOAT16.smallest_subnormal) if is_float16 else _LEAST_EPSILON
         if not norm.is_exact:
-            write.is_exact = False
+            draft.is_exact = False
             how += ", with its guard against zero moved under the root"
         if shrinking != 1:
-            x = write.op("Mul", x, shrinking)
+            x = draft.build.op("Mul", x, shrinking)
             how += f", on its input over {1 / shrinking:g}, which keeps the squares within float16"
         x.shape = norm.x.shape
         if norm.groups:
             batch, *rest = sizes_of(x)
             size = None if None in rest else math.prod(it or 1 for it in rest) // norm.groups
-            x = write.reshape(x, [0, norm.groups, -1])
+            x = draft.build.reshape(x, [0, norm.groups, -1])
             x.shape = ir.Shape([batch, norm.groups, size])
-        y = core(write, replace(norm, epsilon=max(norm.epsilon * shrinking**2, least)), x)
+        y = core(draft, replace(norm, epsilon=max(norm.epsilon * shrinking**2, least)), x)
         if norm.groups:
-            y = write.reshape_like(y, norm.x)
+            y = draft.build.reshape_like(y, norm.x)
         if norm.gain != 1:
-            y = write.op("Mul", y, norm.gain)
+            y = draft.build.op("Mul", y, norm.gain)
         for op, operand, neutral in (("Mul", norm.scale, 1), ("Add", norm.bias, 0)):
             array = constant_value(operand)
             if operand is not None and (array is None or (array != neutral).any()):
-                y = write.op(op, y, _lined_up(write, norm, operand))
+                y = draft.build.op(op, y, _lined_up(draft, norm, operand))
         return f"{'layer' if norm.centred else 'RMS'} norm {how}"
 
 
-def _lined_up(write: Composer, norm: Norm, operand: ir.Value) -> ir.Value:
+def _lined_up(draft: Draft, norm: Norm, operand: ir.Value) -> ir.Value:
     if not norm.by_channel:
         return operand
     _, channels, *rest = sizes_of(norm.x)
     shape, array = [-1] + [1] * len(rest), constant_value(operand)
     if array is None:
         require(not norm.groups or sizes_of(operand) == [channels])
-        return write.reshape(operand, shape)
+        return draft.build.reshape(operand, shape)
     require(channels or not norm.groups)
     # Before opset 21, a group norm has one number for each group.
-    return write.constant(np.repeat(array, (channels or array.size) // array.size).reshape(shape))
+    return draft.build.constant(
+        np.repeat(array, (channels or array.size) // array.size).reshape(shape), draft.dtype
+    )
 
 
 def _ops_for(norm: Norm) -> Iterator[str]:
@@ -119,34 +121,34 @@ def _ops_for(norm: Norm) -> Iterator[str]:
         yield "LayerNormalization" if norm.centred else "RMSNormalization"
 
 
-def _as_op(op: str, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
+def _as_op(op: str, draft: Draft, norm: Norm, x: ir.Value) -> ir.Value:
     sizes = sizes_of(x)
     is_instance = op == "InstanceNormalization"
     shape = sizes[1:2] if is_instance else sizes[norm.axes[0] :]
-    require(None not in shape and write.has(op))
+    require(None not in shape and draft.has(op))
     ones = np.ones([size or 1 for size in shape])
     terms = [ones, 0 * ones] if norm.centred else [ones]
     axis = {} if is_instance else {"axis": norm.axes[0] - len(sizes)}
-    return write.op(op, x, *terms, epsilon=norm.epsilon, **axis)
+    return draft.build.op(op, x, *terms, epsilon=norm.epsilon, **axis)
 
 
-def _spelled(write: Composer, norm: Norm, x: ir.Value, *, expands: bool = False) -> ir.Value:
-    op = write.math if expands else write.op
-    d = op("Sub", x, write.reduce("ReduceMean", x, norm.axes)) if norm.centred else x
-    mean_square = write.reduce("ReduceMean", op("Mul", d, d), norm.axes)
+def _spelled(draft: Draft, norm: Norm, x: ir.Value, *, expands: bool = False) -> ir.Value:
+    op = draft.math if expands else draft.build.op
+    d = op("Sub", x, draft.build.along("ReduceMean", x, norm.axes)) if norm.centred else x
+    mean_square = draft.build.along("ReduceMean", op("Mul", d, d), norm.axes)
     return op("Div", d, op("Sqrt", op("Add", mean_square, norm.epsilon)))
 
 
-def _fitted(rows: RowStatistics, write: Composer, norm: Norm, x: ir.Value) -> ir.Value:
+def _fitted(rows: RowStatistics, draft: Draft, norm: Norm, x: ir.Value) -> ir.Value:
     like, axes, sizes = x, norm.axes, sizes_of(x)
     is_flattened = set(axes) >= set(range(1, len(sizes)))
     if is_flattened:
         # The rows need an axis that is not the batch.
         count = 1 if 0 in axes else sizes[0]
-        x = write.reshape(x, [1 if 0 in axes else 0, -1])
-        x = write.typed(write.build.along("Unsqueeze", x, [0]))
+        x = draft.build.reshape(x, [1 if 0 in axes else 0, -1])
+        x = draft.build.along("Unsqueeze", x, [0])
         width = None if None in sizes[axes[0] :] else math.prod(it or 1 for it in sizes[axes[0] :])
         axes, sizes = (2,), [1, count, width]
-    d = write.math("Sub", x, write.reduce("ReduceMean", x, axes)) if norm.centred else x
-    y = scale_rows(write, d, sizes, axes, rows, norm.epsilon)
-    return write.reshape_like(y, like) if is_flattened else y
+    d = draft.math("Sub", x, draft.build.along("ReduceMean", x, axes)) if norm.centred else x
+    y = scale_rows(draft, d, sizes, axes, rows, norm.epsilon)
+    return draft.build.reshape_like(y, like) if is_flattened else y

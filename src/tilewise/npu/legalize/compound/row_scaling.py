@@ -18,7 +18,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.npu.graph.builder import NodeBuilder
-from tilewise.npu.legalize.compound.draft import Composer
+from tilewise.npu.legalize.compound.draft import Draft
 from tilewise.npu.quantize.calibration import Observed, Range
 from tilewise.npu.quantize.schemes import has_8_bits
 
@@ -65,7 +65,7 @@ def probe_rows(build: NodeBuilder, d: ir.Value, axes: Sequence[int]) -> list[ir.
 
 
 def scale_rows(
-    write: Composer,
+    draft: Draft,
     d: ir.Value,
     sizes: Sequence[int | None],
     axes: Sequence[int],
@@ -73,7 +73,7 @@ def scale_rows(
     epsilon: float,
 ) -> ir.Value:
     """Some axis other than the first must be left out of `axes`."""
-    is_8_bit = has_8_bits(write.scheme)
+    is_8_bit = has_8_bits(draft.scheme)
     spread, lifts = (_SPREAD_AT_8_BITS, _LIFTS_AT_8_BITS) if is_8_bit else (_SPREAD, _LIFTS)
     least = max(0.9 * rows.level[0], rows.level[1] / spread)
     loud = _LOUDER * max(rows.rms[1], rows.spikiness * least)
@@ -84,53 +84,53 @@ def scale_rows(
         lowest = min(lowest, most**2 * epsilon)
 
     sizes, along = list(sizes), max(set(range(len(sizes))) - set(axes))
-    is_calibrated = write.scheme.activations != "float16"
+    is_calibrated = draft.scheme.activations != "float16"
     if is_calibrated:
-        d = _with_sentinels(write, d, sizes, along, loud)
+        d = _with_sentinels(draft, d, sizes, along, loud)
         sizes[along] = None if (size := sizes[along]) is None else size + 2
     per_row = [1 if axis in axes else size for axis, size in enumerate(sizes)]
 
     lift = None
     if most > 1:
-        level = write.reduce("ReduceMean", write.math("Abs", d), axes)
-        lift = write.fit(lambda m: least / m.clip(least / most, least), level, (0, loud), per_row)
-        d = write.math("Mul", d, lift)
+        level = draft.build.along("ReduceMean", draft.math("Abs", d), axes)
+        lift = draft.fit(lambda m: least / m.clip(least / most, least), level, (0, loud), per_row)
+        d = draft.math("Mul", d, lift)
     typical = max(least, rows.rms[0]) ** 2
     is_coarse = is_8_bit and rows.peak**2 / 255 > _COARSE_SQUARES * typical
     square = _mean_square(
-        write, d, axes, math.sqrt(_SMALL_SQUARES * typical) if is_coarse else None
+        draft, d, axes, math.sqrt(_SMALL_SQUARES * typical) if is_coarse else None
     )
     if lift is not None and most**2 * epsilon > _NEGLIGIBLE * lowest:
-        term = write.math("Mul", write.math("Mul", lift, lift), epsilon)
-        square, epsilon = write.math("Add", square, term), 0.0
-    gain = write.fit(
+        term = draft.math("Mul", draft.math("Mul", lift, lift), epsilon)
+        square, epsilon = draft.math("Add", square, term), 0.0
+    gain = draft.fit(
         lambda v: np.maximum(v + epsilon, lowest) ** -0.5, square, (0, loud**2), per_row
     )
-    y = write.math("Mul", d, gain)
-    return write.slice(y, along, stop=-2) if is_calibrated else y
+    y = draft.math("Mul", d, gain)
+    return draft.build.slice(y, along, stop=-2) if is_calibrated else y
 
 
 def _with_sentinels(
-    write: Composer, d: ir.Value, sizes: list[int | None], along: int, loud: float
+    draft: Draft, d: ir.Value, sizes: list[int | None], along: int, loud: float
 ) -> ir.Value:
     """Two more rows: one of zeros, and one that is `loud` throughout."""
     levels = np.reshape([0.0, loud], [2 if axis == along else 1 for axis in range(len(sizes))])
     shape = [2 if axis == along else size for axis, size in enumerate(sizes)]
     if None in shape:
-        zeros = write.op("Mul", write.slice(d, along, stop=1), 0.0)
-        return write.op("Concat", d, write.op("Add", zeros, levels), axis=along)
-    return write.op("Concat", d, np.broadcast_to(levels, [it or 1 for it in shape]), axis=along)
+        zeros = draft.build.op("Mul", draft.build.slice(d, along, stop=1), 0.0)
+        return draft.build.op("Concat", d, draft.build.op("Add", zeros, levels), axis=along)
+    return draft.build.op(
+        "Concat", d, np.broadcast_to(levels, [it or 1 for it in shape]), axis=along
+    )
 
 
-def _mean_square(
-    write: Composer, d: ir.Value, axes: Sequence[int], small: float | None
-) -> ir.Value:
+def _mean_square(draft: Draft, d: ir.Value, axes: Sequence[int], small: float | None) -> ir.Value:
     """d² is c² + (d - c) (d + c), where c is d clipped to what is `small`."""
     if small is None:
-        return write.reduce("ReduceMean", write.math("Mul", d, d), axes)
-    clipped = write.math("Clip", d, -small, small)
+        return draft.build.along("ReduceMean", draft.math("Mul", d, d), axes)
+    clipped = draft.math("Clip", d, -small, small)
     parts = [
-        write.math("Mul", clipped, clipped),
-        write.math("Mul", write.math("Sub", d, clipped), write.math("Add", d, clipped)),
+        draft.math("Mul", clipped, clipped),
+        draft.math("Mul", draft.math("Sub", d, clipped), draft.math("Add", d, clipped)),
     ]
-    return write.math("Add", *(write.reduce("ReduceMean", part, axes) for part in parts))
+    return draft.math("Add", *(draft.build.along("ReduceMean", part, axes) for part in parts))

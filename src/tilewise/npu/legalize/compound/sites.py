@@ -10,12 +10,13 @@ from tilewise.npu.graph.builder import Names
 from tilewise.npu.graph.values import all_values
 from tilewise.npu.legalize.compound.angles import find_angles
 from tilewise.npu.legalize.compound.dense import Dense, find_dense_layers
-from tilewise.npu.legalize.compound.draft import Composer, Compound, Recipe
+from tilewise.npu.legalize.compound.draft import Compound, Draft, Recipe
 from tilewise.npu.legalize.compound.norms import NormRecipes
-from tilewise.npu.legalize.compound.softmax import find_softmaxes
+from tilewise.npu.legalize.compound.softmax import SoftmaxRecipes
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import Proposal, RefusalError, RewriteSite
 from tilewise.npu.patterns.norms import find_norms
+from tilewise.npu.patterns.softmax import find_softmaxes
 from tilewise.npu.quantize.calibration import Observed
 from tilewise.npu.simulation.ranges import measure_ranges
 
@@ -26,7 +27,8 @@ def compound_sites(job: Legalization, taken: set[ir.Node]) -> Iterator[RewriteSi
     """Adds their nodes to `taken`, even if refused: to rewrite a part of one would only harm."""
     nodes = list(job.model.graph.all_nodes())
     norms = map(NormRecipes, find_norms(nodes, job.calibration))
-    found: list[Compound] = [*norms, *find_softmaxes(nodes), *find_angles(nodes)]
+    softmaxes = (SoftmaxRecipes(**vars(softmax)) for softmax in find_softmaxes(nodes))
+    found: list[Compound] = [*norms, *softmaxes, *find_angles(nodes)]
     if job.options.auto and job.deployment.target.rates.prefers_gemm and not job.grids:
         found += find_dense_layers(nodes)
     wanted = []
@@ -51,7 +53,7 @@ def _is_wanted(compound: Compound, job: Legalization) -> bool:
 def _site(compound: Compound, job: Legalization, probes: "_Probes") -> RewriteSite:
     def proposals(recipes: Iterable[Recipe]) -> Iterator[Proposal]:
         written = set()
-        for edit in filter(None, (Composer(compound, job).edit(it) for it in recipes)):
+        for edit in filter(None, (Draft(compound, job).edit(it) for it in recipes)):
             if (ops := tuple(node.op_type for node in edit.added)) not in written:
                 written.add(ops)
                 yield Proposal([edit])

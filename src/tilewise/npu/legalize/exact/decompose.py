@@ -13,7 +13,7 @@ from tilewise.npu.graph.builder import Names, NodeBuilder
 from tilewise.npu.graph.constants import is_standard
 from tilewise.npu.graph.editing import detach
 from tilewise.npu.graph.values import outside_values
-from tilewise.npu.legalize.exact.identities import Writer
+from tilewise.npu.legalize.exact.identities import Identities
 from tilewise.npu.patterns.spellings import gelu_around
 from tilewise.ops.definitions import NotApplicableError
 from tilewise.targets.deployment import Deployment
@@ -60,17 +60,17 @@ def decompose(node: ir.Node, deployment: Deployment) -> Decomposition | None:
     build = NodeBuilder(
         opset_of(node), lambda kind: f"{node.name}/{kind}_{next(numbers)}", lambda it: f"{it}_out"
     )
-    writer = Writer(build, deployment)
+    identities = Identities(build, deployment)
     nodes: tuple[ir.Node, ...] = (node,)
     try:
         if (gelu := gelu_around(node)) is not None:
-            nodes, strategy = gelu.nodes, writer.respell_gelu(gelu.values["x"])
+            nodes, strategy = gelu.nodes, identities.respell_gelu(gelu.values["x"])
         else:
-            definition, result = writer.expand(node)
+            definition, result = identities.expand(node)
             strategy = f"{node.op_type}: {definition.strategy}"
-            if not writer.nodes:
-                writer.write("Identity", result)
+            if not identities.nodes:
+                identities.write("Identity", result)
     except NotApplicableError:
-        detach(writer.nodes)
+        detach(identities.nodes)
         return None
-    return Decomposition(nodes, strategy, tuple(writer.nodes))
+    return Decomposition(nodes, strategy, tuple(identities.nodes))

@@ -1,7 +1,7 @@
 """Write formulas as nodes that the target runs, by the identities of whatever it lacks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,8 @@ _INTEGER_OPS = ("Add", "Sub", "Mul", "Div", "Neg", "Max", "Min", "Identity", "Ca
 [_GELU_BY_ERF] = OPS["gelu"].identities
 
 
-class Writer:
-    """Turns the ops of a formula into nodes. One that the target lacks is expanded in its turn."""
+class Identities:
+    """Runs formulas on a builder. An op that the target lacks is expanded in its turn."""
 
     def __init__(self, build: NodeBuilder, deployment: Deployment) -> None:
         self.build, self.nodes = build, build.nodes
@@ -49,22 +49,11 @@ class Writer:
             definitions.insert(0, fused)
 
         def attempt(definition: Definition) -> Traced:
-            with self.attempt():
+            with self.build.attempt():
                 return definition.formula(*operands)
 
         # A Max of three inputs may become Max of two.
         return self._expander.expand((node.op_type, len(operands)), definitions, attempt)
-
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
-        """Takes back the nodes of a formula that turns out not to apply."""
-        kept = len(self.nodes)
-        try:
-            yield
-        except NotApplicableError:
-            detach(self.nodes[kept:])
-            del self.nodes[kept:]
-            raise
 
     def write(self, op_type: str, *operands: Any, **attributes: Any) -> Traced:
         """The op's result. Numbers and arrays become constants of the first tensor's type."""

@@ -20,7 +20,7 @@ from tilewise.npu.fitting.task import Task, default_tolerance
 from tilewise.npu.graph.constants import constant_scalar, is_standard
 from tilewise.npu.graph.reference import chain_function
 from tilewise.npu.graph.values import holds_floats, operands, sizes_of
-from tilewise.npu.legalize.exact.identities import Writer
+from tilewise.npu.legalize.exact.identities import Identities
 from tilewise.npu.legalize.fitted.chains import Chain, bounds_of
 from tilewise.npu.legalize.fitted.emit import (
     FITTING_OPS,
@@ -220,7 +220,7 @@ def _edit(chain: Chain, found: Approximation, job: Legalization) -> Edit:
     if layout.reshaped and job.deployment.judge("Reshape").is_problem:
         raise RefusalError("its input needs a Reshape to meet a Conv, and the target has none")
     build = job.names.builder(None, str(chain.nodes[-1].name))
-    result = emit(Writer(build, job.deployment), found.output, chain.source, layout)
+    result = emit(Identities(build, job.deployment), found.output, chain.source, layout)
     products = 0
     if chain.numerator is not None:
         build.op("Mul", chain.numerator, result)

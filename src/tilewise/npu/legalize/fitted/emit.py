@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.fitting.network import ACTIVATIONS, INPUT, Layer
 from tilewise.npu.graph.builder import NodeBuilder
-from tilewise.npu.legalize.exact.identities import Writer, fuses_gelu
+from tilewise.npu.legalize.exact.identities import Identities, fuses_gelu
 from tilewise.npu.quantize.grids import Floats
 from tilewise.targets.deployment import Deployment
 
@@ -93,10 +93,10 @@ def multiply_adds(network: Layer, layout: ConvLayout) -> int:
     )
 
 
-def emit(writer: Writer, network: Layer, source: ir.Value, layout: ConvLayout) -> ir.Value:
-    """Add the network's nodes to the writer's, and return its result."""
+def emit(identities: Identities, network: Layer, source: ir.Value, layout: ConvLayout) -> ir.Value:
+    """Add the network's nodes to the identities's, and return its result."""
     assert source.dtype is not None
-    build, dtype = writer.build, source.dtype.numpy()
+    build, dtype = identities.build, source.dtype.numpy()
     start, restore = _as_map(build, source, layout) if layout.reshaped else (source, None)
     values, start.type = {INPUT: start}, source.type
     for layer in network.network():
@@ -117,7 +117,7 @@ def emit(writer: Writer, network: Layer, source: ir.Value, layout: ConvLayout) -
                 pads=[0, 0] * layout.spatial_axes,
             )
         elif layer.op == "Gelu":
-            writer.respell_gelu(inputs[0])
+            identities.respell_gelu(inputs[0])
             values[layer] = build.nodes[-1].outputs[0]
         else:
             constants = [build.constant(constant, dtype) for constant in layer.constants]

@@ -189,8 +189,7 @@ def _by_channel(array: Array, rank: int, channels: int) -> Array | None:
 
 def _convolve(like: ir.Node, x: ir.Value, weights: Array, bias: Array, build: NodeBuilder) -> None:
     dtype = _dtype(operands(like)[1])
-    build.op("Conv", x, build.constant(weights, dtype), build.constant(bias, dtype))
-    build.nodes[-1].attributes.update(like.attributes)
+    build.like(like, x, build.constant(weights, dtype), build.constant(bias, dtype))
     build.nodes[-1].name = like.name
     write_out_attributes(build.nodes[-1])  # Under its old name, it does not count as new.
 
