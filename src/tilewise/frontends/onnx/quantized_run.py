@@ -15,8 +15,7 @@ from tilewise.frontends.onnx.program import Program
 from tilewise.frontends.onnx.tensors import Array, TensorSpec, is_float
 from tilewise.npu.quantize.calibration import Calibration, Observed
 from tilewise.npu.quantize.grids import IntegerGrid, code_range
-from tilewise.npu.quantize.quantizers import fixed_grid
-from tilewise.npu.quantize.simulation import Quantizer
+from tilewise.npu.quantize.schemes import tensor_grid
 from tilewise.runtime import functions as tw
 from tilewise.targets.catalog import load_target
 from tilewise.targets.deployment import deploy
@@ -61,13 +60,11 @@ def run_quantized(
         scheme = Scheme(dtype or "uint8")
     program = program.with_axes_from(feeds)
     calibration = _calibrate(program, samples)
-    fixed = {
-        spec.name: grid
-        for step in program.steps
-        for spec in step.outputs
-        if spec.name in calibration and (grid := fixed_grid(scheme, step.op))
+    ops = {spec.name: step.op for step in program.steps for spec in step.outputs}
+    grids = {
+        name: tensor_grid(scheme, seen.range, ops.get(name, ""))
+        for name, seen in calibration.items()
     }
-    grids = Quantizer(scheme, calibration, fixed_grids=fixed).grids
     tensors = {name: grid for name, grid in grids.items() if isinstance(grid, IntegerGrid)}
     if len(tensors) < len(grids):
         raise BadValueError("The target's own type is float16. Name an integer type: --quantize.")

@@ -13,9 +13,9 @@ from tilewise.frontends.onnx.tensors import TensorSpec
 from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.datasets.images import Numbers
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource
-from tilewise.npu.legalize.job import Legalization, Progress
+from tilewise.npu.legalize.job import Progress, Request
 from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
-from tilewise.npu.legalize.preparing import passes
+from tilewise.npu.legalize.preparing import normalize, study
 from tilewise.npu.legalize.proposing import find_sites
 from tilewise.npu.legalize.report import LegalizeReport
 from tilewise.npu.legalize.reporting.summary import summarize
@@ -88,10 +88,9 @@ def legalize_build(
     inputs = model_inputs(model)
     samples = build.samples(inputs, calibration, mean, std)
     held_out = None if validation is None else _validation(build, inputs, validation, mean, std)
-    job = Legalization(model, build, samples, held_out, options, progress)
+    request = Request(build, options, samples, held_out, progress)
     try:
-        for run_pass in passes():
-            run_pass(job)
+        job = study(normalize(model, build.deployment), request)
     except LoadError as error:
         if not (build.input_shape and loads(replace(build, input_shape={}).load_model())):
             raise

@@ -1,19 +1,20 @@
-"""A model on its way through the passes, with all that they learn about it."""
+"""A model to legalize, with what the user asks and what calibration saw."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
 import onnx_ir as ir
 
 from tilewise.npu.build import Build
+from tilewise.npu.check.placement import place
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, Spool
 from tilewise.npu.fitting.task import Task, default_tolerance
 from tilewise.npu.graph.builder import Names
 from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.options import Options
-from tilewise.npu.legalize.report import Widening
+from tilewise.npu.legalize.report import Rewrite, Widening
 from tilewise.npu.quantize.calibration import Calibration
 from tilewise.npu.quantize.grids import IntegerGrid
 from tilewise.npu.quantize.schemes import has_8_bits
@@ -21,7 +22,7 @@ from tilewise.npu.simulation.cost import Estimate, estimate_cost
 from tilewise.npu.simulation.ranges import Seen, by_name
 from tilewise.npu.simulation.running import Case
 from tilewise.npu.simulation.shapes import largest_shapes
-from tilewise.targets.deployment import Verdict
+from tilewise.targets.deployment import Deployment, Verdict
 from tilewise.targets.target import Scheme
 
 # Takes a stage's name, how much of it is done, and of how much, if that is known.
@@ -32,34 +33,61 @@ _Item = TypeVar("_Item")
 _HARMFUL_FLOOR = 2
 
 
-@dataclass
-class Legalization:
-    """The fields with defaults are filled in by the passes, in this order. No edit is applied to
-    `model`, only to copies of it.
-    """
+def track(
+    progress: Progress, stage: str, items: Iterable[_Item], total: int | None
+) -> Iterator[_Item]:
+    for done, item in enumerate(items):
+        progress(stage, done, total)
+        yield item
 
-    model: ir.Model
+
+@dataclass(frozen=True)
+class Request:
+    """All that the user gave, but for the model."""
+
     build: Build
+    options: Options
     samples: Samples | JoinedSamples
     validation: Samples | JoinedSamples | None
-    options: Options
     progress: Progress
-    # The nodes that `--keep` names, which no edit may take in.
-    kept: set[ir.Node] = field(default_factory=set)
-    # Each other node that the target lacks, in the model's order, with why.
-    lacking: dict[ir.Node, Verdict] = field(default_factory=dict)
-    # Of every float tensor that is not a constant.
-    calibration: Calibration[ir.Value] = field(default_factory=Calibration)
-    sample_count: int = 0
-    # The first calibration samples, with the model's outputs.
-    first_cases: Spool[Case] = field(default_factory=Spool)
-    # By name, the nodes to which a build config or a QDQ model gives a type of their own.
-    layer_types: Mapping[str, str] = field(default_factory=dict)
-    # The tensors whose scales a QDQ model fixes.
-    grids: Mapping[ir.Value, IntegerGrid] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.deployment = self.build.deployment
+
+@dataclass(frozen=True, eq=False)
+class Legalization(Request):
+    """Nothing changes `model`. A step that rewrites it works on a copy, and calls `restudy`."""
+
+    model: ir.Model
+    deployment: Deployment
+    # By name, the nodes to which a build config or a QDQ model gives a type of their own.
+    layer_types: Mapping[str, str]
+    # The tensors whose scales a QDQ model fixes.
+    grids: Mapping[ir.Value, IntegerGrid]
+    # Of every float tensor that is not a constant.
+    calibration: Calibration[ir.Value]
+    sample_count: int
+    # The first calibration samples, with the model's outputs.
+    first_cases: Spool[Case]
+    # The rewrites that are in `model` already, and the job on the model that had none.
+    rewrites: tuple[Rewrite, ...] = ()
+    source: "Legalization | None" = None
+
+    @property
+    def original(self) -> "Legalization":
+        return self.source or self
+
+    @cached_property
+    def kept(self) -> set[ir.Node]:
+        """The nodes that `--keep` names, which no edit may take in."""
+        return {node for node in self.model.graph.all_nodes() if node.name in self.options.keep}
+
+    @cached_property
+    def lacking(self) -> dict[ir.Node, Verdict]:
+        """Each other node that the target lacks, in the model's order, with why."""
+        return {
+            found.node: found.verdict
+            for found in place(self.model, self.deployment)
+            if found.verdict.is_problem and found.node not in self.kept
+        }
 
     @cached_property
     def names(self) -> Names:
@@ -78,9 +106,7 @@ class Legalization:
         return Effort.of(self.model, self.cost.totals)
 
     def track(self, stage: str, items: Iterable[_Item], total: int | None) -> Iterator[_Item]:
-        for done, item in enumerate(items):
-            self.progress(stage, done, total)
-            yield item
+        return track(self.progress, stage, items, total)
 
     def dtype(self, node: ir.Node, inserted: Iterable[str] = ()) -> str:
         """The node's own, or that of the ops that are `inserted` in its place."""

@@ -1,5 +1,5 @@
 """Internal: what a chip's quantizer does to a model's tensors.
 
-Any graph is simulated in two runs. In the first, a `Calibration` observes each tensor. From that
-and a target's scheme a `Quantizer` gives each tensor a grid, to which the second run rounds it.
+`schemes.py` alone decides the grid of a tensor, of weights and of a bias. Whatever runs a graph
+rounds to those: NumPy for a fit, onnxruntime for a whole model, and a kernel for `tilewise run`.
 """

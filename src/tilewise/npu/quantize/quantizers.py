@@ -45,7 +45,3 @@ _RULES = {"none": OpRules(), "onnxruntime-qnn": _ONNXRUNTIME_QNN}
 def op_rules(scheme: Scheme) -> OpRules:
     """Nothing is quantized in float16, so no rule holds there."""
     return _RULES["none" if scheme.activations == "float16" else scheme.quantizer]
-
-
-def fixed_grid(scheme: Scheme, op: str) -> IntegerGrid | None:
-    return op_rules(scheme).fixed_grids.get((op, scheme.activations))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewise.ir.dtypes import Array
+from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.grids import Float16Grid, Floats, Grid, IntegerGrid, code_range
 from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.targets.target import Scheme
@@ -13,6 +14,8 @@ from tilewise.targets.target import Scheme
 INT32_MAX = 2.0**31 - 1
 # Weights that span less are as good as zeros, and their scale would vanish in float32.
 _NARROWEST_WEIGHTS = 1e-30
+# Where rknn-toolkit2 2.5.0 cuts off the ranges of these curves' inputs.
+_FLAT_BEYOND = {"Sigmoid": (-7.0, 7.0), "Tanh": (-3.2, 3.2), "HardSwish": (-3.0, np.inf)}
 
 
 def has_8_bits(scheme: Scheme) -> bool:
@@ -40,6 +43,15 @@ def activation_grid(scheme: Scheme, low: float, high: float) -> Grid:
     if scheme.power_of_two:
         return IntegerGrid(2.0 ** math.ceil(math.log2(grid.scale)), grid.zero_point, dtype)
     return grid
+
+
+def tensor_grid(scheme: Scheme, seen: Range, producer: str = "", reader: str = "") -> Grid:
+    """The grid of a tensor, given the op that gives it and the op that alone reads it."""
+    if (fixed := op_rules(scheme).fixed_grids.get((producer, scheme.activations))) is not None:
+        return fixed
+    if scheme.trims_flat_ends and reader in _FLAT_BEYOND:
+        seen = tuple(np.clip(seen, *_FLAT_BEYOND[reader]).tolist())
+    return activation_grid(scheme, *seen)
 
 
 def quantized_span(scheme: Scheme, low: float, high: float) -> float:
@@ -110,6 +122,11 @@ def weight_grids(
     return WeightGrids(scale, zero_point.astype(scheme.weights), first)
 
 
+def bias_codes(bias: Floats, step: Floats) -> Array:
+    """`step` is the input's scale times the weights'."""
+    return np.clip(np.rint(bias / step), -INT32_MAX, INT32_MAX).astype(np.int32)
+
+
 def round_convolution(
     weights: Floats, bias: Floats, scheme: Scheme, input_grid: Grid
 ) -> tuple[Floats, Floats]:
@@ -120,5 +137,4 @@ def round_convolution(
     if not isinstance(input_grid, IntegerGrid):
         return grids.snap(weights), input_grid.snap(bias)
     bias_scale = input_grid.scale * grids.scale[:, 0]
-    codes = np.clip(np.rint(bias / bias_scale), -INT32_MAX, INT32_MAX)
-    return grids.snap(weights), codes * bias_scale
+    return grids.snap(weights), bias_codes(bias, bias_scale) * bias_scale

@@ -11,8 +11,7 @@ import numpy as np
 from tilewise.ir.dtypes import Array
 from tilewise.npu.quantize.calibration import Observed, Tensor
 from tilewise.npu.quantize.grids import Grid
-from tilewise.npu.quantize.quantizers import fixed_grid
-from tilewise.npu.quantize.schemes import activation_grid, round_convolution
+from tilewise.npu.quantize.schemes import activation_grid, round_convolution, tensor_grid
 from tilewise.targets.target import Scheme
 
 
@@ -45,10 +44,7 @@ def evaluate(
 
 
 class Quantizer(Generic[Tensor]):
-    """What a toolchain makes of a calibrated graph. A tensor that has no grid is not rounded.
-
-    A graph that is run by other means needs no `operations`, only the `grids`.
-    """
+    """What a toolchain makes of a calibrated graph. A tensor that has no grid is not rounded."""
 
     def __init__(
         self,
@@ -58,10 +54,11 @@ class Quantizer(Generic[Tensor]):
         fixed_grids: Mapping[Tensor, Grid] | None = None,
     ) -> None:
         self._scheme = scheme
-        self.grids = {t: activation_grid(scheme, *seen.range) for t, seen in calibration.items()}
-        for each in operations:
-            if each.output in self.grids:
-                self.grids[each.output] = fixed_grid(scheme, each.op) or self.grids[each.output]
+        ops = {operation.output: operation.op for operation in operations}
+        self.grids = {
+            tensor: tensor_grid(scheme, seen.range, ops.get(tensor, ""))
+            for tensor, seen in calibration.items()
+        }
         self.grids.update(fixed_grids or {})
         self._operations = [replace(each, constants=self._constants(each)) for each in operations]
         if scheme.fuses_conv_clip:

@@ -14,10 +14,17 @@ from tilewise.npu.graph.builder import Names, NodeBuilder
 from tilewise.npu.graph.constants import constant_scalar, constant_value, is_standard
 from tilewise.npu.graph.editing import drop_unused_constant
 from tilewise.npu.graph.values import holds_floats, operands, sole_reader
-from tilewise.npu.quantize.calibration import Observed, Range
+from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.grids import FLOAT16_MAX, Grid, IntegerGrid
-from tilewise.npu.quantize.quantizers import fixed_grid, op_rules
-from tilewise.npu.quantize.schemes import INT32_MAX, activation_grid, element_bytes, weight_grids
+from tilewise.npu.quantize.quantizers import op_rules
+from tilewise.npu.quantize.schemes import (
+    INT32_MAX,
+    activation_grid,
+    bias_codes,
+    element_bytes,
+    tensor_grid,
+    weight_grids,
+)
 from tilewise.npu.simulation.layers import Layers
 from tilewise.npu.simulation.ranges import Seen
 from tilewise.npu.simulation.shapes import Shapes
@@ -34,8 +41,6 @@ _ARITHMETIC = (
     *("MatMul", "Gemm", "LayerNormalization", "InstanceNormalization", "RMSNormalization"),
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
 )
-# Where rknn-toolkit2 2.5.0 cuts off the ranges of these curves' inputs.
-_FLAT_BEYOND = {"Sigmoid": (-7.0, 7.0), "Tanh": (-3.2, 3.2), "HardSwish": (-3.0, np.inf)}
 _FIRST_OPSET_PER_CHANNEL, _FIRST_OPSET_16_BITS = 13, 21
 _ORT_DOMAIN = "com.microsoft"  # the same ops, for any opset
 
@@ -108,14 +113,16 @@ class Rounding:
             return imposed
         if value.name not in self.seen:
             return None
-        return activation_grid(scheme, *_range(value, self.seen[value.name], scheme))
+        producer, reader = (
+            node.op_type if node else "" for node in (value.producer(), sole_reader(value))
+        )
+        seen = (0.0, 1.0) if producer == "Softmax" else self.seen[value.name].range
+        return tensor_grid(scheme, seen, producer, reader)
 
     def _imposed(self, producer: ir.Node | None, scheme: Scheme) -> Grid | None:
-        """The grid that the quantizer gives an op's result, whatever range that has."""
-        if producer is None or not is_standard(producer):
+        """The grid of an op's input, if the quantizer gives that to its result too."""
+        if producer is None or producer.op_type not in op_rules(scheme).keeps_grid:
             return None
-        if producer.op_type not in op_rules(scheme).keeps_grid:
-            return fixed_grid(scheme, producer.op_type)
         source = operands(producer)[0]
         table = _reader(source)() if self.layers.folding.is_constant(source) else None
         if table is not None and table.size and np.isfinite(table).all():
@@ -257,7 +264,7 @@ class Rounding:
         self._store(node, index, array, scheme.weights, grids.quantize, (scale, zero), axis)
         if bias is not None and scale.size in (1, bias.size):
             step = np.asarray(np.multiply(scale, source_scale, dtype=np.float32))
-            codes, grid = np.rint(bias / step).astype(np.int32), (step, np.zeros_like(step, "i4"))
+            codes, grid = bias_codes(bias, step), (step, np.zeros_like(step, "i4"))
             self._store(node, 2, bias, "int32", lambda _: codes, grid, None if axis is None else 0)
 
     def _store(
@@ -290,15 +297,6 @@ class Rounding:
         graph.insert_before(node, build.nodes)
         node.replace_input_with(index, value)
         drop_unused_constant(old)
-
-
-def _range(value: ir.Value, seen: Observed, scheme: Scheme) -> Range:
-    producer, reader = value.producer(), sole_reader(value)
-    if producer is not None and is_standard(producer, "Softmax"):
-        return 0.0, 1.0
-    limits = _FLAT_BEYOND.get(reader.op_type) if reader and scheme.trims_flat_ends else None
-    low, high = seen.range if limits is None else np.clip(seen.range, *limits).tolist()
-    return low, high
 
 
 def _clip_bounds(node: ir.Node) -> Range:

@@ -1,6 +1,5 @@
 """What to do about a ruined output. Each way out is simulated, and named only if it helps."""
 
-import copy
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -110,8 +109,7 @@ class Remedies:
         for dtype, scheme in job.deployment.target.schemes.items():
             if has_8_bits(scheme) or dtype == job.deployment.dtype:
                 continue
-            other = copy.copy(job)
-            other.deployment, other.layer_types = replace(job.deployment, dtype=dtype), {}
+            other = replace(job, deployment=replace(job.deployment, dtype=dtype), layer_types={})
             if overflow_warning(job.model, job.seen, scheme):
                 continue
             snr = validation.worst(Simulator(other, validation).scores([]))[

@@ -43,13 +43,16 @@ def summarize(
     job.progress("Checking the result", 0, None)
     order = {node: index for index, node in enumerate(job.model.graph.all_nodes())}
     edits = sorted(selection.edits, key=lambda edit: order[edit.nodes[-1]])
-    rewrites = [edit.rewrite for edit in edits]
+    rewrites = [*job.rewrites, *(edit.rewrite for edit in edits)]
     model = selection.simulator.finished(edits)
     shapes = largest_shapes(model, job.seen)
     written = _as_written(model, declared)
     inherited = require_runnable(job, written, shapes)
-    cost = {"before": job.cost.totals, "after": estimate_cost(model, shapes, job.deployment).totals}
-    snr_db, snr_samples = _in_float(job, model, shapes, cost["after"]) if edits else ({}, 0)
+    cost = {
+        "before": job.original.cost.totals,
+        "after": estimate_cost(model, shapes, job.deployment).totals,
+    }
+    snr_db, snr_samples = _in_float(job, model, shapes, cost["after"]) if rewrites else ({}, 0)
     warnings = [*dict.fromkeys(cautions.all_warnings(job, selection, model)), *inherited]
 
     left = _check(job, selection, model)
@@ -95,8 +98,9 @@ def _in_float(
     job: Legalization, model: ir.Model, shapes: Shapes, cost: Cost
 ) -> tuple[dict[str, float | None], int]:
     """The outputs' SNRs with nothing rounded, and on how many samples."""
-    count = min(len(job.first_cases), Effort.of(model, cost).samples)
-    cases = job.track("Comparing", itertools.islice(job.first_cases, count), count)
+    first_cases = job.original.first_cases
+    count = min(len(first_cases), Effort.of(model, cost).samples)
+    cases = job.track("Comparing", itertools.islice(first_cases, count), count)
     snrs = compare(in_slices(model, shapes), cases, "calibration sample")
     numeric = numeric_outputs(model)
     outputs = zip(model.graph.outputs, snrs, strict=True)
