@@ -164,3 +164,13 @@ def test_an_overlap_is_not_scheduled_anew_at_each_call(monkeypatch):
         smooth(theirs)
         np.add(theirs[1:], 1, out=theirs[:-1])
     np.testing.assert_array_equal(ours, theirs)
+
+
+def test_one_result_in_a_tuple_goes_straight_to_out(monkeypatch):
+    monkeypatch.delattr("tilewise.runtime.recording.results.copier")
+    kernel, x = tw.kernel(lambda x: (np.sqrt(x) * 2,)), np.full(9000, 4.0)
+    for _ in range(3):
+        out = np.zeros_like(x)
+        [result] = kernel(x, out=(out,))
+        assert result is out
+        assert np.array_equal(out, x)

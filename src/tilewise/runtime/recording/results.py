@@ -43,12 +43,7 @@ def finish(recorder: Recorder, result: Any, out: Any) -> dict[str, Any]:
     results = list(result) if type(result) in (tuple, list) else [result]
     if out is not None and all(map(is_array, results)) and not arrays.written:
         wanted = [inner._tw.node for inner in results]
-        is_several = type(result) in (tuple, list)
-        if (
-            len(set(wanted)) == len(wanted)
-            and set(wanted) == set(arrays.live())
-            and is_several == (len(wanted) > 1)
-        ):
+        if wanted and len(set(wanted)) == len(wanted) and set(wanted) == set(arrays.live()):
             is_filled = arrays.evaluate(wanted, out=out)
     arrays.settle_all([handle.node for handle in handles if handle.owner is None])
     arrays.settle(handles)
