@@ -30,7 +30,7 @@ def loops(function, *arguments, **options):
 def softmax_listings():
     namespace = {}
     exec(PAGE.read_text("utf-8").split("```python\n")[1].split("```")[0], namespace)
-    x = ones(1000, 300)
+    x = ones(1000, 200)
     traced_function = traced_function_of(as_graph(namespace["softmax"]), [x])
     operands = Operands([host_layout(x)], [0])
     passes = passes_in_turn(traced_function, declare(traced_function, operands), operands, CPU)

@@ -79,6 +79,9 @@ class Compute(NamedTuple):
     tables: tuple[Table, ...] = ()
     # Whether its sinks that combine keep each result on the way along the reduced axis.
     scans: bool = False
+    # Whether its rows run in order, so that one may load what an earlier one has stored. A sink
+    # that neither combines nor moves along the columns is then stored once in each row.
+    is_pipelined: bool = False
 
 
 class Copy(NamedTuple):

@@ -95,7 +95,8 @@ class _Printer:
             if isinstance(statement, Compute):
                 count = sum(bool(node.args) for node in statement.graph.nodes)
                 tables = f" with {len(statement.tables)} tables" if statement.tables else ""
-                yield f"{indent}{'scan' if statement.scans else 'compute'} {axes or 'once'}:"
+                kind = "pipeline" if statement.is_pipelined else "compute"
+                yield f"{indent}{'scan' if statement.scans else kind} {axes or 'once'}:"
                 yield f"{indent}  {sinks} <- graph of {count}{tables} ({loads})"
             else:
                 yield f"{indent}copy {axes or 'once'}:"

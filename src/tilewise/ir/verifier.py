@@ -127,9 +127,13 @@ def _access_faults(
     low, high = _reach([*map(hint, buffer.shape)], [*map(hint, buffer.strides)])
     for is_last in (False, True):
         numbers = [program.offset_of(access), *leaf.extents]
+        turns: list[int] = []
         for loop in reversed(around):
             turn = loop.extent - 1 if is_last else 0
             numbers = [substituted(number, loop.variable, turn) for number in numbers]
+            turns = [*(substituted(count, loop.variable, turn) for count in turns), loop.extent]
+        if 0 in map(hint, turns):
+            continue
         offset, *extents = map(hint, numbers)
         first, last = _reach(extents, strides)
         if min(extents, default=1) < 1 or offset + first < low or offset + last > high:

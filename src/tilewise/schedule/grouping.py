@@ -30,6 +30,8 @@ class Tiling(NamedTuple):
     most_scratch_bytes: int
     # Whether a loop that is alone, and reduces nothing, is cut into tiles too.
     cuts_plain_loops: bool
+    # The rows of a tile whose loops `pipelining.py` may fuse. 0: it doesn't run.
+    pipelined_rows: int = 0
 
 
 # A length for each axis of a group that is cut.

@@ -22,6 +22,7 @@ from tilewise.schedule.lowering import lower
 from tilewise.schedule.memory import SLACK_BYTES, plan_memory
 from tilewise.schedule.overlap import find_sharing, protect_arguments
 from tilewise.schedule.packing import pack
+from tilewise.schedule.pipelining import pipeline_rows
 from tilewise.schedule.reshapes import merges_as_views
 from tilewise.schedule.storing import Hoisting, Stores
 from tilewise.schedule.tables import fill_tables, make_tables
@@ -48,7 +49,15 @@ CPU = Device(
     Hoisting(least_size=2**14),
     # In float32: a tile fits a first-level cache, the largest rows a second-level one, and a run
     # is a page, within which a processor fetches ahead.
-    Tiling(2**13, 2**15, 2**18, least_run=1024, most_scratch_bytes=2**22, cuts_plain_loops=True),
+    Tiling(
+        2**13,
+        2**15,
+        2**18,
+        least_run=1024,
+        most_scratch_bytes=2**22,
+        cuts_plain_loops=True,
+        pipelined_rows=64,
+    ),
     (
         merge_axes,
         partial(make_tables, most_bytes=None, in_tiles=True),
@@ -57,6 +66,7 @@ CPU = Device(
         pack,
         merge_axes,
         peel_outer_axes,
+        pipeline_rows,
         partial(plan_memory, slack=SLACK_BYTES),
     ),
 )

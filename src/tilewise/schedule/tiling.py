@@ -27,9 +27,12 @@ from tilewise.ir.symbols import TILE, ceiling, hint, maximum, minimum
 from tilewise.schedule.axes import merged
 from tilewise.schedule.grouping import Group, Tiling, buffer_shape_in, group_loops, size_in
 from tilewise.schedule.packing import crossing, plain_tile
+from tilewise.schedule.pipelining import may_pipeline
 
 # Shorter than this, an axis is not worth running vectors along.
 _SHORT_AXIS = 16
+# A pipeline gains from many rows in a tile. But threads need tiles, and scratch must stay in cache.
+_LEAST_PIPELINED_TILES, _MOST_PIPELINED_SCRATCH = 16, 2**18 + 2**14
 
 
 def tile(program: Program, tiling: Tiling) -> Program:
@@ -49,7 +52,7 @@ def tile(program: Program, tiling: Tiling) -> Program:
 
 
 def _tiled(program: Program, group: Group, local: set[int], tiling: Tiling) -> Iterator[Statement]:
-    aim, least = tiling.shared_tile, {}
+    aim, least, limits = tiling.shared_tile, {}, tiling
     if len(group.members) == 1:
         loop, aim = merged(program, group.members[0].loop), tiling.lone_tile
         if loop.reduced_axis is None:
@@ -64,7 +67,10 @@ def _tiled(program: Program, group: Group, local: set[int], tiling: Tiling) -> I
             loop = transposed(loop, [*(other for other in outer if other != axis), axis, last])
             least = {last - 1: length}
         group = Group(program, loop, tiling)
-    lengths = _choose_tile(group, tiling, aim, least)
+    elif tiling.pipelined_rows and (rows := _pipelined_rows(group, tiling)):
+        aim = maximum(aim, rows * group.extents[-1])
+        limits = tiling._replace(most_scratch_bytes=_MOST_PIPELINED_SCRATCH)
+    lengths = _choose_tile(group, limits, aim, least)
     counts = {axis: ceiling(group.extents[axis], length) for axis, length in lengths.items()}
     variable = program.symbols.symbol("tile", level=TILE)
     positions, rest = {}, variable
@@ -89,6 +95,12 @@ def _tiled(program: Program, group: Group, local: set[int], tiling: Tiling) -> I
     yield For(variable, math.prod(counts.values()), True, tuple(loops))
     for ending in endings:
         yield from _tiled(program, Group(program, ending, tiling), set(), tiling)
+
+
+def _pipelined_rows(group: Group, tiling: Tiling) -> int | None:
+    loops = [member.loop for member in group.members]
+    rows = minimum(math.prod(group.extents[:-1]) // _LEAST_PIPELINED_TILES, tiling.pipelined_rows)
+    return rows if may_pipeline(loops, rows) else None
 
 
 def _choose_tile(group: Group, tiling: Tiling, aim: int, least: dict[int, int]) -> dict[int, int]:

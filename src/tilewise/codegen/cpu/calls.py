@@ -16,6 +16,8 @@ from tilewise.passes.split import graph_cost
 _PREFETCH_BYTES = 2048
 # Each takes a register, of which a loop with more arrays has none to spare.
 _MOST_PREFETCHES = 4
+# A lighter loop that stores is bound by memory already, and fetching only slows it.
+_LEAST_COST_TO_HIDE = 16
 _LONG_ROW = 1024
 
 
@@ -55,7 +57,7 @@ def choose_loop(
         elif not rank and (not is_load or (buffer.shape and buffer.space is Space.ARGUMENT)):
             # No new code for one element: it is read as a longer array of its rank would be.
             pattern = Pattern.DENSE_ROWS
-        elif is_load and not stream.column_stride:
+        elif (is_load or loop.is_pipelined) and not stream.column_stride:
             pattern = Pattern.PER_ROW if stream.row_stride else Pattern.UNIFORM
         elif not is_iota and stream.column_stride == buffer.dtype.itemsize:
             pattern = Pattern.DENSE_ROWS
@@ -85,7 +87,7 @@ def plan_prefetches(program: Program, tiles: For) -> dict[int, list[Prefetch]]:
     """By the loop's place in the tile. Only some loops meet memory that is not in cache.
 
     So the busiest one fetches what later ones will write, and the next tile of what it and earlier
-    ones read. A loop that is alone with its arrays fetches a little ahead of itself.
+    ones read.
     """
     loops = {n: loop for n, loop in enumerate(tiles.body) if isinstance(loop, Compute)}
     if all(loop.reduced_axis is None for loop in loops.values()):
@@ -93,17 +95,30 @@ def plan_prefetches(program: Program, tiles: For) -> dict[int, list[Prefetch]]:
     largest = max((loop.extents for loop in loops.values()), key=lambda e: math.prod(map(hint, e)))
     alike = {number: loop for number, loop in loops.items() if loop.extents == largest}
     busiest = max(alike, key=lambda number: graph_cost(alike[number].graph))
+    if len(alike) == 1:
+        return {busiest: fetches_ahead(program, alike[busiest])}
+    if busiest == max(alike) and graph_cost(alike[busiest].graph) < _LEAST_COST_TO_HIDE:
+        return {}
     wanted: dict[int, Prefetch] = {}
     for number, loop in alike.items():
         for buffer, (stream, itemsize) in _whole_streams(program, loop):
             address = stream.address
-            if len(alike) == 1:
-                reduces_rows = loop.reduced_axis == len(largest) - 2
-                address += LANES * stream.row_stride if reduces_rows else _PREFETCH_BYTES
-            elif number <= busiest:
+            if number <= busiest:
                 address = substituted(address, tiles.variable, tiles.variable + 1)
             wanted.setdefault(buffer, Prefetch(stream._replace(address=address), itemsize))
     return {busiest: list(wanted.values())} if len(wanted) <= _MOST_PREFETCHES else {}
+
+
+def fetches_ahead(program: Program, loop: Compute) -> list[Prefetch]:
+    """A loop that is alone with its arrays fetches a little ahead of itself."""
+    reduces_rows = loop.reduced_axis == len(loop.extents) - 2
+    wanted: dict[int, Prefetch] = {}
+    for buffer, (stream, itemsize) in _whole_streams(program, loop):
+        distance = LANES * stream.row_stride if reduces_rows else _PREFETCH_BYTES
+        wanted.setdefault(
+            buffer, Prefetch(stream._replace(address=stream.address + distance), itemsize)
+        )
+    return list(wanted.values()) if len(wanted) <= _MOST_PREFETCHES else []
 
 
 def _whole_streams(program: Program, loop: Compute) -> Iterator[tuple[int, Prefetch]]:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from tilewise.codegen.cpu.calls import Prefetch, choose_loop, plan_prefetches
+from tilewise.codegen.cpu.calls import Prefetch, choose_loop, fetches_ahead, plan_prefetches
 from tilewise.codegen.cpu.copies import choose_copy
+from tilewise.codegen.cpu.memoized import MemoizedLoop, has_few_inputs
 from tilewise.codegen.cpu.routines import Code
 from tilewise.ir.loops import Compute, For, Leaf, Program, Statement, accesses
 from tilewise.ir.symbols import TILE, Operator, Size, maximum, running_sum, steps_to, substituted
@@ -19,6 +20,8 @@ from tilewise.passes.split import graph_cost
 from tilewise.schedule.vectors import MEMORY_COST
 
 _LARGEST = 2**63 - 1
+# In elements. A shorter loop may well find the table out of the cache.
+_LEAST_TO_MEMOIZE = 2**12
 
 
 class Opcode(IntEnum):
@@ -175,10 +178,14 @@ class Driver:
         code: Code
         if isinstance(leaf, Compute):
             work_memory = self._scratch.address + self._scratch.byte_count
+            if leaf.is_pipelined:
+                prefetches = fetches_ahead(self._program, leaf)
             code, arguments = choose_loop(self._program, leaf, work_memory, prefetches)
             rows, columns = (1, 1, *extents)[-2:]
             self._work_bytes = maximum(self._work_bytes, code.work_bytes(columns, rows))
             cost += graph_cost(leaf.graph)
+            if tiles and has_few_inputs(code) and math.prod(extents) >= _LEAST_TO_MEMOIZE:
+                code = MemoizedLoop(code)
         else:
             code, arguments = choose_copy(self._program, leaf)
         self.calls.append(RoutineCall(code, list(map(self.register, arguments))))

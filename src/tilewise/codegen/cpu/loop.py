@@ -5,7 +5,7 @@ each operand its address and its strides from column to column and from row to r
 along the columns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -81,14 +81,22 @@ class LoopCode(NamedTuple):
 class _Writer:
     def __init__(self, routine: Routine, loop: LoopCode) -> None:
         function = self.function = routine.function
-        self._graph = loop.graph
-        lanes, unroll = choose_width(loop.graph, function.module.machine)
-        outputs = list(enumerate(zip(loop.graph.outputs, loop.combines, strict=True)))
-        self.combiners = [Combiner(function, how, node.dtype) for _, (node, how) in outputs if how]
-        self._reduced = [len(loop.graph.inputs) + place for place, (_, how) in outputs if how]
+        inputs = loop.graph.inputs
+        outputs = dict(enumerate(loop.graph.outputs, len(inputs)))
+        combines = {place: how for place, how in enumerate(loop.combines, len(inputs)) if how}
+        self.combiners = [Combiner(function, how, outputs[n].dtype) for n, how in combines.items()]
+        self._reduced = list(combines)
+        # Only a pipeline has outputs that are stored once in each row.
+        self._once = {
+            place: outputs.pop(place)
+            for place in list(outputs)
+            if place not in combines and loop.operands[place].pattern is Pattern.PER_ROW
+        }
+        self._graph = Graph(inputs, tuple(outputs.values()))
+        lanes, unroll = choose_width(self._graph, function.module.machine)
         self._is_ordered = any(combiner.rounds for combiner in self.combiners)
         if loop.has_short_rows:
-            if len(loop.graph.nodes) <= _MOST_NODES_IN_ONE_CHAIN:
+            if len(self._graph.nodes) <= _MOST_NODES_IN_ONE_CHAIN:
                 unroll = max(unroll, function.module.machine.tuning.max_copies)
             # A power of two, so that rows of the usual lengths have no tail.
             unroll = 1 << unroll.bit_length() - 1
@@ -104,7 +112,7 @@ class _Writer:
             self._first_row.append(Row(function, operand, address, stride, self._width.lanes))
             self._row_strides.append(routine.next_argument())
         patterns, nothing = [Pattern.UNIFORM, Pattern.TABLE], Emitter(function, self._width.lanes)
-        self._fixed = invariants_of(loop.graph, self._first_row, patterns, nothing)
+        self._fixed = invariants_of(self._graph, self._first_row, patterns, nothing)
 
     def store(self, has_rows: bool) -> None:
         with self.function.loop(0, self._rows) if has_rows else nullcontext("0") as row:
@@ -120,8 +128,21 @@ class _Writer:
         invariants = invariants_of(
             self._graph, rows, [Pattern.UNIFORM, Pattern.PER_ROW], self._fixed
         )
-        stored = [None if place in self._reduced else it for place, it in enumerate(rows)]
+        if self._once:
+            self._store_once(rows)
+        stored = [
+            None if place in self._reduced else own
+            for place, own in enumerate(rows)
+            if place not in self._once
+        ]
         return Columns(self.function, self._graph, self._width, stored, invariants, sink)
+
+    def _store_once(self, rows: Sequence[Row]) -> None:
+        graph = Graph(self._graph.inputs, tuple(self._once.values()))
+        single = [row._replace(lanes=1) for row in rows]
+        known = invariants_of(graph, single, list(Pattern), Emitter(self.function, 1))
+        for place, node in self._once.items():
+            known.store(node.dtype, known.values[node][0], rows[place].address)
 
     def scan(self, along_rows: bool) -> None:
         function = self.function
