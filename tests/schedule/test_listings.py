@@ -10,6 +10,7 @@ from tests.schedule.programs import as_graph, program_of
 from tilewise.ir.index_map import Affine
 from tilewise.ir.loops import with_accesses, with_leaves
 from tilewise.ir.printer import format_graph, format_program
+from tilewise.ir.symbols import hint
 from tilewise.ir.verifier import program_faults
 from tilewise.runtime.arguments import host_layout
 from tilewise.runtime.graph_kernel import traced_function_of
@@ -160,3 +161,10 @@ def test_the_verifier_finds_a_loop_that_leaves_its_buffer():
     body = with_leaves(program.body, lambda loop: with_accesses(loop, shifted))
     assert not program_faults(program)
     assert "leaves buffer" in program_faults(program._replace(body=body))[0]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: np.exp(x).sum(1).mean(), lambda x: (np.exp(x), np.exp(x).max())]
+)
+def test_a_small_last_loop_leaves_the_tiles_to_the_threads(function):
+    assert hint(program_of(function, ones(500, 500)).body[0].extent) > 1

@@ -3,18 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
-from tilewise.ir.axes import BLOCK
+from tilewise.ir.axes import BLOCK, LANES
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, IndexMap, indexing_axes
 from tilewise.ir.loops import Access, Compute, Program, Space, accesses
+from tilewise.ir.symbols import hint
 from tilewise.schedule.memory import aligned
 
 # In elements, for each reduction: 8 MB.
 _MOST_PARTIAL_RESULTS = 2**20
 # Each loop that joins is compared with those before it.
 _MOST_MEMBERS = 32
+_SMALL_SHARE = 16
 
 
 class Tiling(NamedTuple):
@@ -83,8 +87,11 @@ class Group:
                 found[access.buffer].append((member, access))
         self.cuts = [axis for axis in self.cuts if member.may_cut(axis)]
 
-    def join(self, loop: Compute) -> bool:
-        """Take in a loop that shares buffers with the group, if a tile fits."""
+    def join(self, loop: Compute, later_loads: int) -> bool:
+        """Take in a loop that shares buffers with the group, if a tile fits.
+
+        `later_loads` has a bit for each buffer that it loads, or that a loop which needs it does.
+        """
         tiling = self._tiling
         if len(self.members) >= _MOST_MEMBERS:
             return False
@@ -103,10 +110,24 @@ class Group:
         reads = any(load.buffer in self.stores for load in loop.loads)
         if size_in(members, least) > (tiling.largest_tile if reads else tiling.lone_tile):
             return False
+        # Nor is anything that keeps little in cache, since threads would be left with few tiles.
+        is_minor = tiling.cuts_plain_loops and self._shares_little(
+            later_loads, max(hint(size), hint(own_size))
+        )
+        if is_minor and size_in(members, least) > tiling.lone_tile:
+            before = self.least_tile(self.members, self.cuts)
+            if size_in(members, least) > size_in(self.members, before):
+                return False
         if self.scratch_bytes(members, least) > tiling.most_scratch_bytes:
             return False
         self._append(members[-1])
         return True
+
+    def _shares_little(self, later_loads: int, size: int) -> bool:
+        """At the sizes at hand, since either answer is right for any."""
+        shared = (number for number in (*self.loads, *self.stores) if later_loads >> number & 1)
+        shapes = (self._program.buffers[number].shape for number in shared)
+        return all(math.prod(map(hint, shape)) * _SMALL_SHARE <= size for shape in shapes)
 
     def _dependences(self, loop: Compute) -> Iterator[tuple[Member, Access, Access]]:
         """Each access of a member and each of the loop to one buffer, unless both are loads."""
@@ -131,8 +152,9 @@ class Group:
         for loop, own in members:
             for axis in cuts:
                 if own[axis] == loop.reduced_axis:
-                    run = BLOCK
-                    if (size := math.prod(loop.extents)) > BLOCK * _MOST_PARTIAL_RESULTS:
+                    is_free = self._tiling.cuts_plain_loops and len(members) > 1
+                    run = LANES if is_free and not _is_ordered(loop) else BLOCK
+                    if (size := math.prod(loop.extents)) > run * _MOST_PARTIAL_RESULTS:
                         run = 1 << (size // _MOST_PARTIAL_RESULTS - 1).bit_length()
                     tile[axis] = max(tile[axis], run)
         return {axis: min(length, self.extents[axis]) for axis, length in tile.items()}
@@ -148,6 +170,11 @@ class Group:
                     shape = buffer_shape_in(buffer.shape, sink, member.lengths_in(tile))
                     sizes[sink.buffer] = aligned(math.prod(shape) * buffer.dtype.itemsize)
         return sum(sizes.values())
+
+
+def _is_ordered(loop: Compute) -> bool:
+    pairs = zip(loop.sinks, loop.graph.outputs, strict=True)
+    return any(sink.combine and sink.combine.rounds(node.dtype) for sink, node in pairs)
 
 
 def _in_step(axis: int, theirs: IndexMap, ours: IndexMap) -> int | None:
@@ -166,13 +193,24 @@ def size_in(members: Sequence[Member], tile: Tile) -> int:
     return max(math.prod(member.shape_in(tile)) for member in members)
 
 
+def _later_loads(loops: Sequence[Compute]) -> list[int]:
+    by_buffer: dict[int, int] = defaultdict(int)
+    found = []
+    for loop in reversed(loops):
+        later = (by_buffer[sink.buffer] for sink in loop.sinks)
+        found.append(reduce(or_, (*later, *(1 << load.buffer for load in loop.loads))))
+        for load in loop.loads:
+            by_buffer[load.buffer] |= found[-1]
+    return found[::-1]
+
+
 def group_loops(program: Program, tiling: Tiling) -> list[Group]:
     """A loop joins the last group that it depends on, or else starts one."""
     groups: list[Group] = []
     last_store: dict[int, int] = {}
     last_load: dict[int, int] = {}
-    for loop in program.body:
-        assert isinstance(loop, Compute)
+    loops = [loop for loop in program.body if isinstance(loop, Compute)]
+    for loop, later_loads in zip(loops, _later_loads(loops), strict=True):
         stored = [sink.buffer for sink in loop.sinks]
         number = max(
             *(last_store.get(access.buffer, -1) for access in accesses(loop)),
@@ -181,7 +219,7 @@ def group_loops(program: Program, tiling: Tiling) -> list[Group]:
         # No tile keeps in step with another buffer over the same memory.
         others = (other for buffer in stored for other in program.buffers[buffer].overlaps)
         barrier = max((last_load.get(other, -1) for other in others), default=-1)
-        if number <= barrier or not groups[number].join(loop):
+        if number <= barrier or not groups[number].join(loop, later_loads):
             number = len(groups)
             groups.append(Group(program, loop, tiling))
         last_store.update(dict.fromkeys(stored, number))
