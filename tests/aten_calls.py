@@ -130,6 +130,11 @@ def _own_arguments(op: Any, model: Any, make: Callable[[str], Any]) -> Mapping[s
             "grad_output": positive(len(scores)),
             "total_weight": positive(),
         }
+    if name in ("mm", "addmm"):
+        weights = make("mat2").reshape(-1, shape[-1])[:, :2]
+        first = "self" if name == "mm" else "mat1"
+        factors = {"self": positive(len(weights)), "beta": 1, "alpha": 1, "mat2": weights.T}
+        return factors | {first: positive(1, 2)}
     places = torch.randint(shape[1], (3,))
     return {
         "embedding": {"weight": lambda: model.reshape(shape[1], -1), "indices": places},

@@ -48,9 +48,10 @@ _MOVES = """
     {a}.scatter_add({d}, ({a}.sum({d}, keepdim=True) > 0.123).long(), {a}.amax({d}, keepdim=True))
     F.nll_loss({a}, ({a}[:, 1] > 0.123).long(), reduction="none", ignore_index={k})
 """
-_PRODUCTS = (
-    "{a} @ {a}.mT / 8; {a} @ {b} / 4; F.linear({a}, {b}) / 4; {a} @ square; {a}.mT @ {a} / 8"
-)
+_PRODUCTS = """
+    {a} @ {a}.mT / 8; {a} @ {b} / 4; F.linear({a}, {b}) / 4; {a} @ square; {a}.mT @ {a} / 8
+    F.linear({a}[:1], {b}) / 4; F.linear({a}[-1:], {b}, {b}[:, 0]) / 4; {a}[:1] @ {a}.mT / 8
+"""
 _UPDATES = """
     {a}.mul_(0.9); {a}.add_({b}.sin()); {a}.copy_({b} * 2); {a}.copy_({b}.clone()); {a}.tanh_()
     {a}.lerp_({b}.cos(), 0.1); {a}.addcmul_({b}.sin(), {b}.cos(), value=0.2); {a}[1].zero_()

@@ -17,6 +17,8 @@ from tilewise.codegen.llvm import codegen  # noqa: E402
 from tilewise.frontends.torch import running  # noqa: E402
 from tilewise.frontends.torch.entry import compile_graph  # noqa: E402
 from tilewise.interop.torch import compat  # noqa: E402
+from tilewise.ir.loops import leaves  # noqa: E402
+from tilewise.ir.symbols import hint  # noqa: E402
 from tilewise.runtime.cpu.pool import pool  # noqa: E402
 from tilewise.runtime.cpu.threads import OWN_THREADS, borrowed_threads  # noqa: E402
 from tools.opinfo import fallbacks  # noqa: E402
@@ -86,6 +88,41 @@ def test_what_lies_between_matrix_products_is_one_kernel(logs):
 
     assert_as_eager(block, leaf(6, 16), leaf(16, 16), leaf(16), rtol=1e-4, atol=1e-4)
     assert kernels(logs)[0] == 1 and left(logs) == {"mm"}
+
+
+def one_token(x, gain, up, bias, down):
+    hidden = functional.linear(functional.rms_norm(x, gain.shape, gain), up, bias)
+    return x + functional.linear(functional.silu(hidden), down)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_products_of_one_token_join_their_neighbours(dtype, logs, programs):
+    shapes = (1, 1, 300), (300,), (700, 300), (700,), (300, 700)
+    arguments = [(torch.randn(shape) / shape[-1] ** 0.5).to(dtype) for shape in shapes]
+    assert_as_eager(one_token, *arguments)
+    assert (kernels(logs), left(logs)) == ([1], set())
+    tiles = [hint(statement.extent) for statement in programs[0].body]
+    assert sum(count >= 8 for count in tiles) == 2, "Threads must be able to share each product."
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, w: x @ w.T,
+        lambda x, w: x[:1] @ w,
+        lambda x, w: x[:1, :64] @ w[:, :64].T,
+        lambda x, w: torch.addmm(x[0], x[:1], w.T, beta=0.5),
+        lambda x, w: (x[:1] > 0).long() @ (w > 0).long().T,
+    ],
+)
+def test_other_products_stay_with_pytorch(product, logs):
+    assert_as_eager(product, torch.randn(2, 300), torch.randn(300, 300))
+    assert [name for name in left(logs) if "mm" in name]
+
+
+def test_a_layer_norm_reads_its_rows_once_for_all_statistics(programs):
+    compiled(lambda x: functional.layer_norm(x, (96,)))(leaf(64, 96))
+    assert sum(loop.reduced_axis is not None for loop in leaves(programs[0].body)) == 1
 
 
 def test_views_between_ops_are_fused(logs):

@@ -132,8 +132,10 @@ def rounded_once(call, dtype):
             other = call.given(**{name: narrow if torch.is_tensor(value) else narrow.item()})
             if all(same(a, b).all() for a, b in zip(tree_leaves(other()), eager, strict=True)):
                 call = other
+    # In float32, a mean that cancels would be off in its last bits of 16.
+    exact = torch.float64 if "group_norm" in str(call.op) else torch.float32
     wide = tree_map_only(
-        torch.Tensor, lambda x: x.float() if x.dtype == dtype else x, call.arguments
+        torch.Tensor, lambda x: x.to(exact) if x.dtype == dtype else x, call.arguments
     )
     return [result.to(dtype) for result in tree_leaves(call.given(**wide)())]
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tilewise._errors import TilewiseError
+from tilewise.frontends.torch.costs import is_for_blas
 from tilewise.frontends.torch.lowering import VIEWS, rule_name
 from tilewise.frontends.torch.memory import SCATTERS, is_dense
 from tilewise.frontends.torch.program import (
@@ -49,7 +50,7 @@ class Admission:
     def why_not(self, node: Any) -> str | None:
         if node.op != "call_function":
             return NO_RULE
-        if (name := rule_name(node.target)) is None:
+        if (name := rule_name(node.target)) is None or is_for_blas(node):
             # For such a tensor it has not been decomposed into ops that have rules.
             tensors = [
                 value for value in map(value_of, node.all_input_nodes) if torch.is_tensor(value)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise.frontends.torch.lowering import COPIES, VIEWS, rule_name
-from tilewise.frontends.torch.memory import SCATTERS, element_count, is_contiguous
+from tilewise.frontends.torch.memory import PRODUCTS, SCATTERS, element_count, is_contiguous
 from tilewise.frontends.torch.program import value_of
+from tilewise.frontends.torch.running import hints_of, why_not_tensor
 from tilewise.ops.registry import Precision
 
 aten = torch.ops.aten
@@ -20,6 +21,8 @@ aten = torch.ops.aten
 ONLY_A_COPY, SLOWER = "only a copy", "PyTorch is quicker"
 
 _KERNEL_CALL = 1000
+# A kernel ends each sum with some work, which only a small matrix can afford for fewer terms.
+_LEAST_TERMS, _SMALL_MATRIX = 256, 2**13
 
 
 class _Cost(NamedTuple):
@@ -51,6 +54,21 @@ _COSTS = {
     aten.sum.default: _SUM,
     aten.sum.dim_IntList: _SUM,
 }
+
+
+def is_for_blas(node: Any) -> bool:
+    """Whether it is a matrix product, other than one row by weights that lie as `Linear`'s do.
+
+    That one only reads the weights, which a kernel does as quickly, and its neighbours join it.
+    """
+    if node.target not in PRODUCTS:
+        return False
+    row, matrix = map(value_of, node.args[-2:])
+    if any(map(why_not_tensor, (row, matrix))) or str(row.shape[-2]) != "1":
+        return True
+    terms, step = hints_of((row.shape[-1], matrix.stride(-2)))
+    is_short = terms < _LEAST_TERMS and element_count(node.args[-1]) > _SMALL_MATRIX
+    return bool(step != 1 or is_short)
 
 
 def why_not_worth_it(members: Sequence[Any], precision: Precision) -> str | None:

@@ -1,11 +1,12 @@
-"""Rules for reductions, softmax and layer_norm."""
+"""Rules for reductions, softmax, layer_norm, and a row times a matrix."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tilewise.frontends.torch.lowering import Site, convert, rule
-from tilewise.ir.dtypes import FLOAT32, FLOAT64, carrier
+from tilewise._errors import UnsupportedError
+from tilewise.frontends.torch.lowering import Site, constant, convert, rule
+from tilewise.ir.dtypes import FLOAT32, FLOAT64, FLOATS, carrier
 from tilewise.ops.along.registry import along
 from tilewise.ops.along.rows import to
 from tilewise.ops.reductions.norms import norm
@@ -49,9 +50,7 @@ def _spread(name: str, site: Site, x: Traced, dims: Dims, correction: Any, keep:
 def _spread_and_mean(
     name: str, site: Site, x: Traced, dims: Dims, correction: Any, keep: bool
 ) -> tuple[Traced, Traced]:
-    # In float64, so that it is the very sum that the variance makes.
-    mean = _over("mean", site, to(x, FLOAT64), dims, keep)
-    return _spread(name, site, x, dims, correction, keep), mean
+    return _spread(name, site, x, dims, correction, keep), _over("mean:wide", site, x, dims, keep)
 
 
 for _name, _overload in (("sum", "dim_IntList"), ("mean", "dim"), ("prod", "dim_int")):
@@ -71,6 +70,25 @@ for _name in ("softmax", "log_softmax"):
 rule("logsumexp")(partial(_in_result_type, "logsumexp"))
 
 
+@rule("mm.default")
+def _row_times_matrix(site: Site, row: Any, matrix: Any, bias: Traced | None = None) -> Any:
+    """`costs.py` admits only one row. As in eager, 16-bit terms are added in float32."""
+    if site.dtype not in FLOATS:
+        raise UnsupportedError("it is a product of integers")
+    wide = carrier(site.dtype)
+    terms = to(matrix.T, wide) * to(row, wide)
+    total = along("sum", terms, axes=(-1,), precision=None if wide == site.dtype else "fast")
+    total = along("expand_dims", total, axes=(0,))
+    return total if bias is None else total + to(bias, wide)
+
+
+@rule("addmm.default")
+def _linear(site: Site, bias: Traced, row: Any, matrix: Any, *factors: Any) -> Any:
+    if any(constant(factor, "factor") != 1 for factor in factors):
+        raise UnsupportedError("it has a factor")
+    return _row_times_matrix(site, row, matrix, bias)
+
+
 @rule("cumsum")
 def _running_sum(site: Site, x: Traced, dim: int, *_: Any) -> Traced:
     """As in eager, float32 is added up in float64, and the 16-bit floats in float32."""
@@ -84,7 +102,7 @@ def _running_sum(site: Site, x: Traced, dim: int, *_: Any) -> Traced:
 def _layer_norm(
     site: Site, x: Traced, shape: Sequence[Any], weight: Any, bias: Any, eps: Any
 ) -> tuple[Traced, ...]:
-    axes, wide = tuple(range(-len(shape), 0)), to(x, FLOAT64)
-    variance = along("var", wide, 0, axes=axes, keepdims=True)
-    mean = along("mean", wide, axes=axes, keepdims=True)
+    axes = tuple(range(-len(shape), 0))
+    variance = along("var:wide", x, 0, axes=axes, keepdims=True)
+    mean = along("mean:wide", x, axes=axes, keepdims=True)
     return norm("layer_norm", x, eps, weight, bias, axes), mean, 1 / apply("sqrt", variance + eps)

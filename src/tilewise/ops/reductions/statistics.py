@@ -160,6 +160,13 @@ register(
         derivative=lambda over, g, y, x, ddof: _half_variance_gradient(over, x, ddof) * (2 * g),
     )
 )
+# For PyTorch's ops that give both. They share their sums with each other, and with layer_norm.
+register(AxisOp("var:wide", _variance, rule=lambda _: FLOAT64, setting="ddof"))
+register(
+    AxisOp(
+        "mean:wide", lambda rows, x: one_nan(squared_deviations(rows, x)[0]), rule=lambda _: FLOAT64
+    )
+)
 register(
     AxisOp(
         "std",
