@@ -79,7 +79,8 @@ def _simple_pow(goal: Goal, x: Value, exponent: float) -> Value:
     if exponent % 1:
         if goal.precision == "exact":
             refuse_exact(goal)
-        return powers.half_power(x, int(2 * exponent))
+        way = powers.fast_half_power if goal.precision == "fast" else powers.half_power
+        return way(x, int(2 * exponent))
     count = int(abs(exponent))
     roundings = count - 1 if exponent > 0 else 2 * count - 1
     is_fast = goal.precision == "fast" and (goal.is_half or roundings <= _MOST_FAST_ROUNDINGS)

@@ -18,7 +18,7 @@ from tilewise.ops.numerics.floats import (
     with_sign_of,
 )
 from tilewise.ops.numerics.formats import format_of
-from tilewise.ops.numerics.value import Value, fma, pick, select, sqrt
+from tilewise.ops.numerics.value import Value, fma, pick, rare, select, sqrt
 
 # exp multiplies the logarithm's relative error by up to 2**7 in float32, and 2**10 in float64.
 # With so many centres in a binade, only 2**-11 or 2**-15 of the logarithm is rounded.
@@ -149,3 +149,17 @@ def half_power(x: Value, halves: int) -> Value:
     a, b, factors = _last_product(base, excess, abs(halves))
     assert factors is not None
     return fma(a, b, _above(factors[0] * factors[1], -limit))
+
+
+def fast_half_power(x: Value, halves: int) -> Value:
+    """As `half_power`, with no error carried. Up to 5 halves, that is at most 3.5 ULP."""
+    product = abs(sqrt(select(x == -math.inf, math.inf, x)))
+    for _ in range(abs(halves) // 2):
+        product = product * abs(x)
+    if halves > 0:
+        return product
+    if halves == -1:
+        return 1 / product
+    # The product must not have lost digits, or overflowed where its reciprocal is subnormal.
+    is_normal = (product >= format_of(x).smallest_normal) & (product < math.inf)
+    return rare(is_normal, 1 / product, partial(half_power, halves=halves), x)
