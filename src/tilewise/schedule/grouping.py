@@ -34,6 +34,8 @@ class Tiling(NamedTuple):
     most_scratch_bytes: int
     # Whether a loop that is alone, and reduces nothing, is cut into tiles too.
     cuts_plain_loops: bool
+    # Whether tiles are what threads share, so that a group should keep many of them.
+    is_for_threads: bool = False
     # The rows of a tile whose loops `pipelining.py` may fuse. 0: it doesn't run.
     pipelined_rows: int = 0
 
@@ -111,7 +113,7 @@ class Group:
         if size_in(members, least) > (tiling.largest_tile if reads else tiling.lone_tile):
             return False
         # Nor is anything that keeps little in cache, since threads would be left with few tiles.
-        is_minor = tiling.cuts_plain_loops and self._shares_little(
+        is_minor = tiling.is_for_threads and self._shares_little(
             later_loads, max(hint(size), hint(own_size))
         )
         if is_minor and size_in(members, least) > tiling.lone_tile:
@@ -152,7 +154,7 @@ class Group:
         for loop, own in members:
             for axis in cuts:
                 if own[axis] == loop.reduced_axis:
-                    is_free = self._tiling.cuts_plain_loops and len(members) > 1
+                    is_free = self._tiling.is_for_threads and len(members) > 1
                     run = LANES if is_free and not _is_ordered(loop) else BLOCK
                     if (size := math.prod(loop.extents)) > run * _MOST_PARTIAL_RESULTS:
                         run = 1 << (size // _MOST_PARTIAL_RESULTS - 1).bit_length()

@@ -56,6 +56,7 @@ CPU = Device(
         least_run=1024,
         most_scratch_bytes=2**22,
         cuts_plain_loops=True,
+        is_for_threads=True,
         pipelined_rows=64,
     ),
     (
