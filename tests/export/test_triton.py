@@ -86,3 +86,22 @@ def test_only_what_every_result_reads_is_broadcast():
 def test_a_number_must_fit_its_type():
     text = tw.kernel(lambda x, n: x + n).source(X.astype("i1"), 2, target="triton")
     assert "not -128 <= n <= 127" in text and '_number("n", n, dtype=torch.int64' in text
+
+
+def test_an_argument_that_is_compiled_in_stays_a_parameter_and_is_checked():
+    def function(mode, x, axis, bias, scale, width):
+        return x.sum(axis)[:width] * scale if mode and bias is None else x
+
+    mode, x = '"\n{raise SystemExit}\\', np.ones((4, 9, 2), np.float32)
+    text = tw.kernel(function).source(mode, x, (1, 2), None, 2.0, 3, target="triton")
+    [definition] = [
+        node for node in ast.parse(text).body if getattr(node, "name", "") == "function"
+    ]
+    definition.body = definition.body[:4]
+    namespace = {}
+    exec(ast.unparse(definition), namespace)
+    arguments = [mode, x, (1, 2), None, 5.0, 3]
+    namespace["function"](*arguments)
+    for place, other in {0: "", 2: 1, 3: x, 5: 4}.items():
+        with pytest.raises(ValueError, match="exported for another"):
+            namespace["function"](*arguments[:place], other, *arguments[place + 1 :])

@@ -70,7 +70,12 @@ def _source(request: Request, name: str, language: str) -> tuple[str, Sequence[s
     shapes = [None if is_python_scalar(one) else tuple(map(int, one.shape)) for one in arguments]
     names = request.input_names, request.output_names
     call = triton.Call(
-        triton.function_name(name), *names, shapes, request.has_fixed_shapes, request.refusal
+        triton.function_name(name),
+        *names,
+        shapes,
+        request.has_fixed_shapes,
+        request.literals,
+        request.refusal,
     )
     if target.tiles is None:
         return triton.triton_source(traced_function, call), ()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
+from tilewise.frontends.python.bindings import Literal
 from tilewise.frontends.python.blame import blaming_the_function
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.axes import REDUCE, Along
@@ -57,6 +58,7 @@ class Request(NamedTuple):
     trace_again: Callable[[], None] | None = None
     # Whether the function has read a size, so that its graph is for these shapes alone.
     has_fixed_shapes: bool = False
+    literals: Sequence[Literal] = ()
 
     def workload(self) -> Workload:
         traced_function = self.traced_function

@@ -76,7 +76,10 @@ class Source:
             inputs = form.leaf_names(names) if isinstance(form, Binding) else names
             shapes = form.shapes if isinstance(form, Binding) else None
             is_fixed = any(size is not None for shape in shapes or () for size in shape)
-            return Request(traced_function, values, chip, inputs, outputs, trace_again, is_fixed)
+            literals = form.literals(names, arguments) if isinstance(form, Binding) else ()
+            return Request(
+                traced_function, values, chip, inputs, outputs, trace_again, is_fixed, literals
+            )
 
         made: Request = specialized(graph, arguments, request)
         return made

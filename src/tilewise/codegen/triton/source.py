@@ -1,6 +1,6 @@
 """A Triton file: the kernels, and a function that checks its arguments and launches them.
 
-It holds no user's text but safe identifiers.
+It holds no user's text but safe identifiers and escaped literals.
 """
 
 import keyword
@@ -15,6 +15,7 @@ from tilewise._errors import UnsupportedError
 from tilewise.codegen.triton.ascend import for_ascend
 from tilewise.codegen.triton.kernels import Kernel, KernelWriter, kernels_of
 from tilewise.codegen.triton.primitives import TABLES, Helpers, type_of
+from tilewise.frontends.python.bindings import Literal
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.ir.axes import Combine
 from tilewise.ir.dtypes import BOOL, DType, Shape
@@ -88,6 +89,7 @@ class Call(NamedTuple):
     output_names: Sequence[str]
     shapes: Sequence[Shape | None]
     has_fixed_shapes: bool
+    literals: Sequence[Literal]
     # The error for an op along axes, with this message and the op's line.
     refusal: Callable[[Node, str], UnsupportedError]
 
@@ -119,7 +121,10 @@ class _Writer:
         axes = [(number, axis) for number, shape in enumerate(shapes) for axis in range(len(shape))]
         arrays = safe_identifiers([*call.input_names, *call.output_names], _Reserved())
         wanted = [*arrays, *(f"{arrays[number]}_size{axis}" for number, axis in axes)]
-        self._axis_names = dict(zip(axes, safe_identifiers(wanted)[len(arrays) :], strict=True))
+        wanted += safe_identifiers([literal.name for literal in call.literals], _Reserved())
+        others = safe_identifiers(wanted)[len(arrays) :]
+        self._axis_names = dict(zip(axes, others, strict=False))
+        self._literals = dict(zip(others[len(axes) :], call.literals, strict=True))
         self._inputs, self._outputs = arrays[:count], arrays[count:]
         titles: dict[Graph, str] = {}
 
@@ -259,7 +264,13 @@ class _Writer:
             *launches,
             f"return {', '.join(self._outputs)}",
         ]
-        return "\n    ".join([f"def {self._call.name}({', '.join(inputs)}):", *lines])
+        parameters = list(inputs)
+        for name, literal in reversed(self._literals.items()):
+            parameters.insert(literal.place, name)
+            test = "is not" if literal.text == "None" else "!="
+            message = f"This was exported for another {name}. Export it again with this one."
+            lines[:0] = _raising(f"{name} {test} {literal.text}", message)
+        return "\n    ".join([f"def {self._call.name}({', '.join(parameters)}):", *lines])
 
     def _arguments(self) -> Iterator[str]:
         given = list(zip(self._inputs, self._call.shapes, self._program.buffers, strict=False))

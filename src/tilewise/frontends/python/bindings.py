@@ -6,6 +6,8 @@ from functools import partial
 from types import MethodType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewise._errors import BadTypeError, UnsupportedError
 from tilewise.frontends.python import constants
 from tilewise.frontends.python.aliases import is_same_array
@@ -29,6 +31,27 @@ class Leaf(NamedTuple):
     @property
     def is_sequence(self) -> bool:
         return self.sort == constants.SEQUENCE
+
+
+class Literal(NamedTuple):
+    """An argument that is compiled in."""
+
+    name: str
+    text: str
+    # How many run-time values come before it.
+    place: int
+
+
+def _literal_text(value: Any) -> str | None:
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) in (tuple, list):
+        items = list(map(_literal_text, value))
+        ends = "()" if type(value) is tuple else "[]"
+        return (
+            None if None in items else "".join([ends[0], *(f"{item}," for item in items), ends[1]])
+        )
+    is_plain = value is None or type(value) in (bool, int, str)
+    return ascii(value) if is_plain or (type(value) is float and math.isfinite(value)) else None
 
 
 class Binding:
@@ -61,6 +84,14 @@ class Binding:
     def leaf_names(self, names: Sequence[str]) -> list[str]:
         """A name for each run-time value, given the names of the arguments."""
         return ["_".join(map(str, (names[leaf.path[0]], *leaf.path[1:]))) for leaf in self.leaves]
+
+    def literals(self, names: Sequence[str], arguments: Sequence[Any]) -> list[Literal]:
+        """The arguments that are wholly constant, and that Python can write."""
+        places, found = [leaf.path[0] for leaf in self.leaves], []
+        for place, (name, argument) in enumerate(zip(names, arguments, strict=True)):
+            if place not in places and (text := _literal_text(argument)):
+                found.append(Literal(name, text, sum(other < place for other in places)))
+        return found
 
     def arguments(
         self, values: Sequence[Traced], run: Run
