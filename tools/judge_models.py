@@ -98,9 +98,10 @@ def snake_block() -> Built:
 
 def _from_torch(name: str, *, dynamo: bool) -> Built:
     # PyTorch is slow to import, and seldom needed.
-    from tools import judge_networks, judge_task_networks
+    from tools import judge_deployed_networks, judge_networks, judge_task_networks
 
-    built: Built = (vars(judge_networks) | vars(judge_task_networks))[name](dynamo)
+    homes = vars(judge_networks) | vars(judge_task_networks) | vars(judge_deployed_networks)
+    built: Built = homes[name](dynamo)
     return built
 
 
@@ -117,6 +118,10 @@ BUILDERS: dict[str, Callable[[], Built]] = {
     "whole-dinov2": partial(_from_torch, "whole_dinov2", dynamo=True),
     "whisper-encoder": partial(_from_torch, "whisper_encoder", dynamo=False),
     "trained-detector": partial(_from_torch, "trained_detector", dynamo=False),
+    "whisper-decoder": partial(_from_torch, "whisper_decoder", dynamo=True),
+    "detr": partial(_from_torch, "detr", dynamo=True),
+    "detector-with-nms": partial(_from_torch, "detector_with_nms", dynamo=False),
+    "denoiser": partial(_from_torch, "denoiser", dynamo=True),
 }
 
 

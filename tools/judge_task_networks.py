@@ -69,7 +69,7 @@ def whisper_encoder(dynamo: bool) -> Built:
         encoder.embed_positions.weight[:positions]
     )
     texts, voices = sentences(), ("slt", "awb", "rms", "kal16")
-    sounds = [_spoken(texts[2 * n : 2 * n + 2 + n % 2], voices[n % 4]) for n in range(12)]
+    sounds = [spoken(texts[2 * n : 2 * n + 2 + n % 2], voices[n % 4]) for n in range(12)]
     features = transformers.WhisperFeatureExtractor.from_pretrained(name)(
         sounds, sampling_rate=_SPEECH_RATE, return_tensors="pt"
     ).input_features[..., : 2 * positions]
@@ -77,7 +77,7 @@ def whisper_encoder(dynamo: bool) -> Built:
     return export(HiddenStates(encoder, "input_features"), *samples, dynamo=dynamo, script_opset=17)
 
 
-def _spoken(texts: Sequence[str], voice: str) -> np.ndarray:
+def spoken(texts: Sequence[str], voice: str) -> np.ndarray:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "speech.wav")
         subprocess.run(["flite", "-voice", voice, "-t", ". ".join(texts), "-o", path], check=True)
