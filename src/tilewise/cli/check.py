@@ -39,6 +39,7 @@ def check(
     avoid: options.Avoid = None,
     quantize: options.Quantize = None,
     input_shape: options.InputShape = None,
+    fix: options.Fix = None,
     config: options.Config = None,
     vendor: Vendor = None,
     as_json: options.Json = False,
@@ -54,6 +55,7 @@ def check(
         quantize=quantize,
         input_shape=options.parse_input_shapes(input_shape),
         config=config,
+        fix=fix,
         vendor=vendor,
     )
     if as_json:

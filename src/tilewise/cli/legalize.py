@@ -87,6 +87,7 @@ def legalize(
     input_shape: options.InputShape = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    fix: options.Fix = None,
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
@@ -114,6 +115,7 @@ def legalize(
         quantize=quantize,
         input_shape=options.parse_input_shapes(input_shape),
         config=config,
+        fix=fix,
     )
     images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
 

@@ -37,6 +37,14 @@ InputShape = Annotated[
     list[str] | None,
     Option("--input-shape", metavar="NAME=1,3,224,224 ...", help="Fix a dynamic input shape."),
 ]
+Fix = Annotated[
+    list[str] | None,
+    Option(
+        "--fix",
+        metavar="INPUT=VALUE ...",
+        help="Make an input a constant: a number, numbers with commas, or a .npy file.",
+    ),
+]
 Toolchain = Annotated[
     str | None,
     Option("--toolchain", metavar="VERSION", help="The vendor's version. Default: the newest."),

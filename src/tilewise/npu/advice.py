@@ -18,6 +18,7 @@ from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.check.placement import Placement, op_name, place
 from tilewise.npu.check.report import CheckReport, Problem, check_model
 from tilewise.npu.check.weights import is_quantized
+from tilewise.npu.fixes import FixLike
 from tilewise.npu.legalize.rewritable import Rewritable
 from tilewise.npu.vendors.compiler import check_vendor, run_vendor
 from tilewise.npu.vendors.jobs import VendorJob
@@ -36,6 +37,7 @@ def check(
     quantize: str | None = None,
     input_shape: InputShapes | None = None,
     config: AnyPath | None = None,
+    fix: FixLike = (),
     vendor: AnyPath | None = None,
 ) -> CheckReport:
     """Find every node of a model, a path or a ModelProto, that the target's NPU won't run.
@@ -52,6 +54,7 @@ def check(
         quantize=quantize,
         input_shape=input_shape,
         config=config,
+        fix=fix,
     )
     if vendor is not None:
         check_vendor(vendor, build.deployment.target)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from tilewise.frontends.onnx.tensors import TensorSpec
 from tilewise.npu.check.placement import op_name
 from tilewise.npu.datasets.images import Numbers
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource
+from tilewise.npu.fixes import FixedValue, FixLike, fix_inputs, read_fixes, spell_fix
 from tilewise.npu.graph.constants import constant_value
 from tilewise.npu.pulsar2 import DEFAULT_HARDWARE, BuildConfig, read_config
 from tilewise.targets.catalog import TargetLike
@@ -34,6 +35,7 @@ class Build:
     config: BuildConfig | None
     flags: list[str]
     notes: list[str]
+    fixes: Mapping[str, FixedValue] = field(default_factory=dict)
 
     def load_model(self, *, weights: bool = True) -> ir.Model:
         for_kernel = not self.deployment.target.takes_onnx
@@ -46,7 +48,9 @@ class Build:
         )
         if self.deployment.avoid:
             _refuse_misspelt_ops(self.deployment, model)
-        if not for_kernel:
+        if self.fixes:
+            fix_inputs(model, self.fixes)
+        elif not for_kernel:
             fold_branches(model, constant_value)
         if self.config is not None:
             self.notes.extend(it for it in self.config.notes_on(model) if it not in self.notes)
@@ -81,6 +85,7 @@ def resolve_build(
     quantize: str | None = None,
     input_shape: InputShapes | None = None,
     config: AnyPath | None = None,
+    fix: FixLike = None,
 ) -> Build:
     """Arguments win over the config, as Pulsar2's own flags do."""
     _check_types(avoid, input_shape, config)
@@ -118,7 +123,11 @@ def resolve_build(
     flags += [word for flag, value in given.items() if value for word in (flag, str(value))]
     for name, shape in (input_shape or {}).items():
         flags += ["--input-shape", f"{name}={_listed(shape)}"]
-    return Build(source, deployment, {**shapes, **(input_shape or {})}, settings, flags, notes)
+    fixes = read_fixes(fix)
+    for name, fixed in fixes.items():
+        flags += ["--fix", spell_fix(name, fixed)]
+    all_shapes = {**shapes, **(input_shape or {})}
+    return Build(source, deployment, all_shapes, settings, flags, notes, fixes)
 
 
 def _check_types(avoid: object, input_shape: object, config: object) -> None:

@@ -13,6 +13,7 @@ from tilewise.frontends.onnx.tensors import TensorSpec
 from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.datasets.images import Numbers
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource
+from tilewise.npu.fixes import FixLike
 from tilewise.npu.legalize.job import Progress, Request
 from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
 from tilewise.npu.legalize.preparing import normalize, study
@@ -20,6 +21,7 @@ from tilewise.npu.legalize.proposing import find_sites
 from tilewise.npu.legalize.report import LegalizeReport
 from tilewise.npu.legalize.reporting.summary import summarize
 from tilewise.npu.legalize.search.selection import select
+from tilewise.npu.legalize.structural.restructuring import make_runnable, restructure
 from tilewise.npu.simulation.running import LoadError, cause_of, loads
 from tilewise.npu.vendors.compiler import check_vendor
 from tilewise.targets.catalog import TargetLike
@@ -38,6 +40,7 @@ def legalize(
     mean: Numbers = None,
     std: Numbers = None,
     config: AnyPath | None = None,
+    fix: FixLike = (),
     max_loss: float | None = None,
     validation: SampleSource | None = None,
     margin: float = DEFAULT_MARGIN,
@@ -68,6 +71,7 @@ def legalize(
         quantize=quantize,
         input_shape=input_shape,
         config=config,
+        fix=fix,
     )
     return legalize_build(build, options, calibration, validation, mean, std, lambda *_: None)
 
@@ -90,7 +94,9 @@ def legalize_build(
     held_out = None if validation is None else _validation(build, inputs, validation, mean, std)
     request = Request(build, options, samples, held_out, progress)
     try:
-        job = study(normalize(model, build.deployment), request)
+        model = normalize(model, build.deployment)
+        rewrites = make_runnable(model, build.deployment)
+        job = restructure(replace(study(model, request), rewrites=tuple(rewrites)))
     except LoadError as error:
         if not (build.input_shape and loads(replace(build, input_shape={}).load_model())):
             raise

@@ -10,6 +10,7 @@ from tilewise.npu.legalize.compound.angles import find_angles
 from tilewise.npu.legalize.exact.decompose import decompose
 from tilewise.npu.legalize.fitted.approximations import obstacle_to_a_fit
 from tilewise.npu.legalize.fitted.chains import ChainFinder
+from tilewise.npu.legalize.structural.drafting import Drafter
 from tilewise.npu.patterns.norms import find_norms
 from tilewise.npu.patterns.softmax import find_softmaxes
 from tilewise.targets.deployment import Deployment
@@ -23,6 +24,7 @@ class Rewritable:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._chains = ChainFinder(model)
+        self._drafters: dict[frozenset[str], Drafter] = {}
 
     def covers(self, node: ir.Node, deployment: Deployment) -> bool:
         """Whether a rewrite of the node will be proposed. Its accuracy is for the data to show."""
@@ -31,12 +33,19 @@ class Rewritable:
             return x.dtype in _FLOATS and all(
                 deployment.runs(op, at_rank(len(sizes_of(x)))) for op in needed
             )
+        if self._drafter(deployment).covers(node):
+            return True
         if (decomposition := decompose(node, deployment)) is not None:
             decomposition.discard()
             return True
         # Every fit scales its input, by one of these.
         chains = self._chains.around(node, ()) if any(map(deployment.runs, ("Conv", "Mul"))) else []
         return any(obstacle_to_a_fit(chain, deployment) is None for chain in chains)
+
+    def _drafter(self, deployment: Deployment) -> Drafter:
+        if deployment.avoid not in self._drafters:
+            self._drafters[deployment.avoid] = Drafter(self._model, deployment)
+        return self._drafters[deployment.avoid]
 
     @cached_property
     def _compounds(self) -> dict[ir.Node, tuple[ir.Value, tuple[str, ...]]]:

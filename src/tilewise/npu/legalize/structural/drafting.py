@@ -1,0 +1,236 @@
+"""Try the recipes for a node, until one gives nodes that the target runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from tilewise.frontends.onnx.nodes import infer_outputs
+from tilewise.frontends.onnx.operators import is_elementwise
+from tilewise.npu.check.arguments import DERIVED, at_rank
+from tilewise.npu.check.placement import judge_node
+from tilewise.npu.check.weights import is_quantized
+from tilewise.npu.graph.builder import Names, NodeBuilder
+from tilewise.npu.graph.constants import constant_value, is_standard
+from tilewise.npu.graph.editing import detach
+from tilewise.npu.graph.values import holds_floats, operands, sizes_of
+from tilewise.npu.legalize.exact.decompose import decompose
+from tilewise.npu.legalize.structural import fourier, indexing, recurrent, reductions, windows
+from tilewise.npu.legalize.structural.ranks import RANK, on_fewer_axes
+from tilewise.npu.legalize.structural.recipes import VIEWS, Results, require
+from tilewise.ops.definitions import NotApplicableError
+from tilewise.targets.deployment import Deployment
+
+
+class Recipe(NamedTuple):
+    strategy: str
+    write: Callable[[ir.Node, NodeBuilder], Results]
+
+
+EXPLICIT_PADS = Recipe("with its pads written out", windows.explicit_pads)
+TIME_MAJOR = Recipe("without its layout", recurrent.time_major)
+_FEWER_AXES = Recipe(f"on {RANK} axes", on_fewer_axes)
+_UNROLLED = Recipe("unrolled", recurrent.unrolled)
+_NORMS = [
+    Recipe("from a sum", reductions.norm_by_a_sum),
+    Recipe("from a mean", reductions.norm_by_a_mean),
+]
+# By op, in the order of preference.
+_RECIPES = {
+    **{op: [TIME_MAJOR, _UNROLLED] for op in ("GRU", "LSTM", "RNN")},
+    "Gather": [
+        Recipe("by a vector of indices", indexing.gather_by_a_vector),
+        Recipe("as Slices", indexing.gather_by_slices),
+        Recipe("as a MatMul", indexing.gather_by_a_product),
+    ],
+    "GatherND": [Recipe("along one axis", indexing.gather_nd_as_gather)],
+    "GatherElements": [Recipe("along one axis", indexing.gather_elements_as_gather)],
+    "Pad": [
+        Recipe("without its axes", indexing.pad_on_every_axis),
+        Recipe("by copies of its borders", indexing.pad_by_copies),
+    ],
+    "STFT": [Recipe("as a Conv", fourier.stft_as_conv)],
+    "DFT": [Recipe("as a Conv", fourier.dft_as_conv)],
+    **{op: [EXPLICIT_PADS] for op in ("Conv", "MaxPool", "LpPool")},
+    "ConvTranspose": [Recipe("with a plain kernel and pads", windows.plain_conv_transpose)],
+    "AveragePool": [EXPLICIT_PADS, Recipe("with its padding", windows.pool_with_its_padding)],
+    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), _NORMS),
+}
+# Sizes, axes and pads have a number or two for each axis.
+_LONGEST_SETTING = 32
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Nodes that are in no graph yet. They count as readers until they are detached."""
+
+    strategy: str
+    nodes: list[ir.Node]
+    results: Results
+
+
+class Drafter:
+    """With `exact_only`, no draft leaves a node that would have to be approximated."""
+
+    def __init__(
+        self, model: ir.Model, deployment: Deployment, *, exact_only: bool = False
+    ) -> None:
+        self.names, self._deployment, self._exact_only = Names(model), deployment, exact_only
+        self.is_quantized = is_quantized(model)
+        self._stuck = self._tied_to([*model.graph.inputs, *model.graph.outputs])
+
+    def _tied_to(self, ends: list[ir.Value]) -> set[ir.Node]:
+        """The nodes that can't do without a tensor of too many axes, since the model has one."""
+        tied: set[ir.Node] = set()
+        while ends:
+            value = ends.pop()
+            if not (value.is_initializer() or self._can_reshape(len(sizes_of(value)))):
+                near = {*value.consumers(), *filter(None, [value.producer()])} - tied
+                tied |= near
+                ends += [end for node in near for end in (*operands(node), *node.outputs)]
+        return tied
+
+    def _can_reshape(self, rank: int) -> bool:
+        return rank <= RANK or not self._deployment.judge("Reshape", at_rank(rank)).is_problem
+
+    def recipes(self, node: ir.Node) -> list[Recipe]:
+        if not is_standard(node) or not node.inputs:
+            return []
+        own = _RECIPES.get(node.op_type, [])
+        if self.is_quantized:  # New tensors would have no scales.
+            return [recipe for recipe in own if recipe is EXPLICIT_PADS]
+        return [*own, _FEWER_AXES] if _rank(node) > RANK and node not in self._stuck else own
+
+    def has_too_many_axes(self, node: ir.Node) -> bool:
+        """Whether the target can't even reshape one of its tensors."""
+        return not self._can_reshape(_rank(node))
+
+    def draft(self, node: ir.Node, tried: Sequence[Recipe] = ()) -> Draft | None:
+        """By the first recipe whose nodes all run, or can be rewritten in turn."""
+        for recipe in self.recipes(node):
+            draft = None if recipe in tried else self.by_recipe(node, recipe)
+            if draft and (mended := self.mended(draft, node, [*tried, recipe])):
+                return mended
+        return None
+
+    def covers(self, node: ir.Node) -> bool:
+        """Whether there is a draft for the node. The model stays as it is."""
+        if (draft := self.draft(node)) is not None:
+            detach(draft.nodes)
+        return draft is not None
+
+    def by_recipe(self, node: ir.Node, recipe: Recipe) -> Draft | None:
+        dtype = node.inputs[0].dtype if node.inputs[0] else None
+        strategy = f"{node.op_type} {recipe.strategy}"
+        return self.written(node, dtype, strategy, partial(recipe.write, node))
+
+    def written(
+        self,
+        node: ir.Node,
+        dtype: ir.DataType | None,
+        strategy: str,
+        write: Callable[[NodeBuilder], Results],
+    ) -> Draft | None:
+        """What `write` gives, whether the target runs it or not."""
+        build = self.names.builder(None, str(node.name), dtype)
+        try:
+            require(dtype)
+            with build.attempt():
+                results = write(build)
+        except NotApplicableError:
+            return None
+        nodes = _needed(build.nodes, results)
+        for new in nodes:
+            _infer(new)
+        return Draft(strategy, nodes, results)
+
+    def mended(self, draft: Draft, old: ir.Node, tried: Sequence[Recipe] = ()) -> Draft | None:
+        """With its own nodes rewritten where they need that. If one can't be, it is detached."""
+        nodes: list[ir.Node] = []
+        with _held(draft.results) as results:
+            for node in draft.nodes:
+                if self._will_do(node, old):
+                    nodes.append(node)
+                elif (inner := self.draft(node, tried)) is not None:
+                    for before, after in zip(node.outputs, inner.results, strict=True):
+                        if after is not None:
+                            before.replace_all_uses_with(after)
+                    detach([node])
+                    nodes += inner.nodes
+                elif self._is_lesser_evil(node, old):
+                    nodes.append(node)
+                else:
+                    detach([*nodes, *draft.nodes])
+                    return None
+            mended = list(results.inputs)
+        return Draft(draft.strategy, _needed(nodes, mended), mended)
+
+    def _will_do(self, node: ir.Node, old: ir.Node) -> bool:
+        """Whether a new node runs, or is left to a later step."""
+        if node.op_type in VIEWS and _rank(node) > RANK:
+            return (
+                True  # It cancels against a neighbour's, unless the tensor is an input or output.
+            )
+        if self.has_too_many_axes(node):
+            return False
+        if not judge_node(node, self._deployment).is_problem:
+            return True
+        if node.op_type == "Cast" and holds_floats(node.outputs[0]):
+            return old.op_type != "Cast" or _rank(old) <= RANK
+        is_same = node.op_type == old.op_type and not self.has_too_many_axes(old)
+        if is_same or not (is_elementwise(node.op_type) and holds_floats(node.outputs[0])):
+            return False
+        if (decomposition := decompose(node, self._deployment)) is not None:
+            decomposition.discard()
+        is_a_curve = sum(constant_value(value) is None for value in operands(node)) == 1
+        return decomposition is not None or (is_a_curve and not self._exact_only)
+
+    def _is_lesser_evil(self, node: ir.Node, old: ir.Node) -> bool:
+        """A node on the CPU is better than one that stops the build."""
+        new, before = (judge_node(each, self._deployment).status for each in (node, old))
+        return new == "cpu" and before in ("unsupported", "broken")
+
+
+def _rank(node: ir.Node) -> int:
+    return int(max(DERIVED["rank"](node).values or (0,)))
+
+
+@contextmanager
+def _held(results: Results) -> Iterator[ir.Node]:
+    """A reader of the results, so that they count as used, and follow each replacement."""
+    reader = ir.Node("", "Results", results)
+    try:
+        yield reader
+    finally:
+        detach([reader])
+
+
+def _needed(nodes: Sequence[ir.Node], results: Results) -> list[ir.Node]:
+    """The other nodes are detached."""
+    read, needed = set(results), []
+    for node in reversed(nodes):
+        if read.isdisjoint(node.outputs):
+            detach([node])
+        else:
+            read.update(node.inputs)
+            needed.append(node)
+    return needed[::-1]
+
+
+def _infer(node: ir.Node) -> None:
+    small = (
+        value
+        for value in operands(node)[1:]
+        if value.shape is not None and len(value.shape) < 2 and not holds_floats(value)
+    )
+    settings = {
+        value: array
+        for value in small
+        if (array := constant_value(value)) is not None and array.size <= _LONGEST_SETTING
+    }
+    found = infer_outputs(node, {value: value.shape for value in operands(node)}, settings)
+    for value, (dtype, shape) in found.items():
+        value.dtype, value.shape = dtype, shape
