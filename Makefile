@@ -36,7 +36,7 @@ demo: $(VENV)/.installed
 	@printf '\n== A compiler that fails on this model, and a rewrite that passes the check\n'
 	$(BIN)/tilewise check $(DEMO)/sin.onnx $(SIN_FOR_NPU); test $$? = 1
 	$(BIN)/tilewise legalize $(DEMO)/sin.onnx $(SIN_FOR_NPU) --calibration $(DEMO)/input_data.tar \
-		-o $(DEMO)/legal.onnx --report $(DEMO)/report.html
+		--quantize mixed -o $(DEMO)/legal.onnx --report $(DEMO)/report.html
 	$(BIN)/tilewise check $(DEMO)/legal.onnx $(SIN_FOR_NPU)
 	@printf '\n== The same model, tiled for an Ascend core\n'
 	$(BIN)/tilewise plan $(DEMO)/sin.onnx --target ascend-a2 --report $(DEMO)/plan.html

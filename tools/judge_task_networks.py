@@ -25,6 +25,8 @@ from tools.judge_networks import (
 _TOKENS, _CALIBRATION_SENTENCES = 32, 48
 _SPEECH_SECONDS, _SPEECH_RATE = 10, 16_000
 _SIDE, _STRIDE, _CLASSES = 96, 8, 3
+# Boxes are in the pixels of a picture of this side, which the input is a small copy of.
+_PICTURE_SIDE = 640
 
 
 def sentences() -> list[str]:
@@ -147,4 +149,5 @@ class _JoinedDetector(nn.Module):
         features = features + self.block(features)
         offsets, sizes = self.boxes(features).flatten(2).sigmoid().split(2, dim=1)
         boxes = torch.cat([offsets + self.cells, sizes * 4], 1) * _STRIDE
+        boxes = boxes if self.training else boxes * (_PICTURE_SIDE / _SIDE)
         return torch.cat([boxes, self.scores(features).flatten(2).sigmoid()], 1)

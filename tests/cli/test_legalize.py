@@ -23,7 +23,7 @@ def test_the_sin_case_from_check_to_16_bits(tmp_path):
     out, page = tmp_path / "out.onnx", tmp_path / "report.html"
     assert cli("check", model, *OLD_AX620E).status == 1
     result = cli("legalize", model, *OLD_AX620E, "--calibration", data, "-o", out, "--report", page)
-    assert result.status == 0
+    assert result.status == 1  # At 8 bits even a native Sin is ruined here.
     assert cli("check", out, *OLD_AX620E).status == 0
     for text in (result.stdout, page.read_text()):
         for fact in ("0.49", "MACs", "needs 16 bits", "SNR", "layer_configs", "fuses Conv"):
@@ -122,8 +122,8 @@ def test_the_report_opens_with_the_verdict_and_ends_with_the_warnings(tmp_path):
     options += ("--tolerance", "AUTO", "--validation", tmp_path / "wider.npy")
     result = cli("legalize", *options, "--report", page)
     lines = result.stdout.splitlines()
-    assert result.status == 0
-    assert lines[0].endswith("but 2 warnings.") and lines[-1].startswith("Warning: ")
+    assert result.status == 1
+    assert lines[0].endswith("misses 1 metric.") and lines[-1].startswith("Warning: ")
     for text in (result.stdout, page.read_text()):
         facts = (
             "no problems left",

@@ -1,5 +1,6 @@
 """`tilewise legalize`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,8 @@ EXAMPLES = (
     " -o out.onnx --report report.html",
     "tilewise legalize model.onnx --target rk3588 --calibration train/ --validation test/"
     " --tolerance auto --max-loss 0.5 --vendor ~/rknn/bin/python -o out.onnx",
+    "tilewise legalize model.onnx --target rk3588 --calibration data/ --quantize mixed"
+    " --metric top1:0.98 -o out.onnx",
     "tilewise legalize --config config.json -o out.onnx",
 )
 
@@ -66,6 +69,23 @@ _ExactOnly = Annotated[bool, Option("--exact-only", help="Use no approximations.
 _Keep = Annotated[
     list[str] | None, Option("--keep", metavar="NODE ...", help="Leave these nodes alone.")
 ]
+_Metric = Annotated[
+    list[str] | None,
+    Option(
+        "--metric",
+        metavar="[OUTPUT=]KIND[:LEAST] ...",
+        help="What the quantized model must keep: top1, threshold, cosine or snr. "
+        "Default: what the graph implies.",
+    ),
+]
+_State = Annotated[
+    list[str] | None,
+    Option(
+        "--state",
+        metavar="OUTPUT=INPUT ...",
+        help="An output that is the next call's input. Samples then run in order.",
+    ),
+]
 
 
 def legalize(
@@ -74,6 +94,8 @@ def legalize(
     target: options.OptionalTarget = None,
     calibration: options.Calibration = None,
     quantize: options.Quantize = None,
+    metric: _Metric = None,
+    state: _State = None,
     tolerance: _Tolerance = None,
     max_loss: _MaxLoss = None,
     validation: _Validation = None,
@@ -92,7 +114,8 @@ def legalize(
     as_json: options.Json = False,
 ) -> None:
     """Rewrite the nodes that a target's NPU lacks into ones that it runs, with a stated error."""
-    from tilewise.cli.legalize_report import print_report, report_page
+    from tilewise.cli.legalize_page import report_page
+    from tilewise.cli.legalize_report import print_report
     from tilewise.npu.build import resolve_build
     from tilewise.npu.legalize.driver import legalize_build
     from tilewise.npu.legalize.options import read_options
@@ -106,7 +129,11 @@ def legalize(
         exact_only=exact_only,
         keep=keep,
         vendor=vendor,
+        metric=metric,
+        state=state,
     )
+    wishes = replace(wishes, profiles=report is not None)
+    results = ["-o", str(output), *(["--report", str(report)] if report else [])]
     build = resolve_build(
         model,
         target=target,
@@ -120,7 +147,7 @@ def legalize(
     images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
 
     with progress_bar() as progress:
-        result = legalize_build(build, wishes, calibration, validation, *images, progress)
+        result = legalize_build(build, wishes, calibration, validation, *images, progress, results)
         # The model goes last, so that a report that can't be written leaves an older model alone.
         if report is not None:
             write_file(report, report_page(result, Path(str(build.source)).name, progress))

@@ -1,21 +1,20 @@
-"""The report of `tilewise legalize`, for the terminal and as a page. Both say the same."""
+"""The report of `tilewise legalize`, in words: for the terminal, and for the page to show."""
 
 import json
 import math
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
-from markupsafe import Markup
 from rich.filesize import decimal
 
 from tilewise.cli.check import print_problems
 from tilewise.cli.output import print_table, printable, say
-from tilewise.cli.page import inline_svg, new_figure, render_page
-from tilewise.npu.legalize.job import Progress
-from tilewise.npu.legalize.report import LegalizeReport, Plot, Rewrite, describe_error
-from tilewise.npu.wording import counted, describe_snr
+from tilewise.npu.legalize.report import LegalizeReport, Rewrite, describe_error
+from tilewise.npu.metrics.judge import Metric, describe_metric
+from tilewise.npu.wording import counted, describe_snr, listed
 
-_FUNCTION, _REWRITE, _FLOOR = "#1c2430", "#e8590c", "#9aa5b1"
 _STYLES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red"}
+_METRIC_HEADERS = ("metric", "kind", "value", "least", "")
 _QUALITY_HEADERS = ("SNR once quantized", "original", "legalized", "change")
 _COST_HEADERS = ("estimated cost", "original", "legalized", "change")
 _COSTS = {
@@ -29,31 +28,31 @@ _COSTS = {
 
 def print_report(report: LegalizeReport, written: str) -> None:
     """Print the report, with warnings at the top and again at the end, where they stay in view."""
-    say(printable(_verdict(report)), _STYLES[_mood(report)])
+    say(printable(verdict(report)), _STYLES[mood(report)])
+    if report.next_command:
+        say(printable(f"Next: {report.next_command}"))
     say()
-    if report.quality:
-        print_table(_QUALITY_HEADERS, _quality_rows(report))
+    for headers, rows in tables(report):
+        print_table(headers, rows)
         say()
-    print_table(_COST_HEADERS, _cost_rows(report))
-    say()
     if report.warnings and (report.rewrites or report.problems):
         _print_warnings(report)
         say()
     for rewrite in report.rewrites:
-        say(printable(f"{_subject(rewrite)}: {rewrite.strategy}"), "bold")
-        for label, text in _facts(rewrite):
+        say(printable(f"{rewrite_subject(rewrite)}: {rewrite.strategy}"), "bold")
+        for label, text in rewrite_facts(rewrite):
             say(f"  {label:<12} {text}")
-        for text in _remarks(rewrite):
-            say(printable(f"  {text}"), "yellow")
+        for text in rewrite_remarks(rewrite):
+            say(printable(f"  {text}"))
         say()
-    if report.layer_configs:
-        say(_CONFIG_ADVICE)
-        say(_layer_configs(report))
+    if (settings := vendor_settings(report)) is not None:
+        say(printable(settings[0]))
+        say(settings[1])
         say()
     print_problems(report.problems)
-    for text in _snr_lines(report):
+    for text in snr_lines(report):
         say(printable(text))
-    for text in _notes(report):
+    for text in all_notes(report):
         say(printable(f"Note: {text}"))
     say(written)
     _print_warnings(report)
@@ -64,70 +63,81 @@ def _print_warnings(report: LegalizeReport) -> None:
         say(printable(f"Warning: {text}"), "bold yellow")
 
 
-def report_page(report: LegalizeReport, model_name: str, progress: Progress) -> str:
-    sections = []
-    for index, rewrite in enumerate(report.rewrites):
-        progress("Drawing the report", index, len(report.rewrites))
-        sections.append(
-            {
-                "subject": printable(_subject(rewrite)),
-                "strategy": rewrite.strategy,
-                "error": _error(rewrite, rewrite.error),
-                "floor": _error(rewrite, rewrite.error_floor),
-                "facts": _facts(rewrite),
-                "remarks": [printable(text) for text in _remarks(rewrite)],
-                "plot": rewrite.plot and _draw(rewrite.plot),
-            }
+def vendor_settings(report: LegalizeReport) -> tuple[str, str] | None:
+    """What to do with the settings for 16 bits, and their text, if there are any."""
+    if report.layer_configs:
+        again = "" if report.wide_tensors else ", and legalize again with --config"
+        entries = ",\n".join(f"  {json.dumps(entry)}" for entry in report.layer_configs)
+        advice = f'For 16 bits there, put this under "quant" in the Pulsar2 config{again}:'
+        return advice, f'"layer_configs": [\n{entries}\n]'
+    if overrides := report.vendor_settings.get("init_overrides"):
+        lines = (f"    {name!a}: [{_python(entry)}]," for name, (entry,) in overrides.items())
+        advice = "For this mix, pass these to ONNX Runtime's get_qnn_qdq_config:"
+        return advice, "\n".join(["add_qtype_converts=False,", "init_overrides={", *lines, "},"])
+    layers = report.vendor_settings.get("custom_quantize_layers")
+    key = "custom_quantize_layers" if layers else "wide_tensors"
+    advice = "For this mix, put this in the .quantization.cfg that hybrid_quantization_step1 writes"
+    if not layers:
+        advice = "Give these tensors, and the nodes that make them, 16 bits"
+    elif not (report.vendor and report.vendor["builds"]):
+        advice += (
+            ". That step renames some tensors; --vendor and tilewise deploy find the new names"
         )
-    return render_page(
-        "legalize.html",
-        title=printable(f"{model_name}, legalized for {report.target}"),
-        mood=_mood(report),
-        verdict=printable(_verdict(report)),
-        tables=[
-            (_QUALITY_HEADERS, [list(map(printable, row)) for row in _quality_rows(report)]),
-            (_COST_HEADERS, _cost_rows(report)),
-        ],
-        warnings=[printable(text) for text in report.warnings],
-        snr=[printable(line) for line in _snr_lines(report)],
-        notes=[printable(text) for text in _notes(report)],
-        problems=[
-            {key: printable(text) for key, text in vars(problem).items()}
-            for problem in report.problems
-        ],
-        config_advice=_CONFIG_ADVICE,
-        layer_configs=_layer_configs(report) if report.layer_configs else "",
-        sections=sections,
+    lines = (
+        f"    {json.dumps(name)}: {dtype}"
+        for name, dtype in (layers or report.wide_tensors).items()
     )
+    return (f"{advice}:", "\n".join([f"{key}:", *lines])) if report.wide_tensors else None
 
 
-_CONFIG_ADVICE = (
-    'For 16 bits there, put this under "quant" in the Pulsar2 config, '
-    "and legalize again with --config:"
-)
+def _python(override: Mapping[str, Any]) -> str:
+    texts = [f"'quant_type': QuantType.{override['quant_type']}"]
+    if "convert" in override:
+        texts.append(f"'convert': {_python(override['convert'])}")
+    if "recv_nodes" in override:
+        texts.append(f"'recv_nodes': {{{', '.join(map(ascii, override['recv_nodes']))}}}")
+    return f"{{{', '.join(texts)}}}"
 
 
-def _layer_configs(report: LegalizeReport) -> str:
-    entries = ",\n".join(f"  {json.dumps(entry)}" for entry in report.layer_configs)
-    return f'"layer_configs": [\n{entries}\n]'
+def tables(report: LegalizeReport) -> list[tuple[Sequence[str], list[list[str]]]]:
+    """The headers and rows of the metrics, the quality and the cost."""
+    all_tables: list[tuple[Sequence[str], list[list[str]]]] = [
+        (_METRIC_HEADERS, list(map(_metric_row, report.metrics))),
+        (_QUALITY_HEADERS, _quality_rows(report)),
+        (_COST_HEADERS, _cost_rows(report)),
+    ]
+    return [(headers, rows) for headers, rows in all_tables if rows]
 
 
-def _subject(rewrite: Rewrite) -> str:
-    return ", ".join(f"{name} ({op})" for name, op in zip(rewrite.nodes, rewrite.ops, strict=True))
+def _metric_row(metric: Metric) -> list[str]:
+    name = (metric["output"] or "all outputs") + (f" ({metric['part']})" if metric["part"] else "")
+    figures = (
+        describe_metric(metric["kind"], value) for value in (metric["value"], metric["least"])
+    )
+    return [name, metric["kind"], *figures, "holds" if metric["ok"] else "missed"]
 
 
-def _error(rewrite: Rewrite, error: float | None) -> str:
+def rewrite_subject(rewrite: Rewrite) -> str:
+    nodes = [f"{name} ({op})" for name, op in zip(rewrite.nodes, rewrite.ops, strict=True)]
+    return listed(nodes) if rewrite.repair else ", ".join(nodes)
+
+
+def error_text(rewrite: Rewrite, error: float | None) -> str:
     if error is None:
         return "unknown"
     return f"{describe_error(error, rewrite.quantize)} ({error * rewrite.output_span:.3g})"
 
 
-def _facts(rewrite: Rewrite) -> list[tuple[str, str]]:
+def rewrite_facts(rewrite: Rewrite) -> list[tuple[str, str]]:
+    if rewrite.repair:
+        return [
+            ("repair", f"the same result in float; {counted(rewrite.added_nodes, 'node')} added")
+        ]
     facts = []
     if rewrite.input_range is not None:
         facts.append(("input", "{:.6g} to {:.6g}".format(*rewrite.input_range)))
     allowed = describe_error(rewrite.tolerance, rewrite.quantize)
-    error, floor = _error(rewrite, rewrite.error), _error(rewrite, rewrite.error_floor)
+    error, floor = error_text(rewrite, rewrite.error), error_text(rewrite, rewrite.error_floor)
     cost = f"{counted(rewrite.added_nodes, 'node')} added"
     if rewrite.memory_bytes:
         memory, before = decimal(rewrite.memory_bytes), decimal(rewrite.native_memory_bytes)
@@ -140,7 +150,7 @@ def _facts(rewrite: Rewrite) -> list[tuple[str, str]]:
     ]
 
 
-def _remarks(rewrite: Rewrite) -> list[str]:
+def rewrite_remarks(rewrite: Rewrite) -> list[str]:
     wide = rewrite.needs_16_bits
     if wide is None:
         return rewrite.notes
@@ -152,7 +162,7 @@ def _remarks(rewrite: Rewrite) -> list[str]:
     return [*rewrite.notes, advice]
 
 
-def _snr_lines(report: LegalizeReport) -> list[str]:
+def snr_lines(report: LegalizeReport) -> list[str]:
     def worded(snr: float | None) -> str:
         if snr is None:
             return "can't be compared, since its shape changed or it holds NaN"
@@ -165,7 +175,7 @@ def _snr_lines(report: LegalizeReport) -> list[str]:
     ]
 
 
-def _notes(report: LegalizeReport) -> list[str]:
+def all_notes(report: LegalizeReport) -> list[str]:
     ops: dict[str, set[str]] = {}
     for problem in report.unknown:
         ops.setdefault(problem.reason, set()).add(problem.op)
@@ -176,20 +186,24 @@ def _notes(report: LegalizeReport) -> list[str]:
     return [*report.notes, *unknown]
 
 
-def _verdict(report: LegalizeReport) -> str:
+def verdict(report: LegalizeReport) -> str:
     left = counted(len(report.problems), "problem") if report.problems else "no problems"
     setting = f"{report.target} ({report.toolchain}, {report.quantize})"
     text = f"{counted(len(report.rewrites), 'rewrite')}, and {left} left for {setting}"
-    if report._loses_too_much:
+    if report.wide_tensors:
+        text += f", with {counted(len(report.wide_tensors), 'tensor')} in 16 bits"
+    if missed := sum(not metric["ok"] for metric in report.metrics):
+        text += f", but once quantized it misses {counted(missed, 'metric')}"
+    elif report._loses_too_much:
         text += ", but the model loses too much accuracy"
     elif report.warnings:
-        text += f", {'but' if report.ok else 'with'} {counted(len(report.warnings), 'warning')}"
+        text += f", {'but' if report.ok else 'and'} {counted(len(report.warnings), 'warning')}"
     if report.vendor and report.vendor["builds"]:
         text += f". Built by {report.vendor['name']} {report.vendor['version']}, with no chip"
     return f"{text}."
 
 
-def _mood(report: LegalizeReport) -> str:
+def mood(report: LegalizeReport) -> str:
     return "bad" if not report.ok else "warning" if report.warnings else "good"
 
 
@@ -213,18 +227,3 @@ def _cost_rows(report: LegalizeReport) -> list[list[str]]:
             change = f"{after[key] / before[key]:,.2f} times" if is_work else ""
             rows.append([label, worded(before[key]), worded(after[key]), change])
     return rows
-
-
-def _draw(plot: Plot) -> Markup:
-    figure = new_figure(9.6, 2.9)
-    values, errors = figure.subplots(1, 2)
-    values.plot(plot.x, plot.function, color=_FUNCTION, linewidth=2, label="function")
-    values.plot(plot.x, plot.rewrite, color=_REWRITE, linewidth=1, label="rewrite, in float")
-    floor, own = plot.native_on_chip - plot.function, plot.rewrite_on_chip - plot.native_on_chip
-    errors.plot(plot.x, floor, color=_FLOOR, linewidth=0.7, label="floor: native op - function")
-    errors.plot(plot.x, own, color=_REWRITE, linewidth=0.9, label="error: rewrite - native op")
-    for axes, label in ((values, "output"), (errors, "once quantized")):
-        axes.set(xlabel=plot.x_label, ylabel=label)
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize=8.5)
-        axes.spines[["top", "right"]].set_visible(False)
-    return inline_svg(figure)

@@ -58,7 +58,8 @@ Quantize = Annotated[
     Option(
         "--quantize",
         metavar="TYPE",
-        help="The activations' type: uint8, int8, uint16, int16 or (not for run) float16.",
+        help="The activations' type: uint8, int8, uint16 or int16. Not for run: float16, "
+        "and mixed, which is 8 bits with as little in 16 as the metrics need.",
         callback=_lower_case,
     ),
 ]

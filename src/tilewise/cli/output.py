@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +14,13 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
 # Wide enough that a file or a pipe gets each row of a table on one line.
 _PIPE_WIDTH = 10_000
+_SECONDS_BETWEEN_LINES = 15
 
 
 def printable(text: object) -> str:
@@ -79,13 +81,28 @@ def _jsonable(value: Any) -> Any:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
-    """Yield `update(stage, done, total)`, which draws on standard error if that is a terminal."""
+    """Yield `update(stage, done, total)`, which draws on standard error if that is a terminal.
+
+    A log gets a line now and then instead, so a short command writes none.
+    """
     console = Console(stderr=True, markup=False, emoji=False)
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("", total=None)
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, logged = bar.add_task("", total=None), time.monotonic()
 
     def update(stage: str, done: int, total: int | None) -> None:
-        bar.update(task, description=escape(printable(stage)), completed=done, total=total)
+        nonlocal logged
+        # Rich takes a total of None to mean the last one.
+        bar.tasks[0].total = total
+        bar.update(task, description=escape(printable(stage)), completed=done)
+        if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LINES:
+            logged = time.monotonic()
+            note(stage + f": {done} of {total}" * bool(total))
 
     with bar:
         yield update

@@ -1,8 +1,5 @@
 """`tilewise.onnx.check`: the nodes that won't run, each with what the user can do about it."""
 
-import os
-import shlex
-import subprocess
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +20,7 @@ from tilewise.npu.legalize.rewritable import Rewritable
 from tilewise.npu.vendors.compiler import check_vendor, run_vendor
 from tilewise.npu.vendors.jobs import VendorJob
 from tilewise.npu.vendors.verdict import overruled, stand_in_sample
+from tilewise.npu.wording import command_line
 from tilewise.targets.catalog import TargetLike
 from tilewise.targets.deployment import Deployment
 from tilewise.targets.target import Scheme
@@ -118,8 +116,7 @@ class _Adviser:
     def _command(self, *flags: str) -> str:
         build = self._build
         data = [] if build.config and build.config.datasets else ["--calibration", "DATA"]
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        return join(["tilewise", "legalize", *build.flags, *flags, *data, "-o", "OUT.onnx"])
+        return command_line(["legalize", *build.flags, *flags, *data, "-o", "OUT.onnx"])
 
     @cached_property
     def _problems(self) -> set[ir.Node]:

@@ -37,6 +37,7 @@ _ENUMS: dict[str, Mapping[int, str]] = {
 }
 _DATA_TYPES = {"U8": "uint8", "S8": "int8", "U16": "uint16", "S16": "int16"}
 _DATA_TYPES |= {"FP16": "float16", "FP32": "float32"}
+_TYPE_NAMES = {dtype: name for name, dtype in _DATA_TYPES.items()}
 # Keys that change the model or its numbers in ways that are not simulated, with their defaults.
 _UNAPPLIED = {
     **dict.fromkeys(("op_processors", "quant_op_processors", "const_processors")),
@@ -157,8 +158,13 @@ class BuildConfig:
 
 def stretch_entry(start: Iterable[str], end: str, dtype: str) -> dict[str, object]:
     """For layer_configs. Tensor names outlast a rewrite; node names do not."""
-    (name,) = (name for name, own in _DATA_TYPES.items() if own == dtype)
-    return {"start_tensor_names": list(start), "end_tensor_names": [end], "data_type": name}
+    ends = {"start_tensor_names": list(start), "end_tensor_names": [end]}
+    return {**ends, "data_type": _TYPE_NAMES[dtype]}
+
+
+def layers_entry(nodes: Iterable[str], dtype: str) -> dict[str, object]:
+    """For layer_configs, where the model will not be rewritten again."""
+    return {"layer_names": list(nodes), "data_type": _TYPE_NAMES[dtype]}
 
 
 def read_config(path: AnyPath) -> BuildConfig:

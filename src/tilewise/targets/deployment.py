@@ -10,6 +10,8 @@ from tilewise.targets.catalog import TargetLike, load_target
 from tilewise.targets.limits import OPERANDS, Argument
 from tilewise.targets.target import PROBLEM_STATUSES, Fact, Scheme, Target, Version
 
+MIXED = "mixed"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -32,6 +34,23 @@ class Deployment:
     version: Version | None
     dtype: str
     avoid: frozenset[str] = frozenset()
+    # In mixed precision, the nodes of these names run in `wide_dtype`, and the others in `dtype`.
+    wide_dtype: str | None = None
+    wide_nodes: frozenset[str | None] = frozenset()
+
+    @property
+    def quantize(self) -> str:
+        """As --quantize names it."""
+        return self.dtype if self.wide_dtype is None else MIXED
+
+    def widened(self, nodes: Iterable[str | None]) -> Deployment:
+        return replace(self, wide_nodes=frozenset(nodes))
+
+    def at(self, node: str | None) -> Deployment:
+        """The deployment that holds for the node of this name."""
+        if self.wide_dtype is None or node not in self.wide_nodes:
+            return self
+        return Deployment(self.target, self.version, self.wide_dtype, self.avoid)
 
     @property
     def scheme(self) -> Scheme:
@@ -152,10 +171,24 @@ def deploy(
     else:
         version = Version.parse(str(toolchain))
     dtype = chip.default_type if quantize is None else str(quantize).lower()
+    mix, wide = mixed_types(chip), None
+    if dtype == MIXED and mix is not None:
+        dtype, wide = mix
     if dtype not in chip.schemes:
-        raise BadValueError(
-            f"{chip.name} cannot quantize to {quantize}. Choose from {', '.join(chip.schemes)}."
-        )
+        choices = ", ".join([*chip.schemes, *([MIXED] if mix else [])])
+        raise BadValueError(f"{chip.name} cannot quantize to {quantize}. Choose from {choices}.")
     words = [avoid] if isinstance(avoid, str) else avoid
     names = frozenset(name for word in words for name in str(word).replace(",", " ").split())
-    return Deployment(chip, version, dtype, names)
+    return Deployment(chip, version, dtype, names, wide)
+
+
+def mixed_types(chip: Target) -> tuple[str, str] | None:
+    """The 8-bit and the 16-bit type of mixed precision. One with a caveat is the last choice."""
+    narrow = [dtype for dtype in (chip.default_type, *chip.schemes) if dtype.endswith("8")]
+    wide = [dtype for dtype in chip.schemes if dtype.endswith("16")]
+    if not (narrow and wide):
+        return None
+    alike = narrow[0].replace("8", "16")
+    return narrow[0], min(
+        wide, key=lambda dtype: (bool(chip.schemes[dtype].caveat), dtype != alike)
+    )

@@ -133,6 +133,8 @@ class Rates:
     splits_groups: bool = False
     # Whether the Add of a bias after a MatMul is a layer of its own, which a Gemm saves.
     prefers_gemm: bool = False
+    # Whether a Softmax and the MatMuls around it may become one layer, which has one type.
+    fuses_attention: bool = False
     # The ops and patterns that cost nothing after a Conv or a MatMul.
     fused_activations: tuple[str, ...] = ("Relu", "Clip")
     source: str = ""

@@ -25,7 +25,7 @@ def test_each_transcendental_is_within_two_steps_for_rockchip(op):
     x = cases.sweep(*cases.TRANSCENDENTALS[op][1][0 if op in ("Cos", "Tan") else -1], SHAPE)
     options = {"target": "rk3588", "calibration": [{"x": x}], "max_loss": np.inf}
     report = legalize(cases.one_op(op, SHAPE), **options)
-    assert report.ok and check(report.model, target="rk3588").ok
+    assert not report.problems and check(report.model, target="rk3588").ok
     assert report.rewrites[0].error <= 2 / 255
     assert steps(op, report, x, "int8") <= TWO_STEPS
 

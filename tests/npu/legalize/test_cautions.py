@@ -14,7 +14,7 @@ def test_a_ruined_output_names_the_tensor_that_needs_16_bits():
     )
     report = legalize(model, target="qnn-htp", calibration=uniform(-1, 1))
     (warning,) = report.warnings
-    assert report.ok and report.quality["y"]["legalized_db"] < 15
+    assert not report.ok and report.quality["y"]["legalized_db"] < 15
     assert "16 bits would help most for 'up':" in warning
     assert not legalize(
         model, target="qnn-htp", quantize="uint16", calibration=uniform(-1, 1)

@@ -164,4 +164,4 @@ def test_the_vendor_s_figure_is_of_the_worst_part_too(tmp_path, monkeypatch):
     assert report.quality["y"]["legalized_db"] == pytest.approx(
         snr(scores, scores.round()), abs=0.01
     )
-    assert "its part 'scores'" in report.warnings[0]
+    assert report.ok  # Rounding keeps each score on its side of 0.5.

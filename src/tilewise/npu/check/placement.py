@@ -48,7 +48,7 @@ def judge_node(
 
 
 def _judge(node: ir.Node, deployment: Deployment, arguments: NodeArguments) -> Verdict:
-    verdict = deployment.judge(op_name(node), arguments)
+    verdict = deployment.at(node.name).judge(op_name(node), arguments)
     newest = deployment.target.toolchain.max_opset
     if verdict.status == "unknown" and newest and _is_newer(node, newest):
         reason = f"{deployment.toolchain} reads opset {newest} at most, which has no such op"
@@ -143,7 +143,7 @@ def _groups(
             continue
         for found in filter(None, (match_at(node, pattern) for node in nodes)):
             ops = [node.op_type for node in found.nodes]
-            verdict = deployment.judge_pattern(pattern, found.form, ops)
+            verdict = deployment.at(found.core.name).judge_pattern(pattern, found.form, ops)
             if verdict is None or not taken.isdisjoint(found.nodes):
                 continue
             if verdict.status != "npu" or not any(map(deployment.avoids, ops)):

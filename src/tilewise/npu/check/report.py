@@ -75,7 +75,7 @@ def check_model(
     problems.sort(key=urgency)
     notes = [*_version_notes(deployment), *_shape_notes(model)]
     target = deployment.target.name
-    return CheckReport(target, deployment.toolchain, deployment.dtype, problems, unknown, notes)
+    return CheckReport(target, deployment.toolchain, deployment.quantize, problems, unknown, notes)
 
 
 def urgency(problem: Problem) -> int:

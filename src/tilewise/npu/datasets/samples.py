@@ -140,7 +140,10 @@ class JoinedSamples:
         return list(dict.fromkeys(notes))
 
     def __iter__(self) -> Iterator[Sample]:
-        readers = [part.read(by_name=len(self._parts) > 1) for part in self._parts]
+        return self.read(by_name=len(self._parts) > 1)
+
+    def read(self, *, by_name: bool) -> Iterator[Sample]:
+        readers = [part.read(by_name=by_name) for part in self._parts]
         for pieces in zip(*readers, strict=False):
             yield {name: array for piece in pieces for name, array in piece.items()}
 

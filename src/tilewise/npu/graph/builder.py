@@ -31,6 +31,8 @@ class Names:
         self._counts: dict[str, int] = {}
         self._taken: set[str | None] = set()
         self._new: set[str] = set()
+        # How many nodes its builders have named.
+        self.node_count = 0
         for graph in model.graphs():
             self._taken.update(value.name for value in graph.inputs)
             self._taken.update(graph.initializers)
@@ -49,6 +51,10 @@ class Names:
     def is_new(self, name: str | None) -> bool:
         return name in self._new
 
+    def _name_result(self, node: str) -> str:
+        self.node_count += 1
+        return self.fresh(f"{node}_output")
+
     def builder(
         self, graph: ir.Graph | None, prefix: str, dtype: ir.DataType | None = None
     ) -> "NodeBuilder":
@@ -57,7 +63,7 @@ class Names:
         return NodeBuilder(
             self._model.opset_imports[""],
             lambda kind: self.fresh(f"{prefix}/{kind}"),
-            lambda node: self.fresh(f"{node}_output"),
+            self._name_result,
             graph,
             dtype,
         )

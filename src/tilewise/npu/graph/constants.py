@@ -5,7 +5,8 @@ the arithmetic on dynamic shapes. Values come from ONNX's reference evaluator, a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from tilewise.frontends.onnx.loader import true_inputs
 from tilewise.frontends.onnx.nodes import is_microsoft_quantization, opset_of
 from tilewise.frontends.onnx.tensors import Array
+from tilewise.npu.graph.values import operands
 
 _MAX_EVALUATED_ELEMENTS = 1 << 16
 _MAX_EVALUATED_NODES = 64
@@ -222,3 +224,18 @@ def uniform_constant(value: ir.Value) -> Array | None:
     if array is None or not array.size or (array != array.flat[0]).any():
         return None
     return np.asarray(array.flat[0])
+
+
+def constant_reader(value: ir.Value) -> Callable[[], Any]:
+    """Gives a constant's array, or None, even once the value has left its graph.
+
+    Exporters leave a Transpose on weights that are too large for `constant_value`.
+    """
+    node = value.producer()
+    if node is None and value.const_value is not None:
+        return value.const_value.numpy
+    if node is None or not is_standard(node, "Transpose", "Identity"):
+        array = constant_value(value)
+        return lambda: array
+    read, order = constant_reader(operands(node)[0]), node.attributes.get_ints("perm")
+    return read if node.op_type == "Identity" or read() is None else lambda: read().transpose(order)

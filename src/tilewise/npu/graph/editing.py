@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import default_attributes
 from tilewise.npu.graph.constants import is_standard
-from tilewise.npu.graph.values import outside_values
+from tilewise.npu.graph.values import operands, outside_values
 
 # Exporters share a weight through Identity, and leave a gain as 1 / alpha.
 WEIGHT_OPS = ("Constant", "Identity", "Reciprocal", "Neg", "Div")
@@ -70,3 +70,17 @@ def drop_unused_constant(value: ir.Value) -> None:
             drop_unused_constant(each)
     elif value.is_initializer() and value.graph is not None:
         del value.graph.initializers[str(value.name)]
+
+
+def drop_unread(value: ir.Value) -> None:
+    """Remove the nodes and constants that only led to this value, if nothing reads it."""
+    node = value.producer()
+    if node is None:
+        drop_unused_constant(value)
+    elif node.graph is not None and not any(
+        each.uses() or each.is_graph_output() for each in node.outputs
+    ):
+        read = operands(node)
+        _remove(node)
+        for operand in dict.fromkeys(read):
+            drop_unread(operand)

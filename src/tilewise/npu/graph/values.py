@@ -6,6 +6,12 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.tensors import is_float
 
+# These only move the values of their first input, so their results keep its grid.
+MOVING_OPS = (
+    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast"),
+    *("Slice", "Split", "Gather", "Expand", "Tile", "MaxPool", "DepthToSpace", "SpaceToDepth"),
+)
+
 
 def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]

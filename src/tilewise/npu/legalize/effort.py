@@ -51,6 +51,11 @@ class Effort:
         """For a search that loads the model once."""
         return int(_SECONDS_FOR_SEARCH / 2 / self.run)
 
+    @property
+    def runs_for_a_mix(self) -> int:
+        """A wrong guess here costs time on the chip for good, so this search may take longer."""
+        return 4 * self.runs
+
     def trials(self, samples: int) -> int:
         """Each calibrates a model, and then simulates it, on this many samples in all."""
         count = int(_SECONDS_FOR_SEARCH / (2 * self.load + samples * self.run))

@@ -1,6 +1,6 @@
 """A model to legalize, with what the user asks and what calibration saw."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -22,6 +22,7 @@ from tilewise.npu.simulation.cost import Estimate, estimate_cost
 from tilewise.npu.simulation.ranges import Seen, by_name
 from tilewise.npu.simulation.running import Case
 from tilewise.npu.simulation.shapes import largest_shapes
+from tilewise.npu.wording import command_line
 from tilewise.targets.deployment import Deployment, Verdict
 from tilewise.targets.target import Scheme
 
@@ -50,6 +51,20 @@ class Request:
     samples: Samples | JoinedSamples
     validation: Samples | JoinedSamples | None
     progress: Progress
+    # The command-line words that name the data and the results, and notes on the data.
+    flags: Sequence[str]
+    notes: Sequence[str]
+
+    def command(self, name: str = "legalize", **changes: Sequence[str] | None) -> str:
+        """The command line for the same again, but for some flags. One that is None is left out."""
+        words = [*self.build.flags, *self.options.flags(), *self.flags]
+        for key, values in changes.items():
+            flag = f"--{key.replace('_', '-')}" if len(key) > 1 else f"-{key}"
+            while flag in words:
+                start = words.index(flag)
+                words[start : start + 1 + (flag != "--exact-only")] = []
+            words += [word for value in values or () for word in (flag, value)]
+        return command_line([name, *words])
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +89,14 @@ class Legalization(Request):
     @property
     def original(self) -> "Legalization":
         return self.source or self
+
+    def widened(self, nodes: Iterable[str | None]) -> "Legalization":
+        """The same job, with these nodes and no others in 16 bits."""
+        return replace(self, deployment=self.deployment.widened(nodes), source=self.original)
+
+    @property
+    def has_several_types(self) -> bool:
+        return bool(self.layer_types or self.deployment.wide_nodes)
 
     @cached_property
     def kept(self) -> set[ir.Node]:
@@ -110,6 +133,8 @@ class Legalization(Request):
 
     def dtype(self, node: ir.Node, inserted: Iterable[str] = ()) -> str:
         """The node's own, or that of the ops that are `inserted` in its place."""
+        if node.name in self.deployment.wide_nodes:
+            return self.deployment.at(node.name).dtype
         own, config = self.layer_types.get(str(node.name), self.deployment.dtype), self.build.config
         return own if config is None or self.grids else config.rewrite_type(own, inserted)
 

@@ -77,7 +77,7 @@ class _ElementwiseSites:
             with suppress(RefusalError):
                 return self._approximations(chains.pop(0))
 
-        proposal = decompose(node, job.deployment)
+        proposal = decompose(node, job.deployment.at(node.name))
         if proposal is None:
             if not chains:
                 raise RefusalError
@@ -134,7 +134,7 @@ class _ElementwiseSites:
     def _needs_approximating(self, node: ir.Node) -> bool:
         if node not in self._job.lacking:
             return False
-        decomposition = decompose(node, self._job.deployment)
+        decomposition = decompose(node, self._job.deployment.at(node.name))
         if decomposition is not None:
             decomposition.discard()
         return decomposition is None

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 import onnx
 
 from tilewise.npu.check.report import Problem
+from tilewise.npu.metrics.judge import Metric
 from tilewise.npu.quantize.grids import Floats
 from tilewise.npu.simulation.cost import Cost
 
@@ -35,7 +36,8 @@ class Widening:
 class Rewrite:
     """Nodes that were replaced. Scripts may index it like its JSON object.
 
-    `exact` marks a decomposition into other ops, as against an approximation.
+    `exact` marks a decomposition into other ops, as against an approximation. A `repair` is of
+    nodes that quantize badly, and stands in for no op, so it has no errors of its own.
     The errors are fractions of `output_span`, and None only where calibration never reached the
     nodes, or a native op overflows. `error` is against that op on the chip; `error_floor` is the
     op's own error.
@@ -61,6 +63,7 @@ class Rewrite:
     needs_16_bits: Widening | None = None
     notes: list[str] = field(default_factory=list)
     plot: Plot | None = field(default=None, repr=False)
+    repair: bool = False
 
     def __getitem__(self, key: str) -> Any:
         return self.to_json()[key]
@@ -76,6 +79,21 @@ class Quality(TypedDict):
 
     original_db: float | None
     legalized_db: float | None
+
+
+@dataclass(frozen=True)
+class LayerProfile:
+    """A layer of the new model: where it runs, and the SNR of its result, where that was measured.
+
+    `place` is its type on the NPU, or "CPU".
+    """
+
+    node: str
+    op: str
+    place: str
+    cycles: float
+    original_db: float | None = None
+    legalized_db: float | None = None
 
 
 @dataclass(frozen=True)
@@ -101,15 +119,22 @@ class LegalizeReport:
     cost: dict[str, Cost] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     vendor: dict[str, Any] | None = None
+    metrics: list[Metric] = field(default_factory=list)
+    wide_tensors: dict[str, str] = field(default_factory=dict)
+    vendor_settings: dict[str, Any] = field(default_factory=dict)
+    next_command: str = ""
+    _profile: list[LayerProfile] = field(default_factory=list, repr=False)
     _loses_too_much: bool = field(default=False, repr=False)
 
     @property
     def ok(self) -> bool:
-        return not (self.problems or self._loses_too_much)
+        return not (self.problems or self._loses_too_much) and all(
+            each["ok"] for each in self.metrics
+        )
 
     def to_json(self) -> dict[str, Any]:
         record = {each.name: getattr(self, each.name) for each in fields(self)}
-        del record["model"], record["_loses_too_much"]
+        del record["model"], record["_loses_too_much"], record["_profile"]
         if self.vendor is None:
             del record["vendor"]
         return {

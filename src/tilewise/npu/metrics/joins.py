@@ -57,6 +57,15 @@ class Joins:
                 label -= self.count_routes(operand)
         return route
 
+    def origin(self, route: list[ir.Value]) -> list[ir.Value]:
+        """The route, and on from its source for as long as the values are only moved."""
+        route = list(route)
+        while (node := route[-1].producer()) is not None and node.op_type not in _RESCALES:
+            if len(carried := self._carried(node)) != 1:
+                break
+            route.extend(carried.values())
+        return route
+
     def is_join(self, value: ir.Value) -> bool:
         return len(self._operands.get(value, ())) > 1
 

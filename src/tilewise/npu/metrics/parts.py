@@ -1,18 +1,20 @@
-"""Divide an output into parts of like range, each of which gets an SNR of its own.
+"""Divide an output into parts of one kind and of like range, each of which is judged by itself.
 
 Boxes that reach 640 would hide, in one SNR, that the scores beside them have all been rounded to 0.
 """
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.tensors import Array
+from tilewise.npu.metrics.implied import Implied, implied_by
 from tilewise.npu.metrics.joins import Joins
 from tilewise.npu.simulation.ranges import Seen
+from tilewise.npu.simulation.shapes import Shapes
 from tilewise.npu.wording import listed
 
 # Sources within this factor of each other lose at most two bits by sharing a scale.
@@ -23,10 +25,14 @@ _LIKE_RANGE = 4.0
 class Part:
     """The elements of an output that have these `labels`, or with none, all of it.
 
+    `tensor` is the output itself, or the floats that its integers come from.
+
     They come from `sources`, and at `joins` they meet elements of other ranges.
     """
 
     output: str
+    tensor: str
+    implied: Implied = field(default_factory=Implied)
     labels: tuple[int, ...] = ()
     sources: tuple[str, ...] = ()
     joins: tuple[str, ...] = ()
@@ -56,20 +62,20 @@ class Peaks:
 
 
 def find_parts(
-    output: str, observed: Peaks, seen: Seen, samples: int, *, rescaled: bool
+    output: str, observed: Peaks, seen: Seen, shapes: Shapes, samples: int, *, rescaled: bool
 ) -> list[Part]:
     """The widest first. With `rescaled`, the ranges `seen` are those of scales, and not of data."""
     joins, tensor, peaks = observed.joins, observed.tensor, observed.by_label()
     routes = [joins.route(tensor, label) for label in range(joins.count_routes(tensor))]
-    groups = _like_ranges(
-        {
-            label: max(peak, 0.0 if rescaled else _calibrated(seen, joins, routes[label]))
-            for label, peak in peaks.items()
-            if peak and not _is_constant(seen, joins, routes[label][-1], samples)
-        }
-    )
+    reach = {
+        label: max(peak, 0.0 if rescaled else _calibrated(seen, joins, routes[label]))
+        for label, peak in peaks.items()
+        if peak and not _is_constant(seen, joins, routes[label][-1], samples)
+    }
+    kinds = {label: implied_by(joins, routes[label], shapes) for label in reach}
+    groups = _alike(reach, kinds)
     if not groups:
-        return [Part(output)]
+        return [Part(output, str(tensor.name))]
     # Zeros have no SNR of their own, but any noise in them still counts.
     groups[0] += [label for label, peak in peaks.items() if not peak]
 
@@ -80,22 +86,25 @@ def find_parts(
             passing[value].add(places.get(label))
     mixed = {value for value, groups_there in passing.items() if len(groups_there) > 1}
     parts = []
-    for group in map(sorted, groups):
-        own = [routes[label] for label in group if peaks[label]]
-        sources = dict.fromkeys(str(_source(route, mixed).name) for route in own)
+    for group in groups:
+        own = [routes[label] for label in sorted(group) if peaks[label]]
+        sources = tuple(dict.fromkeys(str(_source(route, mixed).name) for route in own))
         shared = (value for route in own for value in route if value in mixed)
-        meetings = dict.fromkeys(str(value.name) for value in shared if joins.is_join(value))
-        labels = () if len(group) == len(peaks) else tuple(group)
-        parts.append(Part(output, labels, tuple(sources), tuple(meetings)))
+        meetings = tuple(dict.fromkeys(str(value.name) for value in shared if joins.is_join(value)))
+        labels = () if len(group) == len(peaks) else tuple(sorted(group))
+        parts.append(Part(output, str(tensor.name), kinds[group[0]], labels, sources, meetings))
     return parts
 
 
-def _like_ranges(reach: dict[int, float]) -> list[list[int]]:
+def _alike(reach: dict[int, float], kinds: dict[int, Implied]) -> list[list[int]]:
     groups: list[list[int]] = []
+    latest: dict[Implied, list[int]] = {}
     for label in sorted(reach, key=reach.__getitem__, reverse=True):
-        if not groups or reach[label] * _LIKE_RANGE < reach[groups[-1][0]]:
-            groups.append([])
-        groups[-1].append(label)
+        group = latest.get(kinds[label])
+        if group is None or reach[label] * _LIKE_RANGE < reach[group[0]]:
+            group = latest[kinds[label]] = []
+            groups.append(group)
+        group.append(label)
     return groups
 
 

@@ -1,7 +1,7 @@
 """Match a tree of ops against the nodes that lead to a value."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -104,9 +104,15 @@ def _match_inputs(trees: tuple[Pattern, ...], node: ir.Node, so_far: Match) -> I
     inputs = tuple(node.inputs[: len(trees)])
     if len(inputs) < len(trees):
         return
-    if len(trees) == 1:
-        yield from _match(trees[0], inputs[0], so_far)
+    for ordered in (inputs, inputs[::-1]) if node.op_type in COMMUTATIVE else (inputs,):
+        yield from _match_each(trees, ordered, so_far)
+
+
+def _match_each(
+    trees: Sequence[Pattern], values: Sequence[ir.Value | None], so_far: Match
+) -> Iterator[Match]:
+    if not trees:
+        yield so_far
         return
-    for left, right in (inputs, inputs[::-1]) if node.op_type in COMMUTATIVE else (inputs,):
-        for found in _match(trees[0], left, so_far):
-            yield from _match(trees[1], right, found)
+    for found in _match(trees[0], values[0], so_far):
+        yield from _match_each(trees[1:], values[1:], found)

@@ -15,6 +15,8 @@ class OpRules:
     least_range: float = 0.0
     # By op and type, the grids that results get whatever their range.
     fixed_grids: Mapping[tuple[str, str], IntegerGrid] = field(default_factory=dict)
+    # Ops whose results have the range 0 to 1, whatever they reach.
+    unit_range: tuple[str, ...] = ()
     # Ops whose results are rounded to the grid of their first input, even a constant one.
     keeps_grid: tuple[str, ...] = ()
     # Ops whose constant operands all have the weights' type, with one scale for the tensor.
@@ -34,6 +36,7 @@ _ONNXRUNTIME_QNN = OpRules(
         ("Tanh", "uint16"): IntegerGrid(2.0**-15, 2**15, "uint16"),
         ("Tanh", "int16"): IntegerGrid(2.0**-15, 0, "int16"),
     },
+    unit_range=("Softmax",),
     keeps_grid=("AveragePool", "Resize", "TopK", "Gather", "GatherElements"),
     per_tensor_weights=("MatMul",),
     weighted_norms=("LayerNormalization", "InstanceNormalization", "BatchNormalization"),

@@ -22,6 +22,10 @@ def has_8_bits(scheme: Scheme) -> bool:
     return scheme.activations in ("uint8", "int8")
 
 
+def is_integer(scheme: Scheme) -> bool:
+    return scheme.activations != "float16"
+
+
 def element_bytes(scheme: Scheme) -> int:
     return np.dtype(scheme.activations).itemsize
 
@@ -49,7 +53,9 @@ def tensor_grid(scheme: Scheme, seen: Range, producer: str = "", reader: str = "
     """The grid of a tensor, given the op that gives it and the op that alone reads it."""
     if (fixed := op_rules(scheme).fixed_grids.get((producer, scheme.activations))) is not None:
         return fixed
-    if scheme.trims_flat_ends and reader in _FLAT_BEYOND:
+    if producer in op_rules(scheme).unit_range:
+        seen = 0.0, 1.0
+    elif scheme.trims_flat_ends and reader in _FLAT_BEYOND:
         seen = tuple(np.clip(seen, *_FLAT_BEYOND[reader]).tolist())
     return activation_grid(scheme, *seen)
 

@@ -11,7 +11,7 @@ from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS
 from tilewise.npu.check.placement import place
 from tilewise.npu.graph.constants import is_standard
 from tilewise.npu.graph.values import holds_floats, operands
-from tilewise.npu.quantize.schemes import element_bytes, has_8_bits
+from tilewise.npu.quantize.schemes import element_bytes
 from tilewise.npu.simulation.layers import WEIGHTED_OPS, Layers
 from tilewise.npu.simulation.shapes import Shapes
 from tilewise.targets.deployment import Deployment
@@ -44,11 +44,18 @@ def estimate_cost(model: ir.Model, shapes: Shapes, deployment: Deployment) -> Es
     sizes, rates = _Sizes(shapes, deployment, layers), deployment.target.rates
     problems = (found.node for found in place(model, deployment) if found.verdict.is_problem)
     on_cpu = {node for node in problems if node.op_type not in _TRANSPARENT}
-    macs_per_cycle = rates.macs_per_cycle / (1 if has_8_bits(deployment.scheme) else 2)
     estimate = Estimate(Cost(cpu_nodes=len(on_cpu), handovers=0, macs=0, bytes=0))
+    wide = deployment.wide_nodes
+    converted = {
+        value: giver
+        for node in layers.nodes
+        for value in filter(holds_floats, sizes.varying(node))
+        if (giver := value.producer()) and (giver.name in wide) != (node.name in wide)
+    }
     for node in layers.nodes:
         is_view = node.op_type in _VIEWS and rates.channel_block == 1
-        if node not in on_cpu and (is_view or node in layers.free or node.op_type in _TRANSPARENT):
+        is_free = node in layers.free and not any(map(converted.__contains__, node.inputs))
+        if node not in on_cpu and (is_view or is_free or node.op_type in _TRANSPARENT):
             continue
         read, (macs, padded) = sizes.bytes_read(node), sizes.macs(node)
         estimate.totals["bytes"] += read
@@ -57,7 +64,13 @@ def estimate_cost(model: ir.Model, shapes: Shapes, deployment: Deployment) -> Es
             largest = max(map(sizes.elements, [*sizes.varying(node), *node.outputs]), default=0)
             estimate.cycles[node.name] = (largest + macs) * rates.cpu_cycles_per_element
         else:
+            macs_per_cycle = rates.macs_per_cycle / element_bytes(deployment.at(node.name).scheme)
             estimate.cycles[node.name] = padded / macs_per_cycle + read / rates.bytes_per_cycle
+    for value, giver in converted.items():
+        estimate.totals["bytes"] += (read := sizes.bytes_of(value, giver))
+        estimate.cycles[giver.name] = (
+            estimate.cycles.get(giver.name, 0) + read / rates.bytes_per_cycle
+        )
 
     handovers: dict[ir.Value, ir.Node] = {}
     for node in layers.nodes:
@@ -82,7 +95,7 @@ class _Sizes:
 
     def __init__(self, shapes: Shapes, deployment: Deployment, layers: Layers) -> None:
         self._shapes, self._layers = shapes, layers
-        self._scheme, self._rates = deployment.scheme, deployment.target.rates
+        self._deployment, self._rates = deployment, deployment.target.rates
 
     def varying(self, node: ir.Node) -> list[ir.Value]:
         return [it for it in operands(node) if not self._layers.folding.is_constant(it)]
@@ -94,9 +107,9 @@ class _Sizes:
         read = operands(node)
         if is_standard(node, "Gather") and self._layers.folding.is_constant(read[0]):
             read = [*read[1:], *node.outputs]  # only the rows that it picks
-        total = sum(self._bytes(value, node) for value in dict.fromkeys(read))
+        total = sum(self.bytes_of(value, node) for value in dict.fromkeys(read))
         if self._layers.is_split(node):
-            total += self._bytes(read[0], node) + self._bytes(node.outputs[0], node)
+            total += self.bytes_of(read[0], node) + self.bytes_of(node.outputs[0], node)
         return total
 
     def macs(self, node: ir.Node) -> tuple[int, int]:
@@ -123,17 +136,18 @@ class _Sizes:
     def _padded(self, channels: int) -> int:
         return _rounded_up(channels, self._rates.channel_multiple)
 
-    def _bytes(self, value: ir.Value, reader: ir.Node) -> int:
+    def bytes_of(self, value: ir.Value, reader: ir.Node) -> int:
         shape, count = self._shapes.get(value.name, ()), self.elements(value)
+        scheme = self._deployment.at(reader.name).scheme
         if not holds_floats(value):
             return 0 if value.dtype is None else count * value.dtype.numpy().itemsize
         if self._layers.folding.is_constant(value):
             is_weight = reader.op_type in WEIGHTED_OPS
-            stored = self._scheme.weights if is_weight else self._scheme.activations
+            stored = scheme.weights if is_weight else scheme.activations
             return count * np.dtype(stored).itemsize
         if len(shape) > 2 and count:
             count = count // shape[1] * _rounded_up(shape[1], self._rates.channel_block)
-        return count * element_bytes(self._scheme)
+        return count * element_bytes(scheme)
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -1,6 +1,6 @@
 """Write a toolchain's rounding into a model, as QuantizeLinear and DequantizeLinear nodes."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,14 +11,20 @@ from tilewise.frontends.onnx.nodes import attributes_of
 from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.weights import has_weights
 from tilewise.npu.graph.builder import Names, NodeBuilder
-from tilewise.npu.graph.constants import constant_scalar, constant_value, is_standard
+from tilewise.npu.graph.constants import (
+    constant_reader,
+    constant_scalar,
+    constant_value,
+    is_standard,
+)
 from tilewise.npu.graph.editing import drop_unused_constant
-from tilewise.npu.graph.values import holds_floats, operands, sole_reader
+from tilewise.npu.graph.values import MOVING_OPS, holds_floats, operands, sole_reader
 from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.grids import FLOAT16_MAX, Grid, IntegerGrid
 from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.npu.quantize.schemes import (
     INT32_MAX,
+    WeightGrids,
     activation_grid,
     bias_codes,
     element_bytes,
@@ -26,15 +32,10 @@ from tilewise.npu.quantize.schemes import (
     weight_grids,
 )
 from tilewise.npu.simulation.layers import Layers
-from tilewise.npu.simulation.ranges import Seen
+from tilewise.npu.simulation.ranges import FIRST_OPSET_WITH_WHERE, Seen
 from tilewise.npu.simulation.shapes import Shapes
 from tilewise.targets.target import Scheme
 
-# These only move values, so their results keep the grid of their first input.
-_MOVES = (
-    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast"),
-    *("Slice", "Split", "Gather", "Expand", "Tile", "MaxPool", "DepthToSpace", "SpaceToDepth"),
-)
 # Their constants are data. Those of other ops, such as Clip's bounds, are settings.
 _ARITHMETIC = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Where", "PRelu", "Concat"),
@@ -45,12 +46,25 @@ _FIRST_OPSET_PER_CHANNEL, _FIRST_OPSET_16_BITS = 13, 21
 _ORT_DOMAIN = "com.microsoft"  # the same ops, for any opset
 
 
+@dataclass(frozen=True, eq=False)
+class Switch:
+    """A rounding that is off unless it is asked for: of `tensor`, or of the weights of `node`.
+
+    Weights are an input of the model under the name `tensor`, to be fed `rounded()`.
+    """
+
+    tensor: str
+    node: ir.Node | None
+    readers: tuple[ir.Node, ...] = ()
+    rounded: Callable[[], Array] | None = None
+
+
 @dataclass
 class Rounding:
     """Changes `model`. `scheme` gives a node's scheme, or None for one that stays in float.
 
-    `grids` starts with those that the model fixes. With `switches`, a vector of booleans, the
-    n-th of the `rounded` tensors is rounded only if the n-th is true.
+    `grids` starts with those that the model fixes. The nodes named in `wide` run in
+    `wide_scheme`, and readers of another type get converted copies of their results.
     """
 
     model: ir.Model
@@ -59,12 +73,14 @@ class Rounding:
     seen: Seen
     scheme: Callable[[ir.Node], Scheme | None]
     grids: dict[str | None, Grid] = field(default_factory=dict)
-    switches: ir.Value | None = None
-    rounded: list[str] = field(default_factory=list)
+    wide: Collection[str | None] = ()
+    wide_scheme: Scheme | None = None
 
     def __post_init__(self) -> None:
         self._names = Names(self.model)
         self._is_kept = False
+        self._settings: ir.Value | None = None
+        self._switches: list[Switch] = []
         self._has_weights = has_weights(self.model)
 
     def round_all(self) -> None:
@@ -77,8 +93,31 @@ class Rounding:
             for value in node.outputs:
                 if (grid := self._inherited(node)) is not None:
                     self.grids[value.name] = grid
-                elif value not in self.layers.unrounded:
+                if node.name in self.wide and value not in self.layers.unrounded:
+                    self._round_wide(value, is_on_a_grid=grid is not None)
+                elif grid is None and value not in self.layers.unrounded:
                     self._round(value, value.consumers())
+
+    def round_by_switches(self, name: str) -> list[Switch]:
+        """As `round_all`, with a new input: a vector with 1 for each switch that is on, else 0."""
+        self._settings = ir.val(name, ir.DataType.FLOAT, [None])
+        self.round_all()
+        self.model.graph.inputs.append(self._settings)
+        return self._switches
+
+    def _round_wide(self, value: ir.Value, *, is_on_a_grid: bool) -> None:
+        name, readers = value.name, value.consumers()
+        narrow = [node for node in readers if node.name not in self.wide]
+        grid = self.grids.get(name)
+        is_narrow_already = isinstance(grid, IntegerGrid) and grid.dtype.endswith("8")
+        schemes = list(filter(None, map(self.scheme, narrow)))
+        if schemes and not is_narrow_already and holds_floats(value) and name in self.seen:
+            reader = sole_reader(value)
+            scheme, op = max(schemes, key=element_bytes), reader.op_type if reader else ""
+            converted = tensor_grid(scheme, self.seen[name].range, reader=op)
+            self._round(value, narrow, converted, is_copy=True)
+        if not is_on_a_grid:
+            self._round(value, readers)
 
     def round_around(self, nodes: Container[ir.Node]) -> None:
         """For a QDQ model: all that these nodes read and write, in the form that compilers take."""
@@ -97,55 +136,69 @@ class Rounding:
                 self._settle_clip(node)
 
     def _inherited(self, node: ir.Node) -> Grid | None:
-        is_move = is_standard(node, *_MOVES) and holds_floats(node.outputs[0])
+        is_move = is_standard(node, *MOVING_OPS) and holds_floats(node.outputs[0])
         return self.grids.get(operands(node)[0].name) if is_move else None
 
+    def _scheme(self, node: ir.Node) -> Scheme | None:
+        return self.wide_scheme if node.name in self.wide else self.scheme(node)
+
     def _grid(self, value: ir.Value) -> Grid | None:
-        """Between layers of two types, a tensor has the wider."""
-        ends = filter(None, (value.producer(), *value.consumers()))
-        schemes = [self.scheme(node) for node in ends]
+        """Between layers to which a config gives two types, a tensor has the wider."""
+        producer = value.producer()
+        readers = [node for node in value.consumers() if not self.layers.folding.folds(node)]
+        narrow = [node for node in readers if node.name not in self.wide]
+        if producer is None:
+            ends = narrow or readers
+        else:
+            ends = [producer] if producer.name in self.wide else [producer, *narrow]
+        schemes = list(map(self._scheme, ends))
         if not schemes or None in schemes or not holds_floats(value):
             return None
         scheme = max(filter(None, schemes), key=element_bytes)
         if value.name in self.grids or scheme.activations == "float16":
             return self.grids.get(value.name) or activation_grid(scheme, 0, 0)
-        if (imposed := self._imposed(value.producer(), scheme)) is not None:
+        if (imposed := self._imposed(producer, scheme)) is not None:
             return imposed
         if value.name not in self.seen:
             return None
-        producer, reader = (
-            node.op_type if node else "" for node in (value.producer(), sole_reader(value))
-        )
-        seen = (0.0, 1.0) if producer == "Softmax" else self.seen[value.name].range
-        return tensor_grid(scheme, seen, producer, reader)
+        ops = (node.op_type if node else "" for node in (producer, sole_reader(value)))
+        return tensor_grid(scheme, self.seen[value.name].range, *ops)
 
     def _imposed(self, producer: ir.Node | None, scheme: Scheme) -> Grid | None:
         """The grid of an op's input, if the quantizer gives that to its result too."""
         if producer is None or producer.op_type not in op_rules(scheme).keeps_grid:
             return None
         source = operands(producer)[0]
-        table = _reader(source)() if self.layers.folding.is_constant(source) else None
+        table = constant_reader(source)() if self.layers.folding.is_constant(source) else None
         if table is not None and table.size and np.isfinite(table).all():
             return activation_grid(scheme, float(table.min()), float(table.max()))
         grid = self.grids.get(source.name)
         return grid if isinstance(grid, IntegerGrid) and grid.dtype == scheme.activations else None
 
-    def _round(self, value: ir.Value, readers: Sequence[ir.Node], grid: Grid | None = None) -> None:
+    def _round(
+        self,
+        value: ir.Value,
+        readers: Sequence[ir.Node],
+        grid: Grid | None = None,
+        *,
+        is_copy: bool = False,
+    ) -> None:
+        """A copy is for these readers only, and not for the model's outputs."""
         graph, producer = value.graph, value.producer()
         if self.layers.folding.is_constant(value) or (grid := grid or self._grid(value)) is None:
             return
         assert isinstance(graph, ir.Graph)
         build = self._names.builder(graph, str(value.name))
         result = self._on_grid(build, value, grid)
-        if self.switches is not None:
-            switch = build.op("Gather", self.switches, build.constant(len(self.rounded), np.int64))
-            result = build.op("Where", switch, result, value)
-            self.shapes[switch.name] = ()
-        self.rounded.append(str(value.name))
+        if self._settings is not None:
+            result = self._switched(build, result, value)
+            self._switches.append(Switch(str(value.name), producer, tuple(readers)))
         for node in build.nodes:
             if value.name in self.shapes:
                 self.shapes.setdefault(node.outputs[0].name, self.shapes[value.name])
-        result.type, self.grids[value.name], self.grids[result.name] = value.type, grid, grid
+        result.type, self.grids[result.name] = value.type, grid
+        if not is_copy:
+            self.grids[value.name] = grid
         if producer is None:
             graph.insert_before(graph[0], build.nodes)
         else:
@@ -153,9 +206,19 @@ class Rounding:
         for use in list(value.uses()):
             if use.node in readers:
                 use.node.replace_input_with(use.idx, result)
-        if producer is not None and value.is_graph_output():
+        if producer is not None and value.is_graph_output() and not is_copy:
             result.shape, value.name, result.name = value.shape, result.name, value.name
             graph.outputs[:] = [result if it is value else it for it in graph.outputs]
+
+    def _switched(self, build: NodeBuilder, rounded: ir.Value, value: ir.Value) -> ir.Value:
+        setting = build.op("Gather", self._settings, build.constant(len(self._switches), np.int64))
+        if build.opset >= FIRST_OPSET_WITH_WHERE:
+            is_on = build.op("Cast", setting, to=ir.DataType.BOOL)
+            self.shapes[setting.name] = self.shapes[is_on.name] = ()
+            return build.op("Where", is_on, rounded, value)
+        share = build.op("Cast", setting, to=value.dtype)
+        self.shapes[setting.name] = self.shapes[share.name] = ()
+        return build.op("Add", value, build.op("Mul", build.op("Sub", rounded, value), share))
 
     def _on_grid(self, build: NodeBuilder, value: ir.Value, grid: Grid) -> ir.Value:
         if not isinstance(grid, IntegerGrid):
@@ -203,7 +266,7 @@ class Rounding:
             drop_unused_constant(value)
 
     def _round_constants(self, node: ir.Node) -> None:
-        scheme = self.scheme(node)
+        scheme = self._scheme(node)
         if scheme is None or not is_standard(node):
             return
         for index in range(len(node.inputs)):
@@ -214,7 +277,7 @@ class Rounding:
                 continue
             storage = self._storage(node, index, scheme)
             if storage is not None and self.layers.folding.is_constant(value):
-                array = _reader(value)()
+                array = constant_reader(value)()
                 if array is not None and array.size:
                     self._round_constant(node, index, array, *storage)
 
@@ -259,6 +322,9 @@ class Rounding:
         grids = weight_grids(array, scheme, axis, least)
         if not np.isfinite(grids.scale).all():
             return  # an infinite bound, or a mask
+        if self._widens(node, index, scheme):
+            self._switch_weights(node, index, grids)
+            return
         scale = grids.scale.astype(np.float32).reshape(() if axis is None else -1)
         zero = grids.zero_point.reshape(scale.shape)
         self._store(node, index, array, scheme.weights, grids.quantize, (scale, zero), axis)
@@ -266,6 +332,36 @@ class Rounding:
             step = np.asarray(np.multiply(scale, source_scale, dtype=np.float32))
             codes, grid = bias_codes(bias, step), (step, np.zeros_like(step, "i4"))
             self._store(node, 2, bias, "int32", lambda _: codes, grid, None if axis is None else 0)
+
+    def _widens(self, node: ir.Node, index: int, stored: Scheme) -> bool:
+        """Whether there are switches, and the constant has more bits once the node is wide."""
+        if self._settings is None or self.wide_scheme is None:
+            return False
+        wide = self._storage(node, index, self.wide_scheme)
+        return wide is None or wide[0].weights != stored.weights
+
+    def _switch_weights(self, node: ir.Node, index: int, grids: WeightGrids) -> None:
+        """A branch between two sets of weights would copy them at each run. An input does not."""
+        old, graph = node.inputs[index], self.model.graph
+        assert old is not None and old.dtype is not None
+        name, read, dtype = (
+            self._names.fresh(f"{node.name}/input{index}"),
+            constant_reader(old),
+            old.dtype,
+        )
+        shape = ir.Shape(read().shape)
+        tensor = ir.LazyTensor(lambda: ir.tensor(read()), dtype, shape, name=name)
+        value = ir.val(name, dtype, shape, const_value=tensor)
+        graph.register_initializer(value)
+        graph.inputs.append(value)
+        self.shapes[name] = shape.numpy()
+        node.replace_input_with(index, value)
+        drop_unused_constant(old)
+
+        def rounded() -> Array:
+            return np.asarray(grids.snap(read()), dtype.numpy()).reshape(shape.numpy())
+
+        self._switches.append(Switch(name, node, rounded=rounded))
 
     def _store(
         self,
@@ -283,7 +379,7 @@ class Rounding:
         build = self._names.builder(graph, f"{node.name}/input{index}")
         name, kind = build.name("codes"), ir.DataType.from_numpy(np.dtype(dtype))
         shape = ir.Shape(array.shape)
-        read = _reader(old)
+        read = constant_reader(old)
         tensor = ir.LazyTensor(lambda: ir.tensor(encode(read())), kind, shape, name=name)
         value = ir.val(name, kind, shape, const_value=tensor)
         graph.register_initializer(value)
@@ -319,21 +415,6 @@ def _channel_axis(node: ir.Node, index: int) -> int | None:
     axes = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1, "Gemm": 1}
     is_transposed = node.op_type == "Gemm" and bool(node.attributes.get_int("transB"))
     return None if index != 1 else 0 if is_transposed else axes.get(node.op_type)
-
-
-def _reader(value: ir.Value) -> Callable[[], Any]:
-    """Gives a constant's array, or None, even once the value has left its graph.
-
-    Exporters leave a Transpose on weights that are too large for `constant_value`.
-    """
-    node = value.producer()
-    if node is None and value.const_value is not None:
-        return value.const_value.numpy
-    if node is None or not is_standard(node, "Transpose", "Identity"):
-        array = constant_value(value)
-        return lambda: array
-    read, order = _reader(operands(node)[0]), node.attributes.get_ints("perm")
-    return read if node.op_type == "Identity" or read() is None else lambda: read().transpose(order)
 
 
 def _is_dequantized(value: ir.Value) -> bool:

@@ -1,18 +1,15 @@
-"""Run whole models with onnxruntime, and compare a rewritten one with the original."""
+"""Run whole models with onnxruntime."""
 
-import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from tilewise._errors import BadValueError, UnsupportedError
-from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.datasets.samples import Sample
 
 # onnx stamps a model with its newest format, which onnxruntime refuses even if nothing needs it.
@@ -21,6 +18,7 @@ _FATAL_ONLY = 4
 
 # A sample, and the outputs that are true for it.
 Case: TypeAlias = tuple[Sample, list[Any]]
+Outputs: TypeAlias = Mapping[str, Any]
 
 
 class LoadError(UnsupportedError):
@@ -79,6 +77,25 @@ def open_session(
             session = None  # It maps the files that are about to be removed.
 
 
+def run_in_order(
+    run: Callable[[Sample], Outputs], samples: Iterable[Sample], states: Mapping[str, str]
+) -> Iterator[tuple[Sample, Outputs]]:
+    """What was fed and what came out. `states` has the outputs that are the next call's inputs."""
+    carried: Sample = {}
+    for sample in samples:
+        outputs = run(fed := {**sample, **carried})
+        carried = {name: outputs[output] for output, name in states.items()}
+        yield fed, outputs
+
+
+@contextmanager
+def open_model(model: ir.Model, label: str) -> Iterator[Callable[[Sample], Outputs]]:
+    """Yield a function from a sample to the outputs by name. `label` says what the samples are."""
+    names = [str(value.name) for value in model.graph.outputs]
+    with open_session(model) as run:
+        yield lambda sample: dict(zip(names, run(sample, label), strict=True))
+
+
 def loadable_format(model: ir.Model) -> int:
     """The model's version of the file format, or an older one if its opset allows that."""
     opset = onnx.helper.make_opsetid("", model.opset_imports[""])
@@ -107,40 +124,3 @@ def _save(model: ir.Model, path: Path) -> None:
         ir.save(model, path, external_data="weights", size_threshold_bytes=1 << 16)
     finally:
         model.ir_version = version
-
-
-def compare(model: ir.Model, cases: Iterable[Case], label: str) -> list[float | None]:
-    """The SNR of each of the model's outputs. `label` says what the samples are."""
-    with open_session(model) as run:
-        return snr_of(
-            (true, run(sample, f"{label} {index}")) for index, (sample, true) in enumerate(cases)
-        )
-
-
-def snr_of(results: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[float | None]:
-    """In dB, for each output, over pairs of true and other outputs.
-
-    It is infinite if they are the same, and None if the other holds NaN or has another shape.
-    """
-    energies = [list(map(_energies, true, other)) for true, other in results]
-    return [_decibels(*energy) for energy in np.sum(energies, axis=0).tolist()]
-
-
-def _energies(original: Any, rewritten: Any) -> Array:
-    """Of the signal and of the noise, where the original is finite."""
-    is_numeric = isinstance(original, np.ndarray) and original.dtype.kind in "biuf"
-    if not is_numeric or original.shape != rewritten.shape:
-        return np.array([np.nan, np.nan])
-    finite = np.isfinite(original)
-    signal = original[finite].astype(np.float64)
-    noise = rewritten[finite] - signal
-    with np.errstate(all="ignore"):
-        return np.array([signal @ signal, noise @ noise])
-
-
-def _decibels(signal: float, noise: float) -> float | None:
-    if math.isnan(noise):
-        return None
-    if not noise or not signal / noise:
-        return -math.inf if noise else math.inf
-    return 10 * math.log10(signal / noise)

@@ -16,6 +16,7 @@ from tilewise.frontends.onnx.loader import true_inputs
 from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.check.weights import has_weights, is_quantized
 from tilewise.npu.graph.constants import Folding
+from tilewise.npu.vendors.settings import mix_settings
 from tilewise.targets.deployment import Deployment
 
 Samples = Iterable[Mapping[str, Array]]
@@ -34,6 +35,8 @@ class VendorJob:
 
     An NPU needs fixed shapes, so it takes those of the first calibration sample, and samples of
     other shapes are left out. `preprocess` has ONNX Runtime's own fusions for the HTP run first.
+    The deployment's wide nodes are built in 16 bits. `states` are the outputs that the simulator
+    feeds back, with their inputs.
     """
 
     model: onnx.ModelProto | ir.Model
@@ -41,6 +44,7 @@ class VendorJob:
     calibration: Samples
     inputs: Samples = ()
     preprocess: bool = False
+    states: Mapping[str, str] = field(default_factory=dict)
 
 
 class Layer(NamedTuple):
@@ -61,6 +65,7 @@ class Outcome:
     `bytes` is the traffic to memory, and `partitions` the number of stretches on the NPU.
     `outputs` has the simulator's results for each of the job's inputs, or None for one of another
     shape. It is empty if nothing ran. Rockchip's simulator runs even what it can't build.
+    `settings` are those of a mix, where the compiler has names of its own for the tensors.
     """
 
     name: str
@@ -72,6 +77,7 @@ class Outcome:
     cycles: int | None = None
     bytes: int | None = None
     outputs: list[dict[str, Array] | None] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def builds(self) -> bool:
@@ -129,6 +135,8 @@ def write_job(job: VendorJob, folder: Path) -> None:
         "outputs": [value.name for value in model.graph.outputs],
         "simulate": any(simulated),
         "simulated": simulated,
+        "states": dict(job.states),
+        "mix": mix_settings(model, job.deployment),
     }
     (folder / "request.json").write_text(json.dumps(request))
 
@@ -172,6 +180,7 @@ def read_outcome(name: str, folder: Path, result: dict[str, Any]) -> Outcome:
         result.get("cycles"),
         result.get("bytes"),
         _read_outputs(request, folder),
+        result.get("settings", {}),
     )
 
 

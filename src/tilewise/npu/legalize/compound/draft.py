@@ -71,11 +71,12 @@ class Draft:
     def __init__(self, compound: Compound, job: Legalization) -> None:
         self._compound, self._job = compound, job
         last = compound.nodes[-1]
-        self.scheme, self.runs = job.scheme(last, FITTING_OPS), job.deployment.runs
+        self._deployment = job.deployment.at(last.name)
+        self.scheme, self.runs = job.scheme(last, FITTING_OPS), self._deployment.runs
         dtype = compound.inputs[0].dtype
         assert dtype is not None
         self.build, self.dtype = job.names.builder(None, str(last.name), dtype), dtype.numpy()
-        self._identities = Identities(self.build, job.deployment)
+        self._identities = Identities(self.build, self._deployment)
         self._fits: list[Approximation] = []
         self._macs = 0
         self.is_exact = True
@@ -103,7 +104,7 @@ class Draft:
         job, ends = self._job, function(np.array(limits))
         tolerance = job.tolerance(self.scheme)
         task = Task(function, limits, (ends.min(), ends.max()), self.scheme, tolerance)
-        offered = offered_ops(job.deployment, self.build.opset, self.dtype, len(sizes))
+        offered = offered_ops(self._deployment, self.build.opset, self.dtype, len(sizes))
         search = most_accurate if is_small else approximate
         found = search(replace(task, storage=self.dtype.name), offered)
         if isinstance(found, Miss):
@@ -113,7 +114,7 @@ class Draft:
             )
         seen = [size or 1 for size in sizes]
         x.shape = ir.Shape(sizes) if x.graph is None else x.shape
-        layout = choose_layout(x, seen, found.output, job.deployment)
+        layout = choose_layout(x, seen, found.output, self._deployment)
         if is_small and layout.channels > 1:
             layout = ConvLayout(sizes, reshaped=True)
         self._fits.append(found)
@@ -131,10 +132,10 @@ class Draft:
             if isinstance(error, RefusalError):
                 raise
             return None
-        tidy = partial(tidy_around, job=job, folds=not job.layer_types)
+        tidy = partial(tidy_around, job=job, folds=not job.has_several_types)
         edit = Edit(nodes, added, self._report(strategy), tidy)
         alone = _as_model(edit, job.model)
-        if place(alone, job.deployment):
+        if place(alone, self._deployment):
             return None
         rewrite = edit.rewrite
         written = [it.shape for node in alone.graph for it in node.outputs]
@@ -143,7 +144,7 @@ class Draft:
         item = element_bytes(self.scheme)
         edit.rewrite = replace(rewrite, memory_bytes=item * values, native_memory_bytes=item * size)
         is_native = any(node.op_type.endswith(("Normalization", "Softmax")) for node in added)
-        if rewrite.exact and (is_native or fused_groups(alone, job.deployment)):
+        if rewrite.exact and (is_native or fused_groups(alone, self._deployment)):
             edit.rewrite = replace(edit.rewrite, error=0.0, error_floor=0.0)
         else:
             rewrite.notes.append("What rounding its tensors costs shows in the model's SNR.")

@@ -129,7 +129,8 @@ def _calibrate(
         if np.isfinite(in_float[value]).all():  # An infinite bound bounds nothing.
             calibration.observe(value, in_float[value])
     # A node that the target lacks is here only as part of a pattern that it runs as one op.
-    if not any(judge_node(node, job.deployment).is_problem for node in proposal.added):
+    deployment = job.deployment.at(proposal.nodes[-1].name)
+    if not any(judge_node(node, deployment).is_problem for node in proposal.added):
         for value in filter(holds_floats, (node.outputs[0] for node in proposal.added[:-1])):
             calibration.observe(value, np.broadcast_to(in_float[value], kept.shape)[kept])
     return calibration

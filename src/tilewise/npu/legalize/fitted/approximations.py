@@ -97,10 +97,14 @@ def _unless_refused(
             yield _edit(chain, found, job)
 
 
+def _deployment(chain: Chain, job: Legalization) -> Deployment:
+    return job.deployment.at(chain.nodes[-1].name)
+
+
 def _offered(chain: Chain, job: Legalization) -> Callable[[str], bool]:
     assert chain.source.dtype is not None
     opset, rank = job.model.opset_imports[""], len(sizes_of(chain.source))
-    return offered_ops(job.deployment, opset, chain.source.dtype.numpy(), rank)
+    return offered_ops(_deployment(chain, job), opset, chain.source.dtype.numpy(), rank)
 
 
 def obstacle_to_a_fit(chain: Chain, deployment: Deployment) -> RefusalError | None:
@@ -216,11 +220,11 @@ def _quotient_errors(
 
 def _edit(chain: Chain, found: Approximation, job: Legalization) -> Edit:
     task, seen = found.task, job.calibration[chain.source]
-    layout = choose_layout(chain.source, seen.shape, found.output, job.deployment)
+    layout = choose_layout(chain.source, seen.shape, found.output, _deployment(chain, job))
     if layout.reshaped and job.deployment.judge("Reshape").is_problem:
         raise RefusalError("its input needs a Reshape to meet a Conv, and the target has none")
     build = job.names.builder(None, str(chain.nodes[-1].name))
-    result = emit(Identities(build, job.deployment), found.output, chain.source, layout)
+    result = emit(Identities(build, _deployment(chain, job)), found.output, chain.source, layout)
     products = 0
     if chain.numerator is not None:
         build.op("Mul", chain.numerator, result)
@@ -250,7 +254,7 @@ def _edit(chain: Chain, found: Approximation, job: Legalization) -> Edit:
     )
     # Build configs give types to tensors by name, and folding would take those tensors away.
     may_be_named = rewrite.needs_16_bits and job.deployment.target.toolchain.config == "pulsar2"
-    folds = not (job.layer_types or may_be_named)
+    folds = not (job.has_several_types or may_be_named)
     tidy = partial(tidy_around, job=job, folds=folds)
     return Edit(chain.nodes, build.nodes, rewrite, tidy, _short_of_its_domain(chain, task, job))
 

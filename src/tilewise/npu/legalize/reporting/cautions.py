@@ -5,67 +5,81 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
+from tilewise.npu.graph.mix import wide_tensors_of
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.reporting.overflow import overflow_warning
 from tilewise.npu.legalize.reporting.remedies import Remedies
-from tilewise.npu.legalize.search.choosing import RUINED_DB, Bar, Scores
 from tilewise.npu.legalize.search.selection import Selection
-from tilewise.npu.legalize.search.simulator import Simulator
+from tilewise.npu.metrics.judge import describe_metric
 from tilewise.npu.pulsar2 import stretch_entry
-from tilewise.npu.simulation.ranges import Seen
+from tilewise.npu.simulation.ranges import by_name, measure_ranges
 from tilewise.npu.wording import describe_snr, listed
+from tilewise.targets.deployment import MIXED
 
 # New data passes a min-max range by a few percent as a matter of course.
 _USUAL_EXCESS = 0.1
 
 
-def all_warnings(job: Legalization, selection: Selection, model: ir.Model) -> Iterator[str]:
+def all_warnings(selection: Selection, model: ir.Model, remedies: Remedies) -> Iterator[str]:
     """`model` is the one that has the selection's edits."""
-    simulator, edits = selection.simulator, selection.edits
-    yield from _loss(selection.bar, selection.scores, selection.judge)
-    yield from _ruin(job, simulator, edits, selection.bar, selection.scores)
-    if overflow := overflow_warning(model, simulator.ranges(edits), job.deployment.scheme):
+    job, edits = selection.job, selection.edits
+    yield from _loss(selection)
+    yield from _ruin(selection, remedies)
+    seen = selection.simulator.ranges(edits)
+    wide = wide_tensors_of(model, selection.deployment)
+    if dtype := next(iter(wide.values()), None):
+        seen = {name: observed for name, observed in seen.items() if name in wide}
+    if overflow := overflow_warning(
+        model, seen, job.deployment.target.schemes[dtype or job.deployment.dtype]
+    ):
         yield overflow
-    yield from _ranges_left(job, edits, simulator.validation.seen)
+    yield from _ranges_left(job, edits)
     yield from _types_lost(job, edits, model)
     yield from (text for edit in edits for text in edit.warnings)
-    yield from (it.message for it in selection.outcomes[1:] if it.builds and it.message)
+    yield from (each.message for each in selection.outcomes[1:] if each.builds and each.message)
 
 
-def _loss(bar: Bar, scores: Scores, judge: str) -> Iterator[str]:
-    for name in bar.missed(scores):
-        before, after = describe_snr(bar.original[name]), describe_snr(scores[name])
+def _loss(selection: Selection) -> Iterator[str]:
+    bar, assessment = selection.bar, selection.assessment
+    for name in bar.missed(assessment):
+        before, after = describe_snr(bar.before[name]), describe_snr(assessment.snrs[name])
         yield (
-            f"{name} loses more than the {bar.max_loss:g} dB of --max-loss {judge}: it goes from "
-            f"{before} to {after}. Raise --max-loss if that is enough, try more bits with "
-            "--quantize, or leave a node to the CPU with --keep."
+            f"{name} loses more than the {bar.allowed(assessment):g} dB of --max-loss "
+            f"{selection.judged}: it goes from {before} to {after}. Raise --max-loss if that is "
+            "enough, try more bits with --quantize, or leave a node to the CPU with --keep."
         )
 
 
-def _ruin(
-    job: Legalization, simulator: Simulator, edits: Collection[Edit], bar: Bar, scores: Scores
-) -> Iterator[str]:
-    dtype = job.deployment.scheme.activations
-    for name in (name for name, snr in simulator.validation.worst(scores).items() if snr is None):
-        yield (
-            f"The quality of '{name}' is unknown: in {dtype} it holds NaN, or a shape is not "
-            "what it is in float. Judge it by other means, or split the model before the node "
-            "that decides that shape."
-        )
-    ruined = {name: snr for name, snr in scores.items() if snr is not None and snr < RUINED_DB}
-    worst_first = sorted(ruined, key=ruined.__getitem__)
-    remedies = Remedies(job, simulator, edits, worst_first)
-    for name in worst_first:
-        before = bar.original[name]
-        text = f"{name} is ruined in {dtype}: its SNR is {describe_snr(ruined[name])}"
-        if before is None or before < RUINED_DB + bar.max_loss:
-            text += f", and quantization alone brings the original to {describe_snr(before)}"
-        yield " ".join([f"{text}.", *remedies.sentences(name)])
+def _ruin(selection: Selection, remedies: Remedies) -> Iterator[str]:
+    dtype = selection.job.deployment.quantize.replace(MIXED, "mixed precision")
+    for check in selection.assessment.missed:
+        kind, value = check.request.kind, selection.assessment.values[check]
+        if value is None:
+            text = (
+                f"The quality of {check.name} is unknown: in {dtype} it holds NaN, or a shape is "
+                "not what it is in float. Judge it by other means, or split the model before the "
+                "node that decides that shape."
+            )
+        else:
+            text = (
+                f"{check.name[0].upper()}{check.name[1:]} is ruined in {dtype}: its "
+                f"{'SNR' if kind == 'snr' else kind} is {describe_metric(kind, value)}, and must "
+                f"be at least {describe_metric(kind, check.request.least)}."
+            )
+            if selection.edits and check not in selection.bar.baseline.missed:
+                text += " The rewrites are to blame."
+        yield " ".join([text, *remedies.sentences(check)])
 
 
-def _ranges_left(job: Legalization, edits: Collection[Edit], validated: Seen) -> Iterator[str]:
+def _ranges_left(job: Legalization, edits: Collection[Edit]) -> Iterator[str]:
     """In float16 nothing is clamped: an exact rewrite holds anywhere, and a fit over the margin."""
+    inputs = [value for edit in edits for value in edit.inputs if value in job.calibration]
+    if (samples := job.validation) is None or not inputs:
+        return
+    validated = by_name(
+        measure_ranges(job.model, inputs, lambda: samples, label="validation sample")
+    )
     excesses: dict[str, float] = {}
     for edit in edits:
         is_float = edit.rewrite.quantize == "float16"
@@ -88,7 +102,7 @@ def _ranges_left(job: Legalization, edits: Collection[Edit], validated: Seen) ->
 
 def _types_lost(job: Legalization, edits: Collection[Edit], model: ir.Model) -> Iterator[str]:
     """An entry that names a replaced node, or its op, types nothing in the new model."""
-    if job.build.config is None or job.grids:
+    if job.build.config is None or job.grids or job.deployment.wide_nodes:
         return
     types, entries = job.build.config.layer_types(model), []
     for edit in edits:

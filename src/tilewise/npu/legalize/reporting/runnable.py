@@ -16,7 +16,7 @@ def require_runnable(job: Legalization, model: ir.Model, shapes: Shapes) -> list
     """
     if (failure := _failure(job, model, shapes, optimize=True)) is None:
         return []
-    is_inherited = _failure(job, job.model, shapes, optimize=True) is not None
+    is_inherited = _failure(job, job.original.model, shapes, optimize=True) is not None
     if is_inherited and _failure(job, model, shapes, optimize=False) is None:
         return [
             "Like the original, the model runs in onnxruntime only if graph_optimization_level is "

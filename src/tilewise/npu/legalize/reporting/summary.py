@@ -3,30 +3,36 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from tilewise.npu.build import Build
 from tilewise.npu.check.report import WHOLE_MODEL, CheckReport, Problem, check_model
+from tilewise.npu.graph.mix import wide_tensors_of
 from tilewise.npu.graph.values import numeric_outputs
 from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import RefusalError
 from tilewise.npu.legalize.report import LegalizeReport, Quality, Rewrite
 from tilewise.npu.legalize.reporting import cautions
+from tilewise.npu.legalize.reporting.profile import profile
+from tilewise.npu.legalize.reporting.remedies import Remedies, deploy_command
 from tilewise.npu.legalize.reporting.runnable import require_runnable
-from tilewise.npu.legalize.search.choosing import Scores
 from tilewise.npu.legalize.search.confirming import with_vendor_s_figures
 from tilewise.npu.legalize.search.selection import Selection
+from tilewise.npu.metrics.judge import Scores
+from tilewise.npu.metrics.measures import snr_of
 from tilewise.npu.pulsar2 import BuildConfig, stretch_entry
+from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.npu.simulation.cost import Cost, estimate_cost
-from tilewise.npu.simulation.running import compare, loadable_format
+from tilewise.npu.simulation.running import loadable_format, open_session
 from tilewise.npu.simulation.shapes import Shapes, largest_shapes
 from tilewise.npu.simulation.slicing import in_slices
+from tilewise.npu.vendors.settings import mix_settings
 from tilewise.npu.vendors.verdict import overruled
 from tilewise.npu.wording import counted, describe_snr
+from tilewise.targets.deployment import MIXED, mixed_types
 
 _NO_REWRITE = "Change the model, or run this part on the CPU. Tilewise has no rewrite."
 _NO_CONVERSION = RefusalError("it can't be converted", "Export the model again, in such an opset.")
@@ -36,10 +42,9 @@ _NOT_EXACT = "Leave out --exact-only, or run this part on the CPU."
 _COSTLY = 2
 
 
-def summarize(
-    job: Legalization, selection: Selection, declared: list[ir.Shape | None]
-) -> LegalizeReport:
+def summarize(selection: Selection, declared: list[ir.Shape | None]) -> LegalizeReport:
     """`declared` are the shapes that the original gives its outputs."""
+    job, deployment = selection.job, selection.deployment
     job.progress("Checking the result", 0, None)
     order = {node: index for index, node in enumerate(job.model.graph.all_nodes())}
     edits = sorted(selection.edits, key=lambda edit: order[edit.nodes[-1]])
@@ -48,20 +53,20 @@ def summarize(
     shapes = largest_shapes(model, job.seen)
     written = _as_written(model, declared)
     inherited = require_runnable(job, written, shapes)
-    cost = {
-        "before": job.original.cost.totals,
-        "after": estimate_cost(model, shapes, job.deployment).totals,
-    }
+    estimate = estimate_cost(model, shapes, deployment)
+    cost = {"before": job.original.cost.totals, "after": estimate.totals}
     snr_db, snr_samples = _in_float(job, model, shapes, cost["after"]) if rewrites else ({}, 0)
-    warnings = [*dict.fromkeys(cautions.all_warnings(job, selection, model)), *inherited]
+    remedies = Remedies(selection)
+    warnings = [*dict.fromkeys(cautions.all_warnings(selection, model, remedies)), *inherited]
 
-    left = _check(job, selection, model)
+    left, settings = _check(job, selection, model), mix_settings(model, deployment)
     if selection.outcomes:
+        settings = selection.outcomes[1].settings or settings
         pairs = zip(cost.items(), selection.outcomes, strict=True)
         if all(outcome.builds for outcome in selection.outcomes):  # or the two would not compare
-            cost = {key: with_vendor_s_figures(it, outcome) for (key, it), outcome in pairs}
-    worst = selection.simulator.validation.worst
-    original = worst(selection.bar.original)
+            cost = {key: with_vendor_s_figures(own, outcome) for (key, own), outcome in pairs}
+    worst = selection.simulator.judge.worst
+    original, on_cpu = worst(selection.bar.original), {problem.node for problem in left.problems}
     return LegalizeReport(
         model=ir.to_proto(written),
         target=left.target,
@@ -72,17 +77,39 @@ def summarize(
         unknown=left.unknown,
         snr_db=snr_db,
         snr_samples=snr_samples,
-        layer_configs=_layer_configs(rewrites, job.build),
+        layer_configs=settings.get("layer_configs") or _layer_configs(rewrites, job),
         notes=[*_notes(job, selection, snr_db, cost), *left.notes],
         quality={
             name: Quality(original_db=original[name], legalized_db=snr)
-            for name, snr in worst(selection.scores).items()
+            for name, snr in worst(selection.assessment.snrs).items()
         },
         cost=cost,
         warnings=warnings,
         vendor=left.vendor,
-        _loses_too_much=bool(selection.bar.missed(selection.scores)),
+        metrics=selection.assessment.metrics,
+        wide_tensors=wide_tensors_of(model, deployment),
+        vendor_settings=settings,
+        next_command=_next_command(selection, remedies, left.problems),
+        _profile=profile(selection, estimate, on_cpu) if job.options.profiles else [],
+        _loses_too_much=bool(selection.bar.missed(selection.assessment)),
     )
+
+
+def _next_command(selection: Selection, remedies: Remedies, problems: Sequence[Problem]) -> str:
+    """What mends the model, or else what takes it to the board. It is empty if nothing is known."""
+    job = selection.job
+    if selection.assessment.missed:
+        return remedies.command
+    if selection.withdrawn or selection.bar.missed(selection.assessment):
+        can_mix = mixed_types(job.deployment.target) and has_8_bits(job.deployment.scheme)
+        if can_mix and not (job.grids or job.deployment.wide_dtype):
+            return job.command(quantize=[MIXED])
+        return job.command(max_loss=["inf"])
+    if job.options.exact_only and any(
+        node.name == each.node for node in job.lacking for each in problems
+    ):
+        return job.command(exact_only=None)
+    return "" if any(problem.node == WHOLE_MODEL for problem in problems) else deploy_command(job)
 
 
 def _as_written(model: ir.Model, declared: list[ir.Shape | None]) -> ir.Model:
@@ -101,7 +128,8 @@ def _in_float(
     first_cases = job.original.first_cases
     count = min(len(first_cases), Effort.of(model, cost).samples)
     cases = job.track("Comparing", itertools.islice(first_cases, count), count)
-    snrs = compare(in_slices(model, shapes), cases, "calibration sample")
+    with open_session(in_slices(model, shapes)) as run:
+        snrs = snr_of((true, run(sample, "a calibration sample")) for sample, true in cases)
     numeric = numeric_outputs(model)
     outputs = zip(model.graph.outputs, snrs, strict=True)
     return {str(value.name): snr for value, snr in outputs if value in numeric}, count
@@ -120,16 +148,18 @@ def _check(job: Legalization, selection: Selection, model: ir.Model) -> CheckRep
         usual = _NOT_EXACT if job.options.exact_only and problem.node in refusals else _NO_REWRITE
         return replace(problem, reason=reason, fix=refusal.fix or usual)
 
-    left = check_model(model, job.deployment)
+    left = check_model(model, selection.deployment)
     left = replace(left, problems=list(map(with_cause, left.problems)))
     if not selection.outcomes:
         return left
-    return overruled(left, model, job.deployment, selection.outcomes[1], lambda _: _NO_REWRITE)
+    return overruled(
+        left, model, selection.deployment, selection.outcomes[1], lambda _: _NO_REWRITE
+    )
 
 
-def _layer_configs(rewrites: list[Rewrite], build: Build) -> list[dict[str, object]]:
+def _layer_configs(rewrites: list[Rewrite], job: Legalization) -> list[dict[str, object]]:
     """Pulsar2's way to ask for 16 bits."""
-    if build.deployment.target.toolchain.config != "pulsar2":
+    if job.deployment.target.toolchain.config != "pulsar2" or job.deployment.wide_dtype:
         return []
     return [
         stretch_entry([wide.tensor], wide.output, "uint16")
@@ -146,14 +176,19 @@ def _notes(
         after["bytes"] / max(before["bytes"], 1),
         after["macs"] / before["macs"] if before["macs"] else 0,
     )
-    if growth > _COSTLY and job.options.tolerance is None and not job.options.auto:
+    if (
+        growth > _COSTLY
+        and job.options.tolerance is None
+        and not job.options.auto
+        and selection.edits
+    ):
         yield (
             f"The rewrites make the model {growth:,.1f} times as costly. Try --tolerance auto, "
             "which takes the cheapest that keep it within --max-loss."
         )
     yield from selection.simulator.validation.notes
     yield from _part_notes(selection)
-    yield from (*selection.notes, *job.build.notes, *job.samples.notes)
+    yield from (*selection.notes, *job.build.notes, *job.samples.notes, *job.notes)
     gone = {node for edit in selection.edits for node in edit.nodes}
     broken = (it for node, it in job.lacking.items() if node in gone and it.status == "broken")
     for reason, count in Counter(verdict.reason for verdict in broken).items():
@@ -172,12 +207,12 @@ def _notes(
 
 def _part_notes(selection: Selection) -> Iterator[str]:
     figures: dict[str, list[str]] = {}
-    for name, part in selection.simulator.validation.parts.items():
+    for name, part in selection.simulator.judge.truth.parts.items():
         if part.labels:
-            figure = f"{describe_snr(selection.scores[name])} for {part.origin}"
+            figure = f"{describe_snr(selection.assessment.snrs[name])} for {part.origin}"
             figures.setdefault(part.output, []).append(figure)
     for output, each in figures.items():
-        how = "tensors of different ranges, so its worst part counts"
+        how = "tensors of different kinds or ranges, so its worst part counts"
         how = how if each[1:] else "constants to its values, and only the values count"
         yield f"'{output}' joins {how}: {'; '.join(each)}."
 

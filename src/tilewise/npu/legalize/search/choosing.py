@@ -9,62 +9,99 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TypeAlias
 
 from tilewise.npu.fitting.approximation import within
 from tilewise.npu.fitting.task import default_tolerance
 from tilewise.npu.legalize.proposals import Edit, Proposal, RewriteSite
+from tilewise.npu.metrics.judge import Assessment, Check, Scores
+from tilewise.npu.metrics.requests import DEFAULT_LEAST
 from tilewise.targets.target import Scheme
 
 # A site that is not in it stays as it was.
 Choice: TypeAlias = Mapping[RewriteSite, Proposal]
-# By the name of an output's part, an SNR in dB, or None where it can't be compared.
-Scores: TypeAlias = Mapping[str, float | None]
 
-# Below this an output has a sixth of its size in noise, and few uses survive that.
-RUINED_DB = 15.0
+_RUINED_DB = DEFAULT_LEAST["snr"]
 _DEFAULT_LOSS_AT_8_BITS, _DEFAULT_LOSS = 1.0, 3.0
 _ALWAYS_ENOUGH_DB = 50.0
 # A vendor's simulator and other samples give a little more or less. So a rewrite that is coarser
 # than the default tolerance must leave this share of the loss unused.
 _ROOM = 0.3
 # Any change draws the rounding errors after it anew, which moves an SNR by about this.
-_CHANCE_DB = 0.2
+CHANCE_DB = 0.2
 # Each round about halves the errors, so more would only find ever larger rewrites.
 _MAX_ROUNDS = 6
 
 
 @dataclass(frozen=True)
-class Bar:
-    """What each output must keep of the SNR that it has in the original."""
+class Goal:
+    """The least SNR of some parts, and the metrics that must hold."""
 
+    snrs: Mapping[str, float]
+    checks: Collection[Check] = ()
+
+
+@dataclass(frozen=True)
+class Bar:
+    """What each output must keep, once the model is rewritten and quantized.
+
+    The search aims at `baseline`, the model with its repairs and its mix but no rewrite. A loss
+    counts against the `original` too, and the lesser one decides. Unless the user `named` the
+    loss, that may be as much as at 16 bits, while the metrics hold.
+    """
+
+    baseline: Assessment
     original: Scores
     max_loss: float
     enough: float
+    named: bool
     # Allowed on top, where the two SNRs come from different simulators.
     doubt: float = 0.0
 
     @classmethod
-    def of(cls, original: Scores, max_loss: float | None, *, has_8_bits: bool) -> "Bar":
+    def of(
+        cls, baseline: Assessment, original: Scores, max_loss: float | None, *, has_8_bits: bool
+    ) -> "Bar":
         usual = _DEFAULT_LOSS_AT_8_BITS if has_8_bits else _DEFAULT_LOSS
         enough = math.inf if has_8_bits else _ALWAYS_ENOUGH_DB
-        return cls(original, usual if max_loss is None else max_loss, enough)
+        loss = usual if max_loss is None else max_loss
+        return cls(baseline, original, loss, enough, max_loss is not None)
 
-    def least(self) -> dict[str, float]:
-        """An output that is all noise has nothing to lose."""
+    @cached_property
+    def aim(self) -> Goal:
+        held = self.baseline.values.keys() - self.baseline.missed
+        return Goal(self._least(self.baseline.snrs, self.max_loss), held)
+
+    @cached_property
+    def before(self) -> Scores:
+        """What a loss is counted from."""
         return {
-            name: min(snr - self.max_loss - self.doubt, self.enough)
-            for name, snr in self.original.items()
-            if snr is not None and snr > 0 and self.max_loss < math.inf
+            name: min(snr, self.original[name], key=_number)
+            for name, snr in self.baseline.snrs.items()
         }
 
-    def missed(self, scores: Scores) -> list[str]:
-        return [name for name, least in self.least().items() if _number(scores[name]) < least]
+    def allowed(self, assessment: Assessment) -> float:
+        """The loss, in dB."""
+        holds = not set(assessment.missed).intersection(self.aim.checks)
+        return _DEFAULT_LOSS if holds and not self.named else self.max_loss
 
-    def worst(self, scores: Scores) -> str:
-        """The output that is nearest to the bar, or furthest below it."""
-        least = self.least()
-        return max(least, key=lambda name: least[name] - _number(scores[name]))
+    def missed(self, assessment: Assessment) -> list[str]:
+        least = self._least(self.before, self.allowed(assessment))
+        return [name for name in least if _number(assessment.snrs[name]) < least[name]]
+
+    def worst(self, assessment: Assessment) -> str:
+        """The output that is nearest to the aim, or furthest below it."""
+        names = self.missed(assessment) or self.aim.snrs
+        return max(names, key=lambda name: self.aim.snrs[name] - _number(assessment.snrs[name]))
+
+    def _least(self, scores: Scores, loss: float) -> dict[str, float]:
+        """An output that is all noise has nothing to lose."""
+        return {
+            name: min(snr - loss - self.doubt, self.enough)
+            for name, snr in scores.items()
+            if snr is not None and snr > 0 and loss < math.inf
+        }
 
 
 def edits_of(choice: Choice) -> list[Edit]:
@@ -83,54 +120,62 @@ class Chooser:
     def __init__(
         self,
         ladders: Mapping[RewriteSite, Sequence[Proposal]],
-        judge: Callable[[Choice], Scores],
+        judge: Callable[[Choice], Assessment],
         bar: Bar,
         trials: int,
     ) -> None:
         self._untried = {site: list(ladder) for site, ladder in ladders.items()}
         self._judge, self._bar, self._trials = judge, bar, trials
-        self._scores: dict[frozenset[Proposal], Scores] = {frozenset(): bar.original}
-        # For each site that was withdrawn, the last scores of a model that had it.
-        self.blamed: dict[RewriteSite, Scores] = {}
+        self._assessments: dict[frozenset[Proposal], Assessment] = {frozenset(): bar.baseline}
+        # For each site that was withdrawn, the last assessment of a model that had it.
+        self.blamed: dict[RewriteSite, Assessment] = {}
         # Those withdrawn as part of a group, since no trial was left to tell them apart.
         self.suspected: set[RewriteSite] = set()
 
-    def scores(self, choice: Choice) -> Scores:
+    def assess(self, choice: Choice) -> Assessment:
         key = frozenset(choice.values())
-        if key not in self._scores:
+        if key not in self._assessments:
             self._trials -= 1
-            self._scores[key] = self._judge(choice)
-        return self._scores[key]
+            self._assessments[key] = self._judge(choice)
+        return self._assessments[key]
 
     def choose(self, needed: Collection[RewriteSite], start: Choice | None = None) -> Choice:
         """`needed` are the sites without which the model can't be built at all."""
-        least = self._bar.least()
+        aim = self._bar.aim
         tried = [self._cheapest() if start is None else start]
         kept_back = self._trials // 2
-        while self._shortfall(tried[-1], least) > 0 and len(tried) <= _MAX_ROUNDS:
+        while self._shortfall(tried[-1], aim) > 0 and len(tried) <= _MAX_ROUNDS:
             finer = self._finer(tried[-1]) if self._trials > kept_back else tried[-1]
             if finer == tried[-1]:
                 break
             tried.append(finer)
-        choice = best = min(tried, key=lambda it: self._shortfall(it, least))
-        if self._bar.missed(self.scores(best)):
+        choice = best = min(tried, key=lambda each: self._shortfall(each, aim))
+        if self._bar.missed(self.assess(best)):
             choice = self._withdraw(best, needed)
-        least = self._floor(choice)
+        floor, lost = self._floor(choice), self._bar.missed(self.assess(choice))
+
+        def passes(trial: Choice) -> bool:
+            return self._meets(floor, trial) and set(self._bar.missed(self.assess(trial))) <= set(
+                lost
+            )
+
         for cheaper in tried[: tried.index(best)]:
-            choice = self._move(choice, {site: cheaper[site] for site in choice}, least)
+            choice = self._move(choice, {site: cheaper[site] for site in choice}, passes)
         return choice
 
     def drop_if_harmful(self, choice: Choice, sites: Collection[RewriteSite]) -> Choice:
         """Without these sites, if the model is then more accurate by more than chance."""
-        now = {name: _number(self.scores(choice)[name]) + _CHANCE_DB for name in self._bar.least()}
-        losing = [name for name in now if _number(self._bar.original[name]) > now[name]]
-        losing = [name for name in losing if now[name] < self._bar.enough]
+        snrs, bar = self.assess(choice).snrs, self._bar
+        now = {name: _number(snrs[name]) + CHANCE_DB for name in bar.aim.snrs}
+        losing = [
+            name for name in now if min(_number(bar.baseline.snrs[name]), bar.enough) > now[name]
+        ]
         without = {site: proposal for site, proposal in choice.items() if site not in sites}
-        if not any(_number(self.scores(without)[name]) > now[name] for name in losing):
+        if not any(_number(self.assess(without).snrs[name]) > now[name] for name in losing):
             return choice
-        if self._shortfall(without, self._floor(choice)) > 0:
+        if not self._meets(self._floor(choice), without):
             return choice
-        self.blamed.update(dict.fromkeys(sites, self.scores(choice)))
+        self.blamed.update(dict.fromkeys(sites, self.assess(choice)))
         return without
 
     def _cheapest(self) -> Choice:
@@ -162,25 +207,36 @@ class Chooser:
     def _withdraw(self, choice: Choice, needed: Collection[RewriteSite]) -> Choice:
         """A model that builds is worth a loss, unless that ruins it."""
         base = {site: proposal for site, proposal in choice.items() if site in needed}
-        least = self._bar.least()
-        usable = {name: min(snr, RUINED_DB) for name, snr in least.items()}
-        if self._shortfall(base, usable) > 0:
-            base = dict(self._move({}, base, usable))
+        usable = Goal({name: min(snr, _RUINED_DB) for name, snr in self._bar.aim.snrs.items()})
+        if not self._meets(usable, base):
+            base = dict(self._move({}, base, partial(self._meets, usable)))
+        lost, floor = self._bar.missed(self.assess(base)), self._floor(base).snrs
+
+        def passes(trial: Choice) -> bool:
+            assessment = self.assess(trial)
+            missed = self._bar.missed(assessment)
+            return all(
+                name in lost and _number(assessment.snrs[name]) >= floor[name] for name in missed
+            )
+
         kept = self._move(
-            base, {p: choice[p] for p in choice if p not in needed}, self._floor(base)
+            base, {site: choice[site] for site in choice if site not in needed}, passes
         )
-        self.blamed = {p: self.blamed.get(p, self.scores(choice)) for p in choice if p not in kept}
+        gone = (site for site in choice if site not in kept)
+        self.blamed = {site: self.blamed.get(site, self.assess(choice)) for site in gone}
         return kept
 
-    def _floor(self, choice: Choice) -> dict[str, float]:
-        """The bar, or for an output that misses it already, what it has."""
-        scores = {name: _number(snr) for name, snr in self.scores(choice).items()}
-        return {
-            name: least if scores[name] >= least else scores[name] - _CHANCE_DB
-            for name, least in self._bar.least().items()
+    def _floor(self, choice: Choice) -> Goal:
+        """The aim, or for an output that misses it already, what it has."""
+        assessment, aim = self.assess(choice), self._bar.aim
+        scores = {name: _number(snr) for name, snr in assessment.snrs.items()}
+        snrs = {
+            name: least if scores[name] >= least else scores[name] - CHANCE_DB
+            for name, least in aim.snrs.items()
         }
+        return Goal(snrs, set(aim.checks).difference(assessment.missed))
 
-    def _move(self, choice: Choice, wanted: Choice, least: Mapping[str, float]) -> Choice:
+    def _move(self, choice: Choice, wanted: Choice, passes: Callable[[Choice], bool]) -> Choice:
         """Give as many sites their wanted proposals as the model bears."""
         sites = [site for site in wanted if choice.get(site) is not wanted[site]]
         # Suspects stand together, so that whole groups of the others pass.
@@ -189,23 +245,30 @@ class Chooser:
             group = groups.popleft()
             trial = {**choice, **{site: wanted[site] for site in group}}
             new = [site for site in group if site not in choice]
-            if self._trials <= 0 and frozenset(trial.values()) not in self._scores:
+            if self._trials <= 0 and frozenset(trial.values()) not in self._assessments:
                 self.suspected.update(new)
                 continue
             is_possible = all(_fits(trial, site, trial[site]) for site in group)
-            if is_possible and self._shortfall(trial, least) == 0:
+            if is_possible and passes(trial):
                 choice = trial
             elif len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
             elif is_possible and new:
-                self.blamed[new[0]] = self.scores(trial)
+                self.blamed[new[0]] = self.assess(trial)
         return choice
 
-    def _shortfall(self, choice: Choice, least: Mapping[str, float]) -> float:
+    def _meets(self, goal: Goal, choice: Choice) -> bool:
+        return self._shortfall(choice, goal) == 0
+
+    def _shortfall(self, choice: Choice, goal: Goal) -> float:
+        """In dB. A metric that is missed counts as the most that may be lost by default."""
         is_coarse = any(map(_is_coarse, edits_of(choice)))
         room = _ROOM * min(self._bar.max_loss, _DEFAULT_LOSS) * is_coarse
-        scores = {name: _number(snr) - room for name, snr in self.scores(choice).items()}
-        return max((least[it] - scores[it] for it in least if scores[it] < least[it]), default=0)
+        assessment = self.assess(choice)
+        scores = {name: _number(snr) - room for name, snr in assessment.snrs.items()}
+        short = (least - scores[name] for name, least in goal.snrs.items() if scores[name] < least)
+        missed = set(assessment.missed).intersection(goal.checks)
+        return max(short, default=0) + _DEFAULT_LOSS * len(missed)
 
 
 def _is_coarse(edit: Edit) -> bool:

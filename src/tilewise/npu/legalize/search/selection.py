@@ -1,7 +1,8 @@
 """From sites to the edits that go into the model, and what those do to its outputs."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -9,47 +10,70 @@ from tilewise.npu.check.placement import running_nodes
 from tilewise.npu.graph.constants import Folding
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import Edit, Proposal, RefusalError, RewriteSite
-from tilewise.npu.legalize.search.choosing import Bar, Choice, Chooser, Scores, edits_of
-from tilewise.npu.legalize.search.confirming import Vendor
+from tilewise.npu.legalize.proposing import find_sites
+from tilewise.npu.legalize.search.choosing import Bar, Choice, Chooser, edits_of
 from tilewise.npu.legalize.search.pricing import rank_proposals
 from tilewise.npu.legalize.search.simulator import Simulator
 from tilewise.npu.legalize.search.validation import prepare_validation
+from tilewise.npu.metrics.judge import Assessment, Scores
 from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.npu.vendors.jobs import Outcome
 from tilewise.npu.wording import describe_snr
+from tilewise.targets.deployment import Deployment
 
-# Each takes a start of the compiler and a build, which is 10 s or more.
-_VENDOR_TRIALS = 4
-# How far our SNRs may be from a vendor's, which counts where one is compared with the other.
-_DISAGREEMENT_DB = 2.0
+Ladders: TypeAlias = Mapping[RewriteSite, Sequence[Proposal]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Selection:
-    """`judge` says who simulated `scores`. `outcomes` are the vendor's, before and after."""
+    """`judged` says who simulated `assessment`. `outcomes` are the vendor's, before and after.
+
+    `needed` are the sites without which the model can't be built, and `withdrawn` the nodes whose
+    rewrites lost too much.
+    """
 
     simulator: Simulator
+    ladders: Ladders
+    needed: Collection[RewriteSite]
     choice: Choice
     bar: Bar
-    scores: Scores
-    refusals: dict[ir.Node, RefusalError]
-    judge: str = "in simulation"
+    assessment: Assessment
+    unwritten: Mapping[ir.Node, RefusalError]
+    withdrawn: Mapping[ir.Node, RefusalError]
+    judged: str = "in simulation"
     outcomes: Sequence[Outcome] = ()
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
+
+    @property
+    def job(self) -> Legalization:
+        return self.simulator.job
 
     @property
     def edits(self) -> list[Edit]:
         return edits_of(self.choice)
 
+    @property
+    def deployment(self) -> Deployment:
+        return self.simulator.deployment(self.edits)
 
-def select(job: Legalization, sites: Sequence[RewriteSite]) -> Selection:
+    @property
+    def refusals(self) -> dict[ir.Node, RefusalError]:
+        """Why each node stays, if it does."""
+        partial = (item for proposal in self.choice.values() for item in proposal.refusals.items())
+        return {**self.unwritten, **self.withdrawn, **dict(partial)}
+
+
+def select(job: Legalization) -> Selection:
+    sites = list(find_sites(job))
     ladders = rank_proposals(job, sites)
-    offered = [edit for ladder in ladders.values() for it in ladder for edit in it.edits]
+    offered = [edit for ladder in ladders.values() for each in ladder for edit in each.edits]
     validation = prepare_validation(job, offered)
     simulator = Simulator(job, validation)
-    bar = _bar(job, simulator.scores([]))
-    trials = job.effort.trials(len(validation.cases) + len(validation.extremes))
-    chooser = Chooser(ladders, lambda choice: simulator.scores(edits_of(choice)), bar, trials)
+    is_changed = job.rewrites or job.deployment.wide_nodes
+    original = Simulator(job.original, validation) if is_changed else simulator
+    bar = bar_of(job, simulator.assess(), original.assess().snrs)
+    trials = job.effort.trials(len(validation.judge.truth.cases) + len(validation.extremes))
+    chooser = Chooser(ladders, lambda choice: simulator.assess(edits_of(choice)), bar, trials)
     stop_the_build = {node for node, verdict in job.lacking.items() if verdict.status != "cpu"}
     needed = {
         site
@@ -57,25 +81,28 @@ def select(job: Legalization, sites: Sequence[RewriteSite]) -> Selection:
         if not (best.refusals or stop_the_build.isdisjoint(site.nodes))
     }
     choice = chooser.choose(needed)
-    futile = set(_futile(job, choice)) - needed
-    if futile:
-        choice = chooser.drop_if_harmful(choice, futile)
+    assessment = chooser.assess(choice)
+    if bar.named or set(assessment.missed).intersection(bar.aim.checks):
+        doubtful = set(_futile(job, choice)) - needed
+    else:  # Only a rewrite that takes a node off the CPU may lose more than the search aims at.
+        is_short = any((assessment.snrs[name] or 0) < least for name, least in bar.aim.snrs.items())
+        doubtful = {site for site in choice if is_short and not site.nodes}
+    if doubtful:
+        choice = chooser.drop_if_harmful(choice, doubtful)
+    unwritten = {node: site.refusal for site in sites for node in site.nodes}
+    withdrawn = withdrawals(chooser, bar, "")
+    return Selection(
+        simulator, ladders, needed, choice, bar, chooser.assess(choice), unwritten, withdrawn
+    )
 
-    refusals = {node: site.refusal for site in sites for node in site.nodes}
-    refusals |= _withdrawals(chooser, bar, "")
-    selection = Selection(simulator, choice, bar, chooser.scores(choice), refusals)
-    if job.options.vendor is not None:
-        _confirm(job, selection, ladders, needed)
-    for proposal in selection.choice.values():
-        selection.refusals |= proposal.refusals
-    return selection
 
-
-def _bar(job: Legalization, original: Scores) -> Bar:
-    """A build config may give every layer a type other than the model's."""
+def bar_of(job: Legalization, baseline: Assessment, original: Scores) -> Bar:
+    """A build config or a mix may give every layer a type other than the model's."""
     layers = running_nodes(job.model, Folding(job.model))
     schemes = [job.scheme(node) for node in layers] or [job.deployment.scheme]
-    return Bar.of(original, job.options.max_loss, has_8_bits=any(map(has_8_bits, schemes)))
+    return Bar.of(
+        baseline, original, job.options.max_loss, has_8_bits=any(map(has_8_bits, schemes))
+    )
 
 
 def _futile(job: Legalization, choice: Choice) -> Iterator[RewriteSite]:
@@ -90,57 +117,22 @@ def _futile(job: Legalization, choice: Choice) -> Iterator[RewriteSite]:
             yield site
 
 
-def _confirm(
-    job: Legalization,
-    selection: Selection,
-    ladders: dict[RewriteSite, list[Proposal]],
-    needed: set[RewriteSite],
-) -> None:
-    """The vendor's SNRs replace ours. If they miss the bar, the search goes on by them."""
-    vendor, ours = Vendor(job, selection.simulator), selection.scores
-    validation = selection.simulator.validation
-    name = vendor.build([], selection.edits)[1].name
-    original, legalized = vendor.scores([]), vendor.scores(selection.edits)
-    if legalized:
-        selection.judge = f"in the simulator of {name}"
-        selection.scores = {**ours, **legalized}
-        outputs = dict.fromkeys(validation.parts[part].output for part in legalized)
-        selection.notes.append(f"The SNRs of {', '.join(outputs)} are from {name}'s simulator.")
-    if legalized and original:
-        bar = selection.bar = _bar(job, {**selection.bar.original, **original})
-
-        def judge(choice: Choice) -> Scores:
-            """A model that it can't simulate is no improvement."""
-            theirs = vendor.scores(edits_of(choice))
-            return {**ours, **dict.fromkeys(original), **theirs}
-
-        if bar.missed(selection.scores):
-            chooser = Chooser(ladders, judge, bar, _VENDOR_TRIALS + 1)
-            selection.choice = chooser.choose(needed, start=selection.choice)
-            selection.scores = chooser.scores(selection.choice)
-            selection.refusals |= _withdrawals(chooser, bar, f" {selection.judge}")
-    elif legalized:
-        selection.bar = replace(selection.bar, doubt=_DISAGREEMENT_DB)
-        selection.notes.append(
-            f"{name} can't simulate the original, so that SNR is Tilewise's estimate, and the "
-            f"loss may pass --max-loss by {_DISAGREEMENT_DB:g} dB."
-        )
-    selection.outcomes = vendor.build([], selection.edits)
-
-
-def _withdrawals(chooser: Chooser, bar: Bar, judge: str) -> dict[ir.Node, RefusalError]:
+def withdrawals(chooser: Chooser, bar: Bar, judged: str) -> dict[ir.Node, RefusalError]:
     refusals: dict[ir.Node, RefusalError] = {}
-    for site, scores in chooser.blamed.items():
-        name = bar.worst(scores)
-        change = f"{name} from {describe_snr(bar.original[name])} to {describe_snr(scores[name])}"
-        if not bar.missed(scores):
+    for site, assessment in chooser.blamed.items():
+        name = bar.worst(assessment)
+        before, after = describe_snr(bar.before[name]), describe_snr(assessment.snrs[name])
+        change = f"{name} from {before} to {after}"
+        if not bar.missed(assessment):
             reason = f"a rewrite would take {change}, while a node beside it still needs the CPU"
             fix = "Run this part on the CPU, or mend the node beside it."
         else:
             subject = "its best rewrite takes"
             if site in chooser.suspected:
                 subject = "it is one of several whose rewrites together take"
-            reason = f"{subject} {change}{judge}, past the {bar.max_loss:g} dB of --max-loss"
+            reason = (
+                f"{subject} {change}{judged}, past the {bar.allowed(assessment):g} dB of --max-loss"
+            )
             fix = "Raise --max-loss, try more bits with --quantize, or run this on the CPU."
         refusals |= dict.fromkeys(site.nodes, RefusalError(reason, fix))
     return refusals

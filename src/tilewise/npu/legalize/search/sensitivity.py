@@ -1,87 +1,100 @@
-"""Find the tensors whose rounding does a part of an output the most harm."""
+"""Measure how much of an output's noise each rounding in the model makes.
 
-import heapq
+One copy of the model has a switch on each rounding, and is run with one, or a few, turned on.
+"""
+
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import onnx_ir as ir
 
-from tilewise.frontends.onnx.tensors import Array
-from tilewise.npu.datasets.samples import Sample
-from tilewise.npu.legalize.effort import Effort
-from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.search.simulator import Simulator
-from tilewise.npu.simulation.ranges import FIRST_OPSET_WITH_WHERE
-from tilewise.npu.simulation.running import RunError, open_session
+from tilewise.npu.metrics.measures import Snr
+from tilewise.npu.metrics.parts import Part
+from tilewise.npu.quantize.grids import Floats
+from tilewise.npu.simulation.rounding import Rounding, Switch
+from tilewise.npu.simulation.running import Outputs, RunError, open_model, run_in_order
 from tilewise.npu.simulation.slicing import in_slices
 
-_MOST_NAMED = 5
-# A tensor that does this much less harm than the worst is not worth a mention.
-_LESSER_DB = 12.0
-_SAMPLES = 2
-_SWITCHES = "tilewise/switches"
+# The noise in fewer values than this is mostly chance, and a state takes some steps to drift.
+_ENOUGH_VALUES, _FEWEST_STEPS, _MOST_SAMPLES = 32, 32, 16
+# Of a part's signal. NaN or a change of shape counts as this, and so does anything worse.
+_MOST_NOISE = 100.0
+_SETTINGS = "tilewise/switches"
 
 
-def find_culprits(
-    simulator: Simulator, edits: Collection[Edit], part: str, effort: Effort
-) -> list[str]:
-    """The worst first.
+def measure_noise(
+    simulator: Simulator, rounding: Rounding, parts: Sequence[Part], runs: int
+) -> dict[Switch, Floats]:
+    """For each switch, its noise in each part, as a share of the signal. `rounding` is used up.
 
-    Rounding is turned on for one group of tensors at a time, and the worst group is halved.
+    If the model can't be run that often in `runs`, neighbours share the noise of their group.
     """
-    rounding, validation = simulator.rounding(edits), simulator.validation
-    if rounding.model.opset_imports[""] < FIRST_OPSET_WITH_WHERE:
-        return []
-    rounding.switches = ir.val(_SWITCHES, ir.DataType.BOOL, [None])
-    rounding.round_all()
-    rounding.model.graph.inputs.append(rounding.switches)
-    count, tensors = len(rounding.rounded), len(validation.tensors)
+    job, switches = simulator.job, rounding.round_by_switches(_SETTINGS)
+    cases = list(itertools.islice(simulator.judge.truth.cases, _sample_count(simulator, parts)))
+    runs = max(runs // len(cases), 8)
 
-    with open_session(in_slices(rounding.model, rounding.shapes)) as run:
+    with open_model(in_slices(rounding.model, rounding.shapes), "a validation sample") as run:
 
-        def outputs(rounded: Sequence[int], sample: Sample) -> list[Array]:
-            switches = np.isin(np.arange(count), rounded)
+        def outputs(group: range) -> Iterator[Outputs]:
+            feeds = {_SETTINGS: np.isin(np.arange(len(switches)), group).astype(np.float32)}
+            feeds |= {
+                each.tensor: each.rounded()
+                for each in switches[group.start : group.stop]
+                if each.rounded
+            }
+            samples = (case.sample | feeds for case in cases)
+            return (got for _, got in run_in_order(run, samples, job.options.states))
+
+        # The noise that has no switch, as of weights that keep 8 bits, would hide the rest.
+        try:
+            quiet: list[Outputs] = list(outputs(range(0)))
+        except RunError:
+            return {}
+        done = itertools.count()
+
+        def noise(group: range) -> Floats:
+            job.progress("Finding where accuracy is lost", next(done), min(runs, len(switches)))
+            measures = [Snr() for _ in parts]
             try:
-                return run({**sample, _SWITCHES: switches}, "a validation sample")
-            except RunError:  # As harmful as any other change of shape.
-                return [np.empty(0)] * tensors
+                for case, true, got in zip(cases, quiet, outputs(group), strict=True):
+                    for measure, part in zip(measures, parts, strict=True):
+                        fits = np.shape(true[part.tensor]) == np.shape(case.outputs[part.tensor])
+                        wanted = true if fits else case.outputs
+                        measure.add(wanted[part.tensor], got[part.tensor], case.own(part))
+            except RunError:
+                return np.full(len(parts), _MOST_NOISE)
+            snrs = np.array([measure.value for measure in measures], np.float64)
+            return np.fmin(10 ** (-snrs / 10), _MOST_NOISE)
 
-        # Against a run with only the weights rounded, whose noise would hide the rest.
-        quiet = []
-        for sample, true in itertools.islice(validation.cases, _SAMPLES):
-            pairs = zip(outputs((), sample), true, strict=False)
-            fitting = [
-                got if np.shape(got) == np.shape(wanted) else wanted for got, wanted in pairs
-            ]
-            quiet.append((sample, [*fitting, *true[tensors:]]))
-
-        def alone(group: range) -> float:
-            results = ((true, outputs(group, sample)) for sample, true in quiet)
-            snr = validation.scores(results, [part])[part]
-            return -math.inf if snr is None else snr
-
-        return [
-            rounding.rounded[index] for index in _worst(alone, count, effort.runs // len(quiet))
-        ]
+        groups = _measure_groups(noise, len(switches), runs)
+    return {
+        switches[index]: shares / len(group) for group, shares in groups.items() for index in group
+    }
 
 
-def _worst(snr: Callable[[range], float], count: int, runs: int) -> list[int]:
-    """Best first: a group does at least the harm of any member, so they come out in order."""
-    groups = [(-math.inf, count, 0)]
-    found: list[tuple[float, int]] = []
-    while groups and count and len(found) < _MOST_NAMED:
-        score, size, start = heapq.heappop(groups)
-        if score == math.inf or (found and (runs <= 0 or score > found[0][0] + _LESSER_DB)):
+def _sample_count(simulator: Simulator, parts: Sequence[Part]) -> int:
+    if simulator.job.options.states:
+        return _FEWEST_STEPS
+    first = simulator.judge.truth.cases[0].outputs
+    size = min(np.size(first[part.tensor]) for part in parts)
+    return min(max(_ENOUGH_VALUES // max(size, 1), 1), _MOST_SAMPLES)
+
+
+def _measure_groups(noise: Callable[[range], Floats], count: int, runs: int) -> dict[range, Floats]:
+    """Each by itself if there are runs enough. Else in groups, of which the worst are halved."""
+    size = 1 if count <= runs else math.ceil(count / max(runs // 4, 1))
+    first = (range(count)[start : start + size] for start in range(0, count, size))
+    groups = {group: noise(group) for group in first}
+    for _ in range((runs - len(groups)) // 2):
+        total = np.maximum(sum(groups.values()), np.finfo(float).tiny)
+        large = [group for group in groups if len(group) > 1 and groups[group].any()]
+        if not large:
             break
-        if size == 1:
-            found.append((score, start))
-            continue
-        halves = range(start, start + size // 2), range(start + size // 2, start + size)
-        runs -= 2
-        if runs <= 0 and not found:
-            groups.clear()  # No time to look back: go straight down to one.
-        for half in halves:
-            heapq.heappush(groups, (snr(half), len(half), half.start))
-    return [index for _, index in found]
+        worst = max(large, key=lambda group: (groups[group] / total).sum())
+        del groups[worst]
+        groups |= {
+            half: noise(half) for half in (worst[: len(worst) // 2], worst[len(worst) // 2 :])
+        }
+    return groups

@@ -2,72 +2,100 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from tilewise.npu.datasets.samples import Sample
 from tilewise.npu.graph.editing import write_out_attributes
+from tilewise.npu.graph.mix import unshare_constants
 from tilewise.npu.graph.values import all_values, holds_floats, with_outputs
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.opset import fit_opset
 from tilewise.npu.legalize.proposals import Edit, apply_edits
-from tilewise.npu.legalize.search.choosing import Scores
 from tilewise.npu.legalize.search.validation import Validation
+from tilewise.npu.metrics.judge import Assessment
 from tilewise.npu.simulation.layers import Layers
 from tilewise.npu.simulation.ranges import Seen, by_name, measure_ranges
 from tilewise.npu.simulation.rounding import Rounding
-from tilewise.npu.simulation.running import RunError, open_session
+from tilewise.npu.simulation.running import RunError, open_model, run_in_order
 from tilewise.npu.simulation.shapes import largest_shapes
 from tilewise.npu.simulation.slicing import in_slices
+from tilewise.targets.deployment import Deployment
 from tilewise.targets.target import Scheme
+
+# The names of nodes that run in 16 bits.
+Mix: TypeAlias = frozenset[str | None]
 
 
 class Simulator:
-    """Each method works on a new copy of the job's model."""
+    """Each method works on a new copy of the job's model. A `mix` replaces the job's own."""
 
     def __init__(self, job: Legalization, validation: Validation) -> None:
-        self._job, self.validation = job, validation
+        self.job, self.validation, self.judge = job, validation, validation.judge
         self._seen: dict[frozenset[Edit], Seen] = {frozenset(): job.seen}
-        self._scores: dict[frozenset[Edit], Scores] = {}
+        self._assessments: dict[tuple[frozenset[Edit], Mix], Assessment] = {}
 
-    def scores(self, edits: Collection[Edit]) -> Scores:
-        """Each part's SNR on the validation samples, once quantized."""
-        key = frozenset(edits)
-        if key not in self._scores:
-            self._scores[key] = self.run(self.rounding(edits))
-        return self._scores[key]
+    def assess(self, edits: Collection[Edit] = (), mix: Mix | None = None) -> Assessment:
+        """What is left of the outputs on the validation samples, once the model is quantized."""
+        key = frozenset(edits), self.deployment(edits, mix).wide_nodes
+        if key not in self._assessments:
+            self._assessments[key] = self.run(self.rounding(edits, mix))
+        return self._assessments[key]
 
-    def run(self, rounding: Rounding) -> Scores:
-        """Round the model, and score it."""
-        if self._job.grids:
+    def run(self, rounding: Rounding) -> Assessment:
+        """Round the model, and judge it."""
+        job, judge = self.job, self.judge
+        wide = f", with {len(rounding.wide)} nodes in 16 bits" * bool(rounding.wide)
+        samples = job.track(
+            f"Simulating trial {len(self._assessments) + 1}{wide}",
+            judge.samples,
+            len(judge.truth.cases),
+        )
+        with open_model(self.rounded(rounding), "a validation sample") as run:
+            try:
+                return judge.assess(
+                    got for _, got in run_in_order(run, samples, job.options.states)
+                )
+            except RunError:  # The samples ran in float. A rounded length may not fit another.
+                return judge.unknown()
+
+    def rounded(self, rounding: Rounding) -> ir.Model:
+        if self.job.grids:
             rounding.round_around(self._new_nodes(rounding.model))
         else:
             rounding.round_all()
-        validation = self.validation
-        cases = self._job.track("Simulating", validation.cases, len(validation.cases))
-        with open_session(in_slices(rounding.model, rounding.shapes)) as run:
-            results = ((true, run(sample, "a validation sample")) for sample, true in cases)
-            try:
-                return validation.scores(results, validation.parts)
-            except RunError:  # The samples ran in float. A rounded length may not fit another.
-                return dict.fromkeys(validation.parts)
+        return in_slices(rounding.model, rounding.shapes)
 
-    def rounding(self, edits: Collection[Edit]) -> Rounding:
+    def deployment(self, edits: Collection[Edit], mix: Mix | None = None) -> Deployment:
+        """For the model with these edits. New nodes have the type of the last they replace."""
+        wide = self.job.deployment.wide_nodes if mix is None else mix
+        added = (node.name for edit in edits if edit.nodes[-1].name in wide for node in edit.added)
+        return self.job.deployment.widened([*wide, *added])
+
+    def rounding(self, edits: Collection[Edit], mix: Mix | None = None) -> Rounding:
         """Ready to round a copy that has the edits, and the judged tensors as its outputs."""
-        job = self._job
-        model = with_outputs(apply_edits(job.model, edits), self.validation.judged.values())
+        job = self.job
+        model = with_outputs(apply_edits(job.model, edits), self.judge.truth.tensors)
         types = {job.deployment.scheme.activations, *job.layer_types.values()}
-        return self._rounding(model, edits, {} if types == {"float16"} else self.ranges(edits))
+        rounding = self._rounding(model, edits, {} if types == {"float16"} else self.ranges(edits))
+        if job.deployment.wide_dtype is None:
+            return rounding
+        wide_scheme = job.deployment.target.schemes[job.deployment.wide_dtype]
+        return replace(
+            rounding, wide=self.deployment(edits, mix).wide_nodes, wide_scheme=wide_scheme
+        )
 
     def finished(self, edits: Collection[Edit]) -> ir.Model:
         """The model to write: in float, unless it came quantized."""
-        job = self._job
+        job = self.job
         model = apply_edits(job.model, edits)
         if job.grids and edits:
             seen = self._measure(edits, job.samples)
             self._rounding(model, edits, seen).round_around(self._new_nodes(model))
         model = fit_opset(model, job.deployment)  # A node that stood in the way may be gone.
-        for node in self._new_nodes(model):
+        unshare_constants(model, self.deployment(edits).wide_nodes)
+        for node in self._new_nodes(model, job.original):
             write_out_attributes(node)
         return model
 
@@ -80,7 +108,7 @@ class Simulator:
 
     def _measure(self, edits: Collection[Edit], samples: Iterable[Sample]) -> Seen:
         """Only what the edits write. An error that widens a later range shows in the SNR anyway."""
-        job = self._job
+        job = self.job
         model = apply_edits(job.model, edits)
         shapes = largest_shapes(model, job.seen)
         results = {edit.nodes[-1].outputs[0].name for edit in edits}
@@ -96,8 +124,8 @@ class Simulator:
         return seen
 
     def _rounding(self, model: ir.Model, edits: Collection[Edit], seen: Seen) -> Rounding:
-        job = self._job
-        shapes = largest_shapes(model, seen or job.seen)
+        job = self.job.widened(())
+        shapes = largest_shapes(model, seen or self.job.seen)
         replaced = {node.name: edit.nodes[-1] for edit in edits for node in edit.added}
 
         def scheme(node: ir.Node) -> Scheme | None:
@@ -113,8 +141,8 @@ class Simulator:
         grids = {value.name: grid for value, grid in job.grids.items()}
         return Rounding(model, shapes, layers, seen, scheme, {**grids})
 
-    def _new_nodes(self, model: ir.Model) -> set[ir.Node]:
-        old = {node.name for node in self._job.model.graph.all_nodes()}
+    def _new_nodes(self, model: ir.Model, since: Legalization | None = None) -> set[ir.Node]:
+        old = {node.name for node in (since or self.job).model.graph.all_nodes()}
         return {node for node in model.graph.all_nodes() if node.name not in old}
 
 

@@ -1,31 +1,18 @@
-"""The samples that a model is judged on, and the outputs that are true for them."""
+"""Choose the samples that a model is judged on."""
 
-import math
+import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from tilewise.npu.datasets.samples import Sample, Spool
-from tilewise.npu.graph.constants import Folding
-from tilewise.npu.graph.values import (
-    all_values,
-    holds_floats,
-    numeric_outputs,
-    operands,
-    with_outputs,
-)
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.qdq import without_rounding
-from tilewise.npu.legalize.search.choosing import Scores
-from tilewise.npu.metrics.joins import Joins
-from tilewise.npu.metrics.parts import Part, Peaks, find_parts
-from tilewise.npu.simulation.ranges import Seen, by_name, measure_ranges
-from tilewise.npu.simulation.running import Case, snr_of
+from tilewise.npu.metrics.judge import Judge
+from tilewise.npu.metrics.truth import find_truth
 from tilewise.npu.wording import counted
 
 # An SNR over this many values is good to 0.1 dB, if they are independent.
@@ -33,170 +20,103 @@ _ENOUGH_VALUES = 4096
 # Samples differ more than their values do, so a few are taken even of a large output.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 64
 _MOST_RECALIBRATED = 16
+# A share of answers needs more samples than an SNR does, and so does the drift of a state.
+_MOST_ANSWERS, _PATIENCE = 256, 3
+_VALUES_FOR_ANSWERS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Validation:
-    """`judged` names, for each output, the tensor that stands for it. `cases` hold the true values
-    of those `tensors`, and after them the labels of the `joined` ones. `parts` has what gets an
-    SNR, by the name that messages give it. `seen` has the ranges of the rewrites' inputs.
-
-    `extremes` are the calibration samples that set the ends of the rewrites' ranges, which are
+    """`extremes` are the calibration samples that set the ends of the rewrites' ranges, which are
     enough to calibrate the tensors inside a rewrite.
     """
 
-    judged: dict[str, str]
-    joined: list[str]
-    parts: dict[str, Part]
-    cases: Spool[Case]
-    seen: Seen
+    judge: Judge
     extremes: Spool[Sample]
     notes: list[str]
-
-    @property
-    def tensors(self) -> list[str]:
-        return list(dict.fromkeys(self.judged.values()))
-
-    def scores(
-        self, results: Iterable[tuple[Sequence[Any], Sequence[Any]]], names: Collection[str]
-    ) -> Scores:
-        """For these parts, over pairs of a case's arrays and other values of the `tensors`."""
-        tensors = self.tensors
-        places = {tensor: place for place, tensor in enumerate(tensors)}
-
-        def pick(part: Part, true: Sequence[Any], other: Sequence[Any]) -> tuple[Any, Any]:
-            tensor = self.judged[part.output]
-            wanted, got = true[places[tensor]], other[places[tensor]]
-            if not part.labels or wanted.shape != got.shape:
-                return wanted, got
-            is_own = np.isin(true[len(tensors) + self.joined.index(tensor)], part.labels)
-            return wanted[is_own], got[is_own]
-
-        pairs = ([pick(self.parts[name], *result) for name in names] for result in results)
-        snrs = snr_of(([a for a, _ in pair], [b for _, b in pair]) for pair in pairs)
-        return dict(zip(names, snrs, strict=True))
-
-    def worst(self, scores: Scores) -> dict[str, float | None]:
-        """By output, the SNR of its worst part. One that can't be compared is the worst."""
-        worst: dict[str, float | None] = dict.fromkeys(self.judged, math.inf)
-        for name, part in self.parts.items():
-            snr, least = scores[name], worst[part.output]
-            worst[part.output] = None if snr is None or least is None else min(snr, least)
-        return worst
+    # Where the judge's samples were picked among the calibration samples, their places.
+    chosen: frozenset[int] = frozenset()
 
 
-def prepare_validation(job: Legalization, edits: Collection[Edit]) -> Validation:
+def prepare_validation(job: Legalization, edits: Collection[Edit] = ()) -> Validation:
     """A fit knows of the data only its ranges' ends, so it did not see a sample that set none.
 
     Those are held out at no cost: the fits, and the scales, still cover all calibration data.
     """
-    inputs = dict.fromkeys(value for edit in edits for value in edit.inputs)
     nodes = (node for edit in edits for node in (*edit.nodes, *edit.added))
     fitted = {
-        *inputs,
+        *(value for edit in edits for value in edit.inputs),
         *(value for node in nodes for value in node.outputs),
     } & job.calibration.keys()
     ends = Counter(index for value in fitted for index in job.calibration[value].set_by)
     by_ends = sorted(range(job.sample_count), key=lambda index: (ends[index], -index))
     affordable = job.effort.samples
-    extremes = Spool(_picked(job.samples, by_ends[::-1][: min(affordable, _MOST_RECALIBRATED)]))
+    extremes = Spool(picked(job.samples, by_ends[::-1][: min(affordable, _MOST_RECALIBRATED)]))
 
-    judged = _judged_tensors(job.model)
-    samples: Iterable[Sample] | None = job.validation
-    unseen: list[int] = []
-    if samples is None:
-        size = min((job.seen[it].size for it in judged.values() if it in job.seen), default=0)
-        wanted = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, _ENOUGH_VALUES // max(size, 1)))
-        spare = [index for index in by_ends if not ends[index]]
-        unseen = spare[: min(wanted, affordable)]
-        samples = Spool(_picked(job.samples, unseen or by_ends[: min(wanted, affordable)]))
+    if job.validation is not None:
+        judge = _judge(job, job.validation)
+        basis = f"Quality was judged on {counted(len(judge.truth.cases), 'validation sample')}."
+        return Validation(judge, extremes, [basis, *job.validation.notes, *_notes(judge)])
+    if job.options.states:
+        count = min(job.sample_count, _PATIENCE * affordable)
+        judge = _judge(job, itertools.islice(job.samples, count))
+        basis = f"Quality was judged on a stream of {counted(count, 'calibration sample')}."
+        return Validation(judge, extremes, [basis, *_notes(judge)])
 
-    model = with_outputs(without_rounding(job.model) if job.grids else job.model, judged.values())
-    model = model.clone()
-    joins, tensors = Joins(model), list(model.graph.outputs)
-    joined = [value for value in tensors if joins.count_routes(value) > 1]
-    if joined:
-        model.graph.outputs.extend(joins.add_labels(joined))
-    cases: Spool[Case] = Spool()
-
-    def record(sample: Sample, outputs: list[Any]) -> None:
-        labels = [np.maximum(array, -1).astype(np.int16) for array in outputs[len(tensors) :]]
-        cases.append((sample, [*outputs[: len(tensors)], *labels]))
-
-    names = {value.name for value in inputs if value in job.calibration}
-    seen = measure_ranges(
-        model,
-        [value for value in all_values(model) if value.name in names],
-        lambda: job.track("Running the original", samples, None),
-        record,
-        "validation sample",
+    outputs = job.model.graph.outputs
+    size = min(
+        (job.seen[value.name].size if value.name in job.seen else 1 for value in outputs), default=1
     )
-    parts = _named(_all_parts(job, joins, judged, tensors, joined, cases))
-    notes = list(_notes(job, judged, len(cases), bool(unseen)))
-    joined_names = [str(value.name) for value in joined]
-    return Validation(judged, joined_names, parts, cases, by_name(seen), extremes, notes)
+    wanted = min(
+        max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, _ENOUGH_VALUES // max(size, 1))), affordable
+    )
+    chosen = ([index for index in by_ends if not ends[index]] or by_ends)[:wanted]
+    judge = _judge(job, picked(job.samples, chosen))
+    more = by_ends[: min(_MOST_ANSWERS, _PATIENCE * affordable)]
+    if len(more) > len(chosen) and _counts_answers(judge):
+        chosen, judge = more, _judge(job, picked(job.samples, more))
+    samples, seen = counted(len(chosen), "calibration sample"), sum(bool(ends[i]) for i in chosen)
+    basis = f"Quality was judged on {samples} that no fit saw."
+    if seen:
+        basis = (
+            f"There are too few calibration samples to hold enough out, so quality was judged on "
+            f"{len(chosen)}, of which the fits saw {seen}. Give more, or add --validation DATA."
+        )
+    return Validation(judge, extremes, [basis, *_notes(judge)], frozenset(chosen))
 
 
-def _all_parts(
-    job: Legalization,
-    joins: Joins,
-    judged: dict[str, str],
-    tensors: list[ir.Value],
-    joined: list[ir.Value],
-    cases: Spool[Case],
-) -> Iterator[Part]:
-    peaks = {value.name: Peaks(joins, value) for value in joined}
-    for _, arrays in cases if joined else ():
-        for value, labels in zip(joined, arrays[len(tensors) :], strict=True):
-            peaks[value.name].observe(arrays[tensors.index(value)], labels)
-    for output, tensor in judged.items():
-        if tensor in peaks:
-            yield from find_parts(
-                output, peaks[tensor], job.seen, job.sample_count, rescaled=bool(job.grids)
-            )
-        else:
-            yield Part(output)
-
-
-def _named(parts: Iterable[Part]) -> dict[str, Part]:
-    """One source may give two parts, if it is scaled in two ways."""
-    named: dict[str, Part] = {}
-    for part in parts:
-        name = str(part)
-        named[f"{name} number {len(named) + 1}" if name in named else name] = part
-    return named
-
-
-def _picked(samples: Iterable[Sample], indices: Collection[int]) -> Iterator[Sample]:
+def picked(samples: Iterable[Sample], indices: Collection[int]) -> Iterator[Sample]:
     first = zip(range(max(indices) + 1), samples, strict=False)
     return (sample for index, sample in first if index in indices)
 
 
-def _judged_tensors(model: ir.Model) -> dict[str, str]:
-    """An SNR means nothing for a class's number or a code, so the floats before them count."""
-    folding, judged = Folding(model), {}
-    for output in numeric_outputs(model):
-        value = output
-        while not holds_floats(value) and (node := value.producer()) is not None:
-            varying = [it for it in operands(node) if not folding.is_constant(it)]
-            if len(varying) != 1 or node.op_type in ("If", "Loop", "Scan"):
-                break
-            (value,) = varying
-        judged[str(output.name)] = str((value if holds_floats(value) else output).name)
-    return judged
+def _judge(job: Legalization, samples: Iterable[Sample]) -> Judge:
+    original = job.original
+    truth = find_truth(
+        without_rounding(original.model) if job.grids else original.model,
+        job.track("Running the original", samples, None),
+        original.seen,
+        original.sample_count,
+        rescaled=bool(job.grids),
+    )
+    return Judge(truth, job.options.metrics, job.options.states)
 
 
-def _notes(job: Legalization, judged: dict[str, str], count: int, unseen: bool) -> Iterator[str]:
-    if job.validation is not None:
-        yield f"Quality was judged on {counted(count, 'validation sample')}."
-        yield from job.validation.notes
-    elif unseen:
-        yield f"Quality was judged on {counted(count, 'calibration sample')} that no fit saw."
-    else:
-        yield (
-            "There are too few calibration samples to hold any out, so quality was judged on "
-            f"{count} that the fits saw. Give more, or add --validation DATA."
+def _counts_answers(judge: Judge) -> bool:
+    """Whether a metric counts right answers, or might, and the samples so far hold few values."""
+    cases = judge.truth.cases
+    return any(
+        check.part is None
+        or (
+            {check.request.kind, check.part.implied.kind} != {"snr"}
+            and np.size(cases[0].outputs[check.part.tensor]) * len(cases) < _VALUES_FOR_ANSWERS
         )
-    for output, tensor in judged.items():
+        for check in judge.checks
+    )
+
+
+def _notes(judge: Judge) -> Iterator[str]:
+    yield from judge.notes
+    for output, tensor in {part.output: part.tensor for part in judge.truth.parts.values()}.items():
         if output != tensor:
             yield f"'{output}' holds no floats, so its quality is that of '{tensor}', its source."

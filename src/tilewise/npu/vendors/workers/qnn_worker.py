@@ -27,6 +27,8 @@ QUANT_TYPES = {
 }
 QUANTIZATION_OPS = ("QuantizeLinear", "DequantizeLinear")
 FUSIONS = ["Level1_RuleBasedTransformer", "GeluFusionL1", "LayerNormFusionL1", "MatMulAddFusion"]
+# These would merge a wide tensor with its narrow twin.
+MERGERS = ["ConstantSharing", "CommonSubexpressionElimination"]
 FIRST_OPSET_PER_CHANNEL = 13
 DRAM_BYTES = re.compile(rb'"dram_(?:read|write)": (\d+)')
 
@@ -47,15 +49,30 @@ def by_name(names: list[str], arrays: Any) -> dict[str, Any]:
     return {name: arrays[index] for index, name in enumerate(names)}
 
 
-def folded(model: str) -> str:
+def folded(model: str, is_mixed: bool) -> str:
     """The quantizer would take a computed constant, even a Resize's scales, for an activation."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = "folded.onnx"
+    disabled = FUSIONS + MERGERS * is_mixed
     onnxruntime.InferenceSession(
-        model, options, ["CPUExecutionProvider"], disabled_optimizers=FUSIONS
+        model, options, ["CPUExecutionProvider"], disabled_optimizers=disabled
     )
     return "folded.onnx"
+
+
+def overrides_of(mix: Record) -> Record:
+    """From their JSON, which has names for types and lists for sets."""
+
+    def entry(given: Record) -> Record:
+        own = {"quant_type": QuantType[given["quant_type"]]}
+        if "recv_nodes" in given:
+            own["recv_nodes"] = set(given["recv_nodes"])
+        if "convert" in given:
+            own["convert"] = entry(given["convert"])
+        return own
+
+    return {name: [entry(given)] for name, (given,) in mix.get("init_overrides", {}).items()}
 
 
 def prepared_model(request: Record) -> str:
@@ -66,7 +83,7 @@ def prepared_model(request: Record) -> str:
     if not request["quantize"]:
         return model
     if request["has_constants"]:
-        model = folded(model)
+        model = folded(model, bool(request["mix"]))
     # With no real weights, a norm's scale is best stored like the activations.
     unsigned = not request["has_weights"] and request["dtype"].startswith("u")
     config = get_qnn_qdq_config(
@@ -75,6 +92,8 @@ def prepared_model(request: Record) -> str:
         activation_type=QUANT_TYPES[request["dtype"]],
         weight_type=QUANT_TYPES["uint8" if unsigned else request["weights"]],
         per_channel=request["has_weights"] and request["per_channel"],
+        init_overrides=overrides_of(request["mix"]),
+        add_qtype_converts=False,
     )
     if request["opset"] < FIRST_OPSET_PER_CHANNEL:
         # ONNX Runtime's own Q and DQ have an axis at any opset, so no node has to be converted.
@@ -136,7 +155,7 @@ def build(request: Record, result: Record) -> None:
     session = open_session(prepared_model(request), request["platform"])
     result.update(read_layers(session))
     record_build(result)
-    simulate(lambda arrays: session.run(None, by_name(request["inputs"], arrays)))
+    simulate(request, lambda arrays: session.run(None, by_name(request["inputs"], arrays)))
 
 
 if __name__ == "__main__":

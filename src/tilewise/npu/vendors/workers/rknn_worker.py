@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from rknn.api import RKNN
+from rknn_mix import HYBRID_FILES, write_mix
 from worker_loop import read_log, read_samples, record_build, serve, simulate
 
 if TYPE_CHECKING:
@@ -60,12 +61,22 @@ def build(request: Record, result: Record) -> None:
         dtype = QUANTIZED_DTYPES.get(request["dtype"], request["dtype"])
         toolkit.config(target_platform=request["platform"], quantized_dtype=dtype)
         require(toolkit.load_onnx("model.onnx"), "load_onnx")
-        require(toolkit.build(request["quantize"], dataset=write_dataset()), "build")
+        if request["mix"]:
+            require(toolkit.hybrid_quantization_step1(dataset=write_dataset()), "hybrid step 1")
+            result["settings"] = write_mix(request["mix"]["custom_quantize_layers"])
+            toolkit.release()
+            toolkit = RKNN(verbose=True)  # The second step needs one that holds no model.
+            require(toolkit.hybrid_quantization_step2(*HYBRID_FILES), "hybrid step 2")
+        else:
+            require(toolkit.build(request["quantize"], dataset=write_dataset()), "build")
         result.update(read_layers(read_log()))
         record_build(result)
         if request["simulate"]:
             require(toolkit.init_runtime(), "init_runtime")  # With no target: the simulator.
-            simulate(lambda arrays: toolkit.inference(arrays, data_format=["nchw"] * len(arrays)))
+            simulate(
+                request,
+                lambda arrays: toolkit.inference(arrays, data_format=["nchw"] * len(arrays)),
+            )
     finally:
         toolkit.release()
 

@@ -39,9 +39,18 @@ def record_build(result: Record) -> None:
     write_record(Path("build.json"), result)
 
 
-def simulate(run: Callable[[Arrays], Arrays]) -> None:
+def simulate(request: Record, run: Callable[[Arrays], Arrays]) -> None:
+    """After the first sample, a state is what the last run gave."""
+    states: Record = {}
     for index, arrays in enumerate(read_samples("input")):
-        np.savez(f"output{index:06}.npz", *run(arrays))
+        fed = [
+            states[name].reshape(array.shape).astype(array.dtype) if name in states else array
+            for name, array in zip(request["inputs"], arrays)  # noqa: B905 - Python 3.8 has no strict
+        ]
+        results = run(fed)
+        np.savez(f"output{index:06}.npz", *results)
+        for output, name in request["states"].items():
+            states[name] = results[request["outputs"].index(output)]
 
 
 def read_log() -> str:

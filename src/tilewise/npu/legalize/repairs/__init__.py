@@ -1,0 +1,1 @@
+"""Changes that leave a model's results in float as they are, and spare it noise once quantized."""

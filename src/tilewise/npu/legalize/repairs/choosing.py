@@ -1,0 +1,124 @@
+"""Find the repairs that a model allows, and keep those with which it gains once quantized.
+
+One fault can hide another, so all are tried together. They are then left out in ever smaller
+groups, as far as the model does as well without them.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from tilewise.frontends.onnx.loader import model_inputs
+from tilewise.npu.datasets.samples import Samples
+from tilewise.npu.graph.values import with_outputs
+from tilewise.npu.legalize.job import Legalization
+from tilewise.npu.legalize.preparing import restudy
+from tilewise.npu.legalize.repairs.clips import clip_inputs
+from tilewise.npu.legalize.repairs.guards import remove_guards
+from tilewise.npu.legalize.repairs.masks import soften_masks
+from tilewise.npu.legalize.repairs.outliers import move_outliers
+from tilewise.npu.legalize.repairs.repair import Repair, make_repairs
+from tilewise.npu.legalize.repairs.terms import read_softmaxes
+from tilewise.npu.legalize.report import Rewrite
+from tilewise.npu.legalize.search.choosing import CHANCE_DB
+from tilewise.npu.legalize.search.simulator import Simulator
+from tilewise.npu.legalize.search.validation import Validation, prepare_validation
+from tilewise.npu.simulation.running import RunError, open_model
+
+# In float, a repaired model must keep this much of the original on the samples.
+_SAME_DB = 50.0
+# SNRs outside these count as these, so that neither noise nor an exact output decides.
+_LEAST_DB, _MOST_DB = -10.0, 80.0
+_LEAST_GAIN_DB = 0.5
+_FEWEST_SAMPLES = 4
+
+
+def repair(job: Legalization) -> Legalization:
+    """The job on the repaired model. One that came quantized is left alone."""
+    if job.grids:
+        return job
+    job.progress("Looking for repairs", 0, None)
+    softmaxes = read_softmaxes(job)
+
+    def allowed(found: Iterable[Repair]) -> list[Repair]:
+        free = (each for each in found if job.kept.isdisjoint(each.nodes))
+        return [each for each in free if each.exact or not job.options.exact_only]
+
+    # These take nodes away and change no value, so the model gains in any case.
+    guards = allowed(remove_guards(job, softmaxes))
+    # A config gives types to tensors by name, and moving outliers renames them.
+    outliers = () if job.layer_types else move_outliers(job)
+    kinds = [allowed(soften_masks(job, softmaxes)), allowed(clip_inputs(job)), allowed(outliers)]
+    if not (guards or any(kinds)):
+        return job
+    trials = _Trials(job, guards)
+    chosen = trials.choose(list(filter(None, kinds))) if any(kinds) else []
+    return restudy(job, *make_repairs(job, [*chosen, *guards])) if chosen or guards else job
+
+
+class _Trials:
+    """Each calibrates and simulates a copy of the model, on as many samples as can be afforded."""
+
+    def __init__(self, job: Legalization, guards: Sequence[Repair]) -> None:
+        count = min(job.sample_count, max(job.effort.samples, _FEWEST_SAMPLES))
+        samples = Samples(itertools.islice(job.samples, count), model_inputs(job.model))
+        self._job, self._guards = (
+            replace(job, samples=samples, sample_count=count, validation=None),
+            guards,
+        )
+        self._left = 2 * job.effort.trials(2 * count)
+        self._scores: dict[frozenset[Repair], float] = {}
+
+    @cached_property
+    def _validation(self) -> Validation:
+        return prepare_validation(self._job)
+
+    def choose(self, kinds: list[list[Repair]]) -> list[Repair]:
+        kinds = [found for kind in kinds if (found := self._harmless(kind))]
+        chosen = [each for kind in kinds for each in kind]
+        best, groups = self._score(chosen), deque(kinds[::-1])
+        while groups and (self._left > 0 or groups[0] in kinds):
+            group = groups.popleft()
+            rest = [each for each in chosen if each not in group]
+            if self._score(rest) > best - CHANCE_DB:
+                chosen, best = rest, max(best, self._score(rest))
+            elif len(group) > 1:
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        return chosen if self._score(chosen) > self._score([]) + _LEAST_GAIN_DB else []
+
+    def _harmless(self, repairs: list[Repair]) -> list[Repair]:
+        """Those with which the model gives, in float, what it gave."""
+        if all(each.exact for each in repairs):
+            return repairs
+        judge = self._validation.judge
+        model = with_outputs(self._model(repairs)[0], judge.truth.tensors)
+        with open_model(model, "a calibration sample") as run:
+            try:
+                snrs = judge.assess(map(run, judge.samples)).snrs.values()
+            except RunError:
+                snrs = judge.unknown().snrs.values()
+        if all(snr is not None and snr >= _SAME_DB for snr in snrs):
+            return repairs
+        self._left -= 1
+        if len(repairs) == 1 or self._left <= 0:
+            return []
+        half = len(repairs) // 2
+        return [*self._harmless(repairs[:half]), *self._harmless(repairs[half:])]
+
+    def _model(self, repairs: Sequence[Repair]) -> tuple[ir.Model, list[Rewrite]]:
+        return make_repairs(self._job, [*repairs, *self._guards])
+
+    def _score(self, repairs: Sequence[Repair]) -> float:
+        """The parts' SNRs in sum."""
+        key = frozenset(repairs)
+        if key not in self._scores:
+            self._job.progress("Trying repairs", len(self._scores), None)
+            self._left -= 1
+            simulator = Simulator(restudy(self._job, *self._model(repairs)), self._validation)
+            snrs = (_LEAST_DB if snr is None else snr for snr in simulator.assess().snrs.values())
+            self._scores[key] = sum(min(max(snr, _LEAST_DB), _MOST_DB) for snr in snrs)
+        return self._scores[key]
