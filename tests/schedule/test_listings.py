@@ -168,3 +168,16 @@ def test_the_verifier_finds_a_loop_that_leaves_its_buffer():
 )
 def test_a_small_last_loop_leaves_the_tiles_to_the_threads(function):
     assert hint(program_of(function, ones(500, 500)).body[0].extent) > 1
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+def test_a_stack_along_the_last_axis_is_stored_by_one_copy(count, dtype):
+    def stacked(x):
+        return np.stack([x + plane for plane in range(count)], axis=-1)
+
+    whole = np.random.default_rng(0).integers(0, 99, (70, 301)).astype(dtype)
+    assert loops(stacked, whole).count("copy") == 1
+    kernel = as_graph(stacked)
+    for x in (whole, whole[:, 1:], whole[:, :7], whole[0, :33], whole.T):
+        assert np.array_equal(kernel(x), stacked(x))

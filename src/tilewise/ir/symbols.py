@@ -428,6 +428,12 @@ def hint(number: int) -> int:
     return number.hint if isinstance(number, Size) else number
 
 
+def are_same(first: int, second: int) -> bool:
+    """Whether they are equal in every call and every tile. Unlike `==`, this leaves no guard."""
+    difference = first - second
+    return not isinstance(difference, Size) and difference == 0
+
+
 def level_of(number: int) -> int:
     return number.level if isinstance(number, Size) else GIVEN
 

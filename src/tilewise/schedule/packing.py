@@ -4,13 +4,13 @@ That serves strided, transposed and byte-swapped operands. It also lets rows tha
 vectors run as one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tilewise.ir.dtypes import Shape
-from tilewise.ir.index_map import whole
+from tilewise.ir.index_map import Affine, whole
 from tilewise.ir.layout import dense_layout
 from tilewise.ir.loops import Access, Compute, Copy, For, Program, Space, Statement, accesses
-from tilewise.ir.symbols import GIVEN, level_of
+from tilewise.ir.symbols import GIVEN, are_same, hint, level_of
 from tilewise.passes.split import graph_cost
 from tilewise.schedule.memory import CACHE_LINE
 
@@ -129,9 +129,48 @@ def _packed(program: Program, loop: Compute, tiles: For, ahead: list[Statement])
             after.append(Copy(loop.extents, (packed,), (access,), packs=False))
         return packed._replace(index=whole(largest))
 
+    planes: dict[int, Access] = {}
+    for group in _interleaved(
+        program, [sink for sink in loop.sinks if id(sink) in chosen], len(largest)
+    ):
+        copy, own = _through_planes(program, group, loop.extents, largest)
+        after.append(copy)
+        planes.update(zip(map(id, group), own, strict=True))
     loads = tuple(through_buffer(load, True) for load in loop.loads)
-    sinks = tuple(through_buffer(sink, False) for sink in loop.sinks)
+    sinks = tuple(planes.get(id(sink)) or through_buffer(sink, False) for sink in loop.sinks)
     return [*before, loop._replace(loads=loads, sinks=sinks), *after]
+
+
+def _interleaved(program: Program, sinks: Sequence[Access], rank: int) -> Iterator[list[Access]]:
+    """The sinks that fill a buffer's rows in turns, as those of `np.stack(..., axis=-1)` do."""
+    for number in dict.fromkeys(sink.buffer for sink in sinks):
+        group, buffer = [sink for sink in sinks if sink.buffer == number], program.buffers[number]
+        size = buffer.dtype.itemsize
+        if not (2 <= len(group) <= LONGEST_CLOSE_STEP and buffer.dtype.isnative):
+            continue
+        group.sort(key=lambda sink: hint(sink.index[-1].start))
+        offset, strides = program.offset_of(group[0]), program.strides_of(group[0], rank)
+        take_turns = all(
+            are_same(program.offset_of(sink), offset + turn * size)
+            and all(map(are_same, program.strides_of(sink, rank), strides))
+            for turn, sink in enumerate(group)
+        )
+        is_filled = are_same(strides[-1], len(group) * size)
+        if take_turns and is_filled and are_same(buffer.layout.strides[-1], size):
+            yield group
+
+
+def _through_planes(
+    program: Program, group: Sequence[Access], extents: Shape, largest: Shape
+) -> tuple[Copy, list[Access]]:
+    """One copy that interleaves a plane for each sink, and the sinks to those planes."""
+    first, count = group[0], len(group)
+    planes = program.add_dense(Space.TILE, program.dtype_of(first), (count, *largest)).buffer
+    turn, (*outer, last) = (len(extents), 1), first.index
+    source = Access(planes, (Affine(0, (turn,)), *whole(largest)))
+    target = first._replace(index=(*outer, last._replace(steps=(*last.steps, turn))))
+    sinks = [Access(planes, (Affine(plane), *whole(largest))) for plane in range(count)]
+    return Copy((*extents, count), (source,), (target,), packs=False), sinks
 
 
 def _differs_from_dense(program: Program, access: Access, strides: Shape, extents: Shape) -> bool:

@@ -11,7 +11,7 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.index_map import Affine
 from tilewise.ir.loops import Access, Compute, For, Program, Statement, accesses, reindexed
 from tilewise.ir.node import Node, input_node
-from tilewise.ir.symbols import GIVEN, TILE, Size, level_of, minimum
+from tilewise.ir.symbols import GIVEN, TILE, are_same, level_of, minimum
 from tilewise.passes.split import graph_cost
 
 # In a shorter row, the work that is done once for each row would outweigh the gain.
@@ -34,7 +34,7 @@ def may_pipeline(loops: Sequence[Compute], rows: int) -> bool:
     if not 2 <= len(loops) <= _MOST_STAGES or len(shape := loops[0].extents) < 2:
         return False
     passes = [loop for loop in loops if len(loop.extents) == len(shape)]
-    passes = [loop for loop in passes if _are_same(loop.extents[-1], shape[-1])]
+    passes = [loop for loop in passes if are_same(loop.extents[-1], shape[-1])]
     cost, column_cost = (sum(graph_cost(loop.graph) for loop in some) for some in (loops, passes))
     return (
         any(loop.reduced_axis == len(shape) - 1 for loop in passes)
@@ -62,21 +62,15 @@ def pipeline_rows(program: Program) -> Program:
     return program._replace(body=tuple(map(rewritten, program.body)))
 
 
-def _are_same(first: int, second: int) -> bool:
-    """In every tile and every call, so this leaves no guard."""
-    difference = first - second
-    return not isinstance(difference, Size) and difference == 0
-
-
 def _fit(program: Program, loops: Sequence[Compute]) -> bool:
     """Whether all run over the same rows, and those that have columns over the same columns."""
     rows, columns = loops[0].extents
     passes = [loop for loop in loops if len(loop.extents) == 2]
     steps = (program.strides_of(access, 2)[1] for loop in passes for access in accesses(loop))
     return (
-        all(_are_same(loop.extents[0], rows) for loop in loops)
-        and all(_are_same(loop.extents[1], columns) for loop in passes)
-        and sum(not _are_same(step, 0) for step in steps) <= _MOST_STREAMS
+        all(are_same(loop.extents[0], rows) for loop in loops)
+        and all(are_same(loop.extents[1], columns) for loop in passes)
+        and sum(not are_same(step, 0) for step in steps) <= _MOST_STREAMS
         and _rows_are_apart(program, loops)
     )
 
@@ -105,8 +99,8 @@ def _rows_are_apart(program: Program, loops: Sequence[Compute]) -> bool:
             if load.buffer in stored:
                 *theirs, their_step = stored[load.buffer]
                 *ours, step = walk(loop, load)
-                is_within = _are_same(step, 0) or _are_same(step, their_step)
-                if not (is_within and all(map(_are_same, ours, theirs))):
+                is_within = are_same(step, 0) or are_same(step, their_step)
+                if not (is_within and all(map(are_same, ours, theirs))):
                     return False
     return True
 

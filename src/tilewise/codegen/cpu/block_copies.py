@@ -4,6 +4,7 @@ Each function copies the leading rows, and returns how many it did.
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from tilewise.codegen.llvm.builder import Function
 from tilewise.schedule.memory import CACHE_LINE
@@ -45,6 +46,34 @@ def copy_close_rows(
             loaded = function.load(window, function.element(item, source, start))
             packed = _shuffle(function, window, loaded, "poison", [at - start for at in wanted])
             function.store(f"<{lanes} x {item}>", packed, target, vector)
+    return done
+
+
+def copy_interleaved(
+    function: Function, itemsize: int, planes: str, array: str, rows: str, length: int, pitch: str
+) -> str:
+    """Short, dense rows, with one element from each of some planes that are `pitch` bytes apart."""
+    item, lanes = f"i{8 * itemsize}", _VECTOR_BYTES // itemsize
+    starts = [
+        function.element("i8", planes, function.value(f"mul i64 {pitch}, {n}"))
+        for n in range(length)
+    ]
+    done = _whole_blocks(function, rows, lanes)
+    with function.loop(0, done, lanes) as row:
+        size = lanes
+        parts = [
+            function.load(f"<{size} x {item}>", function.element(item, at, row)) for at in starts
+        ]
+        while len(parts) > 1:
+            pairs = zip_longest(parts[::2], parts[1::2], fillvalue="poison")
+            parts = [
+                _shuffle(function, f"<{size} x {item}>", *pair, range(2 * size)) for pair in pairs
+            ]
+            size *= 2
+        picks = [plane * lanes + lane for lane in range(lanes) for plane in range(length)]
+        woven = _shuffle(function, f"<{size} x {item}>", parts[0], "poison", picks)
+        target = function.element(item, array, function.value(f"mul i64 {row}, {length}"))
+        function.store(f"<{len(picks)} x {item}>", woven, target)
     return done
 
 

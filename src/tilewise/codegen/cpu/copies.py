@@ -7,7 +7,12 @@ the target its address and its strides, in that order too.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewise.codegen.cpu.block_copies import copy_close_rows, copy_transposed, transposed_block
+from tilewise.codegen.cpu.block_copies import (
+    copy_close_rows,
+    copy_interleaved,
+    copy_transposed,
+    transposed_block,
+)
 from tilewise.codegen.cpu.routines import Routine
 from tilewise.codegen.llvm.builder import Function, Module
 from tilewise.codegen.operands import Pattern
@@ -32,6 +37,7 @@ class CopyCode(NamedTuple):
     # In elements, from row to row and within a row, where the rows lie close together.
     close_steps: tuple[int, int] | None = None
     transposes: bool = False
+    interleaves: bool = False
 
     @property
     def title(self) -> str:
@@ -53,6 +59,11 @@ class CopyCode(NamedTuple):
             if self.close_steps and self.row_length:
                 steps = self.close_steps
                 done = copy_close_rows(function, size, source, target, rows, self.row_length, steps)
+            elif self.interleaves and self.row_length:
+                pitch = source_strides[0]
+                done = copy_interleaved(
+                    function, size, source, target, rows, self.row_length, pitch
+                )
             elif self.transposes:
                 strides = source_strides[0], target_strides[1]
                 done = copy_transposed(function, size, source, target, rows, length, strides)
@@ -81,7 +92,7 @@ def choose_copy(program: Program, copy: Copy) -> tuple[CopyCode, list[int]]:
     def is_short(most: int) -> bool:
         return rank > 1 and level_of(extents[0]) == GIVEN and extents[0] <= most
 
-    pattern, close_steps, transposes = Pattern.STRIDED, None, False
+    pattern, close_steps, transposes, interleaves = Pattern.STRIDED, None, False, False
     if not swaps and theirs[0] == size:
         if ours[0] == size:
             pattern = Pattern.DENSE_ROWS
@@ -89,7 +100,9 @@ def choose_copy(program: Program, copy: Copy) -> tuple[CopyCode, list[int]]:
             # It stores whole vectors, for which only a packed buffer has room.
             pattern = Pattern.PER_ROW
         is_packed = is_short(LONGEST_CLOSE_STEP) and theirs[1] == extents[0] * size
-        if is_packed and is_close(ours[0]) and is_close(ours[1]):
+        if is_packed and pattern is Pattern.STRIDED and ours[1] == size:
+            interleaves = True
+        elif is_packed and is_close(ours[0]) and is_close(ours[1]):
             close_steps = int(ours[1]) // size, int(ours[0]) // size
         elif pattern is Pattern.STRIDED and rank < COPY_RANK and is_close(ours[0]):
             # Each element counts as a row.
@@ -98,7 +111,7 @@ def choose_copy(program: Program, copy: Copy) -> tuple[CopyCode, list[int]]:
         elif pattern is Pattern.STRIDED and rank > 1 and ours[1] == size:
             transposes = not is_short(transposed_block(size) - 1)
     length = int(extents[0]) if close_steps or is_short(_LONGEST_UNROLLED_ROW) else None
-    code = CopyCode(pattern, size, swaps, length, close_steps, transposes)
+    code = CopyCode(pattern, size, swaps, length, close_steps, transposes, interleaves)
     return code, [*extents, program.address_of(source), *ours, program.address_of(target), *theirs]
 
 
