@@ -13,6 +13,7 @@ from tilewise.ir.dtypes import (
     BOOL,
     FLOAT64,
     FLOATS,
+    INT32,
     INT64,
     UINT8,
     UINT64,
@@ -123,7 +124,10 @@ def reaches(x: Traced, top: Traced) -> Any:
 def _place_of_extreme(combine: Combine, rows: Rows, x: Traced, last: bool = False) -> Traced:
     is_extreme = reaches(x, to(extreme(combine, rows, x), x.dtype))
     among = Combine.MAX if last else Combine.MIN
-    return rows.reduce(among, where(is_extreme, rows.position, Traced(among.identity(INT64))))
+    # Narrow positions fill half as many registers.
+    dtype = INT32 if math.prod(rows.shape[axis] for axis in rows.axes) < 2**31 else INT64
+    places = where(is_extreme, to(rows.position, dtype), Traced(among.identity(dtype)))
+    return to(rows.reduce(among, places), INT64)
 
 
 def _extreme_gradient(over: Over, g: Traced, y: Traced, x: Traced) -> Traced:
