@@ -170,6 +170,15 @@ def test_a_small_last_loop_leaves_the_tiles_to_the_threads(function):
     assert hint(program_of(function, ones(500, 500)).body[0].extent) > 1
 
 
+def test_even_and_odd_elements_are_assigned_by_one_loop():
+    def waves(x):
+        both = np.empty_like(x)
+        both[:, ::2], both[:, 1::2] = np.sin(x[:, ::2]), np.cos(x[:, ::2])
+        return both
+
+    assert loops(waves, ones(300, 64)).count("compute") == 1
+
+
 @pytest.mark.parametrize("count", [2, 3, 4])
 @pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
 def test_a_stack_along_the_last_axis_is_stored_by_one_copy(count, dtype):

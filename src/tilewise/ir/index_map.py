@@ -172,12 +172,20 @@ def outside(box: Box, shape: Shape) -> Iterator[tuple[Shape, IndexMap]]:
     """Loops over all the elements of an array that are not in a box, whose steps are positive."""
     for axis, own in enumerate(box):
         before, after = box[:axis], tuple(map(Span, shape[axis + 1 :]))
-        for slab in (Span(own.start), Span(shape[axis] - own.last - 1, own.last + 1)):
+        head, tail = Span(own.start), Span(shape[axis] - own.last - 1, own.last + 1)
+        has_gaps = own.length > 1 and own.step > 1
+        gaps = Span(own.length - 1, own.start + 1, own.step)
+        # Beside every other element, a single one at either end is one more gap.
+        if has_gaps and own.step == 2 and head.length == 1:
+            head, gaps = _EMPTY, Span(gaps.length + 1, 0, 2)
+        if has_gaps and own.step == 2 and tail.length == 1:
+            tail, gaps = _EMPTY, gaps._replace(length=gaps.length + 1)
+        for slab in (head, tail):
             if slab.length > 0:
                 yield box_shape((*before, slab, *after)), box_map((*before, slab, *after))
-        if own.length > 1 and own.step > 1:
+        if has_gaps:
             # One more axis runs along each gap.
-            firsts = (*before, Span(own.length - 1, own.start + 1, own.step), *after)
+            firsts = (*before, gaps, *after)
             affines = list(box_map(firsts))
             if own.step > 2:
                 affines[axis] = Affine(own.start + 1, (*affines[axis].steps, (len(shape), 1)))
