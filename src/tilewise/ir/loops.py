@@ -83,6 +83,12 @@ class Compute(NamedTuple):
     # that neither combines nor moves along the columns is then stored once in each row.
     is_pipelined: bool = False
 
+    @property
+    def is_ordered(self) -> bool:
+        """Whether a result depends on the order in which a sink combines."""
+        pairs = zip(self.sinks, self.graph.outputs, strict=True)
+        return any(sink.combine and sink.combine.rounds(node.dtype) for sink, node in pairs)
+
 
 class Copy(NamedTuple):
     """Between an array and a dense buffer, which has the machine's byte order."""

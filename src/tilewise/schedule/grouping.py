@@ -155,7 +155,7 @@ class Group:
             for axis in cuts:
                 if own[axis] == loop.reduced_axis:
                     is_free = self._tiling.is_for_threads and len(members) > 1
-                    run = LANES if is_free and not _is_ordered(loop) else BLOCK
+                    run = LANES if is_free and not loop.is_ordered else BLOCK
                     if (size := math.prod(loop.extents)) > run * _MOST_PARTIAL_RESULTS:
                         run = 1 << (size // _MOST_PARTIAL_RESULTS - 1).bit_length()
                     tile[axis] = max(tile[axis], run)
@@ -172,11 +172,6 @@ class Group:
                     shape = buffer_shape_in(buffer.shape, sink, member.lengths_in(tile))
                     sizes[sink.buffer] = aligned(math.prod(shape) * buffer.dtype.itemsize)
         return sum(sizes.values())
-
-
-def _is_ordered(loop: Compute) -> bool:
-    pairs = zip(loop.sinks, loop.graph.outputs, strict=True)
-    return any(sink.combine and sink.combine.rounds(node.dtype) for sink, node in pairs)
 
 
 def _in_step(axis: int, theirs: IndexMap, ours: IndexMap) -> int | None:

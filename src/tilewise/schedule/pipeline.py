@@ -20,6 +20,7 @@ from tilewise.schedule.classes import generalized
 from tilewise.schedule.grouping import Tiling
 from tilewise.schedule.lowering import lower
 from tilewise.schedule.memory import SLACK_BYTES, plan_memory
+from tilewise.schedule.merged_reductions import merge_reductions
 from tilewise.schedule.overlap import find_sharing, protect_arguments
 from tilewise.schedule.packing import pack
 from tilewise.schedule.pipelining import pipeline_rows
@@ -156,6 +157,8 @@ def passes_in_turn(
         yield "lower", program
         yield "assign_layouts", (program := assign_layouts(program))
         yield "protect_arguments", (program := protect_arguments(program, sharing))
+        if tiling and tiling.is_for_threads:
+            yield "merge_reductions", (program := merge_reductions(program))
         if tiling:
             yield "tile", (program := tile(program, tiling))
         optional = {
