@@ -46,6 +46,7 @@ def estimate_cost(model: ir.Model, shapes: Shapes, deployment: Deployment) -> Es
     on_cpu = {node for node in problems if node.op_type not in _TRANSPARENT}
     estimate = Estimate(Cost(cpu_nodes=len(on_cpu), handovers=0, macs=0, bytes=0))
     wide = deployment.wide_nodes
+    in_attention = {node for nodes in layers.attentions for node in nodes}
     converted = {
         value: giver
         for node in layers.nodes
@@ -58,6 +59,7 @@ def estimate_cost(model: ir.Model, shapes: Shapes, deployment: Deployment) -> Es
         if node not in on_cpu and (is_view or is_free or node.op_type in _TRANSPARENT):
             continue
         read, (macs, padded) = sizes.bytes_read(node), sizes.macs(node)
+        padded *= node not in in_attention  # Rockchip's compiler counts only its traffic.
         estimate.totals["bytes"] += read
         estimate.totals["macs"] += macs
         if node in on_cpu:
@@ -95,6 +97,7 @@ class _Sizes:
 
     def __init__(self, shapes: Shapes, deployment: Deployment, layers: Layers) -> None:
         self._shapes, self._layers = shapes, layers
+        self._inner = {node.outputs[0] for nodes in layers.attentions for node in nodes[:-1]}
         self._deployment, self._rates = deployment, deployment.target.rates
 
     def varying(self, node: ir.Node) -> list[ir.Value]:
@@ -104,7 +107,7 @@ class _Sizes:
         return math.prod(self._shapes.get(value.name, (0,)))
 
     def bytes_read(self, node: ir.Node) -> int:
-        read = operands(node)
+        read = [value for value in operands(node) if value not in self._inner]
         if is_standard(node, "Gather") and self._layers.folding.is_constant(read[0]):
             read = [*read[1:], *node.outputs]  # only the rows that it picks
         total = sum(self.bytes_of(value, node) for value in dict.fromkeys(read))

@@ -11,11 +11,14 @@ from tilewise.targets.target import Scheme
 
 WEIGHTED_OPS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _SCALES, _SHIFTS = ("Mul", "Div", "Neg", "BatchNormalization"), ("Add", "Sub")
+# A scale and a mask.
+_NODES_BEFORE_SOFTMAX = 2
 
 
 class Layers:
     """`nodes` are those that run. The `free` ones are part of another's layer, and the `unrounded`
-    values exist only inside a layer.
+    values exist only inside a layer. So do those between the nodes of one of the `attentions`,
+    though they are rounded.
     """
 
     def __init__(
@@ -36,6 +39,10 @@ class Layers:
                 self._join(node)
             elif node is groups[node][1][-1]:
                 self._join_group(*groups[node])
+        softmaxes = (node for node in self.nodes if is_standard(node, "Softmax"))
+        self.attentions = (
+            list(filter(None, map(self._attention, softmaxes))) * self._rates.fuses_attention
+        )
 
     def is_split(self, node: ir.Node) -> bool:
         """Whether it is a Conv that becomes a layer for each group. A depthwise one does not."""
@@ -43,6 +50,26 @@ class Layers:
             return False
         weights = self._shapes.get(operands(node)[1].name)
         return node.attributes.get_int("group", 1) > 1 and weights is not None and weights[1] > 1
+
+    def _attention(self, softmax: ir.Node) -> list[ir.Node]:
+        """The nodes from the product of two activations to the next, or none."""
+        after = sole_reader(softmax.outputs[0])
+        before = self._scores(operands(softmax)[0], _NODES_BEFORE_SOFTMAX)
+        return (
+            [*before, softmax, after] if before and after and is_standard(after, "MatMul") else []
+        )
+
+    def _scores(self, value: ir.Value, most: int) -> list[ir.Node]:
+        if (node := value.producer()) is None or not sole_reader(value):
+            return []
+        varying = self._varying(node)
+        if is_standard(node, "MatMul"):
+            return [node] * (len(varying) == 2)
+        is_scale = is_standard(node, "Mul", "Div") and len(varying) == 1
+        if not (most and (is_scale or is_standard(node, "Add"))):
+            return []
+        before = next(filter(None, (self._scores(each, most - 1) for each in varying)), [])
+        return before and [*before, node]
 
     def _join(self, node: ir.Node) -> None:
         varying = self._varying(node)

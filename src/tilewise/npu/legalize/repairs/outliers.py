@@ -20,6 +20,7 @@ from tilewise.npu.graph.editing import drop_unused_constant
 from tilewise.npu.graph.values import operands, sizes_of
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.repairs.repair import Repair, WorkingCopy
+from tilewise.npu.patterns.spellings import match_at
 from tilewise.npu.quantize.grids import Floats
 from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.npu.quantize.schemes import has_8_bits
@@ -58,7 +59,10 @@ class _Site:
 
 
 def move_outliers(job: Legalization) -> Iterator[Repair]:
-    folding = Folding(job.model)
+    folding, nodes = Folding(job.model), list(job.model.graph)
+    # A toolchain knows a GELU by its constants, and so do our own rewrites.
+    gelus = filter(None, (match_at(node, "Gelu") for node in nodes))
+    fused = {node for found in gelus for node in found.nodes}
     values = (
         value
         for node in job.model.graph
@@ -70,16 +74,17 @@ def move_outliers(job: Legalization) -> Iterator[Repair]:
         for value in values
         if value in job.calibration and (site := _site(value))
         if has_8_bits(job.scheme(site.readers[0]))
+        if fused.isdisjoint(constant.node for constant in site.constants)
     ]
     for site, (peaks, powers) in zip(sites, _measure(job, sites), strict=True):
         factors = _best_factors(site, peaks, powers, job.scheme(site.readers[0]))
         if factors is not None:
-            nodes = [*dict.fromkeys(constant.node for constant in site.constants), *site.readers]
+            changed = [*dict.fromkeys(constant.node for constant in site.constants), *site.readers]
             strategy = (
                 f"outliers of '{site.value.name}' are moved into the weights: "
                 f"{counted(int((factors > 1).sum()), 'channel')}, by up to {factors.max():g} times"
             )
-            yield Repair(nodes, strategy, True, partial(_move, site, factors))
+            yield Repair(changed, strategy, True, partial(_move, site, factors))
 
 
 def _site(value: ir.Value) -> _Site | None:

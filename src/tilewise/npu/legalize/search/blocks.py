@@ -9,19 +9,16 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from tilewise.npu.check.placement import place
-from tilewise.npu.graph.constants import Folding, is_standard
-from tilewise.npu.graph.values import MOVING_OPS, holds_floats, operands, sole_reader
+from tilewise.npu.graph.constants import is_standard
+from tilewise.npu.graph.values import MOVING_OPS, holds_floats, operands
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.search.simulator import Simulator
 from tilewise.npu.simulation.cost import estimate_cost
 from tilewise.npu.simulation.layers import Layers
 from tilewise.npu.simulation.rounding import Rounding, Switch
-from tilewise.targets.target import Rates
 
 # A conversion reads a byte and writes two for each element, or the other way round.
 _BYTES_CONVERTED = 3
-# Between a Softmax and the MatMul on either side there may be this many nodes.
-_NODES_IN_ATTENTION = 4
 
 # The names of a block's nodes, and of those that they replaced.
 Block: TypeAlias = frozenset[str | None]
@@ -41,7 +38,7 @@ class Blocks:
     def __init__(self, simulator: Simulator, rounding: Rounding, edits: Collection[Edit]) -> None:
         job, model, layers = simulator.job, rounding.model, rounding.layers
         nodes = [node for node in model.graph.all_nodes() if not layers.folding.folds(node)]
-        self._blocks = _join(nodes, layers, edits, job.deployment.target.rates)
+        self._blocks = _join(nodes, layers, edits)
         self._readers = {node: list(node.successors()) for node in nodes}
         narrow, wide = job.deployment.widened(()), job.deployment.widened(self._blocks)
         lacking = [
@@ -102,11 +99,12 @@ class Blocks:
 
 
 def _join(
-    nodes: Sequence[ir.Node], layers: Layers, edits: Collection[Edit], rates: Rates
+    nodes: Sequence[ir.Node], layers: Layers, edits: Collection[Edit]
 ) -> dict[str | None, Block]:
     from scipy.cluster.hierarchy import DisjointSet  # Slow to import, and only a mix needs it.
 
     groups: list[Sequence[ir.Node]] = [(*edit.nodes, *edit.added) for edit in edits]
+    groups += layers.attentions
     running, replaced = set(layers.nodes), {node for edit in edits for node in edit.nodes}
     for node in nodes:
         for value in node.outputs:
@@ -115,8 +113,6 @@ def _join(
         if not any(map(holds_floats, node.outputs)):  # An ArgMax reads its floats as they come.
             givers = (value.producer() for value in operands(node) if holds_floats(value))
             groups.append((node, *filter(None, givers)))
-        if rates.fuses_attention and is_standard(node, "Softmax"):
-            groups.append(_attention(node, layers.folding))
     names = DisjointSet(node.name for node in nodes)
     for group in groups:
         members = [node.name for node in group if node.name in names or node in replaced]
@@ -124,18 +120,3 @@ def _join(
             names.add(name)
             names.merge(name, members[0])
     return {name: block for block in map(frozenset, names.subsets()) for name in block}
-
-
-def _attention(softmax: ir.Node, folding: Folding) -> list[ir.Node]:
-    """From the product of two activations to the next, or nothing."""
-    nodes, after = [softmax], sole_reader(softmax.outputs[0])
-    while after and after.op_type == "MatMul" and len(nodes) <= _NODES_IN_ATTENTION:
-        givers = [
-            value.producer() for value in operands(nodes[-1]) if not folding.is_constant(value)
-        ]
-        if not givers or givers[0] is None:
-            break
-        nodes.append(givers[0])
-        if givers[0].op_type == "MatMul":
-            return [] if folding.is_constant(operands(givers[0])[1]) else [*nodes, after]
-    return []

@@ -16,15 +16,16 @@ import numpy as np
 
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.search.blocks import Block, Blocks
+from tilewise.npu.legalize.search.choosing import CHANCE_DB
 from tilewise.npu.legalize.search.sensitivity import measure_noise
 from tilewise.npu.legalize.search.simulator import Mix, Simulator
 from tilewise.npu.metrics.judge import Assessment, Check
 from tilewise.npu.quantize.grids import Floats
 from tilewise.npu.simulation.rounding import Switch
 
-# Other data gives a little less. So a mix that is needed anyway keeps this much in hand, or half of
-# it, if that costs no more than this share of the model's cycles.
-_ROOM_DB, _ROOM_OF_ERRORS, _PRICE_OF_ROOM = 1.5, 0.5, 0.15
+# Other data gives a little less. So a mix that is needed anyway keeps up to this much in hand,
+# as far as this share of the model's cycles will buy.
+_ROOM_DB, _ROOM_OF_ERRORS, _PRICE_OF_ROOM = 1.5, 0.5, 0.05
 # Where no mix meets a metric, one that comes this near to the best will do.
 _NEAR_DB, _NEAR_SHARE = 1.0, 0.01
 _FAILURES_IN_A_ROW = 4
@@ -69,14 +70,17 @@ def find_mix(simulator: Simulator, edits: Collection[Edit], missed: Collection[C
 
     last = len(ranking.steps)
     best = simulator.assess(edits, mix_of(ranking.first(last)))
-    goal = _goal(best, 0)
+    goal = _goal(best)
     count = 0 if meets(goal, ()) else fewest(goal, 1, last)
     limit = ranking.cycles[count] + _PRICE_OF_ROOM * blocks.cycles
     affordable = max(n for n in range(count, last + 1) if ranking.cycles[n] <= limit)
-    for room in (1, 0.5) if count else ():
-        if meets(roomy := _goal(best, room), ranking.first(affordable)):
-            goal, count = roomy, fewest(roomy, count, affordable)
-            break
+    if count and meets(goal, ranking.first(affordable)):
+        reached = simulator.assess(edits, mix_of(ranking.first(affordable))).values
+        goal = {
+            check: _with_room(check, least, reached[check] or least)
+            for check, least in goal.items()
+        }
+        count = fewest(goal, count, affordable)
 
     wide, failures = ranking.first(count), 0
     needed: set[Block] = set()
@@ -93,21 +97,22 @@ def find_mix(simulator: Simulator, edits: Collection[Edit], missed: Collection[C
     return Mixing(mix_of(wide), [mix_of(ranking.first(steps)) for steps in more])
 
 
-def _goal(best: Assessment, room: float) -> dict[Check, float]:
+def _goal(best: Assessment) -> dict[Check, float]:
     """The least value of each check, of those that the widest mix has a value for."""
     goal = {}
     for check, most in best.values.items():
-        kind, least = check.request.kind, check.request.least
-        if most is None:
-            continue
-        near = most - (_NEAR_DB if kind == "snr" else _NEAR_SHARE * abs(most))
-        if check.request.function is None:
-            spare = _ROOM_DB if kind == "snr" else _ROOM_OF_ERRORS * (1 - least)
-            roomy = least + room * spare
-            goal[check] = near if most < least else roomy if roomy <= most else least
-        else:
-            goal[check] = near if most < least else least
+        if most is not None:
+            slack = _NEAR_DB if check.request.kind == "snr" else _NEAR_SHARE * abs(most)
+            goal[check] = check.request.least if most >= check.request.least else most - slack
     return goal
+
+
+def _with_room(check: Check, least: float, reached: float) -> float:
+    if check.request.function is not None:  # Its scale is not known.
+        return least
+    if check.request.kind == "snr":
+        return max(least, min(least + _ROOM_DB, reached - CHANCE_DB))
+    return min(least + _ROOM_OF_ERRORS * (1 - least), reached)
 
 
 class _Ranking:

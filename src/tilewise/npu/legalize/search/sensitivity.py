@@ -19,6 +19,7 @@ from tilewise.npu.simulation.slicing import in_slices
 
 # The noise in fewer values than this is mostly chance, and a state takes some steps to drift.
 _ENOUGH_VALUES, _FEWEST_STEPS, _MOST_SAMPLES = 32, 32, 16
+_SAMPLES_IF_CHEAP = 2
 # Of a part's signal. NaN or a change of shape counts as this, and so does anything worse.
 _MOST_NOISE = 100.0
 _SETTINGS = "tilewise/switches"
@@ -32,7 +33,10 @@ def measure_noise(
     If the model can't be run that often in `runs`, neighbours share the noise of their group.
     """
     job, switches = simulator.job, rounding.round_by_switches(_SETTINGS)
-    cases = list(itertools.islice(simulator.judge.truth.cases, _sample_count(simulator, parts)))
+    count = max(
+        _sample_count(simulator, parts), min(runs // max(len(switches), 1), _SAMPLES_IF_CHEAP)
+    )
+    cases = list(itertools.islice(simulator.judge.truth.cases, count))
     runs = max(runs // len(cases), 8)
 
     with open_model(in_slices(rounding.model, rounding.shapes), "a validation sample") as run:
