@@ -3,10 +3,12 @@
 It builds each node as a layer, logged in the toolkit's format. A node's name says what happens.
 """
 
+import json
 import os
 import shutil
 import sys
 import time
+from pathlib import Path
 
 import onnx
 from onnx.reference import ReferenceEvaluator
@@ -21,6 +23,7 @@ def install(folder, monkeypatch):
 
 
 class RKNN:
+    wide = ()
     is_damaged = False  # As a heap is, for all later builds in the process.
 
     def __init__(self, verbose):
@@ -56,6 +59,26 @@ class RKNN:
                     "(1,8)    0/0/0     3      Transpose:turned_tp    "
                 )
         return 0
+
+    def hybrid_quantization_step1(self, dataset):
+        """As the toolkit does, it renames the tensors and the nodes."""
+        renamed = onnx.load("model.onnx")
+        inner = {name for node in renamed.graph.node for name in node.output}
+        inner -= {value.name for value in renamed.graph.output}
+        for node in renamed.graph.node:
+            node.name += "#2"
+            for names in (node.input, node.output):
+                names[:] = [f"{name}_rs" if name in inner else name for name in names]
+        onnx.save(renamed, "model.model")
+        entries = (f"    {node.output[0]}:\n        dtype: int8\n" for node in renamed.graph.node)
+        text = "custom_quantize_layers: {}\nquantize_parameters:\n" + "".join(entries)
+        Path("model.quantization.cfg").write_text(text)
+        return 0
+
+    def hybrid_quantization_step2(self, model, data, config):
+        first, _, rest = Path(config).read_text().partition("\n")
+        self.model, self.wide = onnx.load(model), json.loads(first.partition(":")[2])
+        return self.build(True, None) if all(f"    {name}:" in rest for name in self.wide) else -1
 
     def init_runtime(self):
         """It takes no target, so naming a device would be an error."""

@@ -52,7 +52,7 @@ def quantized(model, samples, dtype="uint8", *, fused=True):
         return onnx.load(result)
 
 
-def quantized_for_qnn(model, samples, dtype="uint8", weights="int8"):
+def quantized_for_qnn(model, samples, dtype="uint8", weights="int8", **settings):
     """By onnxruntime's own configuration for Qualcomm's HTP."""
     with _files(model) as (source, result):
         config = get_qnn_qdq_config(
@@ -61,6 +61,7 @@ def quantized_for_qnn(model, samples, dtype="uint8", weights="int8"):
             activation_type=_TYPES[dtype],
             weight_type=_TYPES[weights],
             per_channel=weights == "int8",
+            **settings,
         )
         quantize(source, result, config)
         return onnx.load(result)

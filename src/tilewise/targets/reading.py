@@ -80,6 +80,7 @@ def _read_toolchain(section: Section) -> Toolchain:
         config=config,
         dynamic_shapes=dynamic,
         fatal_on_cpu=section.several("fatal_on_cpu", str),
+        narrow_in_a_mix=section.several("narrow_in_a_mix", str),
     )
     lowest, highest = toolchain.min_opset, toolchain.max_opset
     if lowest and highest and lowest > highest:

@@ -115,6 +115,8 @@ class Toolchain:
     config: str = "none"  # the format of its build configs, where Tilewise knows it
     # Layers that it may leave to the CPU, though the board then refuses to load the model.
     fatal_on_cpu: tuple[str, ...] = ()
+    # Ops that keep 8 bits in a mix where they cut a block of channels or multiply two activations.
+    narrow_in_a_mix: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,20 @@ def test_a_rewrite_that_cannot_be_improved_is_withdrawn_and_the_others_stay():
     assert loss(report) <= 3
 
 
+def test_a_rewrite_may_lose_3_db_while_the_metrics_hold():
+    model = model_of(
+        "y = LayerNormalization<axis=-1>(x, gain)",
+        constants=f"float[32] gain = {{{', '.join(['1'] * 32)}}}",
+    )
+    options = {"target": "rv1106", "calibration": uniform(-3, 3)}
+    report = legalize(model, **options)
+    assert report.ok and 1 < loss(report) <= 3
+    least = report.quality["y"]["original_db"] - 1
+    for stricter in ({"max_loss": 1}, {"metric": f"snr:{least}"}):
+        withdrawn = legalize(model, **options, **stricter)
+        assert not withdrawn.rewrites and "--quantize mixed" in withdrawn.next_command
+
+
 def test_a_rewrite_that_the_build_needs_stays_and_the_report_is_not_ok():
     options = {"calibration": uniform(-6, 6), "max_loss": 0.5, "exact_only": True}
     report = legalize(model_of("y = Cos(x)"), target="ax620e", **options)

@@ -65,9 +65,13 @@ class _Trials:
 
     def __init__(self, job: Legalization, guards: Sequence[Repair]) -> None:
         count = min(job.sample_count, max(job.effort.samples, _FEWEST_SAMPLES))
+
+        def progress(stage: str, done: int, total: int | None) -> None:
+            job.progress(f"Trying repairs, round {len(self._scores) + 1}", done, total)
+
         samples = Samples(itertools.islice(job.samples, count), model_inputs(job.model))
         self._job, self._guards = (
-            replace(job, samples=samples, sample_count=count, validation=None),
+            replace(job, samples=samples, sample_count=count, validation=None, progress=progress),
             guards,
         )
         self._left = 2 * job.effort.trials(2 * count)
@@ -116,7 +120,6 @@ class _Trials:
         """The parts' SNRs in sum."""
         key = frozenset(repairs)
         if key not in self._scores:
-            self._job.progress("Trying repairs", len(self._scores), None)
             self._left -= 1
             simulator = Simulator(restudy(self._job, *self._model(repairs)), self._validation)
             snrs = (_LEAST_DB if snr is None else snr for snr in simulator.assess().snrs.values())

@@ -71,8 +71,15 @@ class Term:
 class TermReader:
     def __init__(self, seen: Mapping[ir.Value, Observed], folding: Folding) -> None:
         self._seen, self._folding = seen, folding
+        self._terms: dict[tuple[ir.Value, float], Term] = {}
 
     def read(self, value: ir.Value, scale: float = 1.0, level: int = 0) -> Term:
+        """Each value is read once, since the ways to it can double at every sum."""
+        if (value, scale) not in self._terms:
+            self._terms[value, scale] = self._read(value, scale, level)
+        return self._terms[value, scale]
+
+    def _read(self, value: ir.Value, scale: float, level: int) -> Term:
         node, seen = value.producer(), self._seen.get(value)
         if node is None or is_standard(node, "Constant"):
             if (array := constant_value(value)) is not None and not value.is_graph_input():

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tilewise.npu.graph.values import all_values
 from tilewise.npu.legalize.job import Legalization
+from tilewise.npu.legalize.repairs.choosing import repair
 from tilewise.npu.legalize.reporting.overflow import overflow_warning
 from tilewise.npu.legalize.search.mixing import widest_mix
 from tilewise.npu.legalize.search.selection import Selection
@@ -41,6 +42,10 @@ class Remedies:
         job.progress("Finding what would help", 0, None)
         if options.tolerance is not None and not self._simulator.assess().missed:
             return job.command(tolerance=None, max_loss=None)
+        if options.exact_only:
+            freer = repair(replace(job, options=replace(options, exact_only=False)))
+            if not Simulator(freer, self._simulator.validation).assess().missed:
+                return job.command(exact_only=None)
         if self._mixed is not None and not self._mixed.missed:
             return job.command(quantize=[MIXED])
         if self._joins and self._split_ends and not self._split.missed:

@@ -16,6 +16,7 @@ from tilewise.npu.legalize.search.simulator import Simulator
 from tilewise.npu.simulation.cost import estimate_cost
 from tilewise.npu.simulation.layers import Layers
 from tilewise.npu.simulation.rounding import Rounding, Switch
+from tilewise.targets.target import Target
 
 # A conversion reads a byte and writes two for each element, or the other way round.
 _BYTES_CONVERTED = 3
@@ -48,6 +49,7 @@ class Blocks:
         # A rewrite is made anew for its type. A node that a config gives 16 bits has them already.
         stuck = lacking[1] - lacking[0] - {node.name for edit in edits for node in edit.added}
         stuck |= {name for name, dtype in job.layer_types.items() if not dtype.endswith("8")}
+        stuck |= {node.name for node in nodes if _must_be_narrow(node, rounding, narrow.target)}
         blocks = list(dict.fromkeys(self._blocks[node.name] for node in nodes))
         self.free = [block for block in blocks if block.isdisjoint(stuck)]
 
@@ -96,6 +98,16 @@ class Blocks:
             is_converted = any(block not in wide and block not in added for block in edge.blocks)
             cycles += edge.cycles * (is_converted - was_converted)
         return cycles
+
+
+def _must_be_narrow(node: ir.Node, rounding: Rounding, target: Target) -> bool:
+    if node.op_type not in target.toolchain.narrow_in_a_mix:
+        return False
+    floats = list(filter(holds_floats, (*operands(node), *node.outputs)))
+    if node.op_type == "MatMul":
+        return not any(map(rounding.layers.folding.is_constant, floats))
+    channels = [rounding.shapes.get(value.name, ())[1:2] or (1,) for value in floats]
+    return len(set(channels)) > 1 and any(size % target.rates.channel_block for (size,) in channels)
 
 
 def _join(

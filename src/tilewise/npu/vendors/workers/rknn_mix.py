@@ -38,11 +38,13 @@ def write_mix(wide_tensors: dict[str, str]) -> dict[str, Any]:
 
 
 def quantized_tensors(config: str) -> set[str]:
-    from ruamel.yaml import YAML  # The toolkit needs it too.
+    """The keys alone are read, since the scales of every channel would take seconds.
 
-    # The keys alone are read, since the scales of every channel would take seconds.
-    keys = re.findall(r"(?m)^    (?:\? )?([^\s:].*?):?$", config)
-    return set(map(str, YAML(typ="safe").load("".join(f"- {key}\n" for key in keys)) or ()))
+    YAML puts a long key after a question mark, and quotes one that could be read as something else.
+    """
+    keys = re.findall(r"(?m)^    (?:\? (.*)|([^\s:].*):)$", config)
+    names = (long or short for long, short in keys)
+    return {name[1:-1].replace("''", "'") if name[0] == "'" else name for name in names}
 
 
 def wide_results(ours: Any, theirs: Any, wide_tensors: dict[str, str]) -> list[str]:
