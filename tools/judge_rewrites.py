@@ -82,7 +82,7 @@ def judge_ops(only: str = "") -> Iterator[Row]:
             name = f"{op} {limits[0]:.4g}..{limits[1]:.4g}"
             name += "" if shape == cases.MAP_SHAPE else f" {list(shape)}"
             text = f"{setting:15} {name:32} {figure}  {_describe(report, outcome)}"
-            yield report.ok and _on_npu(outcome) and accurate, text
+            yield not report.problems and _on_npu(outcome) and accurate, text
 
 
 def _op_error(op: str, x: cases.Array, dtype: str, outcome: Outcome) -> Row:
@@ -127,7 +127,7 @@ def judge_networks(only: str = "") -> Iterator[Row]:
         place = "NPU" if _on_npu(original) else "CPU"
         figures = f"{after:.1f} dB, against {before:.1f} with the op on the {place}"
         text = f"{name} {figures}  {_describe(report, rewritten)}"
-        yield report.ok and _on_npu(rewritten) and accurate, text
+        yield not report.problems and _on_npu(rewritten) and accurate, text
 
 
 def _on_npu(outcome: Outcome) -> bool:
@@ -138,4 +138,4 @@ def _describe(report: LegalizeReport, outcome: Outcome) -> str:
     strategies = "; ".join(rewrite.strategy for rewrite in report.rewrites) or "no rewrite"
     on_cpu = " ".join(layer.op for layer in outcome.cpu_layers)
     trouble = "" if _on_npu(outcome) else f"  [{outcome.message or f'on the CPU: {on_cpu}'}]"
-    return strategies + trouble + ("" if report.ok else "  [not ok]")
+    return strategies + trouble + "  [problems are left]" * bool(report.problems)

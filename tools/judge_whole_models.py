@@ -15,10 +15,11 @@ from tilewise.onnx import check, legalize
 from tilewise.targets.deployment import Deployment, deploy
 from tools.judge_cases import AMPLE_DB, Row, on_grid, snr
 from tools.judge_models import Sample, real_case
+from tools.judge_tasks import float_outputs, value_of
 from tools.random_models import random_case
 from tools.vendor_runs import run_jobs
 
-RANDOM_CASES = 200
+RANDOM_CASES, LEAST_AGREEMENT = 200, 0.98
 MAX_PREDICTION_ERROR_DB = 2
 # An output is ruined below the first figure, or once it has lost the second: a whole bit.
 RUINED_DB, RUINOUS_LOSS_DB = 12, 6
@@ -73,7 +74,7 @@ def judge_real_models(only: str = "") -> Iterator[Row]:
             continue
         before, after = _snrs(job.model, job.inputs, original, legalized)
         rows = [
-            _placement(report.ok, original, legalized),
+            _placement(not report.problems, original, legalized),
             _cost(trial, rival, legalized),
             *(_accuracy(trial, name, before[name], after[name]) for name in before),
             *(
@@ -111,7 +112,7 @@ def _math_on_cpu(outcome: Outcome) -> list[str]:
 def _placement(ok: bool, original: Outcome, legalized: Outcome) -> Row:
     left = _math_on_cpu(legalized)
     text = f"math layers on the CPU: {len(_math_on_cpu(original))} before, {left or 'none'} after"
-    return ok and legalized.builds and not left, text + ("" if ok else "; the report is not ok")
+    return ok and legalized.builds and not left, text + ("" if ok else "; the report has problems")
 
 
 def _cost(trial: Trial, rival: Outcome, legalized: Outcome) -> Row:
@@ -158,26 +159,37 @@ def _ideal_snr(model: onnx.ModelProto, samples: Sequence[Sample]) -> float:
 
 
 def judge_random_models(only: str = "") -> Iterator[Row]:
-    """None may be ok, with no warning, while its output is ruined. `only` is FIRST:END."""
+    """The metrics must hold where they do in the vendor's simulator, on unseen samples. None may
+    be ok while its output is ruined. `only` is FIRST:END.
+    """
     seeds = range(*map(int, only.split(":"))) if only else range(RANDOM_CASES)
-    trusted, jobs = [], []
-    for seed in seeds:
-        case = random_case(seed)
+    cases, reports, jobs = list(map(random_case, seeds)), [], []
+    for seed, case in zip(seeds, cases, strict=True):
         options = {"target": case.target, "quantize": case.dtype, "calibration": case.calibration}
-        report = legalize(case.model, tolerance="auto" if seed % 2 else None, **options)
-        if report.ok and not report.warnings:
-            trusted.append((seed, case))
-            setting = deploy(case.target, quantize=case.dtype), case.calibration, case.unseen
-            jobs += [VendorJob(case.model, *setting), VendorJob(report.model, *setting)]
-    outcomes, ruined = run_jobs(jobs), 0
-    for (seed, case), *pair in zip(trusted, outcomes[::2], outcomes[1::2], strict=True):
-        before, after = (it["y"] for it in _snrs(case.model, case.unseen, *pair))
+        reports.append(legalize(case.model, tolerance="auto" if seed % 2 else None, **options))
+        setting = deploy(case.target, quantize=case.dtype), case.calibration, case.unseen
+        jobs += [VendorJob(case.model, *setting), VendorJob(reports[-1].model, *setting)]
+    outcomes, agreed, ruined = run_jobs(jobs), 0, 0
+    runs = zip(seeds, cases, reports, outcomes[::2], outcomes[1::2], strict=True)
+    for seed, case, report, original, legalized in runs:
+        before, after = (snrs["y"] for snrs in _snrs(case.model, case.unseen, original, legalized))
         if case.dtype.endswith("int8"):
             # On the HTP, a model that is all on the CPU is not quantized at all.
             before = np.fmin(before, _ideal_snr(case.model, case.unseen))
+        (metric,), theirs = report.metrics, math.nan
+        if legalized.outputs:
+            true = float_outputs(case.model, case.unseen)
+            got = np.reshape([outputs["y"] for outputs in legalized.outputs], true.shape)
+            theirs = value_of(metric["kind"], true, got)
+        holds = legalized.builds and theirs >= metric["least"]
+        # Problems are a verdict of their own: such a model need not build.
+        agrees = metric["ok"] == holds or (bool(report.problems) and not legalized.builds)
         spoilt = before - after > RUINOUS_LOSS_DB and after <= AMPLE_DB
-        if spoilt or not after >= RUINED_DB or not pair[1].builds:
-            ruined += 1
-            figures = f"{before:.1f} dB before, {after:.1f} after {pair[1].message}"
-            yield False, f"seed {seed}, {case.name}, {case.target} {case.dtype}: {figures}"
-    yield not ruined, f"{len(trusted)} of {len(seeds)} are ok with no warning; {ruined} are ruined"
+        is_ruined = report.ok and (spoilt or not after >= RUINED_DB or not legalized.builds)
+        agreed, ruined = agreed + agrees, ruined + is_ruined
+        if is_ruined or not agrees:
+            figures = f"{metric['kind']} {theirs:.3f}, predicted {metric['value']}"
+            figures += f"; {before:.1f} dB before, {after:.1f} after {legalized.message}"
+            yield not is_ruined, f"seed {seed}, {case.name}, {case.target} {case.dtype}: {figures}"
+    yield agreed >= LEAST_AGREEMENT * len(seeds), f"{agreed} of {len(seeds)} verdicts agree"
+    yield not ruined, f"{sum(report.ok for report in reports)} are ok, and {ruined} of those ruined"

@@ -2,7 +2,7 @@
 
     python -m tools.judges [GROUP[=PART] ...]
 
-PART picks cases: "ops=rk3588 int16", models=snake, random=0:20 or scale=kokoro.
+PART picks cases: "ops=rk3588 int16", models=snake, tasks=whisper, random=0:20 or scale=kokoro.
 """
 
 import argparse
@@ -10,12 +10,14 @@ import sys
 
 from tools.judge_rewrites import judge_networks, judge_ops
 from tools.judge_scale import judge_scale
+from tools.judge_tasks import judge_tasks
 from tools.judge_whole_models import judge_random_models, judge_real_models
 
 GROUPS = {
     "ops": judge_ops,
     "networks": judge_networks,
     "models": judge_real_models,
+    "tasks": judge_tasks,
     "random": judge_random_models,
     "scale": judge_scale,
 }
