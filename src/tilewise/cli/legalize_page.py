@@ -12,7 +12,7 @@ from tilewise.cli import legalize_report as words
 from tilewise.cli.output import printable
 from tilewise.cli.page import inline_svg, new_figure, render_page
 from tilewise.npu.legalize.job import Progress
-from tilewise.npu.legalize.report import LayerProfile, LegalizeReport, Plot
+from tilewise.npu.legalize.report import MEND_IT, LayerProfile, LegalizeReport, Plot
 from tilewise.npu.wording import describe_snr
 
 _FUNCTION, _REWRITE, _FLOOR = "#1c2430", "#e8590c", "#9aa5b1"
@@ -47,7 +47,7 @@ def report_page(report: LegalizeReport, model_name: str, progress: Progress) -> 
             (headers, [list(map(printable, row)) for row in rows])
             for headers, rows in words.tables(report)
         ],
-        warnings=list(map(printable, report.warnings)),
+        warnings=[printable(text.partition(MEND_IT)[0]) for text in report.warnings],
         notes=list(map(printable, [*words.snr_lines(report), *words.all_notes(report)])),
         problems=[
             {key: printable(text) for key, text in vars(problem).items()}

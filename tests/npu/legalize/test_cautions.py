@@ -91,3 +91,4 @@ def test_a_value_past_fixed_point_is_named(size, warned):
     options = {"target": "rk3588", "quantize": "int16", "calibration": uniform(-size, size)}
     report = legalize(model_of("y = Mul(x, x)"), **options)
     assert any("fixed point" in it and "'y' reaches" in it for it in report.warnings) == warned
+    assert report.ok != warned

@@ -187,3 +187,14 @@ def test_a_repair_that_gains_nothing_is_not_kept():
     model = network("h = Neg(x) y = Tanh(h)", "float[1,256] x")
     samples = [{"x": 30 * each["x"]} for each in samples_of(1, 256)]
     assert not legalize(model, target="qnn-htp", calibration=samples).rewrites
+
+
+def test_qualcomm_s_reciprocal_of_small_values_becomes_a_div():
+    """The emulator gives 0.75 / x for these, which is 12 dB."""
+    model, samples = (
+        network("y = Reciprocal(x)", "float[1,64] x"),
+        [{"x": np.linspace(0.3, 0.75, 64)}],
+    )
+    report = legalize(model, target="qnn-htp", calibration=samples)
+    assert report.ok and ops(report.model) == ["Div"]
+    assert report.quality["y"]["original_db"] == pytest.approx(12, abs=0.2)

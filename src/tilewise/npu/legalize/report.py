@@ -10,6 +10,9 @@ from tilewise.npu.metrics.judge import Metric
 from tilewise.npu.quantize.grids import Floats
 from tilewise.npu.simulation.cost import Cost
 
+# A warning ends with these words and the next command, where that mends what it warns of.
+MEND_IT = "To mend it, run:"
+
 
 @dataclass(frozen=True)
 class Plot:

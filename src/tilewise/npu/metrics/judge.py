@@ -24,6 +24,7 @@ Scores: TypeAlias = Mapping[str, float | None]
 # An F1 score says little until this many entries lie on each side of 0.5, and clear of it.
 _ENOUGH_ENTRIES = 10
 _HALF_A_STEP = 0.5 / 255
+_TITLES = {"snr": "SNR", "top1": "top1 share", "threshold": "F1 score", "cosine": "least cosine"}
 
 
 class Metric(TypedDict):
@@ -48,6 +49,11 @@ class Check:
     name: str = "the model"
     part: Part | None = None
     tie: float = 0.0
+
+    @property
+    def title(self) -> str:
+        """What a sentence calls the metric."""
+        return _TITLES.get(self.request.kind, self.request.kind)
 
     def measure(self) -> Measure:
         assert self.part is not None

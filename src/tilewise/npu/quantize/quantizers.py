@@ -23,6 +23,8 @@ class OpRules:
     per_tensor_weights: tuple[str, ...] = ()
     # Norms whose scale has the weights' type, and whose bias has 32 bits.
     weighted_norms: tuple[str, ...] = ()
+    # Whether a Reciprocal divides 1 as its input's grid has it, which may be 0, or that grid's end.
+    rounds_reciprocal_s_one: bool = False
     # Ops whose weights are stored like activations.
     without_weights: tuple[str, ...] = ()
 
@@ -40,6 +42,7 @@ _ONNXRUNTIME_QNN = OpRules(
     keeps_grid=("AveragePool", "Resize", "TopK", "Gather", "GatherElements"),
     per_tensor_weights=("MatMul",),
     weighted_norms=("LayerNormalization", "InstanceNormalization", "BatchNormalization"),
+    rounds_reciprocal_s_one=True,  # Measured: it is the provider that makes a Div of it.
     without_weights=("LSTM", "GRU", "RNN"),
 )
 _RULES = {"none": OpRules(), "onnxruntime-qnn": _ONNXRUNTIME_QNN}

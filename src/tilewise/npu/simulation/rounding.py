@@ -269,6 +269,9 @@ class Rounding:
         scheme = self._scheme(node)
         if scheme is None or not is_standard(node):
             return
+        if node.op_type == "Reciprocal" and op_rules(scheme).rounds_reciprocal_s_one:
+            self._round_one(node)
+            return
         for index in range(len(node.inputs)):
             value = node.inputs[index]  # A bias is replaced along with its weights.
             if value is None or not holds_floats(value):
@@ -280,6 +283,15 @@ class Rounding:
                 array = constant_reader(value)()
                 if array is not None and array.size:
                     self._round_constant(node, index, array, *storage)
+
+    def _round_one(self, node: ir.Node) -> None:
+        x, graph = operands(node)[0], node.graph
+        if self._is_kept or (grid := self.grids.get(x.name)) is None:
+            return
+        assert graph is not None
+        build = self._names.builder(graph, str(node.name), x.dtype)
+        node.replace_input_with(0, build.op("Div", x, grid.snap(1.0)))
+        graph.insert_before(node, build.nodes)
 
     def _storage(
         self, node: ir.Node, index: int, scheme: Scheme

@@ -21,6 +21,7 @@ from tilewise.npu.legalize.repairs.clips import clip_inputs
 from tilewise.npu.legalize.repairs.guards import remove_guards
 from tilewise.npu.legalize.repairs.masks import soften_masks
 from tilewise.npu.legalize.repairs.outliers import move_outliers
+from tilewise.npu.legalize.repairs.reciprocals import spell_out_reciprocals
 from tilewise.npu.legalize.repairs.repair import Repair, make_repairs
 from tilewise.npu.legalize.repairs.terms import read_softmaxes
 from tilewise.npu.legalize.report import Rewrite
@@ -44,15 +45,16 @@ def repair(job: Legalization) -> Legalization:
     job.progress("Looking for repairs", 0, None)
     softmaxes = read_softmaxes(job)
 
-    def allowed(found: Iterable[Repair]) -> list[Repair]:
-        free = (each for each in found if job.kept.isdisjoint(each.nodes))
+    def allowed(repairs: Iterable[Repair]) -> list[Repair]:
+        free = (each for each in repairs if job.kept.isdisjoint(each.nodes))
         return [each for each in free if each.exact or not job.options.exact_only]
 
     # These take nodes away and change no value, so the model gains in any case.
     guards = allowed(remove_guards(job, softmaxes))
     # A config gives types to tensors by name, and moving outliers renames them.
     outliers = () if job.layer_types else move_outliers(job)
-    kinds = [allowed(soften_masks(job, softmaxes)), allowed(clip_inputs(job)), allowed(outliers)]
+    found = soften_masks(job, softmaxes), spell_out_reciprocals(job), clip_inputs(job), outliers
+    kinds = list(map(allowed, found))
     if not (guards or any(kinds)):
         return job
     trials = _Trials(job, guards)

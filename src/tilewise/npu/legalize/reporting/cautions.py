@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from tilewise.npu.graph.mix import wide_tensors_of
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import Edit
-from tilewise.npu.legalize.reporting.overflow import overflow_warning
+from tilewise.npu.legalize.reporting.overflow import overflow_of
 from tilewise.npu.legalize.reporting.remedies import Remedies
 from tilewise.npu.legalize.search.selection import Selection
 from tilewise.npu.metrics.judge import describe_metric
@@ -26,13 +25,7 @@ def all_warnings(selection: Selection, model: ir.Model, remedies: Remedies) -> I
     job, edits = selection.job, selection.edits
     yield from _loss(selection)
     yield from _ruin(selection, remedies)
-    seen = selection.simulator.ranges(edits)
-    wide = wide_tensors_of(model, selection.deployment)
-    if dtype := next(iter(wide.values()), None):
-        seen = {name: observed for name, observed in seen.items() if name in wide}
-    if overflow := overflow_warning(
-        model, seen, job.deployment.target.schemes[dtype or job.deployment.dtype]
-    ):
+    if overflow := overflow_of(selection, model):
         yield overflow
     yield from _ranges_left(job, edits)
     yield from _types_lost(job, edits, model)
@@ -64,7 +57,7 @@ def _ruin(selection: Selection, remedies: Remedies) -> Iterator[str]:
         else:
             text = (
                 f"{check.name[0].upper()}{check.name[1:]} is ruined in {dtype}: its "
-                f"{'SNR' if kind == 'snr' else kind} is {describe_metric(kind, value)}, and must "
+                f"{check.title} is {describe_metric(kind, value)}, and must "
                 f"be at least {describe_metric(kind, check.request.least)}."
             )
             if selection.edits and check not in selection.bar.baseline.missed:

@@ -3,7 +3,9 @@
 import onnx_ir as ir
 
 from tilewise.npu.graph.constants import is_standard
+from tilewise.npu.graph.mix import wide_tensors_of
 from tilewise.npu.graph.values import all_values
+from tilewise.npu.legalize.search.selection import Selection
 from tilewise.npu.quantize.grids import FLOAT16_MAX
 from tilewise.npu.quantize.schemes import largest_fixed_point
 from tilewise.npu.simulation.ranges import Seen
@@ -37,7 +39,7 @@ def overflow_warning(model: ir.Model, seen: Seen, scheme: Scheme) -> str | None:
     if found and not is_float:
         return (
             f"{scheme.activations} is fixed point here, and holds up to {limit:,.0f}, but "
-            f"{listed(found)}. The compiler may refuse the model. Scale those values down in it, "
+            f"{listed(found)}. The compiler refuses such a model. Scale those values down in it, "
             "or use another type."
         )
     if found:
@@ -46,3 +48,14 @@ def overflow_warning(model: ir.Model, seen: Seen, scheme: Scheme) -> str | None:
             "infinity or NaN. Scale those values down in the model, or use an integer type."
         )
     return None
+
+
+def overflow_of(selection: Selection, model: ir.Model) -> str | None:
+    """The warning for `model`, which has the selection's edits. In a mix, wide tensors count."""
+    seen, deployment = selection.simulator.ranges(selection.edits), selection.deployment
+    if deployment.wide_dtype is not None:
+        wide = wide_tensors_of(model, deployment)
+        seen = {name: observed for name, observed in seen.items() if name in wide}
+    return overflow_warning(
+        model, seen, deployment.target.schemes[deployment.wide_dtype or deployment.dtype]
+    )

@@ -60,6 +60,13 @@ def profile(selection: Selection, cost: Estimate, on_cpu: Container[str]) -> lis
         shared = [name for name in true if name in got]
         pairs = [([true[name] for name in shared], [got[name] for name in shared])]
         snrs.append(dict(zip(shared, snr_of(pairs), strict=True)))
+    # The SNR of a whole output would hide a part that is ruined.
+    judge = simulator.judge
+    joined = {part.output: part.tensor for part in judge.truth.parts.values() if part.labels}
+    for known, scores in zip(
+        snrs, (selection.bar.original, selection.assessment.snrs), strict=True
+    ):
+        known.update({tensor: judge.worst(scores)[output] for output, tensor in joined.items()})
     return [
         replace(row, original_db=snrs[0].get(str(name)), legalized_db=snrs[1].get(str(name)))
         for row, name in zip(rows, results, strict=True)

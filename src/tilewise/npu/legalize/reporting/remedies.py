@@ -7,6 +7,7 @@ from functools import cached_property
 from tilewise.npu.graph.values import all_values
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.repairs.choosing import repair
+from tilewise.npu.legalize.report import MEND_IT
 from tilewise.npu.legalize.reporting.overflow import overflow_warning
 from tilewise.npu.legalize.search.mixing import widest_mix
 from tilewise.npu.legalize.search.selection import Selection
@@ -80,7 +81,7 @@ class Remedies:
         wider = [*(() if is_mended else self._tensors(check)), *self._other_types(check)]
         yield from wider
         if self.command:
-            yield f"To mend it, run: {self.command}"
+            yield f"{MEND_IT} {self.command}"
         elif not (wider or is_mended) and has_8_bits(self._job.deployment.scheme):
             yield (
                 "No 16-bit type of this target mends it. Look for outliers in the weights, "
@@ -98,7 +99,7 @@ class Remedies:
         if is_snr:
             return figure
         snr = f"{describe_snr(other.snrs[check.name])}, and " if check.name in other.snrs else ""
-        return f"{snr}a {check.request.kind} of {figure}"
+        return f"{snr}{figure} for its {check.title}"
 
     @cached_property
     def _mixer(self) -> Simulator | None:

@@ -16,6 +16,7 @@ from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import RefusalError
 from tilewise.npu.legalize.report import LegalizeReport, Quality, Rewrite
 from tilewise.npu.legalize.reporting import cautions
+from tilewise.npu.legalize.reporting.overflow import overflow_of
 from tilewise.npu.legalize.reporting.profile import profile
 from tilewise.npu.legalize.reporting.remedies import Remedies, deploy_command
 from tilewise.npu.legalize.reporting.runnable import require_runnable
@@ -150,6 +151,14 @@ def _check(job: Legalization, selection: Selection, model: ir.Model) -> CheckRep
 
     left = check_model(model, selection.deployment)
     left = replace(left, problems=list(map(with_cause, left.problems)))
+    scheme = job.deployment.target.schemes[job.deployment.wide_dtype or job.deployment.dtype]
+    if scheme.power_of_two and overflow_of(selection, model):
+        reason = f"a tensor passes the range of {scheme.activations}, which is fixed point here"
+        fix = "Scale the values that the warning names, or use another type."
+        left = replace(
+            left,
+            problems=[Problem(WHOLE_MODEL, "range", "unsupported", reason, fix), *left.problems],
+        )
     if not selection.outcomes:
         return left
     return overruled(

@@ -13,6 +13,7 @@ from tilewise.npu.graph.constants import is_standard
 from tilewise.npu.graph.values import MOVING_OPS, holds_floats, operands
 from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.search.simulator import Simulator
+from tilewise.npu.quantize.schemes import largest_fixed_point
 from tilewise.npu.simulation.cost import estimate_cost
 from tilewise.npu.simulation.layers import Layers
 from tilewise.npu.simulation.rounding import Rounding, Switch
@@ -49,6 +50,9 @@ class Blocks:
         # A rewrite is made anew for its type. A node that a config gives 16 bits has them already.
         stuck = lacking[1] - lacking[0] - {node.name for edit in edits for node in edit.added}
         stuck |= {name for name, dtype in job.layer_types.items() if not dtype.endswith("8")}
+        limit = largest_fixed_point(narrow.target.schemes[str(narrow.wide_dtype)])
+        huge = {name for name, seen in rounding.seen.items() if max(map(abs, seen.range)) > limit}
+        stuck |= {node.name for node in nodes if any(value.name in huge for value in node.outputs)}
         stuck |= {node.name for node in nodes if _must_be_narrow(node, rounding, narrow.target)}
         blocks = list(dict.fromkeys(self._blocks[node.name] for node in nodes))
         self.free = [block for block in blocks if block.isdisjoint(stuck)]
