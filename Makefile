@@ -29,15 +29,15 @@ $(VENV)/.with-%: pyproject.toml | $(PYTHON)
 
 demo: $(VENV)/.installed
 	$(PYTHON) examples/sin_model.py $(DEMO)
-	@printf '\n== The Sin model in float32, then as an 8-bit NPU would run it\n'
-	$(BIN)/tilewise run $(DEMO)/sin.onnx --input x=$(DEMO)/x.npy -o $(DEMO)/float.npz
-	$(BIN)/tilewise run $(DEMO)/sin.onnx --input x=$(DEMO)/x.npy -o $(DEMO)/uint8.npz \
-		--quantize uint8 --calibration $(DEMO)/input_data.tar
-	@printf '\n== A compiler that fails on this model, and a rewrite that passes the check\n'
+	@printf '\n== A model that the compiler of an NPU fails to build\n'
 	$(BIN)/tilewise check $(DEMO)/sin.onnx $(SIN_FOR_NPU); test $$? = 1
-	$(BIN)/tilewise legalize $(DEMO)/sin.onnx $(SIN_FOR_NPU) --calibration $(DEMO)/input_data.tar \
-		--quantize mixed -o $(DEMO)/legal.onnx --report $(DEMO)/report.html
-	$(BIN)/tilewise check $(DEMO)/legal.onnx $(SIN_FOR_NPU)
+	@printf '\n== One command mends it, and writes all that the compiler needs\n'
+	$(BIN)/tilewise deploy $(DEMO)/sin.onnx $(SIN_FOR_NPU) --calibration $(DEMO)/input_data.tar \
+		-o $(DEMO)/deployed --report $(DEMO)/report.html
+	$(BIN)/tilewise check --config $(DEMO)/deployed/stage0_npu/config.json --toolchain 3.3
+	@printf '\n== The folder, run on this machine\n'
+	$(BIN)/tilewise run $(DEMO)/deployed --input x=$(DEMO)/x.npy -o $(DEMO)/z.npz
+	$(PYTHON) examples/sin_model.py $(DEMO) --compare $(DEMO)/z.npz
 	@printf '\n== The same model, tiled for an Ascend core\n'
 	$(BIN)/tilewise plan $(DEMO)/sin.onnx --target ascend-a2 --report $(DEMO)/plan.html
 	@printf '\n== A fused kernel beside NumPy\n'

@@ -1,6 +1,6 @@
 """Build a one-node Sin model, an input for it, and its calibration data.
 
-    python examples/sin_model.py FOLDER
+    python examples/sin_model.py FOLDER [--compare RESULT.npz]
 
 This is the model of github.com/AXERA-TECH/pulsar2-docs/issues/9. Pulsar2 3.3 fails to build it for
 AX620E, and in uint8 one step of its input is about a radian.
@@ -40,7 +40,14 @@ def write_calibration(path: Path, sample: bytes) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Build the Sin model and its data.")
     parser.add_argument("folder", type=Path, help="where the three files go")
-    folder = parser.parse_args().folder
+    parser.add_argument("--compare", type=Path, help="only compare this result with the true sine")
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    if arguments.compare:
+        true = np.sin(np.load(folder / "x.npy").astype(np.float64))
+        error = np.abs(np.load(arguments.compare)["z"] - true).max()
+        print(f"It is within {error:.2g} of the true sine.")
+        return
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(sin_model(), folder / "sin.onnx")
     np.save(folder / "x.npy", np.arange(LENGTH, dtype=np.float32).reshape(1, LENGTH))

@@ -80,6 +80,10 @@ class RKNN:
         self.model, self.wide = onnx.load(model), json.loads(first.partition(":")[2])
         return self.build(True, None) if all(f"    {name}:" in rest for name in self.wide) else -1
 
+    def export_rknn(self, path):
+        Path(path).write_text(" ".join(node.op_type for node in self.model.graph.node))
+        return 0
+
     def init_runtime(self):
         """It takes no target, so naming a device would be an error."""
         return 0

@@ -110,6 +110,8 @@ def real_entries():
         assert names, kind
         for name in [*names, "__call__"] if callable(value) else names:
             yield entry(f"{kind}.{name}", getattr(value, name))
+    report = tilewise.onnx.DeployReport
+    yield from (f"DeployReport.{name}" for name in inspect.get_annotations(report))
     for file in (ROOT / "src").rglob("*.py"):
         yield from re.findall(r'"(TILEWISE_[A-Z_]+)"', file.read_text("utf-8"))
 

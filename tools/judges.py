@@ -8,6 +8,7 @@ PART picks cases: "ops=rk3588 int16", models=snake, tasks=whisper, random=0:20 o
 import argparse
 import sys
 
+from tools.judge_deployments import judge_deployments
 from tools.judge_rewrites import judge_networks, judge_ops
 from tools.judge_scale import judge_scale
 from tools.judge_tasks import judge_tasks
@@ -19,6 +20,7 @@ GROUPS = {
     "models": judge_real_models,
     "tasks": judge_tasks,
     "random": judge_random_models,
+    "deploy": judge_deployments,
     "scale": judge_scale,
 }
 

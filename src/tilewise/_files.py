@@ -7,7 +7,7 @@ import signal
 import stat
 import tempfile
 import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -38,6 +38,16 @@ _LEDGER: ContextVar[_Ledger] = ContextVar("ledger")
 def guarding_inputs() -> Iterator[None]:
     """In this block, no file that passes `require_file` or `protect` can be an output too."""
     token = _LEDGER.set(_LEDGER.get(_Ledger()))
+    try:
+        yield
+    finally:
+        _LEDGER.reset(token)
+
+
+@contextmanager
+def ignoring_inputs() -> Iterator[None]:
+    """In this block, files are read only to be looked at, and do not count as inputs."""
+    token = _LEDGER.set(_Ledger())
     try:
         yield
     finally:
@@ -202,6 +212,68 @@ def atomic_output(path: AnyPath) -> Iterator[Path]:
             if final.exists():
                 shutil.copymode(final, scratch)
             scratch.replace(final)
+
+
+def is_inside(path: AnyPath, folder: AnyPath) -> bool:
+    """Whether the path is the folder or in it, or passes through it, however they are spelt."""
+    ways = (
+        Path(os.path.realpath(path)),
+        Path(os.path.realpath(Path(path).parent), Path(path).name),
+    )
+    return _identity(folder) in {_identity(step) for way in ways for step in (way, *way.parents)}
+
+
+@contextmanager
+def atomic_folder(path: AnyPath, require_replaceable: Callable[[Path], None]) -> Iterator[Path]:
+    """Yield an empty scratch folder, which becomes `path` only if the block succeeds.
+
+    A folder that is there already must hold no input, and pass `require_replaceable`. That is asked
+    before the block and again after it.
+    """
+    if "\0" in os.fspath(path) or not os.fspath(path):
+        raise BadValueError(f"The output {os.fspath(path)!r} is no path. Name a folder.")
+    final = Path(os.path.realpath(path))
+
+    def check() -> None:
+        if not final.exists():
+            return
+        if not final.is_dir():
+            raise BadValueError(f"The output {path} is a file. Name a folder.")
+        for source in _LEDGER.get(_Ledger()).inputs.values():
+            if is_inside(source, final):
+                raise BadValueError(
+                    f"The output {path} would replace {source}, which is an input. "
+                    "Name another folder."
+                )
+        require_replaceable(Path(path))
+        if is_inside(Path.cwd(), final):
+            raise BadValueError(
+                f"The output {path} holds the working folder, which can't be replaced. "
+                "Name a new folder."
+            )
+
+    with ExitStack() as stack:
+        stack.enter_context(unwinding_on_termination())
+        with _writing(path):
+            check()
+            nearest = next(filter(Path.exists, final.parents))
+            parent = stack.enter_context(
+                tempfile.TemporaryDirectory(dir=nearest, prefix=".tilewise-")
+            )
+            scratch, old = Path(parent, "new"), Path(parent, "old")
+            scratch.mkdir()
+        yield scratch
+        with _writing(path):
+            check()
+            final.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                if final.exists():
+                    shutil.copymode(final, scratch)
+                    final.rename(old)
+                scratch.rename(final)
+            finally:
+                if old.exists() and not final.exists():
+                    old.rename(final)
 
 
 def write_files(contents: Mapping[Path, bytes | str]) -> None:

@@ -1,4 +1,4 @@
-"""Read, run, check and rewrite ONNX models."""
+"""Read, run, check, rewrite and deploy ONNX models."""
 
 import sys
 from importlib import import_module
@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING
 from tilewise.frontends.onnx import program, steps, tensors
 from tilewise.frontends.onnx.reader import Model, load
 
-__all__ = ["CheckReport", "LegalizeReport", "Model", "check", "legalize", "load"]
+__all__ = [
+    "CheckReport",
+    "DeployReport",
+    "LegalizeReport",
+    "Model",
+    "check",
+    "deploy",
+    "legalize",
+    "load",
+]
 
 # Pickled models name their classes by these paths, wherever the code lives.
 for _class in (Model, program.Program, program.AxisView, steps.Step, tensors.TensorSpec):
@@ -18,6 +27,8 @@ for _class in (Model, program.Program, program.AxisView, steps.Step, tensors.Ten
 if TYPE_CHECKING:
     from tilewise.npu.advice import check
     from tilewise.npu.check.report import CheckReport
+    from tilewise.npu.deploy.driver import deploy
+    from tilewise.npu.deploy.report import DeployReport
     from tilewise.npu.legalize.driver import legalize
     from tilewise.npu.legalize.report import LegalizeReport
 else:
@@ -25,6 +36,8 @@ else:
     _HOMES = {
         "check": "tilewise.npu.advice",
         "legalize": "tilewise.npu.legalize.driver",
+        "deploy": "tilewise.npu.deploy.driver",
+        "DeployReport": "tilewise.npu.deploy.report",
         "CheckReport": "tilewise.npu.check.report",
         "LegalizeReport": "tilewise.npu.legalize.report",
     }

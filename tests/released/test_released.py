@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import typer.main
 
 import tilewise as tw
 import tilewise.onnx
-from tests.helpers import make_model, node
+from tests.helpers import cli, make_model, node
 from tilewise.cli.app import app
 from tilewise.frontends.python.forms.registry import _COMPOSITIONS
 from tilewise.frontends.python.untyped import _STEPS
@@ -49,6 +50,20 @@ def test_a_pickled_onnx_model_still_runs():
         assert list(results) == ["y", "codes"]
         for name, result in results.items():
             np.testing.assert_array_equal(result, expected[name], strict=True)
+
+
+def test_a_deployed_folder_still_runs_and_may_be_replaced(tmp_path):
+    """It holds a lookup, a MatMul, and a Mod that has an object."""
+    folder = shutil.copytree(HERE / "deployed_1", tmp_path / "deployed")
+    np.save(tmp_path / "ids.npy", ids := np.array([[3, 1]]))
+    assert cli("run", folder, "--input", tmp_path / "ids.npy", "-o", tmp_path / "y.npz").status == 0
+    table, weights = X.reshape(6, 4), X.reshape(6, 4)[:4] / 4
+    product = table[ids] @ weights
+    np.testing.assert_allclose(
+        np.load(tmp_path / "y.npz")["y"], np.fmod(product, 99 + product), 1e-5
+    )
+    model = make_model([node("Relu", "x", "y")], {"x": [2, 3, 4]}, {"y": [2, 3, 4]})
+    assert tilewise.onnx.deploy(model, target="ax650", calibration=[{"x": X}], directory=folder).ok
 
 
 def snake(x, alpha, shift):

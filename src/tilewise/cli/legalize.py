@@ -32,60 +32,6 @@ _Output = Annotated[
         parser=options.output_file,
     ),
 ]
-_Tolerance = Annotated[
-    str | None,
-    Option(
-        "--tolerance",
-        metavar="FRACTION|auto",
-        help="Each rewrite's error, of its output's range. Default: 2 steps at 8 bits, else 0.004. "
-        "With auto, the cheapest rewrites within --max-loss.",
-    ),
-]
-_MaxLoss = Annotated[
-    float | None,
-    Option(
-        "--max-loss",
-        metavar="DB",
-        help="The SNR that an output may lose once quantized. Default: 1 at 8 bits, else 3.",
-    ),
-]
-_Validation = Annotated[
-    Path | None,
-    Option(
-        "--validation",
-        metavar="DATA",
-        help="Samples to judge on. Default: calibration samples that the fits did not see.",
-    ),
-]
-_Margin = Annotated[
-    float | None,
-    Option(
-        "--margin",
-        metavar="FRACTION",
-        help="How far past its calibrated range a fit should hold in float16. Default: 0.25.",
-    ),
-]
-_ExactOnly = Annotated[bool, Option("--exact-only", help="Use no approximations.")]
-_Keep = Annotated[
-    list[str] | None, Option("--keep", metavar="NODE ...", help="Leave these nodes alone.")
-]
-_Metric = Annotated[
-    list[str] | None,
-    Option(
-        "--metric",
-        metavar="[OUTPUT=]KIND[:LEAST] ...",
-        help="What the quantized model must keep: top1, threshold, cosine or snr. "
-        "Default: what the graph implies.",
-    ),
-]
-_State = Annotated[
-    list[str] | None,
-    Option(
-        "--state",
-        metavar="OUTPUT=INPUT ...",
-        help="An output that is the next call's input. Samples then run in order.",
-    ),
-]
 
 
 def legalize(
@@ -94,14 +40,14 @@ def legalize(
     target: options.OptionalTarget = None,
     calibration: options.Calibration = None,
     quantize: options.Quantize = None,
-    metric: _Metric = None,
-    state: _State = None,
-    tolerance: _Tolerance = None,
-    max_loss: _MaxLoss = None,
-    validation: _Validation = None,
-    margin: _Margin = None,
-    exact_only: _ExactOnly = False,
-    keep: _Keep = None,
+    metric: options.Metric = None,
+    state: options.State = None,
+    tolerance: options.Tolerance = None,
+    max_loss: options.MaxLoss = None,
+    validation: options.Validation = None,
+    margin: options.Margin = None,
+    exact_only: options.ExactOnly = False,
+    keep: options.Keep = None,
     vendor: Vendor = None,
     toolchain: options.Toolchain = None,
     avoid: options.Avoid = None,
@@ -123,7 +69,7 @@ def legalize(
 
     reserve_outputs(output, report)
     wishes = read_options(
-        tolerance=_number_if_any(tolerance),
+        tolerance=options.number_if_any(tolerance),
         max_loss=max_loss,
         margin=margin,
         exact_only=exact_only,
@@ -159,10 +105,3 @@ def legalize(
     else:
         print_report(result, f"Wrote {output}" + (f" and {report}" if report else ""))
     exit_unless(result.ok)
-
-
-def _number_if_any(word: str | None) -> float | str | None:
-    try:
-        return word and float(word)
-    except ValueError:
-        return word

@@ -37,6 +37,7 @@ def report_page(report: LegalizeReport, model_name: str, progress: Progress) -> 
             }
         )
     layers = report._profile
+    notes = [*words.stage_reasons(report), *words.snr_lines(report), *words.all_notes(report)]
     return render_page(
         "legalize.html",
         title=printable(f"{model_name}, legalized for {report.target}"),
@@ -48,7 +49,7 @@ def report_page(report: LegalizeReport, model_name: str, progress: Progress) -> 
             for headers, rows in words.tables(report)
         ],
         warnings=[printable(text.partition(MEND_IT)[0]) for text in report.warnings],
-        notes=list(map(printable, [*words.snr_lines(report), *words.all_notes(report)])),
+        notes=list(map(printable, notes)),
         problems=[
             {key: printable(text) for key, text in vars(problem).items()}
             for problem in report.problems

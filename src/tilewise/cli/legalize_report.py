@@ -9,11 +9,12 @@ from rich.filesize import decimal
 
 from tilewise.cli.check import print_problems
 from tilewise.cli.output import print_table, printable, say
+from tilewise.npu.deploy.report import DeployReport
 from tilewise.npu.legalize.report import LegalizeReport, Rewrite, describe_error
 from tilewise.npu.metrics.judge import Metric, describe_metric
 from tilewise.npu.wording import counted, describe_snr, listed
 
-_STYLES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red"}
+STYLES = {"good": "bold green", "warning": "bold yellow", "bad": "bold red"}
 _METRIC_HEADERS = ("metric", "kind", "value", "least", "")
 _QUALITY_HEADERS = ("SNR once quantized", "original", "legalized", "change")
 _COST_HEADERS = ("estimated cost", "original", "legalized", "change")
@@ -28,7 +29,7 @@ _COSTS = {
 
 def print_report(report: LegalizeReport, written: str) -> None:
     """Print the report, with warnings at the top and again at the end, where they stay in view."""
-    say(printable(verdict(report)), _STYLES[mood(report)])
+    say(printable(verdict(report)), STYLES[mood(report)])
     if report.next_command:
         say(printable(f"Next: {report.next_command}"))
     say()
@@ -65,6 +66,8 @@ def _print_warnings(report: LegalizeReport) -> None:
 
 def vendor_settings(report: LegalizeReport) -> tuple[str, str] | None:
     """What to do with the settings for 16 bits, and their text, if there are any."""
+    if isinstance(report, DeployReport):  # Its folder has them.
+        return None
     if report.layer_configs:
         again = "" if report.wide_tensors else ", and legalize again with --config"
         entries = ",\n".join(f"  {json.dumps(entry)}" for entry in report.layer_configs)
@@ -102,11 +105,31 @@ def _python(override: Mapping[str, Any]) -> str:
 def tables(report: LegalizeReport) -> list[tuple[Sequence[str], list[list[str]]]]:
     """The headers and rows of the metrics, the quality and the cost."""
     all_tables: list[tuple[Sequence[str], list[list[str]]]] = [
-        (_METRIC_HEADERS, list(map(_metric_row, report.metrics))),
+        *([stage_table(report)] if isinstance(report, DeployReport) else []),
+        metric_table(report),
         (_QUALITY_HEADERS, _quality_rows(report)),
         (_COST_HEADERS, _cost_rows(report)),
     ]
     return [(headers, rows) for headers, rows in all_tables if rows]
+
+
+def metric_table(report: LegalizeReport) -> tuple[Sequence[str], list[list[str]]]:
+    return _METRIC_HEADERS, list(map(_metric_row, report.metrics))
+
+
+def stage_table(report: DeployReport) -> tuple[Sequence[str], list[list[str]]]:
+    rows = []
+    for stage in report.stages:
+        folder, _, model = stage["file"].partition("/")
+        extras = (stage.get(key) for key in ("config", "script", "built", "object", "header"))
+        files = [model, *(str(path).partition("/")[2] for path in extras if path)]
+        rows.append([folder, listed(stage["inputs"]), listed(stage["outputs"]), ", ".join(files)])
+    return ("stage", "reads", "gives", "files"), rows
+
+
+def stage_reasons(report: LegalizeReport) -> list[str]:
+    stages = report.stages if isinstance(report, DeployReport) else []
+    return [f"On the CPU: {reason}." for stage in stages for reason in stage.get("reasons", ())]
 
 
 def _metric_row(metric: Metric) -> list[str]:
@@ -190,6 +213,9 @@ def verdict(report: LegalizeReport) -> str:
     left = counted(len(report.problems), "problem") if report.problems else "no problems"
     setting = f"{report.target} ({report.toolchain}, {report.quantize})"
     text = f"{counted(len(report.rewrites), 'rewrite')}, and {left} left for {setting}"
+    if isinstance(report, DeployReport):
+        text = f"{counted(len(report.stages), 'stage')} for {setting}: "
+        text += f"{math.floor(100 * report.npu_share)}% of the work on the NPU, {left} left there"
     if report.wide_tensors:
         text += f", with {counted(len(report.wide_tensors), 'tensor')} in 16 bits"
     if missed := sum(not metric["ok"] for metric in report.metrics):

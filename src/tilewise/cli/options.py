@@ -87,6 +87,67 @@ Report = Annotated[
     Path | None,
     Option("--report", metavar="FILE.html", help="Also write an HTML report.", parser=output_file),
 ]
+Tolerance = Annotated[
+    str | None,
+    Option(
+        "--tolerance",
+        metavar="FRACTION|auto",
+        help="Each rewrite's error, of its output's range. Default: 2 steps at 8 bits, else 0.004. "
+        "With auto, the cheapest rewrites within --max-loss.",
+    ),
+]
+MaxLoss = Annotated[
+    float | None,
+    Option(
+        "--max-loss",
+        metavar="DB",
+        help="The SNR that an output may lose once quantized. Default: 1 at 8 bits, else 3.",
+    ),
+]
+Validation = Annotated[
+    Path | None,
+    Option(
+        "--validation",
+        metavar="DATA",
+        help="Samples to judge on. Default: calibration samples that the fits did not see.",
+    ),
+]
+Margin = Annotated[
+    float | None,
+    Option(
+        "--margin",
+        metavar="FRACTION",
+        help="How far past its calibrated range a fit should hold in float16. Default: 0.25.",
+    ),
+]
+ExactOnly = Annotated[bool, Option("--exact-only", help="Use no approximations.")]
+Keep = Annotated[
+    list[str] | None, Option("--keep", metavar="NODE ...", help="Leave these nodes alone.")
+]
+Metric = Annotated[
+    list[str] | None,
+    Option(
+        "--metric",
+        metavar="[OUTPUT=]KIND[:LEAST] ...",
+        help="What the quantized model must keep: top1, threshold, cosine or snr. "
+        "Default: what the graph implies.",
+    ),
+]
+State = Annotated[
+    list[str] | None,
+    Option(
+        "--state",
+        metavar="OUTPUT=INPUT ...",
+        help="An output that is the next call's input. Samples then run in order.",
+    ),
+]
+
+
+def number_if_any(word: str | None) -> float | str | None:
+    try:
+        return word and float(word)
+    except ValueError:
+        return word
 
 
 def split_values(values: Sequence[str] | None) -> list[str]:

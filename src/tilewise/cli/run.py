@@ -1,13 +1,13 @@
 """`tilewise run`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from tilewise._errors import BadValueError
-from tilewise._files import reserve_outputs
+from tilewise._files import protect, reserve_outputs
 from tilewise.cli import options
 from tilewise.cli.output import note, print_json, print_table, progress_bar, say
 
@@ -18,8 +18,15 @@ if TYPE_CHECKING:
 EXAMPLES = (
     "tilewise run sin.onnx --input x=x.npy -o out.npz",
     "tilewise run sin.onnx --input x=x.npy -o out.npz --quantize uint8 --calibration data.tar",
+    "tilewise run deployed/ --input x=x.npy -o out.npz",
 )
 
+_Model = Annotated[
+    Path,
+    Argument(
+        metavar="MODEL", help="An ONNX file, or a folder that deploy wrote.", show_default=False
+    ),
+]
 _Inputs = Annotated[
     list[str] | None,
     Option("--input", metavar="NAME=FILE.npy ...", help="An array for each of the model's inputs."),
@@ -37,7 +44,7 @@ _Output = Annotated[
 
 
 def run(
-    model: options.Model,
+    model: _Model,
     output: _Output,
     inputs: _Inputs = None,
     target: options.Target = "cpu",
@@ -49,13 +56,25 @@ def run(
     input_shape: options.InputShape = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run an element-wise ONNX model as one fused kernel, in float or quantized as on an NPU."""
+    """Run an element-wise ONNX model as one fused kernel, or the stages of a deployed folder."""
+    if model.is_dir():
+        given = {"--target": target != "cpu", "--precision": precision != "high"}
+        given |= {"--quantize": bool(quantize), "--calibration": bool(calibration)}
+        given |= {"--input-shape": bool(input_shape)}
+        for flag in filter(given.__getitem__, given):
+            raise BadValueError(
+                f"A deployed folder runs as it is, on this machine and in float. Leave {flag} out."
+            )
+        images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
+        _run_folder(model, inputs or (), output, *images, as_json)
+        return
+
     from tilewise.frontends.onnx.execute import execute
     from tilewise.frontends.onnx.quantized_run import run_quantized
     from tilewise.frontends.onnx.reader import read_program
     from tilewise.npu.build import normalizes_arrays
     from tilewise.npu.datasets.images import ImageOptions
-    from tilewise.npu.datasets.run_files import input_paths, read_inputs, write_outputs
+    from tilewise.npu.datasets.run_files import input_paths, read_inputs
     from tilewise.npu.datasets.sample_reader import SampleReader
     from tilewise.npu.datasets.samples import Samples
     from tilewise.targets.catalog import load_target
@@ -85,8 +104,46 @@ def run(
             quantized = run_quantized(program, feeds, counted, chip, quantize)
         results = dict(quantized.outputs)
         notes = list(dict.fromkeys([*notes, *samples.notes, *quantized.notes]))
-    write_outputs(output, results)
+    _finish(output, results, notes, quantized, as_json)
 
+
+def _run_folder(
+    folder: Path,
+    inputs: Sequence[str],
+    output: Path,
+    means: list[float] | None,
+    stds: list[float] | None,
+    as_json: bool,
+) -> None:
+    from tilewise.npu.datasets.images import ImageOptions
+    from tilewise.npu.datasets.run_files import input_paths, read_inputs
+    from tilewise.npu.datasets.sample_reader import SampleReader
+    from tilewise.npu.deploy.manifest import read_manifest
+    from tilewise.npu.deploy.running import open_chain
+
+    reserve_outputs(output)
+    manifest = read_manifest(folder)
+    protect(*map(manifest.path, manifest.files))
+    reader = SampleReader(manifest.inputs, ImageOptions(means, stds, arrays=True))
+    feeds = read_inputs(input_paths(inputs, manifest.inputs, ()), manifest.inputs, reader)
+    with open_chain(manifest) as run_chain:
+        results = run_chain(feeds)
+    doubt = (
+        [] if manifest.ok else [f"tilewise deploy found {folder} not ok. See its manifest.json."]
+    )
+    _finish(output, results, [*reader.notes, *doubt], None, as_json)
+
+
+def _finish(
+    output: Path,
+    results: Mapping[str, Any],
+    notes: list[str],
+    quantized: "QuantizedRun | None",
+    as_json: bool,
+) -> None:
+    from tilewise.npu.datasets.run_files import write_outputs
+
+    write_outputs(output, results)
     for text in notes:
         note(f"note: {text}")
     if as_json:

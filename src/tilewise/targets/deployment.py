@@ -37,6 +37,8 @@ class Deployment:
     # In mixed precision, the nodes of these names run in `wide_dtype`, and the others in `dtype`.
     wide_dtype: str | None = None
     wide_nodes: frozenset[str | None] = frozenset()
+    # Where the model is cut into stages, the nodes of these names are in the CPU's, in float.
+    on_host: frozenset[str | None] = frozenset()
 
     @property
     def quantize(self) -> str:

@@ -69,7 +69,7 @@ def place(
     The patterns in `unfused` are judged node by node.
     """
     folding = Folding(model)
-    nodes = running_nodes(model, folding)
+    nodes = running_nodes(model, folding, deployment.on_host)
     arguments = {node: NodeArguments(node, folding.is_constant) for node in nodes}
     own = {node: _judge(node, deployment, arguments[node]) for node in nodes}
     verdicts = dict(own)
@@ -91,11 +91,14 @@ def place(
 
 def fused_groups(model: ir.Model, deployment: Deployment) -> list[tuple[str, tuple[ir.Node, ...]]]:
     """Each pattern that the toolchain builds as one layer, on the NPU or off it, and its nodes."""
-    groups = _groups(running_nodes(model, Folding(model)), deployment, _RESPELLED)
+    nodes = running_nodes(model, Folding(model), deployment.on_host)
+    groups = _groups(nodes, deployment, _RESPELLED)
     return [(name, it.nodes) for name, it, verdict in groups if verdict.status in ("npu", "cpu")]
 
 
-def running_nodes(model: ir.Model, folding: Folding) -> list[ir.Node]:
+def running_nodes(
+    model: ir.Model, folding: Folding, left_out: Container[str | None] = ()
+) -> list[ir.Node]:
     """The nodes that are left after constant folding and the removal of dead code."""
     needed = set(model.graph.outputs)
 
@@ -107,7 +110,7 @@ def running_nodes(model: ir.Model, folding: Folding) -> list[ir.Node]:
                 needed.update(inner.outputs)
                 yield from backwards(inner)
             needed.update(value for value in node.inputs if value is not None)
-            if not _vanishes(node, folding):
+            if not (_vanishes(node, folding) or node.name in left_out):
                 yield node
 
     return list(backwards(model.graph))[::-1]
@@ -144,7 +147,8 @@ def _groups(
         for found in filter(None, (match_at(node, pattern) for node in nodes)):
             ops = [node.op_type for node in found.nodes]
             verdict = deployment.at(found.core.name).judge_pattern(pattern, found.form, ops)
-            if verdict is None or not taken.isdisjoint(found.nodes):
+            is_cut = any(node.name in deployment.on_host for node in found.nodes)
+            if verdict is None or is_cut or not taken.isdisjoint(found.nodes):
                 continue
             if verdict.status != "npu" or not any(map(deployment.avoids, ops)):
                 taken.update(found.nodes)

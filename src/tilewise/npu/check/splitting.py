@@ -29,6 +29,6 @@ def where_to_split(model: ir.Model, running: Sequence[ir.Node], folding: Folding
     rest = len(names) - _MAX_NAMED_TENSORS
     listed = ", ".join(names[:_MAX_NAMED_TENSORS]) + (f" and {rest} more" if rest > 0 else "")
     return (
-        f"Split the model at {listed}, with onnx.utils.extract_model. Build the part up to there. "
-        "Run the rest on the CPU, or pad its input to a fixed size and build it by itself."
+        f"Split the model at {listed}, as tilewise deploy does. It runs the rest on the CPU, as "
+        "far as a tensor that is padded to a fixed size."
     )

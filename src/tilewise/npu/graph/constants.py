@@ -15,12 +15,12 @@ import onnx_ir as ir
 from tilewise.frontends.onnx.loader import true_inputs
 from tilewise.frontends.onnx.nodes import is_microsoft_quantization, opset_of
 from tilewise.frontends.onnx.tensors import Array
-from tilewise.npu.graph.values import operands
+from tilewise.npu.graph.values import has_fixed_shape, operands
 
 _MAX_EVALUATED_ELEMENTS = 1 << 16
 _MAX_EVALUATED_NODES = 64
 
-_RANDOM = frozenset(
+RANDOM_OPS = frozenset(
     (
         "RandomNormal",
         "RandomNormalLike",
@@ -108,7 +108,7 @@ class Folding:
             if varies:
                 self._varying.update(node.outputs)
             if varies and shape_varies:
-                self._varying_shape.update(v for v in node.outputs if not _has_static_shape(v))
+                self._varying_shape.update(v for v in node.outputs if not has_fixed_shape(v))
             if not follows and not self._varying_shape.isdisjoint(node.outputs):
                 self.first_dynamic_shapes.append(node)
                 follows = True
@@ -116,7 +116,7 @@ class Folding:
                 self._after_varying_shape.update(node.outputs)
 
     def _reads_data(self, node: ir.Node) -> bool:
-        if not (is_standard(node) or is_microsoft_quantization(node)) or node.op_type in _RANDOM:
+        if not (is_standard(node) or is_microsoft_quantization(node)) or node.op_type in RANDOM_OPS:
             return True
         if node.op_type in _SHAPE_READERS:
             return not self._varying_shape.isdisjoint(node.inputs)
@@ -131,13 +131,9 @@ class Folding:
         )
 
 
-def _has_static_shape(value: ir.Value) -> bool:
-    return value.shape is not None and value.shape.is_static()
-
-
 def constant_scalar(value: ir.Value | None) -> float | None:
     """The number, if `value` is a known constant with one element."""
-    if value is None or (_has_static_shape(value) and _size(value) != 1):
+    if value is None or (has_fixed_shape(value) and _size(value) != 1):
         return None
     array = constant_value(value)
     if array is None or array.size != 1 or array.dtype.kind in "OSUc":
@@ -160,8 +156,8 @@ def _evaluate(value: ir.Value, budget: list[int]) -> Array | None:
     if node is None or is_standard(node, "Constant"):
         return _stored(value)
     budget[0] -= 1
-    small = _has_static_shape(value) and _size(value) <= _MAX_EVALUATED_ELEMENTS
-    if budget[0] < 0 or not small or not is_standard(node) or node.op_type in _RANDOM:
+    small = has_fixed_shape(value) and _size(value) <= _MAX_EVALUATED_ELEMENTS
+    if budget[0] < 0 or not small or not is_standard(node) or node.op_type in RANDOM_OPS:
         return None
     if is_standard(node, "If", "Loop", "Scan"):
         return None

@@ -32,6 +32,8 @@ def replace_nodes(nodes: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
 def write_out_attributes(node: ir.Node) -> None:
     """Vendors' compilers crash on some nodes that leave an attribute to its default."""
     for attribute in default_attributes(node):
+        if attribute.name == "layout":  # Rockchip refuses a recurrent layer that has one, even 0.
+            continue
         if (
             is_standard(node) or attribute.name == "axis"
         ):  # all that onnxruntime's own Q and DQ have

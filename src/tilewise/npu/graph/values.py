@@ -28,6 +28,10 @@ def sizes_of(value: ir.Value | None) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in shape]
 
 
+def has_fixed_shape(value: ir.Value) -> bool:
+    return value.shape is not None and value.shape.is_static()
+
+
 def sole_reader(value: ir.Value) -> ir.Node | None:
     readers = value.consumers()
     return readers[0] if len(readers) == 1 and not value.is_graph_output() else None

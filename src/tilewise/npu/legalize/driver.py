@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
 from tilewise._errors import BadTypeError, BadValueError, UnsupportedError
 from tilewise._files import AnyPath
@@ -17,7 +18,7 @@ from tilewise.npu.build import Build, resolve_build
 from tilewise.npu.datasets.images import Numbers
 from tilewise.npu.datasets.samples import JoinedSamples, Samples, SampleSource, Spool
 from tilewise.npu.fixes import FixLike
-from tilewise.npu.legalize.job import Progress, Request
+from tilewise.npu.legalize.job import Legalization, Progress, Request
 from tilewise.npu.legalize.options import DEFAULT_MARGIN, Options, read_options
 from tilewise.npu.legalize.preparing import normalize, study
 from tilewise.npu.legalize.repairs.choosing import repair
@@ -97,12 +98,37 @@ def legalize_build(
     result_flags: Sequence[str] = ("-o", "OUT.onnx"),
 ) -> LegalizeReport:
     """`result_flags` say where the results go, for the commands that the report advises."""
+    model = read_model(build, options, calibration, progress)
+    declared = [copy.copy(value.shape) for value in model.graph.outputs]
+    data = calibration, validation, mean, std
+    job = begin(model, build, options, *data, progress, result_flags)
+    return summarize(search(repair(restructure(job))), declared)
+
+
+def read_model(
+    build: Build, options: Options, calibration: SampleSource | None, progress: Progress
+) -> ir.Model:
     _check_build(build, options, calibration)
     progress("Reading the model", 0, None)
     model = build.load_model()
-    declared = [copy.copy(value.shape) for value in model.graph.outputs]
     check_outputs(model, options.metrics)
     check_states(model, options.states)
+    return model
+
+
+def begin(
+    model: ir.Model,
+    build: Build,
+    options: Options,
+    calibration: SampleSource | None,
+    validation: SampleSource | None,
+    mean: Numbers,
+    std: Numbers,
+    progress: Progress,
+    result_flags: Sequence[str],
+    prepare: Callable[[ir.Model, Request], Request] = lambda model, request: request,
+) -> Legalization:
+    """Read the data, and study the model on it. Between the two, `prepare` may change the model."""
     flags = [*_data_flags(calibration, validation, mean, std), *result_flags]
 
     def read(source: SampleSource | None) -> tuple[Samples | JoinedSamples, list[str]]:
@@ -121,7 +147,7 @@ def legalize_build(
             (None, []) if validation is None else _validation(partial(read, validation))
         )
         request = Request(build, options, samples, held_out, progress, flags, [*notes, *more])
-        job = restructure(replace(study(model, request), rewrites=tuple(rewrites)))
+        return replace(study(model, prepare(model, request)), rewrites=tuple(rewrites))
     except LoadError as error:
         if not (build.input_shape and loads(replace(build, input_shape={}).load_model())):
             raise
@@ -130,7 +156,6 @@ def legalize_build(
             "take those of --input-shape. Give others, or export the model for these, without "
             "the branches that they never take."
         ) from None
-    return summarize(search(repair(job)), declared)
 
 
 def _check_build(build: Build, options: Options, calibration: SampleSource | None) -> None:

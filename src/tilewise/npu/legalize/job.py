@@ -1,7 +1,7 @@
 """A model to legalize, with what the user asks and what calibration saw."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ from tilewise.npu.simulation.cost import Estimate, estimate_cost
 from tilewise.npu.simulation.ranges import Seen, by_name
 from tilewise.npu.simulation.running import Case
 from tilewise.npu.simulation.shapes import largest_shapes
+from tilewise.npu.vendors.jobs import Outcome, VendorJob
 from tilewise.npu.wording import command_line
 from tilewise.targets.deployment import Deployment, Verdict
 from tilewise.targets.target import Scheme
@@ -43,6 +44,17 @@ def track(
 
 
 @dataclass(frozen=True)
+class Staging:
+    """What `deploy` adds to a request. `cuts` name the nodes that mark where the user cuts.
+
+    `build` has the vendor build a model stage by stage, and gives the named tensors too.
+    """
+
+    cuts: frozenset[str] = frozenset()
+    build: Callable[[VendorJob, Sequence[str]], Outcome] | None = None
+
+
+@dataclass(frozen=True)
 class Request:
     """All that the user gave, but for the model."""
 
@@ -54,8 +66,9 @@ class Request:
     # The command-line words that name the data and the results, and notes on the data.
     flags: Sequence[str]
     notes: Sequence[str]
+    staging: Staging | None = field(default=None, kw_only=True)
 
-    def command(self, name: str = "legalize", **changes: Sequence[str] | None) -> str:
+    def command(self, name: str = "", **changes: Sequence[str] | None) -> str:
         """The command line for the same again, but for some flags. One that is None is left out."""
         words = [*self.build.flags, *self.options.flags(), *self.flags]
         for key, values in changes.items():
@@ -64,7 +77,7 @@ class Request:
                 start = words.index(flag)
                 words[start : start + 1 + (flag != "--exact-only")] = []
             words += [word for value in values or () for word in (flag, value)]
-        return command_line([name, *words])
+        return command_line([name or ("deploy" if self.staging else "legalize"), *words])
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +114,8 @@ class Legalization(Request):
     @cached_property
     def kept(self) -> set[ir.Node]:
         """The nodes that `--keep` names, which no edit may take in."""
-        return {node for node in self.model.graph.all_nodes() if node.name in self.options.keep}
+        names = self.options.keep | (self.staging or Staging()).cuts
+        return {node for node in self.model.graph.all_nodes() if node.name in names}
 
     @cached_property
     def lacking(self) -> dict[ir.Node, Verdict]:

@@ -26,7 +26,8 @@ _CHEAP_ENOUGH = 2
 
 def find_sites(job: Legalization) -> Iterator[RewriteSite]:
     """Every node of `job.lacking` is in one site."""
-    taken = set(job.kept)
+    on_host = job.deployment.on_host
+    taken = {*job.kept, *(node for node in job.model.graph.all_nodes() if node.name in on_host)}
     yield from compound_sites(job, taken)
     yield from _ElementwiseSites(job, taken).sites()
 

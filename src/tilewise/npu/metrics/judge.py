@@ -70,7 +70,7 @@ class Check:
         part, request = self.part, self.request
         return Metric(
             output=part.output if part else None,
-            part=", ".join(part.sources) if part and part.labels else None,
+            part=part.name if part else None,
             kind=request.kind,
             value=value,
             least=request.least,

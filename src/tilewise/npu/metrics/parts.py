@@ -25,7 +25,7 @@ _LIKE_RANGE = 4.0
 class Part:
     """The elements of an output that have these `labels`, or with none, all of it.
 
-    `tensor` is the output itself, or the floats that its integers come from.
+    `tensor` is the output itself, or the floats that its integers or its selected rows come from.
 
     They come from `sources`, and at `joins` they meet elements of other ranges.
     """
@@ -36,12 +36,23 @@ class Part:
     labels: tuple[int, ...] = ()
     sources: tuple[str, ...] = ()
     joins: tuple[str, ...] = ()
+    # Whether the output is judged by other tensors too.
+    has_siblings: bool = False
 
     @property
     def origin(self) -> str:
         return listed([f"'{name}'" for name in self.sources])
 
+    @property
+    def name(self) -> str | None:
+        """What tells it from the output's other parts, if there are any."""
+        return (
+            ", ".join(self.sources) if self.labels else self.tensor if self.has_siblings else None
+        )
+
     def __str__(self) -> str:
+        if self.has_siblings and not self.labels:
+            return f"'{self.output}' (its source '{self.tensor}')"
         return f"'{self.output}' (its part {self.origin})" if self.labels else f"'{self.output}'"
 
 

@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.datasets.samples import Sample, Spool
-from tilewise.npu.graph.constants import Folding
-from tilewise.npu.graph.values import holds_floats, numeric_outputs, operands
+from tilewise.npu.graph.values import holds_floats, numeric_outputs
 from tilewise.npu.metrics.implied import implied_by
 from tilewise.npu.metrics.joins import Joins
 from tilewise.npu.metrics.parts import Part, Peaks, find_parts
+from tilewise.npu.metrics.sources import floats_behind
 from tilewise.npu.simulation.ranges import Seen
 from tilewise.npu.simulation.running import Outputs, open_model
 from tilewise.npu.simulation.shapes import largest_shapes
@@ -55,15 +55,16 @@ def find_truth(
     model = model.clone()
     joins, shapes = Joins(model), largest_shapes(model, seen)
     outputs = numeric_outputs(model)
-    floats = {output: _floats_behind(output, joins.folding) for output in outputs}
+    floats = [
+        (output, tensor) for output in outputs for tensor in floats_behind(output, joins.folding)
+    ]
+    judged = [tensor for _, tensor in floats]
     values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
     routes = ((value, label) for value in outputs for label in range(joins.count_routes(value)))
     implied = {route: implied_by(joins, joins.route(*route), shapes) for route in routes}
     ranked = [values[each.ranked] for each in implied.values() if each.ranked]
-    tensors = list(dict.fromkeys([*outputs, *floats.values(), *ranked]))
-    peaks = {
-        value: Peaks(joins, value) for value in floats.values() if joins.count_routes(value) > 1
-    }
+    tensors = list(dict.fromkeys([*outputs, *judged, *ranked]))
+    peaks = {value: Peaks(joins, value) for value in judged if joins.count_routes(value) > 1}
     labels = dict(zip(peaks, joins.add_labels(peaks), strict=True)) if peaks else {}
     model.graph.outputs[:] = [*tensors, *labels.values()]
 
@@ -78,24 +79,16 @@ def find_truth(
             cases.append(TrueCase(sample, {name: results[name] for name in names}, marks))
 
     parts: dict[str, Part] = {}
-    for output, tensor in floats.items():
+    for output, tensor in floats:
         name = str(output.name)
         found = [Part(name, str(tensor.name), implied_by(joins, [tensor], shapes))]
         if tensor in peaks:
             found = find_parts(name, peaks[tensor], seen, shapes, calibrated_on, rescaled=rescaled)
-        if tensor is not output and implied[output, 0].ranked:
+        has_siblings = sum(other is output for other, _ in floats) > 1
+        if not (has_siblings or holds_floats(output)) and implied[output, 0].ranked:
             found = [replace(part, implied=implied[output, 0]) for part in found]
+        if has_siblings:
+            found = [replace(part, has_siblings=True) for part in found]
         for part in found:  # One source may give two parts, if it is scaled in two ways.
             parts[f"{part} number {len(parts) + 1}" if str(part) in parts else str(part)] = part
     return Truth([str(value.name) for value in outputs], names, parts, cases)
-
-
-def _floats_behind(output: ir.Value, folding: Folding) -> ir.Value:
-    """An SNR means nothing for a class's number or a code, so the floats before them count."""
-    value = output
-    while not holds_floats(value) and (node := value.producer()) is not None:
-        varying = [operand for operand in operands(node) if not folding.is_constant(operand)]
-        if len(varying) != 1 or node.op_type in ("If", "Loop", "Scan"):
-            break
-        (value,) = varying
-    return value if holds_floats(value) else output

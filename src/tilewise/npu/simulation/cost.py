@@ -58,7 +58,8 @@ def estimate_cost(model: ir.Model, shapes: Shapes, deployment: Deployment) -> Es
         is_free = node in layers.free and not any(map(converted.__contains__, node.inputs))
         if node not in on_cpu and (is_view or is_free or node.op_type in _TRANSPARENT):
             continue
-        read, (macs, padded) = sizes.bytes_read(node), sizes.macs(node)
+        read = sizes.bytes_read(node)
+        macs, padded = multiply_accumulates(node, shapes, rates.channel_multiple)
         padded *= node not in in_attention  # Rockchip's compiler counts only its traffic.
         estimate.totals["bytes"] += read
         estimate.totals["macs"] += macs
@@ -115,30 +116,6 @@ class _Sizes:
             total += self.bytes_of(read[0], node) + self.bytes_of(node.outputs[0], node)
         return total
 
-    def macs(self, node: ir.Node) -> tuple[int, int]:
-        """Those that the model asks for, and those that the NPU does once channels are padded."""
-        if not is_standard(node, *WEIGHTED_OPS):
-            return 0, 0
-        x, weights = (self._shapes.get(value.name) for value in operands(node)[:2])
-        result = self._shapes.get(node.outputs[0].name)
-        if not (x and weights and result and all(weights)):
-            return 0, 0
-        if node.op_type.startswith("Conv"):
-            groups = node.attributes.get_int("group", 1)
-            ends = (weights[0] // groups, weights[1])
-            positions = math.prod(result if node.op_type == "Conv" else x) // weights[0]
-            repeats = positions * math.prod(weights[2:]) * groups
-            if weights[1] == 1 < groups:  # depthwise, so the channels fill the lanes
-                return repeats * ends[0], repeats // groups * self._padded(weights[0])
-        else:
-            is_transposed = node.op_type == "Gemm" and bool(node.attributes.get_int("transA"))
-            ends = (result[-1], x[0] if is_transposed else x[-1])
-            repeats = math.prod(result[:-1])
-        return repeats * math.prod(ends), repeats * math.prod(map(self._padded, ends))
-
-    def _padded(self, channels: int) -> int:
-        return _rounded_up(channels, self._rates.channel_multiple)
-
     def bytes_of(self, value: ir.Value, reader: ir.Node) -> int:
         shape, count = self._shapes.get(value.name, ()), self.elements(value)
         scheme = self._deployment.at(reader.name).scheme
@@ -151,6 +128,30 @@ class _Sizes:
         if len(shape) > 2 and count:
             count = count // shape[1] * _rounded_up(shape[1], self._rates.channel_block)
         return count * element_bytes(scheme)
+
+
+def multiply_accumulates(node: ir.Node, shapes: Shapes, multiple: int = 1) -> tuple[int, int]:
+    """Those that the model asks for, and those that the NPU does once channels are padded."""
+    if not is_standard(node, *WEIGHTED_OPS):
+        return 0, 0
+    x, weights = (shapes.get(value.name) for value in operands(node)[:2])
+    result = shapes.get(node.outputs[0].name)
+    if not (x and weights and result and all(weights)):
+        return 0, 0
+    if node.op_type.startswith("Conv"):
+        groups = node.attributes.get_int("group", 1)
+        ends = (weights[0] // groups, weights[1])
+        positions = math.prod(result if node.op_type == "Conv" else x) // weights[0]
+        repeats = positions * math.prod(weights[2:]) * groups
+        if weights[1] == 1 < groups:  # depthwise, so the channels fill the lanes
+            return repeats * ends[0], repeats // groups * _rounded_up(weights[0], multiple)
+    else:
+        is_transposed = node.op_type == "Gemm" and bool(node.attributes.get_int("transA"))
+        ends = (result[-1], x[0] if is_transposed else x[-1])
+        repeats = math.prod(result[:-1])
+    return repeats * math.prod(ends), repeats * math.prod(
+        _rounded_up(end, multiple) for end in ends
+    )
 
 
 def _rounded_up(count: int, multiple: int) -> int:

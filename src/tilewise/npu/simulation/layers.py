@@ -25,7 +25,8 @@ class Layers:
         self, model: ir.Model, shapes: Shapes, deployment: Deployment, scheme: Scheme
     ) -> None:
         self.folding = Folding(model)
-        self.nodes = running_nodes(model, self.folding)
+        self.on_host = deployment.on_host
+        self.nodes = running_nodes(model, self.folding, self.on_host)
         self.free: set[ir.Node] = set()
         self.unrounded: set[ir.Value] = set()
         self._shapes, self._scheme, self._rates = shapes, scheme, deployment.target.rates

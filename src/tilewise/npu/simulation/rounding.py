@@ -1,6 +1,6 @@
 """Write a toolchain's rounding into a model, as QuantizeLinear and DequantizeLinear nodes."""
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,9 +85,12 @@ class Rounding:
 
     def round_all(self) -> None:
         """For a simulation: every float that a chip would store."""
-        for value in list(self.model.graph.inputs):
+        graph = self.model.graph
+        on_host = (node for node in graph if node.name in self.layers.on_host)
+        for value in [*graph.inputs, *(value for node in on_host for value in node.outputs)]:
             if not value.is_initializer():
-                self._round(value, value.consumers())
+                is_computed = value.producer() is not None
+                self._round(value, self._on_npu(value.consumers()), is_copy=is_computed)
         for node in self.layers.nodes:
             self._round_constants(node)
             for value in node.outputs:
@@ -98,6 +101,9 @@ class Rounding:
                 elif grid is None and value not in self.layers.unrounded:
                     self._round(value, value.consumers())
 
+    def _on_npu(self, nodes: Iterable[ir.Node | None]) -> list[ir.Node]:
+        return [node for node in filter(None, nodes) if node.name not in self.layers.on_host]
+
     def round_by_switches(self, name: str) -> list[Switch]:
         """As `round_all`, with a new input: a vector with 1 for each switch that is on, else 0."""
         self._settings = ir.val(name, ir.DataType.FLOAT, [None])
@@ -107,7 +113,7 @@ class Rounding:
 
     def _round_wide(self, value: ir.Value, *, is_on_a_grid: bool) -> None:
         name, readers = value.name, value.consumers()
-        narrow = [node for node in readers if node.name not in self.wide]
+        narrow = [node for node in self._on_npu(readers) if node.name not in self.wide]
         grid = self.grids.get(name)
         is_narrow_already = isinstance(grid, IntegerGrid) and grid.dtype.endswith("8")
         schemes = list(filter(None, map(self.scheme, narrow)))
@@ -144,8 +150,9 @@ class Rounding:
 
     def _grid(self, value: ir.Value) -> Grid | None:
         """Between layers to which a config gives two types, a tensor has the wider."""
-        producer = value.producer()
-        readers = [node for node in value.consumers() if not self.layers.folding.folds(node)]
+        producer = next(iter(self._on_npu([value.producer()])), None)
+        readers = self._on_npu(value.consumers())
+        readers = [node for node in readers if not self.layers.folding.folds(node)]
         narrow = [node for node in readers if node.name not in self.wide]
         if producer is None:
             ends = narrow or readers

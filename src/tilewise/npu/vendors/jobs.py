@@ -1,5 +1,6 @@
 """What a vendor's compiler is asked and what it answers, as the files of one folder a job."""
 
+import builtins
 import itertools
 import json
 import re
@@ -36,7 +37,7 @@ class VendorJob:
     An NPU needs fixed shapes, so it takes those of the first calibration sample, and samples of
     other shapes are left out. `preprocess` has ONNX Runtime's own fusions for the HTP run first.
     The deployment's wide nodes are built in 16 bits. `states` are the outputs that the simulator
-    feeds back, with their inputs.
+    feeds back, with their inputs. With `exports`, the outcome has the compiler's own file.
     """
 
     model: onnx.ModelProto | ir.Model
@@ -45,6 +46,7 @@ class VendorJob:
     inputs: Samples = ()
     preprocess: bool = False
     states: Mapping[str, str] = field(default_factory=dict)
+    exports: bool = False
 
 
 class Layer(NamedTuple):
@@ -78,6 +80,7 @@ class Outcome:
     bytes: int | None = None
     outputs: list[dict[str, Array] | None] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
+    file: builtins.bytes | None = field(default=None, repr=False)
 
     @property
     def builds(self) -> bool:
@@ -107,7 +110,7 @@ def write_job(job: VendorJob, folder: Path) -> None:
     shapes = [first[name].shape for name in names]
     for value, shape in zip(inputs, shapes, strict=True):
         value.shape = ir.Shape(shape)
-    _save(model, folder / "model.onnx")
+    save_for_vendor(model, folder / "model.onnx")
 
     def write(kind: str, samples: Samples) -> list[bool]:
         fits: list[bool] = []
@@ -120,9 +123,22 @@ def write_job(job: VendorJob, folder: Path) -> None:
 
     write("calibration", itertools.chain([first], calibration))
     simulated = write("input", job.inputs)
-    scheme = job.deployment.scheme
     request = {
-        "platform": job.deployment.target.toolchain.platform,
+        **build_settings(model, job.deployment),
+        "preprocess": job.preprocess,
+        "exports": job.exports,
+        "simulate": any(simulated),
+        "simulated": simulated,
+        "states": dict(job.states),
+    }
+    (folder / "request.json").write_text(json.dumps(request))
+
+
+def build_settings(model: ir.Model, deployment: Deployment) -> dict[str, Any]:
+    """All that a build script has to know, as JSON."""
+    scheme = deployment.scheme
+    return {
+        "platform": deployment.target.toolchain.platform,
         "opset": model.opset_imports.get("", 0),
         "dtype": scheme.activations,
         "weights": scheme.weights,
@@ -130,18 +146,14 @@ def write_job(job: VendorJob, folder: Path) -> None:
         "has_weights": has_weights(model),
         "has_constants": any(map(Folding(model).folds, model.graph)),
         "quantize": scheme.activations != "float16" and not is_quantized(model),
-        "preprocess": job.preprocess,
-        "inputs": names,
+        "preprocess": False,
+        "inputs": [value.name for value in true_inputs(model)],
         "outputs": [value.name for value in model.graph.outputs],
-        "simulate": any(simulated),
-        "simulated": simulated,
-        "states": dict(job.states),
-        "mix": mix_settings(model, job.deployment),
+        "mix": mix_settings(model, deployment),
     }
-    (folder / "request.json").write_text(json.dumps(request))
 
 
-def _save(model: ir.Model, path: Path) -> None:
+def save_for_vendor(model: ir.Model, path: Path) -> None:
     model.ir_version = min(model.ir_version, _NEWEST_FORMAT)
     tensors = (value.const_value for value in model.graph.initializers.values())
     large = sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_INLINE_BYTES
@@ -181,6 +193,7 @@ def read_outcome(name: str, folder: Path, result: dict[str, Any]) -> Outcome:
         result.get("bytes"),
         _read_outputs(request, folder),
         result.get("settings", {}),
+        (folder / result["file"]).read_bytes() if result["builds"] and "file" in result else None,
     )
 
 

@@ -110,7 +110,8 @@ def _next_command(selection: Selection, remedies: Remedies, problems: Sequence[P
         node.name == each.node for node in job.lacking for each in problems
     ):
         return job.command(exact_only=None)
-    return "" if any(problem.node == WHOLE_MODEL for problem in problems) else deploy_command(job)
+    is_stuck = any(problem.node == WHOLE_MODEL for problem in problems)
+    return "" if is_stuck or job.staging else deploy_command(job)
 
 
 def _as_written(model: ir.Model, declared: list[ir.Shape | None]) -> ir.Model:

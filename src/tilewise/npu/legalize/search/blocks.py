@@ -40,6 +40,7 @@ class Blocks:
     def __init__(self, simulator: Simulator, rounding: Rounding, edits: Collection[Edit]) -> None:
         job, model, layers = simulator.job, rounding.model, rounding.layers
         nodes = [node for node in model.graph.all_nodes() if not layers.folding.folds(node)]
+        nodes = [node for node in nodes if node.name not in layers.on_host]
         self._blocks = _join(nodes, layers, edits)
         self._readers = {node: list(node.successors()) for node in nodes}
         narrow, wide = job.deployment.widened(()), job.deployment.widened(self._blocks)

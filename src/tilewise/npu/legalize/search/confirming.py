@@ -29,12 +29,14 @@ class Vendor:
 
     def __init__(self, simulator: Simulator, original: Outcome | None) -> None:
         self._simulator, self._original = simulator, original
+        if simulator.job.staging:  # Only the stages are of use, so the original is not built.
+            self._original = Outcome(simulator.job.deployment.target.toolchain.name, "skipped")
         self._outcomes: dict[frozenset[Edit], Outcome] = {}
 
     def outcomes(self, edits: Collection[Edit]) -> tuple[Outcome, Outcome]:
         """The original's, and that of the model with these edits."""
         simulator, job, key = self._simulator, self._simulator.job, frozenset(edits)
-        is_original = not (edits or job.rewrites or job.deployment.wide_nodes)
+        is_original = not (edits or job.rewrites or job.deployment.wide_nodes or job.staging)
         if is_original and self._original is not None:
             return self._original, self._original
         if key not in self._outcomes:
@@ -56,6 +58,8 @@ class Vendor:
             VendorJob(model, deployment, job.samples, judge.samples, states=job.options.states)
             for model, deployment in builds
         ]
+        if job.staging and job.staging.build:
+            return [job.staging.build(each, judge.truth.tensors) for each in jobs]
         return run_vendor(job.options.vendor, jobs)
 
     def assess(self, outcome: Outcome) -> Assessment | None:
@@ -99,7 +103,7 @@ def confirm(selection: Selection, earlier: Selection | None = None) -> Selection
     outputs += [check.part.output for check in legalized.values if check.part]
     notes = [f"The figures of {', '.join(dict.fromkeys(outputs))} are from {name}'s simulator."]
     selection = replace(selection, assessment=ours | legalized, judged=judged, notes=notes)
-    if original is None:
+    if original is None and not job.staging:
         doubt = (
             f"{name} can't simulate the original, so that SNR is Tilewise's estimate, and the "
             f"loss may pass --max-loss by {_DISAGREEMENT_DB:g} dB."
@@ -107,9 +111,11 @@ def confirm(selection: Selection, earlier: Selection | None = None) -> Selection
         bar = replace(selection.bar, doubt=_DISAGREEMENT_DB)
         return replace(selection, bar=bar, notes=[*notes, doubt])
 
+    doubt_db, original = (0.0, original) if original else (_DISAGREEMENT_DB, Assessment({}, {}))
     bar = bar_of(
         job, selection.bar.baseline | original, {**selection.bar.original, **original.snrs}
     )
+    bar = replace(bar, doubt=doubt_db)
     lost = set(selection.assessment.missed).intersection(bar.aim.checks)
     if not (selection.edits and (bar.missed(selection.assessment) or lost)):
         return replace(selection, bar=bar)

@@ -13,7 +13,7 @@ from tilewise.npu.legalize.proposals import Edit
 from tilewise.npu.legalize.qdq import without_rounding
 from tilewise.npu.metrics.judge import Judge
 from tilewise.npu.metrics.truth import find_truth
-from tilewise.npu.wording import counted
+from tilewise.npu.wording import counted, listed
 
 # An SNR over this many values is good to 0.1 dB, if they are independent.
 _ENOUGH_VALUES = 4096
@@ -117,6 +117,12 @@ def _counts_answers(judge: Judge) -> bool:
 
 def _notes(judge: Judge) -> Iterator[str]:
     yield from judge.notes
-    for output, tensor in {part.output: part.tensor for part in judge.truth.parts.values()}.items():
-        if output != tensor:
-            yield f"'{output}' holds no floats, so its quality is that of '{tensor}', its source."
+    sources: dict[str, dict[str, None]] = {}
+    for part in judge.truth.parts.values():
+        if part.tensor != part.output:
+            sources.setdefault(part.output, {})[f"'{part.tensor}'"] = None
+    for output, names in sources.items():
+        yield (
+            f"'{output}' holds integers or selected rows, so its quality is that of its "
+            f"source{'s' * (len(names) > 1)}: {listed(list(names))}."
+        )

@@ -73,14 +73,24 @@ class Draft:
 
 
 class Drafter:
-    """With `exact_only`, no draft leaves a node that would have to be approximated."""
+    """With `exact_only`, no draft leaves a node that would have to be approximated.
+
+    With `is_staged`, the CPU can reshape the model's inputs and outputs.
+    """
 
     def __init__(
-        self, model: ir.Model, deployment: Deployment, *, exact_only: bool = False
+        self,
+        model: ir.Model,
+        deployment: Deployment,
+        *,
+        exact_only: bool = False,
+        is_staged: bool = False,
     ) -> None:
         self.names, self._deployment, self._exact_only = Names(model), deployment, exact_only
         self.is_quantized = is_quantized(model)
-        self._stuck = self._tied_to([*model.graph.inputs, *model.graph.outputs])
+        self._stuck = self._tied_to(
+            [] if is_staged else [*model.graph.inputs, *model.graph.outputs]
+        )
 
     def _tied_to(self, ends: list[ir.Value]) -> set[ir.Node]:
         """The nodes that can't do without a tensor of too many axes, since the model has one."""

@@ -1,6 +1,7 @@
 """STFT and DFT as a Conv, whose weights are the transform's matrix."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -46,7 +47,9 @@ def stft_as_conv(node: ir.Node, build: NodeBuilder) -> Results:
     if used and used != length:
         signal = build.slice(signal, 1, 0, used)
     blocks = build.reshape(signal, [batch or 0, used // block if used else -1, block * parts])
-    result = _convolved(build, blocks, used and used // block, matrix, block * parts, step // block)
+    result = _convolved(
+        build, blocks, [batch, used and used // block, block * parts], matrix, step // block
+    )
     return [build.reshape(result, [batch or 0, frames or -1, bins, 2])]
 
 
@@ -65,7 +68,7 @@ def dft_as_conv(node: ir.Node, build: NodeBuilder) -> Results:
     order = [] if is_last else [*others, axis, len(sizes)]
     count = None if None in kept else math.prod(map(known, kept))
     rows = reshaped(build, transposed(build, x, order), [1, count, len(matrix)])
-    result = _convolved(build, rows, count, matrix, len(matrix), 1)
+    result = _convolved(build, rows, [1, count, len(matrix)], matrix, 1)
     kept.insert(axis if is_last else len(kept), matrix.shape[1] // result_parts)
     result = reshaped(build, result, [*kept, result_parts])
     return [transposed(build, result, np.argsort(order).tolist())]
@@ -97,12 +100,15 @@ def _interleaved(spectra: Array) -> Array:
 
 
 def _convolved(
-    build: NodeBuilder, blocks: ir.Value, count: int | None, matrix: Array, width: int, stride: int
+    build: NodeBuilder, blocks: ir.Value, sizes: Sequence[int | None], matrix: Array, stride: int
 ) -> ir.Value:
     """From blocks of (batch, count, width) to the elements of (batch, frames, columns)."""
+    batch, count, width = sizes[0], sizes[1], known(sizes[2])
     kernel = len(matrix) // width
-    weights = matrix.reshape(kernel, width, -1).transpose(2, 1, 0)[:, :, None]
-    channels = blocks if count == 1 else transposed(build, blocks, [0, 2, 1])
-    image = build.reshape(channels, [0, width, 1, count or -1])
-    result = build.op("Conv", image, np.ascontiguousarray(weights), strides=[1, stride])
-    return result if count == kernel else transposed(build, result, [0, 2, 3, 1])
+    weights = np.ascontiguousarray(matrix.reshape(kernel, width, -1).transpose(2, 1, 0))
+    if count == 1:
+        channels = reshaped(build, blocks, [batch, width, 1])
+    else:
+        channels = transposed(build, blocks, [0, 2, 1])
+    result = build.op("Conv", channels, weights, strides=[stride])
+    return result if count == kernel else transposed(build, result, [0, 2, 1])

@@ -18,7 +18,7 @@ from tilewise.npu.legalize.structural.recipes import VIEWS, again, known, requir
 # The first operand of these is the data, and any others are settings.
 _ON_ONE_TENSOR = (
     *VIEWS,
-    *("Transpose", "Expand", "Tile", "Slice", "Gather", "GatherND", "GatherElements"),
+    *("Identity", "Transpose", "Expand", "Tile", "Slice", "Gather", "GatherND", "GatherElements"),
     *("Neg", "Abs", "CumSum", "ReduceSum", "ReduceMax", "ReduceMin"),
 )
 _ARITHMETIC = ("Add", "Sub", "Mul", "Min", "Max", "Concat")

@@ -43,7 +43,7 @@ def on_fewer_axes(node: ir.Node, build: NodeBuilder) -> Results:
     ends = [*operands(node), *filter(is_used, node.outputs)]
     require(max(len(fixed_sizes(value)) for value in ends) > RANK)
     op = node.op_type
-    if op in VIEWS:
+    if op in (*VIEWS, "Identity"):
         x = known(node.inputs[0])
         require(len(fixed_sizes(node.outputs[0])) <= RANK and before_views(x) is not x)
         results = [x]

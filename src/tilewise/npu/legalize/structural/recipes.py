@@ -19,7 +19,7 @@ from tilewise.ops.definitions import NotApplicableError
 Results: TypeAlias = Sequence[ir.Value | None]
 _Known = TypeVar("_Known")
 
-VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def require(condition: object) -> None:

@@ -32,11 +32,11 @@ def restructure(job: Legalization) -> Legalization:
     if not job.lacking and all(node.op_type not in _DOUBTFUL for node in job.model.graph):
         return job
     model, options = job.model.clone(), job.options
-    work = _Restructuring(model, job.deployment, options)
+    work = _Restructuring(model, job.deployment, options, is_staged=job.staging is not None)
     work.rewrite_masks(job)
     work.rewrite_nodes()
     # Exporters compute weights, pads and shapes that a recipe has to know.
-    if work.left and any(map(Folding(model).folds, model.graph)):
+    if work.left and not job.staging and any(map(Folding(model).folds, model.graph)):
         fold_constants(folded := model.clone())
         is_whole = options.keep <= {node.name for node in folded.graph.all_nodes()}
         if is_whole and (more := rewrite_structure(folded, job.deployment, options)):
@@ -71,9 +71,18 @@ def make_runnable(model: ir.Model, deployment: Deployment) -> list[Rewrite]:
 class _Restructuring:
     """Changes `model`. `left` counts the nodes that have recipes, of which none served."""
 
-    def __init__(self, model: ir.Model, deployment: Deployment, options: Options = _USUAL) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        deployment: Deployment,
+        options: Options = _USUAL,
+        *,
+        is_staged: bool = False,
+    ) -> None:
         self.model, self._deployment, self._keep = model, deployment, options.keep
-        self.drafter = Drafter(model, deployment, exact_only=options.exact_only)
+        self.drafter = Drafter(
+            model, deployment, exact_only=options.exact_only, is_staged=is_staged
+        )
         self.rewrites: list[Rewrite] = []
         self.left = 0
 
@@ -89,7 +98,7 @@ class _Restructuring:
             annotate(self.model)
 
     def _is_free(self, node: ir.Node) -> bool:
-        return node.name not in self._keep
+        return node.name not in self._keep and node.name not in self._deployment.on_host
 
     def _wanting(self) -> list[ir.Node]:
         model = self.model
@@ -167,8 +176,7 @@ class _Restructuring:
                 graph.register_initializer(value)
         graph.insert_before(nodes[0], added)
         for node in added:
-            if node.op_type not in ("GRU", "LSTM", "RNN"):  # Rockchip refuses even a layout of 0.
-                write_out_attributes(node)
+            write_out_attributes(node)
         gone = [node for node in _removed(nodes) if not names.is_new(node.name)][::-1] or nodes
         self.rewrites.append(
             Rewrite(

@@ -1,0 +1,1 @@
+"""From a model to a folder of stages, each for the NPU or for the CPU."""
