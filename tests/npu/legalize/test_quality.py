@@ -163,3 +163,10 @@ def test_wide_tensors_give_the_same_figures_in_slices(monkeypatch):
     assert sliced and all(name.endswith("/body") for name in sliced)
     assert report.quality["y"] == pytest.approx(whole.quality["y"], abs=0.05)
     assert report.model == whole.model
+
+
+def test_qualcomm_reads_the_second_of_two_activations_in_8_bits():
+    """Its emulator does so, and onnxruntime's CPU, which gives over 70 dB, does not."""
+    model = model_of("t = Neg(x) y = MatMul(x, t)")
+    report = legalize(model, target="qnn-htp", quantize="uint16", calibration=uniform(-2, 2))
+    assert 40 < report.quality["y"]["legalized_db"] < 50

@@ -25,6 +25,8 @@ class OpRules:
     weighted_norms: tuple[str, ...] = ()
     # Whether a Reciprocal divides 1 as its input's grid has it, which may be 0, or that grid's end.
     rounds_reciprocal_s_one: bool = False
+    # Whether a MatMul of two activations reads the second in 8 bits, whatever type that has.
+    narrows_second_factor: bool = False
     # Ops whose weights are stored like activations.
     without_weights: tuple[str, ...] = ()
 
@@ -42,7 +44,9 @@ _ONNXRUNTIME_QNN = OpRules(
     keeps_grid=("AveragePool", "Resize", "TopK", "Gather", "GatherElements"),
     per_tensor_weights=("MatMul",),
     weighted_norms=("LayerNormalization", "InstanceNormalization", "BatchNormalization"),
-    rounds_reciprocal_s_one=True,  # Measured: it is the provider that makes a Div of it.
+    # These two are the provider's doing, and were measured in the emulator.
+    rounds_reciprocal_s_one=True,
+    narrows_second_factor=True,
     without_weights=("LSTM", "GRU", "RNN"),
 )
 _RULES = {"none": OpRules(), "onnxruntime-qnn": _ONNXRUNTIME_QNN}

@@ -279,6 +279,8 @@ class Rounding:
         if node.op_type == "Reciprocal" and op_rules(scheme).rounds_reciprocal_s_one:
             self._round_one(node)
             return
+        if node.op_type == "MatMul" and op_rules(scheme).narrows_second_factor:
+            self._narrow_second_factor(node)
         for index in range(len(node.inputs)):
             value = node.inputs[index]  # A bias is replaced along with its weights.
             if value is None or not holds_floats(value):
@@ -298,6 +300,19 @@ class Rounding:
         assert graph is not None
         build = self._names.builder(graph, str(node.name), x.dtype)
         node.replace_input_with(0, build.op("Div", x, grid.snap(1.0)))
+        graph.insert_before(node, build.nodes)
+
+    def _narrow_second_factor(self, node: ir.Node) -> None:
+        factor, graph = operands(node)[1], node.graph
+        grid = self.grids.get(factor.name)
+        if self._is_kept or not (isinstance(grid, IntegerGrid) and grid.dtype.endswith("16")):
+            return
+        assert graph is not None
+        build = self._names.builder(graph, str(node.name))
+        low, high = grid.limits.tolist()
+        node.replace_input_with(
+            1, self._on_grid(build, factor, IntegerGrid.from_range(low, high, "uint8"))
+        )
         graph.insert_before(node, build.nodes)
 
     def _storage(

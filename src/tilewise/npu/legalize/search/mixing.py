@@ -6,7 +6,6 @@ the first it needs, and which of those it can spare.
 """
 
 import math
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +28,8 @@ _ROOM_DB, _ROOM_OF_ERRORS, _PRICE_OF_ROOM = 1.5, 0.5, 0.05
 # Where no mix meets a metric, one that comes this near to the best will do.
 _NEAR_DB, _NEAR_SHARE = 1.0, 0.01
 _FAILURES_IN_A_ROW = 4
+# Once trials are short, none is spent on a saving under this share of the model's cycles.
+_NEGLIGIBLE = 0.02
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,25 @@ def find_mix(simulator: Simulator, edits: Collection[Edit], missed: Collection[C
     )
     noise = measure_noise(simulator, rounding, list(dict.fromkeys(parts)), effort.runs_for_a_mix)
     ranking = _Ranking(blocks, noise, given)
+    trials, most_trials = set[Mix](), effort.trials(len(simulator.judge.truth.cases))
 
     def mix_of(wide: Iterable[Block]) -> Mix:
         return start.union(*wide)
 
     def meets(goal: Mapping[Check, float], wide: Iterable[Block]) -> bool:
-        values = simulator.assess(edits, mix_of(wide)).values
+        trials.add(mix := mix_of(wide))
+        values = simulator.assess(edits, mix).values
         return all((value := values[check]) is not None and value >= goal[check] for check in goal)
 
     def fewest(goal: Mapping[Check, float], low: int, high: int) -> int:
-        """The number of steps, which is `high` if no fewer will do."""
-        return bisect_left(range(high), True, low, key=lambda n: meets(goal, ranking.first(n)))
+        """The number of steps, which is `high` if no fewer will do, or none much cheaper."""
+        while low < high:
+            is_settled = ranking.cycles[high] - ranking.cycles[low] < _NEGLIGIBLE * blocks.cycles
+            if is_settled and len(trials) >= most_trials:
+                break
+            middle = (low + high) // 2
+            low, high = (low, middle) if meets(goal, ranking.first(middle)) else (middle + 1, high)
+        return high
 
     last = len(ranking.steps)
     best = simulator.assess(edits, mix_of(ranking.first(last)))
@@ -84,7 +93,7 @@ def find_mix(simulator: Simulator, edits: Collection[Edit], missed: Collection[C
 
     wide, failures = ranking.first(count), 0
     needed: set[Block] = set()
-    for _ in range(effort.trials(len(simulator.judge.truth.cases))):
+    for _ in range(most_trials):
         spare = ranking.most_spare(wide, needed)
         if spare is None or failures == _FAILURES_IN_A_ROW:
             break
