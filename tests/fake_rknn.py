@@ -76,6 +76,8 @@ class RKNN:
         return 0
 
     def hybrid_quantization_step2(self, model, data, config):
+        if hasattr(self, "model"):
+            raise ValueError("The model already exists.")
         first, _, rest = Path(config).read_text().partition("\n")
         self.model, self.wide = onnx.load(model), json.loads(first.partition(":")[2])
         return self.build(True, None) if all(f"    {name}:" in rest for name in self.wide) else -1

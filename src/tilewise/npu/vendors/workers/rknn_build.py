@@ -31,18 +31,23 @@ def require(status: int, step: str) -> None:
         raise StepError(f"{step} failed.")
 
 
-def build(toolkit: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    """From the files in the working folder. Returns the mix, under the toolkit's own names."""
+def build(toolkit: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Build from the files in the working folder.
+
+    Returns the toolkit that holds the result, and the mix under the toolkit's own names.
+    """
     dtype = QUANTIZED_DTYPES.get(settings["dtype"], settings["dtype"])
     toolkit.config(target_platform=settings["platform"], quantized_dtype=dtype)
     require(toolkit.load_onnx("model.onnx"), "load_onnx")
     if not settings["mix"]:
         require(toolkit.build(settings["quantize"], dataset="dataset.txt"), "build")
-        return {}
+        return toolkit, {}
     require(toolkit.hybrid_quantization_step1(dataset="dataset.txt"), "hybrid step 1")
     mix: dict[str, Any] = write_mix(settings["mix"]["custom_quantize_layers"])
+    toolkit.release()
+    toolkit = RKNN(verbose=True)  # The second step refuses one that has loaded a model.
     require(toolkit.hybrid_quantization_step2(*HYBRID_FILES), "hybrid step 2")
-    return mix
+    return toolkit, mix
 
 
 def main() -> None:
@@ -50,8 +55,7 @@ def main() -> None:
     settings = json.loads((folder / "settings.json").read_text())
     with tempfile.TemporaryDirectory() as scratch:  # The toolkit leaves files wherever it runs.
         os.chdir(shutil.copytree(folder, Path(scratch, "stage")))
-        toolkit = RKNN(verbose=True)
-        build(toolkit, settings)
+        toolkit, _ = build(RKNN(verbose=True), settings)
         require(toolkit.export_rknn(BUILT), "export_rknn")
         toolkit.release()
         shutil.copyfile(BUILT, folder / BUILT)

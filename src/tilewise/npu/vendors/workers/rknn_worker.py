@@ -51,7 +51,7 @@ def run_job(request: Record, result: Record) -> None:
     result["version"] = "".join(VERSION.findall(read_log())[:1])
     try:
         write_dataset()
-        result["settings"] = build(toolkit, request)
+        toolkit, result["settings"] = build(toolkit, request)
         if request["exports"]:
             require(toolkit.export_rknn(BUILT), "export_rknn")
             result["file"] = BUILT
