@@ -122,10 +122,17 @@ def _judge(trial: Trial) -> Iterator[Row]:
 
 def _metrics(report: dict[str, Any]) -> str:
     figures = (
-        f"{each['part'] or each['output']} {each['kind']} {each['value'] or float('nan'):.3g}"
+        f"{each['part'] or each['output']} {each['kind']} {_figure(each)}"
         for each in report["metrics"]
     )
     return ", ".join(dict.fromkeys(figures))
+
+
+def _figure(metric: dict[str, Any]) -> str:
+    """JSON has null for an infinite value, as for an unknown one."""
+    if metric["value"] is None:
+        return "exact" if metric["ok"] else "unknown"
+    return f"{metric['value']:.3g}"
 
 
 def _run_onnx(path: Path, tensors: Sample) -> Sample:

@@ -119,6 +119,30 @@ def test_a_loop_takes_what_its_body_reads_from_outside(tmp_path):
     assert report.ok and devices(report) == "npu cpu npu"
 
 
+def test_shapes_that_onnx_cannot_infer_are_measured(tmp_path):
+    """TorchScript gives STFT a signal of two axes, which onnxruntime takes and ONNX does not."""
+    model = model_of(
+        """spectra = STFT(x, step, , frame) sizes = Shape<end = 2>(spectra)
+        rows = Concat<axis = 0>(sizes, rest) flat = Reshape(spectra, rows) y = MatMul(flat, w1)""",
+        inputs="float[1, 42] x",
+        outputs="float[1, frames, 16] y",
+        constants="int64 step = {4}, int64 frame = {14}, int64[1] rest = {-1}",
+    )
+    report = deployed(model, tmp_path)
+    assert report.ok and devices(report) == "npu"
+
+
+def test_a_length_that_only_happens_to_be_the_same_in_all_samples_is_not_fixed(tmp_path):
+    model = model_of(
+        """first = Gather<axis = 2>(x, zero) row = Squeeze(first) is_kept = Greater(row, low)
+        picked = Compress<axis = 1>(x, is_kept) y = MatMul(picked, w1)""",
+        outputs="float[1, n, 16] y",
+        constants="int64 zero = {0}, float low = {-99}",
+    )
+    report = deployed(model, tmp_path)
+    assert not report.ok and report.npu_share == 0
+
+
 def test_a_small_share_of_the_work_goes_to_the_cpu_to_save_a_stage(tmp_path):
     body = "a = MatMul(x, w1) top, at = TopK<axis = 1>(a, count) y = MatMul(top, w2)"
     for rows, expected in ((1, "npu cpu"), (4, "npu cpu npu")):

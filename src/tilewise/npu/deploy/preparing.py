@@ -18,6 +18,9 @@ from tilewise.npu.graph.values import has_fixed_shape, operands, with_outputs
 from tilewise.npu.simulation.running import open_model
 from tilewise.targets.section import did_you_mean
 
+# Another is needed only after a tensor of varying length has been padded to a fixed one.
+_MOST_MEASUREMENTS = 4
+
 _Shapes = dict[str | None, set[tuple[int, ...]]]
 
 
@@ -52,7 +55,9 @@ def simplify(model: ir.Model, samples: Iterable[Sample], split_at: Collection[st
     cuts = [value for value in _named(model, split_at) if not value.is_graph_output()]
     graph.outputs.extend(cuts)  # An output keeps its name.
     fold_constants(model)
-    if _adopt_measured_shapes(model, samples):
+    for _ in range(_MOST_MEASUREMENTS):
+        if not _adopt_measured_shapes(model, samples):
+            break
         fold_constants(model)
     del graph.outputs[count:]
     names, folding, marks = Names(model), Folding(model), set()
@@ -87,17 +92,18 @@ def _named(model: ir.Model, names: Iterable[str]) -> Iterator[ir.Value]:
 
 
 def _adopt_measured_shapes(model: ir.Model, samples: Iterable[Sample]) -> bool:
-    """Fix the shapes that ONNX can't infer, where the data and the op agree that they are fixed."""
+    """Take the types and shapes that ONNX can't infer from the data. Returns whether any is new.
+
+    A shape is taken only if all samples give it, and the graph shows that no other could.
+    """
     unknown = [
         value
         for node in model.graph
         for value in node.outputs
-        if value.name
-        and isinstance(value.type, ir.TensorType | None)
-        and not has_fixed_shape(value)
+        if _is_a_tensor(value) and value.name and not (value.dtype and has_fixed_shape(value))
     ]
     folding = Folding(model)
-    if not any(_may_fix_a_shape(value, folding) for value in unknown):
+    if all(value.dtype and not _may_be_fixed(value, folding) for value in unknown):
         return False
     shapes: _Shapes = defaultdict(set)
     dtypes = {}
@@ -107,26 +113,30 @@ def _adopt_measured_shapes(model: ir.Model, samples: Iterable[Sample]) -> bool:
                 if isinstance(array, np.ndarray):
                     shapes[name].add(array.shape)
                     dtypes[name] = ir.DataType.from_numpy(array.dtype)
-    fixed = [
-        value
-        for value in unknown
-        if _may_fix_a_shape(value, folding) and len(shapes[value.name]) == 1
-        if not _fills_up(value) or any(len(shapes[read.name]) > 1 for read in _sources(value))
-    ]
-    for value in fixed:
-        (shape,) = shapes[value.name]
-        value.dtype, value.shape = dtypes[str(value.name)], ir.Shape(shape)
-    return bool(fixed)
+    is_new = False
+    for value in (value for value in unknown if value.name in dtypes):
+        is_new |= value.dtype is None
+        value.dtype, (shape, *others) = dtypes[str(value.name)], shapes[value.name]
+        has_varied = any(len(shapes[source.name]) > 1 for source in _sources(value))
+        if not others and _may_be_fixed(value, folding, has_varied=has_varied):
+            value.shape, is_new = ir.Shape(shape), True
+    return is_new
 
 
-def _may_fix_a_shape(value: ir.Value, folding: Folding) -> bool:
+def _may_be_fixed(value: ir.Value, folding: Folding, *, has_varied: bool = True) -> bool:
+    """`has_varied` says whether the shape of one of its node's operands did, among the samples."""
     node = value.producer()
     assert node is not None
-    if is_standard(node, "Loop"):  # Its first results are carried from round to round.
-        return value.index() in range(len(node.inputs) - 2) or not folding.follows_dynamic_shape(
-            node
-        )
-    return _fills_up(value) or not (is_standard(node) or folding.follows_dynamic_shape(node))
+    if has_varied and _fills_up(value):
+        return True
+    if is_standard(node, "If") or not all(map(has_fixed_shape, _sources(value))):
+        return False
+    is_carried = is_standard(node, "Loop") and value in node.outputs[: len(node.inputs) - 2]
+    return is_carried or not folding.has_varying_shape(value)
+
+
+def _is_a_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType | None)
 
 
 def _fills_up(value: ir.Value) -> bool:

@@ -89,6 +89,9 @@ class Folding:
     def folds(self, node: ir.Node) -> bool:
         return all(map(self.is_constant, node.outputs))
 
+    def has_varying_shape(self, value: ir.Value) -> bool:
+        return value in self._varying_shape
+
     def follows_dynamic_shape(self, node: ir.Node) -> bool:
         """Whether it is one of `first_dynamic_shapes`, or needs the result of one."""
         return not self._after_varying_shape.isdisjoint(node.outputs)

@@ -35,8 +35,12 @@ def restructure(job: Legalization) -> Legalization:
     work = _Restructuring(model, job.deployment, options, is_staged=job.staging is not None)
     work.rewrite_masks(job)
     work.rewrite_nodes()
-    # Exporters compute weights, pads and shapes that a recipe has to know.
-    if work.left and not job.staging and any(map(Folding(model).folds, model.graph)):
+    # A recipe has to know weights, pads and shapes, which folding or a rewrite may reveal.
+    if (
+        work.left
+        and not job.staging
+        and (work.rewrites or any(map(Folding(model).folds, model.graph)))
+    ):
         fold_constants(folded := model.clone())
         is_whole = options.keep <= {node.name for node in folded.graph.all_nodes()}
         if is_whole and (more := rewrite_structure(folded, job.deployment, options)):
