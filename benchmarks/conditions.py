@@ -28,6 +28,8 @@ _HELD_TO_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "NUMBA_CPU_NAME": "x86-64-v3",
+    "NUMBA_CPU_FEATURES": "",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
     # From a shared cache Inductor takes loops made for AVX-512, and skips half of the elements.
     "TORCHINDUCTOR_CACHE_DIR": str(Path(__file__).parents[1] / "build" / "inductor-avx2"),
