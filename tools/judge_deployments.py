@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 
 from tilewise.npu.vendors.verdict import MOVES
@@ -67,10 +68,10 @@ def _tilewise(*words: object) -> dict[str, Any]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
 
 
-def _run_folder(folder: Path, sample: Sample) -> Sample:
+def _run(model: Path, sample: Sample, *flags: object) -> Sample:
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(given := Path(scratch, "in.npz"), **sample)
-        _tilewise("run", folder, "--input", given, "-o", Path(scratch, "out.npz"))
+        _tilewise("run", model, *flags, "--input", given, "-o", Path(scratch, "out.npz"))
         return dict(np.load(Path(scratch, "out.npz")))
 
 
@@ -80,9 +81,15 @@ def _sine() -> Row:
     chip, data = ("--target", "ax620e", "--toolchain", "3.3"), source / "input_data.tar"
     report = _tilewise("deploy", source / "sin.onnx", *chip, "--calibration", data, "-o", folder)
     x = np.load(source / "x.npy")
-    error = np.abs(_run_folder(folder, {"x": x})["z"] - np.sin(x.astype(np.float64))).max()
-    text = f"sine ax620e: {error:.4f} from the true sine; {_metrics(report)}"
-    return report["ok"] and error < 0.01 and "config" in report["stages"][0], text
+    (stage,) = report["stages"]
+    (layers,) = json.loads((folder / stage["config"]).read_text())["quant"]["layer_configs"]
+    nodes = {node.name for node in onnx.load(folder / stage["file"]).graph.node}
+    is_wide = layers["data_type"] == "U16" and set(layers["layer_names"]) == nodes
+    rounding = ("--target", "ax620e", "--quantize", "uint16", "--calibration", data)
+    results = _run(folder, {"x": x}), _run(folder / stage["file"], {"x": x}, *rounding)
+    errors = [np.abs(result["z"] - np.sin(x.astype(np.float64))).max() for result in results]
+    text = "sine ax620e: {:.2g} from the true sine in float, {:.2g} in its config's uint16"
+    return report["ok"] and is_wide and max(errors) < 0.01, text.format(*errors)
 
 
 def _judge(trial: Trial) -> Iterator[Row]:
@@ -142,7 +149,7 @@ def _run_onnx(path: Path, tensors: Sample) -> Sample:
 
 
 def _in_float(model: Path, folder: Path, sample: Sample) -> Row:
-    true, got = _run_onnx(model, sample), _run_folder(folder, sample)
+    true, got = _run_onnx(model, sample), _run(folder, sample)
     least = min(
         np.inf if np.array_equal(true[name], got[name]) else snr(true[name], got[name])
         for name in true
@@ -181,7 +188,7 @@ def _under_qemu(
     for earlier in stages[: stages.index(stage)]:
         tensors |= _run_onnx(folder / earlier["file"], tensors)
     inputs = {name: tensors[name] for name in stage["inputs"]}
-    wanted = list(map(_run_folder(folder / stage["file"], inputs).get, stage["outputs"]))
+    wanted = list(map(_run(folder / stage["file"], inputs).get, stage["outputs"]))
     has_workspace = "WORKSPACE_BYTES" in (folder / stage["header"]).read_text()
     call = Call(Path(stage["object"]).stem, list(inputs.values()), wanted, has_workspace)
     with tempfile.TemporaryDirectory() as scratch:

@@ -143,6 +143,43 @@ def test_a_length_that_only_happens_to_be_the_same_in_all_samples_is_not_fixed(t
     assert not report.ok and report.npu_share == 0
 
 
+def test_a_node_that_runs_only_in_16_bits_is_widened_and_stays(tmp_path):
+    model = model_of(
+        "a = MatMul(x, w1) b = Tile(a, twice) y = MatMul(b, w2)",
+        outputs="float[1, 16, 16] y",
+        constants="int64[3] twice = {1, 2, 1}",
+    )
+    report = deployed(model, tmp_path)
+    assert report.ok and devices(report) == "npu" and report.wide_tensors == {"b": "float16"}
+
+
+def test_only_the_npu_stages_need_an_opset_that_the_toolchain_reads(tmp_path):
+    model = model_of(
+        "a = MatMul(x, w1) theta = Slice(a, start, stop, axes) y = AffineGrid(theta, sizes)",
+        outputs="float[1, 2, 2, 2] y",
+        constants="int64[2] start = {0, 0}, int64[2] stop = {2, 3}, int64[2] axes = {1, 2},"
+        "int64[4] sizes = {1, 1, 2, 2}",
+        opset=20,
+    )
+    report = deployed(model, tmp_path)
+    assert report.ok and devices(report) == "npu cpu"
+
+
+def test_a_branch_on_an_input_that_never_varies_gets_the_command_that_fixes_it(tmp_path):
+    model = model_of(
+        """is_fast = Equal(rate, fast) y = If(is_fast) <
+            then_branch = one () => (float[1, 8, 16] a) { a = MatMul(x, w1) },
+            else_branch = other () => (float[1, 8, 16] b) { b = MatMul(x, w2) }>""",
+        inputs="float[1, 8, 16] x, int64 rate",
+        constants="int64 fast = {16000}",
+    )
+    samples = [{**sample, "rate": np.array(8000)} for sample in samples_for(model)]
+    report = deployed(model, tmp_path, samples=samples)
+    assert not report.ok and "--fix rate=8000" in report.next_command
+    report = deployed(model, tmp_path, samples=samples, fix={"rate": 8000})
+    assert report.ok and report.stages[0]["inputs"] == ["x"]
+
+
 def test_a_small_share_of_the_work_goes_to_the_cpu_to_save_a_stage(tmp_path):
     body = "a = MatMul(x, w1) top, at = TopK<axis = 1>(a, count) y = MatMul(top, w2)"
     for rows, expected in ((1, "npu cpu"), (4, "npu cpu npu")):
@@ -200,7 +237,7 @@ def test_a_node_that_no_rewrite_mends_after_all_gets_a_stage(tmp_path):
 @pytest.mark.parametrize("tensors", [["a"], ["b", "c"]], ids=str)
 def test_split_at_cuts_between_npu_stages(tensors, tmp_path):
     model = model_of("a = MatMul(x, w1) b = Relu(a) c = MatMul(b, w2) y = MatMul(c, w3)")
-    report = deployed(model, tmp_path, split_at=tensors)
+    report = deployed(model, tmp_path, split_at=["x", *tensors, "y"])
     assert report.ok and set(devices(report).split()) == {"npu"}
     assert [stage["outputs"] for stage in report.stages] == [[name] for name in (*tensors, "y")]
 
@@ -211,8 +248,6 @@ def test_split_at_cuts_between_npu_stages(tensors, tmp_path):
         ("aa", "not a tensor"),
         ("Relu:b", "gives 'b'"),
         ("w1", "constant"),
-        ("x", "end"),
-        ("y", "end"),
     ],
 )
 def test_a_bad_cut_is_refused_and_nothing_is_written(tensor, message, tmp_path):

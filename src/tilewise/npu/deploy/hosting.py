@@ -64,6 +64,14 @@ def by_target(job: Legalization, flow: Dataflow) -> Reasons:
     return reasons
 
 
+def saved_by_16_bits(job: Legalization, lacking: Reasons) -> set[ir.Node]:
+    """In mixed precision, those that the NPU runs if they are wide."""
+    if job.deployment.wide_dtype is None or job.grids:
+        return set()
+    wide = job.deployment.widened(node.name for node in lacking)
+    return set(lacking).difference(found.node for found in place(job.model, wide))
+
+
 def decoding(flow: Dataflow, work: Work) -> set[ir.Node]:
     """What comes after the last products, but for their own bias and activation."""
     products = {node for node in flow.nodes if work.macs[node]}

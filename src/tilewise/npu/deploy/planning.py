@@ -5,13 +5,22 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from tilewise.npu.check.report import Problem, check_model
 from tilewise.npu.deploy.building import build_chain
 from tilewise.npu.deploy.dataflow import Dataflow, with_bodies
-from tilewise.npu.deploy.hosting import Reasons, by_nature, by_target, decoding, unlike_joins
+from tilewise.npu.deploy.hosting import (
+    Reasons,
+    by_nature,
+    by_target,
+    decoding,
+    saved_by_16_bits,
+    unlike_joins,
+)
 from tilewise.npu.deploy.partition import CPU, NPU, Partition, Partitioner
 from tilewise.npu.deploy.stages import Stage, cut, without_cuts
 from tilewise.npu.deploy.work import Work
 from tilewise.npu.legalize.job import Legalization, Staging
+from tilewise.npu.legalize.opset import fit_opset
 from tilewise.npu.legalize.repairs.choosing import repair
 from tilewise.npu.legalize.report import LegalizeReport
 from tilewise.npu.legalize.reporting.summary import summarize
@@ -77,6 +86,19 @@ def _hosting(job: Legalization, nodes: Iterable[ir.Node]) -> Legalization:
     )
 
 
+def _problems(
+    whole: LegalizeReport, selection: Selection, stages: Sequence[Stage]
+) -> list[Problem]:
+    """Unless the vendor has built them, the NPU stages are checked as they will be written."""
+    problems = {problem.node: problem for problem in whole.problems if problem.op != "opset"}
+    deployment = replace(selection.deployment, on_host=frozenset())
+    is_built = bool(selection.outcomes) and selection.outcomes[1].builds
+    for stage in () if is_built else stages:
+        for problem in check_model(stage.model, deployment).problems if stage.device == NPU else ():
+            problems.setdefault(problem.node, problem)
+    return list(problems.values())
+
+
 class _Planner:
     def __init__(self, job: Legalization) -> None:
         assert job.staging is not None
@@ -85,7 +107,10 @@ class _Planner:
         self._work = Work(flow, largest_shapes(job.model, job.seen))
         self._reasons: Reasons = by_nature(flow)
         self._job = _hosting(job, self._reasons)
-        self._reasons |= by_target(self._job, flow)
+        lacking = by_target(self._job, flow)
+        if wide := saved_by_16_bits(self._job, lacking):
+            self._job = self._job.widened(node.name for node in wide)
+        self._reasons |= {node: why for node, why in lacking.items() if node not in wide}
         # A state that passed through the CPU too would be handed over twice.
         states = [value for value in job.model.graph.outputs if value.name in job.options.states]
         self._decoding = decoding(flow, self._work)
@@ -113,6 +138,7 @@ class _Planner:
         )
         report = summarize(selection, [None] * len(job.model.graph.outputs))
         stages = self._stages(selection.simulator.finished(selection.edits), partition)
+        report = replace(report, problems=_problems(report, selection, stages))
         moved = {node.name for stage in stages if stage.device == CPU for node in stage.model.graph}
         total = sum(work.macs.values())
         on_npu = sum(work.macs[node] for node in self._on_npu if node.name not in moved)
@@ -125,7 +151,11 @@ class _Planner:
         work = Work(flow, largest_shapes(rewritten, self._job.seen))
         on_cpu = {name for name in stages if partition.devices[stages[name]] == CPU} - self._cuts
         final = Partitioner(flow, work, self._cuts).following(partition, on_cpu)
-        return cut(without_cuts(rewritten, self._cuts), final)
+        parts = cut(without_cuts(rewritten, self._cuts), final)
+        for stage in parts:  # A node that is now in another stage may have stood in the way.
+            if stage.device == NPU:
+                fit_opset(stage.model, replace(self._job.deployment, on_host=frozenset()))
+        return parts
 
     def learn_from(self, tried: Plan) -> bool:
         """Send to the CPU what failed on the NPU. Returns whether there was any such node."""

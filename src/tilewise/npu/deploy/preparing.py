@@ -63,11 +63,13 @@ def simplify(model: ir.Model, samples: Iterable[Sample], split_at: Collection[st
     names, folding, marks = Names(model), Folding(model), set()
     for value in _named(model, split_at):
         source, readers = value.producer(), list(value.uses())
-        if folding.is_constant(value) or source is None or not readers:
-            kind = "a constant" if folding.is_constant(value) else "at an end of the model"
+        if folding.is_constant(value):
             raise BadValueError(
-                f"--split-at names '{value.name}', which is {kind}. Name one between two nodes."
+                f"--split-at names '{value.name}', which is a constant. Name a tensor that the "
+                "model computes from its inputs."
             )
+        if source is None or not readers:  # The model begins or ends there anyway.
+            continue
         build = names.builder(graph, str(value.name))
         copy = build.op("Identity", value)
         copy.type, copy.shape = value.type, value.shape

@@ -12,16 +12,18 @@ from tilewise.npu.simulation.running import Outputs, open_model
 
 
 @contextmanager
-def open_chain(manifest: Manifest) -> Iterator[Callable[[Mapping[str, Array]], Outputs]]:
+def open_chain(
+    manifest: Manifest, *, compiled: bool = True
+) -> Iterator[Callable[[Mapping[str, Array]], Outputs]]:
     """Yield a function from the model's inputs to its outputs, both by name.
 
-    A stage that has an object runs as Tilewise's own kernel, which gives that object's bits.
+    With `compiled`, a stage that has an object runs as Tilewise's own kernel, which gives its bits.
     """
     with ExitStack() as stack:
         runs: list[Callable[[dict[str, Array]], Outputs]] = []
         for stage in manifest.stages:
             path = manifest.path(stage["file"])
-            if "object" in stage:
+            if compiled and "object" in stage:
                 runs.append(load(path).run)
             else:
                 label = f"the inputs of {stage['file']}"

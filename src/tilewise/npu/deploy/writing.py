@@ -10,7 +10,6 @@ from pathlib import Path
 from tilewise import __version__
 from tilewise._errors import UnsupportedError
 from tilewise._files import ignoring_inputs
-from tilewise.npu.check.report import check_model
 from tilewise.npu.deploy import manifest
 from tilewise.npu.deploy.building import ChainOutcome, calibration_of
 from tilewise.npu.deploy.folder import StageFolder, write_json
@@ -20,6 +19,7 @@ from tilewise.npu.deploy.replacing import digest, files_in
 from tilewise.npu.deploy.report import DeployReport
 from tilewise.npu.deploy.running import open_chain
 from tilewise.npu.deploy.stages import Stage
+from tilewise.npu.fixes import spell_fix
 from tilewise.npu.graph.constants import RANDOM_OPS
 from tilewise.npu.graph.mix import wide_tensors_of
 from tilewise.npu.graph.values import numeric_outputs
@@ -28,7 +28,7 @@ from tilewise.npu.metrics.measures import snr_of
 from tilewise.npu.simulation.running import open_model
 from tilewise.npu.wording import listed
 
-# A kernel rounds otherwise than onnxruntime does, and float16 has 66 dB in all.
+# onnxruntime rounds float16 where a stage ends, and that type has 66 dB in all.
 _SAME_DB = 40.0
 _MOST_COMPARED = 2
 
@@ -41,7 +41,6 @@ def write_stages(plan: Plan, folder: Path, directory: Path) -> tuple[DeployRepor
     outcome = selection.outcomes[1] if selection.outcomes else None
     built = outcome.files if isinstance(outcome, ChainOutcome) else {}
     entries, expected, wide = [], [], dict[str, str]()
-    problems = {problem.node: problem for problem in legalized.problems}
     for place, stage in enumerate(plan.stages):
         own = StageFolder(folder, place, stage)
         if stage.device == NPU:
@@ -49,9 +48,6 @@ def write_stages(plan: Plan, folder: Path, directory: Path) -> tuple[DeployRepor
                 deployment, _layer_types(plan, stage), calibration[place], built.get(place)
             )
             wide |= wide_tensors_of(stage.model, deployment)
-            if outcome is None:
-                alone = check_model(stage.model, replace(deployment, on_host=frozenset()))
-                problems = {problem.node: problem for problem in alone.problems} | problems
         else:
             own.add_object()
             own.entry["reasons"] = list(_reasons(plan, stage))
@@ -63,13 +59,32 @@ def write_stages(plan: Plan, folder: Path, directory: Path) -> tuple[DeployRepor
     )
     report = replace(
         report,
-        problems=list(problems.values()),
         wide_tensors=wide,
         warnings=[*_share_warning(plan), *legalized.warnings],
         # The metrics judge the chain. A loss against the original counts only if a limit is named.
         _loses_too_much=legalized._loses_too_much and job.options.max_loss is not None,
     )
-    return replace(report, next_command="" if report.ok else report.next_command), expected
+    command = "" if report.ok else _command_with_fixes(plan) or report.next_command
+    return replace(report, next_command=command), expected
+
+
+def _command_with_fixes(plan: Plan) -> str:
+    """Work may stay on the CPU for a setting that never varies, such as a sample rate."""
+    job = plan.selection.job
+    on_cpu = {name for stage in plan.stages if stage.device != NPU for name in stage.inputs}
+    if plan.npu_share >= LEAST_SHARE or job.sample_count < 2:
+        return ""
+    samples = iter(job.samples)
+    fixes = {
+        name: array.item()
+        for name, array in next(samples).items()
+        if array.size == 1 and array.dtype.kind in "biu" and name in on_cpu
+        if name not in job.options.states.values()
+    }
+    for sample in samples if fixes else ():
+        fixes = {name: value for name, value in fixes.items() if sample[name].item() == value}
+    words = [spell_fix(*pair) for pair in {**job.build.fixes, **fixes}.items()]
+    return job.command(fix=words) if fixes else ""
 
 
 def _layer_types(plan: Plan, stage: Stage) -> dict[str, str]:
@@ -145,7 +160,7 @@ def _require_same_results(plan: Plan, written: manifest.Manifest) -> None:
     selection = plan.selection
     model = selection.simulator.finished(selection.edits)
     samples = list(itertools.islice(selection.job.samples, _MOST_COMPARED))
-    with open_chain(written) as run:
+    with open_chain(written, compiled=False) as run:
         results = list(map(run, samples))
     if any(node.op_type in RANDOM_OPS for node in model.graph.all_nodes()):
         return

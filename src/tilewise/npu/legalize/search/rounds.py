@@ -20,7 +20,7 @@ def search(job: Legalization) -> Selection:
         return selection if job.options.vendor is None else confirm(selection)
     simulator = Simulator(job, prepare_validation(job))
     missed = simulator.assess().missed
-    mixing = find_mix(simulator, (), missed) if missed else Mixing(frozenset())
+    mixing = find_mix(simulator, (), missed) if missed else Mixing(job.deployment.wide_nodes)
     selection = _select(job, mixing.mix)
     for _ in range(_MOST_ROUNDS - 1):
         wider = _wider(selection)
