@@ -1,8 +1,6 @@
 """What a call costs beside its loops. Each figure is a ratio to a peer in the same run."""
 
 import statistics
-import subprocess
-import sys
 import time
 import tracemalloc
 import warnings
@@ -13,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import tilewise as tw
-from benchmarks.conditions import all_cpus
-from benchmarks.report import ROOT, Table
+from benchmarks.conditions import all_cpus, in_new_process
+from benchmarks.report import Table
 from benchmarks.timing import Options, fastest_seconds, peak_memory
 
 # The work, its figure, the peer, and the ratio of the figure to the peer's.
@@ -229,17 +227,12 @@ def first_call(name: str, steps: int, is_strict: bool) -> tuple[float, int]:
     return time.perf_counter() - start, peak_memory()
 
 
-def _first_call_in_new_process(*arguments: Any) -> list[float]:
-    code = f"from benchmarks.between_loops import first_call; print(*first_call{arguments!r})"
-    return list(map(float, subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split()))
-
-
 def _long_loops(options: Options) -> Iterator[_Row]:
     """A strict kernel can't leave a long loop to NumPy."""
     for name in (loop.__name__ for loop in LOOPS):
         for is_strict in (False, True):
             (short, _), (long, peak) = (
-                _first_call_in_new_process(name, steps, is_strict) for steps in (200, 2000)
+                in_new_process(partial(first_call, name, steps, is_strict)) for steps in (200, 2000)
             )
             work = f"first call of {name}{', strict,' * is_strict} for 2,000 steps"
             yield work, f"{long:.2f} s, {peak / 1e6:.0f} MB", "200 steps", long / short

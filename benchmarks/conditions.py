@@ -4,14 +4,19 @@ Libraries read their settings as they load, so this file imports none of them.
 """
 
 import ctypes
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
 
 ALL_CPUS = os.sched_getaffinity(0)
 
@@ -86,3 +91,15 @@ def all_cpus() -> Iterator[int]:
         yield len(ALL_CPUS)
     finally:
         os.sched_setaffinity(0, before)
+
+
+def _start(cpus: int, environment: dict[str, str]) -> None:
+    prepare(cpus)
+    os.environ.update(environment)
+
+
+def in_new_process(call: Callable[[], _Result], cpus: int = 1, **environment: str) -> _Result:
+    """For a first call, and for libraries that read a setting or count their CPUs as they load."""
+    fresh = multiprocessing.get_context("spawn")
+    with all_cpus(), ProcessPoolExecutor(1, fresh, _start, (cpus, environment)) as pool:
+        return pool.submit(call).result()

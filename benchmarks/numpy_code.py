@@ -1,9 +1,6 @@
 """The jobs with `@tw.kernel` on them, beside the fastest peer for each."""
 
 import copy
-import json
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import geometric_mean
@@ -17,7 +14,7 @@ import tilewise as tw
 from benchmarks import conditions
 from benchmarks.job_peers import PEERS
 from benchmarks.jobs import JOBS, Job
-from benchmarks.report import ROOT, Table
+from benchmarks.report import Table
 from benchmarks.timing import Options, fastest_seconds
 
 _PRECISIONS = ("high", "fast")
@@ -59,17 +56,6 @@ def measure(threads: int, options: Options) -> dict[str, dict[str, float]]:
     return {name: _seconds(JOBS[name], options) for name in options.chosen(JOBS)}
 
 
-def _on_all_cpus(options: Options) -> Any:
-    """In a process of its own, since the peers count their CPUs as they load."""
-    count = len(conditions.ALL_CPUS)
-    code = (
-        f"from benchmarks import conditions; conditions.prepare({count}); import json; "
-        f"from benchmarks.numpy_code import *; print(json.dumps(measure({count}, {options!r})))"
-    )
-    with conditions.all_cpus():
-        return json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
-
-
 def _rival(seconds: dict[str, float]) -> str:
     return min(seconds.keys() & PEERS.keys(), key=seconds.__getitem__)
 
@@ -81,7 +67,11 @@ def _summary(heading: str, ratios: dict[str, float], names: Sequence[str]) -> li
 
 
 def jobs(options: Options) -> Table:
-    one, every = measure(1, options), _on_all_cpus(options)
+    count = len(conditions.ALL_CPUS)
+    one, every = (
+        measure(1, options),
+        conditions.in_new_process(partial(measure, count, options), count),
+    )
     columns = {
         "`high`": (one, "high"),
         "`fast`": (one, "fast"),

@@ -1,10 +1,7 @@
 """The back end of torch.compile on whole models from Hugging Face, beside Inductor and eager."""
 
-import json
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.conditions import all_cpus
+from benchmarks.conditions import ALL_CPUS, in_new_process
 from benchmarks.pytorch_peers import beside_peers, contenders
 from benchmarks.report import Table
 from benchmarks.timing import Options, fastest_seconds
@@ -149,28 +146,17 @@ def decoding(options: Options) -> Table:
     return beside_peers(caption, "work", cases, options)
 
 
-def _in_new_process(*arguments: object) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        # The cold cache is named after `prepare`, which with AVX2 names a lasting one.
-        code = (
-            "from benchmarks import conditions as c; c.prepare(); import json, os; "
-            f"os.environ['TORCHINDUCTOR_CACHE_DIR'] = {cache!r}; "
-            "os.sched_setaffinity(0, c.ALL_CPUS); from benchmarks.pytorch_models import measure; "
-            f"print(json.dumps(measure(*{arguments!r})))"
-        )
-        return json.loads(subprocess.check_output([sys.executable, "-c", code]))
-
-
 def models(options: Options) -> Table:
     rows = []
-    with all_cpus() as cpus:
-        for name in options.chosen(MODELS):
-            for threads in sorted({1} if options.quick else {1, cpus}):
-                it = _in_new_process(name, threads, options.rounds(8), threads == 1)
-                ratios = [f"{it[peer] / it['ours']:.2f}" for peer in ("eager", "inductor")]
-                firsts = [f"{it[f'first {who}']:.1f}" for who in ("ours", "inductor")]
-                rows.append([name, str(threads), *ratios, *firsts])
-                print(*rows[-1], flush=True)
+    for name in options.chosen(MODELS):
+        for threads in sorted({1} if options.quick else {1, len(ALL_CPUS)}):
+            call = partial(measure, name, threads, options.rounds(8), threads == 1)
+            with tempfile.TemporaryDirectory() as cache:
+                seconds = in_new_process(call, len(ALL_CPUS), TORCHINDUCTOR_CACHE_DIR=cache)
+            ratios = [f"{seconds[peer] / seconds['ours']:.2f}" for peer in ("eager", "inductor")]
+            firsts = [f"{seconds[f'first {who}']:.1f}" for who in ("ours", "inductor")]
+            rows.append([name, str(threads), *ratios, *firsts])
+            print(*rows[-1], flush=True)
     return Table(
         "A forward pass in float32: how many times as fast as each peer, and the seconds that the "
         "first call takes, from a cold cache",

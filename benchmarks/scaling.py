@@ -32,8 +32,8 @@ def _call_of(op: str, arguments: list[Array], y: Array, options: Options) -> Cal
     return partial(getattr(tw, op), *arguments, out=y, precision=options.precision)
 
 
-def _in_new_process(code: str, **environment: str) -> float:
-    """The number that the code prints."""
+def _printed_by(code: str, **environment: str) -> float:
+    """The number that a program prints. Its imports may be what it measures."""
     command = [sys.executable, "-c", code]
     return float(subprocess.check_output(command, env=os.environ | environment))
 
@@ -196,7 +196,7 @@ def start(options: Options) -> Table:
     for _ in range(options.rounds(10)):
         for name, code in programs.items():
             timed = f"from time import perf_counter as now; t = now(); {code}; print(now() - t)"
-            best[name] = min(best[name], _in_new_process(timed))
+            best[name] = min(best[name], _printed_by(timed))
     peer = best["`import scipy.special`"]
     rows = [[name, f"{it * 1e3:.0f}", f"{it / peer:.2f}"] for name, it in best.items()]
     headings = ["program", "milliseconds", "times `scipy.special`'s"]
@@ -236,7 +236,7 @@ def compiling(options: Options) -> Table:
     with tempfile.TemporaryDirectory() as cache:
         for label, library in runs.items():
             code = f"from benchmarks.scaling import first_call; print(first_call({library!r}))"
-            seconds[label] = _in_new_process(code, TORCHINDUCTOR_CACHE_DIR=cache)
+            seconds[label] = _printed_by(code, TORCHINDUCTOR_CACHE_DIR=cache)
     tw.sin(ordinary(64))  # The compiler's own start is in the first row.
     for length in (100, 1000, 10_000):
         call = partial(tw.kernel(partial(_chain, length), strict=True), ordinary(64))
@@ -257,7 +257,7 @@ def memory(options: Options) -> Table:
     size = options.size(27)
     with all_cpus():
         code = f"from benchmarks.scaling import extra_bytes; print(extra_bytes({size}))"
-        extra = _in_new_process(code)
+        extra = _printed_by(code)
     caption = "Snake's peak memory beyond its input and output, the compiler included"
     return Table(caption, ["float32 elements", "MB"], [[f"{size:,}", f"{extra / 1e6:.0f}"]])
 
@@ -282,5 +282,5 @@ def turnover(options: Options) -> Table:
     code = (
         f"from benchmarks.scaling import growth_in_bytes; print(growth_in_bytes({first}, {last}))"
     )
-    rows = [[f"{first:,} to {last:,}", f"{_in_new_process(code) / 1e6:.1f}"]]
+    rows = [[f"{first:,} to {last:,}", f"{_printed_by(code) / 1e6:.1f}"]]
     return Table("How much the process grows with short-lived kernels", ["kernels", "MB"], rows)

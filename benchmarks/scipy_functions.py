@@ -1,10 +1,6 @@
 """SciPy's own functions inside kernels, beside the same calls outside."""
 
-import json
-import os
 import statistics
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +9,8 @@ import numpy as np
 from scipy import integrate, special, stats
 
 import tilewise as tw
-from benchmarks.report import ROOT, Table
+from benchmarks.conditions import in_new_process
+from benchmarks.report import Table
 from benchmarks.timing import Options, fastest_seconds
 
 # Each takes two samples and an axis.
@@ -46,13 +43,6 @@ _CASES = {
     "2²⁰ values": ((2**20,), 0),
     "1,000 values": ((1000,), 0),
 }
-# SciPy reads its setting as it loads, and the other sections must not have that.
-_IN_ANOTHER_PROCESS = """
-from benchmarks import conditions
-conditions.prepare()
-from benchmarks import scipy_functions
-scipy_functions.print_ratios({rounds}, {names})
-"""
 
 
 def _numbers(result: Any) -> Any:
@@ -69,18 +59,15 @@ def _ratio(name: str, shape: tuple[int, ...], axis: int, rounds: int) -> float:
     return seconds["plain"] / seconds["kernel"]
 
 
-def print_ratios(rounds: int, names: list[str]) -> None:
+def measure(rounds: int, names: list[str]) -> dict[str, list[float]]:
     tw.set_num_threads(1)
-    ratios = {name: [_ratio(name, *case, rounds) for case in _CASES.values()] for name in names}
-    print(json.dumps(ratios))
+    return {name: [_ratio(name, *case, rounds) for case in _CASES.values()] for name in names}
 
 
 def scipy(options: Options) -> Table:
-    code = _IN_ANOTHER_PROCESS.format(rounds=options.rounds(10), names=options.chosen(FUNCTIONS))
-    settings = os.environ | {"SCIPY_ARRAY_API": "1"}
-    ratios = json.loads(
-        subprocess.check_output([sys.executable, "-c", code], env=settings, cwd=ROOT)
-    )
+    # SciPy reads its setting as it loads, and the other sections must not have that.
+    call = partial(measure, options.rounds(10), options.chosen(FUNCTIONS))
+    ratios = in_new_process(call, SCIPY_ARRAY_API="1")
     means = map(statistics.geometric_mean, zip(*ratios.values(), strict=True))
     rows = [*ratios.items(), ("geometric mean", means)]
     return Table(

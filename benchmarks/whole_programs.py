@@ -1,9 +1,6 @@
 """The programs with `@tw.kernel` on them, beside NumPy, Numba on the same source, and JAX."""
 
 import copy
-import json
-import os
-import subprocess
 import sys
 import time
 import warnings
@@ -15,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import tilewise as tw
-from benchmarks import conditions
-from benchmarks.report import ROOT, Table
+from benchmarks.conditions import in_new_process
+from benchmarks.report import Table
 from benchmarks.simulations import IDIOMS, PROGRAMS, Program
 from benchmarks.timing import Options, fastest_seconds
 
@@ -89,29 +86,19 @@ def _seconds(name: str, threads: int, options: Options) -> dict[str, float]:
     return best
 
 
-def measure(threads: int, options: Options) -> None:
-    """For a process of its own, since the peers count their CPUs as they load."""
-    conditions.keep_freed_memory()
+def measure(threads: int, options: Options) -> dict[str, dict[str, float]]:
     warnings.simplefilter("ignore")  # Numba's, about what it can't make parallel.
     tw.set_num_threads(threads)
-    print(json.dumps({name: _seconds(name, threads, options) for name in options.chosen(PROGRAMS)}))
+    return {name: _seconds(name, threads, options) for name in options.chosen(PROGRAMS)}
 
 
-def first_call(name: str) -> None:
+def first_call(name: str) -> float:
     """For a process of its own. The start of the compiler counts too."""
     arguments = list(PROGRAMS[name].arguments(np.random.default_rng(0)))
     arguments[_FIRST_CALLS[name]] = _STEPS
     start = time.perf_counter()
     tw.kernel(PROGRAMS[name].function)(*arguments)
-    print(time.perf_counter() - start)
-
-
-def _in_new_process(call: str, cpus: int) -> Any:
-    code = f"from benchmarks.whole_programs import *; {call}"
-    pin = partial(os.sched_setaffinity, 0, sorted(conditions.ALL_CPUS)[-cpus:])
-    return json.loads(
-        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, preexec_fn=pin)
-    )
+    return time.perf_counter() - start
 
 
 def _idioms(options: Options) -> Iterator[list[str]]:
@@ -132,7 +119,7 @@ def _idioms(options: Options) -> Iterator[list[str]]:
 
 
 def programs(options: Options) -> Table:
-    one, two = (_in_new_process(f"measure({count}, {options!r})", count) for count in (1, 2))
+    one, two = (in_new_process(partial(measure, count, options), count) for count in (1, 2))
     rows, ratios = [], ([], [])  # type: ignore[var-annotated]
     for name in one:
         ours = one[name]["Tilewise"]
@@ -143,7 +130,7 @@ def programs(options: Options) -> Table:
             rows[-1].append(f"{found[-1]:.2f} ({rival})")
     rows += ([*row, "", ""] for row in _idioms(options))
     for name in options.chosen(_FIRST_CALLS):
-        seconds = min(_in_new_process(f"first_call({name!r})", 1) for _ in range(options.rounds(3)))
+        seconds = min(in_new_process(partial(first_call, name)) for _ in range(options.rounds(3)))
         rows.append([f"first call: {name}, {_STEPS:,} steps", f"{seconds * 1e3:.0f}", "", "", ""])
     means = [
         f"{geometric_mean(found):.2f} on {threads} (worst case {min(found):.2f})"
