@@ -110,6 +110,7 @@ def test_the_products_of_one_token_join_their_neighbours(dtype, logs, programs):
     [
         lambda x, w: x @ w.T,
         lambda x, w: x[:1] @ w,
+        lambda x, w: x[:1] @ w.repeat(30, 1).T,
         lambda x, w: x[:1, :64] @ w[:, :64].T,
         lambda x, w: torch.addmm(x[0], x[:1], w.T, beta=0.5),
         lambda x, w: (x[:1] > 0).long() @ (w > 0).long().T,
