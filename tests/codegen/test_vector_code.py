@@ -63,3 +63,13 @@ def test_a_users_product_and_sum_are_not_contracted(target):
     code = hot_loop(tw.kernel(lambda a, b, c: a * b + c), target, x, x, x)
     assert "vmulps" in code
     assert "fmadd" not in code
+
+
+def test_a_sum_of_tiny_rows_pairs_no_blocks():
+    kernel = tw.kernel(lambda x: (x * x).sum(-1))
+    tiny, longer = (
+        kernel.source(np.ones((500, length), "f4"), target="aarch64") for length in (16, 64)
+    )
+    # Pairing the blocks counts bits.
+    assert "rbit" in longer
+    assert "rbit" not in tiny

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tilewise.codegen.cpu.loop import LoopCode
 from tilewise.codegen.operands import Operand, Pattern
-from tilewise.ir.axes import LANES
+from tilewise.ir.axes import BLOCK, LANES
 from tilewise.ir.loops import Access, Compute, For, Program, Space, accesses
 from tilewise.ir.primitives import Primitive
-from tilewise.ir.symbols import hint, substituted
+from tilewise.ir.symbols import GIVEN, hint, level_of, substituted
 from tilewise.passes.split import graph_cost
 
 # What the memory delivers while one line is on its way.
@@ -76,11 +76,18 @@ def choose_loop(
         reduces_rows=loop.reduced_axis == rank - 2,
         prefetches=tuple(prefetch.itemsize for prefetch in prefetches),
         scans=loop.scans,
+        has_tiny_rows=rank > 1 and _has_tiny_rows(loop),
     )
     rows, columns = (1, 1, *loop.extents)[-2:]
     streams += [prefetch.stream for prefetch in prefetches]
     numbers = (number for stream in streams for number in stream)
     return code, [columns, rows, loop.block, work if code.reduces_rows else 0, *numbers]
+
+
+def _has_tiny_rows(loop: Compute) -> bool:
+    columns = loop.extents[-1]
+    is_plain = loop.reduced_axis == len(loop.extents) - 1 and loop.block == BLOCK and not loop.scans
+    return is_plain and level_of(columns) == GIVEN and columns <= LANES
 
 
 def plan_prefetches(program: Program, tiles: For) -> dict[int, list[Prefetch]]:

@@ -51,6 +51,8 @@ class LoopCode(NamedTuple):
     # The item sizes of further operands, which are only fetched into the cache.
     prefetches: tuple[int, ...] = ()
     scans: bool = False
+    # Whether a reduced row has at most one element for each lane, and so is one block.
+    has_tiny_rows: bool = False
 
     @property
     def title(self) -> str:
@@ -100,6 +102,8 @@ class _Writer:
                 unroll = max(unroll, function.module.machine.tuning.max_copies)
             # A power of two, so that rows of the usual lengths have no tail.
             unroll = 1 << unroll.bit_length() - 1
+        unroll = 1 if loop.has_tiny_rows else unroll
+        self._has_blocks = self._is_ordered and not loop.has_tiny_rows
         self._width = Width(min(lanes, LANES) if self._is_ordered else lanes, unroll)
 
         self._columns, self._rows, self._block = (routine.next_argument() for _ in range(3))
@@ -162,7 +166,7 @@ class _Writer:
     def _blocks(
         self, count: str, merge: Callable[[str, str], None]
     ) -> AbstractContextManager[tuple[str, str, str]]:
-        if self._is_ordered:
+        if self._has_blocks:
             return paired_blocks(self.function, count, self._block, merge)
         return nullcontext(("0", count, "0"))
 
