@@ -92,3 +92,9 @@ def test_a_value_past_fixed_point_is_named(size, warned):
     report = legalize(model_of("y = Mul(x, x)"), **options)
     assert any("fixed point" in it and "'y' reaches" in it for it in report.warnings) == warned
     assert report.ok != warned
+
+
+def test_the_squares_inside_a_fused_norm_may_pass_fixed_point():
+    body = "s = Mul(x, x) m = ReduceMean<axes=[-1]>(s) e = Add(m, tiny) r = Sqrt(e) y = Div(x, r)"
+    options = {"target": "rk3588", "quantize": "int16", "calibration": uniform(-200, 200)}
+    assert legalize(model_of(body, constants="float tiny = {0.00001}"), **options).ok

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from tilewise.npu.check.placement import fused_groups
 from tilewise.npu.graph.constants import is_standard
 from tilewise.npu.graph.mix import wide_tensors_of
 from tilewise.npu.graph.values import all_values
@@ -53,9 +54,12 @@ def overflow_warning(model: ir.Model, seen: Seen, scheme: Scheme) -> str | None:
 def overflow_of(selection: Selection, model: ir.Model) -> str | None:
     """The warning for `model`, which has the selection's edits. In a mix, wide tensors count."""
     seen, deployment = selection.simulator.ranges(selection.edits), selection.deployment
+    scheme = deployment.target.schemes[deployment.wide_dtype or deployment.dtype]
+    if scheme.power_of_two:  # What lies inside a fused layer gets no scale.
+        groups = fused_groups(model, deployment)
+        inner = {node.outputs[0].name for _, nodes in groups for node in nodes[:-1]}
+        seen = {name: observed for name, observed in seen.items() if name not in inner}
     if deployment.wide_dtype is not None:
         wide = wide_tensors_of(model, deployment)
         seen = {name: observed for name, observed in seen.items() if name in wide}
-    return overflow_warning(
-        model, seen, deployment.target.schemes[deployment.wide_dtype or deployment.dtype]
-    )
+    return overflow_warning(model, seen, scheme)
