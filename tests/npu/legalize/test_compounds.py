@@ -7,6 +7,7 @@ import pytest
 from onnx import numpy_helper
 from scipy.special import log_softmax, softmax
 
+from tests.npu.legalize.networks import network, normal, snr_on
 from tests.ort_judge import ops, quantized, run
 from tilewise.onnx import check, legalize
 from tools.judge_cases import snr
@@ -222,3 +223,17 @@ def test_atan2_never_forms_its_quotient(target, quantize):
     report = legalized(model, target, [sample], quantize=quantize)
     assert len(report.rewrites) == 1 and check(report.model, target=target, quantize=quantize).ok
     assert snr(np.arctan2(sample["w"], sample["x"]), run(report.model, **sample)) > 35
+
+
+@pytest.mark.parametrize("epsilon", ["1e-12", "0.01"])
+def test_on_qualcomm_a_norm_with_outliers_keeps_its_squares_inside_one_op(epsilon):
+    body = f"n = LayerNormalization<axis=-1, epsilon={epsilon}>(x, g) y = MatMul(n, w)"
+    model = network(body, "float[N,16,64] x", g=np.ones(64), w=normal(64, 8))
+    outliers = np.where(np.arange(64) < 2, 25, 1) * np.geomspace(0.3, 2, 16)[:, None]
+    samples = [{"x": np.float32(x * outliers)} for x in normal(3, 1, 16, 64)]
+    options = {"target": "qnn-htp", "calibration": samples, "max_loss": np.inf, "metric": "snr:-99"}
+    report = legalize(model, avoid=["Sqrt", "Pow"], **options)
+    squared = legalize(model, avoid=["LpNormalization"], **options)
+    assert report.ok and "LpNormalization" in report.rewrites[0].strategy
+    assert report.quality["y"]["legalized_db"] > squared.quality["y"]["legalized_db"] + 3
+    assert snr_on([{"x": normal(2, 16, 64) / 10}], model, report.model) > 100

@@ -15,11 +15,15 @@ from tilewise.npu.legalize.compound.draft import Draft, Recipe, Statistics
 from tilewise.npu.legalize.compound.row_scaling import RowStatistics, probe_rows, scale_rows
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.patterns.norms import Norm
+from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.ops.definitions import require
 
 _FLOAT16 = np.finfo(np.float16)
 # An epsilon of zero would make NaN of a row of zeros, where the ops give zeros.
 _LEAST_EPSILON = 1e-24
+# BERT's. It changes no float32 result unless a row's deviation is under 0.004.
+_NEGLIGIBLE_EPSILON = 1e-12
+_PADS_AS_INPUTS = 11
 
 # Writes the norm itself, of a tensor, without its gain, scale and bias.
 _Core = Callable[[Draft, Norm, ir.Value], ir.Value]
@@ -62,6 +66,9 @@ class NormRecipes:
         for op in _ops_for(self.norm):
             if op != self.nodes[0].op_type or shrinking != 1:
                 yield partial(self._write, f"as the op {op}", partial(_as_op, op), shrinking)
+        # Where the quantizer's own norms are refused, this is the one op that hides the squares.
+        if "LayerNormalization" in op_rules(job.scheme(self.nodes[-1])).weighted_norms:
+            yield partial(self._write, "by the op LpNormalization", _by_unit_length, shrinking)
         yield partial(self._write, "written out as toolchains fuse it", _spelled, shrinking)
         yield partial(self._write, "written out", partial(_spelled, expands=True), shrinking)
 
@@ -130,6 +137,23 @@ def _as_op(op: str, draft: Draft, norm: Norm, x: ir.Value) -> ir.Value:
     terms = [ones, 0 * ones] if norm.centred else [ones]
     axis = {} if is_instance else {"axis": norm.axes[0] - len(sizes)}
     return draft.build.op(op, x, *terms, epsilon=norm.epsilon, **axis)
+
+
+def _by_unit_length(draft: Draft, norm: Norm, x: ir.Value) -> ir.Value:
+    """A row is made one entry longer, whose square adds epsilon to the mean of the others'."""
+    sizes, build = sizes_of(x), draft.build
+    size, axis = sizes[-1] or 0, len(sizes) - 1
+    require(size and norm.axes == (axis,) and draft.has("LpNormalization"))
+    d = build.op("Sub", x, build.along("ReduceMean", x, norm.axes)) if norm.centred else x
+    is_padded = norm.epsilon > _NEGLIGIBLE_EPSILON
+    if is_padded:
+        require(build.opset >= _PADS_AS_INPUTS)
+        pads = build.constant([0] * (2 * axis + 1) + [1], np.int64)
+        d = build.op("Pad", d, pads, math.sqrt(size * norm.epsilon))
+    unit = build.op("LpNormalization", d, axis=-1, p=2)
+    return build.op(
+        "Mul", build.slice(unit, axis, stop=size) if is_padded else unit, math.sqrt(size)
+    )
 
 
 def _spelled(draft: Draft, norm: Norm, x: ir.Value, *, expands: bool = False) -> ir.Value:
