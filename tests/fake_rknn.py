@@ -4,6 +4,7 @@ It builds each node as a layer, logged in the toolkit's format. A node's name sa
 """
 
 import json
+import logging
 import os
 import shutil
 import sys
@@ -29,8 +30,8 @@ class RKNN:
     def __init__(self, verbose):
         print("I rknn-toolkit2 version: 9.9.1")
 
-    def config(self, target_platform, quantized_dtype):
-        self.platform = target_platform
+    def config(self, target_platform, quantized_dtype, disable_rules):
+        self.platform, self.disabled = target_platform, disable_rules
 
     def load_onnx(self, path):
         self.model = onnx.load(path)
@@ -46,6 +47,9 @@ class RKNN:
                 time.sleep(600)
             if node.name == "refuse":
                 raise ValueError(f"Traceback:\n  ...\nValueError: not for {self.platform}!")
+            if node.name == "misfused" and "fuse_it" not in self.disabled:
+                logging.getLogger("rknnLogger").warning("You can add disable_rules=['fuse_it']")
+                raise ValueError("A rule has failed.")
             if node.name == "unlowered":
                 print("E RKNN: No lowering found for: unlowered")
             place = "CPU" if node.name.startswith("cpu") else "NPU"

@@ -82,7 +82,7 @@ def test_each_npu_stage_has_what_it_reads_as_calibration_data_and_a_script_that_
 def test_the_vendor_builds_each_stage_and_what_it_leaves_to_the_cpu_gets_a_stage(
     tmp_path, monkeypatch
 ):
-    model = model_of("a = MatMul(x, w1) [cpu_bound] b = Tanh(a) y = MatMul(b, w2)")
+    model = model_of("[misfused] a = MatMul(x, w1) [cpu_bound] b = Tanh(a) y = MatMul(b, w2)")
     report = deployed(model, tmp_path / "out", vendor=fake_rknn.install(tmp_path, monkeypatch))
     assert report.ok and devices(report) == "npu cpu npu"
     assert report.vendor["builds"] and not report.vendor["cpu_layers"]

@@ -129,6 +129,15 @@ def test_a_long_sequence_stays_and_check_promises_no_rewrite_for_it():
         assert ("tilewise legalize" in problem.fix) == is_rewritten
 
 
+def test_check_promises_a_rewrite_without_reading_the_weights(tmp_path):
+    random = np.random.default_rng(0)
+    weights = {"W": normal(random, 1, 96, 32), "R": normal(random, 1, 96, 32)}
+    model = single("GRU", {"x": normal(random, 1, 1, 32)}, weights, hidden_size=32)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
+    (problem,) = check(tmp_path / "m.onnx", target="ax650").problems
+    assert "tilewise legalize" in problem.fix
+
+
 @pytest.mark.parametrize("avoid", [[], ["Gather"], ["Gather", "Slice"]], ids=str)
 def test_gathers_by_constant_indices(avoid):
     for seed in SEEDS:

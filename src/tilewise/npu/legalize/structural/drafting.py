@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import infer_outputs
@@ -14,13 +15,13 @@ from tilewise.npu.check.arguments import DERIVED, at_rank
 from tilewise.npu.check.placement import judge_node
 from tilewise.npu.check.weights import is_quantized
 from tilewise.npu.graph.builder import Names, NodeBuilder
-from tilewise.npu.graph.constants import constant_value, is_standard
+from tilewise.npu.graph.constants import Folding, constant_value, is_standard
 from tilewise.npu.graph.editing import detach
-from tilewise.npu.graph.values import holds_floats, operands, sizes_of
+from tilewise.npu.graph.values import has_fixed_shape, holds_floats, operands, sizes_of
 from tilewise.npu.legalize.exact.decompose import decompose
 from tilewise.npu.legalize.structural import fourier, indexing, recurrent, reductions, windows
 from tilewise.npu.legalize.structural.ranks import RANK, on_fewer_axes
-from tilewise.npu.legalize.structural.recipes import VIEWS, Results, require
+from tilewise.npu.legalize.structural.recipes import VIEWS, Results, known, require
 from tilewise.ops.definitions import NotApplicableError
 from tilewise.targets.deployment import Deployment
 
@@ -87,7 +88,7 @@ class Drafter:
         is_staged: bool = False,
     ) -> None:
         self.names, self._deployment, self._exact_only = Names(model), deployment, exact_only
-        self.is_quantized = is_quantized(model)
+        self.is_quantized, self._folding = is_quantized(model), Folding(model)
         self._stuck = self._tied_to(
             [] if is_staged else [*model.graph.inputs, *model.graph.outputs]
         )
@@ -110,6 +111,8 @@ class Drafter:
         if not is_standard(node) or not node.inputs:
             return []
         own = _RECIPES.get(node.op_type, [])
+        if node.op_type.startswith("Gather") and not self._folding.is_constant(operands(node)[-1]):
+            own = []
         if self.is_quantized:  # New tensors would have no scales.
             return [recipe for recipe in own if recipe is EXPLICIT_PADS]
         return [*own, _FEWER_AXES] if _rank(node) > RANK and node not in self._stuck else own
@@ -127,10 +130,29 @@ class Drafter:
         return None
 
     def covers(self, node: ir.Node) -> bool:
-        """Whether there is a draft for the node. The model stays as it is."""
-        if (draft := self.draft(node)) is not None:
-            detach(draft.nodes)
+        """Whether there will be a draft for the node, once its weights are read and folded."""
+        if not self.recipes(node):
+            return False
+        inputs = [value and self._readable(value) for value in node.inputs]
+        results = [ir.Value(name=old.name, type=old.type, shape=old.shape) for old in node.outputs]
+        twin = ir.Node(
+            "", node.op_type, inputs, node.attributes.values(), outputs=results, name=node.name
+        )
+        twin.version = node.version
+        with _held(results):
+            draft = self.draft(node if inputs == list(node.inputs) else twin)
+        detach([twin, *(draft.nodes if draft else ())])
         return draft is not None
+
+    def _readable(self, value: ir.Value) -> ir.Value:
+        """Zeros stand in for weights that are on disk, or too large to compute here."""
+        is_weight = (
+            holds_floats(value) and has_fixed_shape(value) and self._folding.is_constant(value)
+        )
+        if not is_weight or constant_value(value) is not None:
+            return value
+        zeros = ir.tensor(np.zeros(known(value.shape).numpy(), known(value.dtype).numpy()))
+        return ir.val(value.name, zeros.dtype, value.shape, const_value=zeros)
 
     def by_recipe(self, node: ir.Node, recipe: Recipe) -> Draft | None:
         dtype = node.inputs[0].dtype if node.inputs[0] else None

@@ -28,6 +28,7 @@ from tilewise.npu.legalize.structural.recipes import (
 MOST_STEPS = 64
 
 _LENGTHS, _FIRST_STATE, _PEEPHOLES = 4, 5, 7
+_REVERSES = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _USUAL_ACTIVATIONS = {
     "RNN": ["Tanh"],
     "GRU": ["Sigmoid", "Tanh"],
@@ -69,7 +70,7 @@ def unrolled(node: ir.Node, build: NodeBuilder) -> Results:
     steps = known(ranked_sizes(node.inputs[0])[0])
     require(0 < steps <= MOST_STEPS)
     direction = node.attributes.get_string("direction", "forward")
-    reverses = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    reverses = known(_REVERSES.get(direction))
     activations = list(_activations(node, build, len(reverses)))
     share = len(activations) // len(reverses)
     masks = _masks(node, build, steps)

@@ -7,8 +7,11 @@ The model, the settings and dataset.txt lie beside this script, and model.rknn i
 
 from __future__ import annotations
 
+import io
 import json
+import logging
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,6 +23,8 @@ from rknn_mix import HYBRID_FILES, write_mix
 BUILT = "model.rknn"
 # float16 is built with quantization off.
 QUANTIZED_DTYPES = {"int8": "w8a8", "int16": "w16a16i_dfp", "float16": "w8a8"}
+LOGGER = logging.getLogger("rknnLogger")
+FAILED_RULE = re.compile(r"add disable_rules=\['(\w+)'\]")
 
 
 class StepError(RuntimeError):
@@ -35,9 +40,31 @@ def build(toolkit: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Build from the files in the working folder.
 
     Returns the toolkit that holds the result, and the mix under the toolkit's own names.
+    One of its fusions may fail on a valid model, as on attention with constant queries. The
+    build then starts again without that rule.
     """
+    disabled: list[str] = []
+    while True:
+        log = io.StringIO()
+        LOGGER.addHandler(handler := logging.StreamHandler(log))
+        try:
+            return build_without(toolkit, settings, disabled)
+        except ValueError:
+            rules = FAILED_RULE.findall(log.getvalue())[::-1]
+            if not rules or rules[0] in disabled:
+                raise
+            disabled.append(rules[0])
+            toolkit.release()
+            toolkit = RKNN(verbose=True)
+        finally:
+            LOGGER.removeHandler(handler)
+
+
+def build_without(
+    toolkit: Any, settings: dict[str, Any], rules: list[str]
+) -> tuple[Any, dict[str, Any]]:
     dtype = QUANTIZED_DTYPES.get(settings["dtype"], settings["dtype"])
-    toolkit.config(target_platform=settings["platform"], quantized_dtype=dtype)
+    toolkit.config(target_platform=settings["platform"], quantized_dtype=dtype, disable_rules=rules)
     require(toolkit.load_onnx("model.onnx"), "load_onnx")
     if not settings["mix"]:
         require(toolkit.build(settings["quantize"], dataset="dataset.txt"), "build")
