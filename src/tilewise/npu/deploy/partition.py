@@ -211,7 +211,9 @@ class _Network:
         starts, ends, costs = map(np.array, zip(*self._edges, strict=True))
         scale = _NEVER / 2 / max(costs[np.isfinite(costs)].sum(), 1e-30)
         whole = np.minimum(np.ceil(costs * scale), _NEVER).astype(np.int64)
-        capacities = csr_array((whole, (starts, ends)), shape=(len(self._vertices),) * 2)
+        # Some releases of SciPy's graph functions take only 32-bit indices.
+        places = starts.astype(np.int32), ends.astype(np.int32)
+        capacities = csr_array((whole, places), shape=(len(self._vertices),) * 2)
         capacities.data = np.minimum(capacities.data, _NEVER).astype(np.int32)
         result = maximum_flow(capacities, 0, 2)
         if result.flow_value >= _NEVER:
