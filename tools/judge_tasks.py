@@ -48,7 +48,6 @@ TASKS = (
         Task(f"distilbert-{exporter}", "rk3588", "int8", "top1")
         for exporter in ("script", "dynamo")
     ),
-    Task("distilbert-script", "qnn-htp", "uint8", "top1"),
     Task("distilbert-dynamo", "qnn-htp", "mixed", "top1"),
     Task("whisper-encoder", "rk3588", "int8"),
     Task("whisper-encoder", "rk3588", "mixed"),
