@@ -224,6 +224,8 @@ def test_a_mask_at_the_limit_of_float32_is_clipped_exactly_and_never_approximate
     options = {"calibration": [{"x": np.where(X < 0, X, lowest)}], "quantize": dtype}
     model = model_of([node("Max", "x low", "m"), node("Exp", "m", "y")], "y m", low=float(lowest))
     report = legalize(model, target="rk3588", **options)
-    (rewrite,), (problem,) = report.rewrites, report.problems
+    (rewrite,), (*others, problem) = report.rewrites, report.problems
+    # Rockchip's int16 is fixed point, which can't hold the mask at all.
+    assert [other.op for other in others] == ["range"] * (dtype == "int16")
     assert rewrite.exact and (rewrite.error is None or rewrite.error < 2 / 255)
     assert problem.op == "Exp" and "mask" in problem.fix

@@ -16,8 +16,11 @@ def floats_behind(output: ir.Value, folding: Folding) -> list[ir.Value]:
     One swap or one more row would shift all later rows, so the floats that they are selected from
     count instead: for a detector, all of its boxes and scores.
     """
-    sources = (_before_integers(value, folding) for value in _pools(output, folding) or [output])
-    return list(dict.fromkeys(sources))
+    if not (pools := _pools(output, folding)):
+        return [_before_integers(output, folding)]
+    sources = list(dict.fromkeys(_before_integers(value, folding) for value in pools))
+    # The model's own inputs would always pass.
+    return [output] if all(value.is_graph_input() for value in sources) else sources
 
 
 def _before_integers(output: ir.Value, folding: Folding) -> ir.Value:
