@@ -95,6 +95,19 @@ def subgraph(inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph:
     return Graph(numbered, substitute(outputs, dict(zip(inputs, numbered, strict=True))))
 
 
+def side_by_side(graphs: Iterable[Graph]) -> Graph:
+    """One graph with the inputs of each in turn, and likewise the outputs."""
+    inputs: list[Node] = []
+    outputs: list[Node] = []
+    for graph in graphs:
+        own = [
+            input_node(place, node.dtype) for place, node in enumerate(graph.inputs, len(inputs))
+        ]
+        inputs += own
+        outputs += graph.applied_to(own)
+    return Graph(tuple(inputs), tuple(outputs))
+
+
 def positions(mask: int) -> tuple[int, ...]:
     """The input positions in a mask of `Graph.sources`."""
     return tuple(position for position in range(mask.bit_length()) if mask >> position & 1)

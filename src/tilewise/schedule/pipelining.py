@@ -7,10 +7,9 @@ loop they wait together. The first and last rows of a tile are left to the loops
 from collections.abc import Sequence
 
 from tilewise.ir.axes import BLOCK
-from tilewise.ir.graph import Graph
+from tilewise.ir.graph import side_by_side
 from tilewise.ir.index_map import Affine
 from tilewise.ir.loops import Access, Compute, For, Program, Statement, accesses, reindexed
-from tilewise.ir.node import Node, input_node
 from tilewise.ir.symbols import GIVEN, TILE, are_same, level_of, minimum
 from tilewise.passes.split import graph_cost
 
@@ -53,7 +52,7 @@ def pipeline_rows(program: Program) -> Program:
         if not (isinstance(tiles, For) and tiles.is_parallel):
             return tiles
         loops = [loop for loop in tiles.body if isinstance(loop, Compute) and _is_plain(loop)]
-        if len(loops) < len(tiles.body) or len(loops) == 1:
+        if len(loops) < len(tiles.body):
             return tiles
         if may_pipeline(loops, tiles.at_first(loops[0].extents)[0]) and _fit(program, loops):
             return tiles._replace(body=_pipelined(program, loops))
@@ -126,18 +125,9 @@ def _on_rows(loop: Compute, start: int, count: int) -> Compute:
 
 
 def _fused(stages: Sequence[Compute]) -> Compute:
-    inputs: list[Node] = []
-    outputs: list[Node] = []
-    for loop in stages:
-        own = [
-            input_node(place, node.dtype)
-            for place, node in enumerate(loop.graph.inputs, len(inputs))
-        ]
-        inputs += own
-        outputs += loop.graph.applied_to(own)
     return Compute(
         stages[0].extents,
-        Graph(tuple(inputs), tuple(outputs)),
+        side_by_side(loop.graph for loop in stages),
         tuple(load for loop in stages for load in loop.loads),
         tuple(sink for loop in stages for sink in loop.sinks),
         reduced_axis=1,

@@ -23,7 +23,7 @@ from tilewise.codegen.llvm.emitter import Emitter
 from tilewise.codegen.llvm.sizes import larger, smaller
 from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.axes import LANES, Combine
-from tilewise.ir.graph import Graph
+from tilewise.ir.graph import Graph, side_by_side
 from tilewise.ir.node import input_node
 from tilewise.ir.symbols import ceiling, minimum
 
@@ -206,13 +206,7 @@ class _Writer:
         count, span = len(graph.inputs), step * _ROWS_AT_ONCE
         reach = value(f"add i64 {value(f'sub i64 {stop}, {start}')}, {step - 1}")
         end = value(f"add i64 {start}, {value(f'and i64 {reach}, {-span}')}")
-        inputs = [
-            input_node(place, node.dtype) for place, node in enumerate(graph.inputs * _ROWS_AT_ONCE)
-        ]
-        copies = [
-            graph.applied_to(inputs[n * count : (n + 1) * count]) for n in range(_ROWS_AT_ONCE)
-        ]
-        stacked = Graph(tuple(inputs), tuple(node for outputs in copies for node in outputs))
+        stacked = side_by_side([graph] * _ROWS_AT_ONCE)
         with self.function.loop(start, end, span) as first:
             numbers = [value(f"add i64 {first}, {n * step}") for n in range(_ROWS_AT_ONCE)]
             loads = [self._row(place, row) for row in numbers for place in range(count)]
