@@ -1,7 +1,7 @@
 """Write a toolchain's rounding into a model, as QuantizeLinear and DequantizeLinear nodes."""
 
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,9 @@ from tilewise.npu.quantize.schemes import (
 from tilewise.npu.simulation.layers import Layers
 from tilewise.npu.simulation.ranges import FIRST_OPSET_WITH_WHERE, Seen
 from tilewise.npu.simulation.shapes import Shapes
+from tilewise.npu.simulation.stored_constants import storage_of
 from tilewise.targets.target import Scheme
 
-# Their constants are data. Those of other ops, such as Clip's bounds, are settings.
-_ARITHMETIC = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Where", "PRelu", "Concat"),
-    *("MatMul", "Gemm", "LayerNormalization", "InstanceNormalization", "RMSNormalization"),
-    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
-)
 _FIRST_OPSET_PER_CHANNEL, _FIRST_OPSET_16_BITS = 13, 21
 _ORT_DOMAIN = "com.microsoft"  # the same ops, for any opset
 
@@ -287,7 +282,7 @@ class Rounding:
                 continue
             if value.name in self.grids or _is_dequantized(value):
                 continue
-            storage = self._storage(node, index, scheme)
+            storage = storage_of(node, index, scheme, self._has_weights)
             if storage is not None and self.layers.folding.is_constant(value):
                 array = constant_reader(value)()
                 if array is not None and array.size:
@@ -314,25 +309,6 @@ class Rounding:
             1, self._on_grid(build, factor, IntegerGrid.from_range(low, high, "uint8"))
         )
         graph.insert_before(node, build.nodes)
-
-    def _storage(
-        self, node: ir.Node, index: int, scheme: Scheme
-    ) -> tuple[Scheme, int | None] | None:
-        """For a constant input that is rounded: a scheme with its type as weights, and its axis."""
-        op, rules, axis = node.op_type, op_rules(scheme), _channel_axis(node, index)
-        if op in rules.per_tensor_weights:
-            return scheme, None
-        if op in rules.weighted_norms and index > 0:
-            # With no real weights, the quantizer is told to store them unsigned too.
-            if not self._has_weights and scheme.activations.startswith("u"):
-                scheme = replace(scheme, weights="uint8", weights_symmetric=False)
-            return (scheme, None) if index == 1 else None
-        if axis is not None and op not in rules.without_weights:
-            return scheme, axis
-        has_bits = scheme.folds_scales and scheme.activations != "float16"
-        if axis is None and (op not in _ARITHMETIC or has_bits):
-            return None
-        return replace(scheme, weights=scheme.activations, weights_symmetric=scheme.symmetric), None
 
     def _round_constant(
         self, node: ir.Node, index: int, array: Array, scheme: Scheme, axis: int | None
@@ -371,7 +347,7 @@ class Rounding:
         """Whether there are switches, and the constant has more bits once the node is wide."""
         if self._settings is None or self.wide_scheme is None:
             return False
-        wide = self._storage(node, index, self.wide_scheme)
+        wide = storage_of(node, index, self.wide_scheme, self._has_weights)
         return wide is None or wide[0].weights != stored.weights
 
     def _switch_weights(self, node: ir.Node, index: int, grids: WeightGrids) -> None:
@@ -440,15 +416,6 @@ def _clip_bounds(node: ir.Node) -> Range:
             number = constant_scalar(value)
             bounds[index] = np.nan if number is None else number
     return bounds[0], bounds[1]
-
-
-def _channel_axis(node: ir.Node, index: int) -> int | None:
-    """For a node's weights, the axis of its output channels."""
-    if node.op_type in ("LSTM", "GRU", "RNN"):
-        return 1 if index in (1, 2) else None
-    axes = {"Conv": 0, "ConvTranspose": 1, "MatMul": -1, "Gemm": 1}
-    is_transposed = node.op_type == "Gemm" and bool(node.attributes.get_int("transB"))
-    return None if index != 1 else 0 if is_transposed else axes.get(node.op_type)
 
 
 def _is_dequantized(value: ir.Value) -> bool:
