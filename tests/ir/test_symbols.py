@@ -7,7 +7,8 @@ import pytest
 
 from tilewise.codegen.python import Arithmetic
 from tilewise.ir.loops import Program
-from tilewise.ir.symbols import Symbols, maximum, minimum
+from tilewise.ir.size_arithmetic import maximum, minimum
+from tilewise.ir.symbols import Symbols
 
 _STEPS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max]
 _STEPS += [

@@ -167,7 +167,7 @@ def test_an_overlap_is_not_scheduled_anew_at_each_call(monkeypatch):
 
 
 def test_one_result_in_a_tuple_goes_straight_to_out(monkeypatch):
-    monkeypatch.delattr("tilewise.runtime.recording.results.copier")
+    monkeypatch.delattr("tilewise.runtime.recording.calls.results.copier")
     kernel, x = tw.kernel(lambda x: (np.sqrt(x) * 2,)), np.full(9000, 4.0)
     for _ in range(3):
         out = np.zeros_like(x)

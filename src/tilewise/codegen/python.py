@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tilewise.ir.loops import Program
-from tilewise.ir.symbols import Operator, Size, steps_to
+from tilewise.ir.size_arithmetic import steps_to
+from tilewise.ir.size_operators import Operator
+from tilewise.ir.symbols import Size
 
 _SPELLINGS = {
     Operator.ADD: "{0} + {1}",

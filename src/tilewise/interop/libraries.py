@@ -17,8 +17,8 @@ from tilewise.interop.labels import check_labels, is_instance, labelled_axes
 from tilewise.ir.dtypes import Shape, as_dtype
 from tilewise.ir.layout import dense_layout, ghost
 from tilewise.runtime.graph_kernel import GraphKernel
+from tilewise.runtime.recording.inference.typed import Typed
 from tilewise.runtime.recording.libraries import Library
-from tilewise.runtime.recording.typed import Typed
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.abs)
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)

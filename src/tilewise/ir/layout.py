@@ -17,11 +17,6 @@ class Layout(NamedTuple):
     # In bytes.
     strides: Shape
 
-    def strides_over(self, shape: Shape) -> Shape:
-        """The strides once broadcast to a shape: zero wherever the array repeats."""
-        own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
-        return (0,) * (len(shape) - len(own)) + tuple(own)
-
     @property
     def repeats_elements(self) -> bool:
         axes = zip(self.shape, self.strides, strict=True)

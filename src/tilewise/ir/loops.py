@@ -15,7 +15,8 @@ from tilewise.ir.index_map import Affine, IndexMap, composed, first_offset, loop
 from tilewise.ir.layout import Layout, dense_layout
 from tilewise.ir.node import input_node
 from tilewise.ir.primitives import Table
-from tilewise.ir.symbols import Symbols, substituted
+from tilewise.ir.size_arithmetic import substituted
+from tilewise.ir.symbols import Symbols
 
 
 class Space(StrEnum):

@@ -6,7 +6,7 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.index_map import Affine
 from tilewise.ir.loops import Access, Compute, For, Program, Statement, accesses, leaves
 from tilewise.ir.node import CONSTANT, Node, constant_value
-from tilewise.ir.symbols import spelled
+from tilewise.ir.size_text import spelled
 
 
 def format_graph(graph: Graph) -> str:

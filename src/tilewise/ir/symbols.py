@@ -10,53 +10,28 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from tilewise.ir.size_operators import (
+    EVALUATE,
+    UNBOUNDED,
+    Interval,
+    Operation,
+    Operator,
+    interval_of,
+    product_interval,
+)
 
 # The numbers of the atoms that are multiplied, in order.
 _Monomial: TypeAlias = tuple[int, ...]
 _Terms: TypeAlias = tuple[tuple[_Monomial, int], ...]
-_Interval: TypeAlias = tuple[Any, Any]
 
 _Answer = TypeVar("_Answer")
 
-_ANY: _Interval = (-math.inf, math.inf)
 
 # When a symbol gets its value: with the arguments, once memory is allocated, or for each tile.
 # Each loop within a tile has the next level. Only the first level can be guarded.
 GIVEN, ALLOCATED, TILE = range(3)
-
-
-class Operator(IntEnum):
-    """None of these can fail, since a guard may meet sizes that a later guard refuses."""
-
-    ADD = 0
-    MULTIPLY = 1
-    # A divisor below 1 counts as 1.
-    FLOOR_DIVIDE = 2
-    MINIMUM = 3
-    MAXIMUM = 4
-    # These two ignore their second operand.
-    BIT_LENGTH = 5
-    POWER_OF_TWO = 6
-
-
-EVALUATE: dict[Operator, Callable[[Any, Any], Any]] = {
-    Operator.ADD: operator.add,
-    Operator.MULTIPLY: operator.mul,
-    Operator.FLOOR_DIVIDE: lambda a, b: a // max(b, 1),
-    Operator.MINIMUM: min,
-    Operator.MAXIMUM: max,
-    Operator.BIT_LENGTH: lambda a, _: a.bit_length(),
-    # A GPU's divisions need powers past 2**63 on the way. The CPU's driver never does.
-    Operator.POWER_OF_TWO: lambda a, _: 1 << (a & 127),
-}
-
-
-class Operation(NamedTuple):
-    operator: Operator
-    first: Any
-    second: Any
 
 
 class Guard(NamedTuple):
@@ -74,7 +49,7 @@ class _Atom:
 
     __slots__ = ("hint", "interval", "level", "source")
 
-    def __init__(self, source: str | Operation, hint: int, level: int, interval: _Interval) -> None:
+    def __init__(self, source: str | Operation, hint: int, level: int, interval: Interval) -> None:
         self.source, self.hint, self.level, self.interval = source, hint, level, interval
 
 
@@ -162,10 +137,10 @@ class Size:
         return other - other // self * self
 
     def __rlshift__(self, other: int) -> Any:
-        return other * _operate(Operator.POWER_OF_TWO, self, 0)
+        return other * operate(Operator.POWER_OF_TWO, self, 0)
 
     def bit_length(self) -> Any:
-        return _operate(Operator.BIT_LENGTH, self, 0)
+        return operate(Operator.BIT_LENGTH, self, 0)
 
     @_remembered
     def __lt__(self, other: Any) -> bool:
@@ -260,12 +235,12 @@ class Symbols:
         self.atoms: list[_Atom] = []
         self._sizes: dict[_Terms, Size] = {}
         self._operations: dict[tuple[Operator, _Terms, _Terms], Size] = {}
-        self._intervals: dict[_Terms, _Interval] = {}
+        self._intervals: dict[_Terms, Interval] = {}
         self._excluded: dict[tuple[_Terms, int], None] = {}
         self._is_closed = False
 
     def symbol(self, name: str, hint: int = 0, level: int = GIVEN) -> Any:
-        return self._atom(_Atom(name, hint, level, _ANY if level == GIVEN else (0, math.inf)))
+        return self._atom(_Atom(name, hint, level, UNBOUNDED if level == GIVEN else (0, math.inf)))
 
     def _atom(self, atom: _Atom) -> Any:
         self.atoms.append(atom)
@@ -284,7 +259,7 @@ class Symbols:
         if key not in self._operations:
             value = EVALUATE[kind](hint(first), hint(second))
             level = max(level_of(first), level_of(second))
-            interval = _interval_of(kind, self.interval(first), self.interval(second))
+            interval = interval_of(kind, self.interval(first), self.interval(second))
             atom = _Atom(Operation(kind, first, second), value, level, interval)
             self._operations[key] = self._atom(atom)
         return self._operations[key]
@@ -301,10 +276,10 @@ class Symbols:
         if type(dividend) is not Size and not dividend:
             return whole
         return whole + (
-            1 if dividend is divisor else _operate(Operator.FLOOR_DIVIDE, dividend, divisor)
+            1 if dividend is divisor else operate(Operator.FLOOR_DIVIDE, dividend, divisor)
         )
 
-    def interval(self, number: Any) -> _Interval:
+    def interval(self, number: Any) -> Interval:
         """What the guards so far prove about it."""
         if type(number) is not Size:
             return number, number
@@ -313,10 +288,10 @@ class Symbols:
         for monomial, factor in core.terms:
             least, most = self.atoms[monomial[0]].interval
             for other in monomial[1:]:
-                least, most = _product_interval((least, most), self.atoms[other].interval)
+                least, most = product_interval((least, most), self.atoms[other].interval)
             low += factor * (least if factor > 0 else most)
             high += factor * (most if factor > 0 else least)
-        least, most = self._intervals.get(core.terms, _ANY)
+        least, most = self._intervals.get(core.terms, UNBOUNDED)
         ends = scale * max(low, least) + constant, scale * min(high, most) + constant
         return ends if scale > 0 else ends[::-1]
 
@@ -349,7 +324,7 @@ class Symbols:
         low, high = (low - constant, high - constant)
         if scale < 0:
             low, high, scale = -high, -low, -scale
-        least, most = self._intervals.get(core.terms, _ANY)
+        least, most = self._intervals.get(core.terms, UNBOUNDED)
         least = least if low == -math.inf else max(least, -(-low // scale))
         most = most if high == math.inf else min(most, high // scale)
         self._intervals[core.terms] = least, most
@@ -357,9 +332,9 @@ class Symbols:
             atom = self.atoms[core.terms[0][0][0]]
             atom.interval = max(atom.interval[0], least), min(atom.interval[1], most)
 
-    def guards(self) -> Iterator[Guard]:
-        """From now on, a question that these don't answer is a fault."""
-        self._is_closed = not self.is_loose
+    def guards(self, is_last: bool = True) -> Iterator[Guard]:
+        """After the last time, a question that these don't answer is a fault."""
+        self._is_closed = is_last and not self.is_loose
         for terms, interval in list(self._intervals.items()):
             yield Guard(*self._sides(terms), *interval)
         for terms, value in list(self._excluded):
@@ -399,24 +374,7 @@ def symbols_of(sizes: Iterable[Any]) -> Symbols | None:
     return next((size.symbols for size in sizes if isinstance(size, Size)), None)
 
 
-def _product_interval(first: _Interval, second: _Interval) -> _Interval:
-    if first[0] < 0 or second[0] < 0:
-        return _ANY
-    return first[0] * second[0], first[1] and second[1] and first[1] * second[1]
-
-
-def _interval_of(kind: Operator, first: _Interval, second: _Interval) -> _Interval:
-    if kind in (Operator.ADD, Operator.MINIMUM, Operator.MAXIMUM):
-        return EVALUATE[kind](first[0], second[0]), EVALUATE[kind](first[1], second[1])
-    if kind is not Operator.FLOOR_DIVIDE:
-        return int(kind is Operator.POWER_OF_TWO), math.inf
-    if first[0] < 0:
-        return _ANY
-    low = 0 if second[1] == math.inf else first[0] // second[1]
-    return low, math.inf if first[1] == math.inf else first[1] // max(second[0], 1)
-
-
-def _operate(kind: Operator, first: Any, second: Any) -> Any:
+def operate(kind: Operator, first: Any, second: Any) -> Any:
     for number in (first, second):
         if type(number) is Size:
             return number.symbols.operate(kind, first, second)
@@ -428,103 +386,5 @@ def hint(number: int) -> int:
     return number.hint if isinstance(number, Size) else number
 
 
-def are_same(first: int, second: int) -> bool:
-    """Whether they are equal in every call and every tile. Unlike `==`, this leaves no guard."""
-    difference = first - second
-    return not isinstance(difference, Size) and difference == 0
-
-
 def level_of(number: int) -> int:
     return number.level if isinstance(number, Size) else GIVEN
-
-
-def _sign_of(difference: Any) -> int:
-    """1 if it is known not to be negative, -1 if not positive, and else 0."""
-    known = difference.symbols.interval(difference) if type(difference) is Size else None
-    low, high = known or (difference, difference)
-    return 1 if low >= 0 else -(high <= 0)
-
-
-def minimum(first: int, second: int) -> int:
-    """Unlike `min`, it leaves no guard."""
-    sign = _sign_of(first - second)
-    return (second if sign > 0 else first) if sign else _operate(Operator.MINIMUM, first, second)
-
-
-def maximum(first: int, second: int) -> int:
-    sign = _sign_of(first - second)
-    return (first if sign > 0 else second) if sign else _operate(Operator.MAXIMUM, first, second)
-
-
-def running_sum(total: int, more: int) -> int:
-    """Kept as one atom, so that a long sum takes linear time."""
-    if isinstance(total, Size) and len(total.terms) > 2:
-        return _operate(Operator.ADD, total, more)
-    return total + more
-
-
-def ceiling(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
-
-
-def substituted(number: int, variable: int, value: int) -> int:
-    """With a value for the variable of a loop."""
-    if number is variable or level_of(number) < level_of(variable):
-        return value if number is variable else number
-    operation = number.operation() if isinstance(number, Size) else None
-    if operation is None:
-        return number
-    kind, first, second = operation
-    first, second = (substituted(operand, variable, value) for operand in (first, second))
-    simplifying: dict[Operator, Callable[[int, int], int]] = {
-        Operator.ADD: operator.add,
-        Operator.MULTIPLY: operator.mul,
-        Operator.FLOOR_DIVIDE: operator.floordiv,
-        Operator.MINIMUM: minimum,
-        Operator.MAXIMUM: maximum,
-    }
-    return simplifying[kind](first, second)
-
-
-def steps_to(root: Any, is_known: Callable[[Size], bool]) -> Iterator[tuple[Any, Operation]]:
-    """How to compute a number, operands first. The caller makes each known before the next."""
-    waiting = [root]
-    while waiting:
-        size = waiting[-1]
-        if type(size) is not Size or is_known(size):
-            waiting.pop()
-            continue
-        operation = size.operation()
-        assert operation, f"{spelled(size, {})} has no value here"
-        unknown = [part for part in operation[1:] if type(part) is Size and not is_known(part)]
-        if unknown:
-            waiting += unknown
-        else:
-            yield waiting.pop(), operation
-
-
-def spelled(number: Any, names: dict[int, str]) -> str:
-    """`names` gets a definition for each operation, which the text then names."""
-    if type(number) is not Size:
-        return str(number)
-
-    def atom(place: int) -> str:
-        source = number.symbols.atoms[place].source
-        if isinstance(source, str):
-            return source
-        if place in names:
-            return names[place].partition(" ")[0]
-        kind, *operands = source
-        given = (spelled(one, names) for one in operands[: 1 if kind >= Operator.BIT_LENGTH else 2])
-        text = f"{_NAMES[kind]}({', '.join(given)})"
-        names[place] = f"k{len(names)} = {text}"
-        return atom(place)
-
-    text = ""
-    for monomial, factor in sorted(number.terms, key=lambda term: (term[1] < 0, not term[0])):
-        factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [*map(atom, monomial)]
-        text += f" {'-' if factor < 0 else '+'} {'*'.join(factors)}"
-    return text[3:] if text[1] == "+" else f"-{text[3:]}"
-
-
-_NAMES = dict(zip(Operator, ("sum", "", "div", "min", "max", "bits", "pow2"), strict=True))

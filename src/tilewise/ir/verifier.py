@@ -7,7 +7,8 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.loops import Access, Compute, For, Leaf, Program, Space, Statement, accesses
 from tilewise.ir.node import CONSTANT, INPUT, Node
 from tilewise.ir.primitives import Primitive as P
-from tilewise.ir.symbols import hint, substituted
+from tilewise.ir.size_arithmetic import substituted
+from tilewise.ir.symbols import hint
 
 _REAL = (FLOAT32, FLOAT64)
 _NUMBERS = (*_REAL, *INTEGERS)

@@ -20,7 +20,7 @@ from tilewise.runtime.graph_kernel import (
     tracer_of,
     with_keywords,
 )
-from tilewise.runtime.recording.caller import Caller, Shared, miss
+from tilewise.runtime.recording.calls.caller import Caller, Shared, miss
 from tilewise.runtime.recording.copying import copied
 from tilewise.runtime.recording.libraries import installed
 from tilewise.serialize.saved_function import captured_by, saved_field

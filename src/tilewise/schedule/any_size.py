@@ -15,7 +15,9 @@ from tilewise.ir.dtypes import Shape
 from tilewise.ir.graph import Graph
 from tilewise.ir.layout import dense_layout
 from tilewise.ir.loops import Buffer, Program, Space
-from tilewise.ir.symbols import EVALUATE, Guard, Size, Symbols, guessing, steps_to
+from tilewise.ir.size_arithmetic import steps_to
+from tilewise.ir.size_operators import EVALUATE
+from tilewise.ir.symbols import Guard, Size, Symbols, guessing
 from tilewise.ops.along.sizes import node_shapes
 from tilewise.schedule.addresses import gathers_as_fetches
 from tilewise.schedule.axes import assign_layouts

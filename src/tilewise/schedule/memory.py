@@ -1,7 +1,8 @@
 """Buffer planning: each temporary buffer gets its place in the arena, or in a tile's scratch."""
 
 from tilewise.ir.loops import Memory, Program, Space, accesses, leaves
-from tilewise.ir.symbols import ALLOCATED, TILE, ceiling, hint, maximum, running_sum
+from tilewise.ir.size_arithmetic import ceiling, maximum, running_sum
+from tilewise.ir.symbols import ALLOCATED, TILE, hint
 
 CACHE_LINE = 64
 # A copy into a buffer may write this many bytes past its end.

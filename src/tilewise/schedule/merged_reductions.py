@@ -11,7 +11,7 @@ from itertools import pairwise
 from tilewise.ir.index_map import Affine, composed, whole
 from tilewise.ir.loops import Access, Compute, Program, Space, leaves, reindexed
 from tilewise.ir.node import INPUT
-from tilewise.ir.symbols import are_same
+from tilewise.ir.size_arithmetic import are_same
 
 
 def merge_reductions(program: Program) -> Program:

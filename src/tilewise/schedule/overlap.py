@@ -18,7 +18,8 @@ from tilewise.ir.index_map import broadcast, indexing_axes, whole
 from tilewise.ir.layout import Layout, ghost
 from tilewise.ir.loops import Access, Compute, Program, Space, moving
 from tilewise.ir.node import INPUT, Node
-from tilewise.ir.symbols import hint, maximum
+from tilewise.ir.size_arithmetic import maximum
+from tilewise.ir.symbols import hint
 from tilewise.ops.numerics.rounding import narrow, widen
 from tilewise.ops.numerics.value import Value
 

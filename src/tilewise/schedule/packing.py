@@ -10,7 +10,8 @@ from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, whole
 from tilewise.ir.layout import dense_layout
 from tilewise.ir.loops import Access, Compute, Copy, For, Program, Space, Statement, accesses
-from tilewise.ir.symbols import GIVEN, are_same, hint, level_of
+from tilewise.ir.size_arithmetic import are_same
+from tilewise.ir.symbols import GIVEN, hint, level_of
 from tilewise.passes.split import graph_cost
 from tilewise.schedule.memory import CACHE_LINE
 

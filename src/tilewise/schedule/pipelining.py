@@ -10,7 +10,8 @@ from tilewise.ir.axes import BLOCK
 from tilewise.ir.graph import side_by_side
 from tilewise.ir.index_map import Affine
 from tilewise.ir.loops import Access, Compute, For, Program, Statement, accesses, reindexed
-from tilewise.ir.symbols import GIVEN, TILE, are_same, level_of, minimum
+from tilewise.ir.size_arithmetic import are_same, minimum
+from tilewise.ir.symbols import GIVEN, TILE, level_of
 from tilewise.passes.split import graph_cost
 
 # In a shorter row, the work that is done once for each row would outweigh the gain.

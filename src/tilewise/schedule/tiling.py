@@ -23,7 +23,8 @@ from tilewise.ir.loops import (
     transposed,
     with_accesses,
 )
-from tilewise.ir.symbols import TILE, ceiling, hint, maximum, minimum
+from tilewise.ir.size_arithmetic import ceiling, maximum, minimum
+from tilewise.ir.symbols import TILE, hint
 from tilewise.schedule.axes import merged
 from tilewise.schedule.grouping import Group, Tiling, buffer_shape_in, group_loops, size_in
 from tilewise.schedule.packing import crossing, plain_tile

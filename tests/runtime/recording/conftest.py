@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.runtime.recording.caller import Caller
+from tilewise.runtime.recording.calls.caller import Caller
 
 
 def _assert_same(found, wanted):

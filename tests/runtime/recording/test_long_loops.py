@@ -5,7 +5,7 @@ import pytest
 
 import tilewise as tw
 from benchmarks import between_loops
-from tilewise.runtime.recording import segments
+from tilewise.runtime.recording.pending import segments
 
 X = np.random.default_rng(0).random((900, 40)) + 1
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.runtime.recording.new_sizes import CALLS_FOR_OWN_SCRIPT
+from tilewise.runtime.recording.calls.new_sizes import CALLS_FOR_OWN_SCRIPT
 
 DATA = np.random.default_rng(0).random((80, 170))
 TABLE = np.cos(DATA * 9)

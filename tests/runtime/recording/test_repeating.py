@@ -17,7 +17,7 @@ import tilewise as tw
 from benchmarks.simulations import PROGRAMS, boundaries
 from tests.loop_programs import differences
 from tilewise.runtime.cpu import call
-from tilewise.runtime.recording.ledger import Ledger
+from tilewise.runtime.recording.pending.ledger import Ledger
 
 X = np.random.default_rng(0).random((400, 50)) + 1
 

@@ -14,7 +14,7 @@ import pytest
 
 import tilewise as tw
 from tilewise.frontends.python.membrane.crossing import Crossing
-from tilewise.runtime.recording.caller import Caller, miss
+from tilewise.runtime.recording.calls.caller import Caller, miss
 
 pytestmark = pytest.mark.filterwarnings("ignore:Nothing of")
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.runtime.recording.caller import Caller
+from tilewise.runtime.recording.calls.caller import Caller
 
 X = np.array([1.0, 2, 3])
 LARGE = np.linspace(0, 1, 2**18)

@@ -15,7 +15,7 @@ import scipy.optimize
 
 import tilewise as tw
 from tilewise.codegen.llvm import codegen
-from tilewise.runtime.recording.caller import Caller
+from tilewise.runtime.recording.calls.caller import Caller
 from tilewise.runtime.recording.recorder import Recorder
 
 X = np.array([1.0, 2, 3])

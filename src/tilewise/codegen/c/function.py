@@ -13,7 +13,7 @@ from tilewise.codegen.llvm.builder import Function, Module
 from tilewise.codegen.llvm.machine import Machine
 from tilewise.codegen.llvm.sizes import operate, smaller
 from tilewise.ir.loops import Program
-from tilewise.ir.symbols import Operator
+from tilewise.ir.size_operators import Operator
 
 # Every symbol that the module defines for itself starts like this.
 _OWN_PREFIX = "@tilewise_"

@@ -6,7 +6,7 @@ from tilewise.codegen.cpu.driver import Instruction, Opcode
 from tilewise.codegen.cpu.routines import Routine
 from tilewise.codegen.llvm.builder import Module
 from tilewise.codegen.llvm.sizes import operate
-from tilewise.ir.symbols import Operator
+from tilewise.ir.size_operators import Operator
 
 
 class Arithmetic(NamedTuple):

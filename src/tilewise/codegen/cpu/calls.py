@@ -9,7 +9,8 @@ from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.axes import BLOCK, LANES
 from tilewise.ir.loops import Access, Compute, For, Program, Space, accesses
 from tilewise.ir.primitives import Primitive
-from tilewise.ir.symbols import GIVEN, hint, level_of, substituted
+from tilewise.ir.size_arithmetic import substituted
+from tilewise.ir.symbols import GIVEN, hint, level_of
 from tilewise.passes.split import graph_cost
 
 # What the memory delivers while one line is on its way.

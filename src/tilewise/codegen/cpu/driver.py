@@ -15,7 +15,9 @@ from tilewise.codegen.cpu.copies import choose_copy
 from tilewise.codegen.cpu.memoized import MemoizedLoop, has_few_inputs
 from tilewise.codegen.cpu.routines import Code
 from tilewise.ir.loops import Compute, For, Leaf, Program, Statement, accesses
-from tilewise.ir.symbols import TILE, Operator, Size, maximum, running_sum, steps_to, substituted
+from tilewise.ir.size_arithmetic import maximum, running_sum, steps_to, substituted
+from tilewise.ir.size_operators import Operator
+from tilewise.ir.symbols import TILE, Size
 from tilewise.passes.split import graph_cost
 from tilewise.schedule.vectors import MEMORY_COST
 

@@ -9,7 +9,7 @@ from tilewise.codegen.cpu.float_mode import default_float_mode
 from tilewise.codegen.cpu.native import Record, Writer, pointer
 from tilewise.codegen.llvm.builder import Function, Module
 from tilewise.codegen.llvm.sizes import larger, operate, smaller
-from tilewise.ir.symbols import Operator
+from tilewise.ir.size_operators import Operator
 
 # What all threads know of one call. A thread's area has a `_RANGE`, its registers and its scratch.
 CONTEXT = (

@@ -25,7 +25,7 @@ from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.axes import LANES, Combine
 from tilewise.ir.graph import Graph, side_by_side
 from tilewise.ir.node import input_node
-from tilewise.ir.symbols import ceiling, minimum
+from tilewise.ir.size_arithmetic import ceiling, minimum
 
 # A body this short is mostly one chain, whose latency only more unrolling hides.
 _MOST_NODES_IN_ONE_CHAIN = 70

@@ -18,7 +18,8 @@ from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.layout import dense_layout
 from tilewise.ir.loops import Access, Compute, For, Program, Space, accesses, leaves
-from tilewise.ir.symbols import GIVEN, ceiling, level_of, maximum, minimum
+from tilewise.ir.size_arithmetic import ceiling, maximum, minimum
+from tilewise.ir.symbols import GIVEN, level_of
 from tilewise.passes.split import graph_cost
 
 _MOST_BLOCKS = 2**31 - 1

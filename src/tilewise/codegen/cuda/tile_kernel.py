@@ -22,7 +22,7 @@ from tilewise.codegen.llvm.emitter import Emitter
 from tilewise.codegen.llvm.sizes import operate, smaller
 from tilewise.ir.axes import LANES
 from tilewise.ir.node import Node
-from tilewise.ir.symbols import Operation
+from tilewise.ir.size_operators import Operation
 
 _THREAD_BITS = THREADS.bit_length() - 1
 # One for each bit of a count of rounds, which a tile keeps far below this.

@@ -17,16 +17,9 @@ from tilewise.codegen.cuda.tile_variant import (
 )
 from tilewise.ir.axes import BLOCK, LANES
 from tilewise.ir.loops import Access, Compute, For, Program, Space, accesses, leaves
-from tilewise.ir.symbols import (
-    TILE,
-    Operation,
-    Size,
-    ceiling,
-    level_of,
-    maximum,
-    minimum,
-    substituted,
-)
+from tilewise.ir.size_arithmetic import ceiling, maximum, minimum, substituted
+from tilewise.ir.size_operators import Operation
+from tilewise.ir.symbols import TILE, Size, level_of
 from tilewise.passes.split import graph_cost
 from tilewise.schedule.pipeline import GPU
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from tilewise.ir.axes import Combine
 from tilewise.ir.graph import Graph
-from tilewise.ir.symbols import Operation
+from tilewise.ir.size_operators import Operation
 
 
 class Word(NamedTuple):

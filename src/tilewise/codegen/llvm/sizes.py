@@ -1,7 +1,7 @@
 """The operators of `ir/symbols.py`, on 64-bit integers."""
 
 from tilewise.codegen.llvm.builder import Function
-from tilewise.ir.symbols import Operator
+from tilewise.ir.size_operators import Operator
 
 
 def smaller(function: Function, a: str, b: str | int) -> str:

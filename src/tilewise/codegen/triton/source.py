@@ -23,7 +23,8 @@ from tilewise.ir.graph import Graph
 from tilewise.ir.loops import Space
 from tilewise.ir.names import safe_identifiers
 from tilewise.ir.node import INPUT, Node
-from tilewise.ir.symbols import Guard, Size, guessing, spelled
+from tilewise.ir.size_text import spelled
+from tilewise.ir.symbols import Guard, Size, guessing
 from tilewise.ops.along.registry import title_of
 from tilewise.ops.reductions.scans import SCANS
 from tilewise.ops.traced import PROMOTE

@@ -161,12 +161,14 @@ def declare_object(instance: object) -> None:
         _ARRAY_TYPES.discard(own)
 
 
+def is_written_in_python(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
 def _is_plain(own: type) -> bool:
     """Whether all that an instance holds is in its attributes, since its classes are Python's."""
     return all(
-        base.__flags__ & _HEAP_TYPE
-        and not base.__flags__ & _IMMUTABLE_TYPE
-        and not isinstance(vars(base).get("__new__"), BuiltinMethodType)
+        is_written_in_python(base) and not isinstance(vars(base).get("__new__"), BuiltinMethodType)
         for base in own.__mro__
         if base not in _PLAIN_BASES
     )

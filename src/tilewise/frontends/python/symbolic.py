@@ -27,6 +27,7 @@ from tilewise.frontends.python.membrane.vocabulary import (
     Effect,
     can_enter,
     facts_of,
+    is_grid,
     is_known_ufunc,
     makes_from_sizes,
     package_of,
@@ -309,7 +310,7 @@ class _Symbolic(Membrane):
         if function is operator.getitem:
             self._check_use(first)
             grid = first._tw.value
-            if package_of(grid) == "numpy" and type(grid).__name__.endswith("Class"):
+            if is_grid(grid):
                 return self.call_outside(grid.__getitem__, None, operands[1:], {})
             if self._tracing.library and _stands_for_traced(first):
                 parts = operands[1] if type(operands[1]) is tuple else operands[1:]
@@ -323,7 +324,7 @@ class _Symbolic(Membrane):
         if self.is_object(first) and (is_store or function is operator.getitem):
             if is_traced[1]:
                 operands = (first, self._guarded(_plain_key, operands[1]._tw.value), *operands[2:])
-        elif any(is_traced) or (not self._is_no_array(first) and self._has_traced(operands)):
+        elif any(is_traced) or (not self.is_no_array(first) and self._has_traced(operands)):
             return self._apply(function, operands, {})
         return super().operate(function, operands)
 

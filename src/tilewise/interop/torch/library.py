@@ -13,8 +13,8 @@ from tilewise.interop.torch import calling
 from tilewise.interop.torch.short_call import has_modes, is_tracing, is_transformed
 from tilewise.interop.torch.tensors import PLAIN_TYPES, TORCH_DTYPES, check_tensor
 from tilewise.ir.dtypes import DType, Shape
+from tilewise.runtime.recording.inference.typed import Typed
 from tilewise.runtime.recording.libraries import Library
-from tilewise.runtime.recording.typed import Typed
 
 assert calling  # Importing it keeps torch.compile out of Tilewise's own frames.
 

@@ -9,7 +9,8 @@ from typing import Any
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, Span, View, box_map, box_shape, broadcast, whole
 from tilewise.ir.shapes import broadcasts_to
-from tilewise.ir.symbols import ceiling, is_long
+from tilewise.ir.size_arithmetic import ceiling
+from tilewise.ir.symbols import is_long
 
 
 def _require(condition: object) -> None:

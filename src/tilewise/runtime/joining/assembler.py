@@ -16,7 +16,7 @@ from tilewise.codegen.cpu.driver import Instruction, Opcode
 from tilewise.codegen.cpu.header import Header, Parameter
 from tilewise.codegen.cpu.routines import compiled_routine
 from tilewise.codegen.llvm.machine import host
-from tilewise.ir.symbols import EVALUATE, Operator
+from tilewise.ir.size_operators import EVALUATE, Operator
 from tilewise.runtime.cpu.call import Entry, host_entry, parameter_of
 from tilewise.runtime.cpu.threads import OWN_THREADS
 from tilewise.runtime.graph_kernel import GraphKernel, call_cache, traced_function_of

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from tilewise.ir.symbols import Operator
+from tilewise.ir.size_operators import Operator
 from tilewise.runtime.joining.assembler import Assembler, NotNativeError, Placed
 
 _ANY = 2**62

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise.ir.dtypes import DType, Shape
 from tilewise.runtime.graph_kernel import GraphKernel
-from tilewise.runtime.recording.typed import Typed, lies_as
+from tilewise.runtime.recording.inference.typed import Typed, lies_as
 
 if TYPE_CHECKING:
     from tilewise.frontends.python.membrane.script import Name, Script

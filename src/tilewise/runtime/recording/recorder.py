@@ -2,16 +2,16 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
 from tilewise.frontends.python import trace
 from tilewise.frontends.python.blame import current_frame
-from tilewise.frontends.python.forms.refusals import refusal_of
-from tilewise.frontends.python.membrane.crossing import MOST_ITEMS, is_individual
+from tilewise.frontends.python.membrane.crossing import MOST_ITEMS
 from tilewise.frontends.python.membrane.membrane import Membrane, why_not_entered
 from tilewise.frontends.python.membrane.proxies import Handle, Proxy, proxy_of
 from tilewise.frontends.python.membrane.scopes import Globals
@@ -21,64 +21,49 @@ from tilewise.frontends.python.membrane.vocabulary import (
     Effect,
     callees_of,
     is_followed,
+    is_grid,
     only_compares_hashes,
 )
 from tilewise.frontends.python.tracer import Options
 from tilewise.frontends.python.wrapper import Inlined
 from tilewise.ir.symbols import Size, hint
 from tilewise.ops.registry import DEFAULT_PRECISION, OPS
-from tilewise.runtime.recording import dispatching
-from tilewise.runtime.recording.arrays import Arrays
-from tilewise.runtime.recording.bookkeeping import NOT_KEPT, Bookkeeping
-from tilewise.runtime.recording.copying import copied
-from tilewise.runtime.recording.draws import draw
-from tilewise.runtime.recording.float_errors import raises_float_errors
-from tilewise.runtime.recording.fusing import apply_again
-from tilewise.runtime.recording.layouts import guarded_array, guarded_foreign, guarded_scalar
-from tilewise.runtime.recording.ledger import Ledger
+from tilewise.runtime.recording.inference.operations import method
+from tilewise.runtime.recording.inference.typed import size_of, typed_of
 from tilewise.runtime.recording.libraries import Library, installed
-from tilewise.runtime.recording.loop_numbers import ORDERINGS
-from tilewise.runtime.recording.loops import Loops
-from tilewise.runtime.recording.masks import gather_error
-from tilewise.runtime.recording.operands import arrays_in, is_array
-from tilewise.runtime.recording.operations import method
-from tilewise.runtime.recording.segments import Segments, bytes_of
-from tilewise.runtime.recording.sizes import SizeHistory, Sizes
-from tilewise.runtime.recording.typed import size_of, typed_of
-from tilewise.runtime.recording.uses import (
-    Use,
-    has_varying_size,
-    is_draw,
-    is_grid,
-    is_sure,
-    use_of,
-)
-from tilewise.runtime.recording.values import (
-    FRESH,
+from tilewise.runtime.recording.loops.checkpoints import Loops
+from tilewise.runtime.recording.loops.loop_numbers import ORDERINGS
+from tilewise.runtime.recording.pending.arrays import Arrays
+from tilewise.runtime.recording.pending.ledger import Ledger
+from tilewise.runtime.recording.pending.operands import arrays_in, is_array
+from tilewise.runtime.recording.pending.segments import Segments, bytes_of
+from tilewise.runtime.recording.pending.sizes import SizeHistory, Sizes
+from tilewise.runtime.recording.pending.values import (
     ArrayHandle,
     Value,
     note_arithmetic,
     number_value,
 )
+from tilewise.runtime.recording.steps import conversions, dispatching
+from tilewise.runtime.recording.steps.bookkeeping import NOT_KEPT, Bookkeeping
+from tilewise.runtime.recording.steps.draws import draw
+from tilewise.runtime.recording.steps.entering import (
+    ANYWHERE,
+    ARGUMENT,
+    CAPTURED,
+    Origin,
+    copied_argument,
+    wrap_array,
+)
+from tilewise.runtime.recording.steps.fusing import apply_again
+from tilewise.runtime.recording.steps.outside import Outside
+from tilewise.runtime.recording.steps.uses import Use, is_draw, use_of
 
 # Pending values keep their operands alive, and a kernel with many inputs is slow.
 _MOST_DEFERRED, _MOST_MADE_OUTSIDE = 4096, 12
 # A step outside takes as long as this many further uses of a proxy.
 _USES_IN_A_STEP = 3
 _DTYPE_PROTOCOL = ("dtype", "__numpy_dtype__")
-
-
-class _Origin(NamedTuple):
-    """Of the arrays that are coming in."""
-
-    # Whether they are what the kernel is there to work on, and not just captured or made up.
-    is_data: bool = True
-    # Whether nothing else can have seen them.
-    is_fresh: bool = False
-    is_argument: bool = False
-
-
-_ANYWHERE, _CAPTURED, _ARGUMENT = _Origin(), _Origin(False), _Origin(is_argument=True)
 
 
 class Recorder(Membrane):
@@ -97,32 +82,28 @@ class Recorder(Membrane):
         self.libraries: set[Library] = set()
         self.has_parts = False
         self.arrays, self.books = Arrays(self, segments), Bookkeeping(self)
-        self.loops = Loops(self)
-        # Why the step at hand is not fused.
-        self.cause: TilewiseError | None = None
-        # The error that a strict kernel has for that step, if NumPy has none.
-        self._refusal: TilewiseError | None = None
+        self.loops, self.outside = Loops(self), Outside(self)
         # False once the function may hold real arrays, whose changes would go unseen.
-        self._can_wait = True
-        self._origin = self._origin_of_result = _ANYWHERE
-        self._is_testing = self._is_converting = False
+        self.can_wait = True
+        self._origin = ANYWHERE
+        self.is_testing = self._is_converting = False
 
     @property
     def is_intricate(self) -> bool:
         """Whether even a simple step needs a closer look."""
         is_over = self.uses > self.ledger.allowance and not self.must_fuse
-        return is_over or self.has_parts or bool(self.libraries) or not self._can_wait
+        return is_over or self.has_parts or bool(self.libraries) or not self.can_wait
 
     @property
     def can_keep_books(self) -> bool:
-        is_free = self._can_wait and not (self.libraries or self.script.outer)
+        is_free = self.can_wait and not (self.libraries or self.script.outer)
         return is_free and self.uses <= self.ledger.allowance
 
     @property
     def can_repeat(self) -> bool:
         """Whether all that a round of a loop reads and changes can be seen."""
-        is_seen = self.is_active and self._can_wait and not self.scopes.has_stores()
-        return is_seen and not (self.libraries or self.tests_identity or self._is_testing)
+        is_seen = self.is_active and self.can_wait and not self.scopes.has_stores()
+        return is_seen and not (self.libraries or self.tests_identity or self.is_testing)
 
     @property
     def has_foreign_arrays(self) -> bool:
@@ -131,71 +112,35 @@ class Recorder(Membrane):
 
     # Arrays coming in.
 
-    def _wrap_from(self, origin: _Origin, value: Any, name: Name | None) -> Any:
+    def _wrap_from(self, origin: Origin, value: Any, name: Name | None) -> Any:
         self._origin = origin
         inner = self.wrap(value, name)
-        self._origin = _ANYWHERE
+        self._origin = ANYWHERE
         return inner
 
     def wrap_argument(self, value: Any, name: Name) -> Any:
-        inner = self._wrap_from(_ARGUMENT, value, name)
+        inner = self._wrap_from(ARGUMENT, value, name)
         if type(inner) is Proxy and type(value) in (int, float):
             number_value(inner)  # So that a kernel's inputs are in the order of the arguments.
         return inner
 
     def capture(self, value: Any, name: Name | None) -> Any:
-        return self._wrap_from(_CAPTURED, value, name)
+        return self._wrap_from(CAPTURED, value, name)
 
     def wrap_result(self, value: Any, name: Name | None) -> Any:
         if type(value) in NUMBERS:
-            return super().wrap_result(value, name) if self._can_wait or self.must_fuse else value
-        inner = self._wrap_from(self._origin_of_result, value, name)
+            return super().wrap_result(value, name) if self.can_wait or self.must_fuse else value
+        inner = self._wrap_from(self.outside.origin_of_result, value, name)
         if type(value) is np.ndarray and is_array(inner):
             self.arrays.made_outside += size_of(inner._tw.node.typed) > MOST_ITEMS
         return inner
 
-    def wrap_drawn(self, value: Any, name: Name) -> Any:
-        self._origin_of_result = _Origin(is_data=False, is_fresh=True)
-        return self.wrap_result(value, name)
-
     def wrap_object(self, value: Any, name: Name | None) -> Any:
-        kind, origin = type(value), self._origin
-        if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
-            typed = guarded_array(self, value, name)
-        elif issubclass(kind, np.generic) and not issubclass(kind, np.flexible):
-            typed = guarded_scalar(self, value, name)
-            if kind is np.bool_ and origin is _CAPTURED and self.tests_identity:
-                self.give_up("it may test for np.True_ or np.False_ with `is`")
-        else:
-            library = installed.library_of(kind)
-            if library is None or (library.is_on_host and not origin.is_argument):
-                return super().wrap_object(value, name)
-            leaf = Value(guarded_foreign(self, value, name, library), value, name, library, True)
-            self.libraries.add(library)
-            return self.remember(value, self.arrays.proxy(leaf), name)
-        if not (self._can_wait or self.must_fuse or self.tests_identity):
-            return value
-        leaf = Value(typed, value, name, None, origin.is_data and typed.kind is np.ndarray)
-        if origin.is_fresh and typed.kind is np.ndarray and value.base is None:
-            leaf.root = FRESH
-        return self.remember(value, self.arrays.proxy(leaf), name)
+        inner = wrap_array(self, value, name, self._origin)
+        return super().wrap_object(value, name) if inner is None else inner
 
     def copied(self, inner: Any) -> Any:
-        kind = self.class_of(inner) if type(inner) is Proxy else type(inner)
-        if is_array(inner):
-            if inner._tw.node.typed.kind is not np.ndarray or dispatching.is_labelled(inner._tw):
-                return inner
-            return self.call_outside(np.copy, None, (inner,), {})
-        if kind in (tuple, list):
-            return kind(map(self.copied, inner))
-        if kind is dict:
-            return {key: self.copied(value) for key, value in inner.items()}
-        if type(inner) is not Proxy or kind in NUMBERS or is_individual(inner._tw.value):
-            return inner
-        if self.arrays.written:
-            self.arrays.commit()
-        step = self.script.step("{0}({1})", copied, self.name_of(inner), work=Work.READS)
-        return self.wrap(copied(inner._tw.value), step)
+        return copied_argument(self, inner)
 
     def is_array(self, proxy: Proxy) -> bool:
         return type(proxy._tw) is ArrayHandle
@@ -212,7 +157,7 @@ class Recorder(Membrane):
         """A size is a proxy, so that it does not get compiled in as a written number would."""
         if type(fact) is tuple:
             return tuple(map(self.size_proxy, fact))
-        if not self._can_wait:
+        if not self.can_wait:
             return hint(fact)
         if type(fact) is Size:
             return proxy_of(Handle(self, fact.hint, self.sizes.name(fact)))
@@ -253,18 +198,18 @@ class Recorder(Membrane):
             super().give_up(reason)
 
     def lose_track(self, reason: str) -> None:
-        if self._can_wait:
+        if self.can_wait:
             self.script.close(reason)
             self.ledger.obstacle = self.ledger.obstacle or reason
-            self._can_wait = False
+            self.can_wait = False
             self.arrays.settle_all()
 
     def may_defer(self) -> bool:
         if self.must_fuse or self.libraries:
             return True
-        if self._can_wait and self.uses > self.ledger.allowance:
+        if self.can_wait and self.uses > self.ledger.allowance:
             self.give_up("it takes many steps on few elements each")
-        return self._can_wait
+        return self.can_wait
 
     def hand_over(self, proxy: Proxy, dtype: Any, copy: Any) -> Any:
         if self.is_active and is_array(proxy):
@@ -291,89 +236,23 @@ class Recorder(Membrane):
         is_long = arrays.deferred > _MOST_DEFERRED and not self.must_fuse
         if is_long and self.libraries:  # Only NumPy can gather a part that is still in use.
             is_long = not any(live.mask for live in arrays.live())
-        if is_long or arrays.made_outside > _MOST_MADE_OUTSIDE or not self._can_wait:
+        if is_long or arrays.made_outside > _MOST_MADE_OUTSIDE or not self.can_wait:
             arrays.settle_all()
-
-    def gather(self, handles: Sequence[ArrayHandle]) -> None:
-        """The lengths of parts under masks are needed."""
-        parts = [handle.proxy() for handle in handles if handle.node.mask]
-        self.cause = gather_error()
-        self.prepare("indexing by a mask", parts, Effect.PURE, False)
-        if self._refusal:
-            self.refuse(self._refusal)
-
-    def note_varying_size(self) -> None:
-        self.script.close("the size of one of its arrays depends on the data")
-        self.ledger.has_varying_sizes = True
 
     def test(self, condition: Callable[[], Any]) -> bool:
         """A test of Tilewise's own, which even a strict kernel may make."""
-        was_testing, self._is_testing = self._is_testing, True
+        was_testing, self.is_testing = self.is_testing, True
         try:
             return bool(condition())
         finally:
-            self._is_testing = was_testing
-
-    def as_number(self, scalar: Proxy) -> Any:
-        if self.is_strict or scalar._tw.node.library:
-            return scalar
-        return self.perform(method("item"), None, (scalar,), {}, Effect.PURE, "item")
+            self.is_testing = was_testing
 
     # Steps outside.
 
     def prepare(
         self, spelled: str | None, operands: Sequence[Any], effect: Effect, is_deep: bool
     ) -> Work:
-        arrays, handles, is_pure = self.arrays, arrays_in(operands), effect is Effect.PURE
-        cause, self.cause, self._refusal = self.cause, None, None
-        if handles and spelled and (is_pure or effect is Effect.UNKNOWN):
-            self._note_in_numpy(spelled, handles, is_pure, cause)
-        for handle in handles:
-            self.check_use(handle)
-        if effect is Effect.UNKNOWN:
-            arrays.settle_all()
-            arrays.rebase_all()
-        elif arrays.written and is_deep:
-            arrays.commit()
-        if handles:
-            arrays.settle(handles)
-        if is_deep or any(handle.node.is_data or handle.node.typed.shape for handle in handles):
-            arrays.verify()
-        is_data = any(handle.node.is_data for handle in handles) or (is_deep and is_pure)
-        is_fresh = is_pure and spelled not in (None, ".base")
-        is_fresh = is_fresh and not any(map(self._holds_items, operands))
-        self._origin_of_result = _Origin(is_data or spelled is None, is_fresh)
-        if not (is_deep or any(handle.node.typed.kind is np.ndarray for handle in handles)):
-            return Work.NONE
-        can_fail = raises_float_errors() or any(map(self.is_object, operands))
-        is_certain = bool(spelled and is_sure(spelled) and not can_fail)
-        return self.sizes.work_on([handle.node.typed for handle in handles], is_certain)
-
-    def _note_in_numpy(
-        self,
-        spelled: str,
-        handles: Sequence[ArrayHandle],
-        is_pure: bool,
-        cause: TilewiseError | None,
-    ) -> None:
-        library = next((handle.node.library for handle in handles if handle.node.library), None)
-        is_data = any(handle.node.is_data for handle in handles) and not self._is_testing
-        if library or (self.is_strict and is_data):
-            error = type(cause)(*cause.args) if cause else refusal_of(spelled)
-            if library:
-                reason = f"{library.result_class.__name__} has its own rules for {spelled}"
-                self.stop(
-                    self.ledger.at_line(reason), None if library.is_on_host else error, library
-                )
-            if not is_pure:
-                self.refuse(error)
-            self._refusal = error
-        if has_varying_size(spelled):
-            self.note_varying_size()
-        if is_data:
-            self.ledger.note_in_numpy(
-                spelled, max(hint(bytes_of(handle.node)) for handle in handles)
-            )
+        return self.outside.prepare(spelled, operands, effect, is_deep)
 
     def perform(
         self,
@@ -393,10 +272,8 @@ class Recorder(Membrane):
         return result
 
     def step(self, function: Callable[..., Any], *details: Any) -> tuple[Any, Name]:
-        """If NumPy has an error for the step, that comes before a strict kernel's."""
         outcome = super().step(function, *details)
-        if self._refusal:
-            self.refuse(self._refusal)
+        self.outside.refuse_if_strict()
         return outcome
 
     # Uses of proxies.
@@ -502,22 +379,14 @@ class Recorder(Membrane):
             return self.loops.stand_in(built_in)
         frame = current_frame(Globals)
         is_called = frame and frame.f_lasti in callees_of(frame.f_code)
-        return self._to_float if is_called and self.loops.is_within() else None
-
-    def _to_float(self, /, *arguments: Any, **named: Any) -> Any:
-        """Python's own would need the very value, which holds for one round alone."""
-        [number] = arguments if len(arguments) == 1 and not named else [None]
-        kind = self.class_of(number) if type(number) is Proxy else None
-        if kind in (float, int, np.float64, np.float32) and self.can_repeat and not self.is_strict:
-            return self.perform(float, None, arguments, {}, Effect.PURE, "float")
-        return float(*arguments, **named)
+        return partial(conversions.to_float, self) if is_called and self.loops.is_within() else None
 
     def _is_plain_data(self, inner: Any) -> bool:
         is_container = self.is_object(inner) and self.class_of(inner) in (list, tuple)
         return not is_container and self.is_data(inner)
 
     def attribute(self, proxy: Proxy, name: str) -> Any:
-        if not self._can_wait and name in _DTYPE_PROTOCOL and not is_array(proxy):
+        if not self.can_wait and name in _DTYPE_PROTOCOL and not is_array(proxy):
             # A real array's method may have been given the proxy of a dtype.
             value = proxy._tw.value
             is_scalar_type = type(value) is type and issubclass(value, np.generic)
@@ -547,23 +416,7 @@ class Recorder(Membrane):
             return 0  # The set then compares the sizes, which leaves them symbols.
         if not self.is_active or not is_array(operands[0]):
             return super().convert(function, operands)
-        if function is bool:
-            operands = self.loops.at_test(bool, operands)
-        handle = operands[0]._tw
-        if function is len and handle.node.typed.shape and not dispatching.is_labelled(handle):
-            return operator.index(dispatching.known_type(self, operands[0]).shape[0])
-        self.uses += 1
-        if (result := self.books.attempt(function, operands, {})) is not NOT_KEPT:
-            return result
-        self.ledger.has_tests |= function is bool and handle.node.is_data
-        if function is bool and (truth := self.arrays.assume(handle)) is not None:
-            self.ledger.note_assumed()
-            return truth
-        if function in (str, repr, format):  # To print an array computes nothing.
-            return self.real(self.perform(function, None, operands, {}, Effect.HARMLESS))
-        if not all(map(self.is_data, operands)):
-            return self.real(self.perform(function, None, operands, {}, Effect.UNKNOWN))
-        return self.reveal(*self.step(function, None, operands, {}, function.__name__))
+        return conversions.convert(self, function, operands)
 
     def to_integer(self, /, *arguments: Any, **named: Any) -> Any:
         is_simple = len(arguments) == 1 and not named and self.is_active and self.can_keep_books
@@ -572,24 +425,9 @@ class Recorder(Membrane):
         return int(*arguments, **named)
 
     def length(self, value: Any) -> Any:
-        if not is_array(value) or self.books.holds(value):
-            return len(value)
-        has_rows = self.is_active and value._tw.node.typed.shape
-        if has_rows and not dispatching.is_labelled(value._tw):
-            return self.size_proxy(dispatching.known_type(self, value).shape[0])
-        return self.size_proxy(len(value))
+        return conversions.length(self, value)
 
     def iterate(self, proxy: Proxy, backward: bool = False) -> Iterator[Any]:
         if not self.is_active or not is_array(proxy):
             return super().iterate(proxy, backward)
-        counter = None if backward else self.loops.stand_in(iter)
-        if counted := counter and counter(proxy):
-            return counted  # type: ignore[no-any-return]
-        shape, function = proxy._tw.node.typed.shape, reversed if backward else iter
-        items: Iterator[Any] = self.items(proxy, backward)
-        if not shape:
-            items = self.perform(function, None, (proxy,), {}, Effect.UNKNOWN, "a loop")
-        elif len(shape) == 1 and shape[0] > MOST_ITEMS and not (self.must_fuse or self.libraries):
-            self.give_up("it loops over the elements of an array")
-            items = items if self.tests_identity else self.forward(function, (proxy,), {})
-        return items
+        return conversions.iterate(self, proxy, backward)

@@ -18,6 +18,7 @@ from tilewise.frontends.python.membrane.vocabulary import (
 
 if TYPE_CHECKING:
     from tilewise.frontends.python.membrane.membrane import Membrane
+    from tilewise.frontends.python.membrane.stepping import Stepping
 
 UPDATES: dict[Any, tuple[str, Any]] = {
     operator.add: ("+", operator.iadd),
@@ -42,7 +43,7 @@ def makes_container(function: Any, arguments: Sequence[Any]) -> bool:
 
 
 def may_keep_container(
-    membrane: "Membrane", function: Any, arguments: Sequence[Any], named: Mapping[str, Any]
+    membrane: "Stepping", function: Any, arguments: Sequence[Any], named: Mapping[str, Any]
 ) -> bool:
     """Whether the result may hold a list or the like that the function has made."""
     operands = (*arguments, *named.values())

@@ -57,11 +57,11 @@ def is_individual(value: Any) -> bool:
 def _has_own_code(kind: type, *names: str) -> bool:
     """Whether a user's class defines any of these, or with none given, any method at all."""
     bases = (base for base in kind.__mro__ if base.__module__ not in ("builtins", "enum"))
-    members = [(name, it) for base in bases for name, it in vars(base).items()]
+    members = [pair for base in bases for pair in vars(base).items()]
     return any(
-        name in names if names else hasattr(it, "__get__") and type(it) is not kind
-        for name, it in members
-        if not _is_inherited(it)
+        name in names if names else hasattr(member, "__get__") and type(member) is not kind
+        for name, member in members
+        if not _is_inherited(member)
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MemberDescriptorType, MethodType
 from typing import TYPE_CHECKING, Any, Generic
 
+from tilewise.frontends.python.constants import is_written_in_python
 from tilewise.frontends.python.membrane.attributes import ABSENT, class_attribute
 from tilewise.frontends.python.membrane.containers import holds_container
 from tilewise.frontends.python.membrane.proxies import (
@@ -35,22 +36,19 @@ if TYPE_CHECKING:
 PLAIN_METACLASSES = (type, ABCMeta)
 # Their instances hold nothing but attributes, and a tuple's items.
 _ROOTS: tuple[Any, ...] = (object, tuple, ABC, Generic)
-_IS_HEAP_TYPE, _IS_IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _LOOKUP_GUARD = "{0}({1}, {2}) is {3}"
 _FIELD = type(vars(Inlined)["function"])
 _ALLOCATORS = (object.__new__, tuple.__new__)
-
-
-def _is_written_in_python(kind: type) -> bool:
-    flags = kind.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE_TYPE)
-    return flags == _IS_HEAP_TYPE and type(kind) in PLAIN_METACLASSES
 
 
 def _is_plain_class(kind: Any) -> bool:
     if type(kind) not in PLAIN_METACLASSES or kind in _ROOTS:
         return False
     return (
-        all(base in _ROOTS or _is_written_in_python(base) for base in kind.__mro__)
+        all(
+            base in _ROOTS or (is_written_in_python(base) and type(base) in PLAIN_METACLASSES)
+            for base in kind.__mro__
+        )
         and class_attribute(kind, "__getattribute__")
         in (object.__getattribute__, tuple.__getattribute__)
         and class_attribute(kind, "__del__") is ABSENT

@@ -317,6 +317,11 @@ def is_logging(function: Any) -> bool:
     return package_of(function) == "logging" and function.__name__ in _LOGGING_METHODS
 
 
+def is_grid(value: Any) -> bool:
+    """As `np.mgrid` and `np.r_`, which are subscripted and not called."""
+    return any(value is grid for grid in (np.mgrid, np.ogrid, np.r_, np.c_))
+
+
 def makes_from_sizes(function: Any) -> bool:
     """Whether it makes an array that may be large from a few numbers."""
     return function in _MAKERS or getattr(function, "__self__", None) in (np.mgrid, np.ogrid)

@@ -1,0 +1,1 @@
+"""Internal: a Python loop's body, recorded once and then repeated."""
