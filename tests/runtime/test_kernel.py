@@ -174,3 +174,22 @@ def test_one_result_in_a_tuple_goes_straight_to_out(monkeypatch):
         [result] = kernel(x, out=(out,))
         assert result is out
         assert np.array_equal(out, x)
+
+
+def test_a_module_whose_forward_is_a_kernel_is_compiled_and_fused_into_others():
+    torch = pytest.importorskip("torch")
+
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.tensor([2.0, 3.0]))
+
+        @tw.kernel
+        def forward(self, x):
+            return np.square(x) * self.weight
+
+    module, x = Scale(), torch.tensor([1.0, 2.0])
+    torch.compile(module, backend="eager")(x).sum().backward()
+    assert module.weight.grad.tolist() == [1, 4]
+    assert tw.kernel(lambda x: module.forward(x) + 1)(x).tolist() == [3, 13]
+    assert "square" in module.forward.explain(module, x)

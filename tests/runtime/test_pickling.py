@@ -212,3 +212,62 @@ def test_pickles_of_format_2_still_open():
         expected = tw.kernel(frozen_update, inplace=True)(theirs, 3, mode)
         np.testing.assert_array_equal(frozen(ours, 3, mode), expected, strict=True)
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda x, mode: x + 1 if mode == "up" else x - 1, {"mode": "up"}),
+        (lambda x, *, count: sum(x for _ in range(count)), {"count": 3}),
+        (lambda x: x * X * x.ndim, {}),
+        (lambda x: np.average(x, 1, weights=X), {}),
+    ],
+)
+def test_a_call_with_constants_is_kept_beside_keywords_and_captured_arrays(function, named):
+    kernel, x = tw.kernel(function), np.stack([X, 2 * X])
+    kernel(x, **named)
+    np.testing.assert_allclose(round_trip(kernel)(x, **named), function(x, **named), 1e-6)
+
+
+@pytest.mark.parametrize("scan", [np.cumsum, np.nancumprod, np.cumulative_sum])
+@pytest.mark.parametrize("x", [np.float32(2), X, X.reshape(3, 4)], ids=np.ndim)
+def test_a_scan_gives_a_scalar_an_axis(scan, x):
+    restored = round_trip(tw.kernel(lambda x: scan(x, axis=0)))
+    np.testing.assert_array_equal(restored(x), scan(x, axis=0), strict=True)
+
+
+def adding_out(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, out):
+        out += function(*arguments)
+        return out
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        functools.partial(tw.sqrt, precision="high"),
+        np.sqrt,
+        tw.kernel(lambda x: x + 1),
+        tw.kernel(lambda x, out: np.add(out, x, out=out)),
+        lambda x, out: np.add(out, x, out=out),
+        adding_out(lambda x: x + 1),
+    ],
+)
+def test_out_means_the_same_to_a_function_to_its_kernel_and_to_a_copy(function):
+    kernel, wanted = tw.kernel(function), function(X, out=np.ones_like(X))
+    for made in (kernel, round_trip(kernel)):
+        out = np.ones_like(X)
+        assert made(X, out=out) is out
+        np.testing.assert_array_equal(out, wanted)
+
+
+def test_a_decorators_keywords_hand_out_on():
+    def accumulate(x, out):
+        out += x
+
+    out = np.ones_like(X)
+    tw.kernel(functools.wraps(accumulate)(lambda x, **named: accumulate(x, **named)))(X, out=out)
+    np.testing.assert_array_equal(out, X + 1)

@@ -1,11 +1,9 @@
 """`kernel`: a Python function that gives what it always gave, with its array math fused."""
 
 import functools
-import inspect
 import typing
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Self, overload
@@ -16,8 +14,11 @@ from tilewise._errors import BadTypeError
 from tilewise._files import AnyPath
 from tilewise._forking import imported
 from tilewise.frontends.python.constants import declare_object
+from tilewise.frontends.python.forwarding import as_function
+from tilewise.frontends.python.signatures import takes_keyword
 from tilewise.frontends.python.tracer import Keywords, Options
 from tilewise.frontends.python.wrapper import MISS, Wrapper
+from tilewise.ir.lazy import lazy
 from tilewise.ops.registry import Precision, as_precision
 from tilewise.runtime.graph_kernel import GraphKernel, new_token, restored_kernel, tracer_of
 from tilewise.serialize.writer import is_method
@@ -69,9 +70,8 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
         self._source: Source = sources.source_of(
             function, _options(precision, inplace, labels, strict)
         )
-        self._parameters = _parameter_names(function)
-        self._owns_out = "out" in self._parameters or self._source.owns_out
-        self._inlined = self._source.inlined(self._owns_out)
+        self._function = function
+        self._owns_out, self._inlined = self._source.owns_out, self._source.inlined()
         self._caller = self._source.caller(())
         self._callers: dict[Keywords, Any] = {}
         self._token = new_token(self)
@@ -103,8 +103,8 @@ class Kernel(Wrapper, Generic[_Parameters, _Result]):
         return caller.call(arguments, out) if results is MISS else results
 
     def _new_caller(self, named: dict[str, Any]) -> Any:
-        is_taken = "precision" in self._parameters or "**" in self._parameters
-        if isinstance(named.get("precision"), str) and not is_taken:
+        names_precision = isinstance(named.get("precision"), str)
+        if names_precision and not takes_keyword(self._function, "precision"):
             raise BadTypeError(
                 "A kernel's precision is chosen when it is made, not when it is called. "
                 f"Write tw.kernel(function, precision={named['precision']!r})."
@@ -203,17 +203,12 @@ class _Method(Kernel[_Parameters, _Result]):
         if instance is None:
             return self
         declare_object(instance)
-        return MethodType(self, instance)
+        return MethodType(self._unbound, instance)
 
-
-def _parameter_names(function: Callable[..., Any]) -> set[str]:
-    """With "**" if it takes any keyword. The `out` of an op or a ufunc is a kernel's `out`."""
-    is_op = str(getattr(function, "__module__", "")).startswith("tilewise")
-    if not (is_op or isinstance(function, np.ufunc)):
-        with suppress(ValueError, TypeError):
-            parameters = inspect.signature(function).parameters.values()
-            return {"**" if one.kind is one.VAR_KEYWORD else one.name for one in parameters}
-    return set()
+    @lazy
+    def _unbound(self) -> Callable[..., Any]:
+        """torch.compile fails on a module unless a real function is behind its `forward`."""
+        return as_function(self) if getattr(self, "__name__", "") == "forward" else self
 
 
 def _options(precision: str | None, inplace: bool, labels: bool, strict: bool) -> Options:

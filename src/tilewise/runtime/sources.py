@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewise._errors import TilewiseError, UnsupportedError
 from tilewise.frontends.python.bindings import Binding
+from tilewise.frontends.python.signatures import owns_out
 from tilewise.frontends.python.symbolic import Purpose, Tracing
 from tilewise.frontends.python.tracer import Keywords, Options, Tracer
 from tilewise.frontends.python.wrapper import Inlined
@@ -33,10 +34,10 @@ if TYPE_CHECKING:
 
 class Source:
     title: str
-    # For a graph, whose function is not there to be asked.
-    owns_out = False
+    # Whether `out=` is a parameter of the function, and not the kernel's place for its results.
+    owns_out: bool
 
-    def inlined(self, owns_out: bool) -> Inlined | None:
+    def inlined(self) -> Inlined | None:
         raise NotImplementedError
 
     def caller(self, keywords: Keywords) -> Any:
@@ -88,12 +89,13 @@ class Source:
 class _Function(Source):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.title = repr(Tracer(function, options))
+        self.owns_out = owns_out(function)
         self._shared = Shared(function, options, self.title)
 
-    def inlined(self, owns_out: bool) -> Inlined:
+    def inlined(self) -> Inlined:
         options = self._shared.options
         precision, inplace, labels, strict = options
-        return Inlined(self._shared.function, precision, inplace, owns_out, labels, strict)
+        return Inlined(self._shared.function, precision, inplace, labels, strict)
 
     def caller(self, keywords: Keywords) -> Caller:
         shared = self._shared
@@ -176,10 +178,10 @@ class _Saved(Source):
         self.title, self._graph = repr(graph), graph
         self.owns_out = bool(saved_field(tracer_of(graph), "owns_out"))
 
-    def inlined(self, owns_out: bool) -> Inlined | None:
+    def inlined(self) -> Inlined | None:
         tracer = tracer_of(self._graph)
-        is_apart = captured_by(tracer) or saved_field(tracer, "numpys_method") or owns_out
-        return None if is_apart else Inlined(self._graph, None, True, False)
+        is_apart = captured_by(tracer) or saved_field(tracer, "numpys_method") or self.owns_out
+        return None if is_apart else Inlined(self._graph, None, True)
 
     def caller(self, keywords: Keywords) -> _SavedCaller:
         return _SavedCaller(self._graph, keywords)

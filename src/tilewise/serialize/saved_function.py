@@ -88,7 +88,7 @@ def _values_for(
 ) -> list[Traced] | None:
     """The run-time values of a call, if its constants are the variant's."""
     saved_keywords, saved_key = json.loads(variant["key"])
-    if (saved_keywords, len(saved_key)) != (list(keywords), len(given)):
+    if (saved_keywords, len(saved_key)) != (list(map(repr, keywords)), len(given)):
         return None
     values: list[Any] = []
     key = split(enumerate(given), decode_specialization(variant["demand"]), values)

@@ -13,6 +13,7 @@ from typing import Any
 from tilewise._errors import TilewiseError, UnsupportedError
 from tilewise.frontends.python.bindings import Binding
 from tilewise.frontends.python.constants import SEQUENCE
+from tilewise.frontends.python.signatures import declared_parameters, owns_out
 from tilewise.frontends.python.traced_function import TracedFunction
 from tilewise.frontends.python.tracer import GraphFunction, Tracer
 from tilewise.frontends.python.untyped import record
@@ -48,7 +49,7 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
         return _text(tracer.function.saved)
     if isinstance(tracer.function, GraphFunction):
         return save_traced_function(tracer.function.traced_function)
-    declared = _declared_parameters(tracer.function)
+    declared = declared_parameters(tracer.function)
     parameters = _positional_names(declared)
     plain: list[tuple[CallPattern, TracedFunction]] = []
     bound: dict[Binding, list[tuple[CallPattern, TracedFunction]]] = {}
@@ -91,13 +92,12 @@ def save_tracer(tracer: Tracer, refusal: Exception | None = None) -> str:
             raise type(failure)(f"{tracer!r} can't be pickled. {failure}")
         if failure is not None:
             raise failure
-    is_op = str(getattr(tracer.function, "__module__", "numpy")).startswith(("tilewise", "numpy"))
     added = {
         "inplace": tracer.options.inplace,
         "labels": tracer.options.labels,
         "method": is_method(tracer.function),
         "variants": variants,
-        "owns_out": any(parameter.name == "out" for parameter in declared) and not is_op,
+        "owns_out": owns_out(tracer.function),
         "numpys_method": tracer.tracing and tracer.tracing.numpys_method,
         "captured": list(map(encode_array, tracer.tracing.captured if tracer.tracing else ())),
     }
@@ -155,17 +155,6 @@ def _has_recording(body: dict[str, Any], names: Sequence[str | None], binding: B
         and all(step[0] != "assume_dtype" for step in recording["steps"])
         for recording in body["recordings"]
     )
-
-
-def _declared_parameters(function: Callable[..., Any]) -> list[_Parameter]:
-    try:
-        own = inspect.signature(function, follow_wrapped=False).parameters.values()
-        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in own):
-            # A decorator that hands everything on takes what the function under it takes.
-            return list(inspect.signature(function).parameters.values())
-    except ValueError:
-        return [_Parameter("arguments", _Parameter.VAR_POSITIONAL)]
-    return list(own)
 
 
 def _positional_names(declared: Sequence[_Parameter]) -> list[str | None]:

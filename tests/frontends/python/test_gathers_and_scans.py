@@ -297,3 +297,14 @@ def test_a_bad_sorter_is_numpys_error(sorter):
 def test_a_strict_kernel_says_that_its_table_is_not_sorted():
     with pytest.raises(tw.TilewiseError, match="not sorted"):
         tw.kernel(lambda a: np.searchsorted(a, a), strict=True)(np.array([1.0, 3, 2]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_scan_of_a_tensor_with_no_axes(compiled):
+    torch = pytest.importorskip("torch")
+    kernels = [tw.kernel(lambda x: np.cumsum(x, 0)), tw.kernel(lambda x: x.cumsum(0))]
+    numpys, method = (torch.compile(one, backend="eager") if compiled else one for one in kernels)
+    assert numpys(torch.tensor(2.0)).tolist() == [2]
+    assert method(torch.ones(2)).tolist() == [1, 2]
+    with pytest.raises(tw.UnsupportedError, match=r"np\.cumsum\(x\)"):
+        method(torch.tensor(2.0))

@@ -33,9 +33,9 @@ from tilewise.frontends.python.membrane.vocabulary import (
     package_of,
     traceable,
 )
-from tilewise.frontends.python.tensor_methods import differs_on_tensors
+from tilewise.frontends.python.tensor_methods import check_scan, differs_on_tensors, outline
 from tilewise.frontends.python.wrapper import CAPTURED
-from tilewise.ir.dtypes import BOOL
+from tilewise.ir.dtypes import BOOL, DType
 from tilewise.ops.guards import SpecializationError, current_run
 from tilewise.ops.traced import Traced, at_precision_of, fresh
 
@@ -91,11 +91,9 @@ def _is_traced(value: Any) -> bool:
     return issubclass(kind, Traced) or kind.__module__ == "tilewise.frontends.python.forms.sizes"
 
 
-def _outline(part: Any) -> Any:
-    """A part of an index, as `Library.check_index` takes it."""
-    if isinstance(part, Traced):
-        return 0 if part.is_pythons else part.dtype
-    return np.dtype(int) if isinstance(part, list) else part
+def _index_dtype(part: Any) -> DType | None:
+    is_array = type(part) is np.ndarray or (isinstance(part, Traced) and not part.is_pythons)
+    return part.dtype if is_array else None
 
 
 def _stands_for_traced(inner: Any) -> bool:
@@ -316,7 +314,7 @@ class _Symbolic(Membrane):
                 parts = operands[1] if type(operands[1]) is tuple else operands[1:]
                 values = [part._tw.value if type(part) is Proxy else part for part in parts]
                 self._guarded(
-                    lambda: self._tracing.library.check_index(list(map(_outline, values)))
+                    lambda: self._tracing.library.check_index(outline(values, _index_dtype))
                 )
         if is_store and self._is_own(first):
             return self._apply(function, operands, {})
@@ -388,6 +386,7 @@ class _Symbolic(Membrane):
         arguments, named = self.with_numpys_dtypes(arguments, named)
         refusal = None
         if library := self._tracing.library:
+            self._guarded(check_scan, name, proxy, arguments, named)
             name, refusal = self._guarded(library.method, name, arguments, named)
         elif differs_on_tensors(name, arguments, named):
             self._tracing.numpys_method = name

@@ -1,9 +1,10 @@
-"""The methods that mean one thing on a tensor and another on a NumPy array."""
+"""The methods and indices that mean one thing on a tensor and another on a NumPy array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewise._errors import UnsupportedError
+from tilewise.ir.dtypes import INT64, DType
 
 
 def _differs(name: str, meaning: str, spelled: str) -> str:
@@ -34,3 +35,24 @@ def differs_on_tensors(name: str, arguments: Sequence[Any], named: Mapping[str, 
         return name != "flatten" and tensor_method(name, arguments, named) != (name, None)
     except UnsupportedError:
         return True
+
+
+def check_scan(name: str, array: Any, arguments: Sequence[Any], named: Mapping[str, Any]) -> None:
+    """For a method of a tensor. Only a scan along an axis asks for the rank."""
+    if name in ("cumsum", "cumprod") and (arguments or "axis" in named) and not array.ndim:
+        raise UnsupportedError(_differs(name, "leaves a scalar a scalar", f"np.{name}(x)"))
+
+
+def outline(parts: Sequence[Any], dtype_of: Callable[[Any], DType | None]) -> list[Any]:
+    """An index, with the dtype of each array or list in its place, and 0 for each integer.
+
+    `dtype_of` gives None for a part that is no array.
+    """
+
+    def outlined(part: Any) -> Any:
+        if part is None or part is ... or type(part) is slice:
+            return part
+        dtype = INT64 if type(part) is list else dtype_of(part)
+        return 0 if dtype is None else dtype
+
+    return list(map(outlined, parts))

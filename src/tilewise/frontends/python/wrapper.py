@@ -15,7 +15,6 @@ class Inlined(NamedTuple):
     function: Callable[..., Any]
     precision: Precision | None
     inplace: bool
-    owns_out: bool
     labels: bool = True
     strict: bool = False
 
@@ -24,3 +23,4 @@ class Wrapper:
     """A kernel as other kernels see it: a function to be run as part of the caller."""
 
     _inlined: Inlined | None
+    _owns_out: bool

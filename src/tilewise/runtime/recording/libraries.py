@@ -67,7 +67,7 @@ class Library:
         return name, None
 
     def check_index(self, parts: Sequence[Any]) -> None:
-        """Refuse what NumPy reads otherwise. An array stands as its dtype, and an integer as 0."""
+        """Refuse what NumPy reads otherwise, given the `outline` of an index."""
 
     def accepts(self, function: Any, operands: Sequence[tuple[Any, Typed]], result: Typed) -> bool:
         """Whether NumPy's meaning is the library's. Each operand comes with its `Library`."""

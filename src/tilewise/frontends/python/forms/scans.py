@@ -33,7 +33,8 @@ def _scanned(name: str, a: Any, axis: int, dtype: DType | None, skips_nan: bool)
 def _cumulative(
     name: str, skips_nan: bool, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
 ) -> Traced:
-    x, [own] = np.ravel(a) if axis is None else a, as_axes(name, axis) or (0,)
+    x = np.ravel(a) if axis is None else np.atleast_1d(a)
+    [own] = as_axes(name, axis) or (0,)
     wanted = None if dtype is None else as_dtype(dtype)
     result = _scanned(name, x, own, wanted, skips_nan)
     return into(out[0] if isinstance(out, tuple) else out, result)

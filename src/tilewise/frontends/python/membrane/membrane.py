@@ -233,7 +233,7 @@ class Membrane(Stepping):
             )
             return inner(*first, *arguments, **{**options, **named})
         elif issubclass(kind, Wrapper):
-            if function._inlined and (function._inlined.owns_out or "out" not in named):
+            if function._inlined and (function._owns_out or "out" not in named):
                 return self.enter_kernel(function._inlined, arguments, named)
         elif kind is BuiltinMethodType:
             bound = name, function.__name__, type(function.__self__)

@@ -118,6 +118,11 @@ _UNFOLLOWED = words("""
     numpy tilewise torch jax cupy dask distributed pandas xarray polars pyarrow pint numba
     matplotlib tqdm pytest _pytest
     """)
+_FOLLOWED_PARTS = (
+    "numpy.polynomial.",
+    "numpy.lib._polynomial",
+    "tilewise.frontends.python.forwarding",
+)
 # With these, code reaches variables or objects past the membrane.
 _BYPASSES = words("""
     globals locals vars dir eval exec breakpoint _getframe currentframe __globals__ __closure__
@@ -215,7 +220,7 @@ def is_followed(function: FunctionType) -> bool:
 
 
 def is_followed_module(module: str) -> bool:
-    if module.startswith(("numpy.polynomial.", "numpy.lib._polynomial")):
+    if module.startswith(_FOLLOWED_PARTS):
         return True
     package = module.partition(".")[0]
     return package not in _UNFOLLOWED and package not in sys.stdlib_module_names

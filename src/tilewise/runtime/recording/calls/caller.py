@@ -273,7 +273,7 @@ class Caller:
                 given = self._wrapped(recorder, arguments, out)
                 run = Run(recorder, len(recorder.script.early))
                 count = len(given) - len(self._keywords)
-                inlined = Inlined(shared.function, None, shared.options.inplace, True)
+                inlined = Inlined(shared.function, None, shared.options.inplace)
                 named = dict(zip(self._keywords, given[count:], strict=True))
                 result = recorder.enter_kernel(inlined, tuple(given[:count]), named)
                 if recorder.failure:

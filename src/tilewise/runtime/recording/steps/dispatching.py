@@ -19,6 +19,7 @@ from tilewise.frontends.python.membrane.vocabulary import (
     makes_from_sizes,
     spelling_of,
 )
+from tilewise.frontends.python.tensor_methods import check_scan
 from tilewise.runtime.recording.float_errors import raises_float_errors
 from tilewise.runtime.recording.inference.operations import attribute, method
 from tilewise.runtime.recording.inference.typed import Typed, ghost, hinted, size_of
@@ -333,6 +334,7 @@ def call_method(
     node, refusal = proxy._tw.node, None
     if node.library:
         try:
+            check_scan(name, proxy, arguments, named)
             name, refusal = node.library.method(name, arguments, named)
         except TilewiseError as error:
             recorder.refuse(error)

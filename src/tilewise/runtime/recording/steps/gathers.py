@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tilewise._errors import TilewiseError
 from tilewise.frontends.python.membrane.proxies import Proxy
-from tilewise.ir.dtypes import INT64
+from tilewise.frontends.python.tensor_methods import outline
+from tilewise.ir.dtypes import DType
 from tilewise.runtime.recording.pending.operands import (
     NotFusedError,
     arrays_in,
@@ -35,12 +36,8 @@ def _is_list(part: Any) -> bool:
     return type(part) is list and bool(part) and all(type(item) is int for item in part)
 
 
-def _outline(part: Any) -> Any:
-    if is_array(part) and part._tw.node.typed.shape:
-        return part._tw.node.typed.dtype
-    if type(part) is list:
-        return INT64
-    return part if part is None or part is ... or type(part) is slice else 0
+def _index_dtype(part: Any) -> DType | None:
+    return part._tw.node.typed.dtype if is_array(part) and part._tw.node.typed.shape else None
 
 
 def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
@@ -53,7 +50,7 @@ def read(recorder: "Recorder", base: Proxy, index: Any) -> Any:
     libraries = {handle.node.library for handle in arrays_in((base, *parts))}
     for library in filter(None, libraries):
         try:
-            library.check_index(list(map(_outline, parts)))
+            library.check_index(outline(parts, _index_dtype))
         except TilewiseError as error:
             recorder.refuse(error)
     is_numpys = not any(libraries)
