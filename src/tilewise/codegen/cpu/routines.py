@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Protocol
 
-from tilewise.codegen.llvm.builder import Function, Module
+from tilewise.codegen.llvm.builder import Module, vector_function
 from tilewise.codegen.llvm.codegen import NativeFunction
 from tilewise.codegen.llvm.machine import Machine
 
@@ -23,8 +23,8 @@ class Code(Hashable, Protocol):
 
 class Routine:
     def __init__(self, module: Module, name: str, linkage: str) -> None:
-        header = f"{linkage} void @{name}(ptr %registers, ptr %arguments) noinline nounwind"
-        self.function, self._count = Function(module, header), 0
+        signature = f"{linkage} void @{name}(ptr %registers, ptr %arguments)"
+        self.function, self._count = vector_function(module, signature), 0
 
     def next_argument(self, type_: str = "i64") -> str:
         register = self.function.load("i64", "%arguments", self._count)

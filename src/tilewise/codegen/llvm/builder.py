@@ -143,3 +143,10 @@ class Function:
             again = self.value(f"icmp slt i64 %{following}, {stop}")
             self.do(f"br i1 {again}, label %{body}, label %{done}")
             self.start(done)
+
+
+def vector_function(module: Module, signature: str) -> Function:
+    """LLVM would spill wide vectors across cache lines, which can halve a long loop's speed."""
+    machine = module.machine
+    aligned = f"alignstack({machine.tuning.vector_bytes})" if machine.is_x86 else ""
+    return Function(module, f"{signature} noinline nounwind {aligned}")

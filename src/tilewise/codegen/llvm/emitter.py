@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewise.codegen.llvm.avx512 import shorthand
-from tilewise.codegen.llvm.builder import Function, memory_type, scalar_type
+from tilewise.codegen.llvm.builder import Function, memory_type, scalar_type, vector_function
 from tilewise.codegen.llvm.fetch import fetch
 from tilewise.codegen.llvm.half import half_conversion
 from tilewise.codegen.llvm.lookup import Lookup, prepare_lookup
@@ -220,9 +220,7 @@ class Emitter:
             name = module.subroutines[key] = f"tilewise_subroutine{len(module.subroutines)}"
             parameters = [f"%argument{place}" for place in range(len(graph.inputs))]
             signature = f"{result} @{name}({self._typed(graph.inputs, parameters)})"
-            callee = Emitter(
-                Function(module, f"internal {signature} noinline nounwind"), self.lanes
-            )
+            callee = Emitter(vector_function(module, f"internal {signature}"), self.lanes)
             callee.function.do(f"ret {result} {callee.result(graph, parameters)}")
         arguments = self._typed(graph.inputs, operands)
         return self.function.value(f"call {result} @{module.subroutines[key]}({arguments})")
