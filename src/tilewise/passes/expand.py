@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from tilewise._errors import UnsupportedError
 from tilewise.ir.axes import SHAPED
-from tilewise.ir.dtypes import FLOAT64, DType, carrier
+from tilewise.ir.dtypes import DType, carrier
 from tilewise.ir.graph import Graph
 from tilewise.ir.node import CONSTANT, INPUT, Node
 from tilewise.ir.primitives import Primitive
@@ -53,7 +53,7 @@ def expand(
         if node.op == "divide" and (quotient := byte_quotient(*args)):
             return quotient
         goal = Goal(node.attribute or precision, node.dtype)
-        is_loose = (node.op, *goal) == ("divide", "fast", FLOAT64) and node not in numbers
+        is_loose = (node.op, goal.precision) == ("divide", "fast") and node not in numbers
         if is_loose and node.args[1] in numbers:
             return by_reciprocal(*map(Value, args)).node
         fixed = tuple(arg if arg.op == CONSTANT else arg.dtype for arg in args)

@@ -63,3 +63,17 @@ def test_a_whole_exponent_keeps_integers_and_a_float_one_does_not():
     for exponent in (2, 2.0, 3.0, 3):
         result, expected = tw.pow(x, exponent), np.power(x, exponent)
         assert result.dtype == expected.dtype and np.array_equal(result, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("halves", [-5, -3, -1, 3, 5])
+def test_a_half_power_that_is_a_float_comes_out_exactly(halves, dtype):
+    roots = 2.0 ** np.arange(-20, 21) if halves < 0 else np.arange(1.0, 27)
+    found = tw.pow((roots * roots).astype(dtype), halves / 2)
+    assert found.tolist() == [Fraction(root) ** halves for root in roots]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_inverse_cube_of_a_distance_takes_no_root(dtype):
+    source = tw.kernel(lambda square: square**-1.5).source(np.ones(99, dtype), target="aarch64")
+    assert "fsqrt" not in source

@@ -79,8 +79,13 @@ def _simple_pow(goal: Goal, x: Value, exponent: float) -> Value:
     if exponent % 1:
         if goal.precision == "exact":
             refuse_exact(goal)
-        way = powers.fast_half_power if goal.precision == "fast" else powers.half_power
-        return way(x, int(2 * exponent))
+        if exponent == -0.5 and goal.precision == "fast":
+            return 1 / _simple_pow(goal, x, 0.5)
+        if exponent > -1:
+            return powers.root_power(x, int(2 * exponent))
+        value, ordinary = powers.inverse_root_power(x, int(-2 * exponent))
+        assert ordinary is not None
+        return rare(ordinary, value, lambda x: _fractional_pow(goal, x, x.like(exponent)), x)
     count = int(abs(exponent))
     roundings = count - 1 if exponent > 0 else 2 * count - 1
     is_fast = goal.precision == "fast" and (goal.is_half or roundings <= _MOST_FAST_ROUNDINGS)
@@ -201,7 +206,7 @@ register(
     onnx="Pow",
     ufunc="power",
     cheap_constants=_SIMPLE_EXPONENTS,
-    fits=powers.log_fits(FLOAT32, terms=2) | powers.log_fits(FLOAT64, terms=4),
+    fits=powers.log_fits(FLOAT32, terms=2) | powers.log_fits(FLOAT64, terms=4) | powers.ROOT_FITS,
     definitions=(
         composition(_composed_pow),
         identity("products and square roots", _pow_by_products, integers=True),

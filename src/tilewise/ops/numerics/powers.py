@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 from tilewise.ir.dtypes import FLOAT32, FLOAT64, DType
@@ -12,18 +15,26 @@ from tilewise.ops.numerics.fits import LN2, Constants, Fit, constants, odd, poly
 from tilewise.ops.numerics.floats import (
     PowerOfTwo,
     at_most,
+    horner,
     ordered_two_sum,
     split_constant,
     two_product,
     with_sign_of,
 )
 from tilewise.ops.numerics.formats import format_of
-from tilewise.ops.numerics.value import Value, fma, pick, rare, select, sqrt
+from tilewise.ops.numerics.tiers import Estimate
+from tilewise.ops.numerics.value import Value, fma, pick, select, sqrt
 
 # exp multiplies the logarithm's relative error by up to 2**7 in float32, and 2**10 in float64.
 # With so many centres in a binade, only 2**-11 or 2**-15 of the logarithm is rounded.
 _CENTRES = {FLOAT32: 8, FLOAT64: 32}
 _LOG_BITS = {FLOAT32: 35, FLOAT64: 68}
+_BINOMIAL_TERMS = {FLOAT32: 5, FLOAT64: 3}
+# Of 1 / sqrt(t), where t is x times the square of a first guess at its inverse root.
+ROOT_FITS = {
+    f"inverse_root/{name}": Fit(lambda t: (t, 0, 1), 0.9999, 1.1853, terms, lambda mp, t: t**-0.5)
+    for name, terms in (("float32", {9: 2}), ("float64", {18: 4}))
+}
 
 
 def _start(centres: int) -> float:
@@ -133,33 +144,45 @@ def whole_power(x: Value, exponent: int) -> Value:
     return with_sign_of(result, x) if takes_sign_apart else result
 
 
-def half_power(x: Value, halves: int) -> Value:
-    """x**(halves / 2), for an odd count: a whole power of the root, whose own error is carried."""
+def root_power(x: Value, halves: int) -> Value:
+    """x**(halves / 2), for -1, 3 or 5 halves. The root's own error is carried along."""
     x = select(x == -math.inf, math.inf, x)
-    root = abs(sqrt(x))
-    if halves > 0:
-        base, excess = root, fma(-root, root, x) / x
-    else:
+    root, limit = abs(sqrt(x)), format_of(x).largest / 2
+    if halves == -1:
         base = 1 / root
         product, tail = two_product(x, base)
-        excess = fma(-tail, base, fma(-product, base, 1))
-    excess, limit = _above(excess, -1) * 0.5, format_of(x).largest / 2
-    if halves == -1:
+        excess = _above(fma(-tail, base, fma(-product, base, 1)), -1) * 0.5
         return base + _above(base * excess, -limit)
-    a, b, factors = _last_product(base, excess, abs(halves))
-    assert factors is not None
-    return fma(a, b, _above(factors[0] * factors[1], -limit))
+    # What the root lacks, times the root.
+    a, lack = abs(x), fma(-root, root, x) * 0.5
+    if halves == 5:
+        a, tail = two_product(x, x)
+        lack = fma(lack, x, tail)
+    return fma(a, root, _above(lack * root, -limit))
 
 
-def fast_half_power(x: Value, halves: int) -> Value:
-    """As `half_power`, with no error carried. Up to 5 halves, that is at most 3.5 ULP."""
-    product = abs(sqrt(select(x == -math.inf, math.inf, x)))
-    for _ in range(abs(halves) // 2):
-        product = product * abs(x)
-    if halves > 0:
-        return product
-    if halves == -1:
-        return 1 / product
-    # The product must not have lost digits, or overflowed where its reciprocal is subnormal.
-    is_normal = (product >= format_of(x).smallest_normal) & (product < math.inf)
-    return rare(is_normal, 1 / product, partial(half_power, halves=halves), x)
+def _short_inverse_root(x: Value) -> Value:
+    """Near 1 / sqrt(x), with so few digits that its cube is exact."""
+    form = format_of(x)
+    kept = form.digits // 3
+    # Halving the bits halves the exponent, and is off by 9% at most.
+    guess = ((3 * form.max_exponent << form.fraction_bits - 1) - (x.bits >> 1)).view(x.dtype)
+    better = guess * polynomial(x * guess * guess, "inverse_root", kept + 1)
+    return (better.bits & (-1 << form.digits - kept)).view(x.dtype)
+
+
+def inverse_root_power(x: Value, halves: int) -> Estimate:
+    """x**(-halves / 2), for 3 or 5 halves, by products: a root and a division are slower.
+
+    It is y**halves * (1 - e)**(-halves / 2), where e = 1 - x * y**2 is small.
+    """
+    form, y = format_of(x), _short_inverse_root(x)
+    square = y * y
+    e = fma(-x, square, 1)
+    count = _BINOMIAL_TERMS[x.dtype]
+    series = [*accumulate((Fraction(halves + 2 * n, 2 * n + 2) for n in range(count)), mul)]
+    a, b = (square, y) if halves == 3 else (square * y, square)
+    value = fma(a, b, a * (b * e) * horner(e, series))
+    # Within this, the correction is a normal number. A NaN passes.
+    limit = 2.0 ** (2 * (form.max_exponent - 2 * form.digits) // halves)
+    return Estimate(value, ~((x < 1 / limit) | (x > limit)))
