@@ -153,7 +153,7 @@ def _image_normalize(image: Any, mean: Any, deviation: Any) -> Any:
     return y.reshape(image.shape)
 
 
-def on_numba(job: Job, arguments: Sequence[Any]) -> Run | None:
+def on_numba(job: Job, arguments: Sequence[Any], fastmath: bool = True) -> Run | None:
     """Its exp takes one value at a time, so no softmax in it comes near the other peers'."""
     name = job.function.__name__
     if name.endswith("softmax"):
@@ -164,7 +164,7 @@ def on_numba(job: Job, arguments: Sequence[Any]) -> Run | None:
     function = globals().get(f"_{name}") or _with(job.function, special=special)
     # Its parallel loops can't broadcast, as snake does.
     is_parallel = torch.get_num_threads() > 1 and name != "snake"
-    options = {"fastmath": True, "error_model": "numpy", "parallel": is_parallel}
+    options = {"fastmath": fastmath, "error_model": "numpy", "parallel": is_parallel}
     return partial(numba.njit(function, **options), *arguments)
 
 
@@ -172,6 +172,7 @@ PEERS: dict[str, Callable[[Job, Sequence[Any]], Run | None]] = {
     "NumPy": lambda job, arguments: partial(job.function, *arguments),
     "numexpr": on_numexpr,
     "Numba": on_numba,
+    "Numba without fastmath": partial(on_numba, fastmath=False),
     "JAX": on_jax,
     "torch.compile": on_inductor,
 }

@@ -47,7 +47,8 @@ def _seconds(job: Job, options: Options) -> dict[str, float]:
     for name, run in runs.items():
         _check(name, run(), wanted)
     runs["copy"] = _copy_of_its_bytes(arguments, wanted)
-    return fastest_seconds(runs, options.rounds(5), tries=6)
+    warming = 0.02 if tw.get_num_threads() > 1 else 0
+    return fastest_seconds(runs, options.rounds(8), tries=6, warming_seconds=warming)
 
 
 def measure(threads: int, options: Options) -> dict[str, dict[str, float]]:
@@ -72,8 +73,13 @@ def jobs(options: Options) -> Table:
         measure(1, options),
         conditions.in_new_process(partial(measure, count, options), count),
     )
+    strict = {
+        name: {peer: seconds for peer, seconds in own.items() if peer != "Numba"}
+        for name, own in one.items()
+    }
     columns = {
         "`high`": (one, "high"),
+        "`high`, no `fastmath`": (strict, "high"),
         "`fast`": (one, "fast"),
         "`high`, all cores": (every, "high"),
     }
@@ -98,7 +104,7 @@ def jobs(options: Options) -> Table:
         figures = (summary([column[name] for name in counted]) for column in ratios.values())
         rows.append([title, "", "", "", "", *(f"{figure:.2f}" for figure in figures)])
     return Table(
-        f"On about {options.size(20):,} elements and one thread. The last three columns say how "
+        f"On about {options.size(20):,} elements and one thread. The last four columns say how "
         "many times as fast Tilewise is as the fastest peer, and their summaries leave out "
         f"`{_TABULATED}`",
         ["job", "ms", "times a copy's time", "times NumPy's speed", "fastest peer", *columns],

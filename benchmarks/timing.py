@@ -34,16 +34,24 @@ class Options(NamedTuple):
 
 
 def fastest_seconds(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 30, calls: int = 1, tries: int = 1
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 30,
+    calls: int = 1,
+    tries: int = 1,
+    warming_seconds: float = 0,
 ) -> dict[str, float]:
     """Each one's best time per call. A turn begins with an untimed call, to warm the caches.
 
     Arrays of megabytes take several calls to settle in the last level, so give those more `tries`.
+    One library's threads spin for a while after its turn, so on all cores give `warming_seconds`.
     """
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, run in contenders.items():
+            warm = time.perf_counter() + warming_seconds
             run()
+            while time.perf_counter() < warm:
+                run()
             for _ in range(tries):
                 start = time.perf_counter()
                 for _ in range(calls):

@@ -73,3 +73,11 @@ def test_a_sum_of_tiny_rows_pairs_no_blocks():
     # Pairing the blocks counts bits.
     assert "rbit" in longer
     assert "rbit" not in tiny
+
+
+@pytest.mark.parametrize("target", ["avx2", "avx512"], indirect=True)
+def test_spilled_vectors_are_aligned(target):
+    """Where they cross cache lines, a long body runs at as little as half its speed."""
+    source = tw.kernel(tw.gelu).source(np.ones(999), target=target)
+    moves = re.findall(r"(vmov\w+)\s+%[yz]mm\d+, \d*\(%rsp\)", source)
+    assert moves and all(move.startswith(("vmova", "vmovdqa")) for move in moves)

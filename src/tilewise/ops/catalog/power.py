@@ -124,7 +124,8 @@ def _pow(goal: Goal, x: Value, y: Value) -> Value:
         is_fraction = math.isfinite(exponent) and not (2 * exponent).is_integer()
         return (_fractional_pow if is_fraction else _general_pow)(goal, x, y)
     twice = y + y
-    is_ordinary = abs(twice.unary(Primitive.TRUNC) - twice) > 0
+    # It is false for a NaN, which `!=` would not be. A processor takes the two as one comparison.
+    is_ordinary = (twice.unary(Primitive.TRUNC) < twice) | (twice.unary(Primitive.TRUNC) > twice)
     return rare(is_ordinary, _fractional_pow(goal, x, y), partial(_pow_by_halves, goal), x, y)
 
 

@@ -105,7 +105,8 @@ class Threads(NamedTuple):
 
 
 def _own_team(work: int) -> Array:
-    count = min(_count(_recent_answer), max(2, work // (3 * _WORK_PER_THREAD)), MOST_THREADS)
+    if (count := _count(_recent_answer)) > 2:
+        count = min(count, max(2, work // (3 * _WORK_PER_THREAD)), MOST_THREADS)
     # Only the main thread handles signals.
     polls = work > WORK_BETWEEN_POLLS and threading.current_thread() is threading.main_thread()
     return _team(count, _WORK_PER_THREAD, None, polls)
