@@ -71,7 +71,7 @@ def _map_blocks(
     """The kernel may leave one axis, counted from the right, with size 1 in each block."""
     arrays = [value for value in values if isinstance(value, da.Array)]
     # Empty arrays tell each result's kind and dtype, and bring out errors before any task runs.
-    metas = kernel(*(it._meta if isinstance(it, da.Array) else it for it in values))
+    metas = kernel(*(value._meta if isinstance(value, da.Array) else value for value in values))
     if not arrays:
         return [da.from_array(np.asarray(result)) for result in metas]
 

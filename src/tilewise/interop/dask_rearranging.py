@@ -30,7 +30,9 @@ def placed(array: Any, axes: IndexMap, shape: Shape) -> Any:
     own = np.shape(array)
     if broadcasts_to(own, shape) and axes == broadcast(whole(shape), own):
         return array
-    array = array[tuple(_slice(it.span(shape)) if it.steps else it.start for it in axes)]
+    array = array[
+        tuple(_slice(affine.span(shape)) if affine.steps else affine.start for affine in axes)
+    ]
     array = array.transpose([walked.index(axis) for axis in sorted(walked)])
     return array[tuple(slice(None) if axis in walked else None for axis in range(len(shape)))]
 
@@ -58,8 +60,8 @@ def _assignment(rows: Rows, shape: Shape, base: Any, value: Any) -> Any:
     value = value.transpose([*walked, *(axis for axis in range(len(own)) if axis not in walked)])
     value = value.reshape(tuple(span.length for span in ranges))
     result = base.copy()
-    result[tuple(_slice(it.ascending()) for it in ranges)] = value[
-        tuple(slice(None, None, 1 if it.step > 0 else -1) for it in ranges)
+    result[tuple(_slice(span.ascending()) for span in ranges)] = value[
+        tuple(slice(None, None, 1 if span.step > 0 else -1) for span in ranges)
     ]
     return result
 

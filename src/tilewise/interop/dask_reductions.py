@@ -58,11 +58,14 @@ def reduce_lazily(
     )
 
     def computed(roots: Sequence[Node], shapes: Sequence[Shape]) -> list[Any]:
-        ends = [it for it in topological_order(roots, arguments=arguments) if it in lazy]
-        inputs = [input_node(n, operand_of(lazy[it]).dtype) for n, it in enumerate(ends)]
-        own = {end: promote(Traced(it), end.dtype) for end, it in zip(ends, inputs, strict=True)}
+        ends = [node for node in topological_order(roots, arguments=arguments) if node in lazy]
+        inputs = [input_node(n, operand_of(lazy[end]).dtype) for n, end in enumerate(ends)]
+        own = {
+            end: promote(Traced(own_input), end.dtype)
+            for end, own_input in zip(ends, inputs, strict=True)
+        }
         graph = Graph(tuple(inputs), substitute(roots, own))
-        return _rendered(graph, [lazy[it] for it in ends], shapes, precision, map_blocks)
+        return _rendered(graph, [lazy[end] for end in ends], shapes, precision, map_blocks)
 
     def arguments(node: Node) -> Sequence[Node]:
         return () if node in lazy else node.args
@@ -72,8 +75,8 @@ def reduce_lazily(
             # What is computed stays wide, as it does in memory.
             operands = node.args[: AXIS_OPS[node.op].arrays]
             dtype = node.dtype if set(whole_graph.inputs) >= {*operands} else carrier(node.dtype)
-            wide = [it if node.op in LOOKUPS else promote(Traced(it), dtype) for it in operands]
-            arrays = computed(wide, [known[it] for it in operands])
+            wide = [arg if node.op in LOOKUPS else promote(Traced(arg), dtype) for arg in operands]
+            arrays = computed(wide, [known[arg] for arg in operands])
             if 0 in known[node]:
                 lazy[node] = da.empty(known[node], dtype=dtype)
             else:

@@ -3,7 +3,6 @@
 No framework is imported here: whoever holds one's arrays has imported it already.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeAlias
@@ -14,7 +13,7 @@ from tilewise.interop.aligning import call_aligned, is_labelled
 from tilewise.interop.array_likes import call_on_array_likes
 from tilewise.interop.cuda.kinds import is_cuda_array, place
 from tilewise.interop.foreign import as_array
-from tilewise.interop.labels import PANDAS_TYPES, XARRAY_TYPES, check_labels, is_instance
+from tilewise.interop.labels import LABELLED_TYPES, check_labels, is_instance, is_subclass
 from tilewise.interop.libraries import library_of, without_labels
 from tilewise.interop.torch.compat import object_when_compiling, replace_when_compiling
 from tilewise.interop.updating import call_updating
@@ -33,12 +32,6 @@ from tilewise.runtime.recording.libraries import installed
 
 Out: TypeAlias = tuple[Any, ...] | None
 Adapter: TypeAlias = Callable[[GraphKernel, Sequence[Any], Out], Any]
-
-
-_LABELLED = (
-    *(("pandas", name) for name in PANDAS_TYPES),
-    *(("xarray", name) for name in XARRAY_TYPES),
-)
 
 
 def install() -> None:
@@ -81,8 +74,7 @@ def _adapter_for(*kinds: Any) -> Adapter:
     """The adapter for the types of a call's arguments and `out`."""
 
     def includes(module: str, name: str) -> bool:
-        base = getattr(sys.modules.get(module), name, None)
-        return base is not None and any(issubclass(kind, base) for kind in kinds)
+        return any(is_subclass(kind, module, name) for kind in kinds)
 
     if any(issubclass(kind, Traced) for kind in kinds):
         return call_inside_kernel
@@ -104,7 +96,7 @@ def _adapter_for(*kinds: Any) -> Adapter:
             from tilewise.interop.torch.calling import call_on_tensors
 
         adapter = call_on_tensors
-    if not any(includes(*library) for library in _LABELLED):
+    if not any(includes(*library) for library in LABELLED_TYPES):
         return adapter
 
     def by_position(kernel: GraphKernel, arguments: Sequence[Any], out: Out) -> Any:

@@ -8,6 +8,10 @@ from tilewise._errors import BadValueError
 
 PANDAS_TYPES = ("Series", "DataFrame")
 XARRAY_TYPES = ("DataArray", "Variable", "Dataset")
+LABELLED_TYPES = (
+    *(("pandas", name) for name in PANDAS_TYPES),
+    *(("xarray", name) for name in XARRAY_TYPES),
+)
 
 
 class Axis(NamedTuple):
@@ -21,6 +25,12 @@ def is_instance(value: Any, module: str, *names: str) -> bool:
     """`isinstance` for a library's classes, without importing the library."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in names))
+
+
+def is_subclass(kind: type, module: str, name: str) -> bool:
+    """`issubclass` for a library's class, without importing the library."""
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and issubclass(kind, base)
 
 
 def labelled_axes(value: Any) -> list[Axis]:

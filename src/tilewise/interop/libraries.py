@@ -13,7 +13,13 @@ from tilewise._forking import imported
 from tilewise.interop.aligning import call_aligned, example_of, is_labelled
 from tilewise.interop.cuda.kinds import KINDS
 from tilewise.interop.foreign import as_array, has_one_dtype
-from tilewise.interop.labels import check_labels, is_instance, labelled_axes
+from tilewise.interop.labels import (
+    LABELLED_TYPES,
+    check_labels,
+    is_instance,
+    is_subclass,
+    labelled_axes,
+)
 from tilewise.ir.dtypes import Shape, as_dtype
 from tilewise.ir.layout import dense_layout, ghost
 from tilewise.runtime.graph_kernel import GraphKernel
@@ -178,28 +184,16 @@ def _shared(make: Callable[..., Library], *arguments: Any) -> Library:
     return make(*arguments)
 
 
-def _is(kind: type, module: str, name: str) -> bool:
-    base = getattr(sys.modules.get(module), name, None)
-    return base is not None and issubclass(kind, base)
-
-
 @lru_cache(maxsize=1024)
 def library_of(kind: Any) -> Library | None:
-    if _is(kind, "torch", "Tensor"):
+    if is_subclass(kind, "torch", "Tensor"):
         return _shared(imported("tilewise.interop.torch.library").Tensors)
-    if _is(kind, "dask.array", "Array"):
+    if is_subclass(kind, "dask.array", "Array"):
         return _shared(_Dask)
-    if _is(kind, "cupy", "ndarray"):
+    if is_subclass(kind, "cupy", "ndarray"):
         return _shared(_CuPy)
-    names = (
-        ("pandas", "Series"),
-        ("pandas", "DataFrame"),
-        ("xarray", "DataArray"),
-        ("xarray", "Variable"),
-        ("xarray", "Dataset"),
-    )
-    for module, name in names:
-        if _is(kind, module, name):
+    for module, name in LABELLED_TYPES:
+        if is_subclass(kind, module, name):
             return _shared(_Labelled, getattr(sys.modules[module], name))
     if kind is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
         return _shared(_Masked, kind)

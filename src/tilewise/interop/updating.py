@@ -20,7 +20,7 @@ def call_updating(
     assert traced_function.updates
     written, returned, reads_after_writing = traced_function.updates
     # As in NumPy, an update makes a new scalar and leaves the caller's alone.
-    values = [np.array(it) if isinstance(it, np.generic) else it for it in arguments]
+    values = [np.array(one) if isinstance(one, np.generic) else one for one in arguments]
     for place in written:
         if not isinstance(values[place], np.ndarray) and KINDS[type(values[place])] is None:
             raise BadTypeError(
@@ -49,7 +49,7 @@ def call_updating(
 
 
 def _refuse_shared_memory(values: Sequence[Any], written: Sequence[int]) -> None:
-    views = {place: it for place, it in enumerate(values) if isinstance(it, np.ndarray)}
+    views = {place: array for place, array in enumerate(values) if isinstance(array, np.ndarray)}
     for place, value in enumerate(values):
         if kind := KINDS[type(value)]:
             views[place] = ghost(kind.layout(value), kind.locate(value)[1])

@@ -55,13 +55,13 @@ class Group(Sequence[DType]):
 
     def __init__(self, *names: str) -> None:
         self.names = names
-        self._own = tuple(_named(it) for it in names if it not in _LATE_NAMES)
-        self._late = [it for it in names if it in _LATE_NAMES]
+        self._own = tuple(_named(name) for name in names if name not in _LATE_NAMES)
+        self._late = [name for name in names if name in _LATE_NAMES]
 
     def __contains__(self, dtype: object) -> bool:
         if dtype in self._own:
             return True
-        return "ml_dtypes" in sys.modules and dtype in [_named(it) for it in self._late]
+        return "ml_dtypes" in sys.modules and dtype in [_named(name) for name in self._late]
 
     def __getitem__(self, place: Any) -> Any:
         return tuple(map(_named, self.names))[place]
@@ -75,7 +75,7 @@ UNSIGNED = (UINT8, UINT16, UINT32, UINT64)
 INTEGERS = (*SIGNED, *UNSIGNED)
 HALVES = Group("float16", "bfloat16")
 FLOATS = Group(*HALVES.names, "float32", "float64")
-DTYPES = Group(*FLOATS.names, *(it.name for it in INTEGERS), "bool", "int4")
+DTYPES = Group(*FLOATS.names, *(dtype.name for dtype in INTEGERS), "bool", "int4")
 is_bfloat16 = Group("bfloat16").__contains__
 is_int4 = Group("int4").__contains__
 

@@ -50,7 +50,9 @@ class Graph:
         """The graph between the inputs and the outputs at these ascending positions."""
         if (len(inputs), tuple(outputs)) == (len(self.inputs), tuple(range(len(self.outputs)))):
             return self
-        return subgraph([self.inputs[it] for it in inputs], [self.outputs[it] for it in outputs])
+        return subgraph(
+            [self.inputs[place] for place in inputs], [self.outputs[place] for place in outputs]
+        )
 
     def applied_to(self, arguments: Sequence[Node]) -> tuple[Node, ...]:
         """The outputs, with these nodes in place of the inputs."""

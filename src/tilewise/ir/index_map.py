@@ -74,7 +74,7 @@ def composed(inner: IndexMap, outer: IndexMap) -> IndexMap:
             start += step * outer[axis].start
             for own, factor in outer[axis].steps:
                 total[own] = total.get(own, 0) + step * factor
-        affines.append(Affine(start, tuple(sorted(it for it in total.items() if it[1]))))
+        affines.append(Affine(start, tuple(sorted(step for step in total.items() if step[1]))))
     return tuple(affines)
 
 
@@ -145,7 +145,7 @@ class Part(NamedTuple):
         own = [Affine()] * len(self.shape)
         for affine, (start, steps) in zip(index_map, self.target, strict=True):
             for axis, step in steps:
-                scaled = tuple((it, factor // step) for it, factor in affine.steps)
+                scaled = tuple((axis, factor // step) for axis, factor in affine.steps)
                 own[axis] = Affine((affine.start - start) // step, scaled)
         return composed(self.source, tuple(own))
 

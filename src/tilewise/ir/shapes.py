@@ -18,7 +18,7 @@ def broadcast_shape(shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
         numbers = [size for size in sizes if isinstance(size, int | Size) and size != 1]
         if any(size != numbers[0] for size in numbers):
             raise BadValueError(
-                f"Shapes {', '.join(str(tuple(it)) for it in shapes)} don't broadcast together. "
+                f"Shapes {', '.join(map(str, map(tuple, shapes)))} don't broadcast together. "
                 "Counted from the right, sizes must be equal or 1: reshape an argument."
             )
         choices = numbers[:1] or [*{size for size in sizes if size != 1}] or [1]

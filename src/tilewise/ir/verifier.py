@@ -49,7 +49,7 @@ def _is_sound(node: Node, graph: Graph) -> bool:
         case P.SELECT:
             return types == [BOOL, own, own]
         case P.BITCAST:
-            return [it.itemsize for it in types] == [own.itemsize]
+            return [given.itemsize for given in types] == [own.itemsize]
         case P.CONVERT:
             return len(types) == 1
         case P.LOOKUP:
@@ -57,7 +57,9 @@ def _is_sound(node: Node, graph: Graph) -> bool:
         case P.PICK:
             fits = len(types) == 1 and types[0] in INTEGERS and types[0].itemsize == own.itemsize
             tables = getattr(node.attribute, "tables", [node.attribute])
-            return fits and own.itemsize >= 4 and all(len(it).bit_count() == 1 for it in tables)
+            return (
+                fits and own.itemsize >= 4 and all(len(table).bit_count() == 1 for table in tables)
+            )
         case P.FETCH:
             return types == [INT64, INT64]
         case P.RARE:

@@ -49,11 +49,13 @@ _CLAMPING = (
 )
 
 
+def _pointer(parameter: Parameter) -> str:
+    name, dtype, is_output, *_ = parameter
+    return f"{'' if is_output else 'const '}{_C_TYPES.get(dtype, f'{dtype}_t')} *{name}, "
+
+
 def declaration(name: str, interface: CInterface) -> str:
-    pointers = (
-        f"{'' if it.is_output else 'const '}{_C_TYPES.get(it.dtype, f'{it.dtype}_t')} *{it.name}, "
-        for it in interface.parameters
-    )
+    pointers = map(_pointer, interface.parameters)
     last = ", void *workspace" if interface.function.workspace_bytes else ""
     return f"void {name}({''.join(pointers)}size_t count{last})"
 

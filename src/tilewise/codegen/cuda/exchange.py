@@ -58,7 +58,7 @@ class Exchange:
         for place in range(count):
             word = value(f"extractelement {words} {vector}, i32 {place}")
             # All threads take part, and the warp is one segment.
-            operands = [("i32", str(it)) for it in (-1, word, distance, WARP - 1)]
+            operands = [("i32", str(operand)) for operand in (-1, word, distance, WARP - 1)]
             word = function.call_external("i32", "llvm.nvvm.shfl.sync.bfly.i32", operands)
             vector = value(f"insertelement {words} {vector}, i32 {word}, i32 {place}")
         number = value(f"bitcast {words} {vector} to i{32 * count}")

@@ -101,7 +101,7 @@ class Indexer:
         value = self._function.value
         position = []
         for extent, multiplier, shift in reversed(self._inner_axes):
-            left, right = (value(f"zext i64 {it} to i128") for it in (index, multiplier))
+            left, right = (value(f"zext i64 {word} to i128") for word in (index, multiplier))
             product = value(f"mul i128 {left}, {right}")
             upper = value(f"trunc i128 {value(f'lshr i128 {product}, 64')} to i64")
             quotient = value(f"lshr i64 {upper}, {shift}")

@@ -80,7 +80,7 @@ class _KernelWriter:
     def write(self) -> None:
         function, value, variant = self.function, self.function.value, self.variant
         thread, block, blocks = (
-            special_register(function, it) for it in ("tid", "ctaid", "nctaid")
+            special_register(function, name) for name in ("tid", "ctaid", "nctaid")
         )
         self._emit_invariants()
         self._fill_tables(thread)
@@ -95,7 +95,9 @@ class _KernelWriter:
         with function.loop(start, whole, value(f"mul i64 {blocks}, {variant.chunk}")) as index:
             # Neighbouring threads take neighbouring vectors, so that a warp's accesses coalesce.
             distances = range(0, variant.chunk, THREADS * variant.lanes)
-            self._step([value(f"add i64 {index}, {it}") for it in distances], variant.lanes)
+            self._step(
+                [value(f"add i64 {index}, {distance}") for distance in distances], variant.lanes
+            )
 
         start = value(f"add i64 {whole}, {first_index(THREADS, 1)}")
         with function.loop(start, count, value(f"mul i64 {blocks}, {THREADS}")) as index:
@@ -132,20 +134,20 @@ class _KernelWriter:
     def _step(self, starts: Sequence[str], lanes: int) -> None:
         """Compute the vectors that start at these indices. All loads come before any store."""
         value = self.function.value
-        vectors = [[value(f"add i64 {it}, {lane}") for lane in range(lanes)] for it in starts]
+        vectors = [[value(f"add i64 {start}, {lane}") for lane in range(lanes)] for start in starts]
         emitter = Emitter(self.function, 1, len(starts) * lanes)
-        emitter.values = {node: [it] * emitter.unroll for node, it in self.invariants.items()}
+        emitter.values = {node: [held] * emitter.unroll for node, held in self.invariants.items()}
         for node, address in self.table_addresses.items():
             emitter.bind_table(node, address)
 
         inputs = self.inputs
         for place, node in enumerate(inputs):
             if node not in self.invariants:
-                loaded = [it for indices in vectors for it in self._load(place, indices)]
-                emitter.values[node] = [emitter.from_memory(node.dtype, it) for it in loaded]
+                loaded = [lane for indices in vectors for lane in self._load(place, indices)]
+                emitter.values[node] = [emitter.from_memory(node.dtype, lane) for lane in loaded]
         emitter.emit(self.graph.nodes)
         for place, node in enumerate(self.graph.outputs, len(inputs)):
-            stored = [emitter.to_memory(node.dtype, it) for it in emitter.values[node]]
+            stored = [emitter.to_memory(node.dtype, lane) for lane in emitter.values[node]]
             for number, indices in enumerate(vectors):
                 self._store(place, indices, stored[number * lanes : (number + 1) * lanes])
 

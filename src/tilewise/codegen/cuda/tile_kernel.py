@@ -39,7 +39,7 @@ class _Kernel:
         self.variant = variant
         function = self.function = kernel_function(module, name, variant.word_count)
         self.thread, self._block, self._blocks = (
-            special_register(function, it) for it in ("tid", "ctaid", "nctaid")
+            special_register(function, name) for name in ("tid", "ctaid", "nctaid")
         )
         self.scratch = shared_memory(function, f"{name}_scratch", variant.scratch_bytes)
         self.exchange = Exchange(function, name, self.thread)
@@ -100,7 +100,8 @@ class _Loop:
             if combine
         }
         self._states = {
-            n: function.reserve(f"{it.vector()}, align 8") for n, it in self._reductions.items()
+            n: function.reserve(f"{reduction.vector()}, align 8")
+            for n, reduction in self._reductions.items()
         }
         self._stacks = {n: function.reserve(f"i64, i64 {_STACK_DEPTH}") for n in self._reductions}
         self._cell = Emitter(function, 1)
@@ -169,7 +170,9 @@ class _Loop:
             is_real = value(f"icmp slt i64 {row}, {self._rows}")
             columns = value(f"select i1 {is_real}, i64 {self._columns}, i64 0")
             indices = kernel.digits(value(f"select i1 {is_real}, i64 {row}, i64 0"), self._row_axes)
-            places = [it for it in range(len(self._loop.operands)) if it not in self._reductions]
+            places = [
+                place for place in range(len(self._loop.operands)) if place not in self._reductions
+            ]
             self._addresses = {place: self._address(place, indices) for place in places}
             self._emit_invariants()
             with paired_blocks(function, self._columns, span, self._merge) as (first, _, slot):
@@ -198,7 +201,7 @@ class _Loop:
             else:
                 varying |= 1 << place
         emitter.emit(node for node in graph.nodes if not graph.sources[node] & varying)
-        self._invariants: dict[Node, str] = {node: it for node, [it] in emitter.values.items()}
+        self._invariants: dict[Node, str] = {node: held for node, [held] in emitter.values.items()}
 
     def _run(self, start: str, stop: str) -> None:
         """A thread's own columns, which it reduces in order."""
@@ -211,7 +214,9 @@ class _Loop:
             whole = value(f"and i64 {reach}, {-stride}")
             rest = value(f"add i64 {start}, {whole}")
             with function.loop(start, rest, stride) as column:
-                self._step([value(f"add i64 {column}, {it}") for it in range(0, stride, LANES)])
+                self._step(
+                    [value(f"add i64 {column}, {offset}") for offset in range(0, stride, LANES)]
+                )
             start = value(f"select i1 {value(f'icmp sgt i64 {whole}, 0')}, i64 {rest}, i64 {start}")
         with function.loop(start, stop, LANES) as column:
             self._step([column])
@@ -219,7 +224,9 @@ class _Loop:
     def _step(self, columns: Sequence[str]) -> None:
         """All loads come before any store."""
         graph, emitter = self._loop.graph, Emitter(self._function, 1, len(columns))
-        emitter.values.update({node: [it] * len(columns) for node, it in self._invariants.items()})
+        emitter.values.update(
+            {node: [held] * len(columns) for node, held in self._invariants.items()}
+        )
         for place, node in enumerate(graph.inputs):
             if node not in self._invariants:
                 emitter.values[node] = [self._load(place, column) for column in columns]
@@ -268,7 +275,7 @@ class _Loop:
     def _merge(self, lower: str, upper: str) -> None:
         with self._function.when(self._leads):
             for place, combine in self._reductions.items():
-                pair = (self._get(place, self._slot(place, it)) for it in (lower, upper))
+                pair = (self._get(place, self._slot(place, slot)) for slot in (lower, upper))
                 self._set(place, self._slot(place, lower), combine(next(pair), next(pair)))
 
     def _store_totals(self, row: str) -> None:

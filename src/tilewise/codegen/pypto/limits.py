@@ -61,7 +61,7 @@ _BROADCASTING_ONE_AXIS = ("fmod", "remainder", "floor_divide", "where", *_LOGIC)
 _WORKSPACES = {
     ("bitwise_invert", BOOL): Workspace(fixed_bytes=20_736),
     ("bitwise_and", BOOL): Workspace(fixed_bytes=1_216),
-    **{("bitwise_xor", it): Workspace(bytes_per_element=it.itemsize) for it in INTEGERS},
+    **{("bitwise_xor", dtype): Workspace(bytes_per_element=dtype.itemsize) for dtype in INTEGERS},
 }
 # The target's file has 4 bytes an element, from an earlier PyPTO.
 _LATER_COSH = Workspace(bytes_per_element=12, row_multiple=8)
@@ -106,7 +106,7 @@ def unlisted_use(node: Node) -> str | None:
 
 def pass_warnings(planned: Pass, memory_bytes: int) -> Iterator[str]:
     program, tile = planned.program, planned.grid.tile
-    inputs = max([len(program.loads), *(len(program.tiles_read(it)) for it in program.work)])
+    inputs = max([len(program.loads), *(len(program.tiles_read(node)) for node in program.work)])
     if (count := planned.grid.tile_count * (1 + inputs)) >= _MAX_TILE_OPERANDS:
         yield (
             f"PyPTO advises keeping tiles x (1 + inputs) under {_MAX_TILE_OPERANDS:,}, and this is "

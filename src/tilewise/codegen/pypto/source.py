@@ -58,8 +58,12 @@ def pypto_source(
         # The dialect computes some narrow values in wider types, which the plan has not counted.
         chip = replace(chip, memory_bytes=chip.memory_bytes // 2)
         passes = plan_passes(workload, chip)
-    warnings += dict.fromkeys(plain(it) for planned in passes for it in planned.program.warnings)
-    others = dict.fromkeys(it for planned in passes for it in pass_warnings(planned, memory_bytes))
+    warnings += dict.fromkeys(
+        plain(text) for planned in passes for text in planned.program.warnings
+    )
+    others = dict.fromkeys(
+        text for planned in passes for text in pass_warnings(planned, memory_bytes)
+    )
     return source, (*warnings, *writer.warnings, *others)
 
 
@@ -77,5 +81,7 @@ def _without_broadcasting(workload: Workload, chip: Chip) -> Workload:
             "be reshaped to so few together. Export them as separate kernels."
         )
     [shape] = shapes
-    inputs = [it if it.is_scalar else it._replace(shape=shape) for it in workload.inputs]
+    inputs = [
+        tensor if tensor.is_scalar else tensor._replace(shape=shape) for tensor in workload.inputs
+    ]
     return replace(workload, inputs=inputs)

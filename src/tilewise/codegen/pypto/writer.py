@@ -76,7 +76,7 @@ class Writer:
         is_usable = name.isascii() and name.isidentifier() and name not in _RESERVED
         self._function = name if is_usable else safe_identifiers([name], _RESERVED)[0]
         tensors = [*workload.inputs, *workload.outputs]
-        names = safe_identifiers((it.name for it in tensors), {*_RESERVED, self._function})
+        names = safe_identifiers((tensor.name for tensor in tensors), {*_RESERVED, self._function})
         self._input_names, self._output_names = (
             names[: len(workload.inputs)],
             names[len(workload.inputs) :],
@@ -256,9 +256,11 @@ class Writer:
             function = "full" if node.args[0].op == CONSTANT else "expand_clone"
         if (use := unlisted_use(node)) is not None:
             self._unlisted[f"{function} {use}"] = None
-        sizes = [it.dtype.itemsize for it in {node, *node.args} if it.op != CONSTANT]
+        sizes = [one.dtype.itemsize for one in {node, *node.args} if one.op != CONSTANT]
         self.largest_call = max(self.largest_call, sum(sizes) * math.prod(planned.grid.tile))
-        operands = [_number(it, function) if it.op == CONSTANT else names[it] for it in node.args]
+        operands = [
+            _number(arg, function) if arg.op == CONSTANT else names[arg] for arg in node.args
+        ]
 
         rules = planned.program.rules
         rule = rules.find(node.op, node.dtype)

@@ -49,7 +49,8 @@ class Kernel(NamedTuple):
     def columns(self) -> list[int]:
         return [loop.extents[axis] for loop, _, axis in self.members if axis is not None]
 
-    def has_strided_columns(self, program: Program) -> bool:
+    @property
+    def has_strided_columns(self) -> bool:
         """Whether it is the rows that lie side by side in memory."""
         loop, _, columns = self.members[0]
         return columns is not None and columns != len(loop.extents) - 1

@@ -221,7 +221,7 @@ class _Writer:
         longest = ", ".join(
             [str(_LEAST_RUN if chip else 1), *dict.fromkeys(map(self._spelled, kernel.columns))]
         )
-        widest = max(1, tile // _LEAST_RUN) if kernel.has_strided_columns(self._program) else tile
+        widest = max(1, tile // _LEAST_RUN) if kernel.has_strided_columns else tile
         width = f"min(triton.next_power_of_2(max({longest})), {widest})" if kernel.columns else "1"
         grid = f"min(triton.cdiv({count}, height), {chip.cores if chip else 2**31 - 1})"
         # A product and a sum that were fused would round once where the CPU rounds twice.

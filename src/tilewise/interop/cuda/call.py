@@ -84,7 +84,7 @@ def _as_host_scalar(value: Any) -> np.ndarray[Any, Any]:
 
 def _common_home(arrays: Sequence[Any]) -> tuple[ArrayKind, int]:
     """The arrays' library and one device. A call on tensors has refused any other kind."""
-    homes = [(kind, kind.locate(it)[0]) for it in arrays if (kind := KINDS[type(it)])]
+    homes = [(kind, kind.locate(array)[0]) for array in arrays if (kind := KINDS[type(array)])]
     if len(devices := sorted({device for _, device in homes})) > 1:
         raise BadValueError(
             f"The arrays are on different GPUs ({', '.join(f'cuda:{n}' for n in devices)}). "

@@ -16,6 +16,7 @@ from tilewise.codegen.cpu.driver import Instruction, Opcode
 from tilewise.codegen.cpu.header import Header, Parameter
 from tilewise.codegen.cpu.routines import compiled_routine
 from tilewise.codegen.llvm.machine import host
+from tilewise.ir.size_arithmetic import ceiling
 from tilewise.ir.size_operators import EVALUATE, Operator
 from tilewise.runtime.cpu.call import Entry, host_entry, parameter_of
 from tilewise.runtime.cpu.threads import OWN_THREADS
@@ -234,7 +235,7 @@ class Assembler:
             byte_count = self.operate(Operator.MULTIPLY, byte_count, size)
         offset = self._heap_bytes
         room = max(self._room(byte_count, sample.nbytes), 1)
-        self._heap_bytes += -(-room // _ALIGNMENT) * _ALIGNMENT
+        self._heap_bytes += ceiling(room, _ALIGNMENT) * _ALIGNMENT
         return Placed(sample, self.plus(self._heap, offset), tuple(sizes))
 
     def variable(self, first: int) -> int:

@@ -61,7 +61,10 @@ def _is_record(kind: Any, sort: Kind) -> bool:
 
 def _slots(kind: type) -> list[Any]:
     members = (
-        it for base in kind.__mro__ if "__slots__" in vars(base) for it in vars(base).values()
+        member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
     )
     return [member for member in members if type(member) is MemberDescriptorType]
 

@@ -139,7 +139,7 @@ def best_allocation(
         steps = instructions_for(program, order, pipelined=level > 0)
         for lends, mixes in itertools.product(lendings, mixings):
             tries.append(_allocate(program, steps, level, mixes, lends))
-    return min(tries, key=lambda it: it.buffer_bytes(typical_tile))
+    return min(tries, key=lambda allocation: allocation.buffer_bytes(typical_tile))
 
 
 def _allocate(
@@ -160,13 +160,13 @@ def _allocate(
     kept_apart = {*(program.stores.values() if level == 1 else doubled), *accumulators}
 
     for number, (kind, node, reads, _) in enumerate(steps):
-        dying = [it for it in reads if last_read[it] == number and it not in kept_apart]
+        dying = [read for read in reads if last_read[read] == number and read not in kept_apart]
         if kind != "store" and node not in slot_of:
             footprint, last = program.footprints[node], last_read[node]
             in_place = [
-                it
-                for it in dying
-                if program.footprints[it] == footprint and _lasts(slot_of[it], footprint, last)
+                read
+                for read in dying
+                if program.footprints[read] == footprint and _lasts(slot_of[read], footprint, last)
             ]
             if in_place and program.work[node].works_in_place:
                 dying.remove(in_place[0])
@@ -176,8 +176,8 @@ def _allocate(
             else:
                 slots.append(Slot("temporary" if level else "shared", footprint))
                 slot_of[node] = slots[-1]
-        for it in dying:
-            free.give(slot_of[it])
+        for read in dying:
+            free.give(slot_of[read])
     return Allocation(program, level, steps, slots, slot_of, last_read)
 
 
@@ -221,7 +221,7 @@ class _FreeSlots:
         """The loan that ends soonest, else a slot of this footprint, else one of another."""
         usable = [loan for loan in self._loans if loan.can_hold(footprint, last_read)]
         if usable:
-            loan = min(usable, key=lambda it: (it.lender.footprint.itemsize, it.until))
+            loan = min(usable, key=lambda loan: (loan.lender.footprint.itemsize, loan.until))
             self._loans.remove(loan)
             return loan
         if self._by_footprint.get(footprint):
@@ -231,8 +231,8 @@ class _FreeSlots:
     def _of_another_footprint(self, footprint: Footprint) -> Slot | None:
         """The smallest slot that holds it, else the largest, grown."""
         stocked = sorted(
-            (it for it, slots in self._by_footprint.items() if slots),
-            key=lambda it: (it.axes.bit_count(), it.itemsize),
+            (held for held, slots in self._by_footprint.items() if slots),
+            key=lambda held: (held.axes.bit_count(), held.itemsize),
         )
         for held in stocked:
             if held.holds(footprint):

@@ -53,7 +53,7 @@ class CodeArithmetic(Arithmetic):
         for node, rule in program.work.items():
             if rule.is_table:
                 operands = [
-                    every_code if it in program.footprints else known[it] for it in node.args
+                    every_code if arg in program.footprints else known[arg] for arg in node.args
                 ]
                 self._tables[node] = super().compute(node, operands, every_code)
 

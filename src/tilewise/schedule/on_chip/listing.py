@@ -151,7 +151,8 @@ class Listing:
     def memory(self) -> list[MemoryRow]:
         """Every byte of the chip's buffer, in order."""
         rows = [
-            MemoryRow(it.offset, it.size, it.use, self._holds(it)) for it in self.planned.regions
+            MemoryRow(region.offset, region.size, region.use, self._holds(region))
+            for region in self.planned.regions
         ]
         peak = self.planned.peak_bytes
         if peak < self.memory_bytes:
@@ -161,7 +162,9 @@ class Listing:
     def _holds(self, region: Region) -> str:
         is_scratch = region.use in ("workspace", "set aside")
         names = list(
-            dict.fromkeys(op_name(it) if is_scratch else self.name(it) for it in region.values)
+            dict.fromkeys(
+                op_name(node) if is_scratch else self.name(node) for node in region.values
+            )
         )
         more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
         return ", ".join(names[:_MOST_NAMES]) + more
@@ -171,7 +174,7 @@ class Listing:
         tensor = format_extents(planned.space.original)
         if grid.shape != planned.space.original:
             tensor += f", reshaped to {format_extents(grid.shape)}"
-        kinds = ", ".join(f"{n:,} of {format_extents(it)}" for it, n in grid.census().items())
+        kinds = ", ".join(f"{n:,} of {format_extents(shape)}" for shape, n in grid.census().items())
         shares = sorted({len(tiles) for tiles in planned.tiles_by_core})
         each = " or ".join(f"{share:,}" for share in shares) or "no"
         return {
@@ -233,7 +236,9 @@ class Listing:
         return notes
 
     def __str__(self) -> str:
-        memory = [(f"{it.offset:,}", f"{it.bytes:,}", it.use, it.holds) for it in self.memory()]
+        memory = [
+            (f"{row.offset:,}", f"{row.bytes:,}", row.use, row.holds) for row in self.memory()
+        ]
         return "\n".join(
             [
                 *_columns([(f"{label}:", text) for label, text in self.facts().items()]),

@@ -17,7 +17,7 @@ from tilewise.schedule.on_chip.placement import Pass
 from tilewise.schedule.on_chip.program import ACCUMULATE, COUNT, Evaluate
 from tilewise.schedule.on_chip.windows import Window
 
-NOTICE = "The tile machine models memory, not the chip's rounding or timing."
+NOTICE = "The tile simulator models memory, not the chip's rounding or timing."
 
 # NaN in every float type.
 POISON = 0xFF
@@ -96,7 +96,9 @@ class _Core:
                 self._shape = tuple(cut.stop - cut.start for cut in self._region)
             kind, node, reads, output = self._pass.allocation.instructions[number]
             dying = [
-                it for it in reads if self._pass.buffers[it].last == number and it.op != ACCUMULATE
+                read
+                for read in reads
+                if self._pass.buffers[read].last == number and read.op != ACCUMULATE
             ]
             if kind == "load" or (node.op == COUNT and kind == "compute"):
                 self._load(node)
@@ -144,9 +146,9 @@ class _Core:
         """Whether each element of the result replaces just the one that it is computed from."""
         buffers, program = self._pass.buffers, self._pass.program
         return program.work[node].works_in_place and any(
-            (buffers[it].offsets, program.footprints[it])
+            (buffers[read].offsets, program.footprints[read])
             == (buffers[node].offsets, program.footprints[node])
-            for it in dying
+            for read in dying
         )
 
     def _store(self, node: Node, window: Window, core: int, is_last: bool) -> None:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tilewise._errors import BadValueError
 from tilewise.ir.dtypes import Shape
+from tilewise.ir.size_arithmetic import ceiling
 from tilewise.schedule.grid import TileGrid
 from tilewise.schedule.on_chip.allocation import Allocation
 from tilewise.targets.tile_rules import round_up
@@ -34,10 +35,6 @@ def _with(tile: Shape, axis: int, length: int) -> Shape:
     return (*tile[:axis], length, *tile[axis + 1 :])
 
 
-def _ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
 @dataclass(frozen=True)
 class Room:
     """An allocation, and the memory that it must keep within."""
@@ -54,7 +51,7 @@ class Room:
         narrowest = min(
             (footprint.itemsize for footprint in program.footprints.values()), default=1
         )
-        return _ceil_div(program.rules.alignment, narrowest) if program.rules.pads_tiles else 1
+        return ceiling(program.rules.alignment, narrowest) if program.rules.pads_tiles else 1
 
     def _padded(self, tile: Shape) -> Shape:
         return (*tile[:-1], round_up(tile[-1], self._padding))
@@ -83,13 +80,13 @@ class Room:
             return None
         rules = self.allocation.program.rules
         widest = max(self._itemsizes)
-        cores = min(rules.cores, _ceil_div(math.prod(shape) * widest, _BYTES_PER_CORE))
-        repeat = _ceil_div(rules.repeat_bytes, widest)
+        cores = min(rules.cores, ceiling(math.prod(shape) * widest, _BYTES_PER_CORE))
+        repeat = ceiling(rules.repeat_bytes, widest)
 
         def cost(tile: Shape) -> tuple[int, int]:
             count = TileGrid(shape, tile).tile_count
             work = math.prod(tile[:-1]) * (round_up(tile[-1], repeat) + _ROW_COST) + _TILE_COST
-            return _ceil_div(count, cores) * work, count
+            return ceiling(count, cores) * work, count
 
         tiles = full + [self._evened(shape, tile, cores) for tile in full]
         if all(TileGrid(shape, tile).tile_count >= rules.cores for tile in full):
@@ -104,8 +101,8 @@ class Room:
     def _row_multiples(self) -> tuple[int, int]:
         """Row lengths that need no padding, and those that also fill each vector repeat."""
         rules, sizes = self.allocation.program.rules, self._itemsizes
-        unpadded = _ceil_div(rules.alignment, min(sizes))
-        return unpadded, math.lcm(unpadded, _ceil_div(rules.repeat_bytes, max(sizes)))
+        unpadded = ceiling(rules.alignment, min(sizes))
+        return unpadded, math.lcm(unpadded, ceiling(rules.repeat_bytes, max(sizes)))
 
     def _fill(self, tile: Shape) -> float:
         reserved = self.allocation.reserved_bytes
@@ -146,7 +143,7 @@ class Room:
                 continue
             grid = TileGrid(shape, tile)
             pieces = budget // (grid.tile_count // grid.counts[axis])
-            length = _ceil_div(extent, pieces)
+            length = ceiling(extent, pieces)
             if axis == len(shape) - 1:
                 length = round_up(length, self._row_multiples[0])
             tile = _with(tile, axis, min(length, tile[axis]))
@@ -155,10 +152,10 @@ class Room:
 
 def _cut_lengths(extent: int, longest: int, multiples: tuple[int, ...]) -> list[int]:
     """Lengths that cut an axis into equal pieces, or that leave room for a few such rows."""
-    fewest = _ceil_div(extent, longest)
+    fewest = ceiling(extent, longest)
     lengths = [extent]
     for multiple in multiples:
-        even = (_ceil_div(extent, pieces) for pieces in range(fewest, fewest + _CUTS_TRIED))
+        even = (ceiling(extent, pieces) for pieces in range(fewest, fewest + _CUTS_TRIED))
         lengths += [round_up(length, multiple) for length in even]
         lengths += [longest // rows // multiple * multiple for rows in (1, 2, 3, 4)]
     return [length for length in dict.fromkeys(lengths) if 0 < length <= longest] or [longest]

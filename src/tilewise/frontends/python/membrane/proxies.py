@@ -108,7 +108,10 @@ METHODS: dict[Callable[..., Any], str] = {
             *("getitem", "setitem", "delitem"),
         )
     },
-    **{it: f"__{it.__name__}__" for it in (divmod, round, next, math.floor, math.ceil, math.trunc)},
+    **{
+        function: f"__{function.__name__}__"
+        for function in (divmod, round, next, math.floor, math.ceil, math.trunc)
+    },
 }
 # Python insists on a real result from these.
 CONVERSIONS: dict[Callable[..., Any], str] = {

@@ -264,7 +264,9 @@ class _Lowering:
     def _op(self, node: Node, args: tuple[Node, ...], precision: Precision, rounded: bool) -> Node:
         name, given = node.op, [arg.dtype for arg in node.args]
         if not any(arg in self._axes for arg in args):
-            wide = tuple(self._cast(arg, carrier(it)) for arg, it in zip(args, given, strict=True))
+            wide = tuple(
+                self._cast(arg, carrier(wanted)) for arg, wanted in zip(args, given, strict=True)
+            )
             return self._on_host(Node(name, carrier(node.dtype), wide, precision))
 
         if name == "where" and args[0] is constant(True, BOOL) and args[1] in self._axes:
@@ -310,7 +312,9 @@ class _Lowering:
         raise self._lacks(name, dtype)
 
     def _defined(self, node: Node, tile_op: TileOp | None, definition: Definition) -> Node:
-        graph = graph_of(definition, *(it if it.op == CONSTANT else it.dtype for it in node.args))
+        graph = graph_of(
+            definition, *(arg if arg.op == CONSTANT else arg.dtype for arg in node.args)
+        )
         if not definition.tiles:
             if not self._has_float64 and any(part.dtype == FLOAT64 for part in graph.nodes):
                 raise self._lacks(node.op, node.args[-1].dtype)
