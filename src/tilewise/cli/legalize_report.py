@@ -65,7 +65,7 @@ def _print_warnings(report: LegalizeReport) -> None:
 
 
 def vendor_settings(report: LegalizeReport) -> tuple[str, str] | None:
-    """What to do with the settings for 16 bits, and their text, if there are any."""
+    """What to do with the settings for the vendor's tool, and their text, if there are any."""
     if isinstance(report, DeployReport):  # Its folder has them.
         return None
     if report.layer_configs:
@@ -75,7 +75,8 @@ def vendor_settings(report: LegalizeReport) -> tuple[str, str] | None:
         return advice, f'"layer_configs": [\n{entries}\n]'
     if overrides := report.vendor_settings.get("init_overrides"):
         lines = (f"    {name!a}: [{_python(entry)}]," for name, (entry,) in overrides.items())
-        advice = "For this mix, pass these to ONNX Runtime's get_qnn_qdq_config:"
+        need = "For this mix" if report.wide_tensors else "To keep the norms on the NPU"
+        advice = f"{need}, pass these to ONNX Runtime's get_qnn_qdq_config:"
         return advice, "\n".join(["add_qtype_converts=False,", "init_overrides={", *lines, "},"])
     layers = report.vendor_settings.get("custom_quantize_layers")
     key = "custom_quantize_layers" if layers else "wide_tensors"

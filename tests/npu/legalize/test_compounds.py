@@ -232,8 +232,8 @@ def test_on_qualcomm_a_norm_with_outliers_keeps_its_squares_inside_one_op(epsilo
     outliers = np.where(np.arange(64) < 2, 25, 1) * np.geomspace(0.3, 2, 16)[:, None]
     samples = [{"x": np.float32(x * outliers)} for x in normal(3, 1, 16, 64)]
     options = {"target": "qnn-htp", "calibration": samples, "max_loss": np.inf, "metric": "snr:-99"}
-    report = legalize(model, avoid=["Sqrt", "Pow"], **options)
-    squared = legalize(model, avoid=["LpNormalization"], **options)
+    report = legalize(model, avoid=["LayerNormalization", "Sqrt", "Pow"], **options)
+    squared = legalize(model, avoid=["LayerNormalization", "LpNormalization"], **options)
     assert report.ok and "LpNormalization" in report.rewrites[0].strategy
     assert report.quality["y"]["legalized_db"] > squared.quality["y"]["legalized_db"] + 3
     assert snr_on([{"x": normal(2, 16, 64) / 10}], model, report.model) > 100

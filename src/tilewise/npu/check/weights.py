@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import QUANTIZATION_OPS
+from tilewise.npu.graph.constants import has_unsigned_scale
 
 _WEIGHTED_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -22,6 +23,8 @@ def is_norms_weight(node: ir.Node, constant: ir.Value) -> bool:
     A model with no real weights has no need of that type, so there it is stored like activations.
     """
     if not node.op_type.endswith("Normalization") or constant not in node.inputs[1:2]:
+        return False
+    if has_unsigned_scale(node):
         return False
     source = constant.producer()
     if source is not None and source.op_type == "DequantizeLinear":

@@ -57,6 +57,12 @@ def is_standard(node: ir.Node, *op_types: str) -> bool:
     return node.domain == "" and (not op_types or node.op_type in op_types)
 
 
+def has_unsigned_scale(node: ir.Node) -> bool:
+    """Whether it is a layer norm whose scale is in a Constant node, and so is no weight."""
+    source = operands(node)[1].producer() if is_standard(node, "LayerNormalization") else None
+    return source is not None and is_standard(source, "Constant")
+
+
 def inner_graphs(node: ir.Node) -> Iterator[ir.Graph]:
     """The node's subgraphs that can run: of an If with a known condition, only one."""
     if is_standard(node, "If") and (condition := constant_scalar(node.inputs[0])) is not None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.loader import true_inputs
 from tilewise.npu.graph.builder import Names
-from tilewise.npu.graph.constants import Folding, constant_value
+from tilewise.npu.graph.constants import Folding, constant_value, has_unsigned_scale
 from tilewise.npu.graph.values import holds_floats, operands
 from tilewise.targets.deployment import Deployment
 
@@ -48,6 +48,8 @@ def unshare_constants(model: ir.Model, wide: Container[str | None]) -> None:
     for node in [node for node in model.graph.all_nodes() if node.name in wide]:
         for index, value in enumerate(node.inputs):
             if value is None or not (holds_floats(value) and folding.is_constant(value)):
+                continue
+            if index == 1 and has_unsigned_scale(node):  # It has 8 bits in a wide node too.
                 continue
             is_shared = any(reader.name not in wide for reader in value.consumers())
             if is_shared and (array := constant_value(value)) is not None:

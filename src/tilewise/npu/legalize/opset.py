@@ -7,11 +7,15 @@ import onnx_ir as ir
 
 from tilewise.frontends.onnx.loader import annotate, require_known_opset
 from tilewise.npu.check.placement import place
+from tilewise.npu.check.weights import is_quantized
 from tilewise.npu.graph.builder import FREE_INITIALIZERS
+from tilewise.npu.patterns.norms import find_norms
 from tilewise.npu.patterns.spellings import gelu_around
+from tilewise.npu.quantize.quantizers import op_rules
+from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.targets.deployment import Deployment
 
-_GELU_OPSET = 20
+_LAYER_NORM_OPSET, _GELU_OPSET = 17, 20
 
 # A conversion that fails leaves the model as it was, and the check then reports its opset.
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
@@ -38,7 +42,16 @@ def _wanted_opset(model: ir.Model, deployment: Deployment) -> int:
         problems = (found.node for found in place(model, deployment) if found.verdict.is_problem)
         if any(map(gelu_around, problems)):
             return _GELU_OPSET
+    if opset < _LAYER_NORM_OPSET and wants_whole_norms(deployment) and not is_quantized(model):
+        norms = find_norms(list(model.graph.all_nodes()), {})
+        opset = _LAYER_NORM_OPSET if any(norm.is_layer_norm for norm in norms) else opset
     return min(opset, highest)
+
+
+def wants_whole_norms(deployment: Deployment) -> bool:
+    """Whether the quantizer rounds each tensor of a layer norm that is written out, to 8 bits."""
+    scheme = deployment.scheme
+    return has_8_bits(scheme) and "LayerNormalization" in op_rules(scheme).weighted_norms
 
 
 def _all_ops_exist(model: ir.Model, opset: int) -> bool:

@@ -14,11 +14,13 @@ from tilewise.npu.graph.constants import (
 )
 from tilewise.npu.graph.reductions import reduced_size
 from tilewise.npu.graph.reference import chain_function, has_reference
-from tilewise.npu.graph.values import holds_floats, is_closed, operands
+from tilewise.npu.graph.values import holds_floats, is_closed, operands, sizes_of
 from tilewise.npu.patterns.matcher import Pattern, match
 from tilewise.npu.patterns.spellings import centred, squares
 from tilewise.npu.quantize.calibration import Observed
 
+# An epsilon of zero would make NaN of a row of zeros, where the ops give zeros.
+LEAST_EPSILON = 1e-24
 # From a row's statistic to its gain, no spelling takes more nodes than this.
 _LONGEST_GAIN = 8
 # Nearer than a 16-bit step. It lets in a guard against zero such as `std + 1e-6`.
@@ -62,6 +64,13 @@ class Norm:
     by_channel: bool = False
     groups: int | None = None
     is_exact: bool = True
+
+    @property
+    def is_layer_norm(self) -> bool:
+        """Whether it is centred, and along the last axis alone, whose size is known."""
+        sizes = sizes_of(self.x)
+        is_by_row = self.axes == (len(sizes) - 1,) and bool(sizes[-1])
+        return self.centred and is_by_row and not self.by_channel
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class OpRules:
     rounds_reciprocal_s_one: bool = False
     # Whether a MatMul of two activations reads the second in 8 bits, whatever type that has.
     narrows_second_factor: bool = False
+    # Whether a Relu or a Clip after a reshape becomes a change of grid there, which may not build.
+    rescales_moves: bool = False
     # Ops whose weights are stored like activations.
     without_weights: tuple[str, ...] = ()
 
@@ -44,9 +46,10 @@ _ONNXRUNTIME_QNN = OpRules(
     keeps_grid=("AveragePool", "Resize", "TopK", "Gather", "GatherElements"),
     per_tensor_weights=("MatMul",),
     weighted_norms=("LayerNormalization", "InstanceNormalization", "BatchNormalization"),
-    # These two are the provider's doing, and were measured in the emulator.
+    # These three are the provider's doing, and were measured in the emulator.
     rounds_reciprocal_s_one=True,
     narrows_second_factor=True,
+    rescales_moves=True,
     without_weights=("LSTM", "GRU", "RNN"),
 )
 _RULES = {"none": OpRules(), "onnxruntime-qnn": _ONNXRUNTIME_QNN}

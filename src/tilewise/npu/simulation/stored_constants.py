@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from tilewise.npu.graph.constants import has_unsigned_scale
 from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.targets.target import Scheme
 
@@ -24,7 +25,7 @@ def storage_of(
         return scheme, None
     if op in rules.weighted_norms and index > 0:
         # With no real weights, the quantizer is told to store them unsigned too.
-        if not has_weights and scheme.activations.startswith("u"):
+        if (has_unsigned_scale(node) or not has_weights) and scheme.activations.startswith("u"):
             scheme = replace(scheme, weights="uint8", weights_symmetric=False)
         return (scheme, None) if index == 1 else None
     if axis is not None and op not in rules.without_weights:

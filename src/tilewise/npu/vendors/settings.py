@@ -1,13 +1,14 @@
-"""A mix of 8 and 16 bits, as each vendor's tool is told of it."""
+"""The types of a model's tensors, such as a mix, as each vendor's tool is told of them."""
 
 from collections.abc import Container
 from typing import Any
 
 import onnx_ir as ir
 
-from tilewise.npu.graph.constants import Folding, is_standard
+from tilewise.npu.check.weights import is_quantized
+from tilewise.npu.graph.constants import Folding, has_unsigned_scale, is_standard
 from tilewise.npu.graph.mix import wide_tensors_of
-from tilewise.npu.graph.values import all_values, holds_floats
+from tilewise.npu.graph.values import all_values, holds_floats, operands
 from tilewise.npu.pulsar2 import layers_entry
 from tilewise.targets.deployment import Deployment
 
@@ -18,8 +19,12 @@ _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal")
 
 
 def mix_settings(model: ir.Model, deployment: Deployment) -> dict[str, Any]:
-    """Under the key that the tool has for them. It is empty with no mix, or for an unknown tool."""
+    """Under the key that the tool has for them. It is empty if the tool needs or has none."""
     toolchain, tensors = deployment.target.toolchain, wide_tensors_of(model, deployment)
+    if toolchain.name.lower() == "onnxruntime-qnn":
+        overrides = _init_overrides(model, deployment, tensors) if tensors else {}
+        overrides |= _unsigned_scales(model, deployment)
+        return {"init_overrides": overrides} if overrides else {}
     if not tensors:
         return {}
     if toolchain.config == "pulsar2":
@@ -27,9 +32,16 @@ def mix_settings(model: ir.Model, deployment: Deployment) -> dict[str, Any]:
             str(node.name) for node in model.graph.all_nodes() if node.name in deployment.wide_nodes
         ]
         return {"layer_configs": [layers_entry(nodes, str(deployment.wide_dtype))]}
-    if toolchain.name.lower() == "onnxruntime-qnn":
-        return {"init_overrides": _init_overrides(model, deployment, tensors)}
     return {"custom_quantize_layers": tensors} if toolchain.name.lower() == "rknn-toolkit2" else {}
+
+
+def _unsigned_scales(model: ir.Model, deployment: Deployment) -> dict[str, Any]:
+    """These keep their type even once constants are folded, and beside 16 bits."""
+    if not deployment.dtype.startswith("u") or is_quantized(model):
+        return {}
+    norms = (node for node in model.graph if node.name not in deployment.on_host)
+    scales = (operands(node)[1] for node in filter(has_unsigned_scale, norms))
+    return {str(scale.name): [{"quant_type": _QUANT_TYPES["uint8"]}] for scale in scales}
 
 
 def _init_overrides(

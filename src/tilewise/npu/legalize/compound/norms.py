@@ -14,13 +14,11 @@ from tilewise.npu.graph.values import sizes_of
 from tilewise.npu.legalize.compound.draft import Draft, Recipe, Statistics
 from tilewise.npu.legalize.compound.row_scaling import RowStatistics, probe_rows, scale_rows
 from tilewise.npu.legalize.job import Legalization
-from tilewise.npu.patterns.norms import Norm
+from tilewise.npu.patterns.norms import LEAST_EPSILON, Norm
 from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.ops.definitions import require
 
 _FLOAT16 = np.finfo(np.float16)
-# An epsilon of zero would make NaN of a row of zeros, where the ops give zeros.
-_LEAST_EPSILON = 1e-24
 # BERT's. It changes no float32 result unless a row's deviation is under 0.004.
 _NEGLIGIBLE_EPSILON = 1e-12
 _PADS_AS_INPUTS = 11
@@ -80,7 +78,7 @@ class NormRecipes:
     def _write(self, how: str, core: _Core, shrinking: float, draft: Draft) -> str:
         norm, x = self.norm, self.norm.x
         is_float16 = "float16" in (draft.scheme.activations, draft.dtype.name)
-        least = float(_FLOAT16.smallest_subnormal) if is_float16 else _LEAST_EPSILON
+        least = float(_FLOAT16.smallest_subnormal) if is_float16 else LEAST_EPSILON
         if not norm.is_exact:
             draft.is_exact = False
             how += ", with its guard against zero moved under the root"

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from tilewise.npu.graph.builder import Names
 from tilewise.npu.graph.values import all_values
 from tilewise.npu.legalize.compound.angles import find_angles
-from tilewise.npu.legalize.compound.dense import Dense, find_dense_layers
 from tilewise.npu.legalize.compound.draft import Compound, Draft, Recipe
 from tilewise.npu.legalize.compound.norms import NormRecipes
 from tilewise.npu.legalize.compound.softmax import SoftmaxRecipes
@@ -29,8 +28,6 @@ def compound_sites(job: Legalization, taken: set[ir.Node]) -> Iterator[RewriteSi
     norms = map(NormRecipes, find_norms(nodes, job.calibration))
     softmaxes = (SoftmaxRecipes(**vars(softmax)) for softmax in find_softmaxes(nodes))
     found: list[Compound] = [*norms, *softmaxes, *find_angles(nodes)]
-    if job.options.auto and job.deployment.target.rates.prefers_gemm and not job.grids:
-        found += find_dense_layers(nodes)
     wanted = []
     for compound in found:
         is_plain = all(it.dtype in _FLOATS for it in compound.inputs)
@@ -45,7 +42,7 @@ def compound_sites(job: Legalization, taken: set[ir.Node]) -> Iterator[RewriteSi
 
 
 def _is_wanted(compound: Compound, job: Legalization) -> bool:
-    if isinstance(compound, Dense) or any(node in job.lacking for node in compound.nodes):
+    if any(node in job.lacking for node in compound.nodes):
         return True
     return isinstance(compound, NormRecipes) and compound.shrinking(job) != 1
 

@@ -17,9 +17,11 @@ from tilewise.npu.datasets.samples import Samples
 from tilewise.npu.graph.values import with_outputs
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.preparing import restudy
-from tilewise.npu.legalize.repairs.clips import clip_inputs
+from tilewise.npu.legalize.repairs.clips import clip_inputs, lift_clips
+from tilewise.npu.legalize.repairs.dense import write_gemms
 from tilewise.npu.legalize.repairs.guards import remove_guards
 from tilewise.npu.legalize.repairs.masks import soften_masks
+from tilewise.npu.legalize.repairs.norms import keep_norms_whole
 from tilewise.npu.legalize.repairs.outliers import move_outliers
 from tilewise.npu.legalize.repairs.reciprocals import spell_out_reciprocals
 from tilewise.npu.legalize.repairs.repair import Repair, make_repairs
@@ -49,32 +51,30 @@ def repair(job: Legalization) -> Legalization:
         free = (each for each in repairs if job.kept.isdisjoint(each.nodes))
         return [each for each in free if each.exact or not job.options.exact_only]
 
-    # These take nodes away and change no value, so the model gains in any case.
-    guards = allowed(remove_guards(job, softmaxes))
     # A config gives types to tensors by name, and moving outliers renames them.
     outliers = () if job.layer_types else move_outliers(job)
     found = soften_masks(job, softmaxes), spell_out_reciprocals(job), clip_inputs(job), outliers
-    kinds = list(map(allowed, found))
-    if not (guards or any(kinds)):
-        return job
-    trials = _Trials(job, guards)
-    chosen = trials.choose(list(filter(None, kinds))) if any(kinds) else []
-    return restudy(job, *make_repairs(job, [*chosen, *guards])) if chosen or guards else job
+    respelled = keep_norms_whole(job), write_gemms(job), lift_clips(job)
+    offered = list(map(allowed, (*found, remove_guards(job, softmaxes), *respelled)))
+    sure = [each for kind in offered for each in kind if each.is_sure]
+    kinds = [tried for kind in offered if (tried := [each for each in kind if not each.is_sure])]
+    chosen = _Trials(job, sure).choose(kinds) if kinds else []
+    return restudy(job, *make_repairs(job, [*chosen, *sure])) if chosen or sure else job
 
 
 class _Trials:
     """Each calibrates and simulates a copy of the model, on as many samples as can be afforded."""
 
-    def __init__(self, job: Legalization, guards: Sequence[Repair]) -> None:
+    def __init__(self, job: Legalization, sure: Sequence[Repair]) -> None:
         count = min(job.sample_count, max(job.effort.samples, _FEWEST_SAMPLES))
 
         def progress(stage: str, done: int, total: int | None) -> None:
             job.progress(f"Trying repairs, round {len(self._scores) + 1}", done, total)
 
         samples = Samples(itertools.islice(job.samples, count), model_inputs(job.model))
-        self._job, self._guards = (
+        self._job, self._sure = (
             replace(job, samples=samples, sample_count=count, validation=None, progress=progress),
-            guards,
+            sure,
         )
         self._left = 2 * job.effort.trials(2 * count)
         self._scores: dict[frozenset[Repair], float] = {}
@@ -116,7 +116,7 @@ class _Trials:
         return [*self._harmless(repairs[:half]), *self._harmless(repairs[half:])]
 
     def _model(self, repairs: Sequence[Repair]) -> tuple[ir.Model, list[Rewrite]]:
-        return make_repairs(self._job, [*repairs, *self._guards])
+        return make_repairs(self._job, [*repairs, *self._sure])
 
     def _score(self, repairs: Sequence[Repair]) -> float:
         """The parts' SNRs in sum."""

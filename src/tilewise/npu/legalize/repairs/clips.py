@@ -1,4 +1,7 @@
-"""Clip a curve's input where the curve is flat, so that its codes are spent where they count."""
+"""Clip a curve's input where the curve is flat, so that its codes are spent where they count.
+
+A Clip or a Relu does the most good right after the layer that gives its input.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,13 +13,16 @@ import onnx_ir as ir
 from tilewise.frontends.onnx.nodes import attributes_of
 from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.graph.constants import is_standard
+from tilewise.npu.graph.editing import replace_nodes
 from tilewise.npu.graph.values import operands, sole_reader
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.repairs.repair import Repair, WorkingCopy
 from tilewise.npu.patterns.spellings import match_at
 from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.grids import IntegerGrid
+from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.npu.quantize.schemes import is_integer, tensor_grid
+from tilewise.targets.target import Scheme
 
 # Beyond these, each curve is within 1e-5 of its limit.
 _FLAT_BEYOND: dict[str, Range] = {
@@ -34,6 +40,7 @@ _FLAT_BEYOND: dict[str, Range] = {
 _WRITTEN_OUT = ("Gelu", "Mish", "Softplus", "Swish")
 # A Clip must save one bit.
 _LEAST_SHRINKING = 2
+_RESHAPES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
 
 def clip_inputs(job: Legalization) -> Iterator[Repair]:
@@ -58,9 +65,50 @@ def clip_inputs(job: Legalization) -> Iterator[Repair]:
         ):
             bounds = f"at {low:g}" + f" and {high:g}" * (high < math.inf)
             strategy = f"the input of {name} is clipped {bounds}, where that is flat"
-            yield Repair(
-                nodes, strategy, name.startswith("Hard"), partial(_clip, nodes, x, low, high)
-            )
+            clip = partial(_clip, nodes, x, (low, high), scheme)
+            yield Repair(nodes, strategy, name.startswith("Hard"), clip)
+
+
+def lift_clips(job: Legalization) -> Iterator[Repair]:
+    """Qualcomm's compiler may end with QNN_COMMON_ERROR_MEM_ALLOC on a reshape that rescales."""
+    for node in job.model.graph.all_nodes():
+        if op_rules(job.scheme(node)).rescales_moves and (moves := _moves_before(node)):
+            nodes = [*moves, node]
+            if not any(each.name in job.deployment.on_host for each in nodes):
+                strategy = f"{node.op_type} goes before the reshapes of its input"
+                lift = partial(_lift_original, node)
+                yield Repair(nodes, strategy, True, lift, replaces=True, is_sure=True)
+
+
+def lift_clip_after(value: ir.Value, scheme: Scheme, copy: WorkingCopy) -> None:
+    """For a value of the copy that a repair has put between a reshape and its reader."""
+    if op_rules(scheme).rescales_moves and (reader := sole_reader(value)) is not None:
+        _lift(reader, copy)
+
+
+def _moves_before(clip: ir.Node) -> list[ir.Node]:
+    """The reshapes, in order, whose only use is to give a Relu or a Clip its input."""
+    nodes = [clip]
+    while is_standard(clip, "Relu", "Clip") and sole_reader(x := operands(nodes[0])[0]):
+        node = x.producer()
+        if node is None or not is_standard(node, *_RESHAPES) or node.graph is not clip.graph:
+            break
+        nodes.insert(0, node)
+    return nodes[:-1]
+
+
+def _lift_original(original: ir.Node, copy: WorkingCopy) -> None:
+    _lift(copy.node(original), copy)
+
+
+def _lift(clip: ir.Node, copy: WorkingCopy) -> None:
+    if not (moves := _moves_before(clip)):
+        return
+    x = operands(moves[0])[0]
+    build = copy.names.builder(None, str(clip.name), x.dtype)
+    for node in (clip, *moves):
+        x = build.like(node, x, *node.inputs[1:])
+    replace_nodes([*moves, clip], build.nodes)
 
 
 def _curve_at(last: ir.Node) -> tuple[str, Sequence[ir.Node], ir.Value, Range] | None:
@@ -79,9 +127,9 @@ def _curve_at(last: ir.Node) -> tuple[str, Sequence[ir.Node], ir.Value, Range] |
 
 
 def _clip(
-    nodes: Sequence[ir.Node], x: ir.Value, low: float, high: float, copy: WorkingCopy
+    nodes: Sequence[ir.Node], x: ir.Value, bounds: Range, scheme: Scheme, copy: WorkingCopy
 ) -> None:
-    readers, source = set(map(copy.node, nodes)), copy.value(x)
+    readers, source, (low, high) = set(map(copy.node, nodes)), copy.value(x), bounds
     giver = source.producer()
     assert giver is not None and giver.graph is not None and x.dtype is not None
     build = copy.names.builder(giver.graph, str(nodes[-1].name), x.dtype)
@@ -90,3 +138,4 @@ def _clip(
     giver.graph.insert_after(giver, build.nodes)
     for use in uses:
         use.node.replace_input_with(use.idx, clipped)
+    lift_clip_after(source, scheme, copy)

@@ -46,10 +46,11 @@ def remove_guards(job: Legalization, softmaxes: Iterable[MaskedSoftmax]) -> Iter
             if not (masked.may_be_blank and may_overflow):
                 if output in job.calibration and job.calibration[output].all_finite:
                     strategy = "a guard against NaN that can't fire is deleted"
-                    yield Repair(guard.nodes, strategy, True, partial(_delete, guard))
+                    yield Repair(guard.nodes, strategy, True, partial(_delete, guard), is_sure=True)
             elif _is_traceable(term):
                 strategy = "a guard against NaN goes by the mask, which alone makes it fire"
-                yield Repair(guard.nodes, strategy, True, partial(_go_by_mask, guard, term))
+                rewrite = partial(_go_by_mask, guard, term)
+                yield Repair(guard.nodes, strategy, True, rewrite, is_sure=True)
 
 
 def _shape(job: Legalization, value: ir.Value) -> tuple[int, ...] | None:

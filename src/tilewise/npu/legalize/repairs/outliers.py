@@ -15,14 +15,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.tensors import Array
-from tilewise.npu.graph.constants import Folding, constant_reader, constant_value, is_standard
+from tilewise.npu.graph.constants import Folding, constant_reader, is_standard
 from tilewise.npu.graph.editing import drop_unused_constant
 from tilewise.npu.graph.values import operands, sizes_of
 from tilewise.npu.legalize.job import Legalization
-from tilewise.npu.legalize.repairs.repair import Repair, WorkingCopy
+from tilewise.npu.legalize.repairs.repair import Repair, WorkingCopy, is_stored
 from tilewise.npu.patterns.spellings import match_at
 from tilewise.npu.quantize.grids import Floats
-from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.npu.simulation.running import open_session
 from tilewise.npu.wording import counted
@@ -100,21 +99,13 @@ def _read_axis(node: ir.Node, value: ir.Value) -> int | None:
     if (
         not is_standard(node, "Conv", "MatMul", "Gemm")
         or value in node.inputs[1:]
-        or not _is_stored(node.inputs[1])
+        or not is_stored(node.inputs[1])
     ):
         return None
     rank = len(sizes_of(node.inputs[1]))
     if node.op_type == "Conv":
         return 1 - rank
     return -1 if rank == 2 and not node.attributes.get_int("transA") else None
-
-
-def _is_stored(value: ir.Value | None) -> bool:
-    while value and (node := value.producer()) and is_standard(node, "Transpose", "Identity"):
-        value = node.inputs[0]
-    if value is None or value.is_graph_input():
-        return False
-    return value.const_value is not None or constant_value(value) is not None
 
 
 def _divide(
@@ -130,7 +121,7 @@ def _divide(
     ):
         return None
     op, rank, after = node.op_type, len(sizes_of(value)), -axis - 1
-    stored = [index for index, operand in enumerate(node.inputs) if _is_stored(operand)]
+    stored = [index for index, operand in enumerate(node.inputs) if is_stored(operand)]
     given = [index for index, operand in enumerate(node.inputs) if operand is not None]
 
     def own(axes_after: Mapping[int, int]) -> tuple[list[_Constant], list[ir.Value]] | None:
@@ -209,15 +200,14 @@ def _best_factors(site: _Site, peaks: Floats, powers: Floats, scheme: Scheme) ->
         (np.abs(weights).max(3), np.einsum("gcok,gcok->gc", weights, weights), weights.shape[3])
         for weights in layers
     ]
-    per_tensor = op_rules(scheme).per_tensor_weights
 
     def noise(factors: Floats) -> float:
         """That of the tensor's rounding and of the weights', in the readers' results."""
         total = 0.0
-        for node, (largest, energy, taps) in zip(site.readers, summaries, strict=True):
+        for largest, energy, taps in summaries:
             scales = factors.reshape(energy.shape)
             steps = (largest * scales[..., None].astype(largest.dtype)).max(1).astype(np.float64)
-            if node.op_type in per_tensor or not scheme.weights_per_channel:
+            if not scheme.weights_per_channel:
                 steps[:] = steps.max()
             power = (powers.reshape(energy.shape) / scales**2).sum(1)
             total += (peaks / factors).max() ** 2 * (energy * scales**2).sum()
@@ -277,16 +267,15 @@ def _move(site: _Site, factors: Floats, copy: WorkingCopy) -> None:
 
 
 def _multiply(node: ir.Node, index: int, factors: Floats, copy: WorkingCopy) -> None:
-    """The product is made only while the model is written, so weights are never held twice."""
     old = node.inputs[index]
     assert old is not None
-    read, name = constant_reader(old), copy.names.fresh(f"{old.name}/smoothed")
-    shape, dtype = ir.Shape(np.broadcast_shapes(read().shape, factors.shape)), ir.DataType.FLOAT
-    tensor = ir.LazyTensor(
-        lambda: ir.tensor(read() * factors.astype(np.float32)), dtype, shape, name=name
+    read = constant_reader(old)
+    value = copy.initializer(
+        f"{old.name}/smoothed",
+        ir.DataType.FLOAT,
+        np.broadcast_shapes(read().shape, factors.shape),
+        lambda: read() * factors.astype(np.float32),
     )
-    value = ir.val(name, dtype, shape, const_value=tensor)
-    copy.model.graph.register_initializer(value)
     node.replace_input_with(index, value)
     if copy.names.is_new(old.name):
         drop_unused_constant(old)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.graph.builder import Names
+from tilewise.npu.graph.constants import constant_value, is_standard
 from tilewise.npu.graph.editing import drop_unread
 from tilewise.npu.graph.values import all_values, operands
 from tilewise.npu.legalize.job import Legalization
@@ -29,16 +31,41 @@ class WorkingCopy:
     def value(self, original: ir.Value) -> ir.Value:
         return self._values[original]
 
+    def initializer(
+        self, stem: str, dtype: ir.DataType, sizes: Sequence[int], make: Callable[[], Array]
+    ) -> ir.Value:
+        """It is made only while the model is written, so weights are never held twice."""
+        name, shape = self.names.fresh(stem), ir.Shape(sizes)
+        tensor = ir.LazyTensor(lambda: ir.tensor(make()), dtype, shape, name=name)
+        value = ir.val(name, dtype, shape, const_value=tensor)
+        self.model.graph.register_initializer(value)
+        return value
+
 
 @dataclass(frozen=True, eq=False)
 class Repair:
-    """`apply` makes it, in a copy that may have any other repairs."""
+    """`apply` makes it, in a copy that may have any other repairs.
+
+    One that `replaces` the nodes that others change is made after those. One that `is_sure` needs
+    no trial, since it takes a node off the CPU or can only gain.
+    """
 
     nodes: Sequence[ir.Node]
     strategy: str
     exact: bool
     apply: Callable[[WorkingCopy], None]
     notes: Sequence[str] = ()
+    replaces: bool = False
+    is_sure: bool = False
+
+
+def is_stored(value: ir.Value | None) -> bool:
+    """Whether it holds weights that no caller can replace."""
+    while value and (node := value.producer()) and is_standard(node, "Transpose", "Identity"):
+        value = node.inputs[0]
+    if value is None or value.is_graph_input():
+        return False
+    return value.const_value is not None or constant_value(value) is not None
 
 
 def make_repairs(job: Legalization, repairs: Sequence[Repair]) -> tuple[ir.Model, list[Rewrite]]:
@@ -47,7 +74,9 @@ def make_repairs(job: Legalization, repairs: Sequence[Repair]) -> tuple[ir.Model
     read = [
         copy.value(value) for repair in repairs for node in repair.nodes for value in operands(node)
     ]
-    for repair in repairs:
+    for repair in sorted(repairs, key=lambda each: each.replaces):
+        if repair.replaces and copy.node(repair.nodes[-1]).graph is None:
+            continue  # Another repair has taken it in.
         before, scheme = copy.names.node_count, job.scheme(repair.nodes[-1])
         repair.apply(copy)
         rewrite = Rewrite(
