@@ -47,17 +47,8 @@ def check(
     """List the nodes that won't run on a target's NPU, with the reason and the fix."""
     from tilewise.npu.advice import check as check_model
 
-    report = check_model(
-        model,
-        target=target,
-        toolchain=toolchain,
-        avoid=options.split_values(avoid),
-        quantize=quantize,
-        input_shape=options.parse_input_shapes(input_shape),
-        config=config,
-        fix=fix,
-        vendor=vendor,
-    )
+    settings = options.build_settings(target, toolchain, avoid, quantize, input_shape, config, fix)
+    report = check_model(model, vendor=vendor, **settings)
     if as_json:
         print_json(report.to_json())
     else:

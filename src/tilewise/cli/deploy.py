@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -68,31 +67,14 @@ def deploy(
     from tilewise.cli.deploy_report import print_report
     from tilewise.cli.legalize_page import report_page
     from tilewise.npu.deploy.driver import deploy_build, resolve_deployed_build
-    from tilewise.npu.legalize.options import read_options
 
     inner = _inside(report, directory)
     reserve_outputs(None if inner else report)
-    wishes = read_options(
-        tolerance=options.number_if_any(tolerance),
-        max_loss=max_loss,
-        margin=margin,
-        exact_only=exact_only,
-        keep=keep,
-        vendor=vendor,
-        metric=metric,
-        state=state,
+    wishes = options.wishes(
+        tolerance, max_loss, margin, exact_only, keep, vendor, metric, state, report
     )
-    wishes = replace(wishes, profiles=report is not None)
-    build = resolve_deployed_build(
-        model,
-        target=target,
-        toolchain=toolchain,
-        avoid=options.split_values(avoid),
-        quantize=quantize,
-        input_shape=options.parse_input_shapes(input_shape),
-        config=config,
-        fix=fix,
-    )
+    settings = options.build_settings(target, toolchain, avoid, quantize, input_shape, config, fix)
+    build = resolve_deployed_build(model, **settings)
     images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
 
     with progress_bar() as progress:

@@ -1,6 +1,5 @@
 """`tilewise legalize`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -64,32 +63,15 @@ def legalize(
     from tilewise.cli.legalize_report import print_report
     from tilewise.npu.build import resolve_build
     from tilewise.npu.legalize.driver import legalize_build
-    from tilewise.npu.legalize.options import read_options
     from tilewise.npu.legalize.saving import save_model
 
     reserve_outputs(output, report)
-    wishes = read_options(
-        tolerance=options.number_if_any(tolerance),
-        max_loss=max_loss,
-        margin=margin,
-        exact_only=exact_only,
-        keep=keep,
-        vendor=vendor,
-        metric=metric,
-        state=state,
+    wishes = options.wishes(
+        tolerance, max_loss, margin, exact_only, keep, vendor, metric, state, report
     )
-    wishes = replace(wishes, profiles=report is not None)
     results = ["-o", str(output), *(["--report", str(report)] if report else [])]
-    build = resolve_build(
-        model,
-        target=target,
-        toolchain=toolchain,
-        avoid=options.split_values(avoid),
-        quantize=quantize,
-        input_shape=options.parse_input_shapes(input_shape),
-        config=config,
-        fix=fix,
-    )
+    settings = options.build_settings(target, toolchain, avoid, quantize, input_shape, config, fix)
+    build = resolve_build(model, **settings)
     images = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
 
     with progress_bar() as progress:

@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from tilewise._errors import BadValueError
+
+if TYPE_CHECKING:
+    from tilewise.npu.legalize.options import Options
 
 
 def _lower_case(value: str | None) -> str | None:
@@ -101,7 +105,8 @@ MaxLoss = Annotated[
     Option(
         "--max-loss",
         metavar="DB",
-        help="The SNR that an output may lose once quantized. Default: 1 at 8 bits, else 3.",
+        help="The SNR that an output may lose to the rewrites once quantized. "
+        "Default: 3 while the metrics hold, though at 8 bits the search aims at 1.",
     ),
 ]
 Validation = Annotated[
@@ -143,7 +148,55 @@ State = Annotated[
 ]
 
 
-def number_if_any(word: str | None) -> float | str | None:
+def build_settings(
+    target: str | None,
+    toolchain: str | None,
+    avoid: Sequence[str] | None,
+    quantize: str | None,
+    input_shape: Sequence[str] | None,
+    config: Path | None,
+    fix: Sequence[str] | None,
+) -> dict[str, Any]:
+    """The flags that `check`, `legalize` and `deploy` share, as Python's keywords."""
+    return {
+        "target": target,
+        "toolchain": toolchain,
+        "avoid": split_values(avoid),
+        "quantize": quantize,
+        "input_shape": parse_input_shapes(input_shape),
+        "config": config,
+        "fix": fix,
+    }
+
+
+def wishes(
+    tolerance: str | None,
+    max_loss: float | None,
+    margin: float | None,
+    exact_only: bool,
+    keep: Sequence[str] | None,
+    vendor: str | None,
+    metric: Sequence[str] | None,
+    state: Sequence[str] | None,
+    report: Path | None,
+) -> "Options":
+    """From the flags that `legalize` and `deploy` share beyond those."""
+    from tilewise.npu.legalize.options import read_options
+
+    asked = read_options(
+        tolerance=_number_if_any(tolerance),
+        max_loss=max_loss,
+        margin=margin,
+        exact_only=exact_only,
+        keep=keep,
+        vendor=vendor,
+        metric=metric,
+        state=state,
+    )
+    return replace(asked, profiles=report is not None)
+
+
+def _number_if_any(word: str | None) -> float | str | None:
     try:
         return word and float(word)
     except ValueError:
