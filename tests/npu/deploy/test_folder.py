@@ -22,6 +22,7 @@ from tests.npu.deploy.cases import (
     samples_for,
     text_model,
 )
+from tests.npu.legalize.networks import network, normal
 from tilewise.npu.deploy import driver
 from tilewise.onnx import check, deploy
 
@@ -226,3 +227,13 @@ def test_run_names_what_is_wrong_with_a_folder(command, change, message):
     path.write_text(json.dumps(manifest))
     result = cli(*run, "y.npz")
     assert result.status == 2 and message in result.stderr
+
+
+def test_a_folder_among_the_samples_is_not_taken_for_more_of_them(tmp_path):
+    model, data = network("y = MatMul(x, w)", "float[1,8] x", w=normal(8, 8)), tmp_path / "data"
+    data.mkdir()
+    for index, x in enumerate(normal(3, 1, 8)):
+        np.save(data / f"{index}.npy", x)
+    for _ in range(2):
+        deploy(model, target="rk3588", calibration=data, directory=data / "out")
+        assert len((data / "out/stage0_npu/dataset.txt").read_text().splitlines()) == 3

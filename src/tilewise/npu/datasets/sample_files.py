@@ -31,6 +31,7 @@ MAX_ARCHIVE_FILES = 200_000
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _WHAT = "calibration data"
 # What file managers and archivers add: never a sample, and not worth a note.
+_STAGE = re.compile(r"stage\d+_npu$")
 _LITTER = re.compile(r"(^|/)(__MACOSX/|\._|(\.DS_Store|Thumbs\.db|desktop\.ini)$)", re.IGNORECASE)
 
 
@@ -93,7 +94,7 @@ def sample_files(path: Path, input_count: int) -> Iterator[Found]:
 
 
 def _folder_samples(folder: Path) -> Found:
-    """Links to folders are followed, but no folder is read twice."""
+    """Links to folders are followed, but no folder is read twice, nor one that `deploy` wrote."""
     names: list[str] = []
 
     def report(error: OSError) -> None:
@@ -104,7 +105,8 @@ def _folder_samples(folder: Path) -> Found:
     seen = set()
     for parent, folders, files in os.walk(folder, onerror=report, followlinks=True):
         here = Path(parent).relative_to(folder)
-        if (real := os.path.realpath(parent)) in seen:
+        is_deployed = here.parts and "manifest.json" in files and any(map(_STAGE.match, folders))
+        if (real := os.path.realpath(parent)) in seen or is_deployed:
             folders.clear()
             continue
         seen.add(real)
