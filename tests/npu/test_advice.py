@@ -1,9 +1,10 @@
 import math
 
+import numpy as np
 import pytest
 
-from tests.frontends.onnx.graphs import parse
 from tests.helpers import unary_model
+from tests.npu.legalize.networks import network
 from tilewise.onnx import check, legalize
 from tools.op_probes import OP_PROBES, Probe
 from tools.variant_probes import RANKS
@@ -103,6 +104,11 @@ def test_an_opset_out_of_range(opset, target):
     assert "tilewise legalize" in problem.fix
 
 
-def test_our_own_targets_take_what_is_element_wise():
-    (problem,) = check(parse("t = Tan(x) y = Softmax(t) unused = Det(x)"), target="cpu").problems
-    assert (problem.node, problem.op) == ("Softmax:y", "Softmax")
+@pytest.mark.parametrize("target", ["cpu", "ascend-a2"])
+def test_our_own_targets_take_element_wise_ops_and_reductions(target):
+    model = network(
+        "t = Tan(x) s = Softmax(t) y = MatMul(s, w) unused = Det(x)",
+        "float[8,64] x",
+        w=np.ones((64, 2)),
+    )
+    assert [problem.op for problem in check(model, target=target).problems] == ["MatMul"]

@@ -73,9 +73,9 @@ def check(
 
 
 def _check_own_target(model: ir.Model, deployment: Deployment) -> CheckReport:
-    """For the targets that Tilewise compiles for itself, what counts is being element-wise."""
+    """For the targets that Tilewise compiles for itself, what counts is to fit in a kernel."""
     name = deployment.target.name
-    fix = "Cut the element-wise part out with onnx.utils.extract_model."
+    fix = "Cut the rest out with onnx.utils.extract_model."
     problems = []
     for node in model.graph:
         if deployment.avoids(node.op_type):
@@ -83,7 +83,7 @@ def _check_own_target(model: ir.Model, deployment: Deployment) -> CheckReport:
         elif fits_a_kernel(node):
             continue
         else:
-            reason = f"for {name}, Tilewise compiles element-wise ops only"
+            reason = f"for {name}, Tilewise compiles element-wise ops and reductions only"
         problems.append(Problem(str(node.name), node.op_type, "unsupported", reason, fix))
     return CheckReport(name, "Tilewise", "", problems, [], [])
 

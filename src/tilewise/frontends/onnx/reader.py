@@ -89,15 +89,11 @@ def _overridable(model: ir.Model, program: Program) -> Program | None:
 def fits_a_kernel(node: ir.Node) -> bool:
     if node.domain:
         return is_microsoft_quantization(node)
-    return node.op_type == "Constant" or is_elementwise(node.op_type)
+    return node.op_type in ("Constant", *OPS_ALONG_AXES) or is_elementwise(node.op_type)
 
 
 def _require_known_ops(graph: ir.Graph) -> None:
-    foreign = [
-        node
-        for node in graph
-        if not (fits_a_kernel(node) or (node.op_type in OPS_ALONG_AXES and not node.domain))
-    ]
+    foreign = [node for node in graph if not fits_a_kernel(node)]
     if not foreign:
         return
     first = foreign[0]
