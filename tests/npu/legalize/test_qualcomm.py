@@ -95,3 +95,28 @@ def test_no_reshape_changes_its_scale(body, tmp_path):
     stage = onnx.load(tmp_path / "out" / report.stages[0]["file"])
     assert snr_on(samples, model, stage) > 90
     assert ops(stage)[ops(stage).index("Gemm") + 1] in ("Relu", "Clip")
+
+
+def test_a_repair_that_only_shows_in_16_bits_is_kept_for_a_mix():
+    """The offset leaves 8 bits nothing but noise, with or without a Clip."""
+    body = "e = Exp(x) t = Mul(e, e) p = Tanh(t) u = Add(p, far) a = Abs(u) y = Sub(a, far)"
+    model, samples = network(body, "float[8,8] x", far=2000.0), samples_of(8, 8)
+    for sample in samples:
+        sample["x"][0, 0] = 7
+    report = legalize(model, target="qnn-htp", calibration=samples, quantize="mixed")
+    assert report.ok and "is clipped" in report.rewrites[0].strategy
+
+
+def test_an_infinite_mask_is_softened_however_little_it_matters_or_else_is_a_problem():
+    arrays = {"mask": np.where(np.tri(8), 0, -np.inf), "faint": 1e-4}
+    body = "t = Add(x, mask) p = Softmax(t) u = Mul(p, faint) y = Add(u, x)"
+    model, samples = network(body, "float[8,8] x", **arrays), samples_of(8, 8)
+    softened, exact = (
+        legalize(model, target="qnn-htp", calibration=samples, exact_only=only)
+        for only in (False, True)
+    )
+    for report in (softened, exact):
+        stored = quantized_for_qnn(report.model, samples).graph.initializer
+        scales = [onnx.numpy_helper.to_array(each) for each in stored if "scale" in each.name]
+        assert np.isfinite(scales).all() == report.ok
+    assert softened.ok and "'t' is not always finite" in exact.problems[0].reason

@@ -29,6 +29,8 @@ class OpRules:
     narrows_second_factor: bool = False
     # Whether a Relu or a Clip after a reshape becomes a change of grid there, which may not build.
     rescales_moves: bool = False
+    # Whether an infinity in calibration makes the scale infinite, so that nothing is built.
+    needs_finite_values: bool = False
     # Ops whose weights are stored like activations.
     without_weights: tuple[str, ...] = ()
 
@@ -36,6 +38,7 @@ class OpRules:
 # From get_qnn_qdq_config and the QDQ operators of onnxruntime.quantization, in version 1.32.
 _ONNXRUNTIME_QNN = OpRules(
     least_range=1e-4,
+    needs_finite_values=True,
     fixed_grids={
         ("Sigmoid", "uint16"): IntegerGrid(2.0**-16, 0, "uint16"),
         ("Sigmoid", "int16"): IntegerGrid(2.0**-15, 0, "int16"),

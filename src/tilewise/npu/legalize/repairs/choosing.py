@@ -1,12 +1,13 @@
 """Find the repairs that a model allows, and keep those with which it gains once quantized.
 
 One fault can hide another, so all are tried together. They are then left out in ever smaller
-groups, as far as the model does as well without them.
+groups, as far as the model does as well without them. Where 8 bits leave only noise, that shows no
+gain. So for a mix, those left out are tried again with 16 bits.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -28,8 +29,10 @@ from tilewise.npu.legalize.repairs.repair import Repair, make_repairs
 from tilewise.npu.legalize.repairs.terms import read_softmaxes
 from tilewise.npu.legalize.report import Rewrite
 from tilewise.npu.legalize.search.choosing import CHANCE_DB
+from tilewise.npu.legalize.search.mixing import widest_mix
 from tilewise.npu.legalize.search.simulator import Simulator
 from tilewise.npu.legalize.search.validation import Validation, prepare_validation
+from tilewise.npu.metrics.judge import Assessment
 from tilewise.npu.simulation.running import RunError, open_model
 
 # In float, a repaired model must keep this much of the original on the samples.
@@ -56,36 +59,52 @@ def repair(job: Legalization) -> Legalization:
     found = soften_masks(job, softmaxes), spell_out_reciprocals(job), clip_inputs(job), outliers
     respelled = keep_norms_whole(job), write_gemms(job), lift_clips(job)
     offered = list(map(allowed, (*found, remove_guards(job, softmaxes), *respelled)))
-    sure = [each for kind in offered for each in kind if each.is_sure]
-    kinds = [tried for kind in offered if (tried := [each for each in kind if not each.is_sure])]
-    chosen = _Trials(job, sure).choose(kinds) if kinds else []
-    return restudy(job, *make_repairs(job, [*chosen, *sure])) if chosen or sure else job
+    offered = list(map(_Trials(job, offered, ()).harmless, offered))
+    narrow = _Trials(job, offered, [each for kind in offered for each in kind if each.is_sure])
+    chosen = narrow.choose()
+    # In float16 a tensor's range costs no precision, so these repairs have nothing to add.
+    if job.deployment.wide_dtype not in (None, "float16") and narrow.misses_a_metric(chosen):
+        chosen = _Trials(job, offered, chosen, is_wide=True).choose()
+    return restudy(job, *make_repairs(job, chosen)) if chosen else job
 
 
 class _Trials:
-    """Each calibrates and simulates a copy of the model, on as many samples as can be afforded."""
+    """Each calibrates and simulates a copy of the model, on as many samples as can be afforded.
 
-    def __init__(self, job: Legalization, sure: Sequence[Repair]) -> None:
+    `offered` are the repairs by kind, and the `sure` ones among them are in every copy.
+    """
+
+    def __init__(
+        self,
+        job: Legalization,
+        offered: Sequence[Sequence[Repair]],
+        sure: Collection[Repair],
+        *,
+        is_wide: bool = False,
+    ) -> None:
         count = min(job.sample_count, max(job.effort.samples, _FEWEST_SAMPLES))
 
         def progress(stage: str, done: int, total: int | None) -> None:
-            job.progress(f"Trying repairs, round {len(self._scores) + 1}", done, total)
+            job.progress(f"Trying repairs, round {len(self._assessments) + 1}", done, total)
 
         samples = Samples(itertools.islice(job.samples, count), model_inputs(job.model))
-        self._job, self._sure = (
-            replace(job, samples=samples, sample_count=count, validation=None, progress=progress),
-            sure,
+        self._job = replace(
+            job, samples=samples, sample_count=count, validation=None, progress=progress
         )
+        self._offered, self._sure, self._is_wide = offered, set(sure), is_wide
         self._left = 2 * job.effort.trials(2 * count)
-        self._scores: dict[frozenset[Repair], float] = {}
+        self._assessments: dict[frozenset[Repair], Assessment] = {}
 
     @cached_property
     def _validation(self) -> Validation:
         return prepare_validation(self._job)
 
-    def choose(self, kinds: list[list[Repair]]) -> list[Repair]:
-        kinds = [found for kind in kinds if (found := self._harmless(kind))]
-        chosen = [each for kind in kinds for each in kind]
+    def choose(self) -> list[Repair]:
+        """With the sure ones, and in the order in which they were offered."""
+        doubtful = ([each for each in kind if each not in self._sure] for kind in self._offered)
+        kinds = list(filter(None, doubtful))
+        if not (chosen := [each for kind in kinds for each in kind]):
+            return self._with_the_sure(())
         best, groups = self._score(chosen), deque(kinds[::-1])
         while groups and (self._left > 0 or groups[0] in kinds):
             group = groups.popleft()
@@ -94,9 +113,19 @@ class _Trials:
                 chosen, best = rest, max(best, self._score(rest))
             elif len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
-        return chosen if self._score(chosen) > self._score([]) + _LEAST_GAIN_DB else []
+        gains = self._score(chosen) > self._score([]) + _LEAST_GAIN_DB
+        return self._with_the_sure(chosen if gains else ())
 
-    def _harmless(self, repairs: list[Repair]) -> list[Repair]:
+    def misses_a_metric(self, chosen: Collection[Repair]) -> bool:
+        """It is false if no trial was needed."""
+        assessment = self._assessments.get(frozenset(chosen) - self._sure)
+        return assessment is not None and bool(assessment.missed)
+
+    def _with_the_sure(self, repairs: Collection[Repair]) -> list[Repair]:
+        wanted = self._sure.union(repairs)
+        return [each for kind in self._offered for each in kind if each in wanted]
+
+    def harmless(self, repairs: list[Repair]) -> list[Repair]:
         """Those with which the model gives, in float, what it gave."""
         if all(each.exact for each in repairs):
             return repairs
@@ -113,17 +142,18 @@ class _Trials:
         if len(repairs) == 1 or self._left <= 0:
             return []
         half = len(repairs) // 2
-        return [*self._harmless(repairs[:half]), *self._harmless(repairs[half:])]
+        return [*self.harmless(repairs[:half]), *self.harmless(repairs[half:])]
 
     def _model(self, repairs: Sequence[Repair]) -> tuple[ir.Model, list[Rewrite]]:
-        return make_repairs(self._job, [*repairs, *self._sure])
+        return make_repairs(self._job, self._with_the_sure(repairs))
 
     def _score(self, repairs: Sequence[Repair]) -> float:
         """The parts' SNRs in sum."""
         key = frozenset(repairs)
-        if key not in self._scores:
+        if key not in self._assessments:
             self._left -= 1
             simulator = Simulator(restudy(self._job, *self._model(repairs)), self._validation)
-            snrs = (_LEAST_DB if snr is None else snr for snr in simulator.assess().snrs.values())
-            self._scores[key] = sum(min(max(snr, _LEAST_DB), _MOST_DB) for snr in snrs)
-        return self._scores[key]
+            mix = widest_mix(simulator) if self._is_wide else None
+            self._assessments[key] = simulator.assess(mix=mix)
+        snrs = (_LEAST_DB if snr is None else snr for snr in self._assessments[key].snrs.values())
+        return sum(min(max(snr, _LEAST_DB), _MOST_DB) for snr in snrs)

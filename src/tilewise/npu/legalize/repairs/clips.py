@@ -14,7 +14,7 @@ from tilewise.frontends.onnx.nodes import attributes_of
 from tilewise.npu.check.arguments import at_rank
 from tilewise.npu.graph.constants import is_standard
 from tilewise.npu.graph.editing import replace_nodes
-from tilewise.npu.graph.values import operands, sole_reader
+from tilewise.npu.graph.values import operands, sizes_of, sole_reader
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.repairs.repair import Repair, WorkingCopy
 from tilewise.npu.patterns.spellings import match_at
@@ -22,6 +22,7 @@ from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.grids import IntegerGrid
 from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.npu.quantize.schemes import is_integer, tensor_grid
+from tilewise.npu.simulation.layers import WEIGHTED_OPS
 from tilewise.targets.target import Scheme
 
 # Beyond these, each curve is within 1e-5 of its limit.
@@ -40,6 +41,8 @@ _FLAT_BEYOND: dict[str, Range] = {
 _WRITTEN_OUT = ("Gelu", "Mish", "Softplus", "Swish")
 # A Clip must save one bit.
 _LEAST_SHRINKING = 2
+# Some chips run no Clip on more.
+_MOST_AXES = 4
 _RESHAPES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
 
@@ -92,6 +95,12 @@ def _moves_before(clip: ir.Node) -> list[ir.Node]:
     while is_standard(clip, "Relu", "Clip") and sole_reader(x := operands(nodes[0])[0]):
         node = x.producer()
         if node is None or not is_standard(node, *_RESHAPES) or node.graph is not clip.graph:
+            break
+        source = operands(node)[0]
+        giver = source.producer()
+        is_a_product = giver is not None and giver.op_type in WEIGHTED_OPS
+        # Beside another reader it stays an op, which some chips lack in some types.
+        if len(sizes_of(source)) > _MOST_AXES or not (is_a_product or sole_reader(source)):
             break
         nodes.insert(0, node)
     return nodes[:-1]

@@ -25,6 +25,7 @@ from tilewise.npu.quantize.schemes import is_integer
 _GAP = 12
 # Depths are multiples of this, so that layers can share a mask.
 _DEPTH_STEP = 6
+_CODES = 2**8
 
 
 def soften_masks(job: Legalization, softmaxes: Iterable[MaskedSoftmax]) -> Iterator[Repair]:
@@ -51,6 +52,8 @@ def soften_masks(job: Legalization, softmaxes: Iterable[MaskedSoftmax]) -> Itera
                 exact=False,
                 apply=partial(_soften, masked, depth),
                 notes=[note],
+                # The scores have no code at all now. In a deep model, chance can hide that gain.
+                is_sure=term.depth < -_CODES * (high - low),
             )
 
 

@@ -47,7 +47,7 @@ class Repair:
     """`apply` makes it, in a copy that may have any other repairs.
 
     One that `replaces` the nodes that others change is made after those. One that `is_sure` needs
-    no trial, since it takes a node off the CPU or can only gain.
+    no trial of its gain, since it takes a node off the CPU or can only gain.
     """
 
     nodes: Sequence[ir.Node]

@@ -8,9 +8,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from tilewise.npu.check.placement import running_nodes
 from tilewise.npu.check.report import WHOLE_MODEL, CheckReport, Problem, check_model
+from tilewise.npu.graph.constants import Folding
 from tilewise.npu.graph.mix import wide_tensors_of
-from tilewise.npu.graph.values import numeric_outputs
+from tilewise.npu.graph.values import numeric_outputs, operands
 from tilewise.npu.legalize.effort import Effort
 from tilewise.npu.legalize.job import Legalization
 from tilewise.npu.legalize.proposals import RefusalError
@@ -25,6 +27,7 @@ from tilewise.npu.legalize.search.selection import Selection
 from tilewise.npu.metrics.judge import Scores
 from tilewise.npu.metrics.measures import snr_of
 from tilewise.npu.pulsar2 import BuildConfig, stretch_entry
+from tilewise.npu.quantize.quantizers import op_rules
 from tilewise.npu.quantize.schemes import has_8_bits
 from tilewise.npu.simulation.cost import Cost, estimate_cost
 from tilewise.npu.simulation.running import loadable_format, open_session
@@ -160,11 +163,27 @@ def _check(job: Legalization, selection: Selection, model: ir.Model) -> CheckRep
             left,
             problems=[Problem(WHOLE_MODEL, "range", "unsupported", reason, fix), *left.problems],
         )
+    left = replace(left, problems=[*_without_a_scale(selection, model), *left.problems])
     if not selection.outcomes:
         return left
     return overruled(
         left, model, selection.deployment, selection.outcomes[1], lambda _: _NO_REWRITE
     )
+
+
+def _without_a_scale(selection: Selection, model: ir.Model) -> Iterator[Problem]:
+    """ONNX Runtime gives a tensor with infinities an infinite scale, which the HTP refuses."""
+    job = selection.job
+    if job.grids or not op_rules(job.deployment.scheme).needs_finite_values:
+        return
+    seen = selection.simulator.ranges(selection.edits)
+    unbounded = {name for name, each in seen.items() if not each.all_finite}
+    for node in running_nodes(model, Folding(model), job.deployment.on_host) if unbounded else ():
+        names = [value.name for value in (*operands(node), *node.outputs)]
+        if (name := next(filter(unbounded.__contains__, names), None)) is not None:
+            reason = f"'{name}' is not always finite, so {job.deployment.toolchain} finds no scale"
+            fix = "Keep its values finite, as a softer mask does, or use --quantize float16."
+            yield Problem(str(node.name), node.op_type, "unsupported", reason, fix)
 
 
 def _layer_configs(rewrites: list[Rewrite], job: Legalization) -> list[dict[str, object]]:
@@ -197,6 +216,8 @@ def _notes(
             "which takes the cheapest that keep it within --max-loss."
         )
     yield from selection.simulator.validation.notes
+    if job.deployment.wide_nodes:
+        yield "The mix was chosen on those samples too, so other data may give a little less."
     yield from _part_notes(selection)
     yield from (*selection.notes, *job.build.notes, *job.samples.notes, *job.notes)
     gone = {node for edit in selection.edits for node in edit.nodes}
