@@ -16,6 +16,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
+
 from tilewise.frontends.onnx.loader import annotate, load_model
 from tilewise.npu.check.placement import judge_node
 from tilewise.npu.patterns.spellings import match_at
@@ -25,13 +28,19 @@ from tilewise.targets.catalog import load_target
 from tilewise.targets.deployment import deploy
 from tilewise.targets.reading import read_target
 from tilewise.targets.section import Section
-from tools.op_probes import DATA_MOVEMENT, INTEGER_PROBES, OP_PROBES, Probe
+from tools.judge_cases import Array
+from tools.op_probes import CASTS, DATA_MOVEMENT, INTEGER_PROBES, OP_PROBES, Probe
 from tools.pattern_probes import PATTERN_PROBES
-from tools.variant_probes import ATTRIBUTES, RANKS, SIZES
+from tools.variant_probes import ATTRIBUTES, COMPARED, HANGING, RANKS, SIZES
 from tools.vendor_runs import run_jobs
 
 DATA = Path(__file__).resolve().parents[1] / "src" / "tilewise" / "targets" / "data"
 MARKER = "# Everything below this line is written by tools/measure_targets.py.\n"
+
+# Of the deviation of a result. Rounding to 8 bits stays well under it.
+_MOST_ERROR = 0.25
+# The probe that hangs a compiler gets 15 s.
+_PATIENCE = 0.05
 
 Limits = tuple[tuple[str, str], ...]
 
@@ -54,13 +63,15 @@ Findings = dict[str, list[Finding]]
 ORDER: list[Limits] = [
     (),
     *(tuple(probe.limits.items()) for probe in OP_PROBES),
-    *(tuple(probe.when.items()) for probe in (*ATTRIBUTES, *SIZES, *RANKS)),
+    *(tuple(probe.when.items()) for probe in (*ATTRIBUTES, *SIZES, *RANKS, *COMPARED, HANGING)),
 ]
 
 
 def status_of(probe: Probe, outcome: Outcome) -> str:
     if not outcome.builds:
         return "unsupported" if outcome.status == "refused" else "crashed"
+    if outcome.outputs and _is_wrong(probe, outcome.outputs[0]["y"]):
+        return "wrong"
     # The changes of layout around an op depend on its shapes and neighbours, and are not the op.
     is_move = probe in DATA_MOVEMENT or probe.op in MOVES
     if {layer.op for layer in outcome.cpu_layers} <= {*probe.helpers, *(() if is_move else MOVES)}:
@@ -69,11 +80,19 @@ def status_of(probe: Probe, outcome: Outcome) -> str:
     return "unsupported" if outcome.name == "onnxruntime-qnn" else "cpu"
 
 
+def _is_wrong(probe: Probe, got: Array) -> bool:
+    model, sample = probe.build()
+    (true,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, sample)
+    return got.size != true.size or np.std(got.ravel() - true.ravel()) > _MOST_ERROR * np.std(true)
+
+
 def _agreed(tried: Sequence[tuple[Probe, str]]) -> tuple[str, str]:
     """The status and note for several probes of one case."""
     statuses = sorted({status for _, status in tried})
     if "crashed" in statuses:
         return "unknown", "the compiler crashed on the test model"
+    if "wrong" in statuses:
+        return "unsupported", "what it builds gives wrong values in its simulator"
     if statuses == ["npu", "unsupported"]:
         return "broken", "in some test models; in others it builds"
     if len(statuses) > 1 and "npu" in statuses:
@@ -90,6 +109,8 @@ def op_findings(results: Iterable[tuple[Probe, str]]) -> list[Finding]:
     findings: dict[str, list[Finding]] = {}
     for (op, limits, operands), tried in cases.items():
         found = Finding(op, limits, *_agreed(tried), (operands,) if operands else ())
+        if tried[0][0] in CASTS and tried[0][1] == "crashed":  # It casts other types.
+            found = replace(found, status="broken")
         earlier = findings.setdefault(op, [])
         if operands and replace(earlier[-1], operands=found.operands) == found:
             if earlier[-1].operands:
@@ -117,10 +138,12 @@ def with_variants(findings: list[Finding], results: Iterable[tuple[Probe, str]])
     findings = list(findings)
     for (op, when), tried in cases.items():
         status, note = _agreed(tried)
-        if all(seen == "crashed" for _, seen in tried):
+        if tried[0][0] is HANGING and status != "npu":
+            status, note = "broken", "the compiler never ends"
+        elif all(seen == "crashed" for _, seen in tried):
             status = "broken"  # The models differ from the op's general one in the variant alone.
-        # A high rank never helps, and to say that it runs would overrule the op's other limits.
-        if status == "npu" and tried[0][0] in RANKS:
+        # These never help, and to say that one runs would overrule the op's other limits.
+        if status == "npu" and tried[0][0] in (*RANKS, *COMPARED):
             continue
         if any(foretold(findings, probe) != status for probe, _ in tried):
             findings.append(Finding(op, (), status, note, when=when))
@@ -195,10 +218,14 @@ def toml_tables(section: str, by_dtype: Findings, order: list[Limits]) -> str:
 
 def build_all(target: str, dtype: str, probes: list[Probe]) -> list[tuple[Probe, Outcome]]:
     print(f"{target} in {dtype}: {len(probes)} models", flush=True)
-    built = (probe.build() for probe in probes)
     deployment = deploy(target, quantize=dtype)
-    outcomes = run_jobs([VendorJob(model, deployment, [sample]) for model, sample in built])
-    return list(zip(probes, outcomes, strict=True))
+
+    def job(probe: Probe) -> VendorJob:
+        (model, sample), patience = probe.build(), _PATIENCE if probe is HANGING else 1
+        inputs = [sample] * (probe in COMPARED)
+        return VendorJob(model, deployment, [sample], inputs, patience=patience)
+
+    return list(zip(probes, run_jobs(list(map(job, probes))), strict=True))
 
 
 def statuses(target: str, dtype: str, probes: list[Probe]) -> list[tuple[Probe, str]]:
@@ -213,12 +240,13 @@ def measure(name: str) -> tuple[Findings, list[Finding]]:
     is_rockchip = target.toolchain.name == "rknn-toolkit2"
     # Integers are not quantized, so one type speaks for all.
     on_integers = statuses(name, target.default_type, INTEGER_PROBES)
+    hanging = statuses(name, target.default_type, [HANGING])
     ops = {}
     for dtype in target.schemes:
         general = op_findings([*statuses(name, dtype, OP_PROBES), *on_integers])
         ranks = [probe for probe in RANKS if foretold(general, probe) == "npu"]
-        variants = [*ATTRIBUTES, *(SIZES if is_rockchip else ()), *ranks]
-        ops[dtype] = with_variants(general, statuses(name, dtype, variants))
+        variants = [*ATTRIBUTES, *(SIZES if is_rockchip else ()), *ranks, *COMPARED]
+        ops[dtype] = with_variants(general, [*statuses(name, dtype, variants), *hanging])
     # Rockchip's fuses before anything is quantized, so one type speaks for all.
     pairs = PATTERN_PROBES if is_rockchip else []
     built = build_all(name, target.default_type, [probe for _, probe in pairs])

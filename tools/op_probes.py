@@ -33,6 +33,7 @@ INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
     "whole": ("int32", MAP),
     "long2": ("int64", MAP),
     "whole2": ("int32", MAP),
+    **{dtype: (dtype, MAP) for dtype in ("uint8", "int8", "int16")},
     "column": ("float32", (1, 8, 1, 1)),
 }
 WEIGHTS: dict[str, tuple[int, ...]] = {
@@ -44,6 +45,7 @@ WEIGHTS: dict[str, tuple[int, ...]] = {
     "variance": (8,),
     "offsets": (32,),
     "lstm_b": (1, 256),
+    "peepholes": (1, 96),
     "hidden": (1, 1, 32),
     "cell": (1, 1, 32),
     "slope": (8, 1, 1),
@@ -96,6 +98,8 @@ class Probe:
         for name in sorted(used & WEIGHTS.keys()):
             shape = self.shapes.get(name, WEIGHTS[name])
             constants[name] = random.uniform(0.1, 0.9, shape).astype(np.float32)
+        if "lengths" in used:
+            constants["lengths"] = np.array([8], np.int32)
         if "zero" in used:
             constants["zero"] = np.zeros((), np.int8)
         graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in constants.items())
@@ -210,6 +214,7 @@ LAYERS = [
         "y = LayerNormalization <axis = -1, epsilon = 0.1> (t, vector, offsets)",
         {"Scale": "{ weight = true }"},
     ),
+    Probe("RMSNormalization", "y = RMSNormalization (seq, vector)", opset=23),
     _case("LRN", "<size = 3> (x)"),
     *_each("Softmax LogSoftmax LpNormalization", "<axis = 1> (x)"),
     *_each("ReduceMean ReduceSum ReduceMax ReduceMin ReduceProd ReduceL2", "(x, `[1]`)"),
@@ -323,7 +328,12 @@ def _on_integers(name: str) -> Iterator[Probe]:
     yield Probe("Cast", f"real = Cast <to = 1> ({name}) y = Mul (real, x)", operands=dtype)
 
 
-INTEGER_PROBES = [*_on_integers("whole"), *_on_integers("long")]
+# As a camera's pixels or a microphone's samples enter a model.
+CASTS = [
+    Probe("Cast", f"real = Cast <to = 1> ({dtype}) y = Conv (real, kernel)", operands=dtype)
+    for dtype in ("uint8", "int8", "int16")
+]
+INTEGER_PROBES = [*_on_integers("whole"), *_on_integers("long"), *CASTS]
 
 # A probe with limits comes after its op's general one, as facts do in a target file.
 OP_PROBES = [*ELEMENT_WISE, *LAYERS, *DATA_MOVEMENT, *OTHERS]

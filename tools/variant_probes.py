@@ -4,6 +4,7 @@ A later variant of an op is the narrower one, as in a target file.
 """
 
 import itertools
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -210,3 +211,66 @@ def _ranked(probe: Probe, rank: int) -> Probe:
 
 
 RANKS = [_ranked(probe, rank) for rank in (5, 6) for probe in _of_rank(rank)]
+
+
+def _recurrent_spellings(op: str, gates: int, attributes: str) -> Iterator[Probe]:
+    def cell(extra: str, inputs: str = "", **when: str) -> Probe:
+        arguments = f"<hidden_size = 32{attributes}{extra}> (steps, gru_w, gru_r, lstm_b{inputs})"
+        weights = dict.fromkeys(("gru_w", "gru_r"), (1, 32 * gates, 32))
+        probe = _variant(op, arguments, **when)
+        return _shaped(probe, steps=(16, 1, 32), lstm_b=(1, 64 * gates), **weights)
+
+    written, functions = "{ written = true }", ["Sigmoid", *["Relu"] * (gates - 2)]
+    yield cell("", ", lengths", has_sequence_lens="true")
+    yield cell(", clip = 0.3", clip=written)
+    probe = cell(f", activations = {json.dumps(functions)}", activations=written)
+    yield _shaped(probe, **{**probe.shapes, "steps": (1, 1, 32)})  # A Relu's state would grow.
+    if op == "LSTM":
+        yield cell("", ", , hidden, cell, peepholes", has_P="true")
+        yield cell(", input_forget = 1", input_forget="1")
+
+
+def _transposed(attributes: str, **when: str) -> Probe:
+    return _variant("ConvTranspose", f"<strides = [2, 2], {attributes}> (x, kernel)", **when)
+
+
+# A compiler may build these and get them wrong, so their results are compared too.
+COMPARED = [
+    _transposed('auto_pad = "SAME_UPPER"', same_padding="true"),
+    _transposed("output_shape = [32, 32]", output_shape="{ written = true }"),
+    # Its channels differ in size, as they must for a mix-up of their scales to show.
+    Probe(
+        "ConvTranspose",
+        "square = Mul (slope, slope) uneven = Mul (kernel, square) "
+        "y = ConvTranspose <group = 2> (x, uneven)",
+        when={"grouping": '"groups"'},
+        shapes={"kernel": (8, 4, 3, 3), "slope": (4, 1, 1)},
+    ),
+    _variant(
+        "AveragePool",
+        "<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, count_include_pad = 1> (x)",
+        overhangs="true",
+    ),
+    _moving("Pad", "(t, `[1, 1]`, , `[3]`)", has_axes="true"),
+    _moving("Pad", "(t, `[0, 0, -1, 1, 0, 0, 1, 1]`)", crops="true"),
+    *(
+        _moving(
+            "Gather",
+            f"<axis = {axis}> (t, `[0, 5, 2]`)",
+            axis="[-1, -2]",
+            rank=reaches(4),
+            picks=reaches(2),
+        )
+        for axis in (2, 3)
+    ),
+    *_recurrent_spellings("LSTM", 4, ""),
+    *_recurrent_spellings("GRU", 3, ", linear_before_reset = 1"),
+]
+
+# Rockchip's optimizer loops for ever on this, before anything is quantized.
+HANGING = Probe(
+    "Reshape",
+    "t = Sigmoid (x) lifted = Reshape (t, `[1, 8, 1, 1]`) y = Conv (lifted, kernel)",
+    when={"column_for_a_conv": "true"},
+    shapes={"x": (1, 8, 1), "kernel": (8, 8, 1, 1)},
+)

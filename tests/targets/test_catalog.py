@@ -59,6 +59,7 @@ def test_every_fact_has_a_source_and_names_what_onnx_has(name):
         if fact.op not in AXERA_OWN_OPS:
             schema = onnx.defs.get_schema(fact.op)
             known = {*schema.attributes, *(formal.name for formal in schema.inputs), "data_1"}
+            known |= {f"has_{formal.name}" for formal in schema.inputs}
             known |= {"data_0", "new_batch", "padded", *DERIVED}
             assert {limit.name for limit in (*fact.limits, *fact.when)} <= known
     for fact in (fact for facts in target.patterns.values() for fact in facts):

@@ -1,17 +1,19 @@
 """A node's attributes and inputs, as the limits of a target file see them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import attributes_of, schema_of
 from tilewise.npu.check.no_effect import without_effect
 from tilewise.npu.check.weights import is_norms_weight
 from tilewise.npu.graph.constants import constant_value
-from tilewise.npu.graph.values import sizes_of
+from tilewise.npu.graph.values import has_fixed_shape, sizes_of
 from tilewise.targets.limits import OPERANDS, Argument, Scalar
 
 _MAX_LISTED_VALUES = 64
@@ -42,6 +44,8 @@ class NodeArguments(Mapping[str, Argument]):
             return Argument((_makes_a_batch(self._node),))
         if name == "padded" and "auto_pad" in self._attributes:
             return Argument(("auto_pad" not in self._idle,))
+        if name.startswith("has_"):  # Even one that changes nothing may stop a compiler.
+            return Argument((name.removeprefix("has_") in self._inputs,))
         if name in self._idle:
             raise KeyError(name)
         if name in self._attributes:
@@ -152,11 +156,57 @@ def _zoom(node: ir.Node) -> Argument:
 
 
 def _shared_input(node: ir.Node) -> Argument:
-    """Whether anything else reads the first input."""
+    """Whether anything else reads the first input. A new node will take one reader's place."""
     data = next(iter(node.inputs), None)
-    if data is None or node.graph is None:
+    if data is None or data.graph is None:
         return Argument()
-    return Argument((len(data.consumers()) > 1 or data.is_graph_output(),))
+    readers = [reader for reader in data.consumers() if reader.graph is not None]
+    return Argument((len(readers) > 1 or data.is_graph_output(),))
+
+
+def _same_padding(node: ir.Node) -> Argument:
+    return Argument((node.attributes.get_string("auto_pad", "").startswith("SAME"),))
+
+
+def _overhangs(node: ir.Node) -> Argument:
+    """Whether a pool's `ceil_mode` adds a window that hangs over the padded edge."""
+    given, sizes = node.attributes.get_ints, sizes_of(next(iter(node.inputs), None))[2:]
+    if not node.attributes.get_int("ceil_mode") or _same_padding(node).values == (True,):
+        return Argument((False,))
+    if not sizes or None in sizes:
+        return Argument()
+    ones = [1] * len(sizes)
+    padded = np.array(sizes) + np.reshape(given("pads") or [0, 0] * len(sizes), (2, -1)).sum(0)
+    reach = np.subtract(given("kernel_shape") or ones, 1) * (given("dilations") or ones) + 1
+    return Argument((bool(((padded - reach) % (given("strides") or ones)).any()),))
+
+
+def _grouping(node: ir.Node) -> Argument:
+    groups = node.attributes.get_int("group", 1)
+    weights = sizes_of(next(iter(node.inputs[1:]), None))[:2]
+    if groups == 1 or not weights:
+        return Argument(("none",) if groups == 1 else None)
+    return Argument(("depthwise" if weights == [groups, 1] else "groups",))
+
+
+def _crops(node: ir.Node) -> Argument:
+    """Whether a Pad takes something away."""
+    pads = node.attributes.get_ints("pads") or constant_value(next(iter(node.inputs[1:]), None))
+    return Argument(None if pads is None else (bool(np.less(pads, 0).any()),))
+
+
+def _picks(node: ir.Node) -> Argument:
+    """How many indices a Gather has."""
+    indices = next(iter(node.inputs[1:]), None)
+    is_known = indices is not None and has_fixed_shape(indices)
+    return Argument((math.prod(size or 0 for size in sizes_of(indices)),) if is_known else None)
+
+
+def _column_for_a_conv(node: ir.Node) -> Argument:
+    """Whether it makes (N, C, 1, 1) of (N, C, 1), and a Conv reads that."""
+    before, after = sizes_of(next(iter(node.inputs), None)), sizes_of(node.outputs[0])
+    is_read = any(reader.op_type == "Conv" for reader in node.outputs[0].consumers())
+    return Argument((is_read and before[2:] == [1] and after == [*before, 1],))
 
 
 # What a target file may ask of any node, beside its attributes and inputs.
@@ -166,6 +216,12 @@ DERIVED = {
     "area": _area,
     "zoom": _zoom,
     "shared_input": _shared_input,
+    "same_padding": _same_padding,
+    "overhangs": _overhangs,
+    "grouping": _grouping,
+    "crops": _crops,
+    "picks": _picks,
+    "column_for_a_conv": _column_for_a_conv,
 }
 
 

@@ -10,7 +10,7 @@ from tilewise.npu.graph.constants import constant_value
 from tilewise.npu.graph.values import sizes_of
 
 _WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
-_LSTM_ACTIVATIONS = ["sigmoid", "tanh", "tanh"]
+_USUAL_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 
 _Attributes = Mapping[str, Any]
 _Inputs = Mapping[str, ir.Value]
@@ -23,8 +23,8 @@ def without_effect(node: ir.Node, attributes: _Attributes, inputs: _Inputs) -> I
         yield from _of_window(node, attributes, inputs)
     elif op == "Resize":
         yield from _of_resize(attributes, shape, sizes_of(node.outputs[0]))
-    elif op == "LSTM":
-        yield from _of_lstm(attributes, inputs, shape)
+    elif op in _USUAL_ACTIVATIONS:
+        yield from _of_recurrent(_USUAL_ACTIVATIONS[op], attributes, inputs, shape)
     elif op == "Pad":
         yield from _of_pad(inputs, shape)
     elif op == "Gemm" and ("C" not in inputs or _is_all(inputs["C"], 0)):
@@ -108,11 +108,11 @@ def _of_resize(
         yield "nearest_mode"
 
 
-def _of_lstm(
-    attributes: _Attributes, inputs: _Inputs, shape: Sequence[int | None]
+def _of_recurrent(
+    usual: list[str], attributes: _Attributes, inputs: _Inputs, shape: Sequence[int | None]
 ) -> Iterator[str]:
-    names = [name.lower() for name in attributes.get("activations") or _LSTM_ACTIVATIONS]
-    if names in (_LSTM_ACTIVATIONS, 2 * _LSTM_ACTIVATIONS):
+    names = [name.lower() for name in attributes.get("activations") or usual]
+    if names in (usual, 2 * usual):
         yield from ("activations", "activation_alpha", "activation_beta")
     if _is_all(inputs.get("P"), 0):
         yield "P"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import default_attributes
@@ -47,6 +48,16 @@ def write_out_attributes(node: ir.Node) -> None:
             window["pads"] = [0, 0] * len(kernel)
         for name, sizes in window.items():
             node.attributes.setdefault(name, ir.AttrInt64s(name, sizes))
+
+
+def hold_as_a_tensor(node: ir.Node) -> None:
+    """rknn-toolkit2 crashes on a Constant that has plain numbers, as folding a Shape leaves."""
+    numbers = ("value_int", "value_ints", "value_float", "value_floats")
+    for name in filter(
+        node.attributes.__contains__, numbers if is_standard(node, "Constant") else ()
+    ):
+        array = np.array(node.attributes.pop(name).value, "i8" if "int" in name else "f4")
+        node.attributes.add(ir.AttrTensor("value", ir.tensor(array)))
 
 
 def detach(nodes: Sequence[ir.Node]) -> None:

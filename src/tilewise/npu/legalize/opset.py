@@ -9,13 +9,16 @@ from tilewise.frontends.onnx.loader import annotate, require_known_opset
 from tilewise.npu.check.placement import place
 from tilewise.npu.check.weights import is_quantized
 from tilewise.npu.graph.builder import FREE_INITIALIZERS
+from tilewise.npu.graph.values import all_values
 from tilewise.npu.patterns.norms import find_norms
 from tilewise.npu.patterns.spellings import gelu_around
 from tilewise.npu.quantize.quantizers import op_rules
-from tilewise.npu.quantize.schemes import has_8_bits
+from tilewise.npu.quantize.schemes import has_8_bits, is_integer
 from tilewise.targets.deployment import Deployment
 
 _LAYER_NORM_OPSET, _GELU_OPSET = 17, 20
+# Before it, ONNX Runtime's quantizer writes a model that is not valid for one in float16.
+_FLOAT16_SCALES_OPSET = 21
 
 # A conversion that fails leaves the model as it was, and the check then reports its opset.
 logging.getLogger("onnxscript").addHandler(logging.NullHandler())
@@ -38,6 +41,13 @@ def _wanted_opset(model: ir.Model, deployment: Deployment) -> int:
     toolchain = deployment.target.toolchain
     opset = max(model.opset_imports[""], toolchain.min_opset or 0)
     highest = toolchain.max_opset or max(opset, _GELU_OPSET)
+    is_half = any(value.dtype == ir.DataType.FLOAT16 for value in all_values(model))
+    if (
+        is_half
+        and deployment.scheme.quantizer == "onnxruntime-qnn"
+        and is_integer(deployment.scheme)
+    ):
+        return max(opset, _FLOAT16_SCALES_OPSET)
     if opset < _GELU_OPSET <= highest and deployment.runs("Gelu"):
         problems = (found.node for found in place(model, deployment) if found.verdict.is_problem)
         if any(map(gelu_around, problems)):

@@ -79,7 +79,7 @@ def run_vendor(python: AnyPath, jobs: Sequence[VendorJob]) -> list[Outcome]:
         # A worker that hangs is ended, and the next one does the other jobs.
         while waiting := folders[len(outcomes) :]:
             try:
-                ending = _run([program, worker, *waiting], waiting)
+                ending = _run([program, worker, *waiting], waiting, jobs[len(outcomes) :])
             except OSError as error:
                 return [_missing(name, python, f"it can't be run ({error.strerror})")] * len(jobs)
             if not (waiting[0] / "log").exists():  # It never started, nor would another.
@@ -106,7 +106,9 @@ def _interpreter(python: AnyPath) -> str | None:
     return found and str(Path(found).absolute())
 
 
-def _run(command: Sequence[AnyPath], folders: Sequence[Path]) -> int | str:
+def _run(
+    command: Sequence[AnyPath], folders: Sequence[Path], jobs: Sequence[VendorJob]
+) -> int | str:
     """The worker's exit status, or why it was stopped."""
     scratch = folders[0].parent
     environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "TMPDIR": str(scratch)}
@@ -115,8 +117,8 @@ def _run(command: Sequence[AnyPath], folders: Sequence[Path]) -> int | str:
             command, cwd=scratch, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
     try:
-        for folder in folders:
-            if (hang := _watch(process, folder)) is not None:
+        for folder, job in zip(folders, jobs, strict=True):
+            if (hang := _watch(process, folder, job.patience)) is not None:
                 return hang
         return int(process.poll() or 0)
     finally:
@@ -126,11 +128,11 @@ def _run(command: Sequence[AnyPath], folders: Sequence[Path]) -> int | str:
         process.wait()
 
 
-def _watch(process: psutil.Popen, folder: Path) -> str | None:
+def _watch(process: psutil.Popen, folder: Path, patience: float) -> str | None:
     """Wait for one job to end. Time is counted in polls, so a laptop's sleep is no hang."""
     megabytes = sum(path.stat().st_size for path in list(folder.glob("*.npz"))) / 1e6
     megabytes += sum(path.stat().st_size for path in folder.glob("model.onnx*")) / 1e6
-    limit = _JOB_SECONDS + _JOB_SECONDS_PER_MEGABYTE * megabytes
+    limit = patience * (_JOB_SECONDS + _JOB_SECONDS_PER_MEGABYTE * megabytes)
     waited = idle = used = 0.0
     while process.poll() is None and read_result(folder) is None:
         with suppress(psutil.TimeoutExpired):

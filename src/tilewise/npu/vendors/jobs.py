@@ -38,6 +38,7 @@ class VendorJob:
     other shapes are left out. `preprocess` has ONNX Runtime's own fusions for the HTP run first.
     The deployment's wide nodes are built in 16 bits. `states` are the outputs that the simulator
     feeds back, with their inputs. With `exports`, the outcome has the compiler's own file.
+    `patience` is the share of the usual time after which the compiler is taken to hang.
     """
 
     model: onnx.ModelProto | ir.Model
@@ -47,6 +48,7 @@ class VendorJob:
     preprocess: bool = False
     states: Mapping[str, str] = field(default_factory=dict)
     exports: bool = False
+    patience: float = 1.0
 
 
 class Layer(NamedTuple):

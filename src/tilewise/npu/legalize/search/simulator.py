@@ -7,7 +7,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from tilewise.npu.datasets.samples import Sample
-from tilewise.npu.graph.editing import write_out_attributes
+from tilewise.npu.graph.editing import hold_as_a_tensor, write_out_attributes
 from tilewise.npu.graph.mix import unshare_constants
 from tilewise.npu.graph.values import all_values, holds_floats, with_outputs
 from tilewise.npu.legalize.job import Legalization
@@ -97,6 +97,8 @@ class Simulator:
         unshare_constants(model, self.deployment(edits).wide_nodes)
         for node in self._new_nodes(model, job.original):
             write_out_attributes(node)
+        for node in model.graph.all_nodes():
+            hold_as_a_tensor(node)
         return model
 
     def ranges(self, edits: Collection[Edit]) -> Seen:

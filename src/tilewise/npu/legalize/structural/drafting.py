@@ -34,6 +34,7 @@ class Recipe(NamedTuple):
 EXPLICIT_PADS = Recipe("with its pads written out", windows.explicit_pads)
 TIME_MAJOR = Recipe("without its layout", recurrent.time_major)
 _FEWER_AXES = Recipe(f"on {RANK} axes", on_fewer_axes)
+_NO_IDLE_INPUTS = Recipe("without inputs that change nothing", recurrent.without_idle_inputs)
 _UNROLLED = Recipe("unrolled", recurrent.unrolled)
 _NORMS = [
     Recipe("from a sum", reductions.norm_by_a_sum),
@@ -41,7 +42,7 @@ _NORMS = [
 ]
 # By op, in the order of preference.
 _RECIPES = {
-    **{op: [TIME_MAJOR, _UNROLLED] for op in ("GRU", "LSTM", "RNN")},
+    **{op: [TIME_MAJOR, _NO_IDLE_INPUTS, _UNROLLED] for op in ("GRU", "LSTM", "RNN")},
     "Gather": [
         Recipe("by a vector of indices", indexing.gather_by_a_vector),
         Recipe("as Slices", indexing.gather_by_slices),
@@ -51,12 +52,17 @@ _RECIPES = {
     "GatherElements": [Recipe("along one axis", indexing.gather_elements_as_gather)],
     "Pad": [
         Recipe("without its axes", indexing.pad_on_every_axis),
+        Recipe("after Slices", indexing.pad_after_slices),
         Recipe("by copies of its borders", indexing.pad_by_copies),
     ],
     "STFT": [Recipe("as a Conv", fourier.stft_as_conv)],
     "DFT": [Recipe("as a Conv", fourier.dft_as_conv)],
     **{op: [EXPLICIT_PADS] for op in ("Conv", "MaxPool", "LpPool")},
-    "ConvTranspose": [Recipe("with a plain kernel and pads", windows.plain_conv_transpose)],
+    "ConvTranspose": [
+        Recipe("with a plain kernel and pads", windows.plain_conv_transpose),
+        Recipe("in one group", windows.conv_transpose_in_one_group),
+    ],
+    "Reshape": [Recipe("as Unsqueeze", windows.unsqueezed)],
     "AveragePool": [EXPLICIT_PADS, Recipe("with its padding", windows.pool_with_its_padding)],
     **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), _NORMS),
 }
@@ -112,6 +118,8 @@ class Drafter:
             return []
         own = _RECIPES.get(node.op_type, [])
         if node.op_type.startswith("Gather") and not self._folding.is_constant(operands(node)[-1]):
+            own = []
+        if node.op_type == "Reshape" and _rank(node) > RANK:  # An Unsqueeze has as many axes.
             own = []
         if self.is_quantized:  # New tensors would have no scales.
             return [recipe for recipe in own if recipe is EXPLICIT_PADS]

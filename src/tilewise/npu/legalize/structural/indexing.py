@@ -83,9 +83,8 @@ def pad_by_copies(node: ir.Node, build: NodeBuilder) -> Results:
     for axis, (size, (before, after)) in enumerate(
         zip(ranked_sizes(x), pads_of(node), strict=True)
     ):
-        if min(before, after) < 0:
-            x = _slice(build, x, axis, max(-before, 0), after if after < 0 else None)
-            size = size and size + min(before, 0) + min(after, 0)
+        x = _cropped(build, x, axis, before, after)
+        size = size and size + min(before, 0) + min(after, 0)
         outside = np.arange(-before, 0), np.arange(after)
         if mode == "edge":
             sources = np.zeros_like(outside[0]), np.full_like(outside[1], -1)
@@ -101,6 +100,26 @@ def pad_on_every_axis(node: ir.Node, build: NodeBuilder) -> Results:
     require(operand(node, 3))
     pads = build.constant(np.transpose(pads_of(node)).ravel(), np.int64)
     return again(node, build, node.inputs[0], pads, *filter(None, [operand(node, 2)]))
+
+
+def pad_after_slices(node: ir.Node, build: NodeBuilder) -> Results:
+    """Slices take away what negative pads would."""
+    x, pads = known(node.inputs[0]), np.array(pads_of(node))
+    require(pads.min() < 0)
+    for axis, (before, after) in enumerate(pads.tolist()):
+        x = _cropped(build, x, axis, before, after)
+    if pads.max() <= 0:
+        return [x]
+    rest = np.maximum(pads, 0).T.ravel().tolist()
+    if "pads" in node.attributes:
+        return again(node, build, x, pads=rest)
+    return again(node, build, x, build.constant(rest, np.int64), *filter(None, [operand(node, 2)]))
+
+
+def _cropped(build: NodeBuilder, x: ir.Value, axis: int, before: int, after: int) -> ir.Value:
+    if min(before, after) >= 0:
+        return x
+    return _slice(build, x, axis, max(-before, 0), after if after < 0 else None)
 
 
 def pads_of(node: ir.Node) -> list[list[int]]:

@@ -65,6 +65,20 @@ def time_major(node: ir.Node, build: NodeBuilder) -> Results:
     ]
 
 
+def without_idle_inputs(node: ir.Node, build: NodeBuilder) -> Results:
+    """Lengths that are all the whole sequence's change nothing, nor do peepholes of zeros."""
+    steps = ranked_sizes(node.inputs[0])[node.attributes.get_int("layout", 0)]
+    operands = list(node.inputs)
+    for index, idle in ((_LENGTHS, steps), (_PEEPHOLES, 0)):
+        array = constant_value(operand(node, index))
+        if array is not None and (array == idle).all():
+            operands[index] = None
+    require(operands != list(node.inputs))
+    while operands[-1] is None:
+        operands.pop()
+    return again(node, build, *operands)
+
+
 def unrolled(node: ir.Node, build: NodeBuilder) -> Results:
     require(not node.attributes.get_int("layout"))
     steps = known(ranked_sizes(node.inputs[0])[0])

@@ -103,9 +103,32 @@ def plain_conv_transpose(node: ir.Node, build: NodeBuilder) -> Results:
     return again(node, build, *operands, kernel_shape=kernel, pads=_flat(pads), **dropped)
 
 
+def conv_transpose_in_one_group(node: ir.Node, build: NodeBuilder) -> Results:
+    """The groups' weights lie along a diagonal, among zeros."""
+    groups, stored = node.attributes.get_int("group", 1), known(setting(node, 1))
+    require(groups > 1)
+    inputs, outputs = len(stored) // groups, stored.shape[1]
+    weights = np.zeros([len(stored), groups * outputs, *stored.shape[2:]], stored.dtype)
+    for group in range(groups):
+        rows = slice(group * inputs, (group + 1) * inputs)
+        weights[rows, group * outputs : (group + 1) * outputs] = stored[rows]
+    return again(node, build, node.inputs[0], weights, *node.inputs[2:], group=1)
+
+
+def unsqueezed(node: ir.Node, build: NodeBuilder) -> Results:
+    """For a Reshape that only adds a last axis."""
+    sizes = ranked_sizes(node.inputs[0])
+    require(ranked_sizes(node.outputs[0]) == [*sizes, 1] and sizes.count(None) <= 1)
+    return [build.along("Unsqueeze", known(node.inputs[0]), [len(sizes)])]
+
+
 def pool_with_its_padding(node: ir.Node, build: NodeBuilder) -> Results:
-    """The average counts the padding's zeros, and a factor for each window makes up for them."""
-    require(not node.attributes.get_int("count_include_pad"))
+    """The average counts the padding's zeros, and a factor for each window makes up for them.
+
+    A window that `ceil_mode` adds gets padding of its own, which no average counts.
+    """
+    is_counted = bool(node.attributes.get_int("count_include_pad"))
+    require(not is_counted or node.attributes.get_int("ceil_mode"))
     pads, factors = [], []
     for axis in _axes(node):
         size, (before, after) = known(axis.size), _pads(node, axis)
@@ -113,7 +136,7 @@ def pool_with_its_padding(node: ir.Node, build: NodeBuilder) -> Results:
         last = room + axis.stride - 1 if node.attributes.get_int("ceil_mode") else room
         starts = np.arange(0, last + 1, axis.stride) - before
         taps = starts[starts < size, None] + np.arange(0, axis.reach, axis.dilation)
-        counts = ((taps >= 0) & (taps < size)).sum(1)
+        counts = ((taps >= -before * is_counted) & (taps < size + after * is_counted)).sum(1)
         require(counts.size and counts.all())
         pads.append((before, max(int(taps.max()) + 1 - size, 0)))
         require(max(pads[-1]) < axis.kernel)
