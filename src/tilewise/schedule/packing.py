@@ -7,12 +7,12 @@ vectors run as one.
 from collections.abc import Iterator, Sequence
 
 from tilewise.ir.dtypes import Shape
-from tilewise.ir.index_map import Affine, whole
+from tilewise.ir.index_map import Affine, indexing_axes, whole
 from tilewise.ir.layout import dense_layout
 from tilewise.ir.loops import Access, Compute, Copy, For, Program, Space, Statement, accesses
 from tilewise.ir.size_arithmetic import are_same
 from tilewise.ir.symbols import GIVEN, hint, level_of
-from tilewise.passes.split import graph_cost
+from tilewise.passes.split import cost, graph_cost
 from tilewise.schedule.memory import CACHE_LINE
 
 # In elements. A shorter row costs more in its tail than packing does. A dear body has dear tails.
@@ -67,9 +67,15 @@ def crossing(program: Program, loop: Compute) -> tuple[int, int] | None:
     return None
 
 
+def element_cost(loop: Compute) -> int:
+    """Without the work on scalars, which is done before the first element."""
+    varying = sum(1 << place for place, load in enumerate(loop.loads) if indexing_axes(load.index))
+    return sum(cost(node) for node in loop.graph.nodes if loop.graph.sources[node] & varying)
+
+
 def plain_tile(program: Program, loop: Compute) -> int:
     """The elements to aim for in a tile of a loop that is alone, and reduces nothing."""
-    most = max(_LEAST_TILE, min(_DIRECT_TILE, _WORK_IN_A_TILE // max(1, graph_cost(loop.graph))))
+    most = max(_LEAST_TILE, min(_DIRECT_TILE, _WORK_IN_A_TILE // max(1, element_cost(loop))))
     if loop.extents:
         operands = list(_strides(program, loop))
         is_strided = any(_is_strided(program, access, strides) for access, _, strides in operands)

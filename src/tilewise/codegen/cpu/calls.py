@@ -13,8 +13,9 @@ from tilewise.ir.size_arithmetic import substituted
 from tilewise.ir.symbols import GIVEN, hint, level_of
 from tilewise.passes.split import graph_cost
 
-# What the memory delivers while one line is on its way.
-_PREFETCH_BYTES = 2048
+# What the memory delivers while a line and its page's address are on their way. A pipeline's rows
+# leave less of the first-level cache.
+_PREFETCH_BYTES, _PIPELINED_PREFETCH_BYTES = 8192, 2048
 # Each takes a register, of which a loop with more arrays has none to spare.
 _MOST_PREFETCHES = 4
 # A lighter loop that stores is bound by memory already, and fetching only slows it.
@@ -118,11 +119,15 @@ def plan_prefetches(program: Program, tiles: For) -> dict[int, list[Prefetch]]:
 
 
 def fetches_ahead(program: Program, loop: Compute) -> list[Prefetch]:
-    """A loop that is alone with its arrays fetches a little ahead of itself."""
+    """A loop that is alone with its arrays fetches a little ahead of itself.
+
+    Down the columns, the lanes take turns, so the next row is a whole lane's work ahead.
+    """
     reduces_rows = loop.reduced_axis == len(loop.extents) - 2
+    ahead = _PIPELINED_PREFETCH_BYTES if loop.is_pipelined else _PREFETCH_BYTES
     wanted: dict[int, Prefetch] = {}
     for buffer, (stream, itemsize) in _whole_streams(program, loop):
-        distance = LANES * stream.row_stride if reduces_rows else _PREFETCH_BYTES
+        distance = stream.row_stride if reduces_rows else ahead
         wanted.setdefault(
             buffer, Prefetch(stream._replace(address=stream.address + distance), itemsize)
         )

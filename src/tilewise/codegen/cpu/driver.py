@@ -18,7 +18,7 @@ from tilewise.ir.loops import Compute, For, Leaf, Program, Statement, accesses
 from tilewise.ir.size_arithmetic import maximum, running_sum, steps_to, substituted
 from tilewise.ir.size_operators import Operator
 from tilewise.ir.symbols import TILE, Size
-from tilewise.passes.split import graph_cost
+from tilewise.schedule.packing import element_cost
 from tilewise.schedule.vectors import MEMORY_COST
 
 _LARGEST = 2**63 - 1
@@ -185,7 +185,7 @@ class Driver:
             code, arguments = choose_loop(self._program, leaf, work_memory, prefetches)
             rows, columns = (1, 1, *extents)[-2:]
             self._work_bytes = maximum(self._work_bytes, code.work_bytes(columns, rows))
-            cost += graph_cost(leaf.graph)
+            cost += element_cost(leaf)
             if tiles and has_few_inputs(code) and math.prod(extents) >= _LEAST_TO_MEMOIZE:
                 code = MemoizedLoop(code)
         else:

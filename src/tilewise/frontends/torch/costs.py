@@ -23,8 +23,6 @@ ONLY_A_COPY, SLOWER = "only a copy", "PyTorch is quicker"
 _KERNEL_CALL = 1000
 # A kernel ends each sum with some work, which only a small matrix can afford for fewer terms.
 _LEAST_TERMS, _SMALL_MATRIX = 256, 2**13
-# Past this a saved call counts for nothing, and BLAS reads up to a fifth faster, except in 16 bits.
-_LARGE_MATRIX = 2**21
 
 
 class _Cost(NamedTuple):
@@ -61,7 +59,7 @@ _COSTS = {
 def is_for_blas(node: Any) -> bool:
     """Whether it is a matrix product, other than one row by weights that lie as `Linear`'s do.
 
-    That one only reads the weights, as a kernel does about as quickly, and its neighbours join it.
+    That one only reads the weights, as a kernel does at least as quickly, and its neighbours join it.
     """
     if node.target not in PRODUCTS:
         return False
@@ -69,9 +67,8 @@ def is_for_blas(node: Any) -> bool:
     if any(map(why_not_tensor, (row, matrix))) or str(row.shape[-2]) != "1":
         return True
     terms, step = hints_of((row.shape[-1], matrix.stride(-2)))
-    count = element_count(node.args[-1])
-    is_short = terms < _LEAST_TERMS and count > _SMALL_MATRIX
-    return bool(step != 1 or is_short or (count > _LARGE_MATRIX and matrix.dtype.itemsize > 2))
+    is_short = terms < _LEAST_TERMS and element_count(node.args[-1]) > _SMALL_MATRIX
+    return bool(step != 1 or is_short)
 
 
 def why_not_worth_it(members: Sequence[Any], precision: Precision) -> str | None:
