@@ -16,8 +16,8 @@ from tilewise.ops.traced import CAST, PROMOTE, REINTERPRET
 from tilewise.passes.byte_division import byte_quotient
 from tilewise.passes.reciprocals import by_reciprocal
 
-# Past this many long expansions, each op is compiled once and called, not copied in.
-_MOST_INLINED = 16
+# Past this many nodes of long expansions, each op is compiled once and called, not copied in.
+_MOST_INLINED = 1000
 _LONG_EXPANSION = 12
 
 
@@ -60,7 +60,7 @@ def expand(
         expansion = _expansion(node.op, goal, fixed)
         variables = tuple(arg for arg in args if arg.op != CONSTANT)
         if len(expansion.nodes) > _LONG_EXPANSION:
-            inlined += 1
+            inlined += len(expansion.nodes)
             if titles is not None:
                 titles[expansion] = node.op
             if inlined > _MOST_INLINED or (titles is not None and variables):

@@ -206,7 +206,7 @@ class Plan:
         return tuple(map(plain, dict.fromkeys(found)))
 
     def run(self, /, *arguments: Any) -> Any:
-        """The results from the tile machine, for arguments of the planned dtypes and shapes.
+        """The results from the tile simulator, for arguments of the planned dtypes and shapes.
 
         It models memory, not the chip's rounding or timing: a wrong plan gives wrong
         numbers, and a right one gives the numbers of Tilewise's own kernels.

@@ -9,7 +9,7 @@ from tilewise.codegen.operands import Operand, Pattern
 from tilewise.ir.axes import BLOCK, LANES
 from tilewise.ir.loops import Access, Compute, For, Program, Space, accesses
 from tilewise.ir.primitives import Primitive
-from tilewise.ir.size_arithmetic import substituted
+from tilewise.ir.size_arithmetic import are_same, substituted
 from tilewise.ir.symbols import GIVEN, hint, level_of
 from tilewise.passes.split import graph_cost
 
@@ -79,11 +79,24 @@ def choose_loop(
         prefetches=tuple(prefetch.itemsize for prefetch in prefetches),
         scans=loop.scans,
         has_tiny_rows=rank > 1 and _has_tiny_rows(loop),
+        stride_owners=_stride_owners(program, loop, streams) if rank > 1 else (),
     )
     rows, columns = (1, 1, *loop.extents)[-2:]
     streams += [prefetch.stream for prefetch in prefetches]
     numbers = (number for stream in streams for number in stream)
     return code, [columns, rows, loop.block, work if code.reduces_rows else 0, *numbers]
+
+
+def _stride_owners(program: Program, loop: Compute, streams: Sequence[Stream]) -> tuple[int, ...]:
+    """Only among views of one array, and among tiles' buffers, so other layouts keep this code."""
+    owners: list[int] = []
+    first: dict[int | None, int] = {}
+    for place, access in enumerate(accesses(loop)):
+        is_tile = program.buffers[access.buffer].space is Space.TILE
+        other = first.setdefault(None if is_tile else access.buffer, place)
+        is_shared = are_same(streams[other].row_stride, streams[place].row_stride)
+        owners.append(other if is_shared else place)
+    return tuple(owners)
 
 
 def _has_tiny_rows(loop: Compute) -> bool:

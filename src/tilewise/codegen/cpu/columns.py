@@ -84,7 +84,7 @@ class Columns:
             fork(function, is_left, (vectors, [column, stop, *state]), (done, state))
 
         column, limit, *state = vectors.enter()
-        state = self._vector(column, limit, state)
+        state = self._vector(column, limit, state, may_branch=True)
         following = smaller(function, value(f"add nsw i64 {column}, {lanes}"), limit)
         more = value(f"icmp slt i64 {following}, {limit}")
         leave = (again, [following, *state]) if has_steps else (done, state)
@@ -93,6 +93,10 @@ class Columns:
         if has_steps:
             again.close()
         return done.finish()
+
+    def run_one_vector(self, start: str, stop: str, state: Sequence[str] = ()) -> list[str]:
+        """As `run`, under a mask. Across a branch, a long body would spill all that it loads."""
+        return self._vector(start, stop, list(state), may_branch=False)
 
     def _head(self, start: str, stop: str) -> str | None:
         """The column from which the first result's vectors are aligned.
@@ -136,7 +140,7 @@ class Columns:
                 state = self._sink.take(state, reduced, column, None)
         return state
 
-    def _vector(self, column: str, stop: str, state: list[str]) -> list[str]:
+    def _vector(self, column: str, stop: str, state: list[str], *, may_branch: bool) -> list[str]:
         """One vector, which the row's end may cut short."""
         function, value, emitter = self._function, self._function.value, self._invariants.fork(1)
         last = value(f"sub i64 {value(f'sub i64 {stop}, {column}')}, 1")
@@ -145,6 +149,8 @@ class Columns:
         def either_way(
             types: Sequence[str], access: Callable[[str | None], list[str]]
         ) -> list[str]:
+            if not may_branch:
+                return access(last)
             whole, cut, after = Block(function, ()), Block(function, ()), Block(function, types)
             fork(function, is_whole, (whole, ()), (cut, ()))
             for way, end in ((whole, None), (cut, last)):

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewise.codegen.cpu.accumulators import WIDEST_STATE, WIDEST_VECTOR, InMemory, InRegisters
 from tilewise.codegen.cpu.columns import Columns, Sink, invariants_of
+from tilewise.codegen.cpu.part_vector import has_masks
 from tilewise.codegen.cpu.routines import Routine
 from tilewise.codegen.cpu.rows import Row
 from tilewise.codegen.cpu.scans import AlongColumns, AlongRows
@@ -53,6 +54,8 @@ class LoopCode(NamedTuple):
     scans: bool = False
     # Whether a reduced row has at most one element for each lane, and so is one block.
     has_tiny_rows: bool = False
+    # For each operand, the first that has the same stride from row to row. Empty: none is known.
+    stride_owners: tuple[int, ...] = ()
 
     @property
     def title(self) -> str:
@@ -106,6 +109,12 @@ class _Writer:
         self._has_blocks = self._is_ordered and not loop.has_tiny_rows
         self._width = Width(min(lanes, LANES) if self._is_ordered else lanes, unroll)
 
+        self._has_one_vector = (
+            loop.has_tiny_rows
+            and self._width.lanes >= LANES
+            and all(has_masks(function, operand.dtype) for operand in loop.operands)
+        )
+
         self._columns, self._rows, self._block = (routine.next_argument() for _ in range(3))
         self._work = routine.next_argument("ptr")
         ahead = [Operand(Pattern.DENSE_ROWS, np.dtype(f"u{size}")) for size in loop.prefetches]
@@ -116,6 +125,9 @@ class _Writer:
             address, stride = routine.next_argument("ptr"), routine.next_argument()
             self._first_row.append(Row(function, operand, address, stride, self._width.lanes))
             self._row_strides.append(routine.next_argument())
+        # A long body over views of a few arrays would spend most of a short row on addresses.
+        for place, owner in enumerate(loop.stride_owners):
+            self._row_strides[place] = self._row_strides[owner]
         patterns, nothing = [Pattern.UNIFORM, Pattern.TABLE], Emitter(function, self._width.lanes)
         self._fixed = invariants_of(self._graph, self._first_row, patterns, nothing)
 
@@ -182,6 +194,7 @@ class _Writer:
         stacks = [
             (it, function.reserve(f"{scalar_type(it.dtype)}, i64 {_STACK_DEPTH}"))
             for it in self.combiners
+            if self._has_blocks
         ]
 
         def merge(lower: str, upper: str) -> None:
@@ -191,12 +204,14 @@ class _Writer:
 
         with function.loop(0, self._rows) as row:
             columns = self.columns(row, sink)
+            run = columns.run_one_vector if self._has_one_vector else columns.run
             with self._blocks(self._columns, merge) as (start, stop, slot):
-                totals = sink.totals(columns.run(start, stop, sink.first_state()))
-                for (combine, stack), total in zip(stacks, totals, strict=True):
+                totals = sink.totals(run(start, stop, sink.first_state()))
+                for (combine, stack), total in zip(stacks, totals, strict=False):
                     function.store(combine.vector(), total, stack, slot)
-            for (combine, stack), place in zip(stacks, self._reduced, strict=True):
-                total = function.load(combine.vector(), stack)
+            if self._has_blocks:
+                totals = [function.load(combine.vector(), stack) for combine, stack in stacks]
+            for combine, total, place in zip(self.combiners, totals, self._reduced, strict=True):
                 function.store(combine.vector(), total, self._row(place, row).address)
 
     def _several_rows(self, start: str, stop: str, step: int, work: InMemory) -> str:

@@ -1,4 +1,4 @@
-"""The operators of `ir/symbols.py`, on 64-bit integers."""
+"""The operators of `ir/size_operators.py`, on 64-bit integers."""
 
 from tilewise.codegen.llvm.builder import Function
 from tilewise.ir.size_operators import Operator

@@ -59,7 +59,7 @@ _COSTS = {
 def is_for_blas(node: Any) -> bool:
     """Whether it is a matrix product, other than one row by weights that lie as `Linear`'s do.
 
-    That one only reads the weights, as a kernel does at least as quickly, and its neighbours join it.
+    That one only reads the weights, as a kernel does no slower, and its neighbours join it.
     """
     if node.target not in PRODUCTS:
         return False
