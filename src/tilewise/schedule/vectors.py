@@ -1,5 +1,6 @@
 """Passes for a CPU, whose code for a loop takes rows of columns, with vectors along the columns."""
 
+from tilewise.ir.axes import LANES
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine
 from tilewise.ir.loops import (
@@ -21,10 +22,10 @@ from tilewise.schedule.packing import runs_as_one_row
 # In primitives on one vector, of which some three run in a cycle.
 MEMORY_COST = 4
 _STRIDED_COST = 24
-_ROW_COST = 40
+_ROW_COST, _TINY_ROW_COST = 40, 24
 _USUAL_LANES = 8
 # Lengths count as one of these, so that few guards come of them.
-_TYPICAL_LENGTHS = {16: 10, 48: 32}
+_TYPICAL_LENGTHS = {8: 4, 16: 10, 48: 32}
 _LONG = 256
 # A copy's code takes planes of rows.
 COPY_RANK, COMPUTE_RANK = 3, 2
@@ -69,6 +70,8 @@ def _cost(program: Program, loop: Compute, extents: Shape, axis: int) -> float:
         length = next((usual for end, usual in _TYPICAL_LENGTHS.items() if length < end), _LONG)
     whole, rest = divmod(length, _USUAL_LANES)
     vector = graph_cost(loop.graph) + MEMORY_COST * moving
+    if axis == loop.reduced_axis and length < LANES and not strided:
+        return ((whole + bool(rest)) * vector + _TINY_ROW_COST) / length
     tail = vector + _STRIDED_COST * moving if rest else 0
     return (whole * (vector + _STRIDED_COST * strided) + tail + _ROW_COST) / length
 

@@ -118,7 +118,6 @@ class _Writer:
         self._columns, self._rows, self._block = (routine.next_argument() for _ in range(3))
         self._work = routine.next_argument("ptr")
         ahead = [Operand(Pattern.DENSE_ROWS, np.dtype(f"u{size}")) for size in loop.prefetches]
-        self._ahead = range(len(loop.operands), len(loop.operands) + len(ahead))
         self._first_row: list[Row] = []
         self._row_strides: list[str] = []
         for operand in (*loop.operands, *ahead):
@@ -231,11 +230,10 @@ class _Writer:
                 for row in numbers
                 for place in range(count, count + len(graph.outputs))
             ]
-            ahead = [self._row(place, row) for row in numbers for place in self._ahead]
             nothing = Emitter(self.function, self._width.lanes)
             fixed = invariants_of(stacked, loads, [Pattern.UNIFORM, Pattern.PER_ROW], nothing)
             width = self._width._replace(unroll=1)
-            Columns(self.function, stacked, width, [*loads, *sinks, *ahead], fixed, work).run(
+            Columns(self.function, stacked, width, [*loads, *sinks], fixed, work).run(
                 "0", self._columns
             )
         return end
