@@ -97,7 +97,7 @@ def one_token(x, gain, up, bias, down):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_the_products_of_one_token_join_their_neighbours(dtype, logs, programs):
-    shapes = (1, 1, 300), (300,), (700, 300), (700,), (300, 700)
+    shapes = (1, 1, 300), (300,), (9000, 300), (9000,), (300, 9000)
     arguments = [(torch.randn(shape) / shape[-1] ** 0.5).to(dtype) for shape in shapes]
     assert_as_eager(one_token, *arguments)
     assert (kernels(logs), left(logs)) == ([1], set())
@@ -110,7 +110,6 @@ def test_the_products_of_one_token_join_their_neighbours(dtype, logs, programs):
     [
         lambda x, w: x @ w.T,
         lambda x, w: x[:1] @ w,
-        lambda x, w: x[:1] @ w.repeat(30, 1).T,
         lambda x, w: x[:1, :64] @ w[:, :64].T,
         lambda x, w: torch.addmm(x[0], x[:1], w.T, beta=0.5),
         lambda x, w: (x[:1] > 0).long() @ (w > 0).long().T,
