@@ -44,11 +44,11 @@ class Task:
 
 TASKS = (
     Task("distilbert-dynamo", "rk3588", "mixed"),
+    Task("distilbert-dynamo", "qnn-htp", "uint8", "top1"),
     *(
         Task(f"distilbert-{exporter}", "rk3588", "int8", "top1")
         for exporter in ("script", "dynamo")
     ),
-    Task("distilbert-dynamo", "qnn-htp", "mixed", "top1"),
     Task("whisper-encoder", "rk3588", "int8"),
     Task("whisper-encoder", "rk3588", "mixed"),
     Task("whisper-encoder", "qnn-htp", "mixed"),

@@ -237,3 +237,12 @@ def test_a_folder_among_the_samples_is_not_taken_for_more_of_them(tmp_path):
     for _ in range(2):
         deploy(model, target="rk3588", calibration=data, directory=data / "out")
         assert len((data / "out/stage0_npu/dataset.txt").read_text().splitlines()) == 3
+
+
+def test_the_page_shows_the_nodes_of_a_cpu_stage(tmp_path):
+    arrays = {"table": normal(9, 8), "w": normal(8, 8)}
+    model = network("e = Gather(table, x) y = MatMul(e, w)", "int64[4] x", **arrays)
+    np.save(data := tmp_path / "x.npy", np.arange(4))
+    flags = ("--calibration", data, "-o", tmp_path / "out", "--report", tmp_path / "page.html")
+    cli("deploy", save_model(model, tmp_path / "m.onnx"), "--target", "rk3588", *flags)
+    assert "<td>Gather</td><td>CPU</td>" in (tmp_path / "page.html").read_text("utf-8")

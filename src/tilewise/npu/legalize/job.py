@@ -111,6 +111,11 @@ class Legalization(Request):
     def has_several_types(self) -> bool:
         return bool(self.layer_types or self.deployment.wide_nodes)
 
+    @property
+    def seeks_the_cheapest(self) -> bool:
+        """Whether the user asks for that, by a mix or by lifting the limit on each rewrite."""
+        return self.options.auto or self.deployment.wide_dtype is not None
+
     @cached_property
     def kept(self) -> set[ir.Node]:
         """The nodes that `--keep` names, which no edit may take in."""

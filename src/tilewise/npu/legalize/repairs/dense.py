@@ -30,7 +30,7 @@ def write_gemms(job: Legalization) -> Iterator[Repair]:
         nodes, rules = _with_its_bias(node), op_rules(job.scheme(node))
         is_finer = "MatMul" in rules.per_tensor_weights
         is_cheaper = job.options.auto and deployment.target.rates.prefers_gemm and len(nodes) > 1
-        is_sure = job.options.auto or deployment.wide_dtype is not None
+        is_sure = job.seeks_the_cheapest
         if is_cheaper or (is_finer and (is_sure or _has_small_channels(operands(node)[1]))):
             yield Repair(
                 nodes,

@@ -50,7 +50,10 @@ def keep_norms_whole(job: Legalization) -> Iterator[Repair]:
         if all(term is None or _fits(term, norm) for term in (whole.scale, whole.bias)):
             strategy = "layer norm as one op, whose scale is stored like the activations"
             write = partial(_write, whole)
-            yield Repair(whole.nodes, strategy, norm.is_exact, write, replaces=True, is_sure=is_op)
+            is_sure = is_op or job.seeks_the_cheapest
+            yield Repair(
+                whole.nodes, strategy, norm.is_exact, write, replaces=True, is_sure=is_sure
+            )
 
 
 def _fits(term: ir.Value, norm: Norm) -> bool:

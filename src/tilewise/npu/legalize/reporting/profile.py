@@ -1,15 +1,17 @@
 """Follow the SNR along the model, from layer to layer, on one sample."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.tensors import Array
+from tilewise.npu.check.placement import running_nodes
 from tilewise.npu.datasets.samples import Sample
 from tilewise.npu.graph.builder import Names
+from tilewise.npu.legalize.job import Staging
 from tilewise.npu.legalize.qdq import without_rounding
 from tilewise.npu.legalize.report import LayerProfile
 from tilewise.npu.legalize.search.selection import Selection
@@ -25,13 +27,19 @@ _MOST_VALUES = 1 << 16
 _FIRST_OPSET_WITH_STEPS = 10
 
 
-def profile(selection: Selection, cost: Estimate, on_cpu: Container[str]) -> list[LayerProfile]:
+def profile(
+    selection: Selection, cost: Estimate, on_cpu: Iterable[str | None]
+) -> list[LayerProfile]:
     """`cost` is that of the model with the selection's edits, and `on_cpu` names its problems."""
     job, simulator, edits = selection.job, selection.simulator, selection.edits
     job.progress("Following the SNR along the model", 0, None)
     replaced = {node.name: edit.nodes[-1] for edit in edits for node in edit.added}
     rounding = simulator.rounding(edits)
-    layers = [node for node in rounding.layers.nodes if node.outputs]
+    running = running_nodes(
+        rounding.model, rounding.layers.folding, (job.staging or Staging()).cuts
+    )
+    layers = [node for node in running if node.outputs]
+    on_cpu = {*on_cpu, *job.deployment.on_host}
     stored = [
         node.outputs[0].name
         for node in layers
