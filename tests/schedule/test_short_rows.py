@@ -7,13 +7,13 @@ import tilewise as tw
 from tests.numbers import assert_same_bits
 from tests.schedule.programs import program_of
 from tilewise.codegen.cpu.calls import choose_loop
-from tilewise.ir.loops import leaves
+from tilewise.ir.loops import Copy, leaves
 from tilewise.ir.symbols import hint
 
 
 def first_loop(function, *arguments):
     program = program_of(function, *arguments)
-    return program, next(iter(leaves(program.body)))
+    return program, next(leaf for leaf in leaves(program.body) if not isinstance(leaf, Copy))
 
 
 @pytest.mark.parametrize(("length", "is_along_rows"), [(3, False), (8, True), (15, True)])
@@ -51,3 +51,16 @@ def test_work_on_scalars_does_not_shrink_the_tiles():
         for function in (lambda x, step: x / step, lambda x, step: x / (1 - 0.9**step))
     )
     assert corrected == plain
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1", ">f4"])
+@pytest.mark.parametrize("length", [2, 3, 4])
+def test_the_coordinates_of_points_are_shuffled_apart(length, dtype):
+    def shares(points):
+        return points / points.sum(1, keepdims=True)
+
+    points = np.random.default_rng(0).integers(1, 99, (5001, length)).astype(dtype)
+    copies = [leaf for leaf in leaves(program_of(shares, points).body) if isinstance(leaf, Copy)]
+    assert any(copy.packs for copy in copies)
+    assert dtype == "u1" or any(not copy.packs for copy in copies)
+    np.testing.assert_array_equal(tw.kernel(shares)(points), shares(points))

@@ -9,7 +9,17 @@ from collections.abc import Iterator, Sequence
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, indexing_axes, whole
 from tilewise.ir.layout import dense_layout
-from tilewise.ir.loops import Access, Compute, Copy, For, Program, Space, Statement, accesses
+from tilewise.ir.loops import (
+    Access,
+    Compute,
+    Copy,
+    For,
+    Program,
+    Space,
+    Statement,
+    accesses,
+    transposed,
+)
 from tilewise.ir.size_arithmetic import are_same
 from tilewise.ir.symbols import GIVEN, hint, level_of
 from tilewise.passes.split import cost, graph_cost
@@ -133,7 +143,9 @@ def _packed(program: Program, loop: Compute, tiles: For, ahead: list[Statement])
         if is_load:
             before.append(Copy(loop.extents, (access,), (packed,), packs=True))
         else:
-            after.append(Copy(loop.extents, (packed,), (access,), packs=False))
+            copy = Copy(loop.extents, (packed,), (access,), packs=False)
+            weaves = _are_points(program.strides_of(access, len(largest)), dtype.itemsize)
+            after.append(transposed(copy, [1, 0]) if weaves else copy)
         return packed._replace(index=whole(largest))
 
     planes: dict[int, Access] = {}
@@ -185,6 +197,15 @@ def _differs_from_dense(program: Program, access: Access, strides: Shape, extent
     return not dtype.isnative or strides != dense_layout(dtype, extents).strides
 
 
+def _are_points(strides: Shape, itemsize: int) -> bool:
+    """Whether a few rows take turns in memory, as the coordinates in an array of points do."""
+    return (
+        len(strides) == 2
+        and strides[0] == itemsize
+        and itemsize < strides[1] <= LONGEST_CLOSE_STEP * itemsize
+    )
+
+
 def _is_worth_packing(
     program: Program, loop: Compute, access: Access, itemsize: int, strides: Shape
 ) -> bool:
@@ -199,6 +220,9 @@ def _is_worth_packing(
     if loop.reduced_axis is None and all(
         program.buffers[other.buffer].space is not Space.TILE for other in accesses(loop)
     ):
+        return True
+    # A vector has so few 8-byte lanes that taking them one by one is no slower.
+    if _are_points(strides, itemsize) and itemsize < 8:
         return True
     if not any(access is load for load in loop.loads):
         return False
