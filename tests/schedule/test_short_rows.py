@@ -64,3 +64,10 @@ def test_the_coordinates_of_points_are_shuffled_apart(length, dtype):
     assert any(copy.packs for copy in copies)
     assert dtype == "u1" or any(not copy.packs for copy in copies)
     np.testing.assert_array_equal(tw.kernel(shares)(points), shares(points))
+
+
+@pytest.mark.parametrize(("length", "is_packed"), [(12, True), (20, False)])
+def test_a_stencil_packs_only_its_shortest_rows(length, is_packed):
+    grid = np.ones((3000, length + 2), "f4")
+    program = program_of(lambda grid: grid[1:-1, 2:] + grid[2:, 1:-1], grid)
+    assert any(isinstance(leaf, Copy) for leaf in leaves(program.body)) == is_packed

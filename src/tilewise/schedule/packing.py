@@ -27,6 +27,8 @@ from tilewise.schedule.memory import CACHE_LINE
 
 # In elements. A shorter row costs more in its tail than packing does. A dear body has dear tails.
 _SHORT_ROW, _SHORT_DEAR_ROW, _DEAR = 24, 192, 30
+# Packing this many bytes for each element, as a stencil would, pays only for still shorter rows.
+_MUCH_TO_PACK, _SHORT_PACKED_ROW = 8, 16
 # A row that every tile repeats is packed only once, so that pays up to this length.
 _SHORT_REPEATED_ROW = 512
 _DIRECT_TILE, _PACKED_TILE, _LEAST_TILE = 2**14, 2**12, 2**10
@@ -64,7 +66,20 @@ def runs_as_one_row(program: Program, loop: Compute, extents: Shape) -> bool:
         for _, itemsize, strides in _strides(program, loop)
     ):
         return extents[-1] < _SHORT_REPEATED_ROW
-    return extents[-1] < (_SHORT_DEAR_ROW if graph_cost(loop.graph) >= _DEAR else _SHORT_ROW)
+    if graph_cost(loop.graph) >= _DEAR:
+        return extents[-1] < _SHORT_DEAR_ROW
+    return extents[-1] < _SHORT_ROW and (
+        extents[-1] < _SHORT_PACKED_ROW or _packed_bytes(program, loop, extents) < _MUCH_TO_PACK
+    )
+
+
+def _packed_bytes(program: Program, loop: Compute, extents: Shape) -> int:
+    """For each element."""
+    return sum(
+        itemsize
+        for access, itemsize, strides in _strides(program, loop)
+        if any(strides) and _differs_from_dense(program, access, strides, extents)
+    )
 
 
 def crossing(program: Program, loop: Compute) -> tuple[int, int] | None:

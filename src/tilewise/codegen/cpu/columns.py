@@ -158,10 +158,11 @@ class Columns:
                 go(function, after, access(end))
             return after.finish()
 
-        def store(end: str | None) -> list[str]:
+        def finish(end: str | None) -> list[str]:
             for node, row in self._stores:
                 row.store(emitter.to_memory(node.dtype, emitter.values[node][0]), column, end)
-            return []
+            reduced = [emitter.values[node][0] for node in self._reduced]
+            return self._sink.take(state, reduced, column, end) if self._sink else []
 
         rows = self._loads.values()
         loaded = either_way(
@@ -170,10 +171,7 @@ class Columns:
         for node, vector in zip(self._loads, loaded, strict=True):
             emitter.values[node] = [emitter.from_memory(node.dtype, vector)]
         emit_vector(emitter, self._graph)
-        either_way((), store)
-        if self._sink is None:
-            return state
-        return self._sink.take(state, [emitter.values[it][0] for it in self._reduced], column, last)
+        return either_way(self._sink.types if self._sink else (), finish)
 
 
 def invariants_of(
