@@ -4,9 +4,9 @@
 
 FOLDER holds these files from Hugging Face:
 
-    minilm.onnx   Xenova/all-MiniLM-L6-v2, frontends/onnx/model.onnx
+    minilm.onnx   Xenova/all-MiniLM-L6-v2, onnx/model.onnx
     piper.onnx    rhasspy/piper-voices, en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx
-    kokoro.onnx   onnx-community/Kokoro-82M-v1.0-ONNX, frontends/onnx/model.onnx
+    kokoro.onnx   onnx-community/Kokoro-82M-v1.0-ONNX, onnx/model.onnx
 
 Inputs are random token ids, and for Kokoro a random style. Every figure is of a whole process.
 The peer for memory is onnxruntime, with its default options, running the same samples.

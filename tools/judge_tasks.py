@@ -5,7 +5,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import onnxruntime
 
 from benchmarks.legalize_models import Usage, measure, measure_peer
 from tilewise.frontends.onnx.loader import annotate
-from tilewise.npu.graph.mix import wide_nodes_of
+from tilewise.npu.graph.values import holds_floats, operands
 from tilewise.npu.vendors.jobs import Outcome, VendorJob
 from tilewise.npu.vendors.verdict import MOVES
 from tilewise.targets.deployment import deploy
@@ -106,6 +106,16 @@ def _judge(task: Task, case: Case, scratch: Path) -> Iterator[Row]:
         yield f1 >= LEAST_F1 and not wide, f"F1 of {f1:.3f}, with {wide} of {len(convs)} Convs wide"
     elif is_mixed and task.target == "rk3588":
         yield from _rivals(job, outcome, true)
+
+
+def wide_nodes_of(model: ir.Model, tensors: Container[str | None]) -> set[str | None]:
+    """The nodes that give these tensors, by name. One that gives no floats goes by its inputs."""
+    return {
+        node.name
+        for node in model.graph.all_nodes()
+        for deciding in [list(filter(holds_floats, node.outputs)) or operands(node)]
+        if any(value.name in tensors for value in deciding)
+    }
 
 
 def _effort(used: Usage, peer: Usage) -> Row:

@@ -22,7 +22,7 @@ _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
 
 app = typer.Typer(
     name="tilewise",
-    help="Compile element-wise tensor math, and get ONNX models past NPU compilers.",
+    help="Compile element-wise math and reductions, and get ONNX models past NPU compilers.",
     epilog="Exit status: 0 done, 1 the answer is no, 2 bad usage or input.",
     rich_markup_mode="rich",
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -56,7 +56,7 @@ def run(
     input_shape: options.InputShape = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run an element-wise ONNX model as one fused kernel, or the stages of a deployed folder."""
+    """Run an ONNX model of element-wise ops and reductions as one kernel, or a deployed folder."""
     if model.is_dir():
         given = {"--target": target != "cpu", "--precision": precision != "high"}
         given |= {"--quantize": bool(quantize), "--calibration": bool(calibration)}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tilewise.frontends.onnx.loader import true_inputs
 from tilewise.npu.graph.builder import Names
 from tilewise.npu.graph.constants import Folding, constant_value, has_unsigned_scale
-from tilewise.npu.graph.values import holds_floats, operands
+from tilewise.npu.graph.values import holds_floats
 from tilewise.targets.deployment import Deployment
 
 
@@ -30,16 +30,6 @@ def wide_tensors_of(model: ir.Model, deployment: Deployment) -> dict[str, str]:
         value for node in model.graph.all_nodes() if node.name in wide for value in node.outputs
     ]
     return {str(value.name): dtype for value in values if holds_floats(value)}
-
-
-def wide_nodes_of(model: ir.Model, tensors: Container[str | None]) -> set[str | None]:
-    """The nodes that give these tensors, by name. One that gives no floats goes by its inputs."""
-    return {
-        node.name
-        for node in model.graph.all_nodes()
-        for deciding in [list(filter(holds_floats, node.outputs)) or operands(node)]
-        if any(value.name in tensors for value in deciding)
-    }
 
 
 def unshare_constants(model: ir.Model, wide: Container[str | None]) -> None:
