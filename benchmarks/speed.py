@@ -133,7 +133,7 @@ def main() -> None:
     import tilewise as tw
 
     processor = f"{hardware()}, with {conditions.instruction_set()}"
-    # Such a run has one table of its own in the manual, and leaves the others alone.
+    # Such a run has tables of its own in the manual, and leaves the others alone.
     is_held = bool(os.environ.get("TILEWISE_CPU"))
     writes_all = flags.docs and not is_held
     print(processor)
@@ -155,8 +155,9 @@ def main() -> None:
         print(f"\n{table.markdown(processor)}", flush=True)
         if writes_all:
             report.update_pages({name: table.markdown(processor)})
-        if writes_all and table.headline:
-            report.update_pages({f"{name}-headline": table.headline.markdown(processor)})
+        if flags.docs and table.headline:
+            block = f"{name}-{'held' if is_held else 'headline'}"
+            report.update_pages({block: table.headline.markdown(processor)})
         if writes_all and table.bars:
             title = f"NumPy functions with @tw.kernel, on one thread of {processor}"
             report.draw_chart(table.bars, title, report.CHARTS[name])

@@ -40,7 +40,7 @@ def test_the_manual_has_one_place_for_each_table():
     text = "".join(page.read_text("utf-8") for page in report.PAGES)
     places = [name for _, name, _ in report.BLOCK.findall(text)]
     assert sorted(places) == sorted(
-        ["headline", "jobs-headline", "summary", "held", "ops", *speed.OTHERS]
+        ["headline", "jobs-headline", "jobs-held", "summary", "held", "ops", *speed.OTHERS]
     )
 
 
