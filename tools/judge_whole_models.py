@@ -1,7 +1,7 @@
 """Judge `legalize` and `check` on whole models, against the original built the same way."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilewise.targets.deployment import Deployment, deploy
 from tools.judge_cases import AMPLE_DB, Row, on_grid, snr
 from tools.judge_models import Sample, real_case
 from tools.judge_tasks import float_outputs, value_of
-from tools.random_models import random_case
+from tools.random_models import RandomCase, random_case
 from tools.vendor_runs import run_jobs
 
 RANDOM_CASES, LEAST_AGREEMENT = 200, 0.98
@@ -158,12 +158,14 @@ def _ideal_snr(model: onnx.ModelProto, samples: Sequence[Sample]) -> float:
     return snr(true, on_grid(rounded))
 
 
-def judge_random_models(only: str = "") -> Iterator[Row]:
+def judge_random_models(
+    only: str = "", make: Callable[[int], RandomCase] = random_case
+) -> Iterator[Row]:
     """The metrics must hold where they do in the vendor's simulator, on unseen samples. None may
     be ok while its output is ruined. `only` is FIRST:END.
     """
     seeds = range(*map(int, only.split(":"))) if only else range(RANDOM_CASES)
-    cases, reports, jobs = list(map(random_case, seeds)), [], []
+    cases, reports, jobs = list(map(make, seeds)), [], []
     for seed, case in zip(seeds, cases, strict=True):
         options = {"target": case.target, "quantize": case.dtype, "calibration": case.calibration}
         reports.append(legalize(case.model, tolerance="auto" if seed % 2 else None, **options))

@@ -7,12 +7,14 @@ PART picks cases: "ops=rk3588 int16", models=snake, tasks=whisper, random=0:20 o
 
 import argparse
 import sys
+from functools import partial
 
 from tools.judge_deployments import judge_deployments
 from tools.judge_rewrites import judge_networks, judge_ops
 from tools.judge_scale import judge_scale
 from tools.judge_tasks import judge_tasks
 from tools.judge_whole_models import judge_random_models, judge_real_models
+from tools.random_blocks import random_network
 
 GROUPS = {
     "ops": judge_ops,
@@ -20,6 +22,7 @@ GROUPS = {
     "models": judge_real_models,
     "tasks": judge_tasks,
     "random": judge_random_models,
+    "blocks": partial(judge_random_models, make=random_network),
     "deploy": judge_deployments,
     "scale": judge_scale,
 }

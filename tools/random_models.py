@@ -1,11 +1,12 @@
 """Seeded random chains of curves, and norms, each with a target and data of its own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tools.judge_cases import MAP_SHAPE, Array, build_model
 
@@ -30,7 +31,7 @@ class RandomCase:
     unseen: list[dict[str, Array]]
 
 
-class _Writer:
+class Writer:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, Any] = {}
@@ -45,14 +46,22 @@ class _Writer:
         self.nodes.append(helper.make_node(op, names, [output], f"{op}_{output}", **attributes))
         return output
 
-    def model(self) -> onnx.ModelProto:
+    def integers(self, *numbers: int) -> str:
+        return self("Constant", value=numpy_helper.from_array(np.int64(numbers)))
+
+    def split(self, x: str, sizes: Sequence[int], axis: int) -> list[str]:
+        first = self("Split", x, self.integers(*sizes), axis=axis)
+        self.nodes[-1].output.extend(f"{first}_part{index}" for index in range(1, len(sizes)))
+        return list(self.nodes[-1].output)
+
+    def model(self, shape: Sequence[int] = MAP_SHAPE) -> onnx.ModelProto:
         self.nodes[-1].output[0] = "y"
-        return build_model(self.nodes, self.constants)
+        return build_model(self.nodes, self.constants, shape)
 
 
 def random_case(seed: int) -> RandomCase:
     """Two in three are chains."""
-    random, write = np.random.default_rng(seed), _Writer()
+    random, write = np.random.default_rng(seed), Writer()
     shape = (_SAMPLES + _UNSEEN, *MAP_SHAPE)
     name, data = (_chain if seed % 3 else _norm)(write, random, shape)
     samples = [{"x": x} for x in data.astype(np.float32)]
@@ -60,9 +69,7 @@ def random_case(seed: int) -> RandomCase:
     return RandomCase(name, write.model(), target, dtype, samples[:_SAMPLES], samples[_SAMPLES:])
 
 
-def _chain(
-    write: _Writer, random: np.random.Generator, shape: tuple[int, ...]
-) -> tuple[str, Array]:
+def _chain(write: Writer, random: np.random.Generator, shape: tuple[int, ...]) -> tuple[str, Array]:
     ops = [str(op) for op in random.choice(_LACKING + _NATIVE, random.integers(0, 3))]
     ops.insert(random.integers(len(ops) + 1), str(random.choice(_LACKING)))
     # A second op that grows would leave float32.
@@ -80,7 +87,7 @@ def _chain(
     return name, random.uniform(low, high, shape)
 
 
-def _norm(write: _Writer, random: np.random.Generator, shape: tuple[int, ...]) -> tuple[str, Array]:
+def _norm(write: Writer, random: np.random.Generator, shape: tuple[int, ...]) -> tuple[str, Array]:
     kind = str(random.choice(["layer", "rms", "LayerNormalization", "InstanceNormalization"]))
     if kind.endswith("Normalization"):
         size = shape[-1] if kind == "LayerNormalization" else MAP_SHAPE[1]

@@ -234,6 +234,54 @@ def _transposed(attributes: str, **when: str) -> Probe:
     return _variant("ConvTranspose", f"<strides = [2, 2], {attributes}> (x, kernel)", **when)
 
 
+def _beside_others() -> Iterator[Probe]:
+    for order in (
+        "cut = Reshape (t, `[1, 2, 4, 256]`) moved = Transpose <perm = [0, 2, 1, 3]> (cut) "
+        "y = Reshape (moved, `[1, 8, 16, 16]`)",
+        "first, second = Split <axis = 1> (t, `[2, 6]`) y = Concat <axis = 1> (second, first)",
+    ):
+        yield Probe(
+            "Conv",
+            f"t = Conv <group = 2> (x, kernel) {order}",
+            when={"grouping": '["groups", "depthwise"]', "reordered": "true"},
+            shapes={"kernel": (8, 4, 1, 1)},
+        )
+    yield Probe(
+        "Split",
+        "t = Conv (x, kernel) first, second = Split <axis = 1> (t, `[16, 16]`) "
+        "y = AveragePool <kernel_shape = [3, 3]> (second)",
+        when={"channels": str(list(range(14, 33))), "depthwise_part": reaches(13)},
+        helpers=("AveragePool",),
+        shapes={"kernel": (32, 8, 1, 1)},
+    )
+    for (rows, columns), sizes in {
+        (12, 16): {"rows": "[9, 10, 11, 12]"},
+        (20, 8): {"rows": reaches(9), "columns": str(list(range(1, 9)))},
+    }.items():
+        yield Probe(
+            "Sigmoid",
+            "signed = Sub (kernel, `0.5`) t = Conv (x, signed) s = Sigmoid (t) y = Mul (t, s)",
+            when={"gates_a_conv": "true", **sizes},
+            shapes={"x": (1, 8, rows, columns), "kernel": (32, 8, 1, 1)},
+        )
+
+
+def _on_small_maps() -> Iterator[Probe]:
+    window = "<kernel_shape = [5, 5], pads = [2, 2, 2, 2]> (x)"
+    for probe in (
+        _variant("MaxPool", window, outgrows='"some"'),
+        _variant("AveragePool", window, outgrows='["some", "all"]', count_include_pad="0"),
+    ):
+        yield _shaped(probe, x=(1, 24, 4, 4))
+
+
+def _strided_slices() -> Iterator[Probe]:
+    for axis in (1, 2, 3):
+        yield _moving("Slice", f"(t, `[0]`, `[99]`, `[{axis}]`, `[2]`)", steps=reaches(2))
+    for axis in (1, 2):  # Some chips can reverse the last axis, and others can't.
+        yield _moving("Slice", f"(t, `[-1]`, `[-99]`, `[{axis}]`, `[-1]`)", steps="-1")
+
+
 # A compiler may build these and get them wrong, so their results are compared too.
 COMPARED = [
     _transposed('auto_pad = "SAME_UPPER"', same_padding="true"),
@@ -252,7 +300,8 @@ COMPARED = [
         overhangs="true",
     ),
     _moving("Pad", "(t, `[1, 1]`, , `[3]`)", has_axes="true"),
-    _moving("Pad", "(t, `[0, 0, -1, 1, 0, 0, 1, 1]`)", crops="true"),
+    _moving("Pad", "(t, `[0, 0, 1, 1, 0, 0, 1, 1]`, `0.0`)", has_constant_value="true"),
+    _moving("Pad", "(t, `[0, 0, -1, 1, 0, 0, 1, 1]`, `0.0`)", crops="true"),
     *(
         _moving(
             "Gather",
@@ -265,6 +314,15 @@ COMPARED = [
     ),
     *_recurrent_spellings("LSTM", 4, ""),
     *_recurrent_spellings("GRU", 3, ", linear_before_reset = 1"),
+    *_beside_others(),
+    *_on_small_maps(),
+    *_strided_slices(),
+    _shaped(
+        _moving("Pad", "(t, `[0, 0, 8, 0, 0, 8]`, `0.0`)", rank="3", channels="1"), x=(1, 1, 512)
+    ),
+    _moving(
+        "Pad", "(t, `[0, 0, 1, 1, 0, 0, 1, 1]`)", mode='"constant"', has_constant_value="false"
+    ),
 ]
 
 # Rockchip's optimizer loops for ever on this, before anything is quantized.

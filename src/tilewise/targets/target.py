@@ -13,7 +13,7 @@ from tilewise.targets.processor import Machine
 from tilewise.targets.tile_rules import TileRules
 
 QUANTIZED_TYPES = ("uint8", "int8", "uint16", "int16", "float16")
-QUANTIZERS = ("none", "onnxruntime-qnn")
+QUANTIZERS = ("none", "onnxruntime-qnn", "rknn-toolkit2")
 PROBLEM_STATUSES = ("unsupported", "cpu", "broken")
 STATUSES = ("npu", *PROBLEM_STATUSES, "unknown")
 # Groups of nodes that a toolchain may treat as one op. One that holds another comes before it.

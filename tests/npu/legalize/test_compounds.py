@@ -227,13 +227,13 @@ def test_atan2_never_forms_its_quotient(target, quantize):
 
 @pytest.mark.parametrize("epsilon", ["1e-12", "0.01"])
 def test_on_qualcomm_a_norm_with_outliers_keeps_its_squares_inside_one_op(epsilon):
-    body = f"n = LayerNormalization<axis=-1, epsilon={epsilon}>(x, g) y = MatMul(n, w)"
-    model = network(body, "float[N,16,64] x", g=np.ones(64), w=normal(64, 8))
+    body = f"q = Mul(x, x) {SPREAD} n = Div(x, s) y = MatMul(n, w)"
+    model = network(body, "float[N,16,64] x", eps=float(epsilon), w=normal(64, 8))
     outliers = np.where(np.arange(64) < 2, 25, 1) * np.geomspace(0.3, 2, 16)[:, None]
     samples = [{"x": np.float32(x * outliers)} for x in normal(3, 1, 16, 64)]
     options = {"target": "qnn-htp", "calibration": samples, "max_loss": np.inf, "metric": "snr:-99"}
-    report = legalize(model, avoid=["LayerNormalization", "Sqrt", "Pow"], **options)
-    squared = legalize(model, avoid=["LayerNormalization", "LpNormalization"], **options)
+    report = legalize(model, avoid=["Sqrt", "Pow"], **options)
+    squared = legalize(model, avoid=["LpNormalization"], **options)
     assert report.ok and "LpNormalization" in report.rewrites[0].strategy
     assert report.quality["y"]["legalized_db"] > squared.quality["y"]["legalized_db"] + 3
     assert snr_on([{"x": normal(2, 16, 64) / 10}], model, report.model) > 100

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from tilewise.frontends.onnx.nodes import attributes_of, schema_of
+from tilewise.npu.check import surroundings
 from tilewise.npu.check.no_effect import without_effect
 from tilewise.npu.check.weights import is_norms_weight
 from tilewise.npu.graph.constants import constant_value
@@ -155,13 +156,10 @@ def _zoom(node: ir.Node) -> Argument:
     return Argument(("divisor" if all(old % new == 0 for old, new in pairs) else "fraction",))
 
 
-def _shared_input(node: ir.Node) -> Argument:
-    """Whether anything else reads the first input. A new node will take one reader's place."""
-    data = next(iter(node.inputs), None)
-    if data is None or data.graph is None:
-        return Argument()
-    readers = [reader for reader in data.consumers() if reader.graph is not None]
-    return Argument((len(readers) > 1 or data.is_graph_output(),))
+def _size(axis: int, node: ir.Node) -> Argument:
+    sizes = sizes_of(next(iter(node.inputs), None))
+    size = sizes[axis] if len(sizes) > 1 else None
+    return Argument(None if size is None else (size,))
 
 
 def _same_padding(node: ir.Node) -> Argument:
@@ -179,6 +177,17 @@ def _overhangs(node: ir.Node) -> Argument:
     padded = np.array(sizes) + np.reshape(given("pads") or [0, 0] * len(sizes), (2, -1)).sum(0)
     reach = np.subtract(given("kernel_shape") or ones, 1) * (given("dilations") or ones) + 1
     return Argument((bool(((padded - reach) % (given("strides") or ones)).any()),))
+
+
+def _outgrows(node: ir.Node) -> Argument:
+    """Along axes where a pool's window is longer than the map: how much of it a window covers."""
+    kernel, sizes = node.attributes.get_ints("kernel_shape") or (), sizes_of(node.inputs[0])[2:]
+    pads = node.attributes.get_ints("pads")
+    if len(sizes) != len(kernel) or None in sizes:
+        return Argument()
+    widest = np.reshape(pads, (2, -1)).max(0) if pads else np.floor_divide(kernel, 2)
+    is_longer, is_short = np.array(sizes) < kernel, np.array(sizes) > kernel - widest
+    return Argument(("some" if any(is_longer & is_short) else "all" if any(is_longer) else "no",))
 
 
 def _grouping(node: ir.Node) -> Argument:
@@ -202,26 +211,26 @@ def _picks(node: ir.Node) -> Argument:
     return Argument((math.prod(size or 0 for size in sizes_of(indices)),) if is_known else None)
 
 
-def _column_for_a_conv(node: ir.Node) -> Argument:
-    """Whether it makes (N, C, 1, 1) of (N, C, 1), and a Conv reads that."""
-    before, after = sizes_of(next(iter(node.inputs), None)), sizes_of(node.outputs[0])
-    is_read = any(reader.op_type == "Conv" for reader in node.outputs[0].consumers())
-    return Argument((is_read and before[2:] == [1] and after == [*before, 1],))
-
-
 # What a target file may ask of any node, beside its attributes and inputs.
-DERIVED = {
+DERIVED: dict[str, Callable[[ir.Node], Argument]] = {
     OPERANDS: _operand_type,
     "rank": _highest_rank,
     "area": _area,
     "zoom": _zoom,
-    "shared_input": _shared_input,
+    "channels": partial(_size, 1),
+    "rows": partial(_size, -2),
+    "columns": partial(_size, -1),
     "same_padding": _same_padding,
     "overhangs": _overhangs,
+    "outgrows": _outgrows,
     "grouping": _grouping,
     "crops": _crops,
     "picks": _picks,
-    "column_for_a_conv": _column_for_a_conv,
+    "shared_input": surroundings.shared_input,
+    "column_for_a_conv": surroundings.column_for_a_conv,
+    "gates_a_conv": surroundings.gates_a_conv,
+    "depthwise_part": surroundings.depthwise_part,
+    "reordered": surroundings.reordered,
 }
 
 

@@ -61,8 +61,6 @@ def write_stages(plan: Plan, folder: Path, directory: Path) -> tuple[DeployRepor
         report,
         wide_tensors=wide,
         warnings=[*_share_warning(plan), *legalized.warnings],
-        # The metrics judge the chain. A loss against the original counts only if a limit is named.
-        _loses_too_much=legalized._loses_too_much and job.options.max_loss is not None,
     )
     command = "" if report.ok else _command_with_fixes(plan) or report.next_command
     return replace(report, next_command=command), expected

@@ -13,7 +13,7 @@ from tilewise.npu.graph.values import all_values
 from tilewise.npu.patterns.norms import find_norms
 from tilewise.npu.patterns.spellings import gelu_around
 from tilewise.npu.quantize.quantizers import op_rules
-from tilewise.npu.quantize.schemes import has_8_bits, is_integer
+from tilewise.npu.quantize.schemes import is_integer
 from tilewise.targets.deployment import Deployment
 
 _LAYER_NORM_OPSET, _GELU_OPSET = 17, 20
@@ -59,9 +59,9 @@ def _wanted_opset(model: ir.Model, deployment: Deployment) -> int:
 
 
 def wants_whole_norms(deployment: Deployment) -> bool:
-    """Whether the quantizer rounds each tensor of a layer norm that is written out, to 8 bits."""
+    """Whether the quantizer rounds each tensor of a layer norm that is written out."""
     scheme = deployment.scheme
-    return has_8_bits(scheme) and "LayerNormalization" in op_rules(scheme).weighted_norms
+    return is_integer(scheme) and "LayerNormalization" in op_rules(scheme).weighted_norms
 
 
 def _all_ops_exist(model: ir.Model, opset: int) -> bool:

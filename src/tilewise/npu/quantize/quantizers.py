@@ -19,6 +19,8 @@ class OpRules:
     unit_range: tuple[str, ...] = ()
     # Ops whose results are rounded to the grid of their first input, even a constant one.
     keeps_grid: tuple[str, ...] = ()
+    # If set, a pool with a longer window, or over the whole map, gets a grid of its own after all.
+    longest_window: int | None = None
     # Ops whose constant operands all have the weights' type, with one scale for the tensor.
     per_tensor_weights: tuple[str, ...] = ()
     # Norms whose scale has the weights' type, and whose bias has 32 bits.
@@ -55,7 +57,9 @@ _ONNXRUNTIME_QNN = OpRules(
     rescales_moves=True,
     without_weights=("LSTM", "GRU", "RNN"),
 )
-_RULES = {"none": OpRules(), "onnxruntime-qnn": _ONNXRUNTIME_QNN}
+# Measured in its simulator.
+_RKNN_TOOLKIT = OpRules(keeps_grid=("AveragePool",), longest_window=7)
+_RULES = {"none": OpRules(), "onnxruntime-qnn": _ONNXRUNTIME_QNN, "rknn-toolkit2": _RKNN_TOOLKIT}
 
 
 def op_rules(scheme: Scheme) -> OpRules:

@@ -18,7 +18,7 @@ from tilewise.npu.graph.constants import (
     is_standard,
 )
 from tilewise.npu.graph.editing import drop_unused_constant
-from tilewise.npu.graph.values import MOVING_OPS, holds_floats, operands, sole_reader
+from tilewise.npu.graph.values import MOVING_OPS, holds_floats, operands, sizes_of, sole_reader
 from tilewise.npu.quantize.calibration import Range
 from tilewise.npu.quantize.grids import FLOAT16_MAX, Grid, IntegerGrid
 from tilewise.npu.quantize.quantizers import op_rules
@@ -170,7 +170,10 @@ class Rounding:
         """The grid of an op's input, if the quantizer gives that to its result too."""
         if producer is None or producer.op_type not in op_rules(scheme).keeps_grid:
             return None
-        source = operands(producer)[0]
+        source, window = operands(producer)[0], producer.attributes.get_ints("kernel_shape", ())
+        longest = op_rules(scheme).longest_window
+        if longest and (max(window) > longest or set(sizes_of(producer.outputs[0])[2:]) == {1}):
+            return None
         table = constant_reader(source)() if self.layers.folding.is_constant(source) else None
         if table is not None and table.size and np.isfinite(table).all():
             return activation_grid(scheme, float(table.min()), float(table.max()))

@@ -142,13 +142,14 @@ def _by_unit_length(draft: Draft, norm: Norm, x: ir.Value) -> ir.Value:
     sizes, build = sizes_of(x), draft.build
     size, axis = sizes[-1] or 0, len(sizes) - 1
     require(size and norm.axes == (axis,) and draft.has("LpNormalization"))
-    d = build.op("Sub", x, build.along("ReduceMean", x, norm.axes)) if norm.centred else x
+    # Qualcomm's compiler may move a Pad before the Sub of a mean, which spoils the new entry.
+    require(not norm.centred)
     is_padded = norm.epsilon > _NEGLIGIBLE_EPSILON
     if is_padded:
         require(build.opset >= _PADS_AS_INPUTS)
         pads = build.constant([0] * (2 * axis + 1) + [1], np.int64)
-        d = build.op("Pad", d, pads, math.sqrt(size * norm.epsilon))
-    unit = build.op("LpNormalization", d, axis=-1, p=2)
+        x = build.op("Pad", x, pads, math.sqrt(size * norm.epsilon))
+    unit = build.op("LpNormalization", x, axis=-1, p=2)
     return build.op(
         "Mul", build.slice(unit, axis, stop=size) if is_padded else unit, math.sqrt(size)
     )

@@ -35,7 +35,7 @@ def all_warnings(selection: Selection, model: ir.Model, remedies: Remedies) -> I
 
 def _loss(selection: Selection) -> Iterator[str]:
     bar, assessment = selection.bar, selection.assessment
-    for name in bar.missed(assessment):
+    for name in selection.lost:
         before, after = describe_snr(bar.before[name]), describe_snr(assessment.snrs[name])
         yield (
             f"{name} loses more than the {bar.allowed(assessment):g} dB of --max-loss "

@@ -95,7 +95,7 @@ def summarize(selection: Selection, declared: list[ir.Shape | None]) -> Legalize
         vendor_settings=settings,
         next_command=_next_command(selection, remedies, left.problems),
         _profile=profile(selection, estimate, on_cpu) if job.options.profiles else [],
-        _loses_too_much=bool(selection.bar.missed(selection.assessment)),
+        _loses_too_much=bool(selection.lost),
     )
 
 

@@ -57,6 +57,12 @@ class Selection:
         return self.simulator.deployment(self.edits)
 
     @property
+    def lost(self) -> list[str]:
+        """The outputs that lose too much. In a chain of stages, only a named limit counts."""
+        is_bounded = self.bar.named or not self.job.staging
+        return self.bar.missed(self.assessment) if is_bounded else []
+
+    @property
     def refusals(self) -> dict[ir.Node, RefusalError]:
         """Why each node stays, if it does."""
         partial = (item for proposal in self.choice.values() for item in proposal.refusals.items())

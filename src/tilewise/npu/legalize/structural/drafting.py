@@ -19,9 +19,16 @@ from tilewise.npu.graph.constants import Folding, constant_value, is_standard
 from tilewise.npu.graph.editing import detach
 from tilewise.npu.graph.values import has_fixed_shape, holds_floats, operands, sizes_of
 from tilewise.npu.legalize.exact.decompose import decompose
-from tilewise.npu.legalize.structural import fourier, indexing, recurrent, reductions, windows
-from tilewise.npu.legalize.structural.ranks import RANK, on_fewer_axes
-from tilewise.npu.legalize.structural.recipes import VIEWS, Results, known, require
+from tilewise.npu.legalize.structural import (
+    blocks,
+    fourier,
+    indexing,
+    recurrent,
+    reductions,
+    windows,
+)
+from tilewise.npu.legalize.structural.ranks import on_fewer_axes
+from tilewise.npu.legalize.structural.recipes import RANK, VIEWS, Results, known, require
 from tilewise.ops.definitions import NotApplicableError
 from tilewise.targets.deployment import Deployment
 
@@ -36,6 +43,7 @@ TIME_MAJOR = Recipe("without its layout", recurrent.time_major)
 _FEWER_AXES = Recipe(f"on {RANK} axes", on_fewer_axes)
 _NO_IDLE_INPUTS = Recipe("without inputs that change nothing", recurrent.without_idle_inputs)
 _UNROLLED = Recipe("unrolled", recurrent.unrolled)
+_ONE_GROUP = Recipe("in one group", windows.in_one_group)
 _NORMS = [
     Recipe("from a sum", reductions.norm_by_a_sum),
     Recipe("from a mean", reductions.norm_by_a_mean),
@@ -53,18 +61,32 @@ _RECIPES = {
     "Pad": [
         Recipe("without its axes", indexing.pad_on_every_axis),
         Recipe("after Slices", indexing.pad_after_slices),
+        Recipe("on a map of one row", indexing.pad_as_a_map),
         Recipe("by copies of its borders", indexing.pad_by_copies),
+        Recipe("with its value written out", indexing.pad_with_its_value),
     ],
+    "Slice": [
+        Recipe("as a Conv with strides", indexing.slice_by_a_conv),
+        Recipe("as a Gather", indexing.slice_by_gathers),
+    ],
+    "Split": [Recipe("as Slices", indexing.split_by_slices)],
+    "DepthToSpace": [Recipe("in the mode DCR", blocks.depth_to_space_by_blocks)],
+    "SpaceToDepth": [Recipe("as a Conv", blocks.space_to_depth_as_conv)],
     "STFT": [Recipe("as a Conv", fourier.stft_as_conv)],
     "DFT": [Recipe("as a Conv", fourier.dft_as_conv)],
-    **{op: [EXPLICIT_PADS] for op in ("Conv", "MaxPool", "LpPool")},
+    "Conv": [EXPLICIT_PADS, _ONE_GROUP],
+    "MaxPool": [EXPLICIT_PADS, Recipe("after copies of its edges", windows.max_pool_after_copies)],
+    "LpPool": [EXPLICIT_PADS],
     "ConvTranspose": [
         Recipe("with a plain kernel and pads", windows.plain_conv_transpose),
-        Recipe("in one group", windows.conv_transpose_in_one_group),
+        _ONE_GROUP,
     ],
     "Reshape": [Recipe("as Unsqueeze", windows.unsqueezed)],
     "AveragePool": [EXPLICIT_PADS, Recipe("with its padding", windows.pool_with_its_padding)],
     **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), _NORMS),
+    **{
+        op: [Recipe("as a pool", reductions.extreme_by_a_pool)] for op in ("ReduceMax", "ReduceMin")
+    },
 }
 # Sizes, axes and pads have a number or two for each axis.
 _LONGEST_SETTING = 32

@@ -1,5 +1,6 @@
-"""Gathers by constant indices, and Pads that repeat a tensor's own elements."""
+"""Gathers by constant indices, Slices with steps, Splits, and Pads."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from tilewise.frontends.onnx.tensors import Array
 from tilewise.npu.graph.builder import NodeBuilder
 from tilewise.npu.graph.values import holds_floats
 from tilewise.npu.legalize.structural.recipes import (
+    RANK,
     Results,
     again,
     fixed_sizes,
@@ -26,6 +28,7 @@ from tilewise.npu.legalize.structural.recipes import (
 
 _MOST_SLICES, _MOST_SLICES_OF_A_BORDER = 64, 8
 _MOST_ONE_HOT_WEIGHTS = 1 << 22
+_LONGEST_STRIDE = 4
 
 
 def gather_by_a_vector(node: ir.Node, build: NodeBuilder) -> Results:
@@ -76,6 +79,66 @@ def gather_elements_as_gather(node: ir.Node, build: NodeBuilder) -> Results:
     return [reshaped(build, _gather(build, row, 1, flat), indices.shape)]
 
 
+def split_by_slices(node: ir.Node, build: NodeBuilder) -> Results:
+    x = known(node.inputs[0])
+    axis = node.attributes.get_int("axis", 0) % len(ranked_sizes(x))
+    ends = itertools.accumulate(
+        (known(ranked_sizes(part)[axis]) for part in node.outputs), initial=0
+    )
+    return [build.slice(x, axis, start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def slice_by_a_conv(node: ir.Node, build: NodeBuilder) -> Results:
+    """A depthwise Conv of ones takes the steps, as its strides."""
+    x, sizes, spans = known(node.inputs[0]), ranked_sizes(node.inputs[0]), _spans(node)
+    steps = [spans[axis].step if axis in spans else 1 for axis in range(len(sizes))]
+    require(holds_floats(x) and len(sizes) in (3, RANK) and steps[:2] == [1, 1])
+    require(min(steps) > 0 and 1 < max(steps) <= _LONGEST_STRIDE)
+    for axis, span in spans.items():
+        if span.start or span.stop < known(sizes[axis]):
+            x = build.slice(x, axis, span.start, span.stop)
+    channels = len(spans[1]) if 1 in spans else known(sizes[1])
+    ones = np.ones([channels, *[1] * (len(sizes) - 1)])
+    return [build.op("Conv", x, ones, group=channels, strides=steps[2:])]
+
+
+def slice_by_gathers(node: ir.Node, build: NodeBuilder) -> Results:
+    x, spans = known(node.inputs[0]), _spans(node)
+    require(any(span.step != 1 for span in spans.values()))
+    for axis, span in spans.items():
+        is_plain = span.step == 1
+        x = (
+            build.slice(x, axis, span.start, span.stop)
+            if is_plain
+            else _gather(build, x, axis, span)
+        )
+    return [x]
+
+
+def _spans(node: ir.Node) -> dict[int, range]:
+    """The indices that a Slice with steps takes, by axis."""
+    sizes, axes = ranked_sizes(node.inputs[0]), setting(node, 3)
+    starts, stops, steps = (known(setting(node, index)).tolist() for index in (1, 2, 4))
+    spans = {
+        axis % len(sizes): range(known(sizes[axis]))[slice(*bounds)]
+        for axis, *bounds in zip(
+            range(len(starts)) if axes is None else axes.tolist(), starts, stops, steps, strict=True
+        )
+    }
+    require(all(spans.values()))
+    return spans
+
+
+def pad_as_a_map(node: ir.Node, build: NodeBuilder) -> Results:
+    """A signal becomes a map of one row."""
+    sizes, pads = ranked_sizes(node.inputs[0]), pads_of(node)
+    require(sizes[1:2] == [1] and len(sizes) == 3 and "pads" not in node.attributes)
+    row = build.along("Unsqueeze", known(node.inputs[0]), [2])
+    widths = build.constant(np.transpose([*pads[:2], [0, 0], pads[2]]).ravel(), np.int64)
+    (padded,) = again(node, build, row, widths, *filter(None, [operand(node, 2)]))
+    return [build.along("Squeeze", padded, [2])]
+
+
 def pad_by_copies(node: ir.Node, build: NodeBuilder) -> Results:
     """Borders are counted from their own ends, so the sizes may be dynamic."""
     x, mode = known(node.inputs[0]), node.attributes.get_string("mode", "constant")
@@ -94,6 +157,13 @@ def pad_by_copies(node: ir.Node, build: NodeBuilder) -> Results:
         left, right = (_border(build, x, axis, side % size if size else side) for side in sources)
         x = joined(build, [*left, x, *right], axis)
     return [x]
+
+
+def pad_with_its_value(node: ir.Node, build: NodeBuilder) -> Results:
+    is_constant = node.attributes.get_string("mode", "constant") == "constant"
+    require(is_constant and operand(node, 1) and not operand(node, 2))
+    require(len(ranked_sizes(node.inputs[0])) <= RANK)
+    return again(node, build, *node.inputs[:2], np.zeros(()), *node.inputs[3:])
 
 
 def pad_on_every_axis(node: ir.Node, build: NodeBuilder) -> Results:

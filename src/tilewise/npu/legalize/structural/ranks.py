@@ -18,6 +18,7 @@ from tilewise.npu.graph.constants import constant_value
 from tilewise.npu.graph.values import operands
 from tilewise.npu.legalize.structural.indexing import pads_of
 from tilewise.npu.legalize.structural.recipes import (
+    RANK,
     VIEWS,
     Results,
     again,
@@ -31,8 +32,6 @@ from tilewise.npu.legalize.structural.recipes import (
     setting,
 )
 from tilewise.npu.legalize.structural.reductions import axes_of
-
-RANK = 4
 
 _ALONG_AN_AXIS = (*SOFTMAX_OPS, *ARG_OPS, "Concat", "Split", "Gather", "CumSum", "TopK")
 _BY_CHANNEL = ("BatchNormalization", "InstanceNormalization", "GlobalAveragePool", "GlobalMaxPool")

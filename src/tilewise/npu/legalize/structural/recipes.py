@@ -19,6 +19,8 @@ from tilewise.ops.definitions import NotApplicableError
 Results: TypeAlias = Sequence[ir.Value | None]
 _Known = TypeVar("_Known")
 
+# Every target takes tensors of this many axes.
+RANK = 4
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 

@@ -1,4 +1,4 @@
-"""ReduceL2 and its kin, from a plain sum or mean."""
+"""ReduceL2 and its kin from a plain sum or mean, and extremes from a pool."""
 
 import math
 
@@ -6,7 +6,16 @@ import onnx_ir as ir
 
 from tilewise.npu.graph.builder import NodeBuilder
 from tilewise.npu.graph.values import holds_floats
-from tilewise.npu.legalize.structural.recipes import Results, known, ranked_sizes, require, setting
+from tilewise.npu.legalize.structural.recipes import (
+    RANK,
+    Results,
+    fixed_sizes,
+    known,
+    ranked_sizes,
+    require,
+    setting,
+    transposed,
+)
 
 
 def axes_of(node: ir.Node) -> list[int]:
@@ -26,6 +35,25 @@ def norm_by_a_mean(node: ir.Node, build: NodeBuilder) -> Results:
     sizes = ranked_sizes(node.inputs[0])
     count = math.prod(known(sizes[axis]) for axis in axes_of(node))
     return _finished(node, build, build.op("Mul", _reduced(node, build, "ReduceMean"), count))
+
+
+def extreme_by_a_pool(node: ir.Node, build: NodeBuilder) -> Results:
+    """The axes that stay become the channels. A minimum is the maximum of the negatives."""
+    x, sizes, axes = known(node.inputs[0]), fixed_sizes(node.inputs[0]), axes_of(node)
+    require(holds_floats(x) and len(sizes) <= RANK)
+    kept = [axis for axis in range(len(sizes)) if axis not in axes]
+    is_a_map = len(sizes) == 4 and axes == [2, 3]
+    if not is_a_map:
+        shape = [1, math.prod(sizes[axis] for axis in kept), 1, -1]
+        x = build.reshape(transposed(build, x, [*kept, *axes]), shape)
+    if node.op_type == "ReduceMax":
+        extreme = build.op("GlobalMaxPool", x)
+    else:
+        extreme = build.op("Mul", build.op("GlobalMaxPool", build.op("Mul", x, -1)), -1)
+    if not node.attributes.get_int("keepdims", 1):
+        return [build.reshape(extreme, [sizes[axis] for axis in kept])]
+    shape = [1 if axis in axes else size for axis, size in enumerate(sizes)]
+    return [extreme if is_a_map else build.reshape(extreme, shape)]
 
 
 def _reduced(node: ir.Node, build: NodeBuilder, op: str) -> ir.Value:

@@ -20,6 +20,7 @@ from tilewise.npu.legalize.structural.drafting import EXPLICIT_PADS, TIME_MAJOR,
 from tilewise.npu.legalize.structural.masks import FloatMasks, Masks
 from tilewise.npu.legalize.structural.recipes import is_used, known
 from tilewise.npu.patterns.norms import find_norms
+from tilewise.npu.patterns.softmax import find_softmaxes
 from tilewise.targets.deployment import Deployment
 
 # Few target files have a fact on these, and the ops that replace them are known to run.
@@ -91,7 +92,12 @@ class _Restructuring:
         self.left = 0
 
     def rewrite_nodes(self) -> None:
-        for node in self._wanting():
+        self._rewrite(self._wanting())
+        if self.rewrites:  # A new Conv was judged before it had its readers.
+            self._rewrite([node for node in self._wanting() if node.op_type == "Conv"])
+
+    def _rewrite(self, nodes: Sequence[ir.Node]) -> None:
+        for node in nodes:
             if node.graph is None or not self.drafter.recipes(node):
                 continue
             if (draft := self.drafter.draft(node)) is not None:
@@ -112,8 +118,10 @@ class _Restructuring:
             if found.verdict.is_problem or found.node.op_type in _DOUBTFUL
         }
         running = running_nodes(model, Folding(model))
-        # A norm is rewritten as a whole, later.
-        troubled -= {node for norm in find_norms(running, {}) for node in norm.nodes}
+        # A norm, or a softmax that is written out, is rewritten as a whole, later.
+        wholes = [norm.nodes for norm in find_norms(running, {})]
+        wholes += [each.nodes for each in find_softmaxes(running) if each.nodes[1:]]
+        troubled = troubled.difference(*wholes)
         return [
             node
             for node in filter(self._is_free, running)

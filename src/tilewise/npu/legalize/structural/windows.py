@@ -11,11 +11,15 @@ from tilewise.npu.graph.builder import NodeBuilder
 from tilewise.npu.legalize.structural.recipes import (
     Results,
     again,
+    is_used,
+    joined,
     known,
     ranked_sizes,
     require,
     setting,
 )
+
+_MOST_WEIGHTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -103,10 +107,10 @@ def plain_conv_transpose(node: ir.Node, build: NodeBuilder) -> Results:
     return again(node, build, *operands, kernel_shape=kernel, pads=_flat(pads), **dropped)
 
 
-def conv_transpose_in_one_group(node: ir.Node, build: NodeBuilder) -> Results:
+def in_one_group(node: ir.Node, build: NodeBuilder) -> Results:
     """The groups' weights lie along a diagonal, among zeros."""
     groups, stored = node.attributes.get_int("group", 1), known(setting(node, 1))
-    require(groups > 1)
+    require(groups > 1 and groups * stored.size <= _MOST_WEIGHTS)
     inputs, outputs = len(stored) // groups, stored.shape[1]
     weights = np.zeros([len(stored), groups * outputs, *stored.shape[2:]], stored.dtype)
     for group in range(groups):
@@ -120,6 +124,26 @@ def unsqueezed(node: ir.Node, build: NodeBuilder) -> Results:
     sizes = ranked_sizes(node.inputs[0])
     require(ranked_sizes(node.outputs[0]) == [*sizes, 1] and sizes.count(None) <= 1)
     return [build.along("Unsqueeze", known(node.inputs[0]), [len(sizes)])]
+
+
+def max_pool_after_copies(node: ir.Node, build: NodeBuilder) -> Results:
+    """Copies of the edges stand for the padding, where the window is longer than the map.
+
+    A Pad would do, but compilers fold it back into the pool.
+    """
+    x, axes = known(node.inputs[0]), _axes(node)
+    require(not node.attributes.get_int("ceil_mode") and not any(map(is_used, node.outputs[1:])))
+    pads = [_pads(node, axis) for axis in axes]
+    for index, (axis, (before, after)) in enumerate(zip(axes, pads, strict=True)):
+        if axis.kernel > known(axis.size):
+            require(axis.dilation == 1)
+            first, last = build.slice(x, index + 2, 0, 1), build.slice(x, index + 2, -1)
+            x, pads[index] = (
+                joined(build, [*[first] * before, x, *[last] * after], index + 2),
+                (0, 0),
+            )
+    require(x is not node.inputs[0])
+    return again(node, build, x, auto_pad=None, pads=_flat(pads))
 
 
 def pool_with_its_padding(node: ir.Node, build: NodeBuilder) -> Results:
