@@ -71,3 +71,14 @@ def test_a_stencil_packs_only_its_shortest_rows(length, is_packed):
     grid = np.ones((3000, length + 2), "f4")
     program = program_of(lambda grid: grid[1:-1, 2:] + grid[2:, 1:-1], grid)
     assert any(isinstance(leaf, Copy) for leaf in leaves(program.body)) == is_packed
+
+
+def test_a_small_reduction_of_much_work_leaves_tiles_for_threads():
+    def costly(x):
+        for _ in range(20):
+            x = np.sin(x) + 1
+        return x.sum(1)
+
+    x = np.ones((512, 16), "f4")
+    assert hint(program_of(costly, x).body[0].extent) >= 4
+    assert hint(program_of(lambda x: x.sum(1), x).body[0].extent) == 1

@@ -4,7 +4,7 @@ That serves strided, transposed and byte-swapped operands. It also lets rows tha
 vectors run as one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tilewise.ir.dtypes import Shape
 from tilewise.ir.index_map import Affine, indexing_axes, whole
@@ -98,9 +98,14 @@ def element_cost(loop: Compute) -> int:
     return sum(cost(node) for node in loop.graph.nodes if loop.graph.sources[node] & varying)
 
 
+def shareable_tile(loops: Iterable[Compute]) -> int:
+    """The most elements in a tile of these loops that leaves threads even shares."""
+    return max(_LEAST_TILE, _WORK_IN_A_TILE // max(1, sum(map(element_cost, loops))))
+
+
 def plain_tile(program: Program, loop: Compute) -> int:
     """The elements to aim for in a tile of a loop that is alone, and reduces nothing."""
-    most = max(_LEAST_TILE, min(_DIRECT_TILE, _WORK_IN_A_TILE // max(1, element_cost(loop))))
+    most = min(_DIRECT_TILE, shareable_tile([loop]))
     if loop.extents:
         operands = list(_strides(program, loop))
         is_strided = any(_is_strided(program, access, strides) for access, _, strides in operands)

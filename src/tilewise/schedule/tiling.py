@@ -27,7 +27,7 @@ from tilewise.ir.size_arithmetic import ceiling, maximum, minimum
 from tilewise.ir.symbols import TILE, hint
 from tilewise.schedule.axes import merged
 from tilewise.schedule.grouping import Group, Tiling, buffer_shape_in, group_loops, size_in
-from tilewise.schedule.packing import crossing, plain_tile
+from tilewise.schedule.packing import crossing, plain_tile, shareable_tile
 from tilewise.schedule.pipelining import may_pipeline
 
 # Shorter than this, an axis is not worth running vectors along.
@@ -53,9 +53,12 @@ def tile(program: Program, tiling: Tiling) -> Program:
 
 
 def _tiled(program: Program, group: Group, local: set[int], tiling: Tiling) -> Iterator[Statement]:
-    aim, least, limits = tiling.shared_tile, {}, tiling
+    aim = tiling.lone_tile if len(group.members) == 1 else tiling.shared_tile
+    if tiling.is_for_threads:
+        aim = min(aim, shareable_tile(member.loop for member in group.members))
+    least, limits = {}, tiling
     if len(group.members) == 1:
-        loop, aim = merged(program, group.members[0].loop), tiling.lone_tile
+        loop = merged(program, group.members[0].loop)
         if loop.reduced_axis is None:
             if not tiling.cuts_plain_loops:
                 yield loop
