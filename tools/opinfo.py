@@ -158,6 +158,8 @@ def check(name: str, dtype_name: str, most_samples: int | None = None) -> Outcom
     op = partial(_negated, info.op) if name in _MOVING.split() else info.op
     eager = partial(_call_all, op)
     torch.compiler.reset()
+    # After a graph break each sample is compiled by itself, and past the limit none would be.
+    torch._dynamo.config.recompile_limit = max(len(calls), 8)
     with graph_logs() as records, warnings.catch_warnings(action="ignore"):
         wanted = _results(eager, calls, has_backward)
         truth = cache(lambda: _results(eager, calls, has_backward, torch.float64))

@@ -204,3 +204,19 @@ def test_a_negated_gradient_is_left_to_pytorch(logs):
     [found] = torch.autograd.grad(compiled(lambda x: x.sin() * 2)(x), x, gradient)
     torch.testing.assert_close(found, x.cos() * 2 * gradient)
     logs.clear()
+
+
+@pytest.mark.parametrize(("size", "budget", "count"), [(64, 1, 2), (2**22 + 1, 1, 1), (64, 0, 1)])
+def test_a_costly_result_is_saved_only_while_that_is_cheap(size, budget, count):
+    x, saved = torch.randn(size, requires_grad=True), []
+
+    def function(x):
+        return x * x.tanh()
+
+    with (
+        torch._functorch.config.patch(activation_memory_budget=budget),
+        torch.autograd.graph.saved_tensors_hooks(lambda it: saved.append(it) or it, lambda it: it),
+    ):
+        y = compiled(function, dynamic=False)(x)
+    assert len(saved) == count
+    torch.testing.assert_close(*(torch.autograd.grad(it.sum(), x) for it in (y, function(x))))

@@ -1,16 +1,16 @@
-"""Whether a kernel would be quicker than PyTorch's own ops.
+"""Whether a kernel would be quicker than PyTorch's own ops, and a saved tensor than a kernel.
 
 The costs are fixed numbers, so that the choice, and with it the bits, don't depend on a clock. Two
 ops or more always gain by a kernel, which saves a pass over memory and a call for each.
 """
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tilewise.frontends.torch.lowering import COPIES, VIEWS, rule_name
+from tilewise.frontends.torch.lowering import COPIES, VIEWS, op_name, rule_name
 from tilewise.frontends.torch.memory import PRODUCTS, SCATTERS, element_count, is_contiguous
 from tilewise.frontends.torch.program import value_of
 from tilewise.frontends.torch.running import hints_of, why_not_tensor
@@ -54,6 +54,23 @@ _COSTS = {
     aten.sum.default: _SUM,
     aten.sum.dim_IntList: _SUM,
 }
+
+
+# These take longer than a store and a load, while all their results stay in a last-level cache.
+_TRANSCENDENTAL = (
+    *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "erfc", "lgamma"),
+    *("atan2", "gelu", "silu", "mish", "softplus"),
+)
+_MOST_SAVED_BYTES = 2**24
+
+
+def worth_saving(forward: Iterable[Any]) -> list[Any]:
+    """The nodes that the backward pass had better not compute again."""
+    calls = (node for node in forward if hasattr(node.target, "overloadpacket"))
+    nodes = [node for node in calls if op_name(node.target) in _TRANSCENDENTAL]
+    nodes = [node for node in nodes if not why_not_tensor(value_of(node))]
+    size = sum(element_count(node) * value_of(node).itemsize for node in nodes)
+    return nodes if size <= _MOST_SAVED_BYTES else []
 
 
 def is_for_blas(node: Any) -> bool:

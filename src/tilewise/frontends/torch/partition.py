@@ -1,15 +1,18 @@
 """Cutting the joint graph into a forward and a backward one.
 
 PyTorch's partitioner saves little and computes the rest again. That is wrong for random numbers,
-and for values that come from a tensor which is updated before the backward pass.
+and for values that come from a tensor which is updated before the backward pass. On a CPU it is
+also slow for transcendental functions.
 """
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
 
+from tilewise.frontends.torch.costs import worth_saving
 from tilewise.frontends.torch.memory import base_of
 from tilewise.frontends.torch.program import value_of
 from tilewise.interop.torch import compat
@@ -20,6 +23,9 @@ aten = torch.ops.aten
 def partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
     _drop_detaches(joint)
     safe = _saved_as_they_are(joint, options.get("static_lifetime_input_indices") or ())
+    for node in worth_saving(filterfalse(compat.is_backward, joint.graph.nodes)):
+        if compat.may_choose_to_save(node):
+            compat.forbid_recomputing(node)
     cut = partial(compat.min_cut, joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     forward, backward = cut()
     if any(map(_is_a_forward_draw, backward.graph.nodes)):  # Under a small memory budget.

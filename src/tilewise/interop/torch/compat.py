@@ -345,6 +345,17 @@ def checkpoint(node: Any) -> None:
     node.meta["recompute"] = _find("utils.checkpoint.CheckpointPolicy").PREFER_RECOMPUTE
 
 
+def may_choose_to_save(node: Any) -> bool:
+    """Whether neither a checkpoint nor a budget of the user's says what becomes of the node."""
+    has_budget = _find("_functorch.config").activation_memory_budget < 1
+    # A region's own budget is a custom annotation.
+    return not (has_budget or {"recompute", "memory_budget", "custom"} & node.meta.keys())
+
+
+def forbid_recomputing(node: Any) -> None:
+    node.meta["recompute"] = import_module("torch.utils.checkpoint").CheckpointPolicy.MUST_SAVE
+
+
 def min_cut(joint: Any, *arguments: Any, **options: Any) -> Any:
     partitioners = import_module("torch._functorch.partitioners")
     return partitioners.min_cut_rematerialization_partition(joint, *arguments, **options)
