@@ -209,13 +209,7 @@ def _view(rows: Rows, x: Traced) -> Traced:
             break
         [(_, part)] = pieces
         node, source = node.args[part.operand], part.source_for(within)
-    if (
-        node is not x.node
-        and source == whole(shape)
-        and part.shape == shape
-        and part.source == source
-    ):
-        return Traced(node)
+    # Even a view of a whole part stays one, since the part may be only the start of its operand.
     return Traced(Node(VIEW, x.dtype, (node,), View(shape, source)))
 
 
