@@ -19,7 +19,6 @@ from tilewise.targets.limits import OPERANDS, Argument, Scalar
 
 _MAX_LISTED_VALUES = 64
 _WINDOW_RANK = 6
-_BROADCASTING = ("Add", "Sub", "Mul", "Div")
 
 
 class NodeArguments(Mapping[str, Argument]):
@@ -42,7 +41,7 @@ class NodeArguments(Mapping[str, Argument]):
         if name in DERIVED:
             return DERIVED[name](self._node)
         if name == "new_batch" and self._node.op_type == "Expand":
-            return Argument((_makes_a_batch(self._node),))
+            return Argument((surroundings.makes_a_batch(self._node),))
         if name == "padded" and "auto_pad" in self._attributes:
             return Argument(("auto_pad" not in self._idle,))
         if name.startswith("has_"):  # Even one that changes nothing may stop a compiler.
@@ -232,14 +231,3 @@ DERIVED: dict[str, Callable[[ir.Node], Argument]] = {
     "depthwise_part": surroundings.depthwise_part,
     "reordered": surroundings.reordered,
 }
-
-
-def _makes_a_batch(expand: ir.Node) -> bool:
-    """Whether it lengthens the first of three or more axes, for more than arithmetic to read."""
-    source, result = expand.inputs[0], expand.outputs[0]
-    if source is None or source.shape is None or result.shape is None or len(result.shape) < 3:
-        return False
-    before = source.shape[0] if len(source.shape) == len(result.shape) else 1
-    readers = [reader.op_type for reader in result.consumers()]
-    is_implied = bool(readers) and all(op in _BROADCASTING for op in readers)
-    return isinstance(result.shape[0], int) and result.shape[0] != before and not is_implied

@@ -9,7 +9,7 @@ from tilewise.npu.graph.constants import constant_value
 from tilewise.npu.graph.values import sizes_of, sole_reader
 from tilewise.targets.limits import Argument
 
-_AFFINE = ("Add", "Sub", "Mul", "Div")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _MAP_RANK = 4
 
 
@@ -27,6 +27,17 @@ def column_for_a_conv(node: ir.Node) -> Argument:
     before, after = sizes_of(next(iter(node.inputs), None)), sizes_of(node.outputs[0])
     is_read = any(reader.op_type == "Conv" for reader in node.outputs[0].consumers())
     return Argument((is_read and before[2:] == [1] and after == [*before, 1],))
+
+
+def makes_a_batch(expand: ir.Node) -> bool:
+    """Whether it lengthens the first of three or more axes, for more than arithmetic to read."""
+    source, result = expand.inputs[0], expand.outputs[0]
+    if source is None or source.shape is None or result.shape is None or len(result.shape) < 3:
+        return False
+    before = source.shape[0] if len(source.shape) == len(result.shape) else 1
+    readers = [reader.op_type for reader in result.consumers()]
+    is_implied = bool(readers) and all(op in _ARITHMETIC for op in readers)
+    return isinstance(result.shape[0], int) and result.shape[0] != before and not is_implied
 
 
 def gates_a_conv(node: ir.Node) -> Argument:
@@ -64,7 +75,7 @@ def reordered(node: ir.Node) -> Argument:
 
 def _is_affine(node: ir.Node) -> bool:
     has_constant = any(constant_value(value) is not None for value in node.inputs)
-    return node.op_type == "BatchNormalization" or (node.op_type in _AFFINE and has_constant)
+    return node.op_type == "BatchNormalization" or (node.op_type in _ARITHMETIC and has_constant)
 
 
 def _is_along_channels(node: ir.Node) -> bool:

@@ -42,7 +42,7 @@ def extreme_by_a_pool(node: ir.Node, build: NodeBuilder) -> Results:
     x, sizes, axes = known(node.inputs[0]), fixed_sizes(node.inputs[0]), axes_of(node)
     require(holds_floats(x) and len(sizes) <= RANK)
     kept = [axis for axis in range(len(sizes)) if axis not in axes]
-    is_a_map = len(sizes) == 4 and axes == [2, 3]
+    is_a_map = len(sizes) == RANK and axes == [2, 3]
     if not is_a_map:
         shape = [1, math.prod(sizes[axis] for axis in kept), 1, -1]
         x = build.reshape(transposed(build, x, [*kept, *axes]), shape)

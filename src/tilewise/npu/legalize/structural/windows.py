@@ -138,10 +138,8 @@ def max_pool_after_copies(node: ir.Node, build: NodeBuilder) -> Results:
         if axis.kernel > known(axis.size):
             require(axis.dilation == 1)
             first, last = build.slice(x, index + 2, 0, 1), build.slice(x, index + 2, -1)
-            x, pads[index] = (
-                joined(build, [*[first] * before, x, *[last] * after], index + 2),
-                (0, 0),
-            )
+            x = joined(build, [*[first] * before, x, *[last] * after], index + 2)
+            pads[index] = (0, 0)
     require(x is not node.inputs[0])
     return again(node, build, x, auto_pad=None, pads=_flat(pads))
 
